@@ -1,0 +1,174 @@
+"""An incident or a whole run, as requests to send again."""
+
+import json
+import math
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from loadgen.errors import UsageError
+from loadgen.experiments.evidence import JUDGING
+from loadgen.experiments.plan import stored_plan
+from loadgen.experiments.preflight import stored_learning
+from loadgen.experiments.sameness import Failure, failure_of
+from loadgen.model import BLOCK, Calibration, Dialect, Json, Request, Source
+from loadgen.results import journal
+from loadgen.results.fold import load_fold
+from loadgen.results.incident import MANIFEST, Incident, read_incident
+from loadgen.results.summary import summarize
+from loadgen.settings import Settings, settings_of_run
+
+
+@dataclass
+class Recording:
+    dialect: Dialect
+    calibration: Calibration
+    seed: int
+    judging: Json
+    failure: Failure | None
+    source: Source
+    count: int
+    incident: Incident | None = None
+
+
+@dataclass(frozen=True)
+class Script:
+    """Requests that carry their own bodies and times."""
+
+    calls: tuple[Request, ...]
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        return (replace(call, index=first + n) for n, call in list(enumerate(self.calls))[part::parts])
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """What the journal keeps of one trial_start: by position, when each request left and its last turn."""
+
+    first_index: int
+    ceiling: int | None
+    starts: "array[float]"
+    turns: "array[int]"
+
+
+@dataclass(frozen=True)
+class _Rebuilt:
+    """A run's requests are a function of its workload, seed and indexes, so the journal needs no bodies."""
+
+    workload: Source
+    stretches: list[_Stretch]
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        for stretch in self.stretches:
+            made = (
+                item
+                for item in self.workload.requests(stretch.first_index, 0, 1)
+                if isinstance(item, Request)
+            )
+            for start, turns, request in zip(stretch.starts, stretch.turns, made, strict=False):
+                if start < math.inf:
+                    yield replace(
+                        request, at=start, ceiling=stretch.ceiling, follow_ups=request.follow_ups[:turns]
+                    )
+
+
+@dataclass(frozen=True)
+class Retimed:
+    """Starts at zero, plays `speed` times faster, caps idle gaps, and can ask for another model."""
+
+    source: Source
+    speed: float = 1.0
+    max_gap: float = math.inf
+    rename: tuple[str | None, str | None] = (None, None)
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        at, latest = 0.0, None
+        for request in self.source.requests(first, 0, 1):
+            if isinstance(request, Request):
+                at += 0.0 if latest is None else min(max(0.0, request.at - latest) / self.speed, self.max_gap)
+                latest = max(request.at, latest or 0.0)
+                yield self._renamed(replace(request, at=at))
+
+    def _renamed(self, request: Request) -> Request:
+        old, new = self.rename
+        if old == new or not request.body or (fields := json.loads(request.body)).get("model", 0) != old:
+            return request
+        return replace(request, body=msgspec.json.encode(fields | {"model": new}))
+
+
+def is_recording(path: Path) -> bool:
+    return (
+        path.is_dir()
+        or path.name in (MANIFEST, journal.RUN)
+        or (path.name in (journal.SUMMARY, journal.REQUESTS) and (path.parent / journal.RUN).exists())
+    )
+
+
+def read_recording(path: Path, settings: Settings, prefer_incident: bool = False) -> Recording:
+    folder = path.parent if path.is_file() else path
+    if (folder / MANIFEST).exists():
+        return _from_incident(folder)
+    if not (folder / journal.RUN).exists():
+        hint = "Give a run's folder, or one of its incidents: RUN/incidents/001."
+        raise UsageError(f"{path} is neither an incident nor a run.", hint)
+    fold = load_fold(folder)
+    failure = summarize(fold)["failure"]
+    named = str((failure or {}).get("incident"))
+    own = folder / named if re.fullmatch(r"incidents/\d+", named) else None
+    # Preflight's requests are not in the journal, and a shrunk or replayed run has no workload.
+    rebuildable = fold.run.get("workload") and fold.trials
+    if own and (not rebuildable or (prefer_incident and failure["depends_on"] != "history")):
+        return _from_incident(own)
+    dialect, calibration = stored_learning(fold.run, folder)
+    seed = fold.run["seed"]
+    plan = stored_plan(settings_of_run(fold.run, settings.url), fold.run, folder)
+    stretches = _stretches(folder)
+    if not (count := sum(start < math.inf for stretch in stretches for start in stretch.starts)):
+        raise UsageError(f"{folder} holds no request to send again.", "Start a new run.")
+    source = _Rebuilt(plan.workload(seed, calibration, tuple(fold.run.get("models") or ())), stretches)
+    judging = {name: fold.run["settings"][name] for name in JUDGING if name in fold.run["given"]}
+    judging["check_content"] = bool(fold.run.get("check_content"))
+    return Recording(dialect, calibration, seed, judging, failure and failure_of(failure), source, count)
+
+
+def _from_incident(folder: Path) -> Recording:
+    incident, requests = read_incident(folder)
+    judging = {name: value for name, value in incident.judging.items() if name in JUDGING}
+    failure = failure_of(incident.failure, incident.signatures)
+    script = Script(tuple(requests))
+    return Recording(
+        incident.dialect,
+        incident.calibration,
+        incident.seed,
+        judging,
+        failure,
+        script,
+        len(requests),
+        incident,
+    )
+
+
+def _stretches(folder: Path) -> list[_Stretch]:
+    found = {
+        event["first_index"] // BLOCK: _Stretch(
+            event["first_index"], event.get("concurrency"), array("d"), array("H")
+        )
+        for event in journal.read_events(folder)
+        if event.get("event") == "trial_start" and isinstance(event.get("first_index"), int)
+    }
+    for record in journal.read_records(folder):
+        if (stretch := found.get(record.index // BLOCK)) and (
+            place := record.index - stretch.first_index
+        ) >= 0:
+            if (missing := place + 1 - len(stretch.starts)) > 10**6:
+                continue  # no run skips that many, so the line is damaged
+            stretch.starts.extend([math.inf] * missing)
+            stretch.turns.extend([0] * missing)
+            stretch.starts[place] = min(stretch.starts[place], record.start_s)
+            stretch.turns[place] = max(stretch.turns[place], min(record.turn, 1000))
+    return list(found.values())

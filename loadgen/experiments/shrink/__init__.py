@@ -1,0 +1,1 @@
+"""`loadgen shrink`: the smallest case that fails the same way."""

@@ -1,0 +1,1 @@
+"""URLs, and the httpx client with its transport."""

@@ -1,0 +1,155 @@
+"""The one way that loadgen talks HTTP to a target."""
+
+import json
+import ssl
+from dataclasses import dataclass, field
+from functools import cache
+from time import monotonic
+from typing import Any
+
+import anyio
+import httpx
+
+from loadgen.errors import UsageError
+from loadgen.model import Target
+from loadgen.net.connection import Listener
+from loadgen.net.transport import CONNECT_TIMEOUT_S, ClientLimit, Transport
+from loadgen.version import __version__
+
+_PAGE_LIMIT = 16 << 20
+_parse_url = cache(httpx.URL)
+
+
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        """Looking for cookies is the dearest part of httpx's work on a request."""
+
+
+class _Client(httpx.AsyncClient):
+    cookies = _NoCookies()
+
+
+def tls_context(target: Target) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=target.cacert)
+    except OSError as error:
+        raise UsageError(f"Cannot read --cacert {target.cacert}: {error}", "Give it a PEM file.") from None
+    if target.insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif not target.cacert and not context.get_ca_certs():
+        import certifi  # some Python builds have no system store
+
+        context.load_verify_locations(certifi.where())
+    return context
+
+
+@dataclass
+class Page:
+    """A small response that is read whole."""
+
+    status: int = 0
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    body: bytearray = field(default_factory=bytearray)
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+    async def ready(self) -> None: ...
+    def on_sent(self, at: float, reused: bool, resent: bool) -> None: ...
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status, self.headers = status, headers
+
+    def on_body(self, data: bytes, at: float) -> None:
+        self.body += data
+        if len(self.body) > _PAGE_LIMIT:
+            self.scope.cancel()
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.body) if self.status == 200 else None
+        except (ValueError, RecursionError):
+            return None
+
+
+class Http:
+    """Uses loadgen's transport, or httpx's own behind a proxy or when `stock` is set."""
+
+    def __init__(self, target: Target, stock: bool = False) -> None:
+        self.target = target
+        self._stock = stock or bool(target.proxy)
+        secure = target.base.startswith("https:")
+        self._tls = tls_context(target) if secure or self._stock else None
+        self.transport = Transport(self._tls if secure else None)
+        self._client = _Client(transport=self.transport, trust_env=False)
+        self._headers = httpx.Headers(
+            {
+                "User-Agent": f"loadgen/{__version__}",
+                "Accept": "*/*",
+                "Accept-Encoding": "identity",
+                "Content-Type": "application/json",
+            }
+        )
+        self._headers.update(target.headers)
+
+    async def send(self, path: str, body: bytes | None, listener: Listener) -> None:
+        """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks."""
+        request = httpx.Request(
+            "GET" if body is None else "POST",
+            _parse_url(self.target.url(path)),
+            content=body,
+            headers=self._headers,
+            extensions={"listener": listener},
+        )
+        if self._stock:
+            await self._send_stock(request, listener)
+        else:
+            await self._client.send(request, stream=True)
+
+    async def _send_stock(self, request: httpx.Request, listener: Listener) -> None:
+        async def trace(event: str, _: object) -> None:
+            if event.endswith("send_request_headers.started"):
+                listener.on_sent(monotonic(), False, False)
+
+        request.extensions["trace"] = trace
+        # A client each: one shared pool costs time that grows with the square of its size.
+        client = _Client(
+            transport=httpx.AsyncHTTPTransport(verify=self._tls or True, proxy=self.target.proxy),
+            timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
+            trust_env=False,
+        )
+        try:
+            await listener.ready()
+            listener.on_sent(monotonic(), False, False)
+            response = await client.send(request, stream=True)
+            listener.on_head(response.status_code, {k.lower(): v for k, v in response.headers.raw})
+            async for chunk in response.aiter_bytes():
+                listener.on_body(chunk, monotonic())
+        except httpx.ProxyError as error:
+            if not str(error).startswith("5"):
+                raise ClientLimit(f"the proxy refused the connection: {error}") from None
+            raise httpx.ConnectError(f"could not connect through the proxy: {error}") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            if self.target.proxy and "SSL" not in str(error):
+                raise ClientLimit(f"could not connect to the proxy: {error}") from None
+            raise httpx.ConnectError(f"could not connect: {error}") from error
+        finally:
+            with anyio.CancelScope(shield=True):
+                await client.aclose()
+
+    async def fetch(self, path: str, body: bytes | None = None, timeout: float = 10.0) -> Page:
+        page = Page()
+        page.scope.deadline = anyio.current_time() + timeout
+        with page.scope:
+            await self.send(path, body, page)
+        if page.scope.cancelled_caught:
+            raise httpx.ReadTimeout(f"no complete answer to {path} within {timeout:g}s")
+        return page
+
+    async def try_fetch(self, path: str, body: bytes | None = None, timeout: float = 5.0) -> Page:
+        """As `fetch`, with status 0 where there was no answer."""
+        try:
+            return await self.fetch(path, body, timeout)
+        except httpx.HTTPError:
+            return Page()
+
+    def close_idle(self) -> None:
+        self.transport.close_idle()

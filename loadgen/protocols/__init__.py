@@ -1,0 +1,1 @@
+"""A request into bytes, and bytes into tokens and an outcome. No I/O."""

@@ -1,0 +1,44 @@
+"""What has arrived of one answer."""
+
+from array import array
+
+from loadgen.protocols.faults import Fault
+
+TEXT_KEPT = 1 << 20
+
+
+class Answer:
+    def __init__(self) -> None:
+        self.chunks = 0  # events that carried a token, even one with no text
+        self.stamps = array("d")  # when each chunk with text arrived
+        self.progress_at: float | None = None
+        self.first_answer_at: float | None = None
+        self.reasoned = False
+        self.text = bytearray()
+        self.finish: str | None = None
+        self.done = False
+        self.fault: Fault | None = None
+        self.input_tokens: int | None = None
+        self.output_tokens: int | None = None
+        self.cached_tokens: int | None = None
+
+    def add(self, text: str, at: float) -> None:
+        self.chunks += 1
+        self.progress_at = at
+        if text:
+            self.stamps.append(at)
+            if self.first_answer_at is None:
+                self.first_answer_at = at
+            if len(self.text) < TEXT_KEPT:
+                self.text += text.encode()
+
+    def add_thought(self, at: float) -> None:
+        self.chunks += 1
+        self.progress_at = at
+        self.stamps.append(at)
+        self.reasoned = True
+
+    @staticmethod
+    def count(value: object) -> int | None:
+        """A token count from the server, if it is a believable one."""
+        return value if type(value) is int and 0 <= value < 1 << 31 else None

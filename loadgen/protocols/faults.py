@@ -1,0 +1,93 @@
+"""What an error means. Status codes mislead, so its own code and wording come first."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+_OVERLOAD = re.compile(
+    r"maximum queue size|queue is full|queue full|request timeout expired|overloaded|too many requests"
+    r"|server (is )?busy|currently busy|maximum pending requests|no slots? available|rate.?limit",
+    re.I,
+)
+_QUOTA = re.compile(
+    r"quota|billing|insufficient (credit|balance|funds)|budget has been exceeded"
+    r"|(requests|tokens) per (min|hour|day)|\b[RT]P[MD]\b",
+    re.I,
+)
+_TOO_LONG = re.compile(
+    r"(context|input|prompt|model|sequence|seq)[ _](length|size|window|len\b)|too long|too large"
+    r"|exceed_context|max_new_tokens",
+    re.I,
+)
+_LOADING = re.compile(r"loading|not ready|starting|initiali[sz]ing|warming", re.I)
+_UNREADABLE = re.compile(r"parse_error|failed to parse|unable to parse|type_error", re.I)
+
+
+class Fault(NamedTuple):
+    message: str
+    code: int | None = None
+    label: str = ""  # the error's own type, or a code that is not a number
+
+
+def find_fault(event: Any) -> Fault | None:
+    """The error in a decoded event or body, in any of the shapes that servers use."""
+    if not isinstance(event, dict):
+        return None
+    error = event if event.get("object") == "error" else event.get("error")
+    if not error:
+        return None
+    fields = error if isinstance(error, dict) else event
+    message = error.get("message") if isinstance(error, dict) else error
+    code = str(fields.get("code"))
+    return Fault(
+        message if isinstance(message, str) and message else json.dumps(error, ensure_ascii=False),
+        int(code) if re.fullmatch(r"[45]\d\d", code) else None,
+        " ".join(str(fields[key]) for key in ("type", "error_type", "code") if fields.get(key)),
+    )
+
+
+def fault_in_body(body: bytes) -> Fault:
+    """The error in a body that is known to be one: JSON, SSE-framed JSON, or plain text."""
+    text = body.decode(errors="replace").strip()
+    framed = re.search(r"^data:(.*)", text, re.M)
+    try:
+        event = json.loads(framed[1] if framed else text)
+    except (ValueError, RecursionError):
+        return Fault(text)
+    if fault := find_fault(event):
+        return fault
+    if isinstance(event, dict) and isinstance(said := event.get("detail") or event.get("message"), str):
+        return Fault(said)
+    return Fault(text)
+
+
+def outcome_of(fault: Fault, status: int) -> str:
+    if fault.code in (429, 503) or _OVERLOAD.search(f"{fault.message} {fault.label}"):
+        return "throttled"
+    if status < 300:
+        return "server_error"
+    code = fault.code or status
+    if code in (429, 503) or status == 429:
+        return "throttled"
+    return "server_error" if code >= 500 else "rejected"
+
+
+def is_quota(fault: Fault, status: int) -> bool:
+    """An account's allowance ran out, or its key did. That says nothing of the server."""
+    code = fault.code or status
+    return code in (401, 402) or (
+        code in (403, 429) and bool(_QUOTA.search(f"{fault.message} {fault.label}"))
+    )
+
+
+def is_too_long(message: str) -> bool:
+    return bool(_TOO_LONG.search(message))
+
+
+def is_loading(message: str) -> bool:
+    return bool(_LOADING.search(message))
+
+
+def is_unreadable(message: str) -> bool:
+    """Triton and llama.cpp answer a body that they cannot read with 500."""
+    return bool(_UNREADABLE.search(message))

@@ -1,0 +1,1 @@
+"""A summary as terminal text, HTML, Markdown, CSV, JUnit or a reproducer."""

@@ -1,0 +1,1 @@
+"""Discover, probe, start, restart and scrape the server under test."""

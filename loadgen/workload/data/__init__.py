@@ -1,0 +1,1 @@
+"""Traces, data sets and prompt files, read as a stream."""
