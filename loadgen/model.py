@@ -1,9 +1,9 @@
 """The plain data that the packages hand each other."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -132,10 +132,10 @@ class Dialect(Struct, kw_only=True):
 class Calibration(Struct, kw_only=True):
     """What preflight learned of the idle server."""
 
-    window: int = 8192
+    window: Annotated[int, Meta(ge=1)] = 8192
     window_known: bool = False
-    overhead: int = 0  # tokens that the chat template adds
-    tokens_per_word: float = 1.0
+    overhead: Annotated[int, Meta(ge=0)] = 0  # tokens that the chat template adds
+    tokens_per_word: Annotated[float, Meta(ge=0.1)] = 1.0
     honours_length: bool = False
     idle_ttft_s: float = 0.04
     idle_tpot_s: float = 0.02

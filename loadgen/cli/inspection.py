@@ -28,7 +28,6 @@ class Format(StrEnum):
     markdown = "markdown"
     csv = "csv"
     json = "json"
-    junit = "junit"
 
 
 def report(
@@ -44,12 +43,7 @@ def report(
     if as_json or form is Format.json:
         print_json(summary)
     elif form is not Format.text:
-        writers = {
-            "markdown": exports.as_markdown,
-            "csv": exports.as_csv,
-            "junit": lambda s: exports.as_junit(s).decode(),
-        }
-        print(writers[form](summary), end="")
+        print((exports.as_markdown if form is Format.markdown else exports.as_csv)(summary), end="")
     else:
         from loadgen.report import terminal
 

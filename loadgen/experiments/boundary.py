@@ -53,10 +53,14 @@ async def find_boundary(bench: Bench, levels: list[int], resolution: int = 1) ->
     if high < first.level and not await fails("confirm", high, fresh=True):
         return await _diagnose(bench, failures)
     if not low:
-        return Conclusion("boundary_found", "request")
+        # Every trial sends the same lengths, so a request that fails by itself fails at the same place.
+        if len({result.sent for result in failures if result.level == 1}) == 1:
+            return Conclusion("boundary_found", "request")
+        return await _diagnose(bench, failures)
     # A level that passed only because its trial was short must not pose as the safe side. So it gets
-    # several times the requests that any failure needed.
-    if await fails("confirm", low, at_least=max(16, 4 * max(result.sent for result in failures[1:]))):
+    # several times the requests that any failure needed, and more if one came after the opening burst.
+    needed = max(result.sent * (8 if result.sent > result.level else 3) for result in failures)
+    if await fails("confirm", low, at_least=max(24, needed)):
         return await _diagnose(bench, failures)
     return Conclusion("boundary_found", "load")
 

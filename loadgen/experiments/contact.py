@@ -206,7 +206,7 @@ class Contact:
         if record.status in (404, 405, 501) or 300 <= (record.status or 0) < 400 or not_an_api:
             url = self.rig.job.target.base + route(dialect, record.stream)
             raise UsageError(
-                f"No {dialect.api} API answers at {url} (HTTP {record.status}: {one_line(said, 120)}).",
+                f"No inference API answers at {url} (HTTP {record.status}: {one_line(said, 120)}).",
                 "Check the port and the path, or name the protocol with --api chat, completions or triton.",
             )
 

@@ -55,6 +55,7 @@ class Evidence:
 
     def begin_trial(self) -> None:
         self._draft = None
+        self.scrapes.clear()  # those of another load would mislead
 
     def on_failure(self, record: Record, concurrency: int | None) -> None:
         draft, count = self._draft, len(self._recorder.fold.incidents)

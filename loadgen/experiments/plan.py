@@ -41,7 +41,7 @@ class Plan:
     def params(self) -> list[Json]:
         """Every set of fields that the user adds to a body."""
         kinds = self.profile.requests if self.profile else []
-        return [self.settings.param, bodies.options(self.fields), *(k.params | k.vary for k in kinds)]
+        return [self.settings.param, bodies.options(self.fields), *({**k.params, **k.vary} for k in kinds)]
 
     def workload(self, seed: int, calibration: Calibration, models: tuple[str, ...] = ()) -> Workload:
         settings = self.settings

@@ -56,10 +56,9 @@ async def soak(rig: Rig, plan: Plan, workload: Workload) -> str:
     async with anyio.create_task_group() as group:
         if settings.on_failure == "stop":
             group.start_soon(_halt_on_failure, rig)
-        try:
-            return await _hold(rig, plan, workload, end_s)
-        finally:
-            group.cancel_scope.cancel()
+        reason = await _hold(rig, plan, workload, end_s)
+        group.cancel_scope.cancel()
+    return reason
 
 
 async def _hold(rig: Rig, plan: Plan, workload: Workload, end_s: float) -> str:

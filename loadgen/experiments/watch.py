@@ -68,7 +68,7 @@ async def keep_metrics(rig: Rig) -> None:
             values["process_memory_bytes"] = memory
         if values:
             rig.evidence.scrapes.append((rig.log("metrics", values=values)["t"], values))
-        elif settings.metrics_url and not rig.evidence.scrapes and rig.state == "recovered":
+        elif settings.metrics_url and not rig.fold.metrics and rig.state == "recovered":
             rig.warn("--metrics-url gave no metric that loadgen knows.")
         await anyio.sleep(every)
 

@@ -66,8 +66,8 @@ class Engine:
         for exchange in self._sender.open:
             exchange.hang_up()
 
-    async def run(self, start: Callable[[], Awaitable[None]] | None = None) -> None:
-        """`start` is awaited once the opening burst is built and connected."""
+    async def run(self, start: Callable[[], Awaitable[float]] | None = None) -> None:
+        """`start` is awaited once the opening burst is built and connected, and gives the time zero."""
         raise_descriptor_limit(self._width)
         try:
             with rare_collections():
@@ -80,13 +80,11 @@ class Engine:
             self._sender.http.close_idle()
 
     async def _begin(
-        self, burst: list[_Ticket], start: Callable[[], Awaitable[None]] | None, monitor: TaskGroup
+        self, burst: list[_Ticket], start: Callable[[], Awaitable[float]] | None, monitor: TaskGroup
     ) -> None:
         for ticket in burst:
             await ticket.ready.wait()
-        if start:
-            await start()
-        self._start = monotonic()
+        self._start = await start() if start else monotonic()
         monitor.start_soon(self._monitor)
 
     async def _take(self) -> Request | None:
@@ -117,6 +115,7 @@ class Engine:
     async def _schedule(self, users: TaskGroup, begin: Callable[[list[_Ticket]], Awaitable[None]]) -> None:
         trial, times = self._trial, self._arrivals()
         queue: deque[tuple[_Ticket, int | None]] = deque()
+        upcoming: Request | None = None
         more = True
 
         async def prepare(until: Callable[[], float]) -> Request | None:

@@ -48,9 +48,10 @@ class Worker:
         self._origin, armed = job.origin, asyncio.Event()
         self._start: asyncio.Future[float] = asyncio.get_running_loop().create_future()
 
-        async def start() -> None:
+        async def start() -> float:
             armed.set()
-            await asyncio.sleep(await self._start - monotonic())
+            await asyncio.sleep((at := await self._start) - monotonic())
+            return at
 
         def emit(event: LoadEvent) -> None:
             self._events.append((monotonic() - job.origin, event))

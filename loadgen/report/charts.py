@@ -421,8 +421,8 @@ def incident_charts(incident: Incident) -> tuple[list[Chart], int]:
                 "type": "scatter",
                 "mode": "markers",
                 "name": name,
-                "x": x,
-                "y": y,
+                "x": prompts,
+                "y": limits,
                 "marker": marker | {"size": 10},
             }
         )

@@ -13,7 +13,7 @@ REPORT = "report.html"
 
 def write_reports(fold: Fold, running: bool = False, junit: str | None = None) -> Json:
     """Returns the summary."""
-    summary = summarize(fold, running) | {"report": None}
+    summary: Json = summarize(fold, running) | {"report": None}
     # The summary goes first: it is small, and a disk that is nearly full may hold nothing more.
     _write_summary(fold, summary)
     try:

@@ -92,7 +92,7 @@ def facts(summary: Json, width: int = 600) -> list[tuple[str, str]]:
             found["In flight"] = (
                 f"{plural(failure['in_flight'], 'request')}, {failure['prompt_tokens_in_flight']:,} prompt tokens"
             )
-        if len(summary["kinds"]) > 1 or failure["varied"]:
+        if summary["command"] != "shrink" and (len(summary["kinds"]) > 1 or failure["varied"]):
             found["Request"] = " ".join(filter(None, (failure["kind"], failure["varied"])))
         found["Just before"] = metrics_text(failure.get("metrics"))
         if after := AFTER.get(failure["server_after"]):

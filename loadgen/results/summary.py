@@ -13,6 +13,10 @@ from loadgen.results.stats import figures
 from loadgen.units import plural, show_duration
 
 _FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|\bE\d{4}\b", re.I)
+# How a shell reports its child's signal. The exit already says that.
+_SHELL = re.compile(
+    r"(^|: (line \d+: )?\s*\d+ )(Aborted|Killed|Segmentation fault|Terminated)( \(core dumped\))?($|  )"
+)
 _SKIPS = {
     "bad_row": "could not be read",
     "empty_row": "had no prompt or no output",
@@ -152,7 +156,9 @@ def _judge_soak(fold: Fold, whole: Judgement, outages: list[Json], decay: Json |
 
 
 def fatal_line(log_tail: list[str]) -> str | None:
-    return next((line for line in reversed(log_tail[-40:]) if _FATAL.search(line)), None)
+    return next(
+        (line for line in reversed(log_tail[-40:]) if _FATAL.search(line) and not _SHELL.search(line)), None
+    )
 
 
 def describe_failure(record: Record | None, probe: Json) -> Json:

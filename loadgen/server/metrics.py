@@ -75,7 +75,7 @@ class Scraper:
             return {}
         page = await self._http.try_fetch(self._path)
         self._http.close_idle()
-        if page.status == 200 and page.body[:1] in (b"[", b"{") and self._path == "/metrics":
+        if page.status == 200 and page.body.startswith((b"[", b"{")) and self._path == "/metrics":
             self._path = "/prometheus/metrics"  # trtllm-serve's own page is JSON, and reading it empties it
             return await self.scrape()
         found = parse_metrics(page.body.decode(errors="replace")) if page.status == 200 else {}

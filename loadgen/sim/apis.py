@@ -14,8 +14,11 @@ _COUNTS = ("return_num_input_tokens", "return_num_output_tokens")
 TRITON_MODELS = {
     "ensemble": (*_CLASSIC, "min_tokens", "seed", "exclude_input_in_output", *_COUNTS),
     "tensorrt_llm_bls": (*_CLASSIC, "min_length", "random_seed"),  # older: it echoes, and accumulates
-    "tensorrt_llm": ("text_input", "streaming", "stop", "return_finish_reason", "sampling_param_max_tokens")
-    + ("sampling_param_temperature", "sampling_param_stop", "sampling_param_exclude_input_from_output"),
+    "tensorrt_llm": (
+        *("text_input", "streaming", "stop", "return_finish_reason"),
+        *(f"sampling_param_{name}" for name in ("max_tokens", "temperature", "stop")),
+        "sampling_param_exclude_input_from_output",
+    ),
     "vllm_model": (
         "text_input",
         "stream",

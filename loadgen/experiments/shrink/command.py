@@ -82,6 +82,7 @@ class _Shrink:
             self.other = seen
         result = "fails" if same else "fails differently" if seen else "passes"
         tokens = f"{sum(r.input_tokens for r in case):,} in, {sum(r.output_tokens or 0 for r in case):,} out"
+        tokens += ", one at a time" if case[0].ceiling == 1 else ""
         best = f"; smallest so far: {len(self.reducer.state.case)}" if self.reducer.state.case else ""
         rig.progress.step(f"trial {number}: {plural(len(case), 'request')} ({tokens}) {result}{best}")
         return bool(same) if same or not seen else None
@@ -109,7 +110,7 @@ class _Shrink:
                 if twin and twin.record and twin.record.error == failure.details["message"]
                 else "overlap"
             )
-            requests.append((Seen(request, request.at, twin and twin.record), role))
+            requests.append((Seen(request, request.at, twin.record if twin else None), role))
         details = failure.details | {"incident": _INCIDENT, "at_s": None}
         incident = rig.evidence.describe(requests, details, set(failure.signatures), case[0].ceiling)
         shrunk = {

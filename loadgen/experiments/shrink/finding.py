@@ -20,7 +20,7 @@ def limit_of(state: Reduction, editor: Editor) -> str | None:
     bare = all(
         editor.small(r, answer=False) == r and not _traits(r, state, editor, lengths=False) for r in case
     )
-    alike = len({request.output_tokens for request in case}) == 1
+    alike = len({max(request.output_tokens or 0, editor.small_output(request)) for request in case}) == 1
     return "requests" if state.finished and len(case) > 1 and is_burst(case) and bare and alike else None
 
 

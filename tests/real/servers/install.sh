@@ -1,0 +1,33 @@
+#!/bin/sh
+# Installs Triton, llama.cpp and a small model into $1 (about 2 GB). A finished step is not repeated.
+set -eu
+here=$(cd "$(dirname "$0")" && pwd)
+python=${PYTHON:-python3}
+mkdir -p "$1"
+cd "$1"
+
+if [ ! -e triton/done ]; then
+  # It pins NumPy below 2, so it gets a venv of its own.
+  "$python" -m venv triton
+  triton/bin/pip install -q nvidia-pytriton==0.7.0
+  touch triton/done
+fi
+"$python" "$here/triton_model/make_repo.py" repo
+
+if [ ! -e llama/done ]; then
+  command -v micromamba >/dev/null || { echo "llama.cpp comes from conda-forge: install micromamba first." >&2; exit 1; }
+  rm -rf llama
+  micromamba create -q -y -p "$PWD/llama" --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+  touch llama/done
+fi
+
+if [ ! -e smol-q8_0.gguf ]; then
+  "$python" -m venv hf
+  hf/bin/pip install -q huggingface_hub==2.8.0 gguf==0.19.0
+  HF_HUB_DISABLE_TELEMETRY=1 hf/bin/python -c 'from huggingface_hub import snapshot_download
+snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_dir="smol", allow_patterns=["*.json", "model.safetensors"])'
+  hf/bin/python "$here/smollm2_to_gguf.py" smol smol-f16.gguf
+  llama/bin/llama-quantize smol-f16.gguf partial.gguf Q8_0 >quantize.log 2>&1
+  mv partial.gguf smol-q8_0.gguf
+  rm smol-f16.gguf
+fi

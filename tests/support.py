@@ -1,0 +1,211 @@
+"""Servers to test against, and ways to call loadgen."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = Path(__file__).with_name("fixtures")
+LOADGEN = [sys.executable, "-m", "loadgen"]
+TINY = {"input_tokens": 24, "output_tokens": 8}
+TINY_FLAGS = ["--input-tokens", "24", "--output-tokens", "8"]
+
+# Below the range that outgoing connections use, and apart for each pytest worker.
+_ports = count(20000 + os.getpid() % 50 * 200, 2)
+
+
+def free_port():
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def cli(*arguments, **options):
+    options.setdefault("timeout", 140)
+    return subprocess.run([*LOADGEN, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def records(summary):
+    return lines(Path(summary["run_dir"], "requests.jsonl"))
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def has_lines(path, least):
+    return lambda: Path(path).exists() and Path(path).read_bytes().count(b"\n") >= least
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def sim_command(port, faults, flags):
+    words = [*LOADGEN, "sim", "--port", str(port), "--lifetime", "200"]
+    words += [word for fault in faults for word in ("--fault", fault)]
+    return words + [
+        word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))
+    ]
+
+
+def managed(*faults, **flags):
+    """The URL and option for a simulator that loadgen starts itself."""
+    port = free_port()
+    return {"url": f"127.0.0.1:{port}", "server_cmd": shlex.join(sim_command(port, faults, flags))}
+
+
+class Sim:
+    def __init__(self, log, faults, flags):
+        self.log = log
+        self.process = subprocess.Popen(
+            sim_command(0, faults, flags | {"log": log}), stdout=subprocess.PIPE, text=True
+        )
+        self.url = self.process.stdout.readline().split()[-1]
+
+    def seen(self):
+        """Every request that arrived, with its body decoded."""
+        return [row | {"raw": row["body"], "body": json.loads(row["body"])} for row in lines(self.log)]
+
+    def load(self, summary):
+        """Those of a run with one trial, without its preflight and its closing probe."""
+        return self.seen()[-1 - summary["totals"]["requests"] : -1]
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+def text_of(body):
+    return body["messages"][-1]["content"] if "messages" in body else body.get("prompt") or body["text_input"]
+
+
+def sse(*events):
+    return b"".join(b"data: %s\n\n" % (e if isinstance(e, bytes) else json.dumps(e).encode()) for e in events)
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish}]}
+
+
+class Call(BaseHTTPRequestHandler):
+    """One request to a `Mock`, with the means to answer it well or badly."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        self.connection.settimeout(self.server.idle_timeout)
+        with suppress(OSError):
+            super().handle()
+
+    def do_GET(self):
+        self.server.gets.append(SimpleNamespace(path=self.path, headers=self.headers))
+        page = self.server.pages.get(self.path.partition("?")[0])
+        self.reply(*(page() if callable(page) else (200, page) if page else (404, {"error": "Not Found"})))
+
+    def do_POST(self):
+        self.raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if not self.raw:
+            return self.do_GET()
+        self.body = json.loads(self.raw)
+        self.server.calls.append(
+            SimpleNamespace(path=self.path, headers=self.headers, raw=self.raw, body=self.body)
+        )
+        if self.server.always or self.server.is_load(self.body):
+            self.number = next(self.server.numbers)
+            return self.server.handler(self)
+        self.good()
+
+    def reply(self, status, content, headers=()):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for header in (("Content-Length", len(data)), *dict(headers).items()):
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def begin(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+
+    def chunk(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def stream(self, *parts):
+        """Bytes are sent as they are, and a number is a pause."""
+        self.begin()
+        for part in (*parts, b""):
+            self.chunk(part) if isinstance(part, bytes) else time.sleep(part)
+
+    def good(self, tokens=None, finish="length", text=" word"):
+        tokens = tokens or self.body.get("max_tokens") or self.body.get("max_completion_tokens") or 4
+        usage = {"prompt_tokens": self.server.count(text_of(self.body)), "completion_tokens": tokens}
+        if not self.body.get("stream"):
+            choice = {"message": {"content": text * tokens}, "finish_reason": finish}
+            return self.reply(200, {"choices": [choice], "usage": usage})
+        self.stream(
+            sse(*[delta(content=text)] * tokens, delta(finish), {"choices": [], "usage": usage}, b"[DONE]")
+        )
+
+    def hang(self):
+        self.server.closing.wait(120)
+        self.close_connection = True
+
+
+class Mock(ThreadingHTTPServer):
+    """A chat server. `handler` answers the requests of trials; preflight and probes get good answers."""
+
+    request_queue_size = 1024
+    block_on_close = False
+
+    def __init__(self, handler=Call.good, always=False, tls=None, window=8192):
+        super().__init__(("127.0.0.1", 0), Call)
+        self.handler, self.always, self.idle_timeout = handler, always, None
+        self.pages = {"/v1/models": {"data": [{"id": "m", "max_model_len": window}]}}
+        self.count = lambda text: len(text.split())
+        self.calls, self.gets, self.numbers, self.closing = [], [], count(), threading.Event()
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        self._past_preflight = False
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def is_load(self, body):
+        """Preflight ends with a four-token control request, and every probe is another."""
+        control = text_of(body).endswith("the word yes")
+        self._past_preflight |= control and 4 in (body.get("max_tokens"), body.get("max_completion_tokens"))
+        return self._past_preflight and not control
+
+    def close(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()

@@ -1,0 +1,78 @@
+"""The reduction, without sockets."""
+
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests.shrink_model import burst, shrink
+
+few = settings(max_examples=20)
+
+
+def mixed_batch(prompt, limit):
+    return lambda seen: any(
+        a[0] > prompt and b[1]["max_tokens"] > limit for a in seen for b in seen if a is not b
+    )
+
+
+@few
+@given(st.integers(2500, 6800), st.integers(200, 4000), st.integers(0, 99))
+def test_a_mixed_batch_among_64_shrinks_to_its_two_thresholds(prompt, limit, seed):
+    case = burst("context-edge", 64, seed)
+    assume(max(request.input_tokens for request in case) > prompt)
+    state, words, trials = shrink(case, mixed_batch(prompt, limit))
+    long, greedy = sorted(state.case, key=lambda request: -request.input_tokens)
+    assert prompt < long.input_tokens <= 1.05 * prompt
+    assert limit < greedy.output_tokens <= 1.05 * limit
+    assert trials <= 60
+    assert f"a prompt of at least {long.input_tokens:,} tokens" in words
+    assert words.endswith("each passes alone; 5 of 5 attempts")
+    assert "token budget" not in words
+
+
+@few
+@given(st.integers(1, 63))
+def test_a_limit_in_flight_shrinks_to_one_more_small_request(limit):
+    state, words, trials = shrink(burst("chat", 64), lambda seen: len(seen) > limit)
+    assert len(state.case) == limit + 1
+    assert max(request.input_tokens + request.output_tokens for request in state.case) <= 16
+    assert "limit on requests in flight" in words
+    assert trials <= 45
+
+
+@few
+@given(st.integers(8000, 60000))
+def test_a_token_budget_is_named_as_one(budget):
+    state, words, _ = shrink(burst("chat", 64), lambda seen: sum(words for words, *_ in seen) > budget)
+    assert "is a token budget" in words
+    assert budget < sum(request.input_tokens for request in state.case) <= 1.05 * budget
+
+
+def test_a_cancellation_bug_shrinks_to_one_hang_up():
+    state, words, _ = shrink(burst("cancellations", 32), lambda seen: any(r.hang_up_tokens for *_, r in seen))
+    assert [request.hang_up_tokens for request in state.case] == [1]
+    assert "one request is enough: one with a hang-up after 1 token" in words
+
+
+def test_only_the_parameter_that_matters_is_kept():
+    _, words, _ = shrink(
+        burst("sampling-mix", 32), lambda seen: len({"top_p" in body for _, body, _ in seen}) > 1
+    )
+    assert words.count("=") == words.count("top_p=") == 1
+    assert "needs 2 requests at once" in words
+
+
+def test_text_that_matters_is_kept():
+    case = burst("chat", 16)
+    poison = " ".join(case[9].body.decode().split()[20:23])
+    state, words, _ = shrink(
+        case, lambda seen: any(poison in body["messages"][0]["content"] for _, body, _ in seen)
+    )
+    assert [(poison in request.body.decode(), request.input_tokens < 30) for request in state.case] == [
+        (True, True)
+    ]
+    assert "its own text" in words
+
+
+def test_a_bug_that_fires_one_time_in_three_still_shrinks():
+    results = [shrink(burst("short", 24), lambda seen: len(seen) > 3, 1 / 3, seed)[0] for seed in range(40)]
+    assert sum(len(state.case) == 4 and state.score.reproduced > 0 for state in results) >= 38

@@ -1,0 +1,98 @@
+"""How a soak is judged: windows and decay, on synthetic journals."""
+
+import pytest
+
+from loadgen.results.comparison import compare_runs
+from loadgen.results.signatures import signature
+from loadgen.results.summary import summarize
+from tests.synthetic_runs import NIGHT, soak_fold
+
+WINDOW = NIGHT / 48
+
+
+def test_a_hundred_healthy_soaks_raise_no_alarm():
+    for seed in range(100):
+        summary = summarize(soak_fold(seed, requests=(150, 600, 3000)[seed % 3], slo=["ttft.p99<5s"]))
+        assert (summary["verdict"], summary["decay"]) == ("passed", None), seed
+
+
+@pytest.mark.parametrize("onset", [0.25, 0.5, 0.8])
+@pytest.mark.parametrize("shape", ["step", "slope"])
+def test_decay_is_caught_with_its_onset(shape, onset):
+    start = onset * NIGHT
+    for seed in range(4):
+        fold = soak_fold(
+            seed,
+            6000,
+            lambda t: 1 if t < start else 3 if shape == "step" else 1 + 3 * (t - start) / (NIGHT - start),
+        )
+        summary = summarize(fold)
+        assert (summary["verdict"], summary["failure"]["outcome"], summary["decay"]["shape"]) == (
+            "failed",
+            "decay",
+            shape,
+        )
+        assert summary["decay"]["onset_s"] == pytest.approx(start, abs=2 * WINDOW)
+
+
+def test_mild_decay_is_reported_and_fails_only_beyond_the_limit():
+    def mild(**settings):
+        return summarize(soak_fold(slowdown=lambda t: 1.6 if t > NIGHT / 2 else 1, **settings))
+
+    assert (mild()["verdict"], mild(max_decay=0.3)["verdict"]) == ("passed", "failed")
+    assert mild()["decay"]["change"] == pytest.approx(0.6, abs=0.2)
+
+
+def test_what_is_not_decay():
+    assert summarize(soak_fold(slowdown=lambda t: 5 if 0.5 < t / NIGHT < 0.56 else 1))["decay"] is None
+    assert summarize(soak_fold(prompt=lambda t: 1 + 6 * t / NIGHT))["decay"] is None
+    busy = soak_fold(slowdown=lambda t: 4 if t > NIGHT / 2 else 1)
+    for t in range(NIGHT // 2, NIGHT, 300):
+        busy.add_event({"event": "pulse", "t": t, "trial": 1, "lag_ms": 900, "cpu": 1.0, "seconds": 1})
+    assert summarize(busy)["decay"] is None
+
+
+def test_a_bad_ten_minutes_is_not_averaged_away():
+    def bad(t):
+        return 12000 < t < 12600
+
+    scattered = soak_fold(
+        requests=9000, error=lambda t, rng: "x" if rng.random() < 0.005 else None, max_error_rate=0.01
+    )
+    assert summarize(scattered)["verdict"] == "passed"
+    summary = summarize(
+        soak_fold(
+            requests=9000,
+            error=lambda t, rng: "x" if bad(t) and rng.random() < 0.25 else None,
+            max_error_rate=0.01,
+        )
+    )
+    assert summary["totals"]["failures"] < 0.01 * summary["totals"]["requests"]
+    assert (summary["verdict"], bad(summary["time_to_first_failure_s"])) == ("failed", True)
+    summary = summarize(
+        soak_fold(requests=20000, slowdown=lambda t: 8 if bad(t) else 1, slo=["tpot.p90<100ms"])
+    )
+    assert (
+        summary["trials"][0]["slos"][0]["met"],
+        summary["failure"]["outcome"],
+        summary["failure"]["at_s"],
+    ) == (True, "slo", 12000)
+
+
+def test_errors_with_different_ids_are_one_signature_and_the_table_is_bounded():
+    alike = ["request cmpl-{} at 10.0.0.{}:80 failed.", "request cmpl-AbCdEf{} at 0x7f{} failed."]
+    assert len({signature(text.format(n, n)) for text in alike for n in range(300)}) == 1
+    assert signature("out of memory") != signature("out of blocks")
+    errors = summarize(soak_fold(error=lambda t, rng: "".join(rng.choices("ghijklmnop", k=9))))["errors"]
+    assert (len(errors), errors[0]["signature"]) == (101, "(other messages)")
+
+
+def test_two_nights_differ_only_beyond_noise_and_tolerance():
+    before = soak_fold(0)
+    assert all(compare_runs(before, soak_fold(seed), 0.1)["verdict"] == "passed" for seed in range(1, 12))
+    slower = soak_fold(1, slowdown=lambda t: 1.3)
+    assert (
+        compare_runs(before, slower, 0.1)["exit_code"],
+        compare_runs(before, slower, 0.5)["exit_code"],
+    ) == (1, 0)
+    assert compare_runs(slower, before, 0.1)["verdict"] == "passed"
