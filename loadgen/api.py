@@ -35,9 +35,7 @@ class Summary(dict[str, Any]):
         return bool(self["verdict"] == "passed")
 
 
-def execute(
-    command: str, url: str, options: Json, progress: Progress, source: Where | None = None
-) -> Summary:
+def execute(command: str, url: str, options: Json, progress: Progress, source: Where | None = None) -> Summary:
     main = partial(conduct, *prepare(command, url, options, source and os.fspath(source)), progress)
     try:
         asyncio.get_running_loop()
@@ -87,6 +85,4 @@ def read_run(folder: Where) -> Summary:
 
 def compare(before: Where, after: Where, tolerance: float = 0.1) -> Summary:
     """Two runs side by side. The verdict is `failed` on a regression."""
-    return Summary(
-        compare_runs(load_fold(Path(before).expanduser()), load_fold(Path(after).expanduser()), tolerance)
-    )
+    return Summary(compare_runs(load_fold(Path(before).expanduser()), load_fold(Path(after).expanduser()), tolerance))

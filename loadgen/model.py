@@ -17,11 +17,7 @@ BLOCK = 10**9
 BLAMELESS = frozenset({"ok", "cancelled", "client_error"})
 BROKEN = frozenset({"disconnected", "unreachable"})
 SILENT = frozenset({"stalled", "timeout"})
-FAILURES = (
-    BROKEN
-    | SILENT
-    | {"throttled", "rejected", "server_error", "truncated", "empty", "malformed", "corrupted"}
-)
+FAILURES = BROKEN | SILENT | {"throttled", "rejected", "server_error", "truncated", "empty", "malformed", "corrupted"}
 
 
 class FollowUp(Struct):

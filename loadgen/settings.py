@@ -26,9 +26,7 @@ def _listed(value: object) -> object:
 
 def _headers(value: object) -> object:
     lines = [f"{name}: {text}" for name, text in value.items()] if isinstance(value, dict) else _listed(value)
-    if isinstance(lines, list) and not all(
-        re.fullmatch(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*", str(h)) for h in lines
-    ):
+    if isinstance(lines, list) and not all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*", str(h)) for h in lines):
         raise ValueError("write it as 'Name: value', in ASCII on one line")
     return lines
 
@@ -97,9 +95,7 @@ class Target(Strict):
     api_key: Annotated[str, AfterValidator(_api_key)] | None = flag(
         None, "KEY", "Sent as a bearer token. Default: $LOADGEN_API_KEY."
     )
-    header: Annotated[list[str], BeforeValidator(_headers)] = flag(
-        [], "'NAME: VALUE'", "An extra header.", "-H"
-    )
+    header: Annotated[list[str], BeforeValidator(_headers)] = flag([], "'NAME: VALUE'", "An extra header.", "-H")
     cacert: File | None = flag(None, "FILE", "Trust the certificates in this PEM file.")
     insecure: bool = flag(False, "", "Do not check the server's certificate.")
     proxy: WebUrl | None = flag(None, "URL", "An HTTP proxy. Never taken from the environment.")
@@ -113,9 +109,7 @@ class Requests(Strict):
     )
     context_window: Window | None = flag(None, "N", "Default: the server's, or 8192.")
     seed: int | None = flag(None, "N", "The same seed sends the same bytes. Default: random.")
-    too_long: Literal["clip", "skip"] = flag(
-        "clip", "clip|skip", "For a file's rows that cannot fit the window."
-    )
+    too_long: Literal["clip", "skip"] = flag("clip", "clip|skip", "For a file's rows that cannot fit the window.")
     skip_bad_rows: bool = flag(False, "", "Skip and count a file's unreadable rows instead of stopping.")
 
 
@@ -150,9 +144,7 @@ class Extent(Strict):
 
 
 class Soak(Strict):
-    on_failure: Literal["stop", "continue"] = flag(
-        "continue", "stop|continue", "What a failure does to the soak."
-    )
+    on_failure: Literal["stop", "continue"] = flag("continue", "stop|continue", "What a failure does to the soak.")
     max_decay: Growth = flag(1.0, "PERCENT", "Fail if the server gets this much slower. 1.0 is 100%.")
 
 
@@ -209,7 +201,8 @@ class Output(Strict):
 
 
 class Settings(
-    Target, Requests, Workload, Ramp, Load, Extent, Soak, Resume, Replay, Shrink, Budgets, Judging, Server, Scale, Output
+    Target, Requests, Workload, Ramp, Load, Extent, Soak, Resume, Replay, Shrink,
+    Budgets, Judging, Server, Scale, Output,
 ):  # fmt: skip
     command: str
     url: str
@@ -288,9 +281,7 @@ _NEVER_INHERITED = {*Server.model_fields, *Output.model_fields, *Target.model_fi
 
 def stored_options(run: Json) -> Json:
     """The options that an earlier run was given, as far as it is safe to use them again."""
-    known = {
-        name for group in COMMANDS.get(run["command"], ()) for name in group.model_fields
-    } - _NEVER_INHERITED
+    known = {name for group in COMMANDS.get(run["command"], ()) for name in group.model_fields} - _NEVER_INHERITED
     return {name: run["settings"].get(name) for name in run.get("given", ()) if name in known}
 
 

@@ -36,9 +36,7 @@ def shrink(case, bug, chance=1.0, seed=0):
             assert 0 < seen[-1][0] <= CALIBRATION.window - body["max_tokens"]
             assert body.get("min_tokens", 0) <= body["max_tokens"]
         width = candidate[0].ceiling or len(seen)
-        trials.append(
-            any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance
-        )
+        trials.append(any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance)
         return trials[-1]
 
     async def main():

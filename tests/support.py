@@ -67,9 +67,7 @@ def is_gone(pid):
 def sim_command(port, faults, flags):
     words = [*LOADGEN, "sim", "--port", str(port), "--lifetime", "200"]
     words += [word for fault in faults for word in ("--fault", fault)]
-    return words + [
-        word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))
-    ]
+    return words + [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
 def managed(*faults, **flags):
@@ -81,9 +79,7 @@ def managed(*faults, **flags):
 class Sim:
     def __init__(self, log, faults, flags):
         self.log = log
-        self.process = subprocess.Popen(
-            sim_command(0, faults, flags | {"log": log}), stdout=subprocess.PIPE, text=True
-        )
+        self.process = subprocess.Popen(sim_command(0, faults, flags | {"log": log}), stdout=subprocess.PIPE, text=True)
         self.url = self.process.stdout.readline().split()[-1]
 
     def seen(self):
@@ -135,9 +131,7 @@ class Call(BaseHTTPRequestHandler):
         if not self.raw:
             return self.do_GET()
         self.body = json.loads(self.raw)
-        self.server.calls.append(
-            SimpleNamespace(path=self.path, headers=self.headers, raw=self.raw, body=self.body)
-        )
+        self.server.calls.append(SimpleNamespace(path=self.path, headers=self.headers, raw=self.raw, body=self.body))
         if self.server.always or self.server.is_load(self.body):
             self.number = next(self.server.numbers)
             return self.server.handler(self)
@@ -172,9 +166,7 @@ class Call(BaseHTTPRequestHandler):
         if not self.body.get("stream"):
             choice = {"message": {"content": text * tokens}, "finish_reason": finish}
             return self.reply(200, {"choices": [choice], "usage": usage})
-        self.stream(
-            sse(*[delta(content=text)] * tokens, delta(finish), {"choices": [], "usage": usage}, b"[DONE]")
-        )
+        self.stream(sse(*[delta(content=text)] * tokens, delta(finish), {"choices": [], "usage": usage}, b"[DONE]"))
 
     def hang(self):
         self.server.closing.wait(120)

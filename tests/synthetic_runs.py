@@ -11,24 +11,12 @@ NIGHT = 8 * 3600
 
 
 def soak_fold(
-    seed=0,
-    requests=3000,
-    slowdown=lambda t: 1,
-    error=lambda t, rng: None,
-    prompt=lambda t: 1,
-    folder=None,
-    **settings,
+    seed=0, requests=3000, slowdown=lambda t: 1, error=lambda t, rng: None, prompt=lambda t: 1, folder=None, **settings
 ):
     """A varied closed loop, with noise for each request and a slow wobble over all of them."""
     rng = random.Random(seed)
     settings = {"url": "server", "duration": NIGHT, "concurrency": 8} | settings
-    run = {
-        "format": 1,
-        "command": "soak",
-        "started": "2026-01-01T00:00:00",
-        "settings": settings,
-        "given": [],
-    }
+    run = {"format": 1, "command": "soak", "started": "2026-01-01T00:00:00", "settings": settings, "given": []}
     fold, writer = Fold(run, Path(folder or ".")), None
     if folder:
         fold.folder.mkdir()
@@ -40,16 +28,7 @@ def soak_fold(
         if writer:
             writer.event(event)
 
-    log(
-        "trial_start",
-        0,
-        trial=1,
-        phase="soak",
-        first_index=BLOCK,
-        concurrency=8,
-        requests=None,
-        duration=NIGHT,
-    )
+    log("trial_start", 0, trial=1, phase="soak", first_index=BLOCK, concurrency=8, requests=None, duration=NIGHT)
     t, index, wobble = 0.0, 0, 0.0
     while t < NIGHT:
         wobble = 0.99 * wobble + rng.gauss(0, 0.006)
@@ -58,10 +37,7 @@ def soak_fold(
             round(prompt(t) * rng.lognormvariate(6.9, 0.6)),
             1 + round(rng.lognormvariate(4.9, 0.66)),
         )
-        ttft, tpot = (
-            slow * (30 + tokens_in / 10) * rng.lognormvariate(0, 0.3),
-            slow * 20 * rng.lognormvariate(0, 0.1),
-        )
+        ttft, tpot = (slow * (30 + tokens_in / 10) * rng.lognormvariate(0, 0.3), slow * 20 * rng.lognormvariate(0, 0.1))
         latency, message = ttft + tpot * tokens_out, error(t, rng)
         record = Record(
             trial=1, index=BLOCK + index, start_s=max(0.0, t - latency / 1000), end_s=t, in_flight=8,

@@ -76,7 +76,5 @@ def test_luck_is_nearly_always_called_chance():
     causes = []
     for seed in range(300):
         rng = random.Random(seed)
-        causes.append(
-            search(lambda *_, rng=rng, rate=(0.005, 0.02, 0.1)[seed % 3]: rng.random() < rate)[0].depends_on
-        )
+        causes.append(search(lambda *_, rng=rng, rate=(0.005, 0.02, 0.1)[seed % 3]: rng.random() < rate)[0].depends_on)
     assert causes.count("chance") >= 0.93 * len(causes)

@@ -40,9 +40,7 @@ OUTCOMES = {name: outcome for outcome, names in EXPECTED.items() for name in nam
 CAPTURES = {
     f"{path.parent.name}/{path.name.removesuffix('.request.json')}": asked
     for path in sorted((FIXTURES / "captures").glob("*/*.request.json"))
-    if (asked := json.loads(path.read_text()))["path"].endswith(
-        ("completions", "generate", "generate_stream")
-    )
+    if (asked := json.loads(path.read_text()))["path"].endswith(("completions", "generate", "generate_stream"))
 }
 
 
@@ -50,14 +48,8 @@ def read(name, pieces):
     asked = CAPTURES[name]
     body = asked["body"] if isinstance(asked.get("body"), dict) else {}
     request = Request(index=0, body=json.dumps(body).encode(), output_tokens=bodies.output_limit(body))
-    reader, ended, connection = (
-        Reader("triton" if "/v2/" in asked["path"] else "chat", request),
-        [],
-        Connection(),
-    )
-    listener = SimpleNamespace(
-        on_head=lambda status, _: setattr(reader, "status", status), on_body=reader.feed
-    )
+    reader, ended, connection = (Reader("triton" if "/v2/" in asked["path"] else "chat", request), [], Connection())
+    listener = SimpleNamespace(on_head=lambda status, _: setattr(reader, "status", status), on_body=reader.feed)
     connection.connection_made(SimpleNamespace(write=len, abort=int, get_write_buffer_size=int))
     connection.send(b"", b"", listener, lambda: ended.append(True))
     for piece in pieces:

@@ -41,10 +41,9 @@ def read(content, window=8192, **options):
 
 
 def restamped(*stamps):
-    text = AZURE
-    for old, new in zip(STAMPS, stamps, strict=True):
-        text = text.replace(old, new)
-    return text
+    header, *rows = AZURE.splitlines()
+    rows = [row.replace(old, new) for row, old, new in zip(rows, STAMPS, stamps, strict=True)]
+    return "\n".join([header, *rows, ""])
 
 
 TRACES = {
@@ -61,9 +60,7 @@ TRACES = {
     + AZURE.replace("10\n", "10\n,,\n\n").encode()
     + b"Total,5614,45\n",
     "numbers": AZURE.replace("4096", "4k").replace("1200", '"1,200"').replace("318", "318.0"),
-    "2024": restamped(
-        "2024-05-12 00:00:00+00:00", "2024-05-12 00:00:01.000000+00:00", "2024-05-12T02:00:04+02:00"
-    ),
+    "2024": restamped("2024-05-12 00:00:00+00:00", "2024-05-12 00:00:01.000000+00:00", "2024-05-12T02:00:04+02:00"),
     "us dates": restamped("11/16/2023 11:59:58 PM", "11/16/2023 11:59:59 PM", "11/17/2023 12:00:02 AM"),
     "day first": restamped("01.02.2023 23:59:58", "01.02.2023 23:59:59", "02.02.2023 00:00:02"),
     "month first": restamped("01/02/2023 23:59:58", "01/02/2023 23:59:59", "01/03/2023 00:00:02"),
@@ -72,14 +69,12 @@ TRACES = {
     "excel days": restamped("45246.5", "45246.50001157407", "45246.5000462963"),
     "epoch milliseconds": restamped("1700000000000", "1700000001000", "1700000004000"),
     "burstgpt": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
-    "45000,GPT-4,4096,10,4106,API log\n45001,ChatGPT,318,8,326,API log\n45002,GPT-4,99,0,99,API log\n45004,GPT-4,1200,27,1227,API log\n",
+    "45000,GPT-4,4096,10,4106,API log\n45001,ChatGPT,318,8,326,API log\n"
+    "45002,GPT-4,99,0,99,API log\n45004,GPT-4,1200,27,1227,API log\n",
     "burstgpt 3": "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     + "".join(f"{19440110.0 + at},,3,GPT-4,{i},{o},{i + o},API log\n" for at, i, o in EXPECTED),
     "mooncake": jsonl(
-        *(
-            {"timestamp": at * 1000, "input_length": i, "output_length": o, "hash_ids": [at]}
-            for at, i, o in EXPECTED
-        )
+        *({"timestamp": at * 1000, "input_length": i, "output_length": o, "hash_ids": [at]} for at, i, o in EXPECTED)
     ),
     "aiperf delays": jsonl(
         *(
@@ -95,9 +90,7 @@ TRACES = {
 
 @pytest.mark.parametrize("name", TRACES)
 def test_a_trace_in_any_spelling(name):
-    found = [
-        (round(r.at, 3), len(r.messages[0]["content"].split()), r.output_tokens) for r in read(TRACES[name])
-    ]
+    found = [(round(r.at, 3), len(r.messages[0]["content"].split()), r.output_tokens) for r in read(TRACES[name])]
     assert found == EXPECTED
 
 
@@ -112,18 +105,12 @@ TEXTS = {
     "bodies": (jsonl({"model": "gpt", "messages": USER, "max_tokens": 7}), 7),
     "batch": (
         jsonl(
-            {
-                "custom_id": "1",
-                "url": "/v1/chat/completions",
-                "body": {"messages": USER, "max_completion_tokens": 7},
-            }
+            {"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": USER, "max_completion_tokens": 7}}
         ),
         7,
     ),
     "batch responses": (
-        jsonl(
-            {"custom_id": "1", "url": "/v1/responses", "body": {"input": "Why, é?", "max_output_tokens": 7}}
-        ),
+        jsonl({"custom_id": "1", "url": "/v1/responses", "body": {"input": "Why, é?", "max_output_tokens": 7}}),
         7,
     ),
     "sharegpt": (
@@ -147,15 +134,11 @@ TEXTS = {
 @pytest.mark.parametrize("name", TEXTS)
 def test_text_in_any_format(name, encoding):
     content, output = TEXTS[name]
-    assert [(r.messages, r.output_tokens, r.params) for r in read(content.encode(encoding))] == [
-        (USER, output, {})
-    ]
+    assert [(r.messages, r.output_tokens, r.params) for r in read(content.encode(encoding))] == [(USER, output, {})]
 
 
 def test_a_bodys_own_fields_are_kept_and_its_model_only_if_the_server_has_it():
-    rows = jsonl(
-        *({"model": model, "messages": USER, "top_k": 3, "stream": False} for model in ("gpt-4", "lora-a"))
-    )
+    rows = jsonl(*({"model": model, "messages": USER, "top_k": 3, "stream": False} for model in ("gpt-4", "lora-a")))
     found = [(r.params, r.stream, r.forced) for r in read(rows, models=("base", "lora-a"))]
     assert found == [({"top_k": 3}, False, False), ({"model": "lora-a", "top_k": 3}, False, False)]
 
@@ -181,10 +164,7 @@ def test_an_array_larger_than_one_read():
         (AZURE.partition("\n")[2], "no header row"),
         (jsonl({"prompt": "a"}) + '{"prompt": \n', "line 2: not JSON"),
         (jsonl({"prompt": "a"}, {"question_id": 4}), "line 2: it has no prompt"),
-        (
-            jsonl({"url": "/v1/embeddings", "body": {"input": "a"}}),
-            "/v1/embeddings is not a chat or completions",
-        ),
+        (jsonl({"url": "/v1/embeddings", "body": {"input": "a"}}), "/v1/embeddings is not a chat or completions"),
         (jsonl({"text": "a", "image": "cat.png"}), "images"),
         ('[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not JSON"),
         (gzip.compress(AZURE.encode() * 999)[:-30], "damaged gzip"),
@@ -216,16 +196,12 @@ def test_damage_gives_a_message_or_requests_and_never_a_crash(content, at, lengt
 
 def test_a_late_bad_row_is_skipped_and_counted(sim, monkeypatch):
     monkeypatch.setattr("loadgen.workload.data.file._HEAD_ROWS", 2)
-    summary = loadgen.run(
-        sim().url, data=write("input_tokens,output_tokens\n" + "20,2\n" * 4 + "x,2\n20,2\n")
-    )
+    summary = loadgen.run(sim().url, data=write("input_tokens,output_tokens\n" + "20,2\n" * 4 + "x,2\n20,2\n"))
     assert (summary.verdict, summary.totals["requests"], summary.skipped) == ("passed", 5, {"bad_row": 1})
     assert any("line 6" in warning for warning in summary.warnings)
 
 
-@pytest.mark.parametrize(
-    ("rule", "sent", "notice"), [("clip", 4, "Clipped 3 rows"), ("skip", 1, "Skipped 3 rows")]
-)
+@pytest.mark.parametrize(("rule", "sent", "notice"), [("clip", 4, "Clipped 3 rows"), ("skip", 1, "Skipped 3 rows")])
 def test_rows_that_cannot_fit_never_look_like_a_failure(sim, rule, sent, notice):
     rows = [{"input_length": i, "output_length": o} for i, o in ((100, 5), (9000, 5), (480, 400))] + [
         {"prompt": "word " * 900}
@@ -238,9 +214,7 @@ def test_rows_that_cannot_fit_never_look_like_a_failure(sim, rule, sent, notice)
 @pytest.mark.parametrize(
     ("said", "verdict"), [("maximum context length is 256", "passed"), ("Prompt length exceeds 99", "failed")]
 )
-def test_text_that_counts_longer_than_estimated_is_excused_but_a_mixed_batch_error_is_not(
-    mock, said, verdict
-):
+def test_text_that_counts_longer_than_estimated_is_excused_but_a_mixed_batch_error_is_not(mock, said, verdict):
     server = mock(lambda call: call.reply(400, {"error": said}) if call.number else call.good(), window=256)
     assert loadgen.run(server.url, data=write("fine\n" + "zxqjkvbw " * 60)).verdict == verdict
 
@@ -255,39 +229,25 @@ def test_data_is_sent_in_order_and_a_ramp_goes_on_where_it_was(sim):
 
 def test_a_replayed_trace_keeps_its_lengths_order_timing_and_prefixes(sim):
     trace = [(0, 1100, [1, 2, 3]), (0, 1030, [1, 2, 4]), (1000, 600, [1, 5]), (3_600_000, 520, [6, 2])]
-    rows = jsonl(
-        *({"timestamp": t, "input_length": n, "output_length": 5, "hash_ids": ids} for t, n, ids in trace)
-    )
+    rows = jsonl(*({"timestamp": t, "input_length": n, "output_length": 5, "hash_ids": ids} for t, n, ids in trace))
     server = sim()
     summary = loadgen.replay(write(rows), server.url, speed=4, max_gap="400ms")
     found = sorted(records(summary), key=lambda record: record["index"])
-    assert [(record["input_tokens"], record["output_tokens"]) for record in found] == [
-        (n, 5) for _, n, _ in trace
-    ]
-    assert [b["intended_s"] - a["intended_s"] for a, b in pairwise(found)] == pytest.approx(
-        [0, 0.25, 0.4], abs=1e-4
-    )
+    assert [(record["input_tokens"], record["output_tokens"]) for record in found] == [(n, 5) for _, n, _ in trace]
+    assert [b["intended_s"] - a["intended_s"] for a, b in pairwise(found)] == pytest.approx([0, 0.25, 0.4], abs=1e-4)
     assert [record["start_s"] for record in found] == sorted(record["start_s"] for record in found)
     texts = sorted((text_of(row["body"]).split() for row in server.load(summary)), key=len, reverse=True)
-    shared = [
-        next(n for n, (a, b) in enumerate(zip(texts[0], text, strict=False)) if a != b) for text in texts[1:]
-    ]
+    shared = [next(n for n, (a, b) in enumerate(zip(texts[0], text, strict=False)) if a != b) for text in texts[1:]]
     assert shared == [1024, 512, 0]
     assert loadgen.replay(summary.run_dir, server.url).totals["requests"] == 4
 
 
 def test_workers_shares_add_up_to_the_file():
-    file, _ = open_data(
-        Path(write("input_tokens,output_tokens\n" + "".join(f"{20 + n},{n % 4}\n" for n in range(20))))
-    )
+    file, _ = open_data(Path(write("input_tokens,output_tokens\n" + "".join(f"{20 + n},{n % 4}\n" for n in range(20)))))
     source = DataSource(file, 0, Calibration())
 
     def share(part, parts):
-        return list(
-            islice(
-                (r for r in source.requests(BLOCK + 3, part, parts) if isinstance(r, Request)), 30 // parts
-            )
-        )
+        return list(islice((r for r in source.requests(BLOCK + 3, part, parts) if isinstance(r, Request)), 30 // parts))
 
     assert sorted((r for part in range(3) for r in share(part, 3)), key=lambda r: r.index) == share(0, 1)
 

@@ -29,11 +29,7 @@ def test_it_is_written_at_the_failure_with_every_request_that_overlapped(mock, s
     process = spawn("run", server.url, "-c", 4, "-n", 9, "--out", "run", *TINY_FLAGS)
     wait_for(Path("run/incidents/001/incident.json").exists)
     early = [(entry["role"], entry["outcome"]) for entry in manifest()["requests"]]
-    assert sorted(early, key=str) == [
-        ("failed", "server_error"),
-        *[("lead_up", "ok")] * 5,
-        *[("overlap", None)] * 3,
-    ]
+    assert sorted(early, key=str) == [("failed", "server_error"), *[("lead_up", "ok")] * 5, *[("overlap", None)] * 3]
     release.set()
     assert process.wait(60) == 1
     final = manifest()
@@ -70,9 +66,7 @@ def test_a_whole_run_replays_the_same_bytes_for_a_failure_of_history(sim):
     second = sim("work=150:error", ttft_ms=0, tpot_ms=0)
     again = loadgen.replay("run", second.url)
     assert (again.exit_code, again.replay["reproduced"]) == (1, 1)
-    assert sorted(row["raw"] for row in second.load(again)) == sorted(
-        row["raw"] for row in first.load(original)
-    )
+    assert sorted(row["raw"] for row in second.load(again)) == sorted(row["raw"] for row in first.load(original))
 
 
 def test_it_says_when_it_holds_the_users_prompts(sim):
@@ -113,9 +107,7 @@ def test_damaged_and_foreign_incidents_are_refused_and_nothing_in_one_is_run(sim
     commands = {"restart_cmd": "touch pwned", "server_cmd": "touch pwned", "junit": "pwned"}
     path.write_text(
         json.dumps(
-            good
-            | commands
-            | {"judging": commands, "new_key": 1, "dialect": good["dialect"] | {"root": "@evil/"}}
+            good | commands | {"judging": commands, "new_key": 1, "dialect": good["dialect"] | {"root": "@evil/"}}
         )
     )
     assert loadgen.replay("run/incidents/001", url).replay["reproduced"] == 1

@@ -24,11 +24,7 @@ def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
     server = managed("in-flight=4:hang")
     command = f"sleep 300 & {server['server_cmd']}"
     process = spawn("ramp", server["url"], "--server-cmd", command, "--out", "run", *TINY_FLAGS)
-    wait_for(
-        lambda: (
-            Path("run/events.jsonl").exists() and '"concurrency":8' in Path("run/events.jsonl").read_text()
-        )
-    )
+    wait_for(lambda: Path("run/events.jsonl").exists() and '"concurrency":8' in Path("run/events.jsonl").read_text())
     family = descendants(process)
     process.send_signal(number)
     out, _ = process.communicate(timeout=20)
@@ -40,11 +36,7 @@ def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
         assert process.returncode == 128 + number
         assert "INTERRUPTED" in out
     summary = json.loads(Path("run/summary.json").read_text())
-    assert (summary["verdict"], summary["highest_passing_concurrency"], summary["warnings"]) == (
-        "interrupted",
-        4,
-        [],
-    )
+    assert (summary["verdict"], summary["highest_passing_concurrency"], summary["warnings"]) == ("interrupted", 4, [])
     assert summary["totals"]["outcomes"]["ok"] == 21
     assert Path("run/report.html").exists()
     assert len(family) >= 3
@@ -53,9 +45,7 @@ def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
 
 def test_a_found_failure_stays_failed_when_interrupted(sim, spawn):
     process = spawn("ramp", sim("in-flight=1:exit", ttft_ms=100).url, "--out", "run", *TINY_FLAGS)
-    wait_for(
-        lambda: Path("run/events.jsonl").exists() and '"state":"down"' in Path("run/events.jsonl").read_text()
-    )
+    wait_for(lambda: Path("run/events.jsonl").exists() and '"state":"down"' in Path("run/events.jsonl").read_text())
     process.send_signal(signal.SIGINT)
     assert process.wait(20) == 1
 
@@ -73,9 +63,7 @@ def test_a_full_disk_is_exit_3_and_the_journal_stays_whole(sim):
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
-    done = cli(
-        "run", sim(ttft_ms=0).url, "-c", 4, "-n", 5000, "--out", "run", *TINY_FLAGS, preexec_fn=small_files
-    )
+    done = cli("run", sim(ttft_ms=0).url, "-c", 4, "-n", 5000, "--out", "run", *TINY_FLAGS, preexec_fn=small_files)
     assert done.returncode == 3
     assert "Cannot write to run" in done.stdout
     kept = lines("run/requests.jsonl")
@@ -98,9 +86,7 @@ def test_a_broken_pipe_does_not_end_a_run(sim, spawn):
 
 
 def test_the_live_view_shows_errors_as_text_and_outlives_its_terminal(mock, spawn):
-    server = mock(
-        lambda call: call.good() if call.number % 2 else call.reply(500, "\x1b]0;owned\x07[red]boom".encode())
-    )
+    server = mock(lambda call: call.good() if call.number % 2 else call.reply(500, b"\x1b]0;owned\x07[red]boom"))
     ours, theirs = pty.openpty()
     options = {
         "stdout": theirs,
@@ -108,9 +94,7 @@ def test_the_live_view_shows_errors_as_text_and_outlives_its_terminal(mock, spaw
         "stdin": subprocess.DEVNULL,
         "env": os.environ | {"TERM": "xterm", "COLUMNS": "100"},
     }
-    process = spawn(
-        "soak", server.url, "--duration", "2s", "--allow", "boom", "--out", "run", *TINY_FLAGS, **options
-    )
+    process = spawn("soak", server.url, "--duration", "2s", "--allow", "boom", "--out", "run", *TINY_FLAGS, **options)
     os.close(theirs)
     screen = b""
     while b"[red]boom" not in screen:

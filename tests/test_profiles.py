@@ -76,11 +76,7 @@ def test_a_profile_as_people_save_it_reads_like_a_clean_one(content):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        (
-            "output_tokens: 4096",
-            "ouput_tokens: 4096",
-            "line 6: unknown key ouput_tokens. Did you mean output_tokens?",
-        ),
+        ("output_tokens: 4096", "ouput_tokens: 4096", "line 6: unknown key ouput_tokens. Did you mean output_tokens?"),
         ("pool: 8", "pol: 8", "line 13: unknown key pol. Did you mean pool?"),
         ("weight: 3", "weight: 3\n    weight: 4", "line 9: the key weight appears twice"),
         ("weight: 3", "weight: -3", "line 8: weight"),
@@ -151,16 +147,11 @@ def test_built_in_profiles_say_what_they_look_for_fit_a_window_and_match_the_sch
     jsonschema.validate(yaml.safe_load(builtin_profiles()[name].read_text()), json_schema())
     for window in (2048, 131072):
         Synthetic(profile, 0, Calibration(window=window)).check_fit()
-        assert all(
-            r.input_tokens + r.output_tokens <= window
-            for r in sample(profile, 30, window=window, overhead=30)
-        )
+        assert all(r.input_tokens + r.output_tokens <= window for r in sample(profile, 30, window=window, overhead=30))
 
 
 def test_the_schema_file_is_current_and_catches_a_typo():
-    assert json.loads((ROOT / "profiles/schema.json").read_text()) == json.loads(
-        cli("profiles", "--schema").stdout
-    )
+    assert json.loads((ROOT / "profiles/schema.json").read_text()) == json.loads(cli("profiles", "--schema").stdout)
     jsonschema.validate(yaml.safe_load(PROFILE), json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(PROFILE.replace("weight", "wieght")), json_schema())

@@ -25,9 +25,7 @@ ASK = Request(index=0, messages=[{"role": "user", "content": "one two"}], output
 def exchange(content, status=200, api="chat", honours_length=False):
     dialect = Dialect(api=api, force_field="ignore_eos")
     calibration = Calibration(honours_length=honours_length)
-    job = Job(
-        target=Target(base="http://server"), dialect=dialect, calibration=calibration, timeouts=Timeouts()
-    )
+    job = Job(target=Target(base="http://server"), dialect=dialect, calibration=calibration, timeouts=Timeouts())
 
     async def send():
         return await Exchange(Sender(job, Http(job.target, stock=True), id), encode(ASK, dialect)).run()
@@ -64,11 +62,7 @@ def exchange(content, status=200, api="chat", honours_length=False):
         (sse(A) + b'error: {"code":500,"message":"old"}\n\n', "server_error", "old"),
         (b'{"error": {"message": "in a body"}}', "server_error", "in a body"),
         (sse(A, delta("error")), "server_error", "error"),
-        (
-            sse({"error": {"message": "Model is overloaded", "http_status_code": 422}}, b"[DONE]"),
-            "throttled",
-            "Model",
-        ),
+        (sse({"error": {"message": "Model is overloaded", "http_status_code": 422}}, b"[DONE]"), "throttled", "Model"),
         (sse({"error": {"message": "wait", "code": 429}}), "throttled", "wait"),
         (sse(A, B, b"[DONE]"), "truncated", "no finish reason"),
         (sse(A, delta(content="")), "truncated", "no finish reason"),
@@ -119,22 +113,13 @@ def test_a_short_answer_is_truncated_only_where_the_idle_server_honoured_the_len
 
 
 def test_an_answer_that_was_not_streamed_has_no_ttft():
-    record = exchange(
-        json.dumps({"choices": [{"message": {"content": "a b"}, "finish_reason": "stop"}]}).encode()
-    )
-    assert (record.outcome, record.ttft_ms, record.tpot_ms, record.token_source) == (
-        "ok",
-        None,
-        None,
-        "estimate",
-    )
+    record = exchange(json.dumps({"choices": [{"message": {"content": "a b"}, "finish_reason": "stop"}]}).encode())
+    assert (record.outcome, record.ttft_ms, record.tpot_ms, record.token_source) == ("ok", None, None, "estimate")
 
 
 def timed(*arrivals):
     """The record of a stream whose events come at the given milliseconds."""
-    job = Job(
-        target=Target(base="http://s"), dialect=Dialect(), calibration=Calibration(), timeouts=Timeouts()
-    )
+    job = Job(target=Target(base="http://s"), dialect=Dialect(), calibration=Calibration(), timeouts=Timeouts())
     events = []
 
     class Scripted:
@@ -153,12 +138,7 @@ def timed(*arrivals):
 
 def test_comments_and_roles_do_not_stop_the_ttft_clock():
     record, gaps = timed(
-        (5, delta(role="assistant", content="")),
-        (100, b": hi\n\n"),
-        (214, A),
-        (220, b":\n\n"),
-        (230, B),
-        (231, STOP),
+        (5, delta(role="assistant", content="")), (100, b": hi\n\n"), (214, A), (220, b":\n\n"), (230, B), (231, STOP)
     )
     assert (record.ttft_ms, record.latency_ms, gaps) == (214, 231, [16])
 
@@ -170,16 +150,12 @@ def test_reasoning_is_generated_text():
 
 def test_a_chunk_is_not_a_token_and_the_first_wait_is_not_a_gap():
     four = delta(content=" a b c d")
-    record, gaps = timed(
-        (100, A), (140, four), (180, four), (180, STOP), (180, {"usage": {"completion_tokens": 9}})
-    )
+    record, gaps = timed((100, A), (140, four), (180, four), (180, STOP), (180, {"usage": {"completion_tokens": 9}}))
     assert (record.output_tokens, record.tpot_ms, gaps) == (9, 10, [40, 40])
     assert timed((100, A), (140, four), (180, four), (180, STOP))[0].output_tokens == 9
 
 
-@given(
-    st.lists(st.text(min_size=1), min_size=1, max_size=5), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.data()
-)
+@given(st.lists(st.text(min_size=1), min_size=1, max_size=5), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.data())
 def test_any_text_survives_any_split(texts, newline, data):
     events = [json.dumps(delta(content=text), ensure_ascii=False).encode() for text in texts]
     raw = sse(*events, STOP).replace(b"\n", newline)
@@ -265,9 +241,7 @@ def test_triton_counts_per_event_or_in_total(counts, total):
     ],
 )
 def test_the_triton_body_follows_the_models_inputs(inputs, expected):
-    dialect = Dialect(
-        api="triton", inputs={name.rstrip("*"): "*" in name for name in f"text_input* {inputs}".split()}
-    )
+    dialect = Dialect(api="triton", inputs={name.rstrip("*"): "*" in name for name in f"text_input* {inputs}".split()})
     dialect.force_field = triton.force_field(dialect)
     request = Request(index=0, messages=ASK.messages, output_tokens=40, forced=True, params={"seed": 7})
     assert json.loads(encode(request, dialect).body) == {"text_input": "one two"} | expected

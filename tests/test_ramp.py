@@ -35,12 +35,7 @@ def test_a_healthy_server_passes_on_every_protocol(sim, options):
     summary = loadgen.ramp(
         sim(ttft_ms=1, tpot_ms=0.2).url, max_concurrency=12, input_tokens=50, output_tokens=20, **options
     )
-    assert (summary.verdict, summary.exit_code, boundary(summary), summary.failure) == (
-        "passed",
-        0,
-        (12, None),
-        None,
-    )
+    assert (summary.verdict, summary.exit_code, boundary(summary), summary.failure) == ("passed", 0, (12, None), None)
     assert [(t["concurrency"], t["peak_in_flight"], t["requests"]) for t in summary.trials] == [
         (n, n, 3 * n) for n in (1, 2, 4, 8, 12)
     ]
@@ -52,11 +47,7 @@ def test_the_default_ramp_needs_only_an_address_and_repeats_no_opening(sim):
     server = sim(ttft_ms=0, tpot_ms=0, prefill_ms=0)
     done = cli("ramp", server.url.removeprefix("http://"), "--json")
     summary = json.loads(done.stdout)
-    assert (done.returncode, boundary(summary), summary["totals"]["outcomes"]) == (
-        0,
-        (256, None),
-        {"ok": 1533},
-    )
+    assert (done.returncode, boundary(summary), summary["totals"]["outcomes"]) == (0, (256, None), {"ok": 1533})
     assert summary == json.loads(Path(summary["run_dir"], "summary.json").read_text())
     openings = [tuple(text_of(row["body"]).split()[:4]) for row in server.seen()]
     assert len(set(openings)) == len(openings)
@@ -74,9 +65,7 @@ def test_the_default_ramp_needs_only_an_address_and_repeats_no_opening(sim):
     ],
 )
 def test_every_kind_of_failure_gives_the_exact_level(sim, effect, outcome):
-    summary = loadgen.ramp(
-        sim(f"in-flight=5:{effect}", **STEADY).url, levels="4,8", input_tokens=24, output_tokens=20
-    )
+    summary = loadgen.ramp(sim(f"in-flight=5:{effect}", **STEADY).url, levels="4,8", input_tokens=24, output_tokens=20)
     assert (summary.verdict, summary.stop_reason, boundary(summary)) == ("failed", "boundary_found", (5, 6))
     failure = summary.failure
     assert (failure["outcome"], failure["server_after"], failure["depends_on"], failure["in_flight"]) == (
@@ -177,14 +166,8 @@ def test_a_server_that_never_starts_has_failed():
 
 
 def test_a_dead_server_is_not_bisected(sim):
-    summary = loadgen.ramp(
-        sim("in-flight=23:exit", **STEADY).url, levels="16,32", recovery_timeout=0.2, **TINY
-    )
-    assert (summary.exit_code, summary.stop_reason, boundary(summary)) == (
-        1,
-        "server_not_recovered",
-        (16, 32),
-    )
+    summary = loadgen.ramp(sim("in-flight=23:exit", **STEADY).url, levels="16,32", recovery_timeout=0.2, **TINY)
+    assert (summary.exit_code, summary.stop_reason, boundary(summary)) == (1, "server_not_recovered", (16, 32))
     assert summary.failure["depends_on"] is None
     assert "--levels 16,32 --restart-cmd" in summary.next_command
 
@@ -204,7 +187,8 @@ def test_a_restart_command_serves_a_server_run_elsewhere(cleanup):
     port = free_port()
     start = shlex.join(sim_command(port, ["in-flight=2:dead"], STEADY))
     stop = "[ -f pid ] && kill -9 $(cat pid); sleep 0.2"
-    cleanup.callback(lambda pid=Path("pid").resolve(): os.kill(int(pid.read_text()), 9))
+    pid = Path("pid").resolve()
+    cleanup.callback(lambda: os.kill(int(pid.read_text()), 9))
     summary = loadgen.ramp(f"127.0.0.1:{port}", restart_cmd=f"{stop}; {start} & echo $! > pid", **TINY)
     assert (boundary(summary), summary.failure["server_after"], summary.failure["depends_on"]) == (
         (2, 3),
@@ -214,9 +198,7 @@ def test_a_restart_command_serves_a_server_run_elsewhere(cleanup):
 
 
 def test_a_failing_restart_command_keeps_the_failure_and_says_why(sim):
-    summary = loadgen.ramp(
-        sim("in-flight=1:dead", **STEADY).url, restart_cmd="echo no such container; exit 1", **TINY
-    )
+    summary = loadgen.ramp(sim("in-flight=1:dead", **STEADY).url, restart_cmd="echo no such container; exit 1", **TINY)
     assert (summary.exit_code, summary.stop_reason) == (1, "restart_failed")
     assert "no such container" in summary.doubt["message"]
 
@@ -244,9 +226,7 @@ def test_an_error_that_does_not_come_back_is_still_a_failure(mock):
 
 def test_an_slo_sets_the_boundary(sim):
     server = sim("in-flight=3:slow=100", ttft_ms=15, tpot_ms=0, prefill_ms=0, batch=1000)
-    summary = loadgen.ramp(
-        server.url, levels="3,4", rounds=1, slo="ttft.max<700ms", input_tokens=24, output_tokens=2
-    )
+    summary = loadgen.ramp(server.url, levels="3,4", rounds=1, slo="ttft.max<700ms", input_tokens=24, output_tokens=2)
     assert (boundary(summary), summary.failure["outcome"]) == ((3, 4), "slo")
 
 

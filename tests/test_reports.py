@@ -23,7 +23,9 @@ from loadgen.report.notify import payload
 from tests.support import FIXTURES, TINY, cli
 from tests.synthetic_runs import soak_fold
 
-HOSTILE = "=cmd|' /C calc'!A0;@x </script><img src=x onerror=alert(1)> \x1b[2J\x00 [bold]![a](http://x) <!channel> $(id)"
+HOSTILE = (
+    "=cmd|' /C calc'!A0;@x </script><img src=x onerror=alert(1)> \x1b[2J\x00 [bold]![a](http://x) <!channel> $(id)"
+)
 STEADY = {"ttft_ms": 100, "tpot_ms": 0, "batch": 1000}
 
 
@@ -41,9 +43,7 @@ def test_hostile_text_stays_text_everywhere(mock):
     assert "&lt;img src=x" in page
     terminal = cli("report", summary.run_dir).stdout
     assert "\\x1b[2J\\x00 [bold]" in terminal
-    markdown = (
-        MarkdownIt().enable("table").render(cli("report", summary.run_dir, "--format", "markdown").stdout)
-    )
+    markdown = MarkdownIt().enable("table").render(cli("report", summary.run_dir, "--format", "markdown").stdout)
     assert not any(markup in markdown for markup in ("<img", "<a ", "\x1b"))
     [row] = csv.DictReader(io.StringIO(cli("report", summary.run_dir, "--format", "csv").stdout))
     assert (row["ok"], row["server_error"]) == ("2", "1")
@@ -57,18 +57,15 @@ def test_hostile_text_stays_text_everywhere(mock):
 def test_the_ramp_page_opens_on_the_verdict_and_charts_the_levels_in_order(sim):
     summary = loadgen.ramp(sim("in-flight=5:error", **STEADY).url, levels="1,4,8", slo="ttft.p50<30s", **TINY)
     page, charts = Path(summary.report).read_text(), figures(summary.report)
-    assert (
-        page.index(summary.message)
-        < page.index("out of memory")
-        < page.index("loadgen replay")
-        < page.index("<h2>")
-    )
+    assert page.index(summary.message) < page.index("out of memory") < page.index("loadgen replay") < page.index("<h2>")
     assert charts["ttft_ms"]["layout"]["xaxis"]["ticktext"] == ["1", "4", "5", "6", "8"]
     assert charts["ttft_ms"]["data"][0]["y"][0] == summary.trials[0]["ttft_ms"]["p50"]
     assert charts["ttft_ms"]["data"][0]["marker"]["symbol"][:2] == ["circle-open", "circle"]
     shapes = {shape["label"]["text"]: shape for shape in charts["ttft_ms"]["layout"]["shapes"]}
     assert (shapes["fails"]["x0"], shapes["SLO ttft.p50&lt;30s"]["y0"]) == (2.5, 30000)
-    assert len(charts["waterfall"]["data"][0]["x"]) == 6
+    incident = json.loads(Path(summary.run_dir, summary.failure["incident"], "incident.json").read_text())
+    in_flight = [request for request in incident["requests"] if request["role"] != "lead_up"]
+    assert len(charts["waterfall"]["data"][0]["x"]) == len(in_flight) >= 6
 
 
 def test_the_knee_is_where_throughput_stops_growing(mock):
@@ -120,12 +117,7 @@ def test_compare_fails_on_a_lower_breaking_point_and_not_on_a_higher_one(sim):
     ]
     assert [loadgen.compare(*pair).exit_code for pair in (("low", "high"), ("low", "low"))] == [0, 0]
     loadgen.ramp(
-        sim("in-flight=6:cut", **STEADY).url,
-        levels="2,8",
-        rounds=1,
-        out="other",
-        input_tokens=30,
-        output_tokens=8,
+        sim("in-flight=6:cut", **STEADY).url, levels="2,8", rounds=1, out="other", input_tokens=30, output_tokens=8
     )
     other = loadgen.compare("high", "other")
     assert (other.exit_code, other.new_errors[0]["outcome"]) == (1, "truncated")

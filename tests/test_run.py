@@ -28,9 +28,7 @@ def run(server, **options):
 
 def test_refusing_work_does_not_look_like_speed(mock):
     summary = run(
-        mock(lambda call: call.reply(503, b"busy") if call.number < 90 else call.good()),
-        concurrency=10,
-        requests=100,
+        mock(lambda call: call.reply(503, b"busy") if call.number < 90 else call.good()), concurrency=10, requests=100
     )
     assert (summary.exit_code, summary.totals["outcomes"]) == (1, {"throttled": 90, "ok": 10})
     assert summary.totals["output_tokens"] == 80
@@ -38,9 +36,7 @@ def test_refusing_work_does_not_look_like_speed(mock):
 
 
 def test_a_run_with_no_ok_request_has_null_figures_and_fails_whatever_is_allowed(mock):
-    summary = run(
-        mock(lambda call: call.reply(500, b"x")), requests=1, allow="server_error", max_error_rate=1
-    )
+    summary = run(mock(lambda call: call.reply(500, b"x")), requests=1, allow="server_error", max_error_rate=1)
     assert summary.exit_code == 1
     assert [summary.totals[key] for key in ("ttft_ms", "latency_ms", "output_tokens_per_s")] == [None] * 3
 
@@ -108,11 +104,7 @@ def test_the_descriptor_limit_is_raised_or_owned_up_to(sim, hard, code, outcome)
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard)),
     )
     summary = json.loads(done.stdout)
-    assert (done.returncode, summary["failure"], list(summary["totals"]["outcomes"])) == (
-        code,
-        None,
-        [outcome],
-    )
+    assert (done.returncode, summary["failure"], list(summary["totals"]["outcomes"])) == (code, None, [outcome])
 
 
 def test_short_requests_do_not_wait_for_a_long_one(mock):
@@ -188,9 +180,7 @@ def test_a_loading_server_is_waited_for(mock):
 
 
 def test_comments_do_not_keep_a_stalled_stream_alive(mock):
-    summary = run(
-        mock(lambda call: call.stream(TOKEN, *[0.05, b": alive\n\n"] * 400)), requests=1, stall_timeout=0.3
-    )
+    summary = run(mock(lambda call: call.stream(TOKEN, *[0.05, b": alive\n\n"] * 400)), requests=1, stall_timeout=0.3)
     assert summary.totals["outcomes"] == {"stalled": 1}
 
 
@@ -213,9 +203,7 @@ def test_requests_that_never_end_are_counted_after_the_grace(mock):
 @pytest.mark.parametrize(("given", "verdict"), [(False, "inconclusive"), (True, "failed")])
 def test_a_default_timeout_on_a_working_server_means_slow(mock, monkeypatch, given, verdict):
     real = loadgen.experiments.session.Timeouts
-    monkeypatch.setattr(
-        loadgen.experiments.session, "Timeouts", lambda **limits: real(**limits | {"first_token": 1.0})
-    )
+    monkeypatch.setattr(loadgen.experiments.session, "Timeouts", lambda **limits: real(**limits | {"first_token": 1.0}))
     server = mock(lambda call: call.hang() if call.number == 0 else call.stream(*[TOKEN, 0.05] * 30, STOP))
     summary = run(server, concurrency=2, requests=2, **({"first_token_timeout": 1} if given else {}))
     assert (summary.verdict, summary.totals["outcomes"]) == (verdict, {"ok": 1, "timeout": 1})
@@ -223,9 +211,7 @@ def test_a_default_timeout_on_a_working_server_means_slow(mock, monkeypatch, giv
 
 def test_a_run_stops_when_everything_has_begun_to_fail(mock):
     server = mock(
-        lambda call: (
-            call.good() if call.number < 1000 else call.reply(500, {"error": f"id {call.number:x}f00 lost"})
-        )
+        lambda call: call.good() if call.number < 1000 else call.reply(500, {"error": f"id {call.number:x}f00 lost"})
     )
     summary = run(server, concurrency=4, requests=100_000, max_error_rate=0.0001)
     assert (summary.verdict, summary.stop_reason, len(summary.errors)) == ("failed", "server_failing", 1)
@@ -234,17 +220,13 @@ def test_a_run_stops_when_everything_has_begun_to_fail(mock):
 
 
 def test_retry_after_is_waited_out(mock):
-    server = mock(
-        lambda call: call.good() if call.number else call.reply(429, b"later", {"Retry-After": "1"})
-    )
+    server = mock(lambda call: call.good() if call.number else call.reply(429, b"later", {"Retry-After": "1"}))
     first, second = records(run(server, requests=2))
     assert second["start_s"] - first["end_s"] >= 0.99
 
 
 def test_a_quota_is_not_the_servers_failure(mock):
-    server = mock(
-        lambda call: call.reply(429, {"error": {"message": "no more", "code": "insufficient_quota"}})
-    )
+    server = mock(lambda call: call.reply(429, {"error": {"message": "no more", "code": "insufficient_quota"}}))
     summary = run(server, requests=5)
     assert (summary.exit_code, summary.stop_reason, summary.failure) == (3, "quota", None)
 
@@ -267,9 +249,7 @@ def test_a_server_that_closes_after_every_answer_is_not_blamed(mock):
 
 def test_connections_are_reused_and_idle_closes_do_no_harm(mock):
     assert [record["reused"] for record in records(run(mock(), requests=3))][1:] == [True, True]
-    server = mock(
-        lambda call: call.good() if call.number % 2 else call.reply(429, b"", {"Retry-After": "0.3"})
-    )
+    server = mock(lambda call: call.good() if call.number % 2 else call.reply(429, b"", {"Retry-After": "0.3"}))
     server.idle_timeout = 0.2
     assert run(server, requests=4, allow="throttled").totals["outcomes"] == {"ok": 2, "throttled": 2}
 

@@ -39,8 +39,7 @@ def test_a_mixed_batch_among_64_becomes_two_requests(sim):
     assert loadgen.read_run("small").shrunk == summary.shrunk
     issue = Path("small/issue.md").read_text()
     assert all(
-        words in issue
-        for words in ("needs 2 requests at once", "exceeds maximum input length", "python repro.py")
+        words in issue for words in ("needs 2 requests at once", "exceeds maximum input length", "python repro.py")
     )
 
 
@@ -50,7 +49,7 @@ def test_a_mixed_batch_among_64_becomes_two_requests(sim):
         ("error", {"api": "triton", "model": "vllm_model"}),
         ("queue-full", {"api": "completions", "stream": False}),
         ("cut", {}),
-        ("drop", {}),
+        ("drop", {"api": "triton", "model": "ensemble"}),
         ("leak", {"check_content": True}),
     ],
 )
@@ -70,21 +69,17 @@ def test_a_cancellation_crash_becomes_one_hang_up(sim):
     assert "hang-up" in summary.finding
     assert "Assertion failed" in Path("small/issue.md").read_text()
     fixed = sim(tpot_ms=5).url
-    assert (
-        repro(sim("cancel=1:exit", tpot_ms=5).url),
-        repro(fixed),
-        loadgen.replay("small", fixed).exit_code,
-    ) == (1, 0, 0)
+    assert (repro(sim("cancel=1:exit", tpot_ms=5).url), repro(fixed), loadgen.replay("small", fixed).exit_code) == (
+        1,
+        0,
+        0,
+    )
 
 
 def test_it_says_when_it_cannot_reproduce_and_never_drifts(sim):
     loadgen.run(sim("in-flight=2:error", **STEADY).url, concurrency=3, requests=3, out="run", **TINY)
     done = cli("shrink", "run", sim().url, "--out", "none")
-    assert (done.returncode, "Could not reproduce" in done.stdout, Path("none/repro.py").exists()) == (
-        3,
-        True,
-        False,
-    )
+    assert (done.returncode, "Could not reproduce" in done.stdout, Path("none/repro.py").exists()) == (3, True, False)
     summary = loadgen.shrink("run", sim("in-flight=1:cut", **STEADY).url)
     assert (summary.exit_code, summary.shrunk["reproduced"]) == (3, 0)
     assert "failed in a different way" in summary.message
@@ -100,33 +95,26 @@ def test_the_best_case_so_far_survives_the_budget(sim):
     url = sim("in-flight=4:error", **STEADY).url
     loadgen.run(url, concurrency=32, requests=32, out="run", **TINY)
     summary = loadgen.shrink("run", url, max_trials=6, out="small")
-    assert (summary.exit_code, summary.stop_reason, len(summary.trials), summary.minimal) == (
-        0,
-        "max_trials",
-        6,
-        False,
-    )
+    assert (summary.exit_code, summary.stop_reason, len(summary.trials), summary.minimal) == (0, "max_trials", 6, False)
     assert 5 <= summary.shrunk["requests"] < 32
     assert repro(url) == 1
 
 
 def test_no_prompt_or_error_breaks_out_of_the_files(mock):
-    hostile = "poison\"\"\"''' \\\n```\n# owned\n<script>x</script> {{ 1/0 }} \u2028\x1b[2J import os; os.mkdir('pwned') end"
+    hostile = (
+        "poison\"\"\"''' \\\n```\n# owned\n<script>x</script> {{ 1/0 }} \u2028\x1b[2J import os; os.mkdir('pwned') end"
+    )
 
     def answer(call):
         poisoned = call.body.get("user") == hostile and "end" in text_of(call.body)
         call.reply(500, {"error": {"message": hostile}}) if poisoned else call.good()
 
     server = mock(answer, always=True)
-    Path("body.json").write_text(
-        json.dumps({"messages": [{"role": "user", "content": hostile}], "user": hostile})
-    )
+    Path("body.json").write_text(json.dumps({"messages": [{"role": "user", "content": hostile}], "user": hostile}))
     loadgen.run(server.url, body="body.json", out="run")
     assert loadgen.shrink("run", server.url, out="small").exit_code == 0
     assert hostile in [
-        node.value
-        for node in ast.walk(ast.parse(Path("small/repro.py").read_text()))
-        if isinstance(node, ast.Constant)
+        node.value for node in ast.walk(ast.parse(Path("small/repro.py").read_text())) if isinstance(node, ast.Constant)
     ]
     assert repro(server.url) == 1
     assert not Path("pwned").exists()

@@ -9,9 +9,7 @@ few = settings(max_examples=20)
 
 
 def mixed_batch(prompt, limit):
-    return lambda seen: any(
-        a[0] > prompt and b[1]["max_tokens"] > limit for a in seen for b in seen if a is not b
-    )
+    return lambda seen: any(a[0] > prompt and b[1]["max_tokens"] > limit for a in seen for b in seen if a is not b)
 
 
 @few
@@ -54,9 +52,7 @@ def test_a_cancellation_bug_shrinks_to_one_hang_up():
 
 
 def test_only_the_parameter_that_matters_is_kept():
-    _, words, _ = shrink(
-        burst("sampling-mix", 32), lambda seen: len({"top_p" in body for _, body, _ in seen}) > 1
-    )
+    _, words, _ = shrink(burst("sampling-mix", 32), lambda seen: len({"top_p" in body for _, body, _ in seen}) > 1)
     assert words.count("=") == words.count("top_p=") == 1
     assert "needs 2 requests at once" in words
 
@@ -64,12 +60,8 @@ def test_only_the_parameter_that_matters_is_kept():
 def test_text_that_matters_is_kept():
     case = burst("chat", 16)
     poison = " ".join(case[9].body.decode().split()[20:23])
-    state, words, _ = shrink(
-        case, lambda seen: any(poison in body["messages"][0]["content"] for _, body, _ in seen)
-    )
-    assert [(poison in request.body.decode(), request.input_tokens < 30) for request in state.case] == [
-        (True, True)
-    ]
+    state, words, _ = shrink(case, lambda seen: any(poison in body["messages"][0]["content"] for _, body, _ in seen))
+    assert [(poison in request.body.decode(), request.input_tokens < 30) for request in state.case] == [(True, True)]
     assert "its own text" in words
 
 

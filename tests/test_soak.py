@@ -34,30 +34,21 @@ def test_a_late_crash_is_one_outage_and_the_soak_goes_on(mock, tmp_path):
     hook.always, hook.handler = True, lambda call: call.reply(200, b"ok")
     # Only the first server has the fault.
     server = managed("work=60:exit")
-    command = f"if [ -e once ]; then {server['server_cmd'].partition(' --fault')[0]}; else touch once; {server['server_cmd']}; fi"
+    healthy = server["server_cmd"].partition(" --fault")[0]
+    command = f"if [ -e once ]; then {healthy}; else touch once; {server['server_cmd']}; fi"
     summary = loadgen.soak(
-        server["url"],
-        server_cmd=command,
-        concurrency=2,
-        requests=120,
-        junit="out/junit.xml",
-        notify=hook.url,
-        **TINY,
+        server["url"], server_cmd=command, concurrency=2, requests=120, junit="out/junit.xml", notify=hook.url, **TINY
     )
     [outage] = summary.outages
     assert (summary.exit_code, summary.restarts, outage["cause"], outage["recovered"]) == (1, 1, "down", True)
     rows = records(summary)
     first = next(record for record in rows if record["outcome"] != "ok")
     assert outage["start_s"] == pytest.approx(first["end_s"], abs=0.01)
-    assert summary.time_to_first_failure_s == pytest.approx(
-        first["end_s"] - summary.trials[0]["start_s"], abs=0.01
-    )
+    assert summary.time_to_first_failure_s == pytest.approx(first["end_s"] - summary.trials[0]["start_s"], abs=0.01)
     assert (len(rows), rows[-1]["outcome"], len(summary.incidents)) == (120, "ok", 1)
     assert 0 < summary.availability < 1
     assert {"running", "process_memory_bytes"} <= summary.failure["metrics"].keys()
-    assert [(call.body["event"], "SIGABRT" in call.body["text"]) for call in hook.calls][1:] == [
-        ("end", True)
-    ]
+    assert [(call.body["event"], "SIGABRT" in call.body["text"]) for call in hook.calls][1:] == [("end", True)]
     assert hook.calls[0].body["event"] == "first_failure"
     assert "SIGABRT" in ElementTree.parse("out/junit.xml").find(".//failure").get("message")
 
@@ -123,9 +114,7 @@ def test_cross_talk_is_corrupted_in_a_soak_and_with_the_flag(sim):
 
 
 def test_an_answer_that_repeats_its_own_prompt_is_fine(mock):
-    assert loadgen.soak(
-        mock(lambda call: call.good(text=" " + text_of(call.body))).url, requests=4, **TINY
-    ).passed
+    assert loadgen.soak(mock(lambda call: call.good(text=" " + text_of(call.body))).url, requests=4, **TINY).passed
 
 
 @pytest.mark.parametrize(("fault", "warned"), [("in-flight=1:garbage", True), ("always:garbage", False)])
@@ -148,9 +137,7 @@ def test_invalid_json_under_a_schema_is_a_warning_with_an_example(mock):
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
     monkeypatch.setattr("loadgen.experiments.evidence._SAME_EVENT_S", 0)
     names = ["same"] * 30 + [f"kind {'x' * n}" for n in range(1, 30)]
-    server = mock(
-        lambda call: call.good() if call.number % 2 else call.reply(500, names[call.number // 2].encode())
-    )
+    server = mock(lambda call: call.good() if call.number % 2 else call.reply(500, names[call.number // 2].encode()))
     summary = loadgen.soak(server.url, requests=2 * len(names), **TINY)
     assert [incident["signature"] for incident in summary.incidents] == names[29:49]
     assert len(list(Path(summary.run_dir, "incidents").iterdir())) == 20
@@ -219,10 +206,7 @@ def test_the_wall_clock_changes_no_measurement(sim, monkeypatch):
             'sglang:num_queue_reqs{tp="0"} 2\nsglang:token_usage{a="0"} 0.5\nsglang:token_usage{a="1"} 0.7',
             {"queue_depth": 2, "kv_cache_usage": 0.6},
         ),
-        (
-            "tgi_queue_size 3\ntgi_batch_current_size 4\ntgi_queue_size{broken",
-            {"queue_depth": 3, "running": 4},
-        ),
+        ("tgi_queue_size 3\ntgi_batch_current_size 4\ntgi_queue_size{broken", {"queue_depth": 3, "running": 4}),
         (
             'nv_trt_llm_request_metrics{request_type="active"} 5\nnv_trt_llm_request_metrics{request_type="max"} 64\n'
             'nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="used"} 10\n'

@@ -1,7 +1,6 @@
 """The kinds of traffic that concurrency alone does not make."""
 
 import json
-
 import socket
 import threading
 import time
@@ -40,16 +39,11 @@ def test_each_profile_finds_its_bug_and_short_does_not(sim, name):
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_each_profile_passes_a_healthy_server(sim, name):
-    assert loadgen.ramp(
-        sim(ttft_ms=5, tpot_ms=0.2).url, profile=name, max_concurrency=4, check_content=True
-    ).passed
+    assert loadgen.ramp(sim(ttft_ms=5, tpot_ms=0.2).url, profile=name, max_concurrency=4, check_content=True).passed
 
 
 def test_a_failure_is_pinned_on_its_kind_and_its_drawn_values(sim):
-    kinds = [
-        {"name": "plain"},
-        {"name": "lora", "vary": {"model": ["lora-a", "lora-b"], "stream": [True, False]}},
-    ]
+    kinds = [{"name": "plain"}, {"name": "lora", "vary": {"model": ["lora-a", "lora-b"], "stream": [True, False]}}]
     Path("p.yaml").write_text(json.dumps({"requests": [TINY | kind for kind in kinds]}))
     server = sim()
     summary = loadgen.run(server.url, profile="p.yaml", concurrency=4, requests=60, seed=1)
@@ -66,9 +60,7 @@ def test_the_evidence_names_the_only_kind_that_fails(mock):
         json.dumps({"requests": [TINY | {"name": "a"}, TINY | {"name": "b", "params": {"n": 1}}]})
     )
     summary = loadgen.run(
-        mock(lambda call: call.reply(500, b"no") if "n" in call.body else call.good()).url,
-        profile="p.yaml",
-        seed=1,
+        mock(lambda call: call.reply(500, b"no") if "n" in call.body else call.good()).url, profile="p.yaml", seed=1
     )
     assert "Every failure was a request of kind b" in summary.evidence
 
@@ -113,9 +105,7 @@ def test_turns_carry_the_real_answers_and_stay_inside_the_window(mock):
     bodies = [call.body for call in server.calls[-9:-1]]
     for number, body in enumerate(bodies[1:]):
         assert body["messages"][-2] == {"role": "assistant", "content": f" answer{number}" * 20}
-        assert (
-            sum(len(message["content"].split()) for message in body["messages"]) + body["max_tokens"] <= 300
-        )
+        assert sum(len(message["content"].split()) for message in body["messages"]) + body["max_tokens"] <= 300
     assert [len(body["messages"]) for body in bodies[:3]] == [1, 3, 5]
 
 
@@ -143,16 +133,12 @@ def test_an_open_loop_never_waits_for_answers(mock):
     summary = loadgen.run(server.url, rate=40, arrivals="constant", requests=20, **TINY)
     rows = sorted(records(summary), key=lambda record: record["index"])
     assert (summary.totals["outcomes"], summary.trials[0]["peak_in_flight"]) == ({"ok": 20}, 20)
-    assert [b["intended_s"] - a["intended_s"] for a, b in pairwise(rows)] == pytest.approx(
-        [0.025] * 19, abs=1e-4
-    )
+    assert [b["intended_s"] - a["intended_s"] for a, b in pairwise(rows)] == pytest.approx([0.025] * 19, abs=1e-4)
     assert all(record["start_s"] >= record["intended_s"] - 0.001 for record in rows)
 
 
 def test_the_cap_is_reported_when_it_bites(sim):
-    summary = loadgen.run(
-        sim(ttft_ms=1500).url, rate=200, arrivals="constant", requests=10, max_in_flight=4, **TINY
-    )
+    summary = loadgen.run(sim(ttft_ms=1500).url, rate=200, arrivals="constant", requests=10, max_in_flight=4, **TINY)
     assert (summary.exit_code, summary.stop_reason, summary.skipped) == (3, "in_flight_cap", {"cap": 6})
     assert summary.trials[0]["peak_in_flight"] == 4
 

@@ -24,10 +24,7 @@ from tests.support import TINY, TINY_FLAGS, cli, free_port, managed
             {"base": "http://h/openai/deployments/d", "api": "completions", "root": ""},
         ),
         ("h/v1/models", {"base": "http://h", "api": None}),
-        (
-            "[::1]:80/v2/models/e/generate",
-            {"base": "http://[::1]:80", "api": "triton", "model": "e", "stream": False},
-        ),
+        ("[::1]:80/v2/models/e/generate", {"base": "http://[::1]:80", "api": "triton", "model": "e", "stream": False}),
         (
             "h/x/v2/models/e/versions/3/generate_stream",
             {"base": "http://h/x", "root": "/v2/models/e/versions/3", "stream": True},
@@ -107,10 +104,7 @@ def test_what_only_the_server_can_show_is_exit_2_and_leaves_the_folder_free(sim)
         ({"url": f"{url}/typo"}, "No inference API answers"),
         ({"url": url.replace("http", "https")}, "http://"),
         ({"input_tokens": 1000}, "cannot fit.*\n.*--input-tokens below 1,000"),
-        (
-            {"input_tokens": 1500, "context_window": 2000},
-            "maximum context length is 1000.*\n.*--context-window",
-        ),
+        ({"input_tokens": 1500, "context_window": 2000}, "maximum context length is 1000.*\n.*--context-window"),
         ({"api": "triton", "model": "vllm_model", "param": "top_z=1"}, "top_z.*\n.*--param"),
         ({"server_cmd": "true"}, "already answers"),
     ]:
@@ -163,9 +157,7 @@ def test_the_prefix_query_and_headers_reach_the_server(mock):
 
 
 def everything_written(*outputs):
-    return "".join(
-        [*outputs, *(path.read_text(errors="replace") for path in Path().rglob("*") if path.is_file())]
-    )
+    return "".join([*outputs, *(path.read_text(errors="replace") for path in Path().rglob("*") if path.is_file())])
 
 
 def test_secrets_reach_no_file_and_no_output(mock, monkeypatch):

@@ -22,9 +22,7 @@ def test_decay_is_caught_with_its_onset(shape, onset):
     start = onset * NIGHT
     for seed in range(4):
         fold = soak_fold(
-            seed,
-            6000,
-            lambda t: 1 if t < start else 3 if shape == "step" else 1 + 3 * (t - start) / (NIGHT - start),
+            seed, 6000, lambda t: 1 if t < start else 3 if shape == "step" else 1 + 3 * (t - start) / (NIGHT - start)
         )
         summary = summarize(fold)
         assert (summary["verdict"], summary["failure"]["outcome"], summary["decay"]["shape"]) == (
@@ -62,21 +60,17 @@ def test_a_bad_ten_minutes_is_not_averaged_away():
     assert summarize(scattered)["verdict"] == "passed"
     summary = summarize(
         soak_fold(
-            requests=9000,
-            error=lambda t, rng: "x" if bad(t) and rng.random() < 0.25 else None,
-            max_error_rate=0.01,
+            requests=9000, error=lambda t, rng: "x" if bad(t) and rng.random() < 0.25 else None, max_error_rate=0.01
         )
     )
     assert summary["totals"]["failures"] < 0.01 * summary["totals"]["requests"]
     assert (summary["verdict"], bad(summary["time_to_first_failure_s"])) == ("failed", True)
-    summary = summarize(
-        soak_fold(requests=20000, slowdown=lambda t: 8 if bad(t) else 1, slo=["tpot.p90<100ms"])
+    summary = summarize(soak_fold(requests=20000, slowdown=lambda t: 8 if bad(t) else 1, slo=["tpot.p90<100ms"]))
+    assert (summary["trials"][0]["slos"][0]["met"], summary["failure"]["outcome"], summary["failure"]["at_s"]) == (
+        True,
+        "slo",
+        12000,
     )
-    assert (
-        summary["trials"][0]["slos"][0]["met"],
-        summary["failure"]["outcome"],
-        summary["failure"]["at_s"],
-    ) == (True, "slo", 12000)
 
 
 def test_errors_with_different_ids_are_one_signature_and_the_table_is_bounded():
@@ -91,8 +85,5 @@ def test_two_nights_differ_only_beyond_noise_and_tolerance():
     before = soak_fold(0)
     assert all(compare_runs(before, soak_fold(seed), 0.1)["verdict"] == "passed" for seed in range(1, 12))
     slower = soak_fold(1, slowdown=lambda t: 1.3)
-    assert (
-        compare_runs(before, slower, 0.1)["exit_code"],
-        compare_runs(before, slower, 0.5)["exit_code"],
-    ) == (1, 0)
+    assert (compare_runs(before, slower, 0.1)["exit_code"], compare_runs(before, slower, 0.5)["exit_code"]) == (1, 0)
     assert compare_runs(slower, before, 0.1)["verdict"] == "passed"

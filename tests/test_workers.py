@@ -17,11 +17,11 @@ STEADY = {"ttft_ms": 250, "tpot_ms": 0, "batch": 1000}
 def test_the_same_bug_gives_the_same_level_and_its_incident_shrinks(sim):
     url = sim("in-flight=4:error", **STEADY).url
     summary = loadgen.ramp(url, workers=3, levels="4,6", rounds=1, out="run", **TINY)
-    assert (
-        summary.first_failing_concurrency,
-        summary.failure["in_flight"],
-        summary.failure["depends_on"],
-    ) == (5, 5, "load")
+    assert (summary.first_failing_concurrency, summary.failure["in_flight"], summary.failure["depends_on"]) == (
+        5,
+        5,
+        "load",
+    )
     assert all(trial["peak_in_flight"] == trial["concurrency"] for trial in summary.trials)
     assert len(json.loads(Path("run/incidents/001/incident.json").read_text())["requests"]) == 6
     assert loadgen.shrink("run", url).shrunk["requests"] == 5
@@ -31,13 +31,8 @@ def test_the_same_bug_gives_the_same_level_and_its_incident_shrinks(sim):
 def test_the_same_requests_on_the_same_schedule(sim, load):
     def sent(workers):
         server = sim(ttft_ms=60, tpot_ms=0)
-        summary = loadgen.run(
-            server.url, profile="sampling-mix", requests=23, seed=1, workers=workers, **load
-        )
-        due = [
-            record["intended_s"] or 0
-            for record in sorted(records(summary), key=lambda record: record["index"])
-        ]
+        summary = loadgen.run(server.url, profile="sampling-mix", requests=23, seed=1, workers=workers, **load)
+        due = [record["intended_s"] or 0 for record in sorted(records(summary), key=lambda record: record["index"])]
         assert summary.totals["itl_ms"]
         return sorted(row["raw"] for row in server.seen()), [b - a for a, b in pairwise(due)]
 

@@ -17,7 +17,9 @@ def _default(name: str, field: FieldInfo) -> str:
     value = field.default
     if value is None or isinstance(value, bool | list | dict):
         return ""
-    return f" Default: {show_duration(value) if name.endswith('timeout') else f'{value:g}' if isinstance(value, float) else value}."
+    if isinstance(value, float):
+        value = show_duration(value) if name.endswith("timeout") else f"{value:g}"
+    return f" Default: {value}."
 
 
 def _parameter(name: str, field: FieldInfo, panel: str) -> Parameter:
@@ -31,12 +33,7 @@ def _parameter(name: str, field: FieldInfo, panel: str) -> Parameter:
         kind = list[str]
     text = f"{field.description}{_default(name, field)}"
     option = typer.Option(
-        *extra["aliases"],
-        flag,
-        help=text,
-        metavar=extra["metavar"] or None,
-        show_default=False,
-        rich_help_panel=panel,
+        *extra["aliases"], flag, help=text, metavar=extra["metavar"] or None, show_default=False, rich_help_panel=panel
     )
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
 

@@ -31,9 +31,7 @@ class Format(StrEnum):
 
 
 def report(
-    run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run's folder. It may be unfinished, or still going.")
-    ],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder. It may be unfinished, or still going.")],
     form: Annotated[Format, typer.Option("--format", help="What to print.")] = Format.text,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdict.")] = False,
@@ -65,9 +63,7 @@ def compare(
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="For the page. Default: a dated folder under runs/.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="The comparison on stdout, and nothing else.")
-    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The comparison on stdout, and nothing else.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdict.")] = False,
 ) -> None:
     """Show two runs side by side. Exits 1 on a regression."""
@@ -92,9 +88,7 @@ def compare(
     else:
         from loadgen.report import terminal
 
-        (terminal.print_verdict if quiet else terminal.print_comparison)(
-            terminal.console_for(sys.stdout), comparison
-        )
+        (terminal.print_verdict if quiet else terminal.print_comparison)(terminal.console_for(sys.stdout), comparison)
     raise typer.Exit(comparison["exit_code"])
 
 
@@ -106,15 +100,11 @@ def profiles(
         str | None, typer.Option(metavar="N", help="Preview for this window. Default: 8192.")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Draw the sample with this seed.")] = 0,
-    skip_bad_rows: Annotated[
-        bool, typer.Option("--skip-bad-rows", help="Skip and count unreadable rows.")
-    ] = False,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Skip and count unreadable rows.")] = False,
     as_yaml: Annotated[
         bool, typer.Option("--yaml", help="Print a built-in profile's file, to start your own.")
     ] = False,
-    schema: Annotated[
-        bool, typer.Option("--schema", help="Print the JSON Schema of profiles, for editors.")
-    ] = False,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of profiles, for editors.")] = False,
 ) -> None:
     """List the built-in profiles, or show what a profile or a data file would send."""
     builtin = builtin_profiles()
@@ -128,9 +118,7 @@ def profiles(
         from loadgen.report import terminal
 
         rows = [[key, load_profile(key).description] for key in builtin]
-        return terminal.print_table(
-            terminal.console_for(sys.stdout), tables.Table("", ["name", "looks for"], rows)
-        )
+        return terminal.print_table(terminal.console_for(sys.stdout), tables.Table("", ["name", "looks for"], rows))
     options = {
         "profile" if _is_profile(name) else "data": name,
         "context_window": context_window,
@@ -151,8 +139,5 @@ def _is_profile(name: str) -> bool:
         return True
     with open_text(path) as file:
         return bool(
-            re.search(
-                r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requests")\s*:\s*($|\[|#)',
-                file.read(1 << 16),
-            )
+            re.search(r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requests")\s*:\s*($|\[|#)', file.read(1 << 16))
         )

@@ -8,9 +8,7 @@ import typer
 
 from loadgen.cli import flags, output
 
-Url = Annotated[
-    str, typer.Argument(metavar="URL", help="The server: localhost:8000, or any URL from a curl line.")
-]
+Url = Annotated[str, typer.Argument(metavar="URL", help="The server: localhost:8000, or any URL from a curl line.")]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An incident's or a run's folder; for replay, a trace too.")
 ]
@@ -29,9 +27,7 @@ HELP = {
 
 
 def command(name: str) -> Callable[..., None]:
-    def call(
-        *, source: Source = "", url: Url, as_json: AsJson = False, quiet: Quiet = False, **options: Any
-    ) -> None:
+    def call(*, source: Source = "", url: Url, as_json: AsJson = False, quiet: Quiet = False, **options: Any) -> None:
         given = {key: value for key, value in options.items() if value != []}
         raise typer.Exit(output.execute(name, url, given, source or None, as_json, quiet)["exit_code"])
 

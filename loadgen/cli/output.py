@@ -15,12 +15,7 @@ def print_json(value: Json) -> None:
 
 
 def execute(
-    command: str,
-    url: str,
-    options: Json,
-    source: Path | str | None = None,
-    as_json: bool = False,
-    quiet: bool = False,
+    command: str, url: str, options: Json, source: Path | str | None = None, as_json: bool = False, quiet: bool = False
 ) -> Json:
     progress = Progress() if quiet else Lines(sys.stderr)
     if not quiet and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":

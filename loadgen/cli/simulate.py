@@ -25,13 +25,9 @@ def sim(
         float, typer.Option(min=0, help="Added to that for every 1,000 uncached prompt tokens.")
     ] = 10,
     tpot_ms: Annotated[float, typer.Option(min=0, help="The time for each token, when idle.")] = 2,
-    batch: Annotated[
-        int, typer.Option(min=1, help="This many in flight make everything twice as slow.")
-    ] = 32,
+    batch: Annotated[int, typer.Option(min=1, help="This many in flight make everything twice as slow.")] = 32,
     api_key: Annotated[str | None, typer.Option(help="Demand this bearer token.")] = None,
-    log: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Append each request that arrives, as JSON.")
-    ] = None,
+    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Append each request that arrives, as JSON.")] = None,
     lifetime: Annotated[float | None, typer.Option(metavar="SECONDS", help="Exit after this long.")] = None,
 ) -> None:
     """Serve a simulated model on 127.0.0.1, over the OpenAI and Triton APIs."""
@@ -43,22 +39,14 @@ def sim(
     except ValueError as error:
         raise UsageError(f"--fault: {error}.", HELP) from None
     try:
-        serve(
-            port, Config(faults, context_window, ttft_ms, prefill_ms, tpot_ms, batch, api_key, log), lifetime
-        )
+        serve(port, Config(faults, context_window, ttft_ms, prefill_ms, tpot_ms, batch, api_key, log), lifetime)
     except OSError as error:
-        raise UsageError(
-            f"Cannot serve on port {port}: {error.strerror}.", "Choose another --port or --log."
-        ) from None
+        raise UsageError(f"Cannot serve on port {port}: {error.strerror}.", "Choose another --port or --log.") from None
 
 
 def demo(
-    out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Default: a dated folder under runs/.")
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="The ramp's summary on stdout, and nothing else.")
-    ] = False,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: a dated folder under runs/.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The ramp's summary on stdout, and nothing else.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdicts.")] = False,
 ) -> None:
     """The whole story on the built-in simulator: find a planted crash, then shrink it to a reproducer."""
@@ -73,13 +61,9 @@ def demo(
         port = listener.getsockname()[1]
     folder, url = journal.new_folder(out, "demo"), f"127.0.0.1:{port}"
     fault = f"tokens={_DEMO_BUDGET}:exit"
-    command = shlex.join(
-        [sys.executable, "-P", "-m", "loadgen", "sim", "--port", str(port), "--fault", fault]
-    )
+    command = shlex.join([sys.executable, "-P", "-m", "loadgen", "sim", "--port", str(port), "--fault", fault])
     shared = {"server_cmd": command, "api_key": ""}
-    say(
-        f"The simulator aborts above {_DEMO_BUDGET:,} prompt tokens in flight. loadgen has not been told that.\n"
-    )
+    say(f"The simulator aborts above {_DEMO_BUDGET:,} prompt tokens in flight. loadgen has not been told that.\n")
     say(f"1. Find the level: loadgen ramp, with prompts of {_DEMO_PROMPT:,} tokens\n")
     options = {"input_tokens": _DEMO_PROMPT, "output_tokens": 16, "out": str(folder)}
     result = ramp = output.execute("ramp", url, shared | options, as_json=as_json, quiet=quiet)
@@ -92,7 +76,5 @@ def demo(
         raise typer.Exit(128 + result["signal"])
     if not result.get("finding"):
         raise Inconclusive("The demo did not find its planted crash.", f"Please report it, with {folder}.")
-    say(
-        f"\nFor the bug report: {folder}/shrunk/issue.md and repro.py. To run repro.py, start the simulator again:"
-    )
+    say(f"\nFor the bug report: {folder}/shrunk/issue.md and repro.py. To run repro.py, start the simulator again:")
     say(f"  loadgen sim --port {port} --fault {fault}")

@@ -21,14 +21,7 @@ from loadgen.settings import Requests, Settings, as_flag, make_settings, stored_
 Load = Callable[[Rig, Plan, Workload], Awaitable[str]]
 _LOADS: dict[str, Load] = {"ramp": ramp.ramp, "run": run.run, "soak": soak.soak}
 _MAY_CHANGE = ("workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure")
-_UNFINISHED = (
-    "interrupted",
-    "disk_full",
-    "server_not_recovered",
-    "restart_failed",
-    "unreachable",
-    "never_ready",
-)
+_UNFINISHED = ("interrupted", "disk_full", "server_not_recovered", "restart_failed", "unreachable", "never_ready")
 
 
 def prepare(command: str, url: str, options: Json, source: object = None) -> tuple[Settings, Experiment]:
@@ -65,12 +58,7 @@ async def _under_load(rig: Rig, plan: Plan, load: Load, workload: Workload) -> s
     finally:
         if rig.crew.links:
             offsets = [round(offset, 6) for offset in rig.crew.offsets.values()]
-            rig.log(
-                "workers",
-                count=len(rig.crew.links),
-                clock_offsets_s=offsets,
-                round_trip_s=rig.crew.round_trip,
-            )
+            rig.log("workers", count=len(rig.crew.links), clock_offsets_s=offsets, round_trip_s=rig.crew.round_trip)
         if plan.data and plan.data[1].whole and not plan.once and rig.fold.position > plan.data[1].rows:
             rig.warn("The file ran out and was repeated, so a prefix cache may make the server look faster.")
 
@@ -83,21 +71,15 @@ def _replay(settings: Settings, options: Json) -> tuple[Settings, Experiment]:
         recording = read_recording(path, settings)
         return _inheriting(settings, options, recording), partial(replay.replay, recording=recording)
     if settings.attempts > 1:
-        raise UsageError(
-            "--attempts is for an incident or a run.", "Replay the trace once, then replay that run."
-        )
+        raise UsageError("--attempts is for an incident or a run.", "Replay the trace once, then replay that run.")
     settings.max_gap = 60.0 if settings.max_gap is None else settings.max_gap
     plan = make_plan(settings, data=str(path))
     assert plan.data
     head, plan.once = plan.data[1], True
     if not head.timed:
-        raise UsageError(
-            f"{path} has no timestamps to follow.", f"Send it with: loadgen run URL --data {path} -c 8"
-        )
+        raise UsageError(f"{path} has no timestamps to follow.", f"Send it with: loadgen run URL --data {path} -c 8")
     if head.backwards > max(1, head.rows / 3):
-        raise UsageError(
-            f"The rows of {path} are not in time order.", "Sort them by timestamp, oldest first."
-        )
+        raise UsageError(f"The rows of {path} are not in time order.", "Sort them by timestamp, oldest first.")
     if head.backwards:
         plan.notices.append("Some rows are out of time order; each is sent right after the one before it.")
     return settings, partial(_from_scratch, plan=plan, load=partial(run.run, phase="replay"))
@@ -127,10 +109,7 @@ def _resumed(asked: Settings, options: Json) -> tuple[Settings, Experiment]:
     reason = (fold.end or {}).get("stop_reason", "interrupted")
     if not (reason in _UNFINISHED or (fold.end or {}).get("message")):
         raise UsageError(f"{folder} has already finished.", f"See it with: loadgen report {folder}")
-    before, given = (
-        stored_options(stored),
-        {name: value for name, value in options.items() if value is not None},
-    )
+    before, given = (stored_options(stored), {name: value for name, value in options.items() if value is not None})
     settings = make_settings(asked.command, asked.url, before | given)
     original = make_settings(asked.command, asked.url, before | {"seed": stored["seed"]})
     if asked.command == "soak":

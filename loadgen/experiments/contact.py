@@ -78,9 +78,7 @@ class Contact:
             self._check_usage(record, models)
             said = record.error or ""
             loading = is_loading(said) and not re.search("error|fail", said, re.I)
-            waiting = loading or (
-                self._told_to_wait and (solo.state == "down" or record.status in (502, 503, 504))
-            )
+            waiting = loading or (self._told_to_wait and (solo.state == "down" or record.status in (502, 503, 504)))
             if waiting and await self._wait(said, answered=solo.state != "down"):
                 continue
             if loading:
@@ -89,9 +87,7 @@ class Contact:
                 continue
             if record.status == 429:
                 raise Inconclusive(
-                    f"Even one request is rate-limited: {one_line(said)}",
-                    "Wait, or use another key.",
-                    "quota",
+                    f"Even one request is rate-limited: {one_line(said)}", "Wait, or use another key.", "quota"
                 )
             if self._mend:
                 hint = "Restart it, or pass --server-cmd or --restart-cmd."
@@ -108,14 +104,10 @@ class Contact:
         if record.status in (401, 403) and not (record.status == 403 and record.excuse):
             raise UsageError(f"The server refused the credentials: {one_line(record.error or '')}", KEY_HINT)
         if record.outcome == "client_error" or record.excuse:
-            raise Inconclusive(
-                f"Preflight could not finish: {record.error}", reason=record.excuse or "client_error"
-            )
+            raise Inconclusive(f"Preflight could not finish: {record.error}", reason=record.excuse or "client_error")
         return solo
 
-    async def fail(
-        self, reason: str, solo: Solo, depends_on: str | None = None, probe: Json | None = None
-    ) -> NoReturn:
+    async def fail(self, reason: str, solo: Solo, depends_on: str | None = None, probe: Json | None = None) -> NoReturn:
         rig = self.rig
         if not probe:
             probe = await rig.probe() if solo.state != "hung" or reason != "control" else {"state": "hung"}
@@ -123,15 +115,9 @@ class Contact:
         found = {key: probe.get(key) for key in ("state", "message", "health", "server_exit", "log_tail")}
         depends_on = depends_on or ("chance" if probe["state"] == "recovered" else "request")
         rig.log(
-            "preflight_failed",
-            reason=reason,
-            record=msgspec.to_builtins(solo.record),
-            depends_on=depends_on,
-            **found,
+            "preflight_failed", reason=reason, record=msgspec.to_builtins(solo.record), depends_on=depends_on, **found
         )
-        rig.evidence.open(
-            0, solo.record, [(Seen(solo.request, solo.record.start_s, solo.record), "failed")], True, 1
-        )
+        rig.evidence.open(0, solo.record, [(Seen(solo.request, solo.record.start_s, solo.record), "failed")], True, 1)
         rig.evidence.end_trial(0, probe, 1, None)
         raise ServerFailed
 
@@ -174,9 +160,7 @@ class Contact:
         if self._mend:
             raise Inconclusive(f"Cannot go on: {error}", "Check --server-cmd.", "server_not_recovered")
         record = Record(index=0, start_s=now, end_s=now, outcome="unreachable", error=error)
-        rig.log(
-            "preflight_failed", reason="startup", record=msgspec.to_builtins(record), state="down", **remains
-        )
+        rig.log("preflight_failed", reason="startup", record=msgspec.to_builtins(record), state="down", **remains)
         raise ServerFailed
 
     def _never_ready(self, error: Exception) -> Inconclusive:
@@ -184,13 +168,9 @@ class Contact:
         if isinstance(error, NotReady):
             message = f"{base} was still not ready after {show_duration(waited)}: {error}"
             return Inconclusive(message, "Give it longer with --wait-ready.", "never_ready")
-        hint = (
-            "Check the host, the port and http:// or https://. If it is still starting, add --wait-ready 10m."
-        )
+        hint = "Check the host, the port and http:// or https://. If it is still starting, add --wait-ready 10m."
         if self.rig.settings.server_cmd:
-            hint = (
-                "Check that --server-cmd listens there, or raise --wait-ready. Its output is in server.log."
-            )
+            hint = "Check that --server-cmd listens there, or raise --wait-ready. Its output is in server.log."
         return Inconclusive(f"Cannot reach {base}: {error}.", hint, "unreachable")
 
     def _check_usage(self, record: Record, models: tuple[str, ...]) -> None:
@@ -214,12 +194,8 @@ class Contact:
 def _check_address(error: Exception, base: str) -> None:
     """Mistakes that no waiting would mend."""
     if "CERTIFICATE_VERIFY_FAILED" in (said := str(error)):
-        raise UsageError(
-            f"The certificate of {base} is not trusted: {said}", "Pass --cacert FILE, or --insecure."
-        )
+        raise UsageError(f"The certificate of {base} is not trusted: {said}", "Pass --cacert FILE, or --insecure.")
     if re.search("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE", said):
         raise UsageError(f"{base} does not speak HTTPS.", "Use http:// instead.")
     if isinstance(error, httpx.DecodingError):
-        raise UsageError(
-            f"{base} does not speak HTTP/1.1.", "Use the HTTP port, not the gRPC one, or try https://."
-        )
+        raise UsageError(f"{base} does not speak HTTP/1.1.", "Use the HTTP port, not the gRPC one, or try https://.")

@@ -15,15 +15,7 @@ from loadgen.version import __version__
 CAP = 20
 _REPEATS_CAP = 10  # the places above this are kept for signatures not yet seen
 _SAME_EVENT_S = 2.0
-JUDGING = (
-    "max_error_rate",
-    "allow",
-    "slo",
-    "stall_timeout",
-    "first_token_timeout",
-    "timeout",
-    "check_content",
-)
+JUDGING = ("max_error_rate", "allow", "slo", "stall_timeout", "first_token_timeout", "timeout", "check_content")
 
 
 @dataclass
@@ -106,8 +98,10 @@ class Evidence:
 
     def end_trial(self, trial: int, probe: Json, concurrency: int | None, failure: Json | None) -> None:
         """`failure` is the trial's, if it failed. It may be one that no single request showed."""
-        flight, room = self._recorder.flight, len(self._recorder.fold.incidents) < _REPEATS_CAP
-        if not self._draft and failure and self.enabled and room and (last := flight.last()):
+        flight, kept = self._recorder.flight, self._recorder.fold.incidents
+        # A soak's stretches are one trial, so a clean stretch still carries the failure of an earlier one.
+        wanted = len(kept) < _REPEATS_CAP and all(incident["trial"] != trial for incident in kept)
+        if not self._draft and failure and self.enabled and wanted and (last := flight.last()):
             requests, complete = flight.around(last)
             overlapping = [(seen, "overlap" if role == "failed" else role) for seen, role in requests]
             self.open(trial, None, overlapping, complete, concurrency, failure)
@@ -125,9 +119,7 @@ class Evidence:
         contents = [seen.request.body or b"" for seen, _ in draft.requests]
         folder = self._recorder.fold.folder / draft.folder
         self._writes.append(
-            self._writer.submit(
-                write_incident, folder, incident, contents, draft.log, self._job.target.secrets
-            )
+            self._writer.submit(write_incident, folder, incident, contents, draft.log, self._job.target.secrets)
         )
 
     def describe(

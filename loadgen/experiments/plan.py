@@ -69,9 +69,7 @@ class Plan:
             return 0
         # A kill leaves the requests that were in flight out of the journal.
         killed = [tally for tally in fold.trials.values() if not tally.end][-1:]
-        return fold.position + sum(
-            t.plan.get("concurrency") or 2 * t.stats.peak_in_flight + 8 for t in killed
-        )
+        return fold.position + sum(t.plan.get("concurrency") or 2 * t.stats.peak_in_flight + 8 for t in killed)
 
     def stored(self) -> Json:
         if self.body:
@@ -94,16 +92,12 @@ def make_plan(settings: Settings, data: str | None = None) -> Plan:
     if path := data or settings.data:
         file, head = open_data(Path(path).expanduser(), settings.skip_bad_rows)
         return Plan(settings, data=(file, head), notices=head.notices)
-    lengths = {
-        name: value for name in ("input_tokens", "output_tokens") if (value := getattr(settings, name))
-    }
+    lengths = {name: value for name in ("input_tokens", "output_tokens") if (value := getattr(settings, name))}
     if settings.profile or not lengths:
         profile = load_profile(settings.profile or DEFAULT).model_dump(mode="json")
     else:
         profile = {
-            "requests": [
-                {"name": "default", "input_tokens": 128, "output_tokens": 32, "vary": {}, "params": {}}
-            ]
+            "requests": [{"name": "default", "input_tokens": 128, "output_tokens": 32, "vary": {}, "params": {}}]
         }
     for kind in profile["requests"]:
         vary = {key: values for key, values in kind["vary"].items() if key not in settings.param}
@@ -127,9 +121,7 @@ def stored_plan(settings: Settings, run: Json, folder: Path) -> Plan:
     if "data" in stored:
         path = Path(str(stored["data"]))
         if not path.is_file() or _fingerprint(path) != stored.get("digest"):
-            raise UsageError(
-                f"The run's data file {path} is missing or has changed.", "Put the original back."
-            )
+            raise UsageError(f"The run's data file {path} is missing or has changed.", "Put the original back.")
         return Plan(settings, data=open_data(path, skip_bad_rows=True))
     try:
         return Plan(settings, profile=Profile.model_validate(stored.get("profile")))
@@ -143,9 +135,7 @@ def _with_body(plan: Plan, path: Path) -> Plan:
     plan.body = body_request(content, plan.fields)
     plan.notices.append("--body repeats one prompt, so a prefix cache may make the server look faster.")
     if path.is_file() and len(content) != path.stat().st_size:
-        plan.notices.append(
-            f"{path} is not plain UTF-8, which servers need. It was converted, and otherwise left."
-        )
+        plan.notices.append(f"{path} is not plain UTF-8, which servers need. It was converted, and otherwise left.")
     return plan
 
 

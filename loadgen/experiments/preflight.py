@@ -100,18 +100,14 @@ def stored_learning(run: Json, folder: Path) -> tuple[Dialect, Calibration]:
     try:
         return msgspec.convert(run["dialect"], Dialect), msgspec.convert(run["calibration"], Calibration)
     except (KeyError, msgspec.ValidationError):
-        raise UsageError(
-            f"{folder} never got past preflight, so it sent no load.", "Start a new run."
-        ) from None
+        raise UsageError(f"{folder} never got past preflight, so it sent no load.", "Start a new run.") from None
 
 
 def _settle_dialect(rig: Rig, plan: Plan, dialect: Dialect, address: Address, chosen: bool) -> None:
     asked = address.stream if rig.settings.stream is None else rig.settings.stream
     if plan.body:
         if asked is not None and dialect.api != "triton" and asked != plan.body.stream:
-            raise UsageError(
-                "--body is sent unchanged, and its own `stream` says otherwise.", "Edit the file instead."
-            )
+            raise UsageError("--body is sent unchanged, and its own `stream` says otherwise.", "Edit the file instead.")
         asked = plan.body.stream = plan.body.stream if asked is None else asked
     dialect.stream = dialect.decoupled if asked is None else asked
     if dialect.api != "triton":
@@ -125,12 +121,9 @@ def _settle_dialect(rig: Rig, plan: Plan, dialect: Dialect, address: Address, ch
         )
     for params in plan.params():
         rig.prober.params |= {k: v for k, v in params.items() if dialect.inputs.get(k) and k not in _WRITTEN}
-        if not plan.body and (
-            foreign := {"model", "response_format"} & params.keys() - dialect.inputs.keys()
-        ):
+        if not plan.body and (foreign := {"model", "response_format"} & params.keys() - dialect.inputs.keys()):
             raise UsageError(
-                f"Triton's generate endpoint has no `{foreign.pop()}` field.",
-                "Use an OpenAI endpoint for it.",
+                f"Triton's generate endpoint has no `{foreign.pop()}` field.", "Use an OpenAI endpoint for it."
             )
     if not dialect.decoupled:
         rig.warn(f"The model {dialect.model} is not decoupled, so it cannot stream and has no TTFT.")
@@ -171,9 +164,7 @@ async def _prove(contact: Contact, request: Request) -> Solo:
         hint = "Check the fields that you added, with --param, a profile or --body."
         if unfit:
             hint = "Use shorter lengths, or state the real limit with --context-window."
-        what = (
-            f"{request.kind}: {request.input_tokens:,} tokens in, {request.output_tokens or 'any number'} out"
-        )
+        what = f"{request.kind}: {request.input_tokens:,} tokens in, {request.output_tokens or 'any number'} out"
         raise UsageError(f"The server refuses this request even when idle ({what}): {said}", hint)
     await contact.fail("sample", solo, "request", probe)
 
@@ -185,9 +176,7 @@ def _learn(rig: Rig, plan: Plan, solo: Solo) -> bool:
     if plan.body:
         plan.body.input_tokens = counted
     elif abs(counted - request.input_tokens) > 0.03 * request.input_tokens + 4:
-        rig.warn(
-            f"A prompt built for {request.input_tokens:,} tokens was counted as {counted:,} by the server."
-        )
+        rig.warn(f"A prompt built for {request.input_tokens:,} tokens was counted as {counted:,} by the server.")
     if record.warning:
         calibration.idle_warnings.append(record.warning.partition(":")[0])
     share = 0.9 if record.token_source == "server" else 0.6
@@ -207,15 +196,10 @@ def _save(rig: Rig, plan: Plan, found: Discovery) -> None:
     least = prompts.tokens_for(prompts.MIN_WORDS, calibration)
     kinds = plan.profile.requests if plan.profile else []
     if any(kind.input_tokens.bounds(calibration.window)[0] < least for kind in kinds):
-        rig.warn(
-            f"With this server's template a prompt has at least {least} tokens; shorter ones are raised to that."
-        )
+        rig.warn(f"With this server's template a prompt has at least {least} tokens; shorter ones are raised to that.")
     dialect = msgspec.to_builtins(rig.job.dialect)
     rig.save_run(
-        workload=workload,
-        dialect=dialect,
-        calibration=msgspec.to_builtins(calibration),
-        models=found.models[:200],
+        workload=workload, dialect=dialect, calibration=msgspec.to_builtins(calibration), models=found.models[:200]
     )
 
 

@@ -16,9 +16,7 @@ async def ramp(rig: Rig, plan: Plan, workload: Workload) -> str:
     settings = rig.settings
     levels = settings.levels or doubling(settings.max_concurrency)
     if settings.given("max_concurrency"):
-        levels = [level for level in levels if level <= settings.max_concurrency] or [
-            settings.max_concurrency
-        ]
+        levels = [level for level in levels if level <= settings.max_concurrency] or [settings.max_concurrency]
     conclusion = await find_boundary(_Bench(rig, plan, workload), levels, settings.resolution)
     rig.log("findings", values={"depends_on": conclusion.depends_on})
     return conclusion.stop_reason
@@ -58,9 +56,7 @@ class _Bench:
         else:
             trial.requests = max(settings.rounds * level, at_least)
         position = self._plan.next_position(rig.fold)
-        return await rig.trial(
-            trial, self._workload, lambda t, _: failure_is_certain(t, rig.fold.rules), position
-        )
+        return await rig.trial(trial, self._workload, lambda t, _: failure_is_certain(t, rig.fold.rules), position)
 
     def expect(self, trials: int, restarts: int) -> None:
         rig = self._rig

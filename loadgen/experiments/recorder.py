@@ -49,18 +49,15 @@ class Recorder:
                 self.journal.record(event.record)
             except Inconclusive as error:
                 self.on_disk_error(error)
-                if not self.fold.rules.counts(
-                    event.record
-                ):  # a failure is reported even if it cannot be kept
+                # A failure is reported even if it cannot be kept.
+                if not self.fold.rules.counts(event.record):
                     return None
             self.fold.add_record(event.record)
             if event.gaps:
                 self._gaps.batch_update(event.gaps)
             return event.record
         elif isinstance(event, Pulse):
-            self.log(
-                "pulse", trial=trial, lag_ms=event.lag_ms, cpu=event.cpu, seconds=round(event.seconds, 3)
-            )
+            self.log("pulse", trial=trial, lag_ms=event.lag_ms, cpu=event.cpu, seconds=round(event.seconds, 3))
             self.flush(trial)
         else:
             self._skipped[event.reason] += 1

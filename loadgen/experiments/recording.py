@@ -65,16 +65,10 @@ class _Rebuilt:
 
     def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
         for stretch in self.stretches:
-            made = (
-                item
-                for item in self.workload.requests(stretch.first_index, 0, 1)
-                if isinstance(item, Request)
-            )
+            made = (item for item in self.workload.requests(stretch.first_index, 0, 1) if isinstance(item, Request))
             for start, turns, request in zip(stretch.starts, stretch.turns, made, strict=False):
                 if start < math.inf:
-                    yield replace(
-                        request, at=start, ceiling=stretch.ceiling, follow_ups=request.follow_ups[:turns]
-                    )
+                    yield replace(request, at=start, ceiling=stretch.ceiling, follow_ups=request.follow_ups[:turns])
 
 
 @dataclass(frozen=True)
@@ -142,29 +136,18 @@ def _from_incident(folder: Path) -> Recording:
     failure = failure_of(incident.failure, incident.signatures)
     script = Script(tuple(requests))
     return Recording(
-        incident.dialect,
-        incident.calibration,
-        incident.seed,
-        judging,
-        failure,
-        script,
-        len(requests),
-        incident,
+        incident.dialect, incident.calibration, incident.seed, judging, failure, script, len(requests), incident
     )
 
 
 def _stretches(folder: Path) -> list[_Stretch]:
     found = {
-        event["first_index"] // BLOCK: _Stretch(
-            event["first_index"], event.get("concurrency"), array("d"), array("H")
-        )
+        event["first_index"] // BLOCK: _Stretch(event["first_index"], event.get("concurrency"), array("d"), array("H"))
         for event in journal.read_events(folder)
         if event.get("event") == "trial_start" and isinstance(event.get("first_index"), int)
     }
     for record in journal.read_records(folder):
-        if (stretch := found.get(record.index // BLOCK)) and (
-            place := record.index - stretch.first_index
-        ) >= 0:
+        if (stretch := found.get(record.index // BLOCK)) and (place := record.index - stretch.first_index) >= 0:
             if (missing := place + 1 - len(stretch.starts)) > 10**6:
                 continue  # no run skips that many, so the line is damaged
             stretch.starts.extend([math.inf] * missing)

@@ -73,18 +73,8 @@ class Rig:
         """Send it, drain it, and probe what is left. Its indexes start at `position` in a new block."""
         number = plan.number or max(self.fold.trials, default=0) + 1
         plan = replace(plan, number=number, first_index=(self.fold.blocks + 1) * BLOCK + position)
-        fields = (
-            "phase",
-            "first_index",
-            "concurrency",
-            "rate",
-            "requests",
-            "whole_conversations",
-            "duration",
-        )
-        self.log(
-            "trial_start", trial=number, fresh=self.fresh, **{name: getattr(plan, name) for name in fields}
-        )
+        fields = ("phase", "first_index", "concurrency", "rate", "requests", "whole_conversations", "duration")
+        self.log("trial_start", trial=number, fresh=self.fresh, **{name: getattr(plan, name) for name in fields})
         self.loaded.set()
         tally, self.fresh = self.fold.trials[number], False
         stopped = await self._send(plan, source, stop_when)
@@ -93,17 +83,13 @@ class Rig:
             await self.probe(number, after_failure=stopped == "failure" or bool(tally.stats.failures))
         finally:
             judgement = judge(tally, self.fold.rules)
-            failure = (
-                trial_failure(self.fold, tally, judgement, []) if judgement.verdict == "failed" else None
-            )
+            failure = trial_failure(self.fold, tally, judgement, []) if judgement.verdict == "failed" else None
             ceiling = plan.concurrency or (tally.stats.peak_in_flight if plan.phase == "replay" else None)
             self.evidence.end_trial(number, tally.probe or {}, ceiling, failure)
             if plan.phase not in ("soak", "shrink"):
                 self.progress.trial(trial_summary(self.fold, tally, judgement))
         if stopped == "max_total_tokens":
-            raise Inconclusive(
-                "The token budget ran out before the end.", "Raise --max-total-tokens.", stopped
-            )
+            raise Inconclusive("The token budget ran out before the end.", "Raise --max-total-tokens.", stopped)
         return tally
 
     async def _send(self, plan: Trial, source: Source, stop_when: StopRule) -> str | None:
@@ -124,9 +110,7 @@ class Rig:
                 if record.outcome != "ok" and rules.counts(record):
                     if tally.stats.failures == failures + 1:
                         marks.update(wear=self.wear, sent=recorder.flight.sent)
-                        self.log(
-                            "failure", trial=plan.number, metrics=self.evidence.metrics_before(record.onset_s)
-                        )
+                        self.log("failure", trial=plan.number, metrics=self.evidence.metrics_before(record.onset_s))
                     self.evidence.on_failure(record, plan.concurrency)
                 if record.outcome == "client_error" or record.excuse in ("quota", "slow"):
                     reason = "doubt"
@@ -160,10 +144,7 @@ class Rig:
             recorder.flush(plan.number)
             why = self.halted["stop_reason"] if self.halted else stopped
             self.log(
-                "trial_end",
-                trial=plan.number,
-                stopped=why,
-                **{"wear": self.wear, "sent": recorder.flight.sent} | marks,
+                "trial_end", trial=plan.number, stopped=why, **{"wear": self.wear, "sent": recorder.flight.sent} | marks
             )
         return stopped
 
@@ -172,10 +153,7 @@ class Rig:
         rules = self.fold.rules
         for attempt in range(_TOLERATED_TRIES):
             solo = await send()
-            self.wear = (
-                self.wear[0] + 1,
-                self.wear[1] + solo.request.input_tokens + (solo.request.output_tokens or 0),
-            )
+            self.wear = (self.wear[0] + 1, self.wear[1] + solo.request.input_tokens + (solo.request.output_tokens or 0))
             tolerated = (rules.max_error_rate or rules.allows(solo.record)) and solo.state != "hung"
             if solo.ok or solo.record.excuse or not (tolerated or solo.state == "throttled"):
                 break

@@ -32,9 +32,7 @@ class Failure(NamedTuple):
             return False
         if self.family == "crash":
             pairs = ((self.details.get(key), seen.details.get(key)) for key in ("server_exit", "server_said"))
-            return all(
-                signature(str(mine)) == signature(str(theirs)) for mine, theirs in pairs if mine and theirs
-            )
+            return all(signature(str(mine)) == signature(str(theirs)) for mine, theirs in pairs if mine and theirs)
         if self.family in ("hang", "drop"):
             return bool(seen.outcomes & (SILENT if self.family == "hang" else BROKEN))
         if self.family != "error":
@@ -43,14 +41,8 @@ class Failure(NamedTuple):
         return bool(wanted & seen.signatures)
 
 
-def failure_of(
-    details: Json, signatures: list[str] | None = None, records: list[Record] | None = None
-) -> Failure:
-    messages = [
-        details.get("message"),
-        details.get("probe_message"),
-        *(record.error for record in records or ()),
-    ]
+def failure_of(details: Json, signatures: list[str] | None = None, records: list[Record] | None = None) -> Failure:
+    messages = [details.get("message"), details.get("probe_message"), *(record.error for record in records or ())]
     return Failure(
         details,
         frozenset([*(signatures or ()), *(signature(str(message)) for message in messages if message)]),

@@ -105,11 +105,7 @@ def _ending(rig: Rig, error: Exception) -> Json:
         return {"stop_reason": error.reason, "message": redact(error.message), "hint": error.hint}
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in (12, 23, 24)):
         hint = "Raise the limits on memory and open files (ulimit -Hn)."
-        return {
-            "stop_reason": "client_error",
-            "message": f"The client was the limit: {error!r}",
-            "hint": hint,
-        }
+        return {"stop_reason": "client_error", "message": f"The client was the limit: {error!r}", "hint": hint}
     path = rig.fold.folder / "crash.txt"
     with suppress(OSError):
         path.write_text(redact("".join(traceback.format_exception(error))), errors="replace")
@@ -158,11 +154,7 @@ def _job(settings: Settings) -> Job:
     )
     check_content = settings.command == "soak" if settings.check_content is None else settings.check_content
     return Job(
-        target=target,
-        dialect=Dialect(),
-        calibration=Calibration(),
-        timeouts=timeouts,
-        check_content=check_content,
+        target=target, dialect=Dialect(), calibration=Calibration(), timeouts=timeouts, check_content=check_content
     )
 
 
@@ -180,11 +172,7 @@ def _begin(settings: Settings, job: Job, redact: Redactor) -> Recorder:
         "command": settings.command,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": secrets.randbits(32) if settings.seed is None else settings.seed,
-        "versions": {
-            "loadgen": __version__,
-            "python": platform.python_version(),
-            "system": platform.system(),
-        },
+        "versions": {"loadgen": __version__, "python": platform.python_version(), "system": platform.system()},
         "settings": stored,
         "given": [name for name in stored if settings.given(name)],
         "check_content": job.check_content,
@@ -195,9 +183,7 @@ def _begin(settings: Settings, job: Job, redact: Redactor) -> Recorder:
 
 def _resume(settings: Settings, redact: Redactor) -> Recorder:
     folder = journal.find_run(Path(settings.resume or "").expanduser())
-    last_write = max(
-        os.path.getmtime(path) for path in folder.glob("*.json*") if path.name != journal.SUMMARY
-    )
+    last_write = max(os.path.getmtime(path) for path in folder.glob("*.json*") if path.name != journal.SUMMARY)
     writer = journal.Journal(folder)  # first, so that nobody else is writing while it is read
     recorder = Recorder(writer, load_fold(folder), redact)
     # The only use of the wall clock. The gap is reported, and is part of no measurement.

@@ -40,19 +40,15 @@ class _Suspicion:
             shedding = record.outcome == "throttled" and (
                 self._rig.recorder.flight.open or record.end_s - self.last_ok_s < 1
             )
-            self.raised |= (
-                hung or record.outcome == "unreachable" or (len(self.streak) >= self._limit and not shedding)
-            )
+            self.raised |= hung or record.outcome == "unreachable" or (len(self.streak) >= self._limit and not shedding)
         return self.raised or (self._rig.settings.on_failure == "stop" and failure_is_certain(tally, rules))
 
 
 async def soak(rig: Rig, plan: Plan, workload: Workload) -> str:
     settings, fold = rig.settings, rig.fold
     end_s = (fold.windows.start if fold.windows else rig.recorder.now()) + (settings.duration or math.inf)
-    if (
-        fold.outages and "end_s" not in fold.outages[-1]
-    ):  # killed during an outage, and the server answers now
-        rig.log("outage_end")
+    if fold.outages and "end_s" not in fold.outages[-1]:
+        rig.log("outage_end")  # it was killed during an outage, and the server answers now
     async with anyio.create_task_group() as group:
         if settings.on_failure == "stop":
             group.start_soon(_halt_on_failure, rig)

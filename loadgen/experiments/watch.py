@@ -40,9 +40,7 @@ async def keep_summary(rig: Rig) -> None:
 async def keep_budget(rig: Rig) -> None:
     if limit := rig.settings.max_duration:
         await anyio.sleep(limit - rig.recorder.now())
-        rig.halt(
-            "max_duration", message="The time budget ran out before the end.", hint="Raise --max-duration."
-        )
+        rig.halt("max_duration", message="The time budget ran out before the end.", hint="Raise --max-duration.")
 
 
 async def keep_metrics(rig: Rig) -> None:
@@ -53,9 +51,7 @@ async def keep_metrics(rig: Rig) -> None:
         # The target's key goes to the target alone.
         headers = target.headers if f"{target.base}/".startswith(f"{base}/") else {}
         if url.userinfo:
-            headers = {
-                "authorization": "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
-            }
+            headers = {"authorization": "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()}
         target = replace(target, base=base, query=url.query.decode(), headers=headers)
         path = path if url.path == "/" else url.path
     scraper = Scraper(Http(target), path, insist=bool(settings.metrics_url))

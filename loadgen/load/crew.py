@@ -32,9 +32,7 @@ async def _from_all(calls: Iterable[Awaitable[Any]], timeout: float = _ANSWER_S)
             return await asyncio.gather(*tasks)
     except Exception as error:
         why = f"no answer in {timeout:g}s" if isinstance(error, TimeoutError) else one_line(str(error))
-        hint = (
-            "This says nothing about the server. Check that the workers have memory, a CPU each, and loadgen."
-        )
+        hint = "This says nothing about the server. Check that the workers have memory, a CPU each, and loadgen."
         raise Inconclusive(f"A worker was lost: {why}", hint, reason="worker_lost") from None
     finally:
         for task in tasks:
@@ -94,13 +92,7 @@ class Shift:
     """A crew's run of one trial. It is driven as an `Engine` is."""
 
     def __init__(
-        self,
-        crew: Crew,
-        job: Job,
-        source: Source,
-        trial: Trial,
-        emit: Callable[[LoadEvent], None],
-        reuse: bool,
+        self, crew: Crew, job: Job, source: Source, trial: Trial, emit: Callable[[LoadEvent], None], reuse: bool
     ) -> None:
         self._crew, self._job, self._source, self._trial, self._emit = crew, job, source, trial, emit
         self._reuse = reuse
@@ -120,8 +112,7 @@ class Shift:
         shares = [replace(trial, part=part, parts=len(links)) for part in range(len(links))]
         with self._preparing:
             calls = (
-                crew.prepare(link, job, self._source, s, self._reuse)
-                for link, s in zip(links, shares, strict=True)
+                crew.prepare(link, job, self._source, s, self._reuse) for link, s in zip(links, shares, strict=True)
             )
             await _from_all(calls, 1800)
         if self._preparing.cancel_called:
@@ -135,9 +126,7 @@ class Shift:
                 await anyio.sleep(_POLL_S)
                 aborted_polls += self._order == "abort"
                 answers = await _from_all(link.call("poll", self._order) for link in links)
-                held = sorted(
-                    [*held, *(event for events, _ in answers for event in events)], key=itemgetter(0)
-                )
+                held = sorted([*held, *(event for events, _ in answers for event in events)], key=itemgetter(0))
                 links = [link for link, (_, until) in zip(links, answers, strict=True) if until is not None]
                 complete = min((until for _, until in answers if until is not None), default=math.inf)
                 ready = [event for stamp, event in held if stamp <= complete]

@@ -41,9 +41,7 @@ class _Ticket:
 class Engine:
     """It is told when to stop, and judges nothing."""
 
-    def __init__(
-        self, job: Job, http: Http, source: Source, trial: Trial, emit: Callable[[LoadEvent], None]
-    ) -> None:
+    def __init__(self, job: Job, http: Http, source: Source, trial: Trial, emit: Callable[[LoadEvent], None]) -> None:
         self._job, self._trial, self._emit = job, trial, emit
         self._sender = Sender(job, http, emit, trial.number)
         self._source = source.requests(trial.first_index, trial.part, trial.parts)
@@ -182,9 +180,7 @@ class Engine:
         try:
             exchange, record = await self._send(request, ticket)
             for follow_up in request.follow_ups:
-                if not (conversation and record and record.outcome == "ok") or await self._pause(
-                    follow_up.delay_s
-                ):
+                if not (conversation and record and record.outcome == "ok") or await self._pause(follow_up.delay_s):
                     break
                 if not self._trial.whole_conversations:
                     if self._left <= 0:
@@ -226,9 +222,7 @@ class Engine:
         last = self._start
 
         def pulse(now: float) -> None:
-            self._emit(
-                Pulse(round(lag * 1000, 1), round((process_time() - cpu) / (now - since), 2), now - since)
-            )
+            self._emit(Pulse(round(lag * 1000, 1), round((process_time() - cpu) / (now - since), 2), now - since))
 
         try:
             while True:
@@ -251,9 +245,5 @@ class Engine:
         if trial.grace is not None and over >= trial.grace:
             self.abort()
         # A server that has hung will not answer those still waiting for their first token either.
-        if (
-            self._saw_silence
-            and self._stopping.is_set()
-            and now - sender.advanced_at() > self._job.timeouts.stall
-        ):
+        if self._saw_silence and self._stopping.is_set() and now - sender.advanced_at() > self._job.timeouts.stall:
             self.abort()

@@ -46,11 +46,7 @@ class Sender:
 
 class Exchange:
     def __init__(
-        self,
-        sender: Sender,
-        request: Request,
-        gate: Callable[[], Awaitable[None]] | None = None,
-        peers: int = 1,
+        self, sender: Sender, request: Request, gate: Callable[[], Awaitable[None]] | None = None, peers: int = 1
     ) -> None:
         self.sender, self.request, self._gate = sender, request, gate
         self.intended: float | None = None
@@ -217,9 +213,7 @@ class Exchange:
         calibration = self.sender.job.calibration
         if self.request.own_text and outcome == "rejected" and is_too_long(error):
             most = len(self.request.body or b"") + (self.request.output_tokens or 0)
-            if not calibration.window_known or (
-                str(calibration.window) in error and most > calibration.window
-            ):
+            if not calibration.window_known or (str(calibration.window) in error and most > calibration.window):
                 return "too_long"
         return None
 

@@ -77,13 +77,9 @@ class RayLink:
 
 def check_ray(address: str) -> None:
     if not find_spec("ray"):
-        raise UsageError(
-            "--ray needs Ray.", "Install loadgen with its extra: pip install '.[ray]' in its checkout."
-        )
+        raise UsageError("--ray needs Ray.", "Install loadgen with its extra: pip install '.[ray]' in its checkout.")
     if address == "local":
-        raise UsageError(
-            "--ray joins a cluster that is already running.", "For this machine alone, use --workers N."
-        )
+        raise UsageError("--ray joins a cluster that is already running.", "For this machine alone, use --workers N.")
 
 
 def ray_links(address: str, count: int | None) -> list[Link]:
@@ -97,6 +93,4 @@ def ray_links(address: str, count: int | None) -> list[Link]:
         hint = "Check the address with `ray status`."
         raise Inconclusive(f"Cannot join the Ray cluster: {error}", hint, reason="worker_lost") from None
     actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
-    return [
-        RayLink(actor.remote()) for _ in range(count or max(1, int(ray.available_resources().get("CPU", 1))))
-    ]
+    return [RayLink(actor.remote()) for _ in range(count or max(1, int(ray.available_resources().get("CPU", 1))))]

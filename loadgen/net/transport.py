@@ -14,14 +14,7 @@ from loadgen.net.connection import Connection, Listener
 IDLE_LIMIT_S = 2.0  # servers close idle connections at 5 s
 CONNECT_TIMEOUT_S = 30.0
 _WAKES_PER_PASS = 8
-_OWN_TROUBLE = (
-    errno.EMFILE,
-    errno.ENFILE,
-    errno.EADDRNOTAVAIL,
-    errno.ENOBUFS,
-    errno.ENOMEM,
-    errno.EADDRINUSE,
-)
+_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM, errno.EADDRINUSE)
 
 
 class ClientLimit(httpx.TransportError):
@@ -136,9 +129,7 @@ class Transport(httpx.AsyncBaseTransport):
                 self._peer = peer
                 return connection
         # A host with IPv6 switched off fails on ::1 with EADDRNOTAVAIL, which hides the real answer.
-        raise min(
-            errors, key=lambda error: (not isinstance(error, ssl.SSLError), error.errno in _OWN_TROUBLE)
-        )
+        raise min(errors, key=lambda error: (not isinstance(error, ssl.SSLError), error.errno in _OWN_TROUBLE))
 
     def close_idle(self) -> None:
         while self._idle:

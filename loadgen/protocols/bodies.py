@@ -18,17 +18,13 @@ def api_of(body: Json) -> Api | None:
 
 def content_text(content: Any) -> str:
     if isinstance(content, list):
-        return " ".join(
-            content_text(part.get("text") if isinstance(part, dict) else part) for part in content
-        )
+        return " ".join(content_text(part.get("text") if isinstance(part, dict) else part) for part in content)
     return "" if content is None else str(content)
 
 
 def flatten(messages: list[Json]) -> str:
     """A conversation as one prompt, for the APIs that have no roles."""
-    return "\n".join(
-        content_text(message.get("content")) for message in messages if isinstance(message, dict)
-    )
+    return "\n".join(content_text(message.get("content")) for message in messages if isinstance(message, dict))
 
 
 def prompt_text(body: bytes | Json) -> str:

@@ -28,9 +28,7 @@ def encode(request: Request, dialect: Dialect) -> Request:
     stream = bool(params.pop("stream", dialect.stream if request.stream is None else request.stream))
     forced = request.forced and bool(dialect.force_field) and _ENDS_EARLY.isdisjoint(params)
     request = replace(request, params=params, stream=stream, forced=forced)
-    body = (triton if dialect.api == "triton" else openai).build(
-        request, dialect, stream and dialect.decoupled
-    )
+    body = (triton if dialect.api == "triton" else openai).build(request, dialect, stream and dialect.decoupled)
     body = {name: value for name, value in body.items() if value is not None}
     limit = bodies.output_limit(body) if params else request.output_tokens
     return replace(request, body=msgspec.json.encode(body), output_tokens=limit, messages=[], follow_ups=[])

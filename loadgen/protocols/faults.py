@@ -75,9 +75,7 @@ def outcome_of(fault: Fault, status: int) -> str:
 def is_quota(fault: Fault, status: int) -> bool:
     """An account's allowance ran out, or its key did. That says nothing of the server."""
     code = fault.code or status
-    return code in (401, 402) or (
-        code in (403, 429) and bool(_QUOTA.search(f"{fault.message} {fault.label}"))
-    )
+    return code in (401, 402) or (code in (403, 429) and bool(_QUOTA.search(f"{fault.message} {fault.label}")))
 
 
 def is_too_long(message: str) -> bool:

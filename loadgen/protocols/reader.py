@@ -67,9 +67,7 @@ class Reader:
             if not self.answer.read(data, at):
                 self._foreign = self._foreign or data[:500]
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            self._malformed = (
-                self._malformed or f"not the protocol: {data[:500].decode(errors='replace').strip()}"
-            )
+            self._malformed = self._malformed or f"not the protocol: {data[:500].decode(errors='replace').strip()}"
 
     def _give_up(self, why: str) -> None:
         self._malformed, self.gave_up = self._malformed or why, True

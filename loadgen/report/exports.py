@@ -29,11 +29,7 @@ def fenced(text: str, language: str = "text") -> str:
 
 
 def _table(table: tables.Table) -> str:
-    lines = [
-        table.header,
-        ["---"] * len(table.header),
-        *([escaped(cell) for cell in row] for row in table.rows[:200]),
-    ]
+    lines = [table.header, ["---"] * len(table.header), *([escaped(cell) for cell in row] for row in table.rows[:200])]
     return f"### {table.title}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -43,8 +39,7 @@ def as_markdown(summary: Json) -> str:
     facts = [target, *tables.facts(summary), *(("Note", text) for text in summary["warnings"])]
     parts.append("\n".join(f"- **{label}:** {escaped(text)}" for label, text in facts))
     errors = [
-        [f"{row['count']:,}", row["outcome"], one_line(row["example"] or "", 300)]
-        for row in summary["errors"][:20]
+        [f"{row['count']:,}", row["outcome"], one_line(row["example"] or "", 300)] for row in summary["errors"][:20]
     ]
     shown = [
         tables.trials_table(summary),
@@ -73,15 +68,10 @@ def as_csv(summary: Json) -> str:
     """A row for each trial."""
     plain = ["trial", "phase", "concurrency", "rate", "verdict", "requests", "failures", "peak_in_flight"]
     plain += ["input_tokens", "output_tokens", "requests_per_s", "output_tokens_per_s", "goodput_per_s"]
-    outcomes, figures = (
-        ("ok", "cancelled", *sorted(FAILURES), "client_error"),
-        ("mean", "p50", "p90", "p99", "max"),
-    )
+    outcomes, figures = (("ok", "cancelled", *sorted(FAILURES), "client_error"), ("mean", "p50", "p90", "p99", "max"))
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(
-        [*plain, *outcomes, *(f"{m}_{name}" for m in MEASURES for name in figures), "model", "error"]
-    )
+    writer.writerow([*plain, *outcomes, *(f"{m}_{name}" for m in MEASURES for name in figures), "model", "error"])
     for trial in summary["trials"] or [{"phase": "preflight", "verdict": summary["verdict"], "outcomes": {}}]:
         error = (summary["failure"] or {}).get("message") if trial["verdict"] == "failed" else None
         row = [*map(trial.get, plain), *(trial["outcomes"].get(name, 0) for name in outcomes)]
@@ -99,13 +89,7 @@ def as_junit(summary: Json) -> bytes:
         if trial["verdict"] in ("passed", "failed"):
             label = f"trial {trial['trial']}: {trial['phase']} {tables.load_text(trial)}".rstrip(" -")
             cases.append(
-                (
-                    label,
-                    trial["verdict"],
-                    trial["duration_s"],
-                    trial["error"] or "",
-                    tables.not_ok(trial["outcomes"]),
-                )
+                (label, trial["verdict"], trial["duration_s"], trial["error"] or "", tables.not_ok(trial["outcomes"]))
             )
     verdicts = [case[1] for case in cases]
     counts = {"tests": len(cases), "failures": verdicts.count("failed")}
@@ -115,13 +99,9 @@ def as_junit(summary: Json) -> bytes:
         root, "testsuite", {k: str(n) for k, n in counts.items()}, name=name, time=str(summary["duration_s"])
     )
     for label, verdict, seconds, message, text in cases:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=name, name=printable(label), time=str(seconds)
-        )
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=printable(label), time=str(seconds))
         if verdict != "passed":
             tag = "failure" if verdict == "failed" else "error"
-            ElementTree.SubElement(case, tag, message=one_line(message, 1000), type=verdict).text = printable(
-                text
-            )
+            ElementTree.SubElement(case, tag, message=one_line(message, 1000), type=verdict).text = printable(text)
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))

@@ -11,7 +11,11 @@ from markupsafe import Markup
 
 from loadgen.errors import UsageError
 from loadgen.model import Json
-from loadgen.report import charts, tables
+from loadgen.report import tables
+from loadgen.report.charts.incident import incident_charts
+from loadgen.report.charts.levels import Mark, level_charts
+from loadgen.report.charts.parts import DEFINITIONS, Chart
+from loadgen.report.charts.timelines import timeline_charts
 from loadgen.results import explain
 from loadgen.results.comparison import levels
 from loadgen.results.fold import Fold
@@ -21,7 +25,7 @@ from loadgen.units import show_duration
 from loadgen.version import __version__
 
 
-def _render(template: str, sections: dict[str, list[charts.Chart]], **values: object) -> str:
+def _render(template: str, sections: dict[str, list[Chart]], **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("loadgen.report"),
         autoescape=True,
@@ -30,17 +34,13 @@ def _render(template: str, sections: dict[str, list[charts.Chart]], **values: ob
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    figures = {
-        chart.id: {"data": chart.data, "layout": chart.layout}
-        for group in sections.values()
-        for chart in group
-    }
+    figures = {chart.id: {"data": chart.data, "layout": chart.layout} for group in sections.values() for chart in group}
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8") if figures else ""
     return environment.get_template(template).render(
         sections=sections,
         figures=figures,
         plotly=Markup(plotly),
-        definitions=charts.DEFINITIONS,
+        definitions=DEFINITIONS,
         marks=tables.MARKS,
         few_samples=tables.FEW_SAMPLES,
         duration=show_duration,
@@ -71,9 +71,7 @@ def _tiles(summary: Json) -> list[tuple[str, str]]:
         ):
             tiles[label] = f"{summary[key]:,}" if summary[key] else "none"
     elif summary["trials"] and tables.load_text(summary["trials"][0]) != "-":
-        tiles["concurrency" if summary["trials"][0]["concurrency"] else "rate"] = tables.load_text(
-            summary["trials"][0]
-        )
+        tiles["concurrency" if summary["trials"][0]["concurrency"] else "rate"] = tables.load_text(summary["trials"][0])
     if summary.get("availability") is not None:
         tiles["available"] = f"{summary['availability']:.1%}"
     return [*tiles.items(), ("requests", f"{totals['requests']:,}"), ("failed", f"{totals['failures']:,}")]
@@ -86,24 +84,22 @@ def _reproduce(fold: Fold, summary: Json) -> str:
     if not incident or summary["failure"]["reason"] == "decay":
         return explain.command_line(fold.run)
     whole = summary["failure"]["depends_on"] == "history"
-    return shlex.join(
-        ["loadgen", "replay", summary["run_dir"] + ("" if whole else f"/{incident}"), summary["url"]]
-    )
+    return shlex.join(["loadgen", "replay", summary["run_dir"] + ("" if whole else f"/{incident}"), summary["url"]])
 
 
 def run_page(fold: Fold, summary: Json) -> str:
-    sections: dict[str, list[charts.Chart]] = {}
+    sections: dict[str, list[Chart]] = {}
     if summary["command"] == "ramp" and summary["trials"]:
         marks = [
-            {"load": summary["first_failing_concurrency"], "label": "fails", "band": True},
-            {"load": summary["knee_concurrency"], "label": "knee", "band": False, "colour": "@muted"},
+            Mark(summary["first_failing_concurrency"], "fails"),
+            Mark(summary["knee_concurrency"], "knee", "@muted"),
         ]
-        sections["levels"] = charts.level_charts({"": levels(fold)}, fold.rules.slos, marks)
+        sections["levels"] = level_charts({"": levels(fold)}, fold.rules.slos, marks)
     elif summary["command"] != "shrink" and summary["totals"]["requests"]:
-        sections["time"] = charts.timeline_charts({"": fold}, summary)
+        sections["time"] = timeline_charts({"": fold}, summary)
     left_out = 0
     if incident := _incident(fold, summary):
-        sections["incident"], left_out = charts.incident_charts(incident)
+        sections["incident"], left_out = incident_charts(incident)
     client = summary["client"]
     health = {
         "Kept up": "no: timings are unreliable" if client["saturated"] else "yes",
@@ -135,27 +131,17 @@ def comparison_page(before: Fold, after: Fold, comparison: Json) -> str:
     folds, sections = {"before": before, "after": after}, {}
     if "ramp" in (before.run["command"], after.run["command"]):
         marks = [
-            {
-                "load": comparison[name]["first_failing_concurrency"],
-                "label": f"{name} fails",
-                "band": False,
-                "colour": colour,
-            }
+            Mark(comparison[name]["first_failing_concurrency"], f"{name} fails", colour)
             for name, colour in (("before", "@one"), ("after", "@two"))
         ]
-        sections["levels"] = charts.level_charts(
-            {name: levels(fold) for name, fold in folds.items()}, [], marks
-        )
+        sections["levels"] = level_charts({name: levels(fold) for name, fold in folds.items()}, [], marks)
     else:
-        sections["time"] = charts.timeline_charts(folds, None)
+        sections["time"] = timeline_charts(folds, None)
     sides = [comparison[name] for name in folds]
     tiles = [("verdict", " → ".join(side["verdict"] for side in sides))]
     if "levels" in sections:
         tiles.append(
-            (
-                "first failing level",
-                " → ".join(str(side["first_failing_concurrency"] or "none") for side in sides),
-            )
+            ("first failing level", " → ".join(str(side["first_failing_concurrency"] or "none") for side in sides))
         )
     return _render(
         "page.html",

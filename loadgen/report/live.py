@@ -21,11 +21,7 @@ class LiveView(Lines):
         self._console = Console(file=out, highlight=False)
         # No refresh thread: it would compete with the event loop for the interpreter.
         self._live = Live(
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
         self._frame = 0
 

@@ -10,36 +10,17 @@ from loadgen.net.client import tls_context
 from loadgen.report.tables import facts
 from loadgen.text import one_line
 
-_KEYS = (
-    "command",
-    "verdict",
-    "message",
-    "first_failing_concurrency",
-    "highest_passing_concurrency",
-    "run_dir",
-)
+_KEYS = ("command", "verdict", "message", "first_failing_concurrency", "highest_passing_concurrency", "run_dir")
 
 
 def payload(event: str, summary: Json) -> Json:
     when = "first failure" if event == "first_failure" else summary["verdict"]
     lines = [f"loadgen {summary['command']} of {summary['url']}, {when}: {summary['message']}"]
-    lines += [
-        f"{label}: {text}" for label, text in facts(summary, 300) if label in ("Error", "Outages", "Decay")
-    ]
+    lines += [f"{label}: {text}" for label, text in facts(summary, 300) if label in ("Error", "Outages", "Decay")]
     # Slack reads <!channel> and <url|text> as markup.
-    text = "\n".join(
-        html.escape(one_line(line, 600), quote=False) for line in [*lines, f"Run: {summary['run_dir']}"]
-    )
-    failure = summary["failure"] and {
-        key: value for key, value in summary["failure"].items() if key != "log_tail"
-    }
-    return {
-        "text": text,
-        "mrkdwn": False,
-        "event": event,
-        "failure": failure,
-        **{key: summary[key] for key in _KEYS},
-    }
+    text = "\n".join(html.escape(one_line(line, 600), quote=False) for line in [*lines, f"Run: {summary['run_dir']}"])
+    failure = summary["failure"] and {key: value for key, value in summary["failure"].items() if key != "log_tail"}
+    return {"text": text, "mrkdwn": False, "event": event, "failure": failure, **{key: summary[key] for key in _KEYS}}
 
 
 async def notify(url: str, event: str, summary: Json, proxy: str | None) -> str | None:

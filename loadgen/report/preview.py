@@ -22,16 +22,12 @@ def describe_profile(profile: Profile) -> list[str]:
     lines = [one_line(profile.description, 400), ""] if profile.description else []
     total = sum(kind.weight for kind in profile.requests)
     for kind in profile.requests:
-        lines.append(
-            f"{one_line(kind.name, 40)} ({kind.weight / total:.0%}): input {kind.input_tokens}; output {kind.output_tokens}"
-        )
+        lengths = f"input {kind.input_tokens}; output {kind.output_tokens}"
+        lines.append(f"{one_line(kind.name, 40)} ({kind.weight / total:.0%}): {lengths}")
         stored = kind.model_dump(
             mode="json", exclude_defaults=True, exclude={"name", "weight", "input_tokens", "output_tokens"}
         )
-        lines += [
-            f"    {key}: {one_line(json.dumps(value, ensure_ascii=False), 100)}"
-            for key, value in stored.items()
-        ]
+        lines += [f"    {key}: {one_line(json.dumps(value, ensure_ascii=False), 100)}" for key, value in stored.items()]
     return [*lines, ""]
 
 
@@ -46,22 +42,17 @@ def describe_sample(source: Source, window: int) -> list[str]:
         counts["clipped to fit"] += item.clipped
         span = item.at
         if len(examples) < 3:
-            examples.append(
-                f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {one_line(flatten(item.messages)[:200], 56)}"
-            )
-    notes = [f"{count:,} {what}" for what, count in counts.items() if count] + (
-        [f"over {show_duration(span)}"] if span else []
-    )
-    title = f"{'The first ' if len(inputs) + counts.total() - counts['clipped to fit'] == SAMPLE else ''}{plural(len(inputs), 'request')}"
-    lines = [", ".join([f"{title}, with a context window of {window:,}", *notes]) + "."]
-    return [
-        *lines,
-        *_histogram("Input tokens", inputs),
-        *_histogram("Output tokens", outputs),
-        "",
-        "It begins:",
-        *examples,
+            opening = one_line(flatten(item.messages)[:200], 56)
+            examples.append(f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {opening}")
+    has_more = len(inputs) + counts.total() - counts["clipped to fit"] == SAMPLE
+    title = [
+        ("The first " if has_more else "") + plural(len(inputs), "request"),
+        f"with a context window of {window:,}",
     ]
+    title += [f"{count:,} {what}" for what, count in counts.items() if count]
+    title += [f"over {show_duration(span)}"] if span else []
+    histograms = [*_histogram("Input tokens", inputs), *_histogram("Output tokens", outputs)]
+    return [", ".join(title) + ".", *histograms, "", "It begins:", *examples]
 
 
 def _histogram(title: str, values: list[int]) -> list[str]:
@@ -72,15 +63,12 @@ def _histogram(title: str, values: list[int]) -> list[str]:
     lines = ["", f"{title}: min {low:,}, median {cuts[49]:,.0f}, p99 {cuts[98]:,.0f}, max {high:,}"]
     # Lengths with a long tail get bins that grow.
     spread = [
-        low * (high / low) ** (n / _BINS) if high > 8 * low else low + (high - low) * n / _BINS
-        for n in range(_BINS)
+        low * (high / low) ** (n / _BINS) if high > 8 * low else low + (high - low) * n / _BINS for n in range(_BINS)
     ]
     edges = sorted({round(edge) for edge in spread})
     counts = Counter(bisect_right(edges, value) - 1 for value in values)
     for place, start in enumerate(edges):
         end = edges[place + 1] - 1 if place + 1 < len(edges) else high
         bar = "█" * math.ceil(_BAR * counts[place] / max(counts.values()))
-        lines.append(
-            f"  {f'{start:,}..{end:,}' if end > start else f'{start:,}':>16}  {bar} {counts[place]:,}"
-        )
+        lines.append(f"  {f'{start:,}..{end:,}' if end > start else f'{start:,}':>16}  {bar} {counts[place]:,}")
     return lines

@@ -58,9 +58,7 @@ class Lines(Progress):
         requests, ttft, _, tpot, _, rate, errors = tables.stats_cells(trial)
         result = tables.result_text(trial["verdict"])
         errors = errors or ("SLO missed" if trial["reason"] == "slo" else "")
-        line = _ROW.format(
-            trial["phase"], tables.load_text(trial), result, requests, ttft, tpot, rate, errors
-        )
+        line = _ROW.format(trial["phase"], tables.load_text(trial), result, requests, ttft, tpot, rate, errors)
         self.write(line.rstrip(), {"passed": "", "failed": "red"}.get(trial["verdict"], "yellow"))
 
     def refresh(self, fold: Fold, now_s: float, in_flight: int) -> None:
@@ -76,8 +74,7 @@ class Lines(Progress):
             return self._activity, None
         plan, stats = tally.plan, tally.stats
         done = max(
-            stats.requests / (plan["requests"] or math.inf),
-            (now_s - plan["t"]) / (plan["duration"] or math.inf),
+            stats.requests / (plan["requests"] or math.inf), (now_s - plan["t"]) / (plan["duration"] or math.inf)
         )
         parts = [
             f"{plan['phase']} {tables.load_text(plan)}".rstrip(" -") + f": {in_flight:,} in flight",

@@ -6,7 +6,6 @@ import re
 import shlex
 import textwrap
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from loadgen.model import Job, Json, Request
@@ -20,15 +19,10 @@ from loadgen.results.signatures import MASK, signature
 from loadgen.text import clip
 from loadgen.version import __version__
 
-_TEMPLATE = Path(__file__).with_name("templates") / "repro.py.j2"
 _TEXT_KEYS = ("messages", "content", "prompt", "text_input")
 _FILLED = re.compile(r"([a-z ]{1,90}?)((?: the)*)")
-_SEEN_BY_CLIENT = (
-    "truncated",
-    "empty",
-    "malformed",
-    "corrupted",
-)  # their messages are loadgen's, not the server's
+# Their messages are loadgen's, not the server's.
+_SEEN_BY_CLIENT = ("truncated", "empty", "malformed", "corrupted")
 
 
 def _literal(value: Any, openings: list[str] | None) -> str:
@@ -37,8 +31,7 @@ def _literal(value: Any, openings: list[str] | None) -> str:
         return (
             "{"
             + ", ".join(
-                f"{key!a}: {_literal(item, openings if key in _TEXT_KEYS else None)}"
-                for key, item in value.items()
+                f"{key!a}: {_literal(item, openings if key in _TEXT_KEYS else None)}" for key, item in value.items()
             )
             + "}"
         )
@@ -60,14 +53,8 @@ def _request_lines(case: tuple[Request, ...], job: Job) -> list[str]:
         openings: list[str] = []
         body = json.loads(scrub_body(request.body or b"{}", job.target.secrets))
         delay = hang_up_delay(request, job.calibration)
-        extras = {
-            "at": request.at or None,
-            "hang_up_tokens": request.hang_up_tokens or None,
-            "hang_up_s": delay,
-        }
-        extras["forced"] = (
-            request.output_tokens if request.forced and job.calibration.honours_length else None
-        )
+        extras = {"at": request.at or None, "hang_up_tokens": request.hang_up_tokens or None, "hang_up_s": delay}
+        extras["forced"] = request.output_tokens if request.forced and job.calibration.honours_length else None
         more = "".join(f", {name}={value!r}" for name, value in extras.items() if value is not None)
         source = _literal(body, openings if request.kind == "plain" else None)
         call = f"dict(route={route(job.dialect, bool(request.stream))!a}, body={source}{more})"
@@ -78,39 +65,22 @@ def _request_lines(case: tuple[Request, ...], job: Job) -> list[str]:
         if not openings[0]:
             lines.append(f"REQUESTS += [{call}]" + (f" * {len(openings)}" if len(openings) > 1 else ""))
             continue
-        listed = "".join(
-            f"\n    {', '.join(map(ascii, openings[n : n + 2]))}," for n in range(0, len(openings), 2)
-        )
+        listed = "".join(f"\n    {', '.join(map(ascii, openings[n : n + 2]))}," for n in range(0, len(openings), 2))
         lines.append(f"for opening in [{listed}\n]:\n    REQUESTS.append({call})")
     return lines
 
 
-def _script(
-    job: Job, case: tuple[Request, ...], family: str, failure: Json, finding: str, attempts: int
-) -> str:
-    import jinja2
-
+def _script(job: Job, case: tuple[Request, ...], family: str, failure: Json, finding: str, attempts: int) -> str:
     expected = failure["outcome"] if family == "error" and failure["outcome"] in _SEEN_BY_CLIENT else family
     probe = encode(
-        Request(
-            index=0,
-            messages=[{"role": "user", "content": "Say yes"}],
-            output_tokens=4,
-            stream=False,
-            forced=True,
-        ),
+        Request(index=0, messages=[{"role": "user", "content": "Say yes"}], output_tokens=4, stream=False, forced=True),
         job.dialect,
     )
     errors = {
-        signature(text)
-        for text in (failure["message"], failure["probe_message"])
-        if text and expected == "error"
+        signature(text) for text in (failure["message"], failure["probe_message"]) if text and expected == "error"
     }
-    environment = jinja2.Environment(
-        trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["py"] = ascii
-    return environment.from_string(_TEMPLATE.read_text()).render(
+    return _render(
+        "repro.py.j2",
         finding=textwrap.wrap(f"The failure {finding}.", 95, drop_whitespace=False),
         requests=_request_lines(case, job),
         probe=f"dict(route={route(job.dialect, False)!a}, body={_literal(json.loads(probe.body or b''), None)})",
@@ -125,54 +95,34 @@ def _script(
     )
 
 
-def _issue(
-    fold: Fold, job: Job, case: tuple[Request, ...], failure: Json, finding: str, log: list[str]
-) -> str:
-    dialect, command = job.dialect, fold.run["settings"].get("server_cmd")
-    server = " ".join(
-        filter(None, (dialect.server or "unknown server", dialect.version or "(version not reported)"))
+def _issue(fold: Fold, job: Job, case: tuple[Request, ...], failure: Json, finding: str, log: list[str]) -> str:
+    return _render(
+        "issue.md.j2",
+        title=clip(failure["server_said"] or failure["message"] or "Failure under load", 100),
+        finding=finding,
+        dialect=job.dialect,
+        failure=failure,
+        after=AFTER.get(failure["server_after"], "unknown"),
+        version=__version__,
+        log="\n".join(log[-30:]),
+        server_cmd=fold.run["settings"].get("server_cmd"),
+        command=shlex.join(["python", "repro.py", fold.run["settings"]["url"]]),
+        case=case,
     )
-    after = ", ".join(
-        filter(
-            None,
-            (
-                AFTER.get(failure["server_after"]),
-                failure["server_exit"] and f"its process {failure['server_exit']}",
-            ),
-        )
+
+
+def _render(template: str, **values: object) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("loadgen.report"),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
     )
-    status = f", HTTP {failure['status']}" if failure["status"] else ""
-    rows = [
-        f"| {n} | {r.at:g} s | {r.input_tokens:,} | {r.output_tokens or '-'} | {'-' if r.hang_up_tokens is None else r.hang_up_tokens} |"
-        for n, r in enumerate(case[:12], 1)
-    ]
-    parts = [
-        f"# {escaped(clip(failure['server_said'] or failure['message'] or 'Failure under load', 100))}",
-        f"The failure {escaped(finding)}.",
-        f"- **Server:** {escaped(server)}\n- **Model:** {escaped(dialect.model or 'default')}, over the {dialect.api} API\n"
-        f"- **Afterwards:** {after}\n- **Found with:** loadgen {__version__}",
-        f"## Error ({failure['outcome']}{status})",
-        fenced(failure["message"] or ""),
-        *(["## End of the server's log", fenced("\n".join(log[-30:]))] if log else []),
-        "## To reproduce",
-        *(["Start the server:", fenced(command, "sh")] if command else []),
-        "Then run the attached `repro.py`. It needs only Python, and exits 1 when the failure shows and 0 when it does not.",
-        fenced(shlex.join(["python", "repro.py", fold.run["settings"]["url"]]), "sh"),
-        "\n".join(
-            [
-                "| request | sent at | prompt tokens | max tokens | hangs up after tokens |",
-                "|---|---|---|---|---|",
-                *rows,
-            ]
-        ),
-        *([f"And {len(case) - 12} more."] if len(case) > 12 else []),
-        *(
-            ["`repro.py` holds the reporter's own prompts."]
-            if any(request.own_text for request in case)
-            else []
-        ),
-    ]
-    return "\n\n".join(parts) + "\n"
+    environment.filters |= {"py": ascii, "md": escaped, "fenced": fenced}
+    return environment.get_template(template).render(values)
 
 
 def write_reproducer(

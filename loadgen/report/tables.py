@@ -34,9 +34,7 @@ def milliseconds(value: float | None) -> str:
 
 
 def number(value: float | None) -> str:
-    return (
-        "-" if value is None else f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
-    )
+    return "-" if value is None else f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
 
 
 def percentile(stats: Json, measure: str, name: str) -> str:
@@ -56,13 +54,7 @@ def stats_cells(stats: Json) -> list[str]:
 
 
 def load_text(trial: Json) -> str:
-    return (
-        f"{trial['concurrency']:,}"
-        if trial["concurrency"]
-        else f"{trial['rate']:g}/s"
-        if trial["rate"]
-        else "-"
-    )
+    return f"{trial['concurrency']:,}" if trial["concurrency"] else f"{trial['rate']:g}/s" if trial["rate"] else "-"
 
 
 def result_text(verdict: str) -> str:
@@ -99,18 +91,11 @@ def facts(summary: Json, width: int = 600) -> list[tuple[str, str]]:
             healthy = failure["server_after"] != "recovered" and 200 in (failure["health"] or {}).values()
             found["Afterwards"] = after + (", although its health route said 200" if healthy else "")
     if outages := summary["outages"]:
-        listed = [
-            f"{o['cause']} at {show_duration(o['start_s'])} for {show_duration(o['length_s'])}"
-            for o in outages
-        ]
-        found["Outages"] = "; ".join(listed[:4]) + (
-            f"; and {len(listed) - 4} more" if len(listed) > 4 else ""
-        )
+        listed = [f"{o['cause']} at {show_duration(o['start_s'])} for {show_duration(o['length_s'])}" for o in outages]
+        found["Outages"] = "; ".join(listed[:4]) + (f"; and {len(listed) - 4} more" if len(listed) > 4 else "")
     if decay := summary["decay"]:
         onset = show_duration(decay["onset_s"])
-        found["Decay"] = (
-            f"{decay['metric']} is {decay['change']:.0%} worse, as a {decay['shape']} from {onset}"
-        )
+        found["Decay"] = f"{decay['metric']} is {decay['change']:.0%} worse, as a {decay['shape']} from {onset}"
     if knee := summary["knee_concurrency"]:
         found["Knee"] = f"concurrency {knee:,}: more load buys little more throughput"
     if summary["command"] not in ("ramp", "shrink") and totals["outcomes"].get("ok"):
@@ -121,11 +106,7 @@ def facts(summary: Json, width: int = 600) -> list[tuple[str, str]]:
             if totals[m]
         ]
         found["p50 / p99"] = ", ".join(timings)
-        goodput = (
-            f", {number(totals['goodput_per_s'])} within the SLOs"
-            if totals["goodput_per_s"] is not None
-            else ""
-        )
+        goodput = f", {number(totals['goodput_per_s'])} within the SLOs" if totals["goodput_per_s"] is not None else ""
         found["Throughput"] = (
             f"{number(totals['output_tokens_per_s'])} tokens/s, {number(totals['requests_per_s'])} requests/s{goodput}"
         )
@@ -133,23 +114,15 @@ def facts(summary: Json, width: int = 600) -> list[tuple[str, str]]:
         found["Not ok"] = not_ok(totals["outcomes"])
     found["Evidence"] = summary["evidence"]
     if doubt := summary["doubt"]:
-        found["Stopped" if failure else "To do"] = (
-            f"{doubt['message']} {doubt['hint']}" if failure else doubt["hint"]
-        )
-    return [
-        (label, one_line(text, 600 if label == "Evidence" else width))
-        for label, text in found.items()
-        if text
-    ]
+        found["Stopped" if failure else "To do"] = f"{doubt['message']} {doubt['hint']}" if failure else doubt["hint"]
+    return [(label, one_line(text, 600 if label == "Evidence" else width)) for label, text in found.items() if text]
 
 
 def trials_table(summary: Json) -> Table:
     trials = summary["trials"]
     if summary["command"] == "ramp":
         trials = sorted(trials, key=lambda trial: trial["concurrency"] or 0)
-    rows = [
-        [load_text(t), one_line(str(t["phase"])), result_text(t["verdict"]), *stats_cells(t)] for t in trials
-    ]
+    rows = [[load_text(t), one_line(str(t["phase"])), result_text(t["verdict"]), *stats_cells(t)] for t in trials]
     return Table("Trials", ["load", "phase", "result", *STATS_HEADER], rows)
 
 
@@ -159,14 +132,7 @@ def kinds_table(summary: Json) -> Table:
         rows.append([one_line(name, 60), *stats_cells(stats)])
         for varied, outcomes in stats.get("varied", {}).items():
             if set(outcomes) - {"ok", "cancelled"}:
-                rows.append(
-                    [
-                        f"· {one_line(varied, 120)}",
-                        f"{sum(outcomes.values()):,}",
-                        *["-"] * 5,
-                        not_ok(outcomes),
-                    ]
-                )
+                rows.append([f"· {one_line(varied, 120)}", f"{sum(outcomes.values()):,}", *["-"] * 5, not_ok(outcomes)])
     return Table("By request kind", ["kind", *STATS_HEADER], rows)
 
 
@@ -199,9 +165,7 @@ def comparison_table(comparison: Json) -> Table:
         ]
         for row in comparison["levels"]
     ]
-    return Table(
-        "Before → after", ["load", "result", "TTFT p50", "TPOT p50", "latency p50", "tokens/s"], rows
-    )
+    return Table("Before → after", ["load", "result", "TTFT p50", "TPOT p50", "latency p50", "tokens/s"], rows)
 
 
 def comparison_facts(comparison: Json) -> list[tuple[str, str]]:
@@ -211,7 +175,6 @@ def comparison_facts(comparison: Json) -> list[tuple[str, str]]:
     ]
     found += [("Worse", text) for text in comparison["regressions"][1:8]]
     found += [
-        ("New error", f"{row['example']} ({row['count']:,} × {row['outcome']})")
-        for row in comparison["new_errors"][:5]
+        ("New error", f"{row['example']} ({row['count']:,} × {row['outcome']})") for row in comparison["new_errors"][:5]
     ]
     return [(label, one_line(text, 400)) for label, text in found]

@@ -38,10 +38,7 @@ def print_table(console: Console, table: tables.Table) -> None:
         grid = Table(box=None, pad_edge=False, padding=(0, 1))
         for name in table.header:
             grid.add_column(
-                name,
-                justify="left"
-                if name in ("kind", "result", "not ok", "phase", "name", "looks for")
-                else "right",
+                name, justify="left" if name in ("kind", "result", "not ok", "phase", "name", "looks for") else "right"
             )
         for row in table.rows:
             grid.add_row(*map(Text, row))
@@ -64,10 +61,7 @@ def print_summary(console: Console, summary: Json, warnings: list[str]) -> None:
         facts[1:1] = said if not any(label == "Server log" for label, _ in facts) else []
     _print_facts(console, facts + [("Note", one_line(text, 300)) for text in warnings[:6]])
     # These are for copying, so they are never wrapped.
-    for label, text in (
-        ("Report", summary.get("report") or summary["run_dir"]),
-        ("Next", summary["next_command"]),
-    ):
+    for label, text in (("Report", summary.get("report") or summary["run_dir"]), ("Next", summary["next_command"])):
         if text:
             console.print(Text.assemble((f"  {label:<13}", "dim"), printable(text)), soft_wrap=True)
 

@@ -38,33 +38,25 @@ def levels(fold: Fold) -> dict[float, Level]:
         for tally in tallies:
             stats.merge(tally.stats)
         verdict = "failed" if "failed" in verdicts else "passed" if "passed" in verdicts else verdicts.pop()
-        merged[load] = Level(
-            stats, sum(t.seconds for t in tallies), verdict, any(t.saturated for t in tallies)
-        )
+        merged[load] = Level(stats, sum(t.seconds for t in tallies), verdict, any(t.saturated for t in tallies))
     return merged
 
 
 def compare_runs(before: Fold, after: Fold, tolerance: float) -> Json:
     old, new = summarize(before), summarize(after)
     old_levels, new_levels = levels(before), levels(after)
-    rows = [
-        _row(load, old_levels[load], new_levels[load], tolerance) for load in old_levels if load in new_levels
-    ]
+    rows = [_row(load, old_levels[load], new_levels[load], tolerance) for load in old_levels if load in new_levels]
     known = {(row["outcome"], row["signature"]) for row in old["errors"]}
     new_errors = [row for row in new["errors"] if (row["outcome"], row["signature"]) not in known]
     regressions = _breaking(old, new, tolerance) + [text for row in rows for text in row["regressions"]]
     # A server that now goes further meets new errors at its new limit. That is no regression.
-    further = (new["first_failing_concurrency"] or 0) > (
-        old["first_failing_concurrency"] or math.inf
-    ) or _untried(old, new)
+    further = (new["first_failing_concurrency"] or 0) > (old["first_failing_concurrency"] or math.inf) or _untried(
+        old, new
+    )
     if new["verdict"] == old["verdict"] == "failed" and not further and not _same_crash(old, new):
-        regressions += [
-            f"New error: {one_line(str(row['example']))}" for row in new_errors if row["counted"]
-        ][:3]
+        regressions += [f"New error: {one_line(str(row['example']))}" for row in new_errors if row["counted"]][:3]
     warnings = _differences(before, after)
-    unsure = [
-        name for name, s in (("earlier", old), ("later", new)) if s["verdict"] not in ("passed", "failed")
-    ]
+    unsure = [name for name, s in (("earlier", old), ("later", new)) if s["verdict"] not in ("passed", "failed")]
     warnings += [f"The {name} run has no verdict of its own." for name in unsure]
     if not rows:
         warnings.append("The runs share no load level, so their speed is not compared.")
@@ -75,14 +67,7 @@ def compare_runs(before: Fold, after: Fold, tolerance: float) -> Json:
         + (" The later run still failed." if new["failure"] else ""),
         "inconclusive": "No regression so far, but the later run did not reach a verdict.",
     }
-    keys = (
-        "run_dir",
-        "command",
-        "verdict",
-        "message",
-        "first_failing_concurrency",
-        "highest_passing_concurrency",
-    )
+    keys = ("run_dir", "command", "verdict", "message", "first_failing_concurrency", "highest_passing_concurrency")
     return {
         "format": FORMAT,
         "command": "compare",
@@ -136,10 +121,7 @@ def _breaking(old: Json, new: Json, tolerance: float) -> list[str]:
             error = math.sqrt((rate_a / a["requests"] + rate_b / b["requests"]) * (now or 1))
             if rate_b > rate_a * (1 + tolerance) and rate_b - rate_a > _Z * error:
                 found.append(f"The error rate rose from {rate_a:.2%} to {rate_b:.2%}.")
-        if (
-            old.get("availability")
-            and (1 - new.get("availability", 1)) > 2 * (1 - old["availability"]) + 0.01
-        ):
+        if old.get("availability") and (1 - new.get("availability", 1)) > 2 * (1 - old["availability"]) + 0.01:
             found.append(f"Availability fell from {old['availability']:.2%} to {new['availability']:.2%}.")
     return found
 
@@ -147,9 +129,7 @@ def _breaking(old: Json, new: Json, tolerance: float) -> list[str]:
 def _row(load: float, old: Level, new: Level, tolerance: float) -> Json:
     where = f" at {load:g}" if load else ""
     # A failed level was cut short, and a busy client blurs timings.
-    comparable = old.verdict == new.verdict == "passed" or min(old.stats.ok, new.stats.ok) >= 30 * max(
-        load, 1
-    )
+    comparable = old.verdict == new.verdict == "passed" or min(old.stats.ok, new.stats.ok) >= 30 * max(load, 1)
     comparable = comparable and not new.saturated
     row: Json = {"load": load or None, "verdicts": [old.verdict, new.verdict], "regressions": []}
     for name, floor in _FLOOR_MS.items():
@@ -163,9 +143,7 @@ def _row(load: float, old: Level, new: Level, tolerance: float) -> Json:
                     and now - was > floor / (1 - q) ** 0.5 * 0.7
                     and _beyond_noise(a, b, load, q)
                 ):
-                    row["regressions"].append(
-                        f"The {label} {name}{where} rose from {was:,.1f} to {now:,.1f}."
-                    )
+                    row["regressions"].append(f"The {label} {name}{where} rose from {was:,.1f} to {now:,.1f}.")
                     break
     was, now = row["output_tokens_per_s"] = [
         level.stats.rates(level.seconds)["output_tokens_per_s"] for level in (old, new)
@@ -173,9 +151,7 @@ def _row(load: float, old: Level, new: Level, tolerance: float) -> Json:
     a, b = old.stats.digests["latency_ms"], new.stats.digests["latency_ms"]
     if comparable and was and now and now < was * (1 - tolerance):
         if b.mean() - a.mean() > _FLOOR_MS["latency_ms"] and _beyond_noise(a, b, load, 0.5):
-            row["regressions"].append(
-                f"Throughput{where} fell from {was:,.1f} to {now:,.1f} tokens a second."
-            )
+            row["regressions"].append(f"Throughput{where} fell from {was:,.1f} to {now:,.1f} tokens a second.")
     return row
 
 
@@ -209,7 +185,5 @@ def _differences(before: Fold, after: Fold) -> list[str]:
     old, new = traits(before), traits(after)
     differing = [name for name in old if old[name] != new[name]]
     return (
-        [f"The workloads differ ({', '.join(differing)}), so the figures may not be comparable."]
-        if differing
-        else []
+        [f"The workloads differ ({', '.join(differing)}), so the figures may not be comparable."] if differing else []
     )

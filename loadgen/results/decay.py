@@ -24,9 +24,7 @@ class Point(NamedTuple):
     window: Bucket
 
 
-def find_decay(
-    windows: Timeline, outages: list[tuple[float, float]], max_decay: float, closed: bool
-) -> Json | None:
+def find_decay(windows: Timeline, outages: list[tuple[float, float]], max_decay: float, closed: bool) -> Json | None:
     """The worst lasting change. One that passed by itself is not decay; one that an outage ended is."""
     buckets, width = windows.buckets[:-1], windows.width  # the last is still filling, or holds the drain
     while len(buckets) >= 24 and median(bucket.ok for bucket in buckets) < _MIN_SAMPLES:
@@ -46,9 +44,7 @@ def find_decay(
     if not any(_median(bucket, "ttft_ms") for _, bucket in usable):
         costs = {"latency_ms": lambda bucket: _median(bucket, "latency_ms")}
     if closed:  # in an open loop the schedule sets the throughput
-        costs["output_tokens_per_s"] = lambda bucket: (
-            width / bucket.output_tokens if bucket.output_tokens else None
-        )
+        costs["output_tokens_per_s"] = lambda bucket: width / bucket.output_tokens if bucket.output_tokens else None
     found: list[Json] = []
     for metric, cost in costs.items():
         points = [Point(place, value, bucket) for place, bucket in usable if (value := cost(bucket))]
@@ -98,20 +94,13 @@ def _change(metric: str, points: list[Point]) -> tuple[float, str, float, float,
     steps = [abs(math.log(later / earlier)) for earlier, later in pairwise(raw)]
     noise = max(median(steps) / 0.95, fmean(sorted(steps)[:-1]) / 1.13)
     error = noise * math.sqrt(1 / edge + (1 if shape == "step" else 3) / (len(points) - split))
-    if (
-        after <= before
-        or math.log(after / before) < _SIGNIFICANCE * error
-        or after - before < _FLOOR_MS.get(metric, 0)
-    ):
+    if after <= before or math.log(after / before) < _SIGNIFICANCE * error or after - before < _FLOOR_MS.get(metric, 0):
         return None
     early, late = (
         points[:edge],
         points[split:] if shape == "step" else points[-max(_MIN_SIDE, (len(points) - split) // 4) :],
     )
-    if (
-        metric == "output_tokens_per_s"
-        and _mean_latency(late) - _mean_latency(early) < _FLOOR_MS["latency_ms"]
-    ):
+    if metric == "output_tokens_per_s" and _mean_latency(late) - _mean_latency(early) < _FLOOR_MS["latency_ms"]:
         return None  # fewer tokens with answers as quick as ever: the client, not the server
     return onset_place, shape, before, after, after / before / _heavier(metric, early, late) - 1
 
@@ -121,9 +110,7 @@ def _fit(xs: list[float], ys: list[float]) -> tuple[float, float, float]:
     weights = [1 / y**2 for y in ys]
     mean_x, mean_y = fmean(xs, weights), fmean(ys, weights)
     rows = list(zip(xs, ys, weights, strict=True))
-    rise = sum(w * (x - mean_x) * (y - mean_y) for x, y, w in rows) / sum(
-        w * (x - mean_x) ** 2 for x, _, w in rows
-    )
+    rise = sum(w * (x - mean_x) * (y - mean_y) for x, y, w in rows) / sum(w * (x - mean_x) ** 2 for x, _, w in rows)
     base = mean_y - rise * mean_x
     return sum(w * (y - base - rise * x) ** 2 for x, y, w in rows), base, rise
 
@@ -136,9 +123,7 @@ def _heavier(metric: str, early: list[Point], late: list[Point]) -> float:
     """How much of a slowdown the workload itself could explain, as when a file's rows grow longer."""
 
     def growth(tokens: Callable[[Bucket], int]) -> float:
-        before, after = (
-            sum(tokens(p.window) for p in side) / sum(p.window.ok for p in side) for side in (early, late)
-        )
+        before, after = (sum(tokens(p.window) for p in side) / sum(p.window.ok for p in side) for side in (early, late))
         return after / before if before and after else 1.0
 
     prompts, answers = growth(lambda window: window.input_tokens), growth(lambda window: window.output_tokens)

@@ -34,25 +34,12 @@ _CAUSES = {
     "chance": "It comes and goes, so the level is not an exact boundary.",
     "request": "It fails without any load.",
 }
-_REACH = (
-    "cacert",
-    "insecure",
-    "proxy",
-    "header",
-    "server_cmd",
-    "restart_cmd",
-    "server_log",
-    "recovery_timeout",
-)
+_REACH = ("cacert", "insecure", "proxy", "header", "server_cmd", "restart_cmd", "server_log", "recovery_timeout")
 _NOT_AGAIN = ("url", "command", "source", "api_key", "out", "resume", "junit", "notify")
 
 
 def in_words(summary: Json, run: Json) -> Json:
-    return {
-        "message": _headline(summary),
-        "evidence": _evidence(summary),
-        "next_command": _next(summary, run),
-    }
+    return {"message": _headline(summary), "evidence": _evidence(summary), "next_command": _next(summary, run)}
 
 
 def _load(summary: Json) -> str:
@@ -80,9 +67,7 @@ def _headline(summary: Json) -> str:
     if summary["doubt"]:
         return one_line(summary["doubt"]["message"], 600) + so_far
     how = {"running": "The run is still going", "killed": "The run was killed"}.get(summary["stop_reason"])
-    return (
-        f"{how or 'The run was stopped'}, with no failure in {plural(totals['requests'], 'request')}.{so_far}"
-    )
+    return f"{how or 'The run was stopped'}, with no failure in {plural(totals['requests'], 'request')}.{so_far}"
 
 
 def _failed(summary: Json) -> str:
@@ -100,9 +85,7 @@ def _failed(summary: Json) -> str:
         which = "a minimal request" if failure["reason"] == "control" else "one request of the workload"
         return f"The server fails at concurrency 1, on {which}: {what}."
     if replay := summary.get("replay"):
-        same = (
-            f"The same failure came back in {replay['reproduced']} of {plural(replay['attempts'], 'attempt')}"
-        )
+        same = f"The same failure came back in {replay['reproduced']} of {plural(replay['attempts'], 'attempt')}"
         return f"{same}: {what}." if replay["reproduced"] else f"The server failed, in a new way: {what}."
     if summary["command"] == "ramp":
         level = summary["first_failing_concurrency"]
@@ -114,9 +97,7 @@ def _failed(summary: Json) -> str:
     if summary["command"] == "soak":
         return f"The server failed{_load(summary)} after {show_duration(summary['time_to_first_failure_s'])}: {what}."
     totals = summary["totals"]
-    share = (
-        f" ({totals['failures']:,} of {plural(totals['requests'], 'request')})" if totals["failures"] else ""
-    )
+    share = f" ({totals['failures']:,} of {plural(totals['requests'], 'request')})" if totals["failures"] else ""
     return f"The server failed{_load(summary)}: {what}{share}."
 
 
@@ -131,10 +112,8 @@ def _evidence(summary: Json) -> str:
     clean = [t for t in trials if t["rules_out_failure_rate"] and t["concurrency"] == passed]
     if count := sum(trial["outcomes"].get("ok", 0) for trial in clean):
         who = f"Level {passed:,}" if summary["command"] == "ramp" else "It"
-        rate = 100 * (1 - 0.05 ** (1 / count))
-        parts.append(
-            f"{who} passed {plural(count, 'request')}, which rules out a failure rate above {rate:.2g}% (95% confidence)."
-        )
+        ruled_out = f"rules out a failure rate above {100 * (1 - 0.05 ** (1 / count)):.2g}% (95% confidence)"
+        parts.append(f"{who} passed {plural(count, 'request')}, which {ruled_out}.")
     if cause := _CAUSES.get(failure.get("depends_on", "")):
         parts.append(cause)
     elif summary["command"] == "ramp" and failure.get("depends_on") == "load":
@@ -204,24 +183,12 @@ def _next(summary: Json, run: Json) -> str | None:
             or run["settings"].get("profile") == "long-context"
         ):
             return again("soak", "-c", str(passed), "--duration", "1h", without=ramp_only)
-        return again(
-            "ramp", "--profile", "long-context", without=("profile", "input_tokens", "output_tokens")
-        )
-    if (
-        failure["reason"] in ("startup", "control", "slo", "decay")
-        or not failure["incident"]
-        or command == "shrink"
-    ):
+        return again("ramp", "--profile", "long-context", without=("profile", "input_tokens", "output_tokens"))
+    if failure["reason"] in ("startup", "control", "slo", "decay") or not failure["incident"] or command == "shrink":
         return None
-    if failure["server_after"] in ("down", "hung", "erroring") and not {"--server-cmd", "--restart-cmd"} & {
-        *reach
-    }:
+    if failure["server_after"] in ("down", "hung", "erroring") and not {"--server-cmd", "--restart-cmd"} & {*reach}:
         reach += ["--restart-cmd", "COMMAND THAT RESTARTS THE SERVER"]
-        if (
-            command == "ramp"
-            and summary["stop_reason"] == "server_not_recovered"
-            and level - (passed or 0) > 1
-        ):
+        if command == "ramp" and summary["stop_reason"] == "server_not_recovered" and level - (passed or 0) > 1:
             return again("ramp", "--levels", f"{passed or 1},{level}", *reach[-2:], without=("levels",))
     source = folder if failure["depends_on"] == "history" else f"{folder}/{failure['incident']}"
     return shlex.join(["loadgen", "shrink", source, url, *reach])

@@ -33,9 +33,7 @@ class Rules:
         self._texts = [text for text in self._allow if text not in FAILURES]
 
     def allows(self, record: Record) -> bool:
-        return record.outcome in self._allow or any(
-            text in (record.error or "").lower() for text in self._texts
-        )
+        return record.outcome in self._allow or any(text in (record.error or "").lower() for text in self._texts)
 
     def counts(self, record: Record) -> bool:
         """Whether this record counts against the server."""
@@ -103,11 +101,7 @@ class Fold:
         elif record.outcome != "cancelled":
             failed = rules.counts(record)
             self.errors.add(record, failed)
-            role = (
-                "failure"
-                if failed
-                else record.excuse or ("client" if record.outcome in BLAMELESS else "allowed")
-            )
+            role = "failure" if failed else record.excuse or ("client" if record.outcome in BLAMELESS else "allowed")
             tally.first.setdefault(role, record)
         tally.stats.add(record, failed, good)
         self.kinds[record.kind].add(record, failed, good)
@@ -121,15 +115,11 @@ class Fold:
             tally.lateness.update(max(0.0, record.start_s - record.intended_s) * 1000)
         if record.resent or record.clipped:
             self.counts.update(resent=record.resent, clipped=record.clipped)
-        if record.varied and (
-            (key := (record.kind, record.varied)) in self.variants or len(self.variants) < _VARIANTS
-        ):
+        if record.varied and ((key := (record.kind, record.varied)) in self.variants or len(self.variants) < _VARIANTS):
             self.variants.setdefault(key, Counter())[record.outcome] += 1
         if record.warning:
             name, _, example = record.warning.partition(": ")
-            self.content.setdefault(name, {"count": 0, "example": example, "first_s": record.end_s})[
-                "count"
-            ] += 1
+            self.content.setdefault(name, {"count": 0, "example": example, "first_s": record.end_s})["count"] += 1
 
     def add_event(self, event: Json) -> None:
         at = event["t"]
@@ -146,10 +136,7 @@ class Fold:
                 tally.context = tally.context or event
             case "incident":
                 self.incidents.append(
-                    {
-                        key: event.get(key)
-                        for key in ("folder", "trial", "t", "outcome", "signature", "metrics")
-                    }
+                    {key: event.get(key) for key in ("folder", "trial", "t", "outcome", "signature", "metrics")}
                 )
             case "pulse":
                 self._pulse(event)
@@ -171,9 +158,7 @@ class Fold:
             case "restart":
                 self.restarts.append(at)
             case "outage_start":
-                self.outages.append(
-                    {key: value for key, value in event.items() if key not in ("format", "event", "t")}
-                )
+                self.outages.append({key: value for key, value in event.items() if key not in ("format", "event", "t")})
             case "outage_end" if self.outages:
                 self.outages[-1]["end_s"] = at
             case "findings":
@@ -190,9 +175,7 @@ class Fold:
         self.blocks = max(self.blocks, event["first_index"] // BLOCK)
         if event["phase"] == "soak" and not self.windows:
             duration = self.run["settings"].get("duration")
-            self.windows = Timeline(
-                duration / WINDOWS if duration else 0.125, WINDOWS, event["t"], bool(duration)
-            )
+            self.windows = Timeline(duration / WINDOWS if duration else 0.125, WINDOWS, event["t"], bool(duration))
 
     def _pulse(self, event: Json) -> None:
         tally, lag, seconds = self.trials[event["trial"]], event["lag_ms"], event["seconds"]
@@ -223,9 +206,7 @@ def load_fold(path: Path) -> Fold:
             raise TypeError
         fold = Fold(run, folder)
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise UsageError(
-            f"{folder / journal.RUN} is damaged.", "Copy it again from where it was made."
-        ) from None
+        raise UsageError(f"{folder / journal.RUN} is damaged.", "Copy it again from where it was made.") from None
     for event in journal.read_events(folder, fold.warnings):
         with suppress(KeyError, TypeError, ValueError):  # an event of a later version, or a damaged one
             fold.add_event(event)

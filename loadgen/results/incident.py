@@ -100,9 +100,7 @@ def scrub_body(content: bytes, secrets: list[str]) -> bytes:
     return content
 
 
-def write_incident(
-    folder: Path, incident: Incident, contents: list[bytes], log: list[str], secrets: list[str]
-) -> None:
+def write_incident(folder: Path, incident: Incident, contents: list[bytes], log: list[str], secrets: list[str]) -> None:
     """Safe to call again with more outcomes: the manifest is replaced last, in one step."""
     (folder / "bodies").mkdir(parents=True, exist_ok=True)
     names: dict[bytes, str] = {}
@@ -138,10 +136,7 @@ def read_incident(folder: Path) -> tuple[Incident, list[Request]]:
     for index, entry in enumerate(incident.requests):
         if entry.body not in contents:
             contents[entry.body] = _read_body(folder, entry.body)
-        shared = {
-            name: getattr(entry, name)
-            for name in set(Entry.__struct_fields__) & set(Request.__struct_fields__)
-        }
+        shared = {name: getattr(entry, name) for name in set(Entry.__struct_fields__) & set(Request.__struct_fields__)}
         shared["body"] = contents[entry.body]
         requests.append(Request(index=index, at=entry.offset_s, ceiling=incident.concurrency, **shared))
     return incident, requests
@@ -165,6 +160,4 @@ def _read_body(folder: Path, name: str) -> bytes:
 
 
 def _damaged(folder: Path, why: str) -> UsageError:
-    return UsageError(
-        f"The incident {folder} is damaged: {why}.", "Copy the whole folder again, with bodies/."
-    )
+    return UsageError(f"The incident {folder} is damaged: {why}.", "Copy the whole folder again, with bodies/.")

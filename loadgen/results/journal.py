@@ -83,9 +83,7 @@ def new_folder(out: str | None, command: str) -> Path:
     except OSError as error:
         if error.errno in (28, 122):  # no space, over quota
             raise disk_error(error, folder) from None
-        raise UsageError(
-            f"Cannot make the folder {folder}: {error.strerror}.", "Choose another --out."
-        ) from None
+        raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.", "Choose another --out.") from None
     return folder
 
 
@@ -109,9 +107,7 @@ class Journal:
             self._lock()
             self._requests = os.open(folder / REQUESTS, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except PermissionError:
-            raise UsageError(
-                f"Cannot write to {folder}: permission denied.", "Choose another --out."
-            ) from None
+            raise UsageError(f"Cannot write to {folder}: permission denied.", "Choose another --out.") from None
         except OSError as error:
             raise disk_error(error, folder) from None
         for descriptor in (self._events, self._requests):
@@ -125,9 +121,7 @@ class Journal:
                 return fcntl.flock(self._events, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.02)
         os.close(self._events)
-        raise UsageError(
-            f"Another loadgen is writing {self.folder}.", "Wait for it to end, or stop it first."
-        )
+        raise UsageError(f"Another loadgen is writing {self.folder}.", "Wait for it to end, or stop it first.")
 
     def record(self, record: Record) -> None:
         self._append(self._requests, record)
@@ -155,9 +149,7 @@ class Journal:
 def _drop_torn_line(descriptor: int) -> None:
     with suppress(OSError):
         end = size = os.fstat(descriptor).st_size
-        while end and b"\n" not in (
-            block := os.pread(descriptor, min(end, 1 << 16), max(0, end - (1 << 16)))
-        ):
+        while end and b"\n" not in (block := os.pread(descriptor, min(end, 1 << 16), max(0, end - (1 << 16)))):
             end -= len(block)
         if (whole := end and end - len(block) + block.rindex(b"\n") + 1) < size:
             os.ftruncate(descriptor, whole)
@@ -172,9 +164,7 @@ def _read_lines(path: Path, kind: type[T], damaged: list[str] | None) -> Iterato
             except (msgspec.DecodeError, UnicodeError):
                 # A last line with no end is a write that a kill cut short, or one still going on.
                 if line.endswith(b"\n") and line.strip() and damaged is not None and not noted:
-                    damaged.append(
-                        f"{path.name} is damaged, first at line {number}; such lines were left out."
-                    )
+                    damaged.append(f"{path.name} is damaged, first at line {number}; such lines were left out.")
                     noted = True
 
 

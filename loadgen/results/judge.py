@@ -66,9 +66,7 @@ def _doubt(tally: Tally) -> Judgement | None:
         return Judgement("inconclusive", "client_error", f"The client was the limit: {said}.", hint)
     if "quota" in first or probe.get("excuse") == "quota":
         said = first["quota"].error if "quota" in first else probe.get("message")
-        return Judgement(
-            "inconclusive", "quota", f"A quota or the key ran out: {said}", "Use a key with room."
-        )
+        return Judgement("inconclusive", "quota", f"A quota or the key ran out: {said}", "Use a key with room.")
     if "slow" in first:
         return Judgement(
             "inconclusive",
@@ -96,9 +94,7 @@ def _undelivered(tally: Tally) -> Judgement | None:
             "Raise --max-in-flight, or lower the rate.",
         )
     if (late := figure(tally.lateness, "p90") or 0) > _LATE_MS and tally.plan.get("phase") != "shrink":
-        message = (
-            f"The schedule was not kept: one request in ten left over {show_duration(late / 1000)} late."
-        )
+        message = f"The schedule was not kept: one request in ten left over {show_duration(late / 1000)} late."
         return Judgement("inconclusive", "client_saturated", message, WORKERS_HINT)
     return None
 
@@ -115,16 +111,12 @@ def _judge_slos(tally: Tally, rules: Rules) -> Judgement | None:
         value = slo_value(slo, tally)
         if value is None:
             message = f"The SLO {slo.text} has no samples, so it cannot pass."
-            doubt = Judgement(
-                "inconclusive", "slo_unmeasured", message, "It needs streamed answers of 2+ tokens."
-            )
+            doubt = Judgement("inconclusive", "slo_unmeasured", message, "It needs streamed answers of 2+ tokens.")
         elif not slo.holds(value):
             message = f"{slo.text} was missed: {slo.show(value)}"
             if not _may_be_the_client(slo, value, tally.lag_ms, tally.cpu_bound):
                 return Judgement("failed", "slo", message)
-            doubt = Judgement(
-                "inconclusive", "client_saturated", f"{message}, but loadgen was busy.", WORKERS_HINT
-            )
+            doubt = Judgement("inconclusive", "client_saturated", f"{message}, but loadgen was busy.", WORKERS_HINT)
     return doubt
 
 
@@ -168,11 +160,7 @@ def _window_miss(slo: Slo, window: Bucket) -> float | None:
             else None
         )
     allowed = 0.0 if slo.statistic == "max" else 1 - float(slo.statistic[1:]) / 100
-    return (
-        value
-        if _beyond_chance((1 - digest.cdf(slo.limit)) * digest.n_values, digest.n_values, allowed)
-        else None
-    )
+    return value if _beyond_chance((1 - digest.cdf(slo.limit)) * digest.n_values, digest.n_values, allowed) else None
 
 
 def ruled_out(stats: Json) -> float | None:

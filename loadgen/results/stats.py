@@ -86,14 +86,8 @@ class Stats:
             self.digests[name].merge_inplace(digest)
 
     def rates(self, seconds: float) -> dict[str, float | None]:
-        counts = {
-            "requests_per_s": self.ok,
-            "output_tokens_per_s": self.output_tokens,
-            "goodput_per_s": self.good,
-        }
-        return {
-            name: round(n / seconds, 3) if self.ok and seconds > 0 else None for name, n in counts.items()
-        }
+        counts = {"requests_per_s": self.ok, "output_tokens_per_s": self.output_tokens, "goodput_per_s": self.good}
+        return {name: round(n / seconds, 3) if self.ok and seconds > 0 else None for name, n in counts.items()}
 
     def summary(self, seconds: float, has_slo: bool = False) -> Json:
         source = "server" if self.counted == self.ok else "mixed" if self.counted else "estimate"

@@ -88,12 +88,8 @@ def summarize(fold: Fold, running: bool = False) -> Json:
     return summary | explain.in_words(summary, run)
 
 
-def _verdict(
-    command: str, failed: bool, end: Json, judgements: list[Judgement]
-) -> tuple[str, Judgement | None]:
-    doubt = next(
-        (judgement for judgement in reversed(judgements[-1:]) if judgement.verdict == "inconclusive"), None
-    )
+def _verdict(command: str, failed: bool, end: Json, judgements: list[Judgement]) -> tuple[str, Judgement | None]:
+    doubt = next((judgement for judgement in reversed(judgements[-1:]) if judgement.verdict == "inconclusive"), None)
     if end.get("message"):
         doubt = Judgement("inconclusive", end["stop_reason"], end["message"], end.get("hint", ""))
     if failed and not (command == "shrink" and end["stop_reason"] == "not_reproduced"):
@@ -150,15 +146,11 @@ def _judge_soak(fold: Fold, whole: Judgement, outages: list[Json], decay: Json |
         found.append(Judgement("failed", "decay", message, at_s=decay["onset_s"]))
     failures = [judgement for judgement in found if judgement]
     # A request's own failure says more than the outage that it was the start of.
-    return min(
-        failures, key=lambda j: j.record.onset_s - 1 if j.record else j.at_s or fold.now_s, default=whole
-    )
+    return min(failures, key=lambda j: j.record.onset_s - 1 if j.record else j.at_s or fold.now_s, default=whole)
 
 
 def fatal_line(log_tail: list[str]) -> str | None:
-    return next(
-        (line for line in reversed(log_tail[-40:]) if _FATAL.search(line) and not _SHELL.search(line)), None
-    )
+    return next((line for line in reversed(log_tail[-40:]) if _FATAL.search(line) and not _SHELL.search(line)), None)
 
 
 def describe_failure(record: Record | None, probe: Json) -> Json:
@@ -185,12 +177,7 @@ def describe_failure(record: Record | None, probe: Json) -> Json:
 def _preflight_failure(fold: Fold) -> Json | None:
     if not (event := fold.preflight_failure):
         return None
-    found = {
-        "reason": event["reason"],
-        "concurrency": 1,
-        "depends_on": event.get("depends_on"),
-        "metrics": None,
-    }
+    found = {"reason": event["reason"], "concurrency": 1, "depends_on": event.get("depends_on"), "metrics": None}
     return describe_failure(event["record"], event) | found | {"incident": _incident(fold, 0)}
 
 
@@ -257,9 +244,7 @@ def _availability(fold: Fold, failure: Json | None, outages: list[Json]) -> Json
 
 
 def _kinds(fold: Fold, seconds: float) -> Json:
-    kinds = {
-        name: stats.summary(seconds, bool(fold.rules.slos)) for name, stats in sorted(fold.kinds.items())
-    }
+    kinds = {name: stats.summary(seconds, bool(fold.rules.slos)) for name, stats in sorted(fold.kinds.items())}
     for (kind, varied), outcomes in sorted(fold.variants.items()):
         kinds[kind].setdefault("varied", {})[varied] = dict(outcomes)
     return kinds
@@ -285,21 +270,13 @@ def _warnings(fold: Fold, tallies: list[Tally]) -> list[str]:
     if skipped["cap"]:
         warnings.append(f"The cap on requests in flight dropped {plural(skipped['cap'], 'request')}.")
     if clipped := fold.counts["clipped"]:
-        warnings.append(
-            f"Clipped {plural(clipped, 'row')} to fit the context window. --too-long skip leaves them out."
-        )
+        warnings.append(f"Clipped {plural(clipped, 'row')} to fit the context window. --too-long skip leaves them out.")
     if refused := next((tally.first["too_long"] for tally in tallies if "too_long" in tally.first), None):
-        warnings.append(
-            f"Some rows were longer than estimated; their refusals are not counted: {refused.error}"
-        )
+        warnings.append(f"Some rows were longer than estimated; their refusals are not counted: {refused.error}")
     idle = (fold.run.get("calibration") or {}).get("idle_warnings", ())
     for name, seen in fold.content.items():
         if name != "degenerate" or name not in idle:
-            what = (
-                "degenerate, unlike the idle server's"
-                if name == "degenerate"
-                else "not valid JSON under a schema"
-            )
+            what = "degenerate, unlike the idle server's" if name == "degenerate" else "not valid JSON under a schema"
             warnings.append(f"{plural(seen['count'], 'answer')} {what}, such as: {seen['example']}")
     if busy := [tally for tally in tallies if tally.saturated]:
         lag, cpu = max(tally.lag_ms for tally in busy), max(tally.cpu for tally in busy)

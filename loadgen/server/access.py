@@ -47,9 +47,7 @@ def make_target(settings: Settings, address: Address) -> Target:
         cacert=settings.cacert,
         insecure=settings.insecure,
         proxy=settings.proxy,
-        secrets=sorted(
-            {spelling for secret in secrets if secret for spelling in (secret, quote(secret, safe=""))}
-        ),
+        secrets=sorted({spelling for secret in secrets if secret for spelling in (secret, quote(secret, safe=""))}),
     )
 
 

@@ -39,9 +39,7 @@ async def negotiate(prober: Prober, send: Send, plain: Solo) -> Solo:
         for usage, field in [(u, f) for u in ((True, False) if dialect.stream else (False,)) for f in fields]:
             dialect.usage_option, dialect.force_field = usage, field
             answer = await send(prober.control(CONTROL_TOKENS, forced=True)) if usage or field else plain
-            refused = (
-                answer.record.outcome in ("rejected", "server_error") and not answer.record.output_tokens
-            )
+            refused = answer.record.outcome in ("rejected", "server_error") and not answer.record.output_tokens
             if not refused and (not answer.ok or not field or _full(answer)):
                 break
     if answer.ok:

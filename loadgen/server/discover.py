@@ -47,22 +47,16 @@ async def _openai(http: Http, dialect: Dialect, listed: list[Json]) -> Discovery
     names = [str(entry.get("id")) for entry in listed]
     notices = []
     if not dialect.model and names:
-        dialect.model = next(
-            (name for name in names if not re.search("embed|rerank|whisper", name)), names[0]
-        )
+        dialect.model = next((name for name in names if not re.search("embed|rerank|whisper", name)), names[0])
         if len(names) > 1:
-            notices.append(
-                f"The server lists {len(names)} models; using {dialect.model}. --model picks another."
-            )
+            notices.append(f"The server lists {len(names)} models; using {dialect.model}. --model picks another.")
     entry = next((entry for entry in listed if entry.get("id") == dialect.model), listed[0] if listed else {})
     if names and dialect.model not in names:
         notices.append(f"The server does not list {dialect.model}; it lists {_some(names)}.")
     dialect.server = _text(entry.get("owned_by"))
     if dialect.server == "llamacpp":
         dialect.version = _text(_field((await http.try_fetch("/props")).json(), "build_info"))
-    elif route := {"vllm": "/version", "sglang": "/server_info", "library": "/api/version"}.get(
-        str(dialect.server)
-    ):
+    elif route := {"vllm": "/version", "sglang": "/server_info", "library": "/api/version"}.get(str(dialect.server)):
         dialect.version = _text(_field((await http.try_fetch(route)).json(), "version"))
     window = _window(entry) or _window(entry.get("meta"))
     if not window and listed:  # older llama.cpp, and TGI
@@ -84,9 +78,7 @@ async def _triton(http: Http, address: Address, model: str | None) -> Discovery:
     for entry in index:
         if entry.get("state") == "LOADING" and model in (None, entry.get("name")):
             raise NotReady(f"the model {entry.get('name')} is loading")
-    model = model or await _choose(
-        http, [str(e.get("name")) for e in index if e.get("state", "READY") == "READY"]
-    )
+    model = model or await _choose(http, [str(e.get("name")) for e in index if e.get("state", "READY") == "READY"])
     root = address.root if address.root and model == address.model else f"/v2/models/{quote(model, safe='')}"
     dialect = Dialect(api="triton", model=model, root=root, server="triton")
     dialect.version = _text(_field(about.json(), "version"))
@@ -119,9 +111,7 @@ async def _choose(http: Http, names: list[str]) -> str:
 async def health(http: Http, dialect: Dialect) -> dict[str, int | None]:
     """What the health routes say. It is recorded, and decides nothing."""
     routes = (
-        ["/v2/health/live", "/v2/health/ready", f"{dialect.root}/ready"]
-        if dialect.api == "triton"
-        else ["/health"]
+        ["/v2/health/live", "/v2/health/ready", f"{dialect.root}/ready"] if dialect.api == "triton" else ["/health"]
     )
     return {route: (await http.try_fetch(route, timeout=1.0)).status or None for route in routes}
 

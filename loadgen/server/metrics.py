@@ -33,9 +33,7 @@ _COMMON = {
     "nv_cpu_memory_used_bytes": "memory_bytes",
     "process_resident_memory_bytes": "memory_bytes",
 }
-_COMMON |= {
-    name.replace(":", "_"): common for name, common in _COMMON.items()
-}  # as some exporters spell them
+_COMMON |= {name.replace(":", "_"): common for name, common in _COMMON.items()}  # as some exporters spell them
 _PREFIXES = tuple({name.split()[0] for name in _COMMON})
 
 

@@ -61,9 +61,7 @@ class Prober:
         if timeout:
             job = replace(job, timeouts=replace(job.timeouts, total=timeout, defaults=frozenset()))
         if request.kind == "control":
-            job = replace(
-                job, calibration=replace(job.calibration, honours_length=False), check_content=False
-            )
+            job = replace(job, calibration=replace(job.calibration, honours_length=False), check_content=False)
         request = encode(replace(request, hang_up_tokens=None, hang_up_s=None), job.dialect)
         exchange = Exchange(Sender(job, self.http, lambda event: None), request)
         record = await exchange.run()

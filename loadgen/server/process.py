@@ -121,12 +121,7 @@ async def run_command(command: str, timeout: float) -> tuple[int | None, str]:
     # A file, not a pipe: a server that the command starts inherits it, and must outlive loadgen.
     with tempfile.TemporaryFile() as output:
         popen = subprocess.Popen(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
         try:
             with anyio.move_on_after(timeout):

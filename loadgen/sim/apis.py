@@ -83,17 +83,14 @@ class OpenAi:
 class Triton:
     def __init__(self, model: str, stream: bool, body: Json) -> None:
         self._model, self.stream = model, stream
-        fields = {key: value for key, value in body.items() if key != "parameters"} | body.get(
-            "parameters", {}
-        )
+        fields = {key: value for key, value in body.items() if key != "parameters"} | body.get("parameters", {})
         self._inputs = {key: value for key, value in fields.items() if key in TRITON_MODELS[model]}
         options = {key.removeprefix("sampling_param_"): value for key, value in fields.items()}
         limit = self._inputs.get("max_tokens") or self._inputs.get("sampling_param_max_tokens", 16)
         for key in fields.keys() - self._inputs.keys():
             if isinstance(fields[key], dict | list) or fields[key] is None:
                 raise Refusal(
-                    400,
-                    f"parameter '{key}' has invalid type. It should be either 'int', 'bool', or 'string'.",
+                    400, f"parameter '{key}' has invalid type. It should be either 'int', 'bool', or 'string'."
                 )
         if model == "vllm_model":
             options = (
@@ -135,9 +132,7 @@ def triton_page(path: str) -> Json | list[Json] | None:
     name, _, page = path.removeprefix("/v2/models/").partition("/")
     if name not in TRITON_MODELS or page not in ("", "config", "ready"):
         return None
-    inputs = [
-        {"name": key, "optional": key not in ("text_input", "max_tokens")} for key in TRITON_MODELS[name]
-    ]
+    inputs = [{"name": key, "optional": key not in ("text_input", "max_tokens")} for key in TRITON_MODELS[name]]
     if page == "config":
         return {"name": name, "input": inputs, "model_transaction_policy": {"decoupled": True}}
     return {"name": name, "inputs": inputs}

@@ -17,28 +17,8 @@ from loadgen.sim.faults import Fault
 
 _BLOCK = 32  # tokens; the prefix cache holds whole blocks
 _CACHE_BLOCKS = 4096
-_VOCABULARY = [
-    "one",
-    "day",
-    "my",
-    "old",
-    "friend",
-    "came",
-    "home",
-    "and",
-    "told",
-    "us",
-    "how",
-    "he",
-    "had",
-    "seen",
-    "far",
-    "more",
-    "than",
-    "we",
-    "ever",
-    "did",
-]
+_STORY = "one day my old friend came home and told us how he had seen far more than we ever did"
+_VOCABULARY = _STORY.split()
 _MIN_SLEEP_S = 0.004
 
 
@@ -85,9 +65,7 @@ class Engine:
         self.config = config
         self.active: list[Job] = []
         self.prompt_tokens = self.served = self.prefix_hits = self.evictions = self.hang_ups = 0
-        self._cache: OrderedDict[int, bool] = (
-            OrderedDict()
-        )  # block -> whether it ends a prefix that was reused
+        self._cache = OrderedDict[int, bool]()  # block -> whether it ends a prefix that was reused
         self._first_s: float | None = None
         self._dead: Refusal | None = None
         self._hung = False
@@ -187,22 +165,15 @@ class Engine:
             return "in-flight batching is off, so the request cannot be scheduled"
         limit, age = value[0], monotonic() - (self._first_s or 0)
         if trigger == "pair":
-            pairs = [
-                (a, b) for other in self.active if other is not job for a, b in ((job, other), (other, job))
-            ]
+            pairs = [(a, b) for other in self.active if other is not job for a, b in ((job, other), (other, job))]
             for long, greedy in pairs:
                 if long.tokens > limit and greedy.max_tokens > value[1]:
-                    return f"Prompt length ({long.tokens}) exceeds maximum input length ({self.config.window - greedy.max_tokens})"
+                    room = self.config.window - greedy.max_tokens
+                    return f"Prompt length ({long.tokens}) exceeds maximum input length ({room})"
             return False
         holds, reason = {
-            "in-flight": (
-                len(self.active) > limit,
-                f"out of memory with {len(self.active)} sequences in the batch",
-            ),
-            "tokens": (
-                self.prompt_tokens > limit,
-                f"{self.prompt_tokens} tokens exceed max_num_tokens ({limit:.0f})",
-            ),
+            "in-flight": (len(self.active) > limit, f"out of memory with {len(self.active)} sequences in the batch"),
+            "tokens": (self.prompt_tokens > limit, f"{self.prompt_tokens} tokens exceed max_num_tokens ({limit:.0f})"),
             "prompt": (job.tokens > limit, f"the attention kernel cannot take {job.tokens} tokens"),
             "work": (self.served > limit, "no free blocks are left in the pool"),
             "time": (age > limit, "the scheduler's clock overflowed"),

@@ -41,19 +41,14 @@ class App:
                 return
             body, more = body + message.get("body", b""), message.get("more_body", False)
         path, key = scope["path"], self._config.api_key
-        if (
-            key
-            and path != "/health"
-            and dict(scope["headers"]).get(b"authorization") != f"Bearer {key}".encode()
-        ):
+        if key and path != "/health" and dict(scope["headers"]).get(b"authorization") != f"Bearer {key}".encode():
             return await _reply(send, 401, {"error": {"message": "Incorrect API key provided.", "code": 401}})
         triton = _GENERATE.fullmatch(path)
         if scope["method"] != "POST" or not (triton or path in ("/v1/chat/completions", "/v1/completions")):
             return await self._page(path, send)
         if self._log:
             print(
-                json.dumps({"time": time.time(), "path": path, "body": body.decode(errors="replace")}),
-                file=self._log,
+                json.dumps({"time": time.time(), "path": path, "body": body.decode(errors="replace")}), file=self._log
             )
         try:
             if triton and triton[1] not in TRITON_MODELS:
@@ -86,16 +81,10 @@ class App:
                 return await _reply(send, 200, events[0] if events else {"choices": []})
             if not started:
                 await send(
-                    {
-                        "type": "http.response.start",
-                        "status": 200,
-                        "headers": [(b"content-type", b"text/event-stream")],
-                    }
+                    {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
                 )
                 started = True
-            text = "".join(
-                f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" for event in events
-            )
+            text = "".join(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" for event in events)
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         try:

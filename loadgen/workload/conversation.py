@@ -34,10 +34,7 @@ class Conversation:
         self._last = replace(
             self._last,
             turn=self._last.turn + 1,
-            messages=[
-                *(message for messages, _ in self._history for message in messages),
-                *self._question[0],
-            ],
+            messages=[*(message for messages, _ in self._history for message in messages), *self._question[0]],
             input_tokens=total,
             output_tokens=max(1, min(follow_up.output_tokens, window - total)),
         )

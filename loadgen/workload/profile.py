@@ -47,16 +47,12 @@ TokensOrNone = Annotated[
     Length, PlainValidator(partial(parse_length, least=0)), _Stored, WithJsonSchema(_LENGTH_SCHEMA)
 ]
 Window = Annotated[int, Field(ge=32), BeforeValidator(parse_tokens), WithJsonSchema(_NUMBER)]
-Count = Annotated[
-    int, Field(ge=1), BeforeValidator(lambda value: parse_count(value)), WithJsonSchema(_NUMBER)
-]
+Count = Annotated[int, Field(ge=1), BeforeValidator(lambda value: parse_count(value)), WithJsonSchema(_NUMBER)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
 
 class SharedPrefix(Strict):
@@ -86,16 +82,10 @@ class Kind(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (
-            not isinstance(self.turns.high, int)
-            or not isinstance(self.turns.low, int)
-            or self.turns.high > 1000
-        ):
+        if not isinstance(self.turns.high, int) or not isinstance(self.turns.low, int) or self.turns.high > 1000:
             raise ValueError("turns is a count of at most 1000, such as 3 or 1..4")
         if owned := {"messages", "prompt", "text_input"} & {*self.params, *self.vary}:
-            raise ValueError(
-                f"loadgen writes {owned.pop()} itself; send your own prompts with --data or --body"
-            )
+            raise ValueError(f"loadgen writes {owned.pop()} itself; send your own prompts with --data or --body")
         return self
 
 

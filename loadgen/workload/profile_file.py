@@ -30,9 +30,7 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if (name := str(key.value)) in seen and name != "<<":
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {name} appears twice", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"the key {name} appears twice", problem_mark=key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
 
@@ -41,9 +39,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e-5 as text, 0512 as octal and 2024-01-01 as a date. People mean none of those.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
-)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
@@ -63,9 +59,7 @@ def load_profile(name: str) -> Profile:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
-        hint = (
-            "A profile is YAML. Check the indentation, and quote text that holds ': ' or starts with a sign."
-        )
+        hint = "A profile is YAML. Check the indentation, and quote text that holds ': ' or starts with a sign."
         raise UsageError(f"{where}: {getattr(error, 'problem', None) or error}.", hint) from None
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise UsageError(
@@ -127,8 +121,6 @@ def _describe(problem: ErrorDetails) -> str:
         owner = owners.get(len(place)) or (Cancel if "cancel" in place else SharedPrefix)
         known = list(owner.model_fields)
         close = difflib.get_close_matches(key.lower(), known, 1)
-        return f"unknown key {key}. " + (
-            f"Did you mean {close[0]}?" if close else f"Keys: {', '.join(known)}."
-        )
+        return f"unknown key {key}. " + (f"Did you mean {close[0]}?" if close else f"Keys: {', '.join(known)}.")
     message = re.sub(r"^Value error, | or instance of \w+", "", problem["msg"])
     return f"{key}: {message}." if key else f"{message}."

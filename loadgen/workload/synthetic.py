@@ -41,10 +41,7 @@ class Synthetic:
         request = self._build(index, kind, kind.input_tokens.draw(rng, window), drawn, rng)
         for turn in range(1, kind.turns.draw(rng, window)):
             words = self._words(kind.input_tokens.draw(rng, window) - self._prefix_tokens(kind))
-            text, tokens = (
-                prompts.prompt(self.seed, index, words, turn),
-                prompts.tokens_for(words, self.calibration),
-            )
+            text, tokens = (prompts.prompt(self.seed, index, words, turn), prompts.tokens_for(words, self.calibration))
             request.follow_ups.append(FollowUp(text, tokens, kind.output_tokens.draw(rng, window)))
         # The first request of a trial runs to its end, so that even a trial of three has an ok one to show.
         if kind.cancel and rng.random() < kind.cancel.share and (index % BLOCK or kind.cancel.share == 1):
@@ -59,9 +56,7 @@ class Synthetic:
         kinds = [kind for kind in self.profile.requests if kind.weight]
         for kind in kinds:
             length = kind.input_tokens
-            plans.append(
-                (kind, length.longest(window), {key: values[0] for key, values in kind.vary.items()})
-            )
+            plans.append((kind, length.longest(window), {key: values[0] for key, values in kind.vary.items()}))
         for kind in kinds:
             for place in range(1, max(map(len, kind.vary.values()), default=0)):
                 drawn = {key: values[place % len(values)] for key, values in kind.vary.items()}
@@ -112,11 +107,8 @@ class Synthetic:
         return Request(
             index=index,
             kind=kind.name,
-            varied=" ".join(f"{k}={clip(json.dumps(v, separators=(',', ':')), 40)}" for k, v in drawn.items())
-            or None,
-            messages=[
-                {"role": "user", "content": opening + prompts.prompt(self.seed, index, words - shared)}
-            ],
+            varied=" ".join(f"{k}={clip(json.dumps(v, separators=(',', ':')), 40)}" for k, v in drawn.items()) or None,
+            messages=[{"role": "user", "content": opening + prompts.prompt(self.seed, index, words - shared)}],
             params=params | {key: value for key, value in drawn.items() if value is not None},
             input_tokens=tokens,
             output_tokens=max(1, min(kind.output_tokens.draw(rng, calibration.window), window - tokens)),

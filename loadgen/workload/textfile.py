@@ -44,9 +44,7 @@ def _encoding(head: bytes, path: Path) -> str:
         if head and zeros.count(0) > len(head) / 3 and head.count(0) < len(head) * 0.6:
             return name
     if (what := _NOT_TEXT.get(head[:4])) or b"\0" in head.rstrip(b"\0"):
-        raise UsageError(
-            f"{path} is {what or 'not a text file'}.", "Save it as CSV, JSON, YAML or plain text."
-        )
+        raise UsageError(f"{path} is {what or 'not a text file'}.", "Save it as CSV, JSON, YAML or plain text.")
     return "utf-8-sig"
 
 
@@ -60,9 +58,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
             with io.TextIOWrapper(cast(BinaryIO, binary), encoding, "loadgen-cp1252", newline) as text:
                 yield text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UsageError(
-            f"{path} is a damaged gzip file: {error}", "Download or compress it again."
-        ) from None
+        raise UsageError(f"{path} is a damaged gzip file: {error}", "Download or compress it again.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
 
@@ -71,7 +67,5 @@ def read_text(path: Path, limit: int, newline: str | None = None) -> str:
     with open_text(path, newline) as file:
         text = file.read(limit + 1)
     if len(text) > limit:
-        raise UsageError(
-            f"{path} is larger than {limit >> 20} MB.", "A file of many requests goes to --data."
-        )
+        raise UsageError(f"{path} is larger than {limit >> 20} MB.", "A file of many requests goes to --data.")
     return text.lstrip("\ufeff")

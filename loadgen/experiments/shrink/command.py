@@ -31,18 +31,12 @@ _INCIDENT = "incidents/001"
 def read_failure(settings: Settings) -> Recording:
     recording = read_recording(Path(settings.source or "").expanduser(), settings, prefer_incident=True)
     if not recording.failure:
-        raise UsageError(
-            f"{settings.source} holds no failure to shrink.", "Give a run that failed, or an incident."
-        )
+        raise UsageError(f"{settings.source} holds no failure to shrink.", "Give a run that failed, or an incident.")
     if recording.failure.family in ("slo", "decay"):
-        raise UsageError(
-            "A slowdown belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`."
-        )
+        raise UsageError("A slowdown belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`.")
     if recording.count > MOST_REQUESTS:
         hint = "Shrink one of its incidents, or send it whole with `loadgen replay`."
-        raise UsageError(
-            f"shrink takes up to {MOST_REQUESTS:,} requests; this run has {recording.count:,}.", hint
-        )
+        raise UsageError(f"shrink takes up to {MOST_REQUESTS:,} requests; this run has {recording.count:,}.", hint)
     # One request among many that fails the same way is a reproduction, whatever the rate.
     recording.judging = {k: v for k, v in recording.judging.items() if k not in ("max_error_rate", "slo")}
     return recording
@@ -62,9 +56,7 @@ class _Shrink:
     async def _send(self, case: Case) -> bool | None:
         rig = self._rig
         if (number := len(rig.fold.trials) + 1) > rig.settings.max_trials:
-            raise Inconclusive(
-                f"Stopped after {plural(number - 1, 'trial')}.", "Raise --max-trials.", "max_trials"
-            )
+            raise Inconclusive(f"Stopped after {plural(number - 1, 'trial')}.", "Raise --max-trials.", "max_trials")
         seen = await attempt(
             rig, Trial(phase="shrink", requests=len(case), max_in_flight=len(case)), Script(case), self.fresh
         )
@@ -105,31 +97,17 @@ class _Shrink:
                 None,
             )
             unused = [seen for seen in unused if seen is not twin]
-            role = (
-                "failed"
-                if twin and twin.record and twin.record.error == failure.details["message"]
-                else "overlap"
-            )
+            role = "failed" if twin and twin.record and twin.record.error == failure.details["message"] else "overlap"
             requests.append((Seen(request, request.at, twin.record if twin else None), role))
         details = failure.details | {"incident": _INCIDENT, "at_s": None}
         incident = rig.evidence.describe(requests, details, set(failure.signatures), case[0].ceiling)
-        shrunk = {
-            "requests": len(case),
-            "attempts": state.score.attempts,
-            "reproduced": state.score.reproduced,
-        }
+        shrunk = {"requests": len(case), "attempts": state.score.attempts, "reproduced": state.score.reproduced}
         words = finding(state, self._editor)
         try:
             write_incident(
-                rig.fold.folder / _INCIDENT,
-                incident,
-                [r.body or b"" for r in case],
-                log,
-                rig.job.target.secrets,
+                rig.fold.folder / _INCIDENT, incident, [r.body or b"" for r in case], log, rig.job.target.secrets
             )
-            write_reproducer(
-                rig.fold, rig.job, case, failure.family, details, words, self.oracle.repeats, log
-            )
+            write_reproducer(rig.fold, rig.job, case, failure.family, details, words, self.oracle.repeats, log)
         except OSError as error:
             raise journal.disk_error(error, rig.fold.folder) from None
         if not rig.fold.incidents:
@@ -158,13 +136,10 @@ async def shrink(rig: Rig, recording: Recording) -> str:
                 in_flight.append(request)
     if incident and not incident.concurrency:  # an open loop: hold it to what it had in flight
         case = tidy(
-            replace(request, ceiling=max(len(in_flight), incident.failure.get("in_flight") or 1))
-            for request in case
+            replace(request, ceiling=max(len(in_flight), incident.failure.get("in_flight") or 1)) for request in case
         )
     if not await job.reducer.reproduces(case):
-        rig.log(
-            "findings", values={"shrunk": {"requests": len(case), "attempts": FIRST_TRIES, "reproduced": 0}}
-        )
+        rig.log("findings", values={"shrunk": {"requests": len(case), "attempts": FIRST_TRIES, "reproduced": 0}})
         raise _not_reproduced(job, recording)
     if not await job.reducer.reduce(case, failed, tuple(in_flight)) and rig.may_restart and not job.fresh:
         rig.progress.note(

@@ -31,17 +31,9 @@ class Editor:
 
     def options(self, request: Request) -> Json:
         """The parameters that it could do without."""
-        fixed = {
-            *bodies.LIMITS,
-            *bodies.MINIMUMS,
-            *(name for name, needed in self.dialect.inputs.items() if needed),
-        }
+        fixed = {*bodies.LIMITS, *bodies.MINIMUMS, *(name for name, needed in self.dialect.inputs.items() if needed)}
         found = bodies.options(_fields(request))
-        return {
-            name: value
-            for name, value in found.items()
-            if name not in fixed and not _STRUCTURAL.fullmatch(name)
-        }
+        return {name: value for name, value in found.items() if name not in fixed and not _STRUCTURAL.fullmatch(name)}
 
     def model(self, request: Request) -> str | None:
         """The model that it names, if that is not the one under test: a LoRA adapter."""
@@ -76,9 +68,7 @@ class Editor:
         overhead = min(self.calibration.overhead, tokens - 1)
         share = (tokens - overhead) / (request.input_tokens - overhead)
         keys = ("messages", "prompt", "text_input")
-        request = _edited(
-            request, lambda body: body | {key: _cut(body[key], share) for key in keys if key in body}
-        )
+        request = _edited(request, lambda body: body | {key: _cut(body[key], share) for key in keys if key in body})
         return replace(request, input_tokens=tokens)
 
     def with_output(self, request: Request, tokens: int) -> Request:

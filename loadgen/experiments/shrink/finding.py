@@ -17,9 +17,7 @@ def limit_of(state: Reduction, editor: Editor) -> str | None:
     case = state.case
     if state.token_budget:
         return "tokens"
-    bare = all(
-        editor.small(r, answer=False) == r and not _traits(r, state, editor, lengths=False) for r in case
-    )
+    bare = all(editor.small(r, answer=False) == r and not _traits(r, state, editor, lengths=False) for r in case)
     alike = len({max(request.output_tokens or 0, editor.small_output(request)) for request in case}) == 1
     return "requests" if state.finished and len(case) > 1 and is_burst(case) and bare and alike else None
 
@@ -28,13 +26,7 @@ def finding(state: Reduction, editor: Editor) -> str:
     """Reads on from "The failure"."""
     case, count, limit = state.case, len(state.case), limit_of(state, editor)
     prompts = sum(request.input_tokens for request in case)
-    how = (
-        "at once"
-        if is_burst(case)
-        else "one after another"
-        if case[0].ceiling == 1
-        else "on their recorded timing"
-    )
+    how = "at once" if is_burst(case) else "one after another" if case[0].ceiling == 1 else "on their recorded timing"
     if not state.finished:
         parts = [f"still shows with {plural(count, 'request')} of {prompts:,} prompt tokens in all"]
         parts.append("the search was cut short, so a smaller case may exist")
@@ -45,18 +37,14 @@ def finding(state: Reduction, editor: Editor) -> str:
             f"{count + 1} requests with as many tokens fail too, and pass with a fifth fewer",
         ]
     elif limit == "requests":
-        parts = [
-            f"is a limit on requests in flight: it needs {count} requests at once, however small their prompts"
-        ]
+        parts = [f"is a limit on requests in flight: it needs {count} requests at once, however small their prompts"]
         parts.append(f"{count - 1} {'passes' if count == 2 else 'pass'}")
     elif count == 1:
         parts = [f"needs no load, as one request is enough: {_describe(case[0], state, editor)}"]
     else:
         groups = Counter(_describe(request, state, editor) for request in case)
         listed = [
-            text
-            if n == 1
-            else text.replace("one with", f"{n} with").replace("any small request", f"{n} small ones")
+            text if n == 1 else text.replace("one with", f"{n} with").replace("any small request", f"{n} small ones")
             for text, n in list(groups.items())[:4]
         ]
         listed += ["others"] if len(groups) > 4 else []
@@ -64,9 +52,7 @@ def finding(state: Reduction, editor: Editor) -> str:
         if how == "one after another":
             parts.append("it depends on history, not on load")
     if state.alone:
-        parts.append(
-            "each passes alone" if state.alone == "pass" else "alone, one of them fails in another way"
-        )
+        parts.append("each passes alone" if state.alone == "pass" else "alone, one of them fails in another way")
     return "; ".join([*parts, f"{state.score.reproduced} of {plural(state.score.attempts, 'attempt')}"])
 
 
@@ -90,7 +76,5 @@ def _traits(request: Request, state: Reduction, editor: Editor, lengths: bool = 
     if request.kind != PLAIN:
         traits.append("its own text")
     if (after := request.hang_up_tokens) is not None:
-        traits.append(
-            f"a hang-up after {plural(after, 'token')}" if after else "a hang-up before the first token"
-        )
+        traits.append(f"a hang-up after {plural(after, 'token')}" if after else "a hang-up before the first token")
     return traits

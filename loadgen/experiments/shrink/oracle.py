@@ -21,9 +21,7 @@ class Score:
 class Oracle:
     """`send` runs a case once: True for the failure sought, False for a pass, None for any other failure."""
 
-    def __init__(
-        self, send: Callable[[Case], Awaitable[bool | None]], shape: Callable[[Request], Hashable]
-    ) -> None:
+    def __init__(self, send: Callable[[Case], Awaitable[bool | None]], shape: Callable[[Request], Hashable]) -> None:
         self._send, self._shape = send, shape
         self._scores: dict[Hashable, Score] = {}
         self.repeats = 1

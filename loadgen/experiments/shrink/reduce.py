@@ -36,10 +36,7 @@ class Reducer:
             return False
         self._hold(case)
         score = oracle.score(case)
-        while (
-            score.reproduced < (2 if score.reproduced == score.attempts else 4)
-            and score.attempts < 2 * FIRST_TRIES
-        ):
+        while score.reproduced < (2 if score.reproduced == score.attempts else 4) and score.attempts < 2 * FIRST_TRIES:
             await oracle.attempt(case)
         if score.reproduced < score.attempts:
             oracle.learn_rate(score.reproduced, score.attempts)
@@ -94,17 +91,9 @@ class Reducer:
             larger = editor.with_output(larger, round((request.output_tokens or 0) * answer))
             return larger if size(larger) <= editor.calibration.window * 0.98 else request
 
-        candidates = [
-            tuple(padded(request, *by) for request in best) for by in ((1.04, 1.04), (1.15, 1.5), (1.15, 4))
-        ]
-        for case in (
-            *candidates,
-            *[case for case in reversed(search.history[:-1]) if len(case) <= len(best) + 1][:3],
-        ):
-            if (
-                case != best
-                and (score := await self._confirm(case, give_up_early=True)).reproduced == score.attempts
-            ):
+        candidates = [tuple(padded(request, *by) for request in best) for by in ((1.04, 1.04), (1.15, 1.5), (1.15, 4))]
+        for case in (*candidates, *[case for case in reversed(search.history[:-1]) if len(case) <= len(best) + 1][:3]):
+            if case != best and (score := await self._confirm(case, give_up_early=True)).reproduced == score.attempts:
                 search.history.append(case)
                 return True
         return False
@@ -123,11 +112,7 @@ class Reducer:
     async def _is_token_budget(self, case: Case) -> bool:
         """It is, if the same tokens spread over more requests fail too, and fewer tokens over as many pass."""
         editor, count = self._editor, len(case) + 1
-        if (
-            not is_burst(case)
-            or any(r.kind != PLAIN for r in case)
-            or all(editor.small(r) == r for r in case)
-        ):
+        if not is_burst(case) or any(r.kind != PLAIN for r in case) or all(editor.small(r) == r for r in case):
             return False
         prompt, answer = sum(r.input_tokens for r in case), sum(r.output_tokens or 0 for r in case)
 

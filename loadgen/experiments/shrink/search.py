@@ -37,9 +37,7 @@ class Search:
 
     def __init__(self, case: Case, oracle: Oracle, editor: Editor, on_better: Callable[[Case], None]) -> None:
         self.history = [case]
-        self.passes: dict[
-            tuple[int, str], int
-        ] = {}  # (request, "input" or "output") -> the longest that passed
+        self.passes: dict[tuple[int, str], int] = {}  # (request, "input" or "output") -> the longest that passed
         self._oracle, self._editor, self._on_better = oracle, editor, on_better
 
     @property
@@ -76,19 +74,10 @@ class Search:
         hang_ups = [request for request in self.best if request.hang_up_tokens is not None]
         longest = max(pool, key=lambda request: request.input_tokens)
         others = [request for request in pool if request is not longest]
-        greediest = max(
-            others, key=lambda request: (request.output_tokens or 0, -request.input_tokens), default=None
-        )
-        guesses: list[Sequence[Request | None]] = [
-            [failed],
-            hang_ups[-1:],
-            [longest, greediest],
-            list(in_flight),
-        ]
+        greediest = max(others, key=lambda request: (request.output_tokens or 0, -request.input_tokens), default=None)
+        guesses: list[Sequence[Request | None]] = [[failed], hang_ups[-1:], [longest, greediest], list(in_flight)]
         for guess in guesses:
-            if 0 < len(calls := [r for r in guess if r]) < len(self.best) and await self.offer(
-                together(calls)
-            ):
+            if 0 < len(calls := [r for r in guess if r]) < len(self.best) and await self.offer(together(calls)):
                 return
 
     async def simplify(self) -> None:
@@ -120,9 +109,7 @@ class Search:
     async def _shortest_prefix(self) -> None:
         calls = list(self.best)
         if is_burst(self.best):
-            calls.sort(
-                key=lambda request: (request.hang_up_tokens is None, -request.input_tokens, -size(request))
-            )
+            calls.sort(key=lambda request: (request.hang_up_tokens is None, -request.input_tokens, -size(request)))
         passing, failing = 0, len(calls)
         # An incident is often just one request over the limit, so look near the top first.
         middle = failing - 1
@@ -152,9 +139,7 @@ class Search:
     async def _parameters(self) -> None:
         editor = self._editor
         if not await self._each(lambda request: replace(request, hang_up_tokens=None, hang_up_s=None)):
-            await self._each(
-                lambda r: replace(r, hang_up_tokens=1) if (r.hang_up_tokens or 0) > 1 and r.stream else r
-            )
+            await self._each(lambda r: replace(r, hang_up_tokens=1) if (r.hang_up_tokens or 0) > 1 and r.stream else r)
         names = {name for request in self.best for name in editor.options(request)} | {"model"}
         if not await self.offer(editor.without(request, names) for request in self.best):
             for name in sorted(names):
@@ -164,9 +149,7 @@ class Search:
         if len(self.best) > 2 and all(request.kind == PLAIN for request in self.best):
             prompt = -int(-fmean(request.input_tokens for request in self.best) // 1)
             answer = int(fmean(request.output_tokens or 0 for request in self.best))
-            await self.offer(
-                self._editor.with_output(self._editor.with_input(r, prompt), answer) for r in self.best
-            )
+            await self.offer(self._editor.with_output(self._editor.with_input(r, prompt), answer) for r in self.best)
 
     async def _lengths(self) -> None:
         alike = len({(request.input_tokens, request.output_tokens) for request in self.best}) == 1
@@ -184,10 +167,7 @@ class Search:
         if side == "input":
             low, high = editor.small_input, max(request.input_tokens for request in chosen)
         else:
-            low, high = (
-                max(map(editor.small_output, chosen)),
-                max(request.output_tokens or 0 for request in chosen),
-            )
+            low, high = (max(map(editor.small_output, chosen)), max(request.output_tokens or 0 for request in chosen))
 
         def capped(request: Request, tokens: int) -> Request:
             if side == "input":
@@ -199,8 +179,6 @@ class Search:
         while high > max(low + 1, low * _PRECISION):
             middle = (low + high) // 2
             low, high = (
-                (low, middle)
-                if await self.offer(self._at(place, partial(capped, tokens=middle)))
-                else (middle, high)
+                (low, middle) if await self.offer(self._at(place, partial(capped, tokens=middle))) else (middle, high)
             )
         self.passes |= {(request.index, side): low for request in chosen}

@@ -24,14 +24,10 @@ class Clock:
             return 0.0
         # 01/02/2024 has two readings. Rows are close in time, so the smaller step is the true one.
         steps = [
-            new - old
-            for new, old in zip(readings, self._readings, strict=True)
-            if new is not None and old is not None
+            new - old for new, old in zip(readings, self._readings, strict=True) if new is not None and old is not None
         ]
         if not steps:
-            raise ValueError(
-                f"the timestamp {value!r} puts day and month the other way round than those before"
-            )
+            raise ValueError(f"the timestamp {value!r} puts day and month the other way round than those before")
         step = min(steps, key=abs)
         self._now += step + wrap if wrap and step < -wrap / 2 else step
         self._readings = readings
@@ -78,9 +74,7 @@ def _parse(text: str, day_first: bool) -> float:
 
     try:
         if re.search(r"\d", text):
-            return _seconds(
-                parser.parse(text, dayfirst=day_first, default=datetime(2000, 1, 1), tzinfos=_zone)
-            )
+            return _seconds(parser.parse(text, dayfirst=day_first, default=datetime(2000, 1, 1), tzinfos=_zone))
     except (ValueError, OverflowError):
         pass
     raise ValueError(f"{text!r} is not a timestamp; write seconds, or a date like 2024-05-12 18:17:03.97")

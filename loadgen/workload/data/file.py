@@ -49,9 +49,7 @@ class Head:
 
 def open_data(path: Path, skip_bad_rows: bool = False) -> tuple[DataFile, Head]:
     if path.exists() and not path.is_file():
-        raise UsageError(
-            f"{path} is not a regular file.", "Save the requests to a file: it is read more than once."
-        )
+        raise UsageError(f"{path} is not a regular file.", "Save the requests to a file: it is read more than once.")
     file, head, deadline = DataFile(path, detect(path)), Head(), monotonic() + _HEAD_S
     last, from_ids = 0.0, False
     for seen, row in enumerate(file.rows()):
@@ -68,9 +66,7 @@ def open_data(path: Path, skip_bad_rows: bool = False) -> tuple[DataFile, Head]:
             head.whole = False
             break
     if not head.rows:
-        raise UsageError(
-            f"{path} holds no request that can be sent.", "docs/data-files.md lists the formats."
-        )
+        raise UsageError(f"{path} holds no request that can be sent.", "docs/data-files.md lists the formats.")
     if from_ids:
         head.notices.append("Token ids belong to one tokenizer, so text of the same length is sent instead.")
     return file, head

@@ -79,18 +79,14 @@ def _looks_like_table(lines: list[str]) -> bool:
 def _lines(file: TextIO) -> Iterator[str]:
     while line := file.readline(ENTRY_LIMIT):
         if len(line) == ENTRY_LIMIT:
-            raise UsageError(
-                f"A line is longer than {ENTRY_LIMIT >> 20} MB.", "Put one request on each line."
-            )
+            raise UsageError(f"A line is longer than {ENTRY_LIMIT >> 20} MB.", "Put one request on each line.")
         yield line
 
 
 def _table(file: TextIO) -> Iterator[Entry]:
     csv.field_size_limit(ENTRY_LIMIT)
     lines = _lines(file)
-    offset, (delimiter, names) = next(
-        (n, h) for n, line in enumerate(lines, 1) if (h := _header(line.strip("\n")))
-    )
+    offset, (delimiter, names) = next((n, h) for n, line in enumerate(lines, 1) if (h := _header(line.strip("\n"))))
     if twice := next((name for name in names if name in COLUMNS and names.count(name) > 1), None):
         yield offset, BadRow(f"two columns give the {twice}; remove one")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -104,10 +100,7 @@ def _table(file: TextIO) -> Iterator[Entry]:
             elif len(names) == 1:
                 yield line, {names[0]: delimiter.join(raw).strip(_BLANK)}
             elif len(cells) < needed or any(cells[len(names) :]):
-                yield (
-                    line,
-                    BadRow(f"{len(cells)} cells under {len(names)} columns; quote cells with {delimiter!r}"),
-                )
+                yield (line, BadRow(f"{len(cells)} cells under {len(names)} columns; quote cells with {delimiter!r}"))
             else:
                 yield line, dict(zip(names, cells, strict=False))
             line = offset + reader.line_num + 1
@@ -151,10 +144,7 @@ def _json(file: TextIO) -> Iterator[Entry]:
                 continue
             if text[start:].strip("`\n"):
                 line += text.count("\n", at, getattr(error, "pos", start))
-                yield (
-                    line,
-                    BadRow(f"not JSON ({getattr(error, 'msg', error)}), so nothing after it can be read"),
-                )
+                yield (line, BadRow(f"not JSON ({getattr(error, 'msg', error)}), so nothing after it can be read"))
             return
         line += text.count("\n", at, start)
         yield from _unpack(line, value)

@@ -106,14 +106,9 @@ def _structured(entry: Json, fields: Json, clock: Clock) -> Row:
     marks = {"model", "parameters", "sampling_parameters", "temperature", "stream", *bodies.LIMITS}
     if "messages" in fields:
         return _body(
-            {key: value for key, value in entry.items() if key.lower() != "messages"}
-            | {"messages": fields["messages"]}
+            {key: value for key, value in entry.items() if key.lower() != "messages"} | {"messages": fields["messages"]}
         )
-    if (
-        bodies.api_of(entry)
-        and marks & entry.keys()
-        and not {"output_tokens", "output_length"} & entry.keys()
-    ):
+    if bodies.api_of(entry) and marks & entry.keys() and not {"output_tokens", "output_length"} & entry.keys():
         return _body(entry)
     return _plain(fields)
 
@@ -186,9 +181,7 @@ def _from_responses(body: Json) -> Json:
     said = _said(given) if isinstance(given, str) else given
     if not isinstance(said, list) or not all(isinstance(message, dict) for message in said):
         raise BadRow("the input is neither text nor a list of messages")
-    messages = [
-        {"role": m.get("role", "user"), "content": bodies.content_text(m.get("content"))} for m in said
-    ]
+    messages = [{"role": m.get("role", "user"), "content": bodies.content_text(m.get("content"))} for m in said]
     kept = {key: body[key] for key in ("model", "temperature", "top_p") if key in body}
     system = _said(str(body.get("instructions") or ""), "system")
     return kept | {"messages": system + messages, "max_tokens": body.get("max_output_tokens")}
@@ -199,9 +192,7 @@ def _body(body: Json) -> Row:
     row = Row(api=bodies.api_of(body), params={k: v for k, v in options.items() if k not in _OWN})
     if not row.api:
         raise BadRow("the body has no messages, prompt or text_input")
-    row.output_tokens = _count(
-        {"output": next(filter(None, map(options.get, bodies.LIMITS)), None)}, "output"
-    )
+    row.output_tokens = _count({"output": next(filter(None, map(options.get, bodies.LIMITS)), None)}, "output")
     row.stream = bodies.is_streamed(body) if {"stream", "streaming"} & options.keys() else None
     if row.api != "chat":
         stated = _plain({"text": body.get("prompt") or body.get("text_input") or ""})
@@ -212,8 +203,5 @@ def _body(body: Json) -> Row:
         raise BadRow("messages is not a list of objects with a role")
     row.messages = messages
     if len(messages) > 1 and messages[-1]["role"] == "assistant" and len(body) == 1:  # a training example
-        row.messages, row.output_tokens = (
-            messages[:-1],
-            estimate_tokens(bodies.flatten(messages[-1:])) or None,
-        )
+        row.messages, row.output_tokens = (messages[:-1], estimate_tokens(bodies.flatten(messages[-1:])) or None)
     return row

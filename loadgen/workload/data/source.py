@@ -94,27 +94,16 @@ class DataSource:
         output = wanted and min(wanted, window - room)
         if row.messages:
             overhead = self.calibration.overhead
-            messages = (
-                _shortened(row.messages, (room - overhead) / (most - overhead))
-                if room < most
-                else row.messages
-            )
+            messages = _shortened(row.messages, (room - overhead) / (most - overhead)) if room < most else row.messages
             tokens = self._tokens(Row(messages))
         else:
             words = prompts.words_for(room, self.calibration)
             text = self._blocks(row, words, lap) if row.blocks else prompts.prompt(self.seed, index, words)
-            messages, tokens = (
-                [{"role": "user", "content": text}],
-                prompts.tokens_for(words, self.calibration),
-            )
+            messages, tokens = ([{"role": "user", "content": text}], prompts.tokens_for(words, self.calibration))
         params = {k: v for k, v in (row.params or {}).items() if k != "model" or v in self.models}
         if output:
-            params |= {
-                name: min(params[name], output) for name in bodies.MINIMUMS if type(params.get(name)) is int
-            }
-        later = [
-            self._request(turn, index + n * BLOCK // 1000, lap, at) for n, turn in enumerate(row.turns, 1)
-        ]
+            params |= {name: min(params[name], output) for name in bodies.MINIMUMS if type(params.get(name)) is int}
+        later = [self._request(turn, index + n * BLOCK // 1000, lap, at) for n, turn in enumerate(row.turns, 1)]
         return Request(
             index=index,
             kind="data",
@@ -127,12 +116,7 @@ class DataSource:
             own_text=bool(row.messages),
             clipped=room < most or (stated and output != wanted),
             follow_ups=[
-                FollowUp(
-                    bodies.flatten(r.messages),
-                    r.input_tokens,
-                    r.output_tokens or DEFAULT_OUTPUT,
-                    t.delay or 0,
-                )
+                FollowUp(bodies.flatten(r.messages), r.input_tokens, r.output_tokens or DEFAULT_OUTPUT, t.delay or 0)
                 for r, t in zip(later, row.turns, strict=True)
             ],
             at=at,

@@ -19,8 +19,7 @@ INPUTS = [
 ]
 IO = (
     "".join(
-        f'input {{ name: "{n}" data_type: TYPE_{t} dims: {d} optional: {str(o).lower()} }}\n'
-        for n, t, d, o in INPUTS
+        f'input {{ name: "{n}" data_type: TYPE_{t} dims: {d} optional: {str(o).lower()} }}\n' for n, t, d, o in INPUTS
     )
     + 'output { name: "text_output" data_type: TYPE_STRING dims: -1 }\n'
 )

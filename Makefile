@@ -1,0 +1,47 @@
+# Every target sets up what it needs in .venv. Python 3.11 or later is the one requirement.
+PYTHON ?= python3
+CACHE ?= $(HOME)/.cache
+BIN := .venv/bin
+
+.PHONY: demo test lint test-real bench screenshots constraints
+
+demo: .venv/.run
+	$(BIN)/loadgen demo
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Linux on x86-64, with micromamba. It downloads about 2 GB into $(CACHE)/loadgen-real.
+test-real: .venv/.real
+	PYTHON=$(PYTHON) tests/real/servers/install.sh $(CACHE)/loadgen-real
+	LOADGEN_REAL=$(CACHE)/loadgen-real $(BIN)/pytest -q -rs --timeout 900 tests/real
+
+# Linux, with a C compiler. ARGS names the benchmarks, or adds --peers.
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks --cache $(CACHE)/loadgen-bench $(ARGS)
+
+screenshots: .venv/.real
+	$(BIN)/python docs/screenshots.py
+
+constraints:
+	$(PYTHON) -m venv --clear build/constraints
+	build/constraints/bin/pip install -q -e '.[dev,real]'
+	sed -i.old '2,$$d' constraints.txt && rm constraints.txt.old
+	build/constraints/bin/pip freeze --exclude-editable >> constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "loadgen needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.run: EXTRAS :=
+.venv/.dev: EXTRAS := [dev]
+.venv/.real: EXTRAS := [dev,real]
+.venv/.run .venv/.dev .venv/.real: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check -c constraints.txt -e '.$(EXTRAS)'
+	touch $@
