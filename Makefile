@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CACHE ?= $(HOME)/.cache
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-real bench screenshots constraints
 

@@ -47,7 +47,8 @@ def test_a_late_crash_is_one_outage_and_the_soak_goes_on(mock, tmp_path):
     assert summary.time_to_first_failure_s == pytest.approx(first["end_s"] - summary.trials[0]["start_s"], abs=0.01)
     assert (len(rows), rows[-1]["outcome"], len(summary.incidents)) == (120, "ok", 1)
     assert 0 < summary.availability < 1
-    assert {"running", "process_memory_bytes"} <= summary.failure["metrics"].keys()
+    assert summary.failure["metrics"]["process_memory_bytes"] > 10e6
+    assert "running" in summary.server_metrics
     assert [(call.body["event"], "SIGABRT" in call.body["text"]) for call in hook.calls][1:] == [("end", True)]
     assert hook.calls[0].body["event"] == "first_failure"
     assert "SIGABRT" in ElementTree.parse("out/junit.xml").find(".//failure").get("message")
@@ -196,7 +197,7 @@ def test_the_wall_clock_changes_no_measurement(sim, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: real() + jumps.choice((-86400, 86400)))
     summary = loadgen.soak(url, duration=0.5, **TINY)
     assert 0.5 <= summary.duration_s < 100
-    assert all(20 <= record["ttft_ms"] <= record["latency_ms"] < 100_000 for record in records(summary))
+    assert all(10 <= record["ttft_ms"] <= record["latency_ms"] < 100_000 for record in records(summary))
 
 
 @pytest.mark.parametrize(

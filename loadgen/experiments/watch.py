@@ -58,9 +58,10 @@ async def keep_metrics(rig: Rig) -> None:
     every = min(5.0, max(0.25, (settings.duration or 200) / 200))
     await rig.loaded.wait()
     while True:
+        memory = rig.control.process and rig.control.process.memory()
         # During an outage the probe is the only request.
         values = await scraper.scrape() if rig.state == "recovered" else {}
-        if rig.control.process and (memory := rig.control.process.memory()):
+        if memory:
             values["process_memory_bytes"] = memory
         if values:
             rig.evidence.scrapes.append((rig.log("metrics", values=values)["t"], values))
