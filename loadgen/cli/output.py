@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from loadgen import api
@@ -23,7 +24,8 @@ def execute(
 
         progress = LiveView(sys.stderr)
     try:
-        summary = api.execute(command, url, options, progress, source)
+        with redirect_stdout(sys.stderr):  # Ray prints there, and stdout is for the result
+            summary = api.execute(command, url, options, progress, source)
     finally:
         progress.close()
     if as_json:

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import math
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack
 from operator import itemgetter
 from pathlib import Path
 from time import monotonic
@@ -45,10 +46,11 @@ class Crew:
         self.offsets: dict[Link, float] = {}  # its clock, less ours
         self.round_trip = 0.0
         self._copies: dict[tuple[Link, str], str] = {}
+        self._cleanup = ExitStack()
 
     async def hire(self, count: int | None, ray: str | None) -> None:
         if ray:
-            self.links = await anyio.to_thread.run_sync(ray_links, ray, count, abandon_on_cancel=True)
+            self.links = await anyio.to_thread.run_sync(ray_links, ray, count, self._cleanup, abandon_on_cancel=True)
         else:
             self.links = [ChildLink() for _ in range(count or 1)]
         for _, version in await _from_all((link.call("clock") for link in self.links), _START_S):
@@ -86,6 +88,7 @@ class Crew:
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*(link.close() for link in self.links))
+        self._cleanup.close()
 
 
 class Shift:

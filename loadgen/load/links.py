@@ -6,14 +6,17 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 import anyio
 
 from loadgen.errors import Inconclusive, UsageError
 from loadgen.load.worker import Worker, frame, read_frame
+from loadgen.text import one_line
+from loadgen.units import plural
 
 
 class Link(Protocol):
@@ -82,15 +85,25 @@ def check_ray(address: str) -> None:
         raise UsageError("--ray joins a cluster that is already running.", "For this machine alone, use --workers N.")
 
 
-def ray_links(address: str, count: int | None) -> list[Link]:
+def ray_links(address: str, count: int | None, cleanup: ExitStack) -> list[Link]:
     """Blocks while it connects. By default, a worker for each free CPU of the cluster."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True)
+        if not ray.is_initialized():
+            head = urlsplit(address if "://" in address else f"//{address}")
+            if head.port:  # Ray itself would try a wrong address for ten minutes
+                socket.create_connection((head.hostname, head.port), timeout=10).close()
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            cleanup.callback(ray.shutdown)
     except Exception as error:
-        hint = "Check the address with `ray status`."
-        raise Inconclusive(f"Cannot join the Ray cluster: {error}", hint, reason="worker_lost") from None
+        message = f"Cannot join the Ray cluster at {address}: {one_line(str(error))}"
+        hint = "Check the address and the cluster's token with `ray status`."
+        raise Inconclusive(message, hint, reason="worker_lost") from None
+    # Ray would hold back the actors that do not fit, and say nothing.
+    if (count or 1) > (cpus := int(ray.cluster_resources().get("CPU", 0))):
+        hint = "Each worker needs one. Lower --workers, or add nodes."
+        raise Inconclusive(f"The Ray cluster has {plural(cpus, 'CPU')}.", hint, reason="worker_lost")
     actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
     return [RayLink(actor.remote()) for _ in range(count or max(1, int(ray.available_resources().get("CPU", 1))))]

@@ -1,0 +1,76 @@
+"""Real Triton and llama.cpp, as servers/install.sh leaves them."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support import free_port, wait_for
+
+SERVERS = Path(__file__).with_name("servers")
+# Eight slots share 256 cache cells, so a third request of 64 + 32 tokens has no room.
+SMALL_CACHE = ("-c", 256, "-np", 8, "--kv-unified")
+LARGE_CACHE = ("-c", 8192, "-np", 8, "--kv-unified")
+
+
+def installed(*parts):
+    assert "LOADGEN_REAL" in os.environ, "Run these tests with `make test-real`."
+    return str(Path(os.environ["LOADGEN_REAL"], *parts))
+
+
+def triton_command(port, model, repository=None):
+    words = [SERVERS / "triton_model/start.sh", installed("triton"), repository or installed("repo"), port]
+    words += ["--model-control-mode=explicit", f"--load-model={model}"]
+    return shlex.join(map(str, words))
+
+
+def llama_command(port, *flags):
+    words = [installed("llama/bin/llama-server"), "-m", installed("smol-q8_0.gguf"), "--alias", "smol"]
+    words += ["--host", "127.0.0.1", "--port", port, "--offline", "--no-ui", "--metrics", "-t", 1, *flags]
+    return shlex.join(map(str, words))
+
+
+def status(url):
+    with suppress(httpx.HTTPError):
+        return httpx.get(url, trust_env=False).status_code
+
+
+def repro(folder, url):
+    return subprocess.run([sys.executable, "-I", "-S", Path(folder, "repro.py"), url], timeout=300).returncode
+
+
+@pytest.fixture
+def serve(cleanup):
+    def end(process):
+        for number in (signal.SIGTERM, signal.SIGKILL):  # SIGKILL alone leaves Triton's shared memory behind
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(5)
+
+    def start(command, health, *arguments):
+        port = free_port()
+        with open(f"server-{port}.log", "w") as log:
+            words = shlex.split(command(port, *arguments))
+            process = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True)
+        cleanup.callback(end, process)
+        wait_for(lambda: process.poll() is not None or status(f"http://127.0.0.1:{port}{health}") == 200, 120)
+        assert process.poll() is None, Path(log.name).read_text()
+        return f"http://127.0.0.1:{port}"
+
+    return start
+
+
+@pytest.fixture
+def triton(serve):
+    return lambda *arguments: serve(triton_command, "/v2/health/ready", *arguments)
+
+
+@pytest.fixture
+def llama(serve):
+    return lambda *flags: serve(llama_command, "/health", *flags)
