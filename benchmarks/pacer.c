@@ -1,11 +1,12 @@
 /* A chat server with known timing, so cheap that the client is what gets measured.
  *
- *   pacer PORT TTFT_MS GAP_MS LIFETIME_S
+ *   pacer PORT TTFT_MS GAP_MS LIFETIME_S FAIL_EVERY
  *
  * It binds 127.0.0.1 and streams max_tokens tokens, one write each. On SIGTERM or after its
  * lifetime it prints its own view as JSON. TTFT counts from the kernel's receive timestamp, so
  * time that a request spent waiting for this server is part of the truth, not the client's error.
- * Requests for fewer than MEASURED tokens are warm-up, and are left out. */
+ * Requests for fewer than MEASURED tokens are warm-up, and are left out. Unless FAIL_EVERY is 0,
+ * one request in that many, after the first hundred, gets an error with a new id. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -28,8 +29,8 @@ struct queue { struct due slots[RING]; unsigned head, tail; };
 static struct stream streams[FDS];
 static struct queue firsts, laters;
 static struct { double arrived, ttft, ended; } samples[SAMPLES];
-static int sampled;
-static double ttfts[FDS], ttft_ms, gap_ms;
+static int sampled, requests, fail_every;
+static double ttfts[FDS], ttft_ms, gap_ms, first_request;
 static volatile sig_atomic_t stopping;
 
 static void stop(int number) { stopping = number; }
@@ -65,7 +66,13 @@ static void token(int fd, double due) {
 static void answer(int fd, const char *body, double arrived) {
     struct stream *s = &streams[fd];
     char reply[512];
-    if (!strncmp(s->in, "POST /v1/chat/completions", 25)) {
+    int generates = !strncmp(s->in, "POST /v1/chat/completions", 25);
+    if (generates && !requests++) first_request = arrived;
+    if (generates && fail_every && requests > 100 && requests % fail_every == 0) {
+        char error[128];
+        int size = sprintf(error, "{\"error\":\"request req-%08lx%08x ran out of memory\"}", random(), requests);
+        put(fd, reply, sprintf(reply, "HTTP/1.1 500 Error\r\nContent-Length: %d\r\n\r\n%s", size, error));
+    } else if (generates) {
         const char *limit = strstr(body, "\"max_completion_tokens\":") ?: strstr(body, "\"max_tokens\":");
         s->tokens = limit ? atoi(strchr(limit, ':') + 1) : 16, s->sent = 0, s->arrived = arrived;
         put(fd, reply, sprintf(reply, "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"));
@@ -114,13 +121,13 @@ static void report(void) {
         last = samples[skip + i].ended;
     }
     qsort(sorted, count, sizeof *sorted, by_value);
-    printf("{\"served\":%d,\"ttft_p50\":%.2f,\"ttft_p99\":%.2f,\"mean_streams\":%.1f}\n", count, sorted[count / 2],
-           sorted[(int)(count * 0.99)], count ? open / (last - first) : 0);
+    printf("{\"served\":%d,\"ttft_p50\":%.2f,\"ttft_p99\":%.2f,\"mean_streams\":%.1f,\"first_request\":%.3f}\n", count,
+           sorted[count / 2], sorted[(int)(count * 0.99)], count ? open / (last - first) : 0, first_request / 1e3);
 }
 
 int main(int argc, char **argv) {
-    if (argc != 5) return fputs("usage: pacer PORT TTFT_MS GAP_MS LIFETIME_S\n", stderr), 2;
-    ttft_ms = atof(argv[2]), gap_ms = atof(argv[3]);
+    if (argc != 6) return fputs("usage: pacer PORT TTFT_MS GAP_MS LIFETIME_S FAIL_EVERY\n", stderr), 2;
+    ttft_ms = atof(argv[2]), gap_ms = atof(argv[3]), fail_every = atoi(argv[5]);
     signal(SIGTERM, stop), signal(SIGALRM, stop), alarm(atoi(argv[4]));
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
