@@ -12,7 +12,8 @@ from anyio.abc import TaskGroup
 
 from loadgen.load.arrivals import arrival_times
 from loadgen.load.exchange import Exchange, Sender
-from loadgen.load.machine import raise_descriptor_limit, rare_collections
+from loadgen.load.machine import raise_descriptor_limit, short_collections
+from loadgen.load.read_ahead import ReadAhead
 from loadgen.model import BROKEN, SILENT, Job, LoadEvent, Pulse, Record, Request, Skipped, Source, Trial
 from loadgen.net.client import Http
 from loadgen.protocols.encode import encode, hang_up_delay
@@ -20,6 +21,7 @@ from loadgen.workload.conversation import Conversation
 
 _LEAD_S = 0.25  # a scheduled request is built and connected this long before it is due
 _TICK_S = 0.02
+_SENDS_PER_PASS = 64
 _PAUSE_S = 0.1  # after a refusal that names no wait, so that a dead server is not hammered
 
 
@@ -30,7 +32,7 @@ class _Ticket:
         self.at = at
         self.ready = asyncio.Event()
         self.released = asyncio.Event()
-        self.counted = False
+        self.counted = self.ended = False
         self.exchange: Exchange | None = None
 
     async def wait(self) -> None:
@@ -44,7 +46,7 @@ class Engine:
     def __init__(self, job: Job, http: Http, source: Source, trial: Trial, emit: Callable[[LoadEvent], None]) -> None:
         self._job, self._trial, self._emit = job, trial, emit
         self._sender = Sender(job, http, emit, trial.number)
-        self._source = source.requests(trial.first_index, trial.part, trial.parts)
+        self._source = ReadAhead(source.requests(trial.first_index, trial.part, trial.parts), job.dialect)
         self._left = math.inf if trial.requests is None else trial.share(trial.requests)
         self._width = trial.share(trial.concurrency or trial.max_in_flight)
         self._stopping = asyncio.Event()
@@ -68,7 +70,7 @@ class Engine:
         """`start` is awaited once the opening burst is built and connected, and gives the time zero."""
         raise_descriptor_limit(self._width)
         try:
-            with rare_collections():
+            with short_collections():
                 async with anyio.create_task_group() as monitor:
                     async with anyio.create_task_group() as users:
                         pace = self._closed_loop if self._trial.concurrency else self._schedule
@@ -87,7 +89,7 @@ class Engine:
 
     async def _take(self) -> Request | None:
         while self._left > 0 and not self._stopping.is_set():
-            item = next(self._source, None)
+            item = self._source.take()
             if not isinstance(item, Skipped):
                 self._left = self._left - 1 if item else 0
                 return item
@@ -107,8 +109,10 @@ class Engine:
             users.start_soon(user, request, burst[-1])
             await asyncio.sleep(0)
         await begin(burst)
-        for ticket in burst:
+        for place, ticket in enumerate(burst, 1):
             ticket.released.set()
+            if not place % _SENDS_PER_PASS:  # a large burst's first tokens arrive before its last request leaves
+                await asyncio.sleep(0)
 
     async def _schedule(self, users: TaskGroup, begin: Callable[[list[_Ticket]], Awaitable[None]]) -> None:
         trial, times = self._trial, self._arrivals()
@@ -122,7 +126,9 @@ class Engine:
             while upcoming and upcoming.at <= until() and len(queue) < 2 * self._width + 64:
                 queue.append((_Ticket(upcoming.at), upcoming.ceiling))
                 users.start_soon(self._converse, upcoming, queue[-1][0])
-                await asyncio.sleep(0)
+                # One in each pass of the loop holds up reads the least, but cannot catch up.
+                if upcoming.at > until() - _LEAD_S / 2 or not upcoming.index % 7:
+                    await asyncio.sleep(0)
                 upcoming = await following()
             return upcoming
 
@@ -165,7 +171,9 @@ class Engine:
             await asyncio.sleep(0.001)
             self._start = max(self._start, monotonic() - ticket.at)
         self._held_back = False
-        if not (exchange := ticket.exchange):  # it has ended already: it could not connect
+        while not (ticket.exchange or ticket.ended):  # running late: its task has not begun
+            await asyncio.sleep(0)
+        if not (exchange := ticket.exchange):  # it could not connect
             return
         if self._in_flight >= self._width:
             self._emit(Skipped("cap"))
@@ -191,7 +199,7 @@ class Engine:
         finally:
             if ticket:
                 self._in_flight -= ticket.counted
-                ticket.exchange = None
+                ticket.exchange, ticket.ended = None, True
                 ticket.ready.set()
         if record and self._trial.concurrency and self._left > 0 and record.outcome in (*BROKEN, "throttled"):
             await self._pause(exchange.retry_after or _PAUSE_S)
@@ -233,6 +241,8 @@ class Engine:
                     pulse(now)
                     since, cpu, lag = now, process_time(), 0.0
                 self._keep_time(now)
+                if self._trial.concurrency and not self._stopping.is_set():
+                    self._source.fill(min(self._width, self._left), until=now + 0.001)
         finally:
             lag = max(lag, monotonic() - last - _TICK_S)
             pulse(monotonic() + 1e-6)

@@ -27,10 +27,13 @@ def raise_descriptor_limit(connections: int) -> None:
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
-    """A full garbage collection over thousands of open requests holds up reads for tens of milliseconds."""
+def short_collections() -> Iterator[None]:
+    """A garbage collection over thousands of open requests holds up reads for tens of milliseconds.
+
+    So young objects are collected in small batches, and all of them hardly ever.
+    """
     before = gc.get_threshold()
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(1000, 2, 2000)
     try:
         yield
     finally:

@@ -13,10 +13,16 @@ import httpx
 from loadgen.errors import UsageError
 from loadgen.model import Target
 from loadgen.net.connection import Listener
-from loadgen.net.transport import CONNECT_TIMEOUT_S, ClientLimit, Transport
+from loadgen.net.transport import CONNECT_TIMEOUT_S, NO_BODY, ClientLimit, Transport
 from loadgen.version import __version__
 
 _PAGE_LIMIT = 16 << 20
+_HEADERS = {
+    "User-Agent": f"loadgen/{__version__}",
+    "Accept": "*/*",
+    "Accept-Encoding": "identity",
+    "Content-Type": "application/json",
+}
 _parse_url = cache(httpx.URL)
 
 
@@ -78,31 +84,22 @@ class Http:
         self._stock = stock or bool(target.proxy)
         secure = target.base.startswith("https:")
         self._tls = tls_context(target) if secure or self._stock else None
-        self.transport = Transport(self._tls if secure else None)
-        self._client = _Client(transport=self.transport, trust_env=False)
-        self._headers = httpx.Headers(
-            {
-                "User-Agent": f"loadgen/{__version__}",
-                "Accept": "*/*",
-                "Accept-Encoding": "identity",
-                "Content-Type": "application/json",
-            }
-        )
+        self._headers = httpx.Headers({"Host": httpx.URL(target.base).netloc.decode(), **_HEADERS})
         self._headers.update(target.headers)
+        self.transport = Transport(self._tls if secure else None, self._headers)
+        self._client = _Client(transport=self.transport, trust_env=False)
 
     async def send(self, path: str, body: bytes | None, listener: Listener) -> None:
         """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks."""
-        request = httpx.Request(
-            "GET" if body is None else "POST",
-            _parse_url(self.target.url(path)),
-            content=body,
-            headers=self._headers,
-            extensions={"listener": listener},
-        )
+        method, url = "GET" if body is None else "POST", _parse_url(self.target.url(path))
         if self._stock:
-            await self._send_stock(request, listener)
-        else:
-            await self._client.send(request, stream=True)
+            return await self._send_stock(httpx.Request(method, url, content=body, headers=self._headers), listener)
+        # Given a stream, httpx builds no headers, which is most of its work. The transport has them ready.
+        extensions = {"listener": listener, "body": body, "timeout": None}
+        response = await self._client.send(
+            httpx.Request(method, url, stream=NO_BODY, extensions=extensions), stream=True
+        )
+        response.stream = NO_BODY  # its own refers back to it, and would leave the exchange to the garbage collector
 
     async def _send_stock(self, request: httpx.Request, listener: Listener) -> None:
         async def trace(event: str, _: object) -> None:

@@ -13,7 +13,8 @@ from loadgen.net.connection import Connection, Listener
 
 IDLE_LIMIT_S = 2.0  # servers close idle connections at 5 s
 CONNECT_TIMEOUT_S = 30.0
-_WAKES_PER_PASS = 8
+NO_BODY = httpx.ByteStream(b"")
+_WAKES_PER_PASS = 4
 _OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM, errno.EADDRINUSE)
 
 
@@ -22,10 +23,11 @@ class ClientLimit(httpx.TransportError):
 
 
 class Transport(httpx.AsyncBaseTransport):
-    """Serves one origin. The response goes to the request's `listener` extension."""
+    """Serves one origin. It sends a request's `body` extension, and the response goes to its `listener`."""
 
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, tls: ssl.SSLContext | None, headers: httpx.Headers) -> None:
         self.reuse = True
+        self._headers = b"".join(b"%s: %s\r\n" % pair for pair in headers.raw)
         self._tls = tls
         self._idle: list[Connection] = []
         self._finished: deque[asyncio.Future[None]] = deque()
@@ -35,8 +37,9 @@ class Transport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         listener: Listener = request.extensions["listener"]
-        lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
-        head = b"\r\n".join([*lines, *map(b": ".join, request.headers.raw), b"\r\n"])
+        body: bytes | None = request.extensions["body"]
+        length = b"" if body is None else b"Content-Length: %d\r\n" % len(body)
+        head = b"%s %s HTTP/1.1\r\n%s%s\r\n" % (request.method.encode(), request.url.raw_path, self._headers, length)
         connection = self._take_idle() or await self._connect(request.url)
         resent = False
         try:
@@ -47,7 +50,7 @@ class Transport(httpx.AsyncBaseTransport):
                 start = monotonic()
                 reused = connection.used or start - connection.idle_since > IDLE_LIMIT_S
                 listener.on_sent(start, reused, resent)
-                await self._exchange(connection, head, request.content, listener)
+                await self._exchange(connection, head, body or b"", listener)
                 if not connection.error:
                     break
                 at_once = connection.at - start < 0.5 + 2 * self._connect_s
@@ -64,7 +67,7 @@ class Transport(httpx.AsyncBaseTransport):
             self._idle.append(connection)
         else:
             connection.close()
-        return httpx.Response(connection.status, stream=httpx.ByteStream(b""))
+        return httpx.Response(connection.status, stream=NO_BODY)
 
     async def _exchange(self, connection: Connection, head: bytes, body: bytes, listener: Listener) -> None:
         loop = asyncio.get_running_loop()

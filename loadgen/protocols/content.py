@@ -16,7 +16,8 @@ def content_warning(request: Request, text: str, finish: str | None) -> str | No
             return f"invalid_json: {one_line(text)}"
     # Prose compresses about threefold, and a stuck model's output far more.
     tail = text[-1000:].encode()
-    if len(tail) >= 80 and len(zlib.compress(tail, 1)) - 8 < len(tail) / 10:
+    packer = zlib.compressobj(1, wbits=11, memLevel=1)  # the default clears 256 kB for every answer
+    if len(tail) >= 80 and len(packer.compress(tail) + packer.flush()) - 8 < len(tail) / 10:
         return f"degenerate: {one_line(text[-200:])}"
     if text.count("\ufffd") > max(8, len(text) / 4):
         return f"degenerate: {one_line(text)}"

@@ -8,6 +8,7 @@ class SseDecoder:
 
     def __init__(self) -> None:
         self.held = 0  # bytes of the event being read
+        self.idle = True  # between two events
         self.junk = b""  # the first line that was not SSE
         self._line = bytearray()
         self._data: list[bytes] = []
@@ -36,16 +37,13 @@ class SseDecoder:
             self._data, self._is_error, self.held = [], False, 0
         self._line += rest
         self.held += len(rest)
+        self.idle = not (self.held or self._is_error or self._after_cr)
         return events
 
     def flush(self) -> list[tuple[bytes, bool]]:
         """The event that the stream ended in, if it lacked its blank line."""
         self._after_cr = False
         return self.feed(b"\n\n")
-
-    @property
-    def idle(self) -> bool:
-        return not (self.held or self._is_error or self._after_cr)
 
     def _read(self, line: bytes) -> None:
         if line.startswith(b"data:"):
