@@ -84,14 +84,13 @@ def scale() -> None:
 
 
 def open_loop() -> None:
-    def rows() -> Iterator[list[str]]:
-        for rate in (100, 1000):
+    def rows() -> Iterator[list[object]]:
+        for rate, tokens, workers in ((100, 20, 1), (1000, 4, 1), (1000, 20, 1), (1000, 20, 2)):
             with pacer() as server:
-                load = "--rate", rate, "--duration", "20s", "--input-tokens", 128, "--output-tokens", 20
-                cost = loadgen("run", server.url, *load, "--check-content")
-            [trial] = cost.json()["trials"]
-            late = [f"{trial['send_lateness_ms'][name]:.1f}" for name in ("p50", "p99", "max")]
-            yield [f"{rate:,}", *late, f"{cost.cpu_s / cost.seconds:.0%}", trial["verdict"]]
+                load = "--rate", rate, "--duration", "20s", "--input-tokens", 128, "--output-tokens", tokens
+                summary = loadgen("run", server.url, *load, "--workers", workers, "--check-content").json()
+            late = [f"{summary['trials'][0]['send_lateness_ms'][name]:.1f}" for name in ("p50", "p99")]
+            yield [f"{rate:,}", tokens, workers, *late, f"{summary['client']['max_cpu']:.0%}", summary["verdict"]]
 
-    header = ["Requests/s", "Send lateness p50, ms", "p99", "max", "CPU", "Verdict"]
-    table("Poisson arrivals for 20 s, 20 tokens an answer", header, rows())
+    header = ["Requests/s", "Tokens each", "Workers", "Send lateness p50, ms", "p99", "Highest CPU", "Verdict"]
+    table("Poisson arrivals for 20 s", header, rows())

@@ -147,3 +147,8 @@ def test_goodput_counts_only_requests_within_the_slos(mock):
     server = mock(lambda call: (time.sleep(1.2 * (call.number < 2)), call.good()))
     totals = loadgen.run(server.url, concurrency=3, requests=10, slo="latency.p50<1s", **TINY).totals
     assert totals["goodput_per_s"] == pytest.approx(0.8 * totals["requests_per_s"], rel=0.01)
+
+
+def test_a_schedule_that_cannot_be_kept_is_still_sent_whole(sim):
+    summary = loadgen.run(sim(ttft_ms=0, tpot_ms=0).url, rate=5000, requests=1500, **TINY)
+    assert summary.totals["outcomes"] == {"ok": 1500}

@@ -69,23 +69,21 @@ class Engine:
     async def run(self, start: Callable[[], Awaitable[float]] | None = None) -> None:
         """`start` is awaited once the opening burst is built and connected, and gives the time zero."""
         raise_descriptor_limit(self._width)
+
+        async def begin(burst: list[_Ticket]) -> None:
+            for ticket in burst:
+                await ticket.ready.wait()
+            self._start = await start() if start else monotonic()
+            monitor.start_soon(self._monitor)
+
         try:
             with short_collections():
                 async with anyio.create_task_group() as monitor:
                     async with anyio.create_task_group() as users:
-                        pace = self._closed_loop if self._trial.concurrency else self._schedule
-                        await pace(users, lambda tickets: self._begin(tickets, start, monitor))
+                        await (self._closed_loop if self._trial.concurrency else self._schedule)(users, begin)
                     monitor.cancel_scope.cancel()
         finally:
             self._sender.http.close_idle()
-
-    async def _begin(
-        self, burst: list[_Ticket], start: Callable[[], Awaitable[float]] | None, monitor: TaskGroup
-    ) -> None:
-        for ticket in burst:
-            await ticket.ready.wait()
-        self._start = await start() if start else monotonic()
-        monitor.start_soon(self._monitor)
 
     async def _take(self) -> Request | None:
         while self._left > 0 and not self._stopping.is_set():

@@ -10,6 +10,7 @@ from loadgen.protocols.triton import TritonAnswer
 from loadgen.text import estimate_tokens
 
 _ERROR_KEPT = 64 << 10
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _ABORTS = ("abort", "cancel", "timeout", "timed_out")
 
 
@@ -36,10 +37,14 @@ class Reader:
         if not self.streamed:
             self._hold(data, at)
             return
-        # Nearly every read is exactly one event.
-        if data.find(b"\n") == len(data) - 2 and data[-1] == 10 and data[:7] == b"data: {" and self._sse.idle:
-            self._read(data[6:], at)
-        else:
+        try:
+            # Nearly every read is exactly one event. If it is more, it is not valid JSON.
+            taken = (
+                data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._sse.idle and self.answer.read(data[6:], at)
+            )
+        except _UNREADABLE:
+            taken = False
+        if not taken:
             for event, is_error in self._sse.feed(data):
                 self._read(event, at, is_error)
             if self._sse.held > self._event_limit:
@@ -66,7 +71,7 @@ class Reader:
         try:
             if not self.answer.read(data, at):
                 self._foreign = self._foreign or data[:500]
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except _UNREADABLE:
             self._malformed = self._malformed or f"not the protocol: {data[:500].decode(errors='replace').strip()}"
 
     def _give_up(self, why: str) -> None:

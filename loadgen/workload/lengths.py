@@ -26,7 +26,7 @@ class Length:
     def draw(self, rng: random.Random, window: int) -> int:
         low, high = self.bounds(window)
         if not self.skewed:
-            return rng.randint(low, high)
+            return low if low == high else rng.randint(low, high)
         drawn = rng.lognormvariate(math.log(low), math.log(high / low) / _Z99)
         return max(1, round(min(drawn, self.longest(window))))
 

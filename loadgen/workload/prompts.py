@@ -2,9 +2,10 @@
 
 import random
 import re
+import struct
 from collections.abc import Iterator
 from functools import cache
-from hashlib import blake2b
+from hashlib import blake2b, shake_128
 from pathlib import Path
 
 from loadgen.model import Calibration
@@ -23,6 +24,9 @@ def _hash(*parts: object) -> int:
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
+_offset = cache(_hash)
+
+
 def _spell(number: int, words: int) -> list[str]:
     return [WORDS[(number >> 11 * place) & 2047] for place in range(words)]
 
@@ -30,7 +34,7 @@ def _spell(number: int, words: int) -> list[str]:
 def marker(seed: int, index: int, turn: int = 0) -> list[str]:
     """Four words that no other index opens with, a tag, and two words of checksum."""
     # Multiplying by an odd number permutes the indexes; the shift spreads blocks into the first word.
-    number = (index * 0x9E3779B97F5 + _hash(seed, turn)) % (1 << 44)
+    number = (index * 0x9E3779B97F5 + _offset(seed, turn)) % (1 << 44)
     name = _spell(number ^ (number >> 22), 4)
     return [*name, _TAG, *_spell(_hash(seed, *name), 2)]
 
@@ -56,12 +60,11 @@ def _phrases() -> list[str]:
 
 def filler(words: int, *key: object) -> str:
     """`words` words that depend on `key` alone. A shorter text is the start of a longer one."""
-    rng = random.Random(_hash(*key))
-    parts = rng.choices(WORDS, k=min(words, _PHRASE))
-    if words > _PHRASE:
-        whole, rest = divmod(words - _PHRASE, _PHRASE)
-        parts += rng.choices(_phrases(), k=whole)
-        parts += rng.choices(_phrases())[0].split()[:rest]
+    single, (whole, rest), phrases = min(words, _PHRASE), divmod(max(0, words - _PHRASE), _PHRASE), _phrases()
+    count = single + whole + 1
+    draws = struct.unpack(f"<{count}H", shake_128(repr(key).encode()).digest(2 * count))
+    parts = [WORDS[draw & 2047] for draw in draws[:single]] + [phrases[draw & 1023] for draw in draws[single:]]
+    parts[-1:] = parts[-1].split()[:rest]
     return " ".join(parts)
 
 
