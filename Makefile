@@ -11,7 +11,7 @@ demo: .venv/.run
 	$(BIN)/loadgen demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 4
+	$(BIN)/pytest -q -n 5 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """Servers to test against, and ways to call loadgen."""
 
+import io
 import json
+import multiprocessing
 import os
 import shlex
 import socket
@@ -23,7 +25,7 @@ TINY = {"input_tokens": 24, "output_tokens": 8}
 TINY_FLAGS = ["--input-tokens", "24", "--output-tokens", "8"]
 
 # Below the range that outgoing connections use, and apart for each pytest worker.
-_ports = count(20000 + os.getpid() % 50 * 200, 2)
+_ports = count(20000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12 * 1000, 2)
 
 
 def free_port():
@@ -76,11 +78,31 @@ def managed(*faults, **flags):
     return {"url": f"127.0.0.1:{port}", "server_cmd": shlex.join(sim_command(port, faults, flags))}
 
 
+# A new interpreter for each of a hundred simulators would double the time that the tests take.
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["__main__", "tests.support", "loadgen.cli.main", "loadgen.sim.serve"])
+
+
+def _serve(words):
+    from loadgen.cli.main import build_app
+
+    sys.stdout = io.StringIO()
+    build_app("sim")(words)
+
+
+def is_listening(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+
+
 class Sim:
     def __init__(self, log, faults, flags):
-        self.log = log
-        self.process = subprocess.Popen(sim_command(0, faults, flags | {"log": log}), stdout=subprocess.PIPE, text=True)
-        self.url = self.process.stdout.readline().split()[-1]
+        port = free_port()
+        self.log, self.url = log, f"http://127.0.0.1:{port}"
+        words = sim_command(port, faults, flags | {"log": log})[len(LOADGEN) :]
+        self.process = _forks.Process(target=_serve, args=[words])
+        self.process.start()
+        wait_for(lambda: is_listening(port))
 
     def seen(self):
         """Every request that arrived, with its body decoded."""
@@ -92,7 +114,7 @@ class Sim:
 
     def close(self):
         self.process.kill()
-        self.process.communicate()
+        self.process.join()
 
 
 def text_of(body):

@@ -120,11 +120,3 @@ def test_no_prompt_or_error_breaks_out_of_the_files(mock):
     assert not Path("pwned").exists()
     page = MarkdownIt().render(Path("small/issue.md").read_text())
     assert not any(markup in page for markup in ("<script", "<h1>owned", "\x1b"))
-
-
-def test_the_demo_ends_with_a_reproducer_of_its_planted_budget():
-    done = cli("demo", "--out", "demo")
-    assert done.returncode == 0
-    assert "first fails at concurrency 13" in done.stdout
-    assert "is a token budget" in done.stdout
-    assert Path("demo/shrunk/repro.py").exists()

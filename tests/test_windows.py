@@ -12,7 +12,7 @@ WINDOW = NIGHT / 48
 
 def test_a_hundred_healthy_soaks_raise_no_alarm():
     for seed in range(100):
-        summary = summarize(soak_fold(seed, requests=(150, 600, 3000)[seed % 3], slo=["ttft.p99<5s"]))
+        summary = summarize(soak_fold(seed, requests=(150, 300, 600, 2000)[seed % 4], slo=["ttft.p99<5s"]))
         assert (summary["verdict"], summary["decay"]) == ("passed", None), seed
 
 

@@ -24,19 +24,20 @@ from loadgen.text import printable
 from loadgen.units import show_duration
 from loadgen.version import __version__
 
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader("loadgen.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
 
 def _render(template: str, sections: dict[str, list[Chart]], **values: object) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("loadgen.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     figures = {chart.id: {"data": chart.data, "layout": chart.layout} for group in sections.values() for chart in group}
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8") if figures else ""
-    return environment.get_template(template).render(
+    return _environment.get_template(template).render(
         sections=sections,
         figures=figures,
         plotly=Markup(plotly),

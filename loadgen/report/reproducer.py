@@ -6,7 +6,8 @@ import re
 import shlex
 import textwrap
 from collections import defaultdict
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from loadgen.model import Job, Json, Request
 from loadgen.protocols.encode import encode, hang_up_delay, route
@@ -18,6 +19,9 @@ from loadgen.results.journal import write_atomically
 from loadgen.results.signatures import MASK, signature
 from loadgen.text import clip
 from loadgen.version import __version__
+
+if TYPE_CHECKING:
+    import jinja2
 
 _TEXT_KEYS = ("messages", "content", "prompt", "text_input")
 _FILLED = re.compile(r"([a-z ]{1,90}?)((?: the)*)")
@@ -79,8 +83,7 @@ def _script(job: Job, case: tuple[Request, ...], family: str, failure: Json, fin
     errors = {
         signature(text) for text in (failure["message"], failure["probe_message"]) if text and expected == "error"
     }
-    return _render(
-        "repro.py.j2",
+    return _template("repro.py.j2").render(
         finding=textwrap.wrap(f"The failure {finding}.", 95, drop_whitespace=False),
         requests=_request_lines(case, job),
         probe=f"dict(route={route(job.dialect, False)!a}, body={_literal(json.loads(probe.body or b''), None)})",
@@ -96,8 +99,7 @@ def _script(job: Job, case: tuple[Request, ...], family: str, failure: Json, fin
 
 
 def _issue(fold: Fold, job: Job, case: tuple[Request, ...], failure: Json, finding: str, log: list[str]) -> str:
-    return _render(
-        "issue.md.j2",
+    return _template("issue.md.j2").render(
         title=clip(failure["server_said"] or failure["message"] or "Failure under load", 100),
         finding=finding,
         dialect=job.dialect,
@@ -111,7 +113,8 @@ def _issue(fold: Fold, job: Job, case: tuple[Request, ...], failure: Json, findi
     )
 
 
-def _render(template: str, **values: object) -> str:
+@cache
+def _template(name: str) -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
@@ -122,7 +125,7 @@ def _render(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"py": ascii, "md": escaped, "fenced": fenced}
-    return environment.get_template(template).render(values)
+    return environment.get_template(name)
 
 
 def write_reproducer(
