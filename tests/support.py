@@ -223,3 +223,10 @@ class Mock(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+
+def shell(script, **environment):
+    """Run it as a user who has installed loadgen would."""
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(str(script), shell=True, env=environment, capture_output=True, text=True)

@@ -1,0 +1,20 @@
+"""The walk-throughs of docs/cases.md, run as they stand."""
+
+import pytest
+
+from tests.support import ROOT, free_port, shell
+
+EXPECTED = {
+    "token-budget": ["first fails at concurrency 7", "56,000 prompt tokens", "is a token budget"],
+    "mixed-batch": ["exceeds maximum input length", "needs 2 requests at once", "each passes alone"],
+    "cache-wear": ["wears out with use", "The same failure came back", "PASSED"],
+    "dead-engine": ["fails at concurrency 1", "still up", "one request is enough: one with presence_penalty=0.5"],
+    "broken-config": ["on a minimal request", "in-flight batching is off", "The later run is worse"],
+}
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples/cases").iterdir()), ids=lambda path: path.stem)
+def test_case(script):
+    done = shell(script, PORT=free_port())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [words for words in EXPECTED[script.stem] if words not in done.stdout] == [], done.stdout

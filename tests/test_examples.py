@@ -1,0 +1,68 @@
+"""The examples, with their own command lines cut short and aimed at the simulator."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+import loadgen
+from tests.support import ROOT, cli, shell
+
+EXAMPLES = ROOT / "examples"
+SCHEDULED = EXAMPLES / "scheduled"
+
+
+def shortened(command, url):
+    return re.sub(r"(localhost|llm):8000", url, command).replace("8h", "0.5s")
+
+
+def test_the_script_finds_the_limit_and_a_reproducer(sim):
+    url = sim("in-flight=1:error", ttft_ms=100, tpot_ms=0).url
+    done = shell(f"python {EXAMPLES / 'find_limit.py'} {url}")
+    assert (done.returncode, "first fails at concurrency 2" in done.stdout) == (1, True)
+    assert list(Path("runs").glob("*-shrink/repro.py"))
+
+
+def test_the_release_gate_fails_only_a_broken_server(sim):
+    gate = f"pytest -q -p no:cacheprovider {EXAMPLES / 'test_capacity.py'} --basetemp gate"
+    assert shell(gate, SERVER_URL=sim().url).returncode == 0
+    assert "The server failed at concurrency 16" in shell(gate, SERVER_URL=sim("work=30:error").url).stdout
+
+
+def test_the_profile_runs(sim):
+    summary = loadgen.run(sim(tpot_ms=0).url, profile=EXAMPLES / "support-bot.yaml", concurrency=8, requests=80, seed=1)
+    assert (summary.verdict, summary.kinds.keys()) == ("passed", {"conversation", "document"})
+
+
+def test_cron_and_systemd_keep_a_baseline_of_the_last_good_night(sim):
+    commands = [
+        re.search(r"nightly\.sh localhost.*", (SCHEDULED / name).read_text())[0]
+        for name in ("crontab", "loadgen-soak.service")
+    ]
+    assert shell(shortened(f"{SCHEDULED}/{commands[0]}", sim().url)).returncode == 0
+    baseline = Path("runs/baseline").resolve()
+    assert shell(shortened(f"sleep 1; {SCHEDULED}/{commands[1]}", sim("work=20:error").url)).returncode == 1
+    assert Path("runs/baseline").resolve() == baseline
+    assert len(list(Path("runs").glob("2*/junit.xml"))) == 2
+
+
+def test_the_cronjobs_arguments_run(sim):
+    _, job = yaml.safe_load_all((SCHEDULED / "cronjob.yaml").read_text())
+    [container] = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    assert cli(*shlex.split(shortened(shlex.join(container["args"]), sim().url))).returncode == 0
+
+
+def test_the_workflows_steps_write_a_job_summary(sim):
+    steps = yaml.safe_load((SCHEDULED / "github-workflow.yml").read_text())["jobs"]["soak"]["steps"]
+    script = " && ".join(step["run"] for step in steps if step.get("run", "").startswith("loadgen"))
+    assert shell(shortened(script, ""), SERVER_URL=sim().url, GITHUB_STEP_SUMMARY="summary.md").returncode == 0
+    assert "passed at concurrency 64" in Path("summary.md").read_text()
+
+
+@pytest.mark.parametrize("path", [SCHEDULED / "cronjob.yaml", EXAMPLES / "ray/kuberay.yaml"], ids=lambda p: p.name)
+def test_the_manifests_name_the_image_that_the_dockerfile_builds(path):
+    [tag] = re.findall(r" -t (\S+)", path.with_name("Dockerfile").read_text())
+    assert set(re.findall(r"image: (\S+)", path.read_text())) == {tag}
+    assert tag.endswith(f":{loadgen.__version__}")
