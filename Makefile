@@ -29,7 +29,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks --cache $(CACHE)/loadgen-bench $(ARGS)
 
 screenshots: .venv/.real
-	$(BIN)/python docs/screenshots.py
+	$(BIN)/python -m docs.screenshots
 
 constraints:
 	$(PYTHON) -m venv --clear build/constraints

@@ -2,6 +2,7 @@
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.shrink_model import burst, shrink
 
@@ -43,6 +44,13 @@ def test_a_token_budget_is_named_as_one(budget):
     state, words, _ = shrink(burst("chat", 64), lambda seen: sum(words for words, *_ in seen) > budget)
     assert "is a token budget" in words
     assert budget < sum(request.input_tokens for request in state.case) <= 1.05 * budget
+
+
+def test_a_users_own_prompts_at_the_windows_edge_become_filler():
+    case = tuple(replace(request, own_text=True) for request in burst("long-context", 8))
+    state, words, _ = shrink(case, lambda seen: sum(words for words, *_ in seen) > 30_000)
+    assert "is a token budget" in words
+    assert not any(request.own_text for request in state.case)
 
 
 def test_a_cancellation_bug_shrinks_to_one_hang_up():

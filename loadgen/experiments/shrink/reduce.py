@@ -122,6 +122,6 @@ class Reducer:
 
         # The first spread keeps each answer as long, since shorter ones might no longer overlap.
         same, fewer = spread(prompt * 1.01, answer * count / len(case)), spread(prompt * 0.8, answer * 0.8)
-        if size(same[0]) > editor.calibration.window or len(case) == 1:
+        if size(same[0]) > max(editor.calibration.window, *map(size, case)) or len(case) == 1:
             return False
         return await self._oracle.fails(same) and not await self._oracle.fails(fewer)

@@ -11,6 +11,7 @@ from loadgen.experiments.shrink.oracle import Case, Oracle, is_burst
 from loadgen.model import Request
 
 _PRECISION = 1.03
+_TEMPLATE_ROOM = 64
 _FEW = 4  # up to this many requests are tuned one by one
 
 
@@ -129,10 +130,14 @@ class Search:
             chunk //= 2
 
     async def _plain_text(self) -> None:
+        calibration = self._editor.calibration
+
         def plain(request: Request) -> Request:
-            # Filler for a length that is only estimated might overshoot the window.
-            near_edge = request.own_text and size(request) > 0.7 * self._editor.calibration.window
-            return request if request.kind == PLAIN or near_edge else self._editor.plain(request)
+            tokens = request.input_tokens
+            # The length of a user's text is a guess, so filler keeps clear of the window, unless that is one too.
+            if request.own_text and (calibration.window_known or size(request) <= calibration.window):
+                tokens = min(tokens, calibration.window - (request.output_tokens or 0) - _TEMPLATE_ROOM)
+            return request if request.kind == PLAIN else self._editor.plain(request, tokens)
 
         await self._each(plain)
 
