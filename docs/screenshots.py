@@ -46,5 +46,5 @@ with TemporaryDirectory() as folder, chdir(folder):
     console.save_html("terminal.html", theme=MONOKAI, inline_styles=True, code_format=FRAME)
     with open_page("terminal.html", width=925) as (page, _):
         page.locator("pre").screenshot(path=DOCS / "terminal.png")
-    with open_page("runs/ramp/report.html", width=1100, height=1130) as (page, _):
+    with open_page("runs/ramp/report.html", width=1100, height=1165) as (page, _):
         page.screenshot(path=DOCS / "report.png")

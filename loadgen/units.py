@@ -59,3 +59,10 @@ def show_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def show_change(measure: str, before: float, after: float) -> str:
+    if measure == "output_tokens_per_s":
+        return f"throughput went from {before:,.1f} to {after:,.1f} tokens/s"
+    name = "latency" if measure == "latency_ms" else measure.removesuffix("_ms").upper()
+    return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"

@@ -9,7 +9,7 @@ from loadgen.results.fold import Fold
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
-_HEADER = ("phase", "load", "result", "sent", "TTFT p50", "TPOT p50", "tokens/s", "")
+_HEADER = ("phase", "load", "result", "sent", "TTFT p50", "TPOT p50", "tokens/s", "*few samples")
 _ROW = "{:<8}{:>6}  {:<14}{:>6}{:>10}{:>10}{:>10}  {}"
 
 

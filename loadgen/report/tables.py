@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loadgen.model import Json
 from loadgen.results.explain import AFTER
 from loadgen.text import one_line
-from loadgen.units import plural, show_duration
+from loadgen.units import plural, show_change, show_duration
 
 MARKS = {"passed": "✓", "failed": "✗", "inconclusive": "?", "interrupted": "–"}
 ENOUGH = {"p50": 4, "p90": 10, "p99": 100}  # samples that a percentile needs
@@ -84,8 +84,10 @@ def facts(summary: Json, width: int = 600) -> list[tuple[str, str]]:
             found["In flight"] = (
                 f"{plural(failure['in_flight'], 'request')}, {failure['prompt_tokens_in_flight']:,} prompt tokens"
             )
-        if summary["command"] != "shrink" and (len(summary["kinds"]) > 1 or failure["varied"]):
-            found["Request"] = " ".join(filter(None, (failure["kind"], failure["varied"])))
+        # When the server goes, everything in flight fails, and which was first says nothing.
+        singled_out = failure["server_after"] == "recovered" or failure["in_flight"] == 1
+        if singled_out and summary["command"] != "shrink" and (len(summary["kinds"]) > 1 or failure["varied"]):
+            found["Failed first"] = " ".join(filter(None, (failure["kind"], failure["varied"])))
         found["Just before"] = metrics_text(failure.get("metrics"))
         if after := AFTER.get(failure["server_after"]):
             healthy = failure["server_after"] != "recovered" and 200 in (failure["health"] or {}).values()
@@ -94,8 +96,8 @@ def facts(summary: Json, width: int = 600) -> list[tuple[str, str]]:
         listed = [f"{o['cause']} at {show_duration(o['start_s'])} for {show_duration(o['length_s'])}" for o in outages]
         found["Outages"] = "; ".join(listed[:4]) + (f"; and {len(listed) - 4} more" if len(listed) > 4 else "")
     if decay := summary["decay"]:
-        onset = show_duration(decay["onset_s"])
-        found["Decay"] = f"{decay['metric']} is {decay['change']:.0%} worse, as a {decay['shape']} from {onset}"
+        change = show_change(decay["metric"], decay["baseline"], decay["latest"])
+        found["Decay"] = f"{change}, as a {decay['shape']} from {show_duration(decay['onset_s'])}"
     if knee := summary["knee_concurrency"]:
         found["Knee"] = f"concurrency {knee:,}: more load buys little more throughput"
     if summary["command"] not in ("ramp", "shrink") and totals["outcomes"].get("ok"):
@@ -173,7 +175,7 @@ def comparison_facts(comparison: Json) -> list[tuple[str, str]]:
         (name.capitalize(), f"{comparison[name]['message']} ({comparison[name]['run_dir']})")
         for name in ("before", "after")
     ]
-    found += [("Worse", text) for text in comparison["regressions"][1:8]]
+    found += [("Worse", text) for text in comparison["regressions"][1:][-3:]]
     found += [
         ("New error", f"{row['example']} ({row['count']:,} × {row['outcome']})") for row in comparison["new_errors"][:5]
     ]

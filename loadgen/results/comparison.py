@@ -13,6 +13,7 @@ from loadgen.results.judge import judge
 from loadgen.results.stats import Stats
 from loadgen.results.summary import summarize
 from loadgen.text import one_line
+from loadgen.units import show_change
 
 _FLOOR_MS = {"ttft_ms": 10.0, "tpot_ms": 0.5, "latency_ms": 20.0}  # smaller changes are scheduling noise
 _MIN_SAMPLES = 6
@@ -127,7 +128,7 @@ def _breaking(old: Json, new: Json, tolerance: float) -> list[str]:
 
 
 def _row(load: float, old: Level, new: Level, tolerance: float) -> Json:
-    where = f" at {load:g}" if load else ""
+    where = f"At a load of {load:g}, the" if load else "The"
     # A failed level was cut short, and a busy client blurs timings.
     comparable = old.verdict == new.verdict == "passed" or min(old.stats.ok, new.stats.ok) >= 30 * max(load, 1)
     comparable = comparable and not new.saturated
@@ -143,7 +144,7 @@ def _row(load: float, old: Level, new: Level, tolerance: float) -> Json:
                     and now - was > floor / (1 - q) ** 0.5 * 0.7
                     and _beyond_noise(a, b, load, q)
                 ):
-                    row["regressions"].append(f"The {label} {name}{where} rose from {was:,.1f} to {now:,.1f}.")
+                    row["regressions"].append(f"{where} {label} {show_change(name, was, now)}.")
                     break
     was, now = row["output_tokens_per_s"] = [
         level.stats.rates(level.seconds)["output_tokens_per_s"] for level in (old, new)
@@ -151,7 +152,7 @@ def _row(load: float, old: Level, new: Level, tolerance: float) -> Json:
     a, b = old.stats.digests["latency_ms"], new.stats.digests["latency_ms"]
     if comparable and was and now and now < was * (1 - tolerance):
         if b.mean() - a.mean() > _FLOOR_MS["latency_ms"] and _beyond_noise(a, b, load, 0.5):
-            row["regressions"].append(f"Throughput{where} fell from {was:,.1f} to {now:,.1f} tokens a second.")
+            row["regressions"].append(f"{where} {show_change('output_tokens_per_s', was, now)}.")
     return row
 
 

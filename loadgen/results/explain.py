@@ -95,7 +95,8 @@ def _failed(summary: Json) -> str:
             return f"The server fails at concurrency {level:,} and passes at {passed:,}: {what}."
         return f"The server first fails at concurrency {level:,}: {what}."
     if summary["command"] == "soak":
-        return f"The server failed{_load(summary)} after {show_duration(summary['time_to_first_failure_s'])}: {what}."
+        held = show_duration(summary["time_to_first_failure_s"])
+        return f"The server failed{_load(summary)} after {held} of load: {what}."
     totals = summary["totals"]
     share = f" ({totals['failures']:,} of {plural(totals['requests'], 'request')})" if totals["failures"] else ""
     return f"The server failed{_load(summary)}: {what}{share}."

@@ -10,7 +10,7 @@ from loadgen.results.decay import find_decay
 from loadgen.results.fold import Fold, Tally
 from loadgen.results.judge import WORKERS_HINT, Judgement, judge, judge_windows, ruled_out, slo_value
 from loadgen.results.stats import figures
-from loadgen.units import plural, show_duration
+from loadgen.units import plural, show_change, show_duration
 
 _FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|\bE\d{4}\b", re.I)
 # How a shell reports its child's signal. The exit already says that.
@@ -142,7 +142,7 @@ def _judge_soak(fold: Fold, whole: Judgement, outages: list[Json], decay: Json |
     if outages:
         found.append(Judgement("failed", "outage", at_s=outages[0]["start_s"]))
     if decay and decay["change"] > fold.rules.max_decay:
-        message = f"{decay['metric']} went from {decay['baseline']:,.1f} to {decay['latest']:,.1f}"
+        message = show_change(decay["metric"], decay["baseline"], decay["latest"])
         found.append(Judgement("failed", "decay", message, at_s=decay["onset_s"]))
     failures = [judgement for judgement in found if judgement]
     # A request's own failure says more than the outage that it was the start of.

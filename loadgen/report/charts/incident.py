@@ -68,7 +68,7 @@ def _waterfall(entries: list[Entry], failed_at_s: float) -> Chart:
         "margin": {"l": 104},
         "hovermode": "closest",
     }
-    definition = "Each bar is one request: waiting for its first token, then generating."
+    definition = "Each bar is one request: waiting for its first token, then generating. Unstreamed, it only waits."
     return Chart("waterfall", "Requests in flight (prompt → max tokens)", definition, data, layout)
 
 

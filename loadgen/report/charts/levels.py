@@ -76,4 +76,4 @@ def level_charts(levels_by_run: dict[str, dict[float, Level]], slos: list[Slo], 
         for name, (title, key, traces) in series.items()
         if any(value is not None for trace in traces for value in trace["y"])
     ]
-    return charts + [run.outcomes(axis) for run in runs]
+    return [run.outcomes(axis) for run in runs] + charts

@@ -49,11 +49,7 @@ def line(name: str, x: list[float], y: list[float | None], colour: str, dash: st
 
 def rule(at: float, text: str, colour: str, axis: str = "x", dash: str = "dash") -> Json:
     across = "y" if axis == "x" else "x"
-    position = {
-        "textposition": "end" if axis == "x" else "start",
-        "xanchor": "left",
-        "yanchor": "top" if axis == "x" else "bottom",
-    }
+    position = {"textposition": "end" if axis == "x" else "start", "xanchor": "left", "yanchor": "top", "padding": 5}
     return {
         "type": "line",
         f"{axis}0": at,
