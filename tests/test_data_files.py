@@ -160,6 +160,7 @@ def test_an_array_larger_than_one_read():
         (AZURE.replace("1200", "1,200"), "line 4: 4 cells under 3 columns"),
         (AZURE.replace("1200", "1.200"), "line 4: '1.200' could be a fraction or thousands"),
         (AZURE.replace("318", "-318"), "line 3"),
+        (AZURE.replace(STAMPS[1], "#N/A"), "line 3: '#N/A' is not a timestamp"),
         (AZURE.replace(STAMPS[1], "noon"), "line 3: 'noon' is not a timestamp"),
         (AZURE.partition("\n")[2], "no header row"),
         (jsonl({"prompt": "a"}) + '{"prompt": \n', "line 2: not JSON"),

@@ -19,6 +19,7 @@ _DELIMITERS = ",;\t|"
 _OBJECT = re.compile(r"""\s*\{\s*["'}\u201c]""")
 _COMMENT = re.compile(r"\s*(#|//|```)")
 _BETWEEN = re.compile(r"(?:[\s,\[\]\x1a\0\ufeff]|(?:#|//|```)[^\n]*\n)*")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z][A-Z/0]+[!?]|#{3,})")
 _BLANK = " \t\r\n\x1a\0\ufeff\u00a0\u200b"
 
 
@@ -111,7 +112,7 @@ def _table(file: TextIO) -> Iterator[Entry]:
 def _is_decoration(cells: list[str], names: list[str]) -> bool:
     """A comment, a repeated header, a rule or a row of totals."""
     first = cells[0]
-    if first[:1].isdigit():
+    if first[:1].isdigit() or _SPREADSHEET_ERROR.fullmatch(first):
         return False
     if [field_name(cell[:80]) for cell in cells] == names:
         return True
