@@ -19,7 +19,7 @@ import psutil
 HERE = Path(__file__).resolve().parent
 LOADGEN = [sys.executable, "-m", "loadgen"]
 _LIFETIME_S = 1800
-_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
 def free_port() -> int:

@@ -173,7 +173,7 @@ def test_an_array_larger_than_one_read():
         ("requests:\n  - input_tokens: 4\n", "--profile"),
         ("\n", "is empty"),
     ],
-    ids=range(15),
+    ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_file_is_named_before_load_starts(content, said):
     with pytest.raises(loadgen.UsageError) as refusal:

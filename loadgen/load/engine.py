@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from loadgen.load.arrivals import arrival_times
 from loadgen.load.exchange import Exchange, Sender
-from loadgen.load.machine import raise_descriptor_limit, short_collections
+from loadgen.load.machine import collect_garbage, manual_collection, raise_descriptor_limit
 from loadgen.load.read_ahead import ReadAhead
 from loadgen.model import BROKEN, SILENT, Job, LoadEvent, Pulse, Record, Request, Skipped, Source, Trial
 from loadgen.net.client import Http
@@ -28,8 +28,8 @@ _PAUSE_S = 0.1  # after a refusal that names no wait, so that a dead server is n
 class _Ticket:
     """Holds a request that is ready to go until it is released."""
 
-    def __init__(self, at: float) -> None:
-        self.at = at
+    def __init__(self, request: Request) -> None:
+        self.at, self.tokens = request.at, request.input_tokens
         self.ready = asyncio.Event()
         self.released = asyncio.Event()
         self.counted = self.ended = False
@@ -77,7 +77,7 @@ class Engine:
             monitor.start_soon(self._monitor)
 
         try:
-            with short_collections():
+            with manual_collection():
                 async with anyio.create_task_group() as monitor:
                     async with anyio.create_task_group() as users:
                         await (self._closed_loop if self._trial.concurrency else self._schedule)(users, begin)
@@ -103,14 +103,17 @@ class Engine:
 
         burst: list[_Ticket] = []
         while len(burst) < self._width and (request := await self._take()):
-            burst.append(_Ticket(0.0))
+            burst.append(_Ticket(request))
             users.start_soon(user, request, burst[-1])
             await asyncio.sleep(0)
         await begin(burst)
-        for place, ticket in enumerate(burst, 1):
+        work = 0.0
+        for ticket in burst:
             ticket.released.set()
-            if not place % _SENDS_PER_PASS:  # a large burst's first tokens arrive before its last request leaves
+            # A large burst's first tokens arrive before its last request leaves, and must be read.
+            if (work := work + 1 + ticket.tokens / 2000) >= _SENDS_PER_PASS:
                 await asyncio.sleep(0)
+                work = 0.0
 
     async def _schedule(self, users: TaskGroup, begin: Callable[[list[_Ticket]], Awaitable[None]]) -> None:
         trial, times = self._trial, self._arrivals()
@@ -122,7 +125,7 @@ class Engine:
             """Start the requests that are due before `until`, and return the first that is not."""
             nonlocal upcoming
             while upcoming and upcoming.at <= until() and len(queue) < 2 * self._width + 64:
-                queue.append((_Ticket(upcoming.at), upcoming.ceiling))
+                queue.append((_Ticket(upcoming), upcoming.ceiling))
                 users.start_soon(self._converse, upcoming, queue[-1][0])
                 # One in each pass of the loop holds up reads the least, but cannot catch up.
                 if upcoming.at > until() - _LEAD_S / 2 or not upcoming.index % 7:
@@ -239,6 +242,7 @@ class Engine:
                     pulse(now)
                     since, cpu, lag = now, process_time(), 0.0
                 self._keep_time(now)
+                collect_garbage(len(self._sender.open))
                 if self._trial.concurrency and not self._stopping.is_set():
                     self._source.fill(min(self._width, self._left), until=now + 0.001)
         finally:

@@ -27,14 +27,18 @@ def raise_descriptor_limit(connections: int) -> None:
 
 
 @contextmanager
-def short_collections() -> Iterator[None]:
-    """A garbage collection over thousands of open requests holds up reads for tens of milliseconds.
-
-    So young objects are collected in small batches, and all of them hardly ever.
-    """
-    before = gc.get_threshold()
-    gc.set_threshold(1000, 2, 2000)
+def manual_collection() -> Iterator[None]:
+    """The collector's own passes over open requests hold up reads for tens of milliseconds, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        if was_on:
+            gc.enable()
+
+
+def collect_garbage(open_requests: int) -> None:
+    """Only once more objects have piled up than the open requests explain. Errors and closed connections do that."""
+    if gc.get_count()[0] > 20_000 + 100 * open_requests:
+        gc.collect()

@@ -38,7 +38,7 @@ class Connection(asyncio.Protocol):
     def send(self, head: bytes, body: bytes, listener: Listener, done: Callable[[], None]) -> None:
         self._listener, self._done = listener, done
         self.status, self.answered, self._unexplained = 0, False, 0
-        self._transport.write(head + body)
+        self._transport.writelines((head, body))
 
     def close(self) -> None:
         self._listener = None
