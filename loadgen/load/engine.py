@@ -228,7 +228,7 @@ class Engine:
     async def _monitor(self) -> None:
         """Keep the trial's clock, and watch whether this process keeps up."""
         since, cpu, lag = monotonic(), process_time(), 0.0
-        last = self._start
+        last, most_open = self._start, 0
 
         def pulse(now: float) -> None:
             self._emit(Pulse(round(lag * 1000, 1), round((process_time() - cpu) / (now - since), 2), now - since))
@@ -242,7 +242,7 @@ class Engine:
                     pulse(now)
                     since, cpu, lag = now, process_time(), 0.0
                 self._keep_time(now)
-                collect_garbage(len(self._sender.open))
+                collect_garbage(most_open := max(most_open, len(self._sender.open)))
                 if self._trial.concurrency and not self._stopping.is_set():
                     self._source.fill(min(self._width, self._left), until=now + 0.001)
         finally:

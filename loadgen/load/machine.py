@@ -40,5 +40,5 @@ def manual_collection() -> Iterator[None]:
 
 def collect_garbage(open_requests: int) -> None:
     """Only once more objects have piled up than the open requests explain. Errors and closed connections do that."""
-    if gc.get_count()[0] > 20_000 + 100 * open_requests:
+    if gc.get_count()[0] > 20_000 + 200 * open_requests:  # each holds about 100
         gc.collect()

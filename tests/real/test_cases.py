@@ -1,4 +1,4 @@
-"""The walk-throughs of docs/cases.md, run as they stand."""
+"""The walk-throughs of docs/reproducers.md, run as they stand."""
 
 import pytest
 
