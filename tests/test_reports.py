@@ -153,7 +153,11 @@ def test_stored_runs_of_format_1_open_whole(name):
 
 def test_a_stored_incident_and_run_of_format_1_replay(sim):
     url = sim("in-flight=2:exit", **STEADY).url
-    assert loadgen.replay(FIXTURES / "format-1/ramp", sim().url).passed
+    healthy = sim()
+    assert loadgen.replay(FIXTURES / "format-1/ramp", healthy.url).passed
+    # A run stores a seed, not its prompts, so the way that prompts are made is part of the format.
+    stored = {path.read_text() for path in FIXTURES.glob("format-1/ramp/incidents/*/bodies/*")}
+    assert set() < stored <= {row["raw"] for row in healthy.seen()}
     assert loadgen.replay(FIXTURES / "format-1/ramp/incidents/001", url).replay["reproduced"] == 1
 
 
