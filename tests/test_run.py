@@ -1,6 +1,7 @@
 """One load over real sockets: the ways in which load testers miscount."""
 
 import asyncio
+import gc
 import json
 import resource
 import socket
@@ -8,6 +9,7 @@ import ssl
 import struct
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -311,3 +313,21 @@ def test_the_api_works_inside_a_running_event_loop(mock):
         return run(mock(), requests=1)
 
     assert asyncio.run(notebook_cell()).passed
+
+
+def test_garbage_is_collected_under_load_and_the_collector_is_given_back(mock):
+    class Knot:
+        pass
+
+    def litter(call):
+        if call.number == 0:
+            knot = Knot()
+            knot.strands = [[knot] for _ in range(50_000)]
+            weakref.finalize(knot, freed.set)
+            del knot
+            seen.append((gc.isenabled(), freed.wait(20)))
+        call.good()
+
+    freed, seen = threading.Event(), []
+    loadgen.run(mock(litter).url, requests=2, **TINY)
+    assert (seen, gc.isenabled()) == ([(False, True)], True)

@@ -25,6 +25,7 @@ _UNFINISHED = ("interrupted", "disk_full", "server_not_recovered", "restart_fail
 
 
 def prepare(command: str, url: str, options: Json, source: object = None) -> tuple[Settings, Experiment]:
+    options = {name: value for name, value in options.items() if value is not None}
     settings = make_settings(command, url, options, source)
     if settings.ray:
         check_ray(settings.ray)
@@ -88,9 +89,8 @@ def _replay(settings: Settings, options: Json) -> tuple[Settings, Experiment]:
 def _inheriting(settings: Settings, options: Json, recording: Recording) -> Settings:
     """A recording is judged as it was when it failed, unless the user says otherwise."""
     choose_api(settings, recording.dialect.api)
-    given = {name: value for name, value in options.items() if value is not None}
     try:
-        settings = make_settings(settings.command, settings.url, recording.judging | given, settings.source)
+        settings = make_settings(settings.command, settings.url, recording.judging | options, settings.source)
     except UsageError as error:
         raise UsageError(f"{settings.source} is damaged: it stores {error.message}") from None
     settings.seed = recording.seed
@@ -109,13 +109,13 @@ def _resumed(asked: Settings, options: Json) -> tuple[Settings, Experiment]:
     reason = (fold.end or {}).get("stop_reason", "interrupted")
     if not (reason in _UNFINISHED or (fold.end or {}).get("message")):
         raise UsageError(f"{folder} has already finished.", f"See it with: loadgen report {folder}")
-    before, given = (stored_options(stored), {name: value for name, value in options.items() if value is not None})
-    settings = make_settings(asked.command, asked.url, before | given)
+    before = stored_options(stored)
+    settings = make_settings(asked.command, asked.url, before | options)
     original = make_settings(asked.command, asked.url, before | {"seed": stored["seed"]})
     if asked.command == "soak":
         settings.duration = settings.duration or stored["settings"].get("duration")
         original.duration = stored["settings"].get("duration")
-    for name in stored_options(stored | {"given": list(given)}).keys() - _MAY_CHANGE:
+    for name in stored_options(stored | {"given": list(options)}).keys() - _MAY_CHANGE:
         if getattr(settings, name) != getattr(original, name):
             raise UsageError(f"{as_flag(name)} differs from the run that is being resumed.", "Leave it out.")
     if "calibration" not in stored or not fold.trials:  # it was killed in preflight

@@ -16,8 +16,8 @@ from loadgen.net.transport import ClientLimit
 from loadgen.net.url import parse_url
 from loadgen.protocols.encode import route
 from loadgen.protocols.faults import is_loading
+from loadgen.results.failure import fatal_line
 from loadgen.results.incident import Seen
-from loadgen.results.summary import fatal_line
 from loadgen.server.calibrate import CONTROL_TOKENS, other_spelling
 from loadgen.server.discover import KEY_HINT, Discovery, NotReady, discover, health
 from loadgen.server.probe import Solo

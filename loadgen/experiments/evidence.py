@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from loadgen.experiments.recorder import Recorder
 from loadgen.model import Job, Json, Record
+from loadgen.results.failure import describe_failure
 from loadgen.results.incident import Incident, Seen, entry_of, write_incident
 from loadgen.results.signatures import signature
-from loadgen.results.summary import describe_failure
 from loadgen.version import __version__
 
 CAP = 20

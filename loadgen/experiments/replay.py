@@ -7,9 +7,9 @@ from loadgen.experiments.rig import Rig
 from loadgen.experiments.run import Hopeless, load_of
 from loadgen.experiments.sameness import Failure, failure_of
 from loadgen.model import Record, Source, Trial
+from loadgen.results.failure import trial_failure
 from loadgen.results.fold import Tally
 from loadgen.results.judge import judge
-from loadgen.results.summary import trial_failure
 
 _ERRORS_COMPARED = 200
 

@@ -16,10 +16,11 @@ from loadgen.model import BLOCK, Job, Json, LoadEvent, Record, Sent, Source, Tri
 from loadgen.net.client import Http
 from loadgen.report.progress import Progress
 from loadgen.results import journal
+from loadgen.results.failure import trial_failure
 from loadgen.results.flight import Flight
 from loadgen.results.fold import Tally
 from loadgen.results.judge import judge
-from loadgen.results.summary import trial_failure, trial_summary
+from loadgen.results.summary import trial_summary
 from loadgen.server.control import Control
 from loadgen.server.discover import health
 from loadgen.server.probe import Prober, Solo

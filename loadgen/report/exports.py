@@ -68,7 +68,8 @@ def as_csv(summary: Json) -> str:
     """A row for each trial."""
     plain = ["trial", "phase", "concurrency", "rate", "verdict", "requests", "failures", "peak_in_flight"]
     plain += ["input_tokens", "output_tokens", "requests_per_s", "output_tokens_per_s", "goodput_per_s"]
-    outcomes, figures = (("ok", "cancelled", *sorted(FAILURES), "client_error"), ("mean", "p50", "p90", "p99", "max"))
+    outcomes = "ok", "cancelled", *sorted(FAILURES), "client_error"
+    figures = "mean", "p50", "p90", "p99", "max"
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow([*plain, *outcomes, *(f"{m}_{name}" for m in MEASURES for name in figures), "model", "error"])

@@ -1,27 +1,17 @@
 """summary.json: the run's verdict and figures, derived from the fold."""
 
-import re
 from collections import Counter
 
 from loadgen.errors import Exit
-from loadgen.model import FORMAT, Json, Record
+from loadgen.model import FORMAT, Json
 from loadgen.results import explain
 from loadgen.results.decay import find_decay
+from loadgen.results.failure import preflight_failure, trial_failure
 from loadgen.results.fold import Fold, Tally
-from loadgen.results.judge import WORKERS_HINT, Judgement, judge, judge_windows, ruled_out, slo_value
+from loadgen.results.judge import Judgement, judge, judge_windows, ruled_out, slo_value
+from loadgen.results.notices import notices
 from loadgen.results.stats import figures
-from loadgen.units import plural, show_change, show_duration
-
-_FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|\bE\d{4}\b", re.I)
-# How a shell reports its child's signal. The exit already says that.
-_SHELL = re.compile(
-    r"(^|: (line \d+: )?\s*\d+ )(Aborted|Killed|Segmentation fault|Terminated)( \(core dumped\))?($|  )"
-)
-_SKIPS = {
-    "bad_row": "could not be read",
-    "empty_row": "had no prompt or no output",
-    "too_long": "did not fit the context window",
-}
+from loadgen.units import show_change
 
 
 def summarize(fold: Fold, running: bool = False) -> Json:
@@ -34,7 +24,7 @@ def summarize(fold: Fold, running: bool = False) -> Json:
         judged[0] = tallies[0], _judge_soak(fold, judged[0][1], outages, decay)
     failed = [(tally, judgement) for tally, judgement in judged if judgement.verdict == "failed"]
     worst = min(failed, key=lambda pair: pair[0].plan.get("concurrency") or 0, default=None)
-    failure = _preflight_failure(fold) or (worst and trial_failure(fold, *worst, outages))
+    failure = preflight_failure(fold) or (worst and trial_failure(fold, *worst, outages))
     first_failing = failure and failure["concurrency"]
     passing = [t.plan.get("concurrency") for t, judgement in judged if judgement.verdict == "passed"]
     end = fold.end or {"stop_reason": "running" if running else "killed"}
@@ -67,7 +57,7 @@ def summarize(fold: Fold, running: bool = False) -> Json:
         "server_metrics": fold.metrics,
         "skipped": dict(sum((tally.skipped for tally in tallies), Counter())),
         "clipped": fold.counts["clipped"],
-        "warnings": _warnings(fold, tallies),
+        "warnings": notices(fold, tallies),
         "client": {
             "saturated": any(tally.saturated for tally in tallies),
             "max_loop_lag_ms": max((tally.lag_ms for tally in tallies), default=None),
@@ -149,66 +139,6 @@ def _judge_soak(fold: Fold, whole: Judgement, outages: list[Json], decay: Json |
     return min(failures, key=lambda j: j.record.onset_s - 1 if j.record else j.at_s or fold.now_s, default=whole)
 
 
-def fatal_line(log_tail: list[str]) -> str | None:
-    return next((line for line in reversed(log_tail[-40:]) if _FATAL.search(line) and not _SHELL.search(line)), None)
-
-
-def describe_failure(record: Record | None, probe: Json) -> Json:
-    """A failed request and what the probe after it found. Without a request, the probe is the failure."""
-    tail = probe.get("log_tail") or []
-    return {
-        "outcome": record.outcome if record else probe.get("outcome"),
-        "message": record.error if record else probe.get("message"),
-        "status": record and record.status,
-        "kind": record and record.kind,
-        "varied": record and record.varied,
-        "at_s": round(record.onset_s, 3) if record else probe.get("t"),
-        "in_flight": record and record.in_flight,
-        "prompt_tokens_in_flight": record and record.prompt_tokens_in_flight,
-        "server_after": probe.get("state"),
-        "probe_message": probe.get("message"),
-        "health": probe.get("health"),
-        "server_exit": probe.get("server_exit"),
-        "server_said": fatal_line(tail) if probe.get("state") != "recovered" else None,
-        "log_tail": tail[-20:],
-    }
-
-
-def _preflight_failure(fold: Fold) -> Json | None:
-    if not (event := fold.preflight_failure):
-        return None
-    found = {"reason": event["reason"], "concurrency": 1, "depends_on": event.get("depends_on"), "metrics": None}
-    return describe_failure(event["record"], event) | found | {"incident": _incident(fold, 0)}
-
-
-def trial_failure(fold: Fold, tally: Tally, judgement: Judgement, outages: list[Json]) -> Json:
-    probe, record = tally.probe or {}, judgement.record
-    at = record.onset_s if record else judgement.at_s
-    for outage in outages:  # in a soak, the probe that matters is the one of the outage that followed
-        if at is not None and outage["start_s"] - 1 <= at <= outage["start_s"] + outage["length_s"]:
-            probe = outage["probe"]
-    failure = describe_failure(record, probe)
-    if judgement.message:
-        failure |= {"outcome": judgement.reason, "message": judgement.message}
-    if not record:
-        failure["at_s"] = judgement.at_s or round(tally.last_s, 3)
-    if not failure["in_flight"]:
-        stats = tally.stats
-        failure |= {"in_flight": stats.peak_in_flight, "prompt_tokens_in_flight": stats.peak_prompt_tokens}
-    return failure | {
-        "reason": judgement.reason,
-        "concurrency": tally.plan.get("concurrency"),
-        "depends_on": fold.findings.get("depends_on"),
-        "metrics": tally.context.get("metrics"),
-        "incident": _incident(fold, tally.plan.get("trial")),
-    }
-
-
-def _incident(fold: Fold, trial: int | None) -> str | None:
-    own = [incident for incident in fold.incidents if incident["trial"] == trial]
-    return next((incident["folder"] for incident in (*own, *fold.incidents)), None)
-
-
 def _outages(fold: Fold) -> list[Json]:
     return [
         {
@@ -258,30 +188,3 @@ def _knee(trials: list[Json]) -> int | None:
             rates.setdefault(trial["concurrency"], trial["output_tokens_per_s"])
     knee = min((level for level, rate in rates.items() if rate >= 0.85 * max(rates.values())), default=None)
     return knee if knee and max(rates) >= 2 * knee else None
-
-
-def _warnings(fold: Fold, tallies: list[Tally]) -> list[str]:
-    warnings = list(fold.warnings)
-    skipped = sum((tally.skipped for tally in tallies), Counter[str]())
-    for reason, why in _SKIPS.items():
-        if skipped[reason]:
-            first = f" (first: {fold.examples[reason]})" if fold.examples.get(reason) else ""
-            warnings.append(f"Skipped {plural(skipped[reason], 'row')} that {why}{first}.")
-    if skipped["cap"]:
-        warnings.append(f"The cap on requests in flight dropped {plural(skipped['cap'], 'request')}.")
-    if clipped := fold.counts["clipped"]:
-        warnings.append(f"Clipped {plural(clipped, 'row')} to fit the context window. --too-long skip leaves them out.")
-    if refused := next((tally.first["too_long"] for tally in tallies if "too_long" in tally.first), None):
-        warnings.append(f"Some rows were longer than estimated; their refusals are not counted: {refused.error}")
-    idle = (fold.run.get("calibration") or {}).get("idle_warnings", ())
-    for name, seen in fold.content.items():
-        if name != "degenerate" or name not in idle:
-            what = "degenerate, unlike the idle server's" if name == "degenerate" else "not valid JSON under a schema"
-            warnings.append(f"{plural(seen['count'], 'answer')} {what}, such as: {seen['example']}")
-    if busy := [tally for tally in tallies if tally.saturated]:
-        lag, cpu = max(tally.lag_ms for tally in busy), max(tally.cpu for tally in busy)
-        warnings.append(
-            f"loadgen itself was busy (event loop held up {show_duration(lag / 1000)}, CPU {cpu:.0%}), "
-            f"so timings are unreliable. {WORKERS_HINT}"
-        )
-    return warnings

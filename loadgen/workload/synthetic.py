@@ -41,7 +41,7 @@ class Synthetic:
         request = self._build(index, kind, kind.input_tokens.draw(rng, window), drawn, rng)
         for turn in range(1, kind.turns.draw(rng, window)):
             words = self._words(kind.input_tokens.draw(rng, window) - self._prefix_tokens(kind))
-            text, tokens = (prompts.prompt(self.seed, index, words, turn), prompts.tokens_for(words, self.calibration))
+            text, tokens = prompts.prompt(self.seed, index, words, turn), prompts.tokens_for(words, self.calibration)
             request.follow_ups.append(FollowUp(text, tokens, kind.output_tokens.draw(rng, window)))
         # The first request of a trial runs to its end, so that even a trial of three has an ok one to show.
         if kind.cancel and rng.random() < kind.cancel.share and (index % BLOCK or kind.cancel.share == 1):

@@ -172,7 +172,7 @@ class Search:
         if side == "input":
             low, high = editor.small_input, max(request.input_tokens for request in chosen)
         else:
-            low, high = (max(map(editor.small_output, chosen)), max(request.output_tokens or 0 for request in chosen))
+            low, high = max(map(editor.small_output, chosen)), max(request.output_tokens or 0 for request in chosen)
 
         def capped(request: Request, tokens: int) -> Request:
             if side == "input":

@@ -101,7 +101,7 @@ def _table(file: TextIO) -> Iterator[Entry]:
             elif len(names) == 1:
                 yield line, {names[0]: delimiter.join(raw).strip(_BLANK)}
             elif len(cells) < needed or any(cells[len(names) :]):
-                yield (line, BadRow(f"{len(cells)} cells under {len(names)} columns; quote cells with {delimiter!r}"))
+                yield line, BadRow(f"{len(cells)} cells under {len(names)} columns; quote cells with {delimiter!r}")
             else:
                 yield line, dict(zip(names, cells, strict=False))
             line = offset + reader.line_num + 1
@@ -145,7 +145,7 @@ def _json(file: TextIO) -> Iterator[Entry]:
                 continue
             if text[start:].strip("`\n"):
                 line += text.count("\n", at, getattr(error, "pos", start))
-                yield (line, BadRow(f"not JSON ({getattr(error, 'msg', error)}), so nothing after it can be read"))
+                yield line, BadRow(f"not JSON ({getattr(error, 'msg', error)}), so nothing after it can be read")
             return
         line += text.count("\n", at, start)
         yield from _unpack(line, value)

@@ -99,7 +99,7 @@ class DataSource:
         else:
             words = prompts.words_for(room, self.calibration)
             text = self._blocks(row, words, lap) if row.blocks else prompts.prompt(self.seed, index, words)
-            messages, tokens = ([{"role": "user", "content": text}], prompts.tokens_for(words, self.calibration))
+            messages, tokens = [{"role": "user", "content": text}], prompts.tokens_for(words, self.calibration)
         params = {k: v for k, v in (row.params or {}).items() if k != "model" or v in self.models}
         if output:
             params |= {name: min(params[name], output) for name in bodies.MINIMUMS if type(params.get(name)) is int}
