@@ -62,6 +62,12 @@ def _growth(value: object) -> object:
     return value
 
 
+def _not_bare_one(value: object) -> object:
+    if isinstance(value, str) and value.strip() == "1":
+        raise ValueError("write 1% or 100%")
+    return value
+
+
 def _web_url(value: str) -> str:
     url = value if "://" in value else f"http://{value}"
     if not re.fullmatch(r"https?://(\S*@)?[\w.:\[\]-]+([/?]\S*)?", url):
@@ -169,7 +175,9 @@ class Budgets(Strict):
 
 
 class Judging(Strict):
-    max_error_rate: Fraction = flag(0.0, "SHARE", "The share of requests that may fail: 0.01 or 1%.")
+    max_error_rate: Annotated[Fraction, BeforeValidator(_not_bare_one)] = flag(
+        0.0, "SHARE", "The share of requests that may fail: 0.01 or 1%."
+    )
     allow: Texts = flag([], "OUTCOME|TEXT", "Do not count this outcome, or errors with this text.")
     slo: Annotated[Texts, AfterValidator(lambda texts: [parse_slo(text).text for text in texts])] = flag(
         [], "SLO", "An objective to hold, such as 'ttft.p99<2s'."
@@ -261,6 +269,9 @@ def make_settings(command: str, url: str, options: Json, source: object = None) 
             f"{settings.requests} requests cannot reach a concurrency of {settings.concurrency}.",
             f"Use -n {settings.concurrency} or more.",
         )
+    for slo in map(parse_slo, settings.slo):
+        if settings.rate and slo.metric == "requests_per_s" and slo.limit >= settings.rate:
+            raise UsageError(f"No server can meet {slo.text} at --rate {settings.rate:g}.", "Raise the rate.")
     settings.allow = [part for text in settings.allow for part in _outcomes_or_text(text)]
     if not settings.allow:
         settings.model_fields_set.discard("allow")
@@ -269,6 +280,9 @@ def make_settings(command: str, url: str, options: Json, source: object = None) 
 
 def _outcomes_or_text(text: str) -> list[str]:
     parts = [part.strip() for part in text.split(",")]
+    for part in parts:
+        if part.lower() not in FAILURES and (close := difflib.get_close_matches(part, FAILURES, 1, 0.9)):
+            raise UsageError(f"--allow: there is no outcome {part}.", f"Did you mean {close[0]}?")
     return parts if FAILURES.issuperset(parts) else [text]
 
 

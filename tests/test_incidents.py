@@ -9,6 +9,7 @@ import pytest
 
 import loadgen
 from tests.support import TINY, TINY_FLAGS, cli, managed, wait_for
+from tests.synthetic_runs import soak_fold
 
 STEADY = {"ttft_ms": 120, "tpot_ms": 0}
 
@@ -66,7 +67,7 @@ def test_a_whole_run_replays_the_same_bytes_for_a_failure_of_history(sim):
     second = sim("work=150:error", ttft_ms=0, tpot_ms=0)
     again = loadgen.replay("run", second.url)
     assert (again.exit_code, again.replay["reproduced"]) == (1, 1)
-    assert sorted(row["raw"] for row in second.load(again)) == sorted(row["raw"] for row in first.load(original))
+    assert {row["raw"] for row in second.load(again)} > {row["raw"] for row in first.load(original)}
 
 
 def test_it_says_when_it_holds_the_users_prompts(sim):
@@ -112,3 +113,29 @@ def test_damaged_and_foreign_incidents_are_refused_and_nothing_in_one_is_run(sim
     )
     assert loadgen.replay("run/incidents/001", url).replay["reproduced"] == 1
     assert not Path("pwned").exists()
+
+
+def test_a_run_replays_every_turn_of_its_conversations(sim):
+    loadgen.run(sim(tpot_ms=0).url, profile="multi-turn", concurrency=2, requests=12, out="run")
+    assert loadgen.replay("run", sim(tpot_ms=0).url).totals["outcomes"] == {"ok": 12}
+
+
+def test_a_run_replays_past_the_wear_that_its_preflight_added(sim):
+    loadgen.run(sim("work=30:dead").url, concurrency=1, requests=26, out="run", **TINY)
+    assert loadgen.replay("run", sim("work=30:dead").url).replay["reproduced"] == 1
+
+
+def test_a_server_with_a_smaller_window_is_not_blamed(sim):
+    loadgen.run(sim("in-flight=1:error").url, concurrency=4, input_tokens=2000, output_tokens=8, out="run")
+    for source in ("run", "run/incidents/001"):
+        with pytest.raises(loadgen.UsageError, match="2,008 tokens cannot fit"):
+            loadgen.replay(source, sim(context_window=1024).url)
+
+
+def test_decay_is_not_passed_by_a_replay_that_cannot_see_it(sim):
+    loadgen.run(sim().url, requests=1, out="run", **TINY)
+    soak_fold(slowdown=lambda t: 3 if t > 14_000 else 1, folder="soak")
+    learned = json.loads(Path("run/run.json").read_text())
+    Path("soak/run.json").write_text(json.dumps(learned | json.loads(Path("soak/run.json").read_text())))
+    with pytest.raises(loadgen.UsageError, match="only a soak can judge"):
+        loadgen.replay("soak", "127.0.0.1:1")

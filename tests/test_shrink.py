@@ -120,3 +120,9 @@ def test_no_prompt_or_error_breaks_out_of_the_files(mock):
     assert not Path("pwned").exists()
     page = MarkdownIt().render(Path("small/issue.md").read_text())
     assert not any(markup in page for markup in ("<script", "<h1>owned", "\x1b"))
+
+
+def test_a_bug_that_needs_a_conversation_is_named_as_one(sim):
+    url = sim("turns=2:error", tpot_ms=0).url
+    loadgen.run(url, profile="multi-turn", requests=12, seed=1, out="run")
+    assert "a conversation of 5 messages" in loadgen.shrink("run", url).finding

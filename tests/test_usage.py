@@ -181,3 +181,16 @@ def test_secrets_in_the_server_command_and_its_log_are_kept_out():
     server["server_cmd"] = f"echo key SECRET-key and SECRET-hf; HF_TOKEN=SECRET-hf {server['server_cmd']}"
     assert loadgen.run(**server, api_key="SECRET-key").exit_code == 1
     assert "SECRET-" not in everything_written()
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"rate": 5, "slo": "requests_per_s>8"}, "No server can meet"),
+        ({"max_error_rate": "1"}, "1% or 100%"),
+        ({"allow": "throtled"}, "Did you mean throttled"),
+    ],
+)
+def test_judging_that_cannot_be_what_was_meant_is_refused(options, said):
+    with pytest.raises(loadgen.UsageError, match=said):
+        loadgen.run("127.0.0.1:1", **options)

@@ -87,3 +87,10 @@ def test_two_nights_differ_only_beyond_noise_and_tolerance():
     slower = soak_fold(1, slowdown=lambda t: 1.3)
     assert (compare_runs(before, slower, 0.1)["exit_code"], compare_runs(before, slower, 0.5)["exit_code"]) == (1, 0)
     assert compare_runs(slower, before, 0.1)["verdict"] == "passed"
+
+
+def test_a_failed_night_does_not_pass_against_one_with_no_verdict():
+    cut_short = soak_fold()
+    cut_short.end = cut_short.trials[1].end = None
+    failing = soak_fold(error=lambda t, rng: "out of memory" if rng.random() < 0.01 else None)
+    assert compare_runs(cut_short, failing, 0.1)["exit_code"] == 3

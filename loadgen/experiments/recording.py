@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -33,6 +34,7 @@ class Recording:
     failure: Failure | None
     source: Source
     count: int
+    longest: int  # tokens in one request, with its answer
     incident: Incident | None = None
 
 
@@ -62,6 +64,7 @@ class _Rebuilt:
 
     workload: Source
     stretches: list[_Stretch]
+    overrun: int  # further requests after the last, at the same pace
 
     def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
         for stretch in self.stretches:
@@ -69,6 +72,10 @@ class _Rebuilt:
             for start, turns, request in zip(stretch.starts, stretch.turns, made, strict=False):
                 if start < math.inf:
                     yield replace(request, at=start, ceiling=stretch.ceiling, follow_ups=request.follow_ups[:turns])
+        end = max(start for start in stretch.starts if start < math.inf)
+        gap = (end - min(stretch.starts)) / len(stretch.starts)
+        for n, request in enumerate(islice(made, self.overrun), 1):
+            yield replace(request, at=end + n * gap, ceiling=stretch.ceiling)
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,13 @@ def is_recording(path: Path) -> bool:
 
 
 def read_recording(path: Path, settings: Settings, prefer_incident: bool = False) -> Recording:
+    recording = _read(path, settings, prefer_incident)
+    if recording.failure and recording.failure.family == "decay":
+        raise UsageError(f"{path} failed by slowing down, which only a soak can judge.", "Run the soak again.")
+    return recording
+
+
+def _read(path: Path, settings: Settings, prefer_incident: bool) -> Recording:
     folder = path.parent if path.is_file() else path
     if (folder / MANIFEST).exists():
         return _from_incident(folder)
@@ -121,26 +135,32 @@ def read_recording(path: Path, settings: Settings, prefer_incident: bool = False
     dialect, calibration = stored_learning(fold.run, folder)
     seed = fold.run["seed"]
     plan = stored_plan(settings_of_run(fold.run, settings.url), fold.run, folder)
-    stretches = _stretches(folder)
+    stretches, longest = _stretches(folder)
     if not (count := sum(start < math.inf for stretch in stretches for start in stretch.starts)):
         raise UsageError(f"{folder} holds no request to send again.", "Start a new run.")
-    source = _Rebuilt(plan.workload(seed, calibration, tuple(fold.run.get("models") or ())), stretches)
+    # Preflight wore the server too, and wear varies. A replay that stopped where the run did could just miss it.
+    preflight = sum(event.get("event") == "preflight" for event in journal.read_events(folder))
+    overrun = preflight + count // 10 if failure and failure["reason"] != "slo" else 0
+    source = _Rebuilt(plan.workload(seed, calibration, tuple(fold.run.get("models") or ())), stretches, overrun)
     judging = {name: fold.run["settings"][name] for name in JUDGING if name in fold.run["given"]}
     judging["check_content"] = bool(fold.run.get("check_content"))
-    return Recording(dialect, calibration, seed, judging, failure and failure_of(failure), source, count)
+    return Recording(
+        dialect, calibration, seed, judging, failure and failure_of(failure), source, count + overrun, longest
+    )
 
 
 def _from_incident(folder: Path) -> Recording:
     incident, requests = read_incident(folder)
     judging = {name: value for name, value in incident.judging.items() if name in JUDGING}
     failure = failure_of(incident.failure, incident.signatures)
-    script = Script(tuple(requests))
-    return Recording(
-        incident.dialect, incident.calibration, incident.seed, judging, failure, script, len(requests), incident
-    )
+    longest = max(request.input_tokens + (request.output_tokens or 0) for request in requests)
+    learned = incident.dialect, incident.calibration, incident.seed
+    return Recording(*learned, judging, failure, Script(tuple(requests)), len(requests), longest, incident)
 
 
-def _stretches(folder: Path) -> list[_Stretch]:
+def _stretches(folder: Path) -> tuple[list[_Stretch], int]:
+    """Those that sent anything, and the tokens in the longest request."""
+    longest = 0
     found = {
         event["first_index"] // BLOCK: _Stretch(event["first_index"], event.get("concurrency"), array("d"), array("H"))
         for event in journal.read_events(folder)
@@ -154,4 +174,5 @@ def _stretches(folder: Path) -> list[_Stretch]:
             stretch.turns.extend([0] * missing)
             stretch.starts[place] = min(stretch.starts[place], record.start_s)
             stretch.turns[place] = max(stretch.turns[place], min(record.turn, 1000))
-    return list(found.values())
+            longest = max(longest, record.asked_input_tokens + (record.asked_output_tokens or 0))
+    return [stretch for stretch in found.values() if stretch.starts], longest

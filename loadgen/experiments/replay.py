@@ -1,6 +1,6 @@
 """`loadgen replay` of an incident or a run: the same requests again, on their own timing."""
 
-from loadgen.errors import Inconclusive
+from loadgen.errors import Inconclusive, UsageError
 from loadgen.experiments.preflight import rejoin
 from loadgen.experiments.recording import Recording, Retimed
 from loadgen.experiments.rig import Rig
@@ -16,7 +16,12 @@ _ERRORS_COMPARED = 200
 
 async def join(rig: Rig, recording: Recording, mend: bool) -> Retimed:
     """Find the server, and give the recording's requests as it should get them."""
-    await rejoin(rig, recording.dialect, recording.calibration, mend)
+    window = (await rejoin(rig, recording.dialect, recording.calibration, mend)).window
+    if window and window < min(recording.longest, recording.calibration.window):
+        raise UsageError(
+            f"A request of {recording.longest:,} tokens cannot fit this server's context window of {window:,}.",
+            "Start the server with the window that the original had.",
+        )
     if recording.incident and recording.incident.holds_user_prompts:
         rig.warn("This incident holds a user's own prompts.")
     gap = rig.settings.max_gap

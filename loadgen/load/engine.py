@@ -52,7 +52,7 @@ class Engine:
         self._stopping = asyncio.Event()
         self._start = math.inf
         self._in_flight = 0
-        self._held_back = self._saw_silence = False
+        self._held_back = self._saw_silence = self._drained = False
 
     def stop(self) -> None:
         """Send no more, and let what is in flight finish."""
@@ -89,7 +89,7 @@ class Engine:
         while self._left > 0 and not self._stopping.is_set():
             item = self._source.take()
             if not isinstance(item, Skipped):
-                self._left = self._left - 1 if item else 0
+                self._left, self._drained = self._left - bool(item), not item
                 return item
             self._emit(item)
             await asyncio.sleep(0)
@@ -202,7 +202,8 @@ class Engine:
                 self._in_flight -= ticket.counted
                 ticket.exchange, ticket.ended = None, True
                 ticket.ready.set()
-        if record and self._trial.concurrency and self._left > 0 and record.outcome in (*BROKEN, "throttled"):
+        more = self._trial.concurrency and self._left > 0 and not self._drained
+        if more and record and record.outcome in (*BROKEN, "throttled"):
             await self._pause(exchange.retry_after or _PAUSE_S)
 
     async def _send(self, request: Request, ticket: _Ticket | None) -> tuple[Exchange, Record | None]:

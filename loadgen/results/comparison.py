@@ -61,19 +61,13 @@ def compare_runs(before: Fold, after: Fold, tolerance: float) -> Json:
     warnings += [f"The {name} run has no verdict of its own." for name in unsure]
     if not rows:
         warnings.append("The runs share no load level, so their speed is not compared.")
-    verdict = "failed" if regressions else "inconclusive" if "later" in unsure else "passed"
-    messages = {
-        "failed": f"The later run is worse. {regressions[0] if regressions else ''}",
-        "passed": f"No regression beyond {tolerance:.0%} and noise."
-        + (" The later run still failed." if new["failure"] else ""),
-        "inconclusive": "No regression so far, but the later run did not reach a verdict.",
-    }
+    verdict, message = _verdict(old, new, regressions, tolerance)
     keys = ("run_dir", "command", "verdict", "message", "first_failing_concurrency", "highest_passing_concurrency")
     return {
         "format": FORMAT,
         "command": "compare",
         "verdict": verdict,
-        "message": messages[verdict],
+        "message": message,
         "tolerance": tolerance,
         "before": {key: old[key] for key in (*keys, "started", "version")},
         "after": {key: new[key] for key in (*keys, "started", "version")},
@@ -83,6 +77,19 @@ def compare_runs(before: Fold, after: Fold, tolerance: float) -> Json:
         "warnings": warnings,
         "exit_code": int({"passed": Exit.PASSED, "failed": Exit.FAILED}.get(verdict, Exit.INCONCLUSIVE)),
     }
+
+
+def _verdict(old: Json, new: Json, regressions: list[str], tolerance: float) -> tuple[str, str]:
+    if regressions:
+        return "failed", f"The later run is worse. {regressions[0]}"
+    if new["verdict"] not in ("passed", "failed"):
+        return "inconclusive", "No regression so far, but the later run did not reach a verdict."
+    if new["failure"] and old["verdict"] not in ("passed", "failed"):
+        return "inconclusive", "The later run failed, and the earlier one has no verdict to compare it with."
+    how = "still failed" if old["failure"] else "failed beyond the levels that the earlier one tried"
+    return "passed", f"No regression beyond {tolerance:.0%} and noise." + (
+        f" The later run {how}." if new["failure"] else ""
+    )
 
 
 def _untried(old: Json, new: Json) -> bool:

@@ -145,15 +145,14 @@ def flags(run: Json, names: tuple[str, ...] | None = None) -> list[str]:
         elif isinstance(value, list) and name != "levels":
             words += [word for item in value for word in (flag, str(item))]
         elif value is not None:
-            words += [
-                flag,
-                ",".join(map(str, value))
-                if name == "levels"
-                else f"{value:g}"
-                if isinstance(value, float)
-                else str(value),
-            ]
+            words += [flag, _spelt(name, value)]
     return words
+
+
+def _spelt(name: str, value: object) -> str:
+    if isinstance(value, float):
+        return f"{value * 100:.10g}%" if name in ("max_error_rate", "max_decay") else f"{value:.10g}"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def command_line(run: Json) -> str:
@@ -173,7 +172,8 @@ def _next(summary: Json, run: Json) -> str | None:
     ramp_only = ("max_concurrency", "levels", "rounds", "level_duration", "resolution")
     if summary.get("finding"):
         return shlex.join(["python", f"{folder}/repro.py", url])
-    if summary["stop_reason"] in ("killed", "interrupted") and command in ("ramp", "soak"):
+    unreached = summary["gaps"] and summary["stop_reason"] in ("unreachable", "never_ready")
+    if (unreached or summary["stop_reason"] in ("killed", "interrupted")) and command in ("ramp", "soak"):
         return shlex.join(["loadgen", command, url, "--resume", folder, *reach])
     if not failure:
         if summary["verdict"] != "passed" or command != "ramp":

@@ -6,7 +6,9 @@ from loadgen.model import Json, Record
 from loadgen.results.fold import Fold, Tally
 from loadgen.results.judge import Judgement
 
-_FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|\bE\d{4}\b", re.I)
+_FATAL = re.compile(
+    r"^(?!╭).*(assert|error|fatal|panic|abort|segm|exception|out of memory|killed|no such|\bE\d{4}\b)", re.I
+)
 # How a shell reports its child's signal. The exit already says that.
 _SHELL = re.compile(
     r"(^|: (line \d+: )?\s*\d+ )(Aborted|Killed|Segmentation fault|Terminated)( \(core dumped\))?($|  )"

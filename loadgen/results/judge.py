@@ -116,7 +116,9 @@ def _judge_slos(tally: Tally, rules: Rules) -> Judgement | None:
             message = f"{slo.text} was missed: {slo.show(value)}"
             if not _may_be_the_client(slo, value, tally.lag_ms, tally.cpu_bound):
                 return Judgement("failed", "slo", message)
-            doubt = Judgement("inconclusive", "client_saturated", f"{message}, but loadgen was busy.", WORKERS_HINT)
+            message += f", but loadgen was held up for {show_duration(tally.lag_ms / 1000)}, which could explain that."
+            hint = WORKERS_HINT if tally.cpu_bound else "Run it again on a quieter machine."
+            doubt = Judgement("inconclusive", "client_saturated", message, hint)
     return doubt
 
 

@@ -32,8 +32,8 @@ def read_failure(settings: Settings) -> Recording:
     recording = read_recording(Path(settings.source or "").expanduser(), settings, prefer_incident=True)
     if not recording.failure:
         raise UsageError(f"{settings.source} holds no failure to shrink.", "Give a run that failed, or an incident.")
-    if recording.failure.family in ("slo", "decay"):
-        raise UsageError("A slowdown belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`.")
+    if recording.failure.family == "slo":
+        raise UsageError("An SLO miss belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`.")
     if recording.count > MOST_REQUESTS:
         hint = "Shrink one of its incidents, or send it whole with `loadgen replay`."
         raise UsageError(f"shrink takes up to {MOST_REQUESTS:,} requests; this run has {recording.count:,}.", hint)

@@ -40,6 +40,9 @@ class Editor:
         named = _fields(request).get("model")
         return None if named == self.dialect.model or named is None else str(named)
 
+    def messages(self, request: Request) -> int:
+        return len(_fields(request).get("messages") or ())
+
     def without(self, request: Request, names: set[str]) -> Request:
         if "model" in names and self.model(request):
             request = _edited(request, lambda body: body | {"model": self.dialect.model})

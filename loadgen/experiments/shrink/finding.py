@@ -74,7 +74,7 @@ def _traits(request: Request, state: Reduction, editor: Editor, lengths: bool = 
     options = editor.options(request) | ({"model": model} if (model := editor.model(request)) else {})
     traits += [one_line(f"{name}={json.dumps(value)}", 60) for name, value in options.items()]
     if request.kind != PLAIN:
-        traits.append("its own text")
+        traits.append(f"a conversation of {n} messages" if (n := editor.messages(request)) > 1 else "its own text")
     if (after := request.hang_up_tokens) is not None:
         traits.append(f"a hang-up after {plural(after, 'token')}" if after else "a hang-up before the first token")
     return traits
