@@ -50,7 +50,7 @@ def read(name, pieces):
     request = Request(index=0, body=json.dumps(body).encode(), output_tokens=bodies.output_limit(body))
     reader, ended, connection = (Reader("triton" if "/v2/" in asked["path"] else "chat", request), [], Connection())
     listener = SimpleNamespace(on_head=lambda status, _: setattr(reader, "status", status), on_body=reader.feed)
-    connection.connection_made(SimpleNamespace(write=len, abort=int, get_write_buffer_size=int))
+    connection.connection_made(SimpleNamespace(writelines=len, abort=int, get_write_buffer_size=int))
     connection.send(b"", b"", listener, lambda: ended.append(True))
     for piece in pieces:
         connection.data_received(piece)
