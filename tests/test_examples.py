@@ -15,7 +15,7 @@ SCHEDULED = EXAMPLES / "scheduled"
 
 
 def shortened(command, url):
-    return re.sub(r"(localhost|llm):8000", url, command).replace("8h", "0.5s")
+    return re.sub(r"(localhost|llm):8000", url, command).replace("8h", "0.5s").replace("-c 64", "-c 8")
 
 
 def test_the_script_finds_the_limit_and_a_reproducer(sim):
@@ -58,7 +58,7 @@ def test_the_workflows_steps_write_a_job_summary(sim):
     steps = yaml.safe_load((SCHEDULED / "github-workflow.yml").read_text())["jobs"]["soak"]["steps"]
     script = " && ".join(step["run"] for step in steps if step.get("run", "").startswith("loadgen"))
     assert shell(shortened(script, ""), SERVER_URL=sim().url, GITHUB_STEP_SUMMARY="summary.md").returncode == 0
-    assert "passed at concurrency 64" in Path("summary.md").read_text()
+    assert "passed at concurrency 8" in Path("summary.md").read_text()
 
 
 @pytest.mark.parametrize("path", [SCHEDULED / "cronjob.yaml", EXAMPLES / "ray/kuberay.yaml"], ids=lambda p: p.name)

@@ -41,7 +41,7 @@ def test_it_is_written_at_the_failure_with_every_request_that_overlapped(mock, s
 
 
 def test_a_copied_incident_fails_the_broken_server_and_passes_the_fixed_one(sim):
-    broken = managed("in-flight=3:exit", **STEADY)
+    broken = managed("in-flight=3:exit", ttft_ms=400, tpot_ms=0)
     loadgen.run(**broken, concurrency=4, out="run", **TINY)
     shutil.move("run/incidents/001", "copy")
     shutil.rmtree("run")

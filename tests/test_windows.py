@@ -2,9 +2,12 @@
 
 import pytest
 
+from loadgen.model import Record
 from loadgen.results.comparison import compare_runs
+from loadgen.results.decay import find_decay
 from loadgen.results.signatures import signature
 from loadgen.results.summary import summarize
+from loadgen.results.timeline import Timeline
 from tests.synthetic_runs import NIGHT, soak_fold
 
 WINDOW = NIGHT / 48
@@ -94,3 +97,11 @@ def test_a_failed_night_does_not_pass_against_one_with_no_verdict():
     cut_short.end = cut_short.trials[1].end = None
     failing = soak_fold(error=lambda t, rng: "out of memory" if rng.random() < 0.01 else None)
     assert compare_runs(cut_short, failing, 0.1)["exit_code"] == 3
+
+
+def test_the_settling_of_an_opening_burst_is_not_decay():
+    windows = Timeline(1.0, 48, fixed=True)
+    for n in range(480):  # the whole soak lasts only three times as long as a request
+        record = Record(index=n, start_s=0, end_s=n / 10, outcome="ok", ttft_ms=50, tpot_ms=5 + n / 20, latency_ms=16e3)
+        windows.add(record, False, False)
+    assert find_decay(windows, [], 1.0, closed=True) is None

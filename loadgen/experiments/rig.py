@@ -23,6 +23,7 @@ from loadgen.results.judge import judge
 from loadgen.results.summary import trial_summary
 from loadgen.server.control import Control
 from loadgen.server.discover import health
+from loadgen.server.metrics import load_parser
 from loadgen.server.probe import Prober, Solo
 from loadgen.settings import Settings
 from loadgen.units import show_duration
@@ -72,6 +73,7 @@ class Rig:
 
     async def trial(self, plan: Trial, source: Source, stop_when: StopRule, position: int = 0) -> Tally:
         """Send it, drain it, and probe what is left. Its indexes start at `position` in a new block."""
+        load_parser()
         number = plan.number or max(self.fold.trials, default=0) + 1
         plan = replace(plan, number=number, first_index=(self.fold.blocks + 1) * BLOCK + position)
         fields = ("phase", "first_index", "concurrency", "rate", "requests", "whole_conversations", "duration")

@@ -10,6 +10,7 @@ from loadgen.model import Json
 from loadgen.results.timeline import Bucket, Timeline, paired
 
 _WARM_UP = 1 / 16  # of the windows
+_WARM_UP_ROUNDS = 4  # of the first requests' latency
 _MIN_SAMPLES = 4  # in a typical window; fewer, and windows are merged
 _MIN_SIDE = 3  # windows of baseline, and of decay
 _SIGNIFICANCE = 6.0  # standard errors
@@ -29,13 +30,14 @@ def find_decay(windows: Timeline, outages: list[tuple[float, float]], max_decay:
     buckets, width = windows.buckets[:-1], windows.width  # the last is still filling, or holds the drain
     while len(buckets) >= 24 and median(bucket.ok for bucket in buckets) < _MIN_SAMPLES:
         buckets, width = paired(buckets[: len(buckets) // 2 * 2]), width * 2
+    # A load takes a few rounds of requests to settle from its opening burst.
+    round_s = next(filter(None, (_median(bucket, "latency_ms") for bucket in buckets)), 0.0) / 1000
+    warm_up = max(len(buckets) * _WARM_UP, _WARM_UP_ROUNDS * round_s / width)
     spans = [((start - windows.start) / width, (end - windows.start) / width) for start, end in outages]
     usable = [
         (place, bucket)
         for place, bucket in enumerate(buckets)
-        if place >= len(buckets) * _WARM_UP
-        and not bucket.busy_pulses
-        and not any(start - 1 < place < end + 1 for start, end in spans)
+        if place >= warm_up and not bucket.busy_pulses and not any(start - 1 < place < end + 1 for start, end in spans)
     ]
     costs: dict[str, Callable[[Bucket], float | None]] = {
         "ttft_ms": lambda bucket: _median(bucket, "ttft_ms"),

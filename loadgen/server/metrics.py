@@ -1,6 +1,9 @@
 """The server's Prometheus metrics, under names that are the same for every server."""
 
 import math
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
 
 from loadgen.net.client import Http
 
@@ -37,16 +40,22 @@ _COMMON |= {name.replace(":", "_"): common for name, common in _COMMON.items()} 
 _PREFIXES = tuple({name.split()[0] for name in _COMMON})
 
 
+@cache
+def load_parser() -> Callable[[str], Iterable[Any]]:
+    """Its import is slow. At start-up it would delay the first request, and in a trial it would split a burst."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    return text_string_to_metric_families
+
+
 def parse_metrics(text: str) -> dict[str, float]:
     # vLLM's page is 50 kB, and parsing all of it would hold up the token streams.
     if not (lines := [line for line in text.splitlines() if line.startswith(_PREFIXES)][:500]):
         return {}
-    from prometheus_client.parser import text_string_to_metric_families
-
     values: dict[str, list[float]] = {}
     for line in lines:
         try:
-            samples = [sample for family in text_string_to_metric_families(line) for sample in family.samples]
+            samples = [sample for family in load_parser()(line) for sample in family.samples]
         except (ValueError, IndexError):
             continue
         for sample in samples:
