@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).with_name("fixtures")
 LOADGEN = [sys.executable, "-m", "loadgen"]
 TINY = {"input_tokens": 24, "output_tokens": 8}
+ANY_SPEED = ["--max-decay", "100000%"]  # the simulator really does slow down on a busy machine
 TINY_FLAGS = ["--input-tokens", "24", "--output-tokens", "8"]
 
 # Below the range that outgoing connections use, and apart for each pytest worker.

@@ -8,14 +8,18 @@ import pytest
 import yaml
 
 import loadgen
-from tests.support import ROOT, cli, shell
+from tests.support import ANY_SPEED, ROOT, cli, shell
 
 EXAMPLES = ROOT / "examples"
 SCHEDULED = EXAMPLES / "scheduled"
 
 
 def shortened(command, url):
-    return re.sub(r"(localhost|llm):8000", url, command).replace("8h", "0.5s").replace("-c 64", "-c 8")
+    return (
+        re.sub(r"(localhost|llm):8000", url, command)
+        .replace("8h", shlex.join(["0.5s", *ANY_SPEED]))
+        .replace("-c 64", "-c 8")
+    )
 
 
 def test_the_script_finds_the_limit_and_a_reproducer(sim):

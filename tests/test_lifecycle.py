@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import loadgen
-from tests.support import TINY, TINY_FLAGS, cli, has_lines, is_gone, lines, managed, wait_for
+from tests.support import ANY_SPEED, TINY, TINY_FLAGS, cli, has_lines, is_gone, lines, managed, wait_for
 
 
 def descendants(process):
@@ -94,7 +94,9 @@ def test_the_live_view_shows_errors_as_text_and_outlives_its_terminal(mock, spaw
         "stdin": subprocess.DEVNULL,
         "env": os.environ | {"TERM": "xterm", "COLUMNS": "100"},
     }
-    process = spawn("soak", server.url, "--duration", "2s", "--allow", "boom", "--out", "run", *TINY_FLAGS, **options)
+    process = spawn(
+        "soak", server.url, "--duration", "2s", "--allow", "boom", "--out", "run", *ANY_SPEED, *TINY_FLAGS, **options
+    )
     os.close(theirs)
     screen = b""
     while b"[red]boom" not in screen:

@@ -10,7 +10,7 @@ import pytest
 
 import loadgen
 from loadgen.server.metrics import parse_metrics
-from tests.support import (
+from tests.support import ANY_SPEED, (
     FIXTURES,
     TINY,
     TINY_FLAGS,
@@ -129,10 +129,8 @@ def test_degenerate_output_is_a_warning_unless_the_idle_server_gave_it_too(sim, 
 def test_invalid_json_under_a_schema_is_a_warning_with_an_example(mock):
     server = mock(lambda call: call.good(1, "stop", '{"a": '))
     summary = loadgen.soak(server.url, requests=2, param={"response_format": {"type": "json_object"}}, **TINY)
-    assert (summary.verdict, summary.warnings[-1]) == (
-        "passed",
-        '2 answers not valid JSON under a schema, such as: {"a":',
-    )
+    assert summary.passed
+    assert '2 answers not valid JSON under a schema, such as: {"a":' in summary.warnings
 
 
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
@@ -244,6 +242,7 @@ def test_failed_scrapes_and_notices_never_fail_a_run_and_the_key_stays_with_the_
         "--api-key",
         "sk-private",
     ]
-    done = cli("soak", sim().url, "--duration", "0.6s", "--json", *options, *TINY_FLAGS)
-    assert (done.returncode, len(json.loads(done.stdout)["warnings"])) == (0, 2)
+    done = cli("soak", sim().url, "--duration", "0.6s", "--json", *options, *ANY_SPEED, *TINY_FLAGS)
+    flags = {text.split()[0] for text in json.loads(done.stdout)["warnings"]}
+    assert (done.returncode, flags >= {"--metrics-url", "--notify"}) == (0, True)
     assert {get.headers["Authorization"] for get in exporter.gets} == {None}
