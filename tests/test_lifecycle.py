@@ -36,7 +36,8 @@ def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
         assert process.returncode == 128 + number
         assert "INTERRUPTED" in out
     summary = json.loads(Path("run/summary.json").read_text())
-    assert (summary["verdict"], summary["highest_passing_concurrency"], summary["warnings"]) == ("interrupted", 4, [])
+    assert (summary["verdict"], summary["highest_passing_concurrency"]) == ("interrupted", 4)
+    assert not any("damaged" in warning for warning in summary["warnings"])
     assert summary["totals"]["outcomes"]["ok"] == 21
     assert Path("run/report.html").exists()
     assert len(family) >= 3

@@ -10,7 +10,8 @@ import pytest
 
 import loadgen
 from loadgen.server.metrics import parse_metrics
-from tests.support import ANY_SPEED, (
+from tests.support import (
+    ANY_SPEED,
     FIXTURES,
     TINY,
     TINY_FLAGS,
