@@ -139,8 +139,7 @@ def _read(path: Path, settings: Settings, prefer_incident: bool) -> Recording:
     if not (count := sum(start < math.inf for stretch in stretches for start in stretch.starts)):
         raise UsageError(f"{folder} holds no request to send again.", "Start a new run.")
     # Preflight wore the server too, and wear varies. A replay that stopped where the run did could just miss it.
-    preflight = sum(event.get("event") == "preflight" for event in journal.read_events(folder))
-    overrun = preflight + count // 10 if failure and failure["reason"] != "slo" else 0
+    overrun = fold.counts["preflight"] + count // 10 if failure and failure["reason"] != "slo" else 0
     source = _Rebuilt(plan.workload(seed, calibration, tuple(fold.run.get("models") or ())), stretches, overrun)
     judging = {name: fold.run["settings"][name] for name in JUDGING if name in fold.run["given"]}
     judging["check_content"] = bool(fold.run.get("check_content"))

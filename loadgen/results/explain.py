@@ -4,6 +4,7 @@ import json
 import shlex
 
 from loadgen.model import Json
+from loadgen.results.judge import excluded_rate
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
@@ -113,7 +114,7 @@ def _evidence(summary: Json) -> str:
     clean = [t for t in trials if t["rules_out_failure_rate"] and t["concurrency"] == passed]
     if count := sum(trial["outcomes"].get("ok", 0) for trial in clean):
         who = f"Level {passed:,}" if summary["command"] == "ramp" else "It"
-        ruled_out = f"rules out a failure rate above {100 * (1 - 0.05 ** (1 / count)):.2g}% (95% confidence)"
+        ruled_out = f"rules out a failure rate above {100 * excluded_rate(count):.2g}% (95% confidence)"
         parts.append(f"{who} passed {plural(count, 'request')}, which {ruled_out}.")
     if cause := _CAUSES.get(failure.get("depends_on", "")):
         parts.append(cause)

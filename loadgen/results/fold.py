@@ -79,7 +79,7 @@ class Fold:
         self.timeline = Timeline(0.125, 400)
         self.windows: Timeline | None = None
         self.content: dict[str, Json] = {}
-        self.counts: Counter[str] = Counter()  # resent and clipped requests
+        self.counts: Counter[str] = Counter()  # resent, clipped and preflight requests
         self.examples: dict[str, str] = {}  # of skipped rows
         self.warnings: list[str] = []
         self.preflight_failure: Json | None = None
@@ -151,6 +151,8 @@ class Fold:
             case "metrics":
                 self.metrics = event["values"]
                 self.timeline.at(at).add_metrics(event["values"])
+            case "preflight":
+                self.counts["preflight"] += 1
             case "preflight_failed":
                 self.preflight_failure = event | {"record": msgspec.convert(event["record"], Record)}
             case "warning" if event["text"] not in self.warnings:

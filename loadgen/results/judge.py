@@ -165,7 +165,11 @@ def _window_miss(slo: Slo, window: Bucket) -> float | None:
     return value if _beyond_chance((1 - digest.cdf(slo.limit)) * digest.n_values, digest.n_values, allowed) else None
 
 
-def ruled_out(stats: Json) -> float | None:
+def excluded_rate(clean: int) -> float:
     """The failure rate that this many clean requests exclude, with 95% confidence."""
+    return 1 - math.pow(0.05, 1 / clean)
+
+
+def ruled_out(stats: Json) -> float | None:
     clean = stats["outcomes"].get("ok", 0)
-    return round(1 - 0.05 ** (1 / clean), 6) if clean and not stats["failures"] else None
+    return round(excluded_rate(clean), 6) if clean and not stats["failures"] else None
