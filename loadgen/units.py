@@ -3,22 +3,23 @@
 import math
 import re
 
-_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
-_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|s(?:ec)?|m(?:in)?|h(?:r)?|d)\s*")
+_SECONDS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "hr": 3600.0, "d": 86400.0}
+_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|s(?:ec)?|m(?:in)?|h(?:r)?|d)\s*")
 _GROUPED = re.compile(r"\d{1,3}(?:[,_' \u00a0\u202f]\d{3})+(?:\.0+)?")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.200 is 1,200 in much of Europe
+_WHOLE_MS_FROM_S = 0.1  # from here on, whole milliseconds give three digits
 
 
 def parse_duration(value: object) -> float:
     """Seconds from `90s`, `1h30m`, `250ms` or a bare number of seconds."""
     text = str(value).strip().lower()
-    if text and not _PART.sub("", text):
-        return sum(float(n) * _SECONDS.get(unit, _SECONDS[unit[0]]) for n, unit in _PART.findall(text))
-    try:
-        if 0 <= (seconds := float(text)) < math.inf:
-            return seconds
-    except ValueError:
-        pass
-    raise ValueError(f"{value!r} is not a duration; write it like 90s, 15m, 8h or 1h30m")
+    leftover = _DURATION_PART.sub("", text)
+    if text and not leftover:
+        return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+    seconds = _amount(text)
+    if seconds is None:
+        raise ValueError(f"{value!r} is not a duration; write it like 90s, 15m, 8h or 1h30m")
+    return seconds
 
 
 def parse_count(value: object, kilo: int = 1000) -> int:
@@ -26,18 +27,15 @@ def parse_count(value: object, kilo: int = 1000) -> int:
     text = str(value).strip().lower()
     if text.isascii() and text.isdigit():
         return int(text)
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+    if _AMBIGUOUS.fullmatch(text):
         raise ValueError(f"{value!r} could be a fraction or thousands; write it without the dot")
     if _GROUPED.fullmatch(text):
-        return int(re.sub(r"\D", "", text.partition(".")[0]))
-    scale = {"k": kilo, "m": kilo * kilo}.get(text[-1:], 1)
-    try:
-        number = float(text[:-1] if scale > 1 else text) * scale
-        if 0 <= number < math.inf and (scale > 1 or number.is_integer()):
-            return round(number)
-    except ValueError:
-        pass
-    raise ValueError(f"{value!r} is not a whole number of 0 or more; write it like 512, 8,192 or 8k")
+        whole_part = text.partition(".")[0]
+        return int(re.sub(r"\D", "", whole_part))
+    count = _scaled_count(text, kilo)
+    if count is None:
+        raise ValueError(f"{value!r} is not a whole number of 0 or more; write it like 512, 8,192 or 8k")
+    return count
 
 
 def parse_tokens(value: object) -> int:
@@ -45,24 +43,62 @@ def parse_tokens(value: object) -> int:
     return parse_count(value, kilo=1024)
 
 
+def _scaled_count(text: str, kilo: int) -> int | None:
+    """Only a number with a suffix may have a fraction: `1.5k` is a count, and `1.5` is not."""
+    if text.endswith("k"):
+        number = _amount(text[:-1], kilo)
+    elif text.endswith("m"):
+        number = _amount(text[:-1], kilo * kilo)
+    else:
+        number = _amount(text)
+        if number is not None and not number.is_integer():
+            return None
+    if number is None:
+        return None
+    return round(number)
+
+
+def _amount(text: str, scale: int = 1) -> float | None:
+    """A finite number of 0 or more, or None."""
+    try:
+        number = float(text) * scale
+    except ValueError:
+        return None
+    if 0 <= number < math.inf:
+        return number
+    return None
+
+
 def show_duration(seconds: float) -> str:
+    if seconds < _WHOLE_MS_FROM_S:
+        return f"{seconds * 1000:.3g}ms"
     if seconds < 1:
-        return f"{seconds * 1000:.3g}ms" if seconds < 0.1 else f"{seconds * 1000:.0f}ms"
+        return f"{seconds * 1000:.0f}ms"
     if seconds < 60:
         return f"{seconds:.3g}s"
     minutes, rest = divmod(round(seconds), 60)
     if minutes < 60:
-        return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
+        return _two_units(minutes, "m", rest, "s")
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if minutes else f"{hours}h"
+    return _two_units(hours, "h", minutes, "m")
+
+
+def _two_units(large: int, large_unit: str, small: int, small_unit: str) -> str:
+    if small == 0:
+        return f"{large}{large_unit}"
+    return f"{large}{large_unit}{small:02}{small_unit}"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"{count:,} {noun}"
+    return f"{count:,} {noun}s"
 
 
 def show_change(measure: str, before: float, after: float) -> str:
     if measure == "output_tokens_per_s":
         return f"throughput went from {before:,.1f} to {after:,.1f} tokens/s"
-    name = "latency" if measure == "latency_ms" else measure.removesuffix("_ms").upper()
+    name = measure.removesuffix("_ms").upper()
+    if measure == "latency_ms":
+        name = "latency"
     return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"
