@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import loadgen
-from loadgen.model import BLOCK, Calibration, Request
-from loadgen.workload.data.file import open_data
+from loadgen.model import BLOCK, Calibration, Request, Skipped
+from loadgen.workload.data.file import open_data, open_rows
 from loadgen.workload.data.source import DataSource
 from tests.support import cli, records, text_of
 
@@ -151,6 +152,64 @@ def test_aiperf_sessions_are_conversations():
 def test_an_array_larger_than_one_read():
     rows = [{"prompt": f"{n} [{{," + "x " * 2000} for n in range(600)]
     assert [r.messages[0]["content"] for r in read(json.dumps(rows))] == [row["prompt"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '```json\n[{"prompt": "a\\tb"}, {"prompt": "c"}]\n```\n',
+        '# notes\n[\n// first\n{"prompt": "a\\tb"},\n{"prompt": "c"},\n]\x1a',
+        '{\n"prompt": "a\\tb"\n},\n{\n"prompt": "c"\n}{\n"id": 1, "prompt": ""\n}',
+        '[{"prompt": "a\tb", "id": 123456789012345678901234567890}, {"prompt": "c", "score": NaN}',
+    ],
+    ids=["fence", "comments and a last comma", "run of values", "raw tab, odd numbers and no end"],
+)
+def test_json_as_people_edit_it(content):
+    assert [r.messages[0]["content"] for r in read(content)] == ["a\tb", "c"]
+
+
+ROWS = [
+    "a bare prompt",
+    {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]},
+    {"timestamp": 1500, "model": "gpt", "messages": USER, "max_tokens": 7},
+    {"samples": [{"input_ids": [1, 2, 3, 4, 5], "output_len": 2}]},
+    {"prompt": ""},
+]
+
+
+def test_rows_in_memory_read_like_their_jsonl():
+    in_memory, head = open_rows(ROWS)
+    on_disk, head_on_disk = open_data(Path(write(jsonl(*ROWS))))
+    assert in_memory.path is None
+    assert head == head_on_disk
+    assert list(in_memory.rows()) == [*list(on_disk.rows())[:-1], Skipped("empty_row", "row 5")]
+
+
+def test_rows_in_memory_reach_a_worker_as_they_were_when_opened():
+    rows = [{"prompt": "before"}, {"prompt": lambda: None}]
+    file, _ = open_rows(rows, skip_bad_rows=True)
+    rows[0]["prompt"] = "after"
+    copy = pickle.loads(pickle.dumps(file))
+    assert copy == file
+    request, skipped = DataSource(copy, 0, Calibration(), once=True).requests(BLOCK)
+    assert request.messages[0]["content"] == "before"
+    assert skipped.reason == "bad_row"
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        (["a", {"question_id": 4}], "data, row 2: it has no prompt"),
+        ([7], "data, row 1: not a JSON object"),
+        (["a", "b", {"prompt": b"c"}], "data, row 3: not JSON (Object of type bytes"),
+        ([], "data holds no request"),
+        ({"prompt": "a"}, "data should be a list of rows, not dict"),
+    ],
+)
+def test_a_bad_row_in_memory_is_named(rows, said):
+    with pytest.raises(loadgen.UsageError) as refusal:
+        open_rows(rows)
+    assert refusal.value.message.startswith(said)
 
 
 @pytest.mark.parametrize(

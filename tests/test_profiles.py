@@ -16,7 +16,7 @@ from loadgen import UsageError
 from loadgen.model import BLOCK, Calibration
 from loadgen.workload import prompts
 from loadgen.workload.profile import Profile, json_schema
-from loadgen.workload.profile_file import builtin_profiles, load_profile
+from loadgen.workload.profile_file import builtin_profiles, load_profile, profile_from
 from loadgen.workload.synthetic import Synthetic
 from tests.support import ROOT, cli
 
@@ -93,6 +93,43 @@ def test_a_mistake_is_named_with_its_line(old, new, said):
     with pytest.raises(UsageError) as refusal:
         read(PROFILE.replace(old, new))
     assert said in str(refusal.value)
+
+
+KIND = {"input_tokens": 64, "output_tokens": "1..8"}
+
+
+def test_a_dict_reads_like_its_file_and_is_left_as_it_was():
+    value = yaml.safe_load(PROFILE)
+    assert profile_from(value) == read(PROFILE)
+    assert value == yaml.safe_load(PROFILE)
+
+
+def test_a_list_is_a_profiles_requests():
+    assert profile_from([KIND | {"params": None}]) == profile_from({"requests": [KIND]})
+
+
+@pytest.mark.parametrize(
+    ("value", "said"),
+    [
+        (
+            [KIND, {"input_tokens": 64, "ouput_tokens": 8}],
+            "profile, requests[1]: unknown key ouput_tokens. Did you mean output_tokens?",
+        ),
+        (
+            [KIND | {"shared_prefix": {"tokens": 8, "pol": 2}}],
+            "profile, requests[0].shared_prefix: unknown key pol. Did you mean pool?",
+        ),
+        ([KIND | {"input_tokens": 0}], "profile, requests[0]: input_tokens: must be at least 1."),
+        ([{"input_tokens": 64}], "profile, requests[0]: output_tokens is missing."),
+        ([KIND | {"weight": 0}], "profile: every weight is 0; give at least one kind a weight above 0."),
+        ({}, "profile: requests is missing."),
+        (7, "profile should be a dict with a `requests` list, or that list, not int."),
+    ],
+)
+def test_a_mistake_in_a_value_is_named_with_its_place(value, said):
+    with pytest.raises(UsageError) as refusal:
+        profile_from(value)
+    assert refusal.value.message == said
 
 
 def test_weights_lengths_and_options_follow_the_profile():

@@ -14,37 +14,40 @@ from loadgen.protocols import bodies
 from loadgen.text import estimate_tokens
 from loadgen.workload.textfile import read_text
 
-_LIMIT = 64 << 20
+_LIMIT = 64 << 20  # as much as one row of a data file may hold
+_SEVERAL = "A file of several requests goes to --data."
 
 
 def read_body(path: Path) -> tuple[bytes, Json]:
     """The bytes to send and their meaning. Only a file that is not plain UTF-8 is converted."""
     text = read_text(path, _LIMIT, newline="")
-    try:
-        fields = json.loads(text)
-    except json.JSONDecodeError as error:
-        several = error.msg == "Extra data"
-        raise UsageError(
-            f"{path}, line {error.lineno}, column {error.colno}: not one JSON body ({error.msg}).",
-            "A file of several requests goes to --data." if several else "Save only what follows curl's -d.",
-        ) from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be a request body.") from None
+    fields = _decode(text, path)
     if not isinstance(fields, dict) or not bodies.api_of(fields):
-        raise UsageError(
-            f"{path} is not a request body: it has no messages, prompt or text_input.",
-            "A file of several requests goes to --data.",
-        )
+        raise UsageError(f"{path} is not a request body: it has no messages, prompt or text_input.", _SEVERAL)
     return text.encode(), fields
 
 
+def _decode(text: str, path: Path) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        message = f"{path}, line {error.lineno}, column {error.colno}: not one JSON body ({error.msg})."
+        if error.msg == "Extra data":
+            raise UsageError(message, _SEVERAL) from None
+        raise UsageError(message, "Save only what follows curl's -d.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be a request body.") from None
+
+
 def body_request(body: bytes, fields: Json, overhead: int = 0) -> Request:
+    # The body is counted only once, so all of it is.
+    prompt_tokens = estimate_tokens(bodies.prompt_text(fields), sample=_LIMIT)
     return Request(
         index=0,
         kind="body",
         body=body,
         stream=bodies.is_streamed(fields),
-        input_tokens=overhead + estimate_tokens(bodies.prompt_text(fields), sample=_LIMIT),
+        input_tokens=overhead + prompt_tokens,
         output_tokens=bodies.output_limit(fields),
         forced=bodies.forces_length(fields),
     )
@@ -52,7 +55,10 @@ def body_request(body: bytes, fields: Json, overhead: int = 0) -> Request:
 
 @dataclass(frozen=True)
 class Repeated:
+    """The same request at every index."""
+
     request: Request
 
     def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
-        return (replace(self.request, index=index) for index in count(first + part, parts))
+        for index in count(first + part, parts):
+            yield replace(self.request, index=index)

@@ -1,41 +1,69 @@
 """Later turns, which carry the server's real answers."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from loadgen.model import Calibration, FollowUp, Json, Record, Request
 from loadgen.text import estimate_tokens
-from loadgen.workload.synthetic import usable_window
+from loadgen.workload.window import answer_room, answer_that_fits, usable_window
 
 _TURN_OVERHEAD = 12  # role markers around an answer and the next question, at most
+_REREAD_GROWTH = 1.1  # an answer can count longer when it is read back in than it did coming out
+
+
+class _Passage(NamedTuple):
+    """Some messages, and their length without the chat template's own tokens."""
+
+    messages: list[Json]
+    tokens: int
 
 
 class Conversation:
     def __init__(self, first: Request, calibration: Calibration) -> None:
         self._last = first
         self._calibration = calibration
-        self._question = first.messages, first.input_tokens - calibration.overhead
-        self._history: list[tuple[list[Json], int]] = []
+        self._question = _Passage(first.messages, first.input_tokens - calibration.overhead)
+        self._history: list[_Passage] = []  # each a question with its answer
 
     def next_turn(self, follow_up: FollowUp, answer: str, record: Record) -> Request:
-        """As chat clients do, it forgets the oldest exchanges when the window is full."""
-        overhead, window = self._calibration.overhead, usable_window(self._calibration)
-        # An answer can count longer when it is read back in than it did coming out.
-        answered = max(record.output_tokens or 0, estimate_tokens(answer) * self._calibration.tokens_per_word)
-        asked, tokens = self._question
-        if record.input_tokens:
-            tokens = max(tokens, record.input_tokens - overhead - sum(size for _, size in self._history))
-        exchange = [*asked, {"role": "assistant", "content": answer}]
-        self._history.append((exchange, tokens + round(answered * 1.1) + _TURN_OVERHEAD))
-        self._question = [{"role": "user", "content": follow_up.text}], follow_up.input_tokens - overhead
-        while (total := follow_up.input_tokens + sum(size for _, size in self._history)) + min(
-            follow_up.output_tokens, window // 4
-        ) > window and self._history:
-            self._history.pop(0)
+        window = usable_window(self._calibration)
+        self._remember(answer, record)
+        self._forget_beyond(window - follow_up.input_tokens - answer_room(follow_up.output_tokens, window))
+        asked = {"role": "user", "content": follow_up.text}
+        self._question = _Passage([asked], follow_up.input_tokens - self._calibration.overhead)
+        input_tokens = follow_up.input_tokens + self._history_tokens()
         self._last = replace(
             self._last,
             turn=self._last.turn + 1,
-            messages=[*(message for messages, _ in self._history for message in messages), *self._question[0]],
-            input_tokens=total,
-            output_tokens=max(1, min(follow_up.output_tokens, window - total)),
+            messages=self._messages(),
+            input_tokens=input_tokens,
+            output_tokens=answer_that_fits(follow_up.output_tokens, input_tokens, window),
         )
         return self._last
+
+    def _remember(self, answer: str, record: Record) -> None:
+        """Of our count and the server's it takes the larger: too low a count would overflow the window."""
+        question_tokens = self._question.tokens
+        if record.input_tokens:
+            counted = record.input_tokens - self._calibration.overhead - self._history_tokens()
+            question_tokens = max(question_tokens, counted)
+        estimated = estimate_tokens(answer) * self._calibration.tokens_per_word
+        answer_tokens = max(record.output_tokens or 0, estimated)
+        messages = [*self._question.messages, {"role": "assistant", "content": answer}]
+        tokens = question_tokens + round(answer_tokens * _REREAD_GROWTH) + _TURN_OVERHEAD
+        self._history.append(_Passage(messages, tokens))
+
+    def _forget_beyond(self, room: int) -> None:
+        """As chat clients do, it forgets the oldest exchanges when the window is full."""
+        while self._history and self._history_tokens() > room:
+            self._history.pop(0)
+
+    def _history_tokens(self) -> int:
+        return sum(exchange.tokens for exchange in self._history)
+
+    def _messages(self) -> list[Json]:
+        messages: list[Json] = []
+        for exchange in self._history:
+            messages += exchange.messages
+        return messages + self._question.messages

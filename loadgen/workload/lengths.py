@@ -4,75 +4,126 @@ import math
 import random
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from loadgen.units import parse_tokens
 
 FORMS = "512, 100..900, 80%..95% or {median: 1000, p99: 4000}"
-_Z99 = 2.3263
+_Z99 = 2.3263  # standard deviations from a normal distribution's median to its p99
+_TAIL_CUT = 2  # times the p99: a log-normal tail has no end of its own
+_RANGE_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\dkK%\s])[-\u2013])\s*")
+_PERCENT = re.compile(r"(\d+(?:[.,]\d+)?)\s*%")
+
+Bound = int | float  # tokens when int, and a share of the window when float
 
 
 @dataclass(frozen=True)
 class Length:
-    """Bounds are tokens when int and a share of the window when float. Skewed: the median and p99."""
+    """Drawn evenly from `low` to `high`. When skewed, they are the median and p99 of a log-normal."""
 
-    low: int | float
-    high: int | float
+    low: Bound
+    high: Bound
     skewed: bool = False
 
+    @property
+    def has_share(self) -> bool:
+        """Whether it depends on the window."""
+        return isinstance(self.low, float) or isinstance(self.high, float)
+
     def bounds(self, window: int) -> tuple[int, int]:
-        low, high = (n if isinstance(n, int) else max(1, round(n * window)) for n in (self.low, self.high))
+        low = _in_tokens(self.low, window)
+        high = _in_tokens(self.high, window)
         return low, max(low, high)
+
+    def low_tokens(self, window: int) -> int:
+        return _in_tokens(self.low, window)
+
+    def longest(self, window: int) -> int:
+        _, high = self.bounds(window)
+        if self.skewed:
+            return _TAIL_CUT * high
+        return high
 
     def draw(self, rng: random.Random, window: int) -> int:
         low, high = self.bounds(window)
-        if not self.skewed:
-            return low if low == high else rng.randint(low, high)
-        drawn = rng.lognormvariate(math.log(low), math.log(high / low) / _Z99)
-        return max(1, round(min(drawn, self.longest(window))))
-
-    def longest(self, window: int) -> int:
-        high = self.bounds(window)[1]
-        return 2 * high if self.skewed else high
+        if self.skewed:
+            sigma = math.log(high / low) / _Z99
+            drawn = rng.lognormvariate(math.log(low), sigma)
+            drawn = min(drawn, self.longest(window))
+            return max(1, round(drawn))
+        if low == high:
+            return low  # with no draw, which would shift every later one
+        return rng.randint(low, high)
 
     def stored(self) -> str | dict[str, str]:
-        low, high = (str(n) if isinstance(n, int) else f"{n * 100:.10g}%" for n in (self.low, self.high))
+        """As a profile spells it."""
+        low = _spelt(self.low)
+        high = _spelt(self.high)
         if self.skewed:
             return {"median": low, "p99": high}
-        return low if low == high else f"{low}..{high}"
+        if low == high:
+            return low
+        return f"{low}..{high}"
 
     def __str__(self) -> str:
-        form = self.stored()
-        return form if isinstance(form, str) else f"median {form['median']}, p99 {form['p99']}"
+        if self.skewed:
+            return f"median {_spelt(self.low)}, p99 {_spelt(self.high)}"
+        return str(self.stored())
+
+
+def _in_tokens(bound: Bound, window: int) -> int:
+    if isinstance(bound, int):
+        return bound
+    return max(1, round(bound * window))
+
+
+def _spelt(bound: Bound) -> str:
+    if isinstance(bound, int):
+        return str(bound)
+    return f"{bound * 100:.10g}%"
 
 
 def parse_length(value: object, least: int = 1) -> Length:
     if isinstance(value, Length):
         return value
-    if isinstance(value, dict):
-        fields = {str(key).lower(): item for key, item in value.items()}
-        if set(fields) != {"median", "p99"}:
-            raise ValueError(f"a distribution has the keys median and p99, not {', '.join(fields) or 'none'}")
-        parts = [fields["median"], fields["p99"]]
-    elif isinstance(value, list | tuple):
-        parts = list(value)
-    else:
-        parts = re.split(r"\s*(?:\.{2,3}|\u2026|(?<=[\dkK%\s])[-\u2013])\s*", str(value).strip())
-    if not 1 <= len(parts) <= 2 or isinstance(value, bool):
+    parts = _parts(value)
+    if len(parts) not in (1, 2) or isinstance(value, bool):
         raise ValueError(f"{value!r} is not a length; write {FORMS}")
-    low, high = (_bound(part, least) for part in (parts[0], parts[-1]))
-    if type(low) is type(high) and low > high:
+    low = _bound(parts[0], least)
+    high = _bound(parts[-1], least)
+    comparable = type(low) is type(high)  # tokens and a share are not, until the window is known
+    if comparable and low > high:
         raise ValueError(f"{value!r} runs backwards; put the smaller number first")
-    return Length(low, high, isinstance(value, dict))
+    return Length(low, high, skewed=isinstance(value, dict))
 
 
-def _bound(part: object, least: int) -> int | float:
+def _parts(value: object) -> list[Any]:
+    if isinstance(value, dict):
+        return _median_and_p99(value)
+    if isinstance(value, list | tuple):
+        return list(value)
+    return _RANGE_MARK.split(str(value).strip())
+
+
+def _median_and_p99(distribution: dict[Any, Any]) -> list[Any]:
+    fields = {str(key).lower(): item for key, item in distribution.items()}
+    if set(fields) != {"median", "p99"}:
+        given = ", ".join(fields) or "none"
+        raise ValueError(f"a distribution has the keys median and p99, not {given}")
+    return [fields["median"], fields["p99"]]
+
+
+def _bound(part: object, least: int) -> Bound:
     text = str(part).strip()
-    if share := re.fullmatch(r"(\d+(?:[.,]\d+)?)\s*%", text):
-        if not 0 < (percent := float(share[1].replace(",", "."))) <= 100:
+    share = _PERCENT.fullmatch(text)
+    if share:
+        percent = float(share[1].replace(",", "."))
+        if not 0 < percent <= 100:
             raise ValueError(f"{text} of the window is not possible; stay above 0% and at most 100%")
         return percent / 100
     if not re.match(r"\d", text):
         raise ValueError(f"{text!r} is not a length; write {FORMS}")
-    if (tokens := parse_tokens(text)) < least:
+    tokens = parse_tokens(text)
+    if tokens < least:
         raise ValueError(f"must be at least {least}")
     return tokens

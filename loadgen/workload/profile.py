@@ -19,6 +19,12 @@ from pydantic import (
 from loadgen.units import parse_count, parse_tokens
 from loadgen.workload.lengths import FORMS, Length, parse_length
 
+_MAX_TURNS = 1000  # every turn's text is made along with the first request
+_MAX_KINDS = 200  # results are kept and shown for each kind
+_MIN_WINDOW = 32  # less holds no chat template, prompt and answer
+_PROMPT_FIELDS = {"messages", "prompt", "text_input"}
+_FRACTION = re.compile(r"\s*(?P<number>\d+(?:\.\d+|,\d{1,2})?)\s*(?P<percent>%?)\s*")
+
 _NUMBER = {"type": ["integer", "string"]}
 _LENGTH_SCHEMA = {
     "description": FORMS,
@@ -36,9 +42,21 @@ _LENGTH_SCHEMA = {
 
 
 def _fraction(value: object) -> object:
-    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+(?:\.\d+|,\d{1,2})?)\s*(%?)\s*", value)):
-        return float(found[1].replace(",", ".")) / (100 if found[2] else 1)
-    return value
+    """Takes `10%` and `0,1` too. Anything else is left for pydantic to judge."""
+    if not isinstance(value, str):
+        return value
+    found = _FRACTION.fullmatch(value)
+    if not found:
+        return value
+    number = float(found["number"].replace(",", "."))
+    if found["percent"]:
+        return number / 100
+    return number
+
+
+def _count(value: object) -> int:
+    # Given `parse_count` itself, pydantic could take its second parameter for one of its own.
+    return parse_count(value)
 
 
 _Stored = PlainSerializer(Length.stored)
@@ -46,11 +64,13 @@ Tokens = Annotated[Length, PlainValidator(parse_length), _Stored, WithJsonSchema
 TokensOrNone = Annotated[
     Length, PlainValidator(partial(parse_length, least=0)), _Stored, WithJsonSchema(_LENGTH_SCHEMA)
 ]
-Window = Annotated[int, Field(ge=32), BeforeValidator(parse_tokens), WithJsonSchema(_NUMBER)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(lambda value: parse_count(value)), WithJsonSchema(_NUMBER)]
+Window = Annotated[int, Field(ge=_MIN_WINDOW), BeforeValidator(parse_tokens), WithJsonSchema(_NUMBER)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count), WithJsonSchema(_NUMBER)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
+Weight = Annotated[float, Field(ge=0), BeforeValidator(_fraction)]
 
 
+# A docstring on a model is printed in the JSON schema.
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
@@ -67,9 +87,7 @@ class Cancel(Strict):
 
 class Kind(Strict):
     name: str = Field("", description="Results are broken down by it.")
-    weight: Annotated[float, Field(ge=0), BeforeValidator(_fraction)] = Field(
-        1, description="How often this kind is drawn, relative to the others."
-    )
+    weight: Weight = Field(1, description="How often this kind is drawn, relative to the others.")
     input_tokens: Tokens = Field(description="Prompt length, chat template included.")
     output_tokens: Tokens = Field(description="Answer length, clipped to the window less the input.")
     params: dict[str, JsonValue] = Field({}, description="Merged into the request body.")
@@ -82,9 +100,10 @@ class Kind(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not isinstance(self.turns.high, int) or not isinstance(self.turns.low, int) or self.turns.high > 1000:
-            raise ValueError("turns is a count of at most 1000, such as 3 or 1..4")
-        if owned := {"messages", "prompt", "text_input"} & {*self.params, *self.vary}:
+        if self.turns.has_share or self.turns.high > _MAX_TURNS:
+            raise ValueError(f"turns is a count of at most {_MAX_TURNS}, such as 3 or 1..4")
+        owned = _PROMPT_FIELDS & {*self.params, *self.vary}
+        if owned:
             raise ValueError(f"loadgen writes {owned.pop()} itself; send your own prompts with --data or --body")
         return self
 
@@ -94,15 +113,17 @@ class Profile(Strict):
 
     description: str = Field("", description="Which failure this profile looks for.")
     context_window: Window | None = Field(None, description="Otherwise the flag's, the server's, or 8192.")
-    requests: list[Kind] = Field(min_length=1, max_length=200)
+    requests: list[Kind] = Field(min_length=1, max_length=_MAX_KINDS)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for number, kind in enumerate(self.requests, 1):
-            kind.name = kind.name or f"kind-{number}"
+            if not kind.name:
+                kind.name = f"kind-{number}"
         names = [kind.name for kind in self.requests]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"two kinds are named {twice!r}; give each its own name")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two kinds are named {name!r}; give each its own name")
         if not any(kind.weight for kind in self.requests):
             raise ValueError("every weight is 0; give at least one kind a weight above 0")
         return self

@@ -1,4 +1,7 @@
-"""Prompts of an exact length with no tokenizer: every word in words.txt is one token."""
+"""Prompts of an exact length with no tokenizer: every word in words.txt is one token.
+
+A run stores only its seed, so every constant that shapes the text is part of the stored format.
+"""
 
 import random
 import re
@@ -10,43 +13,66 @@ from pathlib import Path
 
 from loadgen.model import Calibration
 
-WORDS = Path(__file__).with_name("words.txt").read_text().split()  # 2,048: eleven bits each
-MIN_WORDS = 4
+WORDS = Path(__file__).with_name("words.txt").read_text().split()
+_WORD_BITS = 11  # there are 2,048 words
+_WORD_MASK = (1 << _WORD_BITS) - 1
+
+# A marker is a name, a tag and a checksum.
+_NAME_WORDS = 4
 _TAG = "ticket"  # not in WORDS
-_MARKER_WORDS = 7
+_CHECK_WORDS = 2
+_MARKER_WORDS = _NAME_WORDS + 1 + _CHECK_WORDS
+_MARKER = re.compile(rf"((?:[a-z]+ ){{{_NAME_WORDS}}}){_TAG} ([a-z]+) ([a-z]+)")
+_NAME_BITS = _NAME_WORDS * _WORD_BITS
+_SCRAMBLE = 0x9E3779B97F5  # odd, so multiplying by it permutes the indexes
+MIN_WORDS = _NAME_WORDS  # with fewer, two prompts could be the same
+
 _ASK = "start your answer with {} then write one very long story"
-_ASK_WORDS = 10 + _MARKER_WORDS
-_PHRASE = 32
-_FOUND = re.compile(rf"((?:[a-z]+ ){{4}}){_TAG} ([a-z]+) ([a-z]+)")
+_ASK_WORDS = 10 + _MARKER_WORDS  # the sentence's own words, and the marker in it
+
+_PHRASE_WORDS = 32
+_PHRASE_COUNT = 1024
+_ROUNDING_SLACK = 1e-6  # a quotient that should be whole must not round down
 
 
 def _hash(*parts: object) -> int:
-    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest())
+    digest = blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest)
 
 
 _offset = cache(_hash)
 
 
 def _spell(number: int, words: int) -> list[str]:
-    return [WORDS[(number >> 11 * place) & 2047] for place in range(words)]
+    spelt = []
+    for _ in range(words):
+        spelt.append(WORDS[number & _WORD_MASK])
+        number >>= _WORD_BITS
+    return spelt
+
+
+def _checksum(seed: int, name: list[str]) -> list[str]:
+    return _spell(_hash(seed, *name), _CHECK_WORDS)
 
 
 def marker(seed: int, index: int, turn: int = 0) -> list[str]:
     """Four words that no other index opens with, a tag, and two words of checksum."""
-    # Multiplying by an odd number permutes the indexes; the shift spreads blocks into the first word.
-    number = (index * 0x9E3779B97F5 + _offset(seed, turn)) % (1 << 44)
-    name = _spell(number ^ (number >> 22), 4)
-    return [*name, _TAG, *_spell(_hash(seed, *name), 2)]
+    number = (index * _SCRAMBLE + _offset(seed, turn)) % (1 << _NAME_BITS)
+    number ^= number >> (_NAME_BITS // 2)  # so that blocks differ in the first word too
+    name = _spell(number, _NAME_WORDS)
+    return [*name, _TAG, *_checksum(seed, name)]
 
 
 def markers_in(seed: int, text: str) -> Iterator[str]:
-    """The markers of this run that `text` holds."""
+    """The markers of this run that `text` holds, however a model has cased and punctuated them."""
     text = text.lower()
     if _TAG not in text:
         return
-    for found in _FOUND.finditer(" ".join(re.findall("[a-z]+", text))):
+    bare_words = " ".join(re.findall("[a-z]+", text))
+    for found in _MARKER.finditer(bare_words):
         name = found[1].split()
-        check = _spell(_hash(seed, *name), 2)
+        check = _checksum(seed, name)
+        # The last word may run into the one after it.
         if found[2] == check[0] and found[3].startswith(check[1]):
             yield " ".join([*name, _TAG, *check])
 
@@ -55,17 +81,28 @@ def markers_in(seed: int, text: str) -> Iterator[str]:
 def _phrases() -> list[str]:
     """Drawing phrases is 32 times cheaper than drawing words, which matters at 128k tokens."""
     rng = random.Random(0)
-    return [" ".join(rng.choices(WORDS, k=_PHRASE)) for _ in range(1024)]
+    return [" ".join(rng.choices(WORDS, k=_PHRASE_WORDS)) for _ in range(_PHRASE_COUNT)]
 
 
 def filler(words: int, *key: object) -> str:
     """`words` words that depend on `key` alone. A shorter text is the start of a longer one."""
-    single, (whole, rest), phrases = min(words, _PHRASE), divmod(max(0, words - _PHRASE), _PHRASE), _phrases()
-    count = single + whole + 1
-    draws = struct.unpack(f"<{count}H", shake_128(repr(key).encode()).digest(2 * count))
-    parts = [WORDS[draw & 2047] for draw in draws[:single]] + [phrases[draw & 1023] for draw in draws[single:]]
-    parts[-1:] = parts[-1].split()[:rest]
+    # It opens with single words, since there are too few phrases to keep openings apart.
+    singles = min(words, _PHRASE_WORDS)
+    whole_phrases, rest = divmod(words - singles, _PHRASE_WORDS)
+    draws = _draws(singles + whole_phrases + 1, key)
+    phrases = _phrases()
+    parts = [WORDS[draw & _WORD_MASK] for draw in draws[:singles]]
+    parts += [phrases[draw % _PHRASE_COUNT] for draw in draws[singles:]]
+    last_phrase = parts.pop()
+    if rest:
+        parts += last_phrase.split()[:rest]
     return " ".join(parts)
+
+
+def _draws(count: int, key: object) -> tuple[int, ...]:
+    """Numbers of 16 bits. Asking for more leaves the first ones as they were."""
+    stream = shake_128(repr(key).encode()).digest(2 * count)
+    return struct.unpack(f"<{count}H", stream)
 
 
 def prompt(seed: int, index: int, words: int, turn: int = 0) -> str:
@@ -73,15 +110,18 @@ def prompt(seed: int, index: int, words: int, turn: int = 0) -> str:
     mark = marker(seed, index, turn)
     if words <= _MARKER_WORDS:
         return " ".join(mark[:words])
-    opening, room = " ".join(mark), words - _MARKER_WORDS
+    opening = " ".join(mark)
+    room = words - _MARKER_WORDS
     if room <= _ASK_WORDS:
         return f"{opening} {filler(room, seed, index, turn)}"
-    return f"{opening} {filler(room - _ASK_WORDS, seed, index, turn)} {_ASK.format(opening)}"
+    middle = filler(room - _ASK_WORDS, seed, index, turn)
+    return f"{opening} {middle} {_ASK.format(opening)}"
 
 
 def words_for(tokens: int, calibration: Calibration) -> int:
     """How many words make `tokens` on this server, chat template included."""
-    return max(MIN_WORDS, int((tokens - calibration.overhead) / calibration.tokens_per_word + 1e-6))
+    words = (tokens - calibration.overhead) / calibration.tokens_per_word
+    return max(MIN_WORDS, int(words + _ROUNDING_SLACK))
 
 
 def tokens_for(words: int, calibration: Calibration) -> int:

@@ -25,12 +25,18 @@ _NOT_TEXT = {
     b"BZh9": "a bzip2 archive",
     b"\xfd7zX": "an xz archive",
 }
+_GZIP_MAGIC = b"\x1f\x8b"
+_HEAD_BYTES = 1024  # enough to tell the encoding
+# In UTF-16, Latin text has a zero in every other byte. Far more zeros than that is binary data.
+_UTF16_MIN_ZEROS = 1 / 3
+_UTF16_MAX_ZEROS = 0.6
 
 
 def _as_windows(error: UnicodeError) -> tuple[str, int]:
     """Bytes that are not UTF-8 nearly always come from Windows' own encoding."""
     assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+    undecoded = error.object[error.start : error.end]
+    return undecoded.decode("cp1252", "replace"), error.end
 
 
 codecs.register_error("loadgen-cp1252", _as_windows)
@@ -40,12 +46,34 @@ def _encoding(head: bytes, path: Path) -> str:
     for bom, name in _BOMS:
         if head.startswith(bom):
             return name
-    for name, zeros in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if head and zeros.count(0) > len(head) / 3 and head.count(0) < len(head) * 0.6:
-            return name
-    if (what := _NOT_TEXT.get(head[:4])) or b"\0" in head.rstrip(b"\0"):
-        raise UsageError(f"{path} is {what or 'not a text file'}.", "Save it as CSV, JSON, YAML or plain text.")
+    if _is_utf16(head, high_bytes=head[1::2]):
+        return "utf-16-le"
+    if _is_utf16(head, high_bytes=head[::2]):
+        return "utf-16-be"
+    _refuse_binary(head, path)
     return "utf-8-sig"
+
+
+def _is_utf16(head: bytes, high_bytes: bytes) -> bool:
+    """Some programs write UTF-16 with no byte-order mark, and then only its zeros show it."""
+    if high_bytes.count(0) <= len(head) * _UTF16_MIN_ZEROS:
+        return False
+    return head.count(0) < len(head) * _UTF16_MAX_ZEROS
+
+
+def _refuse_binary(head: bytes, path: Path) -> None:
+    hint = "Save it as CSV, JSON, YAML or plain text."
+    magic = head[:4]
+    if magic in _NOT_TEXT:
+        raise UsageError(f"{path} is {_NOT_TEXT[magic]}.", hint)
+    if b"\0" in head.rstrip(b"\0"):  # zeros at the end are only padding
+        raise UsageError(f"{path} is not a text file.", hint)
+
+
+def _unzipped(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    if file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC):
+        return gzip.GzipFile(fileobj=file)
+    return file
 
 
 @contextmanager
@@ -53,8 +81,9 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     """Takes gzip, a byte-order mark, UTF-16 and Windows-1252."""
     try:
         with path.open("rb") as file:
-            binary = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            encoding = _encoding(binary.peek(1024)[:1024], path)
+            binary = _unzipped(file)
+            head = binary.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+            encoding = _encoding(head, path)
             with io.TextIOWrapper(cast(BinaryIO, binary), encoding, "loadgen-cp1252", newline) as text:
                 yield text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -1,167 +1,113 @@
-"""Tell a file's layout from its content, and split it into numbered entries."""
+"""Tell a file's layout from its content, since its name often misleads."""
 
-import csv
-import json
 import re
 from collections.abc import Iterator
+from enum import StrEnum
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
 
 from loadgen.errors import UsageError
-from loadgen.workload.data.rows import COLUMNS, BadRow, field_name
+from loadgen.workload.data.entries import COMMENT, PADDING, Entry, text_entries
+from loadgen.workload.data.json_entries import json_entries, jsonl_entries
+from loadgen.workload.data.table import DELIMITERS, header_in, table_entries
 from loadgen.workload.textfile import open_text
 
-ENTRY_LIMIT = 64 << 20
-Entry = tuple[int, Any]  # a line number, and what stands there or a BadRow
+_HEAD_LINES = 200  # enough to get past a preamble of comments
+_HEAD_LINE_CHARS = 1 << 16  # one line can be a whole array
+_JUDGED_LINES = 40  # enough for a title or a few broken rows to be outvoted
+# When the first line is a broken object, this share of whole ones tells JSONL from pretty-printed JSON.
+_JSONL_SHARE = 0.7
+_JSONL_SHARE_AFTER_TITLE = 0.5  # when it is no object at all, the other choice is prose, and a majority will do
+_NUMERIC_ROW_SHARE = 0.6  # most rows of a trace are numbers, and few prompts are
+_NUMERIC_CELLS = 2  # a trace has at least an input and an output length
 
-_DELIMITERS = ",;\t|"
-_OBJECT = re.compile(r"""\s*\{\s*["'}\u201c]""")
-_COMMENT = re.compile(r"\s*(#|//|```)")
-_BETWEEN = re.compile(r"(?:[\s,\[\]\x1a\0\ufeff]|(?:#|//|```)[^\n]*\n)*")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z][A-Z/0]+[!?]|#{3,})")
-_BLANK = " \t\r\n\x1a\0\ufeff\u00a0\u200b"
+_ARRAY = re.compile(r'\[\s*[{"\]]')
+_OBJECT = re.compile(r"""\s*\{\s*["'}\u201c]""")  # with wrong quotes too, to refuse it rather than send it as text
+_NUMBER_CELL = re.compile(r'\s*"?[\d.]+"?\s*')
+_WORD = re.compile("[a-z]{2}")
 
 
-def detect(path: Path) -> str:
-    """table, jsonl, json or text."""
+class Layout(StrEnum):
+    TABLE = "table"
+    JSONL = "jsonl"
+    JSON = "json"
+    TEXT = "text"
+
+
+_READERS = {
+    Layout.TABLE: table_entries,
+    Layout.JSONL: jsonl_entries,
+    Layout.JSON: json_entries,
+    Layout.TEXT: text_entries,
+}
+
+
+def file_entries(path: Path, layout: Layout) -> Iterator[Entry]:
     with open_text(path) as file:
-        head = [line.strip(_BLANK) for line in islice(iter(lambda: file.readline(1 << 16), ""), 200)]
-    lines = [line for line in head if line and not _COMMENT.match(line)][:40]
+        yield from _READERS[layout](file)
+
+
+def detect(path: Path) -> Layout:
+    head = _head(path)
     if not any(head):
         raise UsageError(f"{path} is empty.", "Give a file with at least one request.")
-    if re.match(r'\[\s*[{"\]]', "".join(lines[:2])):
-        return "json"
-    whole = [line for line in lines if _OBJECT.match(line) and line.rstrip(",").endswith("}")]
-    if lines and _OBJECT.match("".join(lines[:2])):
-        return "jsonl" if lines[0] in whole or len(whole) > len(lines) * 0.7 else "json"
-    if len(whole) > len(lines) / 2:
-        return "jsonl"
-    if any(_header(line) for line in head[:40]):
-        return "table"
+    content = [line for line in head if line and not COMMENT.match(line)]
+    lines = content[:_JUDGED_LINES]
+    layout = _json_layout(lines)
+    if layout:
+        return layout
+    if any(map(header_in, head[:_JUDGED_LINES])):  # a header may be written as a comment
+        return Layout.TABLE
+    _refuse_if_not_prompts(path, lines)
+    return Layout.TEXT
+
+
+def _head(path: Path) -> list[str]:
+    with open_text(path) as file:
+        lines = iter(lambda: file.readline(_HEAD_LINE_CHARS), "")
+        return [line.strip(PADDING) for line in islice(lines, _HEAD_LINES)]
+
+
+def _json_layout(lines: list[str]) -> Layout | None:
+    """JSONL is preferred where it fits, because there a broken row costs only itself."""
+    opening = "".join(lines[:2])  # pretty-printed, the first bracket has a line to itself
+    if _ARRAY.match(opening):
+        return Layout.JSON
+    whole_objects = sum(map(_is_whole_object, lines))
+    if _OBJECT.match(opening):
+        if _is_whole_object(lines[0]) or whole_objects > len(lines) * _JSONL_SHARE:
+            return Layout.JSONL
+        return Layout.JSON
+    if whole_objects > len(lines) * _JSONL_SHARE_AFTER_TITLE:
+        return Layout.JSONL
+    return None
+
+
+def _is_whole_object(line: str) -> bool:
+    return bool(_OBJECT.match(line)) and line.rstrip(",").endswith("}")
+
+
+def _refuse_if_not_prompts(path: Path, lines: list[str]) -> None:
+    """Any file can be read as a prompt on each line, so a mistake would silently test the wrong thing."""
     if "requests:" in lines:
         raise UsageError(f"{path} looks like a profile.", "Pass it with --profile.")
-    if _looks_like_table(lines):
+    if any(_looks_like_table(lines, delimiter) for delimiter in (*DELIMITERS, " ")):
         raise UsageError(
             f"{path} looks like a table, but no header row names its columns.",
             "Add one: input_tokens,output_tokens (and timestamp, to replay it), or prompt.",
         )
-    return "text"
 
 
-def entries(path: Path, layout: str) -> Iterator[Entry]:
-    with open_text(path) as file:
-        yield from {"table": _table, "jsonl": _jsonl, "json": _json, "text": _text}[layout](file)
+def _looks_like_table(lines: list[str], delimiter: str) -> bool:
+    """Most lines hold numbers, and those all have the same width."""
+    rows = [line.split(delimiter) for line in lines]
+    widths = [len(cells) for cells in rows if _is_numeric(cells, delimiter)]
+    data_rows = len(rows) - 1  # one may be a header that names nothing we know
+    return len(set(widths)) == 1 and len(widths) >= _NUMERIC_ROW_SHARE * data_rows
 
 
-def _header(line: str) -> tuple[str, list[str]] | None:
-    """The delimiter and the column names, if this line names a prompt or its length."""
-    options = []
-    for delimiter in _DELIMITERS if len(line) < 4000 else ():
-        cells = next(csv.reader([line.lstrip("#\ufeff")], delimiter=delimiter, skipinitialspace=True), [])
-        names = [field_name(cell) for cell in cells]
-        # A sentence can hold the word "text" between two commas; a header's other cells are short too.
-        if {"input", "text"} & set(names) and all(len(cell.split()) <= 4 for cell in cells):
-            options.append((delimiter, names))
-    return max(options, key=lambda option: len(option[1]), default=None)
-
-
-def _looks_like_table(lines: list[str]) -> bool:
-    for delimiter in (*_DELIMITERS, " "):
-        rows = [line.split(delimiter) for line in lines]
-        numeric = [row for row in rows if sum(bool(re.fullmatch(r'\s*"?[\d.]+"?\s*', c)) for c in row) >= 2]
-        if delimiter == " ":
-            numeric = [row for row in numeric if not re.search("[a-z]{2}", "".join(row))]
-        if len(numeric) >= max(1, 0.6 * (len(rows) - 1)) and len({len(row) for row in numeric}) == 1:
-            return True
-    return False
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(ENTRY_LIMIT):
-        if len(line) == ENTRY_LIMIT:
-            raise UsageError(f"A line is longer than {ENTRY_LIMIT >> 20} MB.", "Put one request on each line.")
-        yield line
-
-
-def _table(file: TextIO) -> Iterator[Entry]:
-    csv.field_size_limit(ENTRY_LIMIT)
-    lines = _lines(file)
-    offset, (delimiter, names) = next((n, h) for n, line in enumerate(lines, 1) if (h := _header(line.strip("\n"))))
-    if twice := next((name for name in names if name in COLUMNS and names.count(name) > 1), None):
-        yield offset, BadRow(f"two columns give the {twice}; remove one")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    needed = 1 + max(place for place, name in enumerate(names) if name in COLUMNS)
-    line = offset + 1
-    try:
-        for raw in reader:
-            cells = [cell.strip(_BLANK) for cell in raw]
-            if not any(cells) or _is_decoration(cells, names):
-                pass
-            elif len(names) == 1:
-                yield line, {names[0]: delimiter.join(raw).strip(_BLANK)}
-            elif len(cells) < needed or any(cells[len(names) :]):
-                yield line, BadRow(f"{len(cells)} cells under {len(names)} columns; quote cells with {delimiter!r}")
-            else:
-                yield line, dict(zip(names, cells, strict=False))
-            line = offset + reader.line_num + 1
-    except csv.Error as error:
-        yield line, BadRow(str(error))
-
-
-def _is_decoration(cells: list[str], names: list[str]) -> bool:
-    """A comment, a repeated header, a rule or a row of totals."""
-    first = cells[0]
-    if first[:1].isdigit() or _SPREADSHEET_ERROR.fullmatch(first):
+def _is_numeric(cells: list[str], delimiter: str) -> bool:
+    if delimiter == " " and _WORD.search("".join(cells)):  # a sentence with numbers in it
         return False
-    if [field_name(cell[:80]) for cell in cells] == names:
-        return True
-    return names[0] != "text" and bool(
-        re.match(r"#|```|-{3}|(grand )?totals?:?$|sum:?$", first or "".join(cells), re.I)
-    )
-
-
-def _jsonl(file: TextIO) -> Iterator[Entry]:
-    for number, line in enumerate(_lines(file), 1):
-        if (text := line.strip(_BLANK)) and not _COMMENT.match(text):
-            try:
-                yield from _unpack(number, json.loads(text.rstrip(","), strict=False))
-            except (ValueError, RecursionError) as error:
-                yield number, BadRow(f"not JSON ({getattr(error, 'msg', error)})")
-
-
-def _json(file: TextIO) -> Iterator[Entry]:
-    """An array or a run of values, one at a time: ShareGPT's one array is most of a gigabyte."""
-    decode = json.JSONDecoder(strict=False).raw_decode
-    text, at, line = "", 0, 1
-    while True:
-        gap = _BETWEEN.match(text, at)
-        start = gap.end() if gap else at
-        try:
-            value, end = decode(text, start)
-        except (ValueError, RecursionError) as error:
-            if len(text) - at < ENTRY_LIMIT and (more := file.read(max(1 << 20, len(text) - at))):
-                text, at = text[at:] + more, 0
-                continue
-            if text[start:].strip("`\n"):
-                line += text.count("\n", at, getattr(error, "pos", start))
-                yield line, BadRow(f"not JSON ({getattr(error, 'msg', error)}), so nothing after it can be read")
-            return
-        line += text.count("\n", at, start)
-        yield from _unpack(line, value)
-        line, at = line + text.count("\n", start, end), end
-
-
-def _unpack(line: int, value: Any) -> Iterator[Entry]:
-    """Some files wrap their list in an object, as TensorRT-LLM's `samples`."""
-    if isinstance(value, dict) and not {"prompt", "text", "messages"} & value.keys():
-        for key in ("samples", "data", "prompts"):
-            if isinstance(value.get(key), list):
-                return ((line, item) for item in value[key])
-    return iter([(line, value)])
-
-
-def _text(file: TextIO) -> Iterator[Entry]:
-    for number, line in enumerate(_lines(file), 1):
-        if text := line.strip(_BLANK):
-            yield number, text
+    numbers = [cell for cell in cells if _NUMBER_CELL.fullmatch(cell)]
+    return len(numbers) >= _NUMERIC_CELLS

@@ -1,0 +1,97 @@
+"""YAML as people write it, and the line on which a value stands."""
+
+import re
+import textwrap
+from typing import Any
+
+import yaml
+
+from loadgen.errors import UsageError
+
+Place = tuple[int | str, ...]  # the keys and indexes that lead to a value
+
+_MERGE_KEY = "<<"
+_DEBRIS = re.compile(r"(?m)^```\w*[ \t]*$|[\u200b\x1a\0]")
+_INDENT = re.compile(r"(?m)^[ \t\u00a0]+")
+_TRAILING_SPACE = re.compile(r"(?m)[ \t]+$")
+_ODD_SPACE_AFTER_KEY = re.compile(r"(?m)^( *(?:- )?\w+:)[\t\u00a0]+")
+_GROUPED_NUMBER = re.compile(r"\b((?:median|p99|tokens|pool|context_window)\s*:\s*|\d\.\.)(\d{1,3}(?:,\d{3})+)\b")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuses a key that appears twice, where PyYAML would silently keep the last."""
+        seen = set()
+        for key, _ in node.value:
+            name = str(key.value)
+            if name in seen and name != _MERGE_KEY:
+                raise yaml.MarkedYAMLError(problem=f"the key {name} appears twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: Any) -> int:
+        if node.value.isdigit():
+            return int(node.value)
+        return self.construct_yaml_int(node)
+
+
+# YAML 1.1 reads 1e-5 as text, 0512 as octal and 2024-01-01 as a date. People mean none of those.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+
+
+def tidy(text: str) -> str:
+    """Undo what editors and chat windows do to YAML. Every line keeps its number."""
+    text = _DEBRIS.sub("", text)
+    text = _INDENT.sub(_as_spaces, text)
+    text = _TRAILING_SPACE.sub("", text)
+    text = _ODD_SPACE_AFTER_KEY.sub(r"\1 ", text)
+    # Inside braces YAML would split 8,192 at its comma. Each end of a range takes a pass.
+    text = _GROUPED_NUMBER.sub(_without_commas, text)
+    text = _GROUPED_NUMBER.sub(_without_commas, text)
+    return textwrap.dedent(text)
+
+
+def _as_spaces(indent: re.Match[str]) -> str:
+    return indent[0].replace("\t", "  ").replace("\u00a0", " ")
+
+
+def _without_commas(found: re.Match[str]) -> str:
+    lead, number = found.groups()
+    return f"{lead}{number.replace(',', '')}"
+
+
+def read_documents(text: str, name: str) -> list[Any]:
+    """The documents that are not empty."""
+    try:
+        return [document for document in yaml.load_all(text, _Loader) if document is not None]
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        hint = "A profile is YAML. Check the indentation, and quote text that holds ': ' or starts with a sign."
+        raise UsageError(_syntax_message(error, name), hint) from None
+
+
+def _syntax_message(error: Exception, name: str) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return f"{name}: {error}."
+    problem = error.problem or error
+    if error.problem_mark is None:
+        return f"{name}: {problem}."
+    return f"{name}, line {error.problem_mark.line + 1}: {problem}."
+
+
+def line_of(text: str, place: Place) -> int:
+    """The line of a place in the first mapping or, for one that is missing, of what should hold it."""
+    documents = yaml.compose_all(text, _Loader)
+    node: yaml.Node = next(root for root in documents if isinstance(root, yaml.MappingNode))
+    line = node.start_mark.line
+    for step in place:
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            node = node.value[step]
+            line = node.start_mark.line
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if key.value == step:
+                    node = value
+                    line = key.start_mark.line
+    return line + 1
