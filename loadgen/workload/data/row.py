@@ -1,6 +1,6 @@
 """What every data format is read into."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from loadgen.model import Api, Json
 
@@ -9,20 +9,19 @@ class BadRow(ValueError):
     """An entry that cannot be read."""
 
 
-@dataclass(slots=True)
-class Row:
+class Row(Struct):
     """A request as a file states it: its text in `messages`, or only a length in `input_tokens`."""
 
-    messages: list[Json] = field(default_factory=list)
+    messages: list[Json] = []
     input_tokens: int = 0
     output_tokens: int | None = None
-    blocks: list[str] = field(default_factory=list)  # Mooncake's ids: equal ones stand for equal text
+    blocks: list[str] = []  # Mooncake's ids: equal ones stand for equal text
     params: Json | None = None  # set where the row is a request body
     stream: bool | None = None
     api: Api | None = None
     time: float | None = None  # seconds since the file's first timestamp
     delay: float | None = None  # seconds since the row or turn before
-    turns: list["Row"] = field(default_factory=list)  # those after the first
+    turns: list["Row"] = []  # those after the first
     from_ids: bool = False  # its length is that of a list of token ids
 
     @property
