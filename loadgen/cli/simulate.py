@@ -10,36 +10,58 @@ from typing import Annotated
 import typer
 
 from loadgen.errors import Inconclusive, UsageError
-from loadgen.sim.faults import HELP, parse_fault
+from loadgen.sim.bugs import HELP, parse_bug
 
 _DEMO_BUDGET = 24_000
 _DEMO_PROMPT = 2_000
 
 
 def sim(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 picks a free one.")] = 8000,
     fault: Annotated[list[str] | None, typer.Option(metavar="TRIGGER:EFFECT", help=HELP)] = None,
-    context_window: Annotated[int, typer.Option(min=32, help="Longer requests are refused.")] = 8192,
-    ttft_ms: Annotated[float, typer.Option(min=0, help="The wait for a first token, when idle.")] = 20,
+    context_window: Annotated[int, typer.Option(min=32, metavar="N", help="Longer requests are refused.")] = 8192,
+    ttft_ms: Annotated[float, typer.Option(min=0, metavar="MS", help="The wait for a first token, when idle.")] = 20,
     prefill_ms: Annotated[
-        float, typer.Option(min=0, help="Added to that for every 1,000 uncached prompt tokens.")
+        float, typer.Option(min=0, metavar="MS", help="Added to that for every 1,000 uncached prompt tokens.")
     ] = 10,
-    tpot_ms: Annotated[float, typer.Option(min=0, help="The time for each token, when idle.")] = 2,
-    batch: Annotated[int, typer.Option(min=1, help="This many in flight make everything twice as slow.")] = 32,
-    api_key: Annotated[str | None, typer.Option(help="Demand this bearer token.")] = None,
+    tpot_ms: Annotated[float, typer.Option(min=0, metavar="MS", help="The time for each token, when idle.")] = 2,
+    batch: Annotated[
+        int, typer.Option(min=1, metavar="N", help="This many in flight make everything twice as slow.")
+    ] = 32,
+    barrier: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Keep a burst together: hold answers until every open connection has sent its request, "
+            "but no longer than this.",
+        ),
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Demand this bearer token.")] = None,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Append each request that arrives, as JSON.")] = None,
     lifetime: Annotated[float | None, typer.Option(metavar="SECONDS", help="Exit after this long.")] = None,
 ) -> None:
     """Serve a simulated model on 127.0.0.1, over the OpenAI and Triton APIs."""
-    from loadgen.sim.engine import Config
+    from loadgen.sim.config import Config
     from loadgen.sim.serve import serve
 
     try:
-        faults = [parse_fault(text) for text in fault or ()]
+        bugs = [parse_bug(text) for text in fault or ()]
     except ValueError as error:
         raise UsageError(f"--fault: {error}.", HELP) from None
+    config = Config(
+        bugs=bugs,
+        window=context_window,
+        ttft_ms=ttft_ms,
+        prefill_ms=prefill_ms,
+        tpot_ms=tpot_ms,
+        batch=batch,
+        barrier_s=barrier,
+        api_key=api_key,
+        log=log,
+    )
     try:
-        serve(port, Config(faults, context_window, ttft_ms, prefill_ms, tpot_ms, batch, api_key, log), lifetime)
+        serve(port, config, lifetime)
     except OSError as error:
         raise UsageError(f"Cannot serve on port {port}: {error.strerror}.", "Choose another --port or --log.") from None
 

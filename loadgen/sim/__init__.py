@@ -1,1 +1,1 @@
-"""A simulated inference server with faults to plant. It shares nothing with the client."""
+"""A simulated inference server with bugs to plant. It shares nothing with the client."""

@@ -1,0 +1,93 @@
+"""The ASGI application: it routes a request, and follows it until it is answered or its client leaves."""
+
+import asyncio
+import json
+import time
+from typing import TextIO
+
+from loadgen.sim.answer import Answer
+from loadgen.sim.apis import APIS
+from loadgen.sim.apis.base import Api, Call
+from loadgen.sim.asgi import Message, Receive, Request, Response, Send, read_request
+from loadgen.sim.barrier import Barrier
+from loadgen.sim.config import Config
+from loadgen.sim.engine import Engine
+from loadgen.sim.generation import Refusal
+from loadgen.sim.pages import HEALTH_PATH, send_page
+
+
+class App:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._engine = Engine(config)
+        self._log: TextIO | None = None
+        if config.log:
+            self._log = config.log.open("a", buffering=1)
+        self.barrier: Barrier | None = None
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        request = await read_request(scope, receive)
+        if request is None:
+            return
+        if self.barrier:
+            self.barrier.forget(request.peer)
+        response = Response(send, keep_alive=self.barrier is None)
+        api = _generating_api(request)
+        if not self._is_authorised(request):
+            await response.send_json(401, {"error": {"message": "Incorrect API key provided.", "code": 401}})
+        elif api is None:
+            await send_page(request.path, response, self._config, self._engine.state)
+        else:
+            self._record(request)
+            await self._generate(api, request, response, receive)
+
+    def _is_authorised(self, request: Request) -> bool:
+        key = self._config.api_key
+        if not key or request.path == HEALTH_PATH:
+            return True
+        return request.headers.get(b"authorization") == f"Bearer {key}".encode()
+
+    def _record(self, request: Request) -> None:
+        if self._log:
+            line = {"time": time.time(), "path": request.path, "body": request.body.decode(errors="replace")}
+            print(json.dumps(line), file=self._log)
+
+    async def _generate(self, api: Api, request: Request, response: Response, receive: Receive) -> None:
+        try:
+            call = _read_call(api, request)
+            self._engine.admit(call.generation)
+        except Refusal as refusal:
+            error = api.error(refusal)
+            await response.send_json(error.status, error.body)
+            return
+        answering = asyncio.ensure_future(self._answer(api, call, response))
+        leaving = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
+        await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        leaving.cancel()
+        if answering.done():
+            self._engine.release(call.generation)
+            answering.result()
+        else:
+            self._engine.hang_up(call.generation)
+            answering.cancel()
+
+    async def _answer(self, api: Api, call: Call, response: Response) -> None:
+        if self.barrier:
+            await self.barrier.hold()
+        await Answer(self._engine, api, call, response).send()
+
+
+def _generating_api(request: Request) -> Api | None:
+    if request.method != "POST":
+        return None
+    for api in APIS:
+        if api.generates_at(request.path):
+            return api
+    return None
+
+
+def _read_call(api: Api, request: Request) -> Call:
+    try:
+        return api.read(request.path, request.body)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise Refusal(400, f"cannot read the request: {error!r}") from None

@@ -1,0 +1,71 @@
+"""One HTTP request and its response, over ASGI's messages."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+Header = tuple[bytes, bytes]
+Peer = tuple[str, int]  # the client's address and port, which name its connection
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: dict[bytes, bytes]
+    body: bytes
+    peer: Peer
+
+
+async def read_request(scope: Message, receive: Receive) -> Request | None:
+    """None if the client left before it had sent all of it."""
+    body = b""
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return None
+        body += message.get("body", b"")
+        if not message.get("more_body"):
+            return Request(scope["method"], scope["path"], dict(scope["headers"]), body, scope["client"])
+
+
+class Response:
+    def __init__(self, send: Send, keep_alive: bool) -> None:
+        self._send = send
+        self._keep_alive = keep_alive
+        self.started = False
+
+    async def send_json(self, status: int, content: object) -> None:
+        await self._send_whole(status, b"application/json", json.dumps(content).encode())
+
+    async def send_text(self, text: str) -> None:
+        await self._send_whole(200, b"text/plain", text.encode())
+
+    async def send_events(self, events: Sequence[object], last: bool = False) -> None:
+        if not self.started:
+            await self._start(200, [(b"content-type", b"text/event-stream")])
+        text = "".join(map(_server_sent, events))
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+    async def abandon(self) -> None:
+        """uvicorn drops a connection whose response was begun and not finished."""
+        if not self.started:
+            await self._start(200, [])
+
+    async def _send_whole(self, status: int, content_type: bytes, body: bytes) -> None:
+        await self._start(status, [(b"content-type", content_type), (b"content-length", b"%d" % len(body))])
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def _start(self, status: int, headers: list[Header]) -> None:
+        if not self._keep_alive:
+            headers = [*headers, (b"connection", b"close")]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        self.started = True
+
+
+def _server_sent(event: object) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    return f"data: {json.dumps(event)}\n\n"

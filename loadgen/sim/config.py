@@ -1,0 +1,19 @@
+"""What the simulator's flags set."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadgen.sim.bugs import Bug
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    bugs: list[Bug]
+    window: int  # the most tokens in one request, with its answer
+    ttft_ms: float
+    prefill_ms: float  # for every 1,000 uncached prompt tokens
+    tpot_ms: float
+    batch: int  # this many more in flight add the idle time once
+    barrier_s: float | None  # the longest that the barrier holds an answer; None for no barrier
+    api_key: str | None
+    log: Path | None
