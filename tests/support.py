@@ -24,6 +24,10 @@ LOADGEN = [sys.executable, "-m", "loadgen"]
 TINY = {"input_tokens": 24, "output_tokens": 8}
 ANY_SPEED = ["--max-decay", "100000%"]  # the simulator really does slow down on a busy machine
 TINY_FLAGS = ["--input-tokens", "24", "--output-tokens", "8"]
+# A simulator that takes no time, and has each burst all in flight together however busy the machine is.
+TOGETHER = {"barrier": 20, "ttft_ms": 0, "prefill_ms": 0, "tpot_ms": 0}
+# Shrink's one-at-a-time trial connects requests that wait for an answer, so it sits out the barrier's limit once.
+TOGETHER_FOR_SHRINK = TOGETHER | {"barrier": 1}
 
 # Below the range that outgoing connections use, and apart for each pytest worker.
 _ports = count(20000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12 * 1000, 2)
@@ -38,6 +42,15 @@ def free_port():
 def cli(*arguments, **options):
     options.setdefault("timeout", 140)
     return subprocess.run([*LOADGEN, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def repro(folder, url):
+    """The exit code of a reproducer. It runs isolated, with no site packages: it may need only the standard library."""
+    command = [sys.executable, "-I", "-S", Path(folder, "repro.py"), url]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    print(done.stdout)  # for the report of a test that fails
+    assert not done.stderr, done.stderr
+    return done.returncode
 
 
 def lines(path):
