@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import loadgen
-from tests.support import ANY_SPEED, ROOT, cli, shell
+from tests.support import ANY_SPEED, ROOT, TOGETHER_FOR_SHRINK, cli, shell
 
 EXAMPLES = ROOT / "examples"
 SCHEDULED = EXAMPLES / "scheduled"
@@ -23,7 +23,7 @@ def shortened(command, url):
 
 
 def test_the_script_finds_the_limit_and_a_reproducer(sim):
-    url = sim("in-flight=1:error", ttft_ms=100, tpot_ms=0).url
+    url = sim("in-flight=1:error", **TOGETHER_FOR_SHRINK).url
     done = shell(f"python {EXAMPLES / 'find_limit.py'} {url}")
     assert (done.returncode, "first fails at concurrency 2" in done.stdout) == (1, True)
     assert list(Path("runs").glob("*-shrink/repro.py"))

@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 
 import loadgen
-from tests.support import TINY, TINY_FLAGS, cli, managed, wait_for
+from tests.support import TINY, TINY_FLAGS, TOGETHER, cli, managed, wait_for
 from tests.synthetic_runs import soak_fold
-
-STEADY = {"ttft_ms": 120, "tpot_ms": 0}
 
 
 def manifest(folder="run/incidents/001"):
@@ -41,7 +39,7 @@ def test_it_is_written_at_the_failure_with_every_request_that_overlapped(mock, s
 
 
 def test_a_copied_incident_fails_the_broken_server_and_passes_the_fixed_one(sim):
-    broken = managed("in-flight=3:exit", ttft_ms=400, tpot_ms=0)
+    broken = managed("in-flight=3:exit", **TOGETHER)
     loadgen.run(**broken, concurrency=4, out="run", **TINY)
     shutil.move("run/incidents/001", "copy")
     shutil.rmtree("run")
@@ -51,7 +49,7 @@ def test_a_copied_incident_fails_the_broken_server_and_passes_the_fixed_one(sim)
     assert "The same failure came back in 2 of 2 attempts" in done.stdout
     fixed = loadgen.replay("copy", sim().url, attempts=2)
     assert (fixed.exit_code, fixed.replay) == (0, {"attempts": 2, "reproduced": 0, "other_failures": 0})
-    other = loadgen.replay("copy", sim("in-flight=1:cut", **STEADY).url)
+    other = loadgen.replay("copy", sim("in-flight=1:cut", **TOGETHER).url)
     assert (other.exit_code, other.replay) == (1, {"attempts": 1, "reproduced": 0, "other_failures": 1})
 
 
@@ -72,13 +70,13 @@ def test_a_whole_run_replays_the_same_bytes_for_a_failure_of_history(sim):
 
 def test_it_says_when_it_holds_the_users_prompts(sim):
     Path("prompts.txt").write_text("my private question\n" * 2)
-    loadgen.run(sim("in-flight=1:error", **STEADY).url, data="prompts.txt", concurrency=2, out="run")
+    loadgen.run(sim("in-flight=1:error", **TOGETHER).url, data="prompts.txt", concurrency=2, out="run")
     assert "your own prompts" in manifest()["notice"]
     assert "private question" not in Path("run/report.html").read_text()
 
 
 def test_damaged_and_foreign_incidents_are_refused_and_nothing_in_one_is_run(sim):
-    url = sim("in-flight=1:error", **STEADY).url
+    url = sim("in-flight=1:error", **TOGETHER).url
     loadgen.run(url, concurrency=2, requests=2, out="run", **TINY)
     good, path = manifest(), Path("run/incidents/001/incident.json")
     Path("private.json").write_text('{"prompt": "private"}')
@@ -126,7 +124,8 @@ def test_a_run_replays_past_the_wear_that_its_preflight_added(sim):
 
 
 def test_a_server_with_a_smaller_window_is_not_blamed(sim):
-    loadgen.run(sim("in-flight=1:error").url, concurrency=4, input_tokens=2000, output_tokens=8, out="run")
+    url = sim("in-flight=1:error", **TOGETHER).url
+    loadgen.run(url, concurrency=4, input_tokens=2000, output_tokens=8, out="run")
     for source in ("run", "run/incidents/001"):
         with pytest.raises(loadgen.UsageError, match="2,008 tokens cannot fit"):
             loadgen.replay(source, sim(context_window=1024).url)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import loadgen
-from tests.support import ANY_SPEED, TINY, TINY_FLAGS, cli, has_lines, is_gone, lines, managed, wait_for
+from tests.support import ANY_SPEED, TINY, TINY_FLAGS, TOGETHER, cli, has_lines, is_gone, lines, managed, wait_for
 
 
 def descendants(process):
@@ -21,7 +21,7 @@ def descendants(process):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
-    server = managed("in-flight=4:hang")
+    server = managed("in-flight=4:hang", **TOGETHER)
     command = f"sleep 300 & {server['server_cmd']}"
     process = spawn("ramp", server["url"], "--server-cmd", command, "--out", "run", *TINY_FLAGS)
     wait_for(lambda: Path("run/events.jsonl").exists() and '"concurrency":8' in Path("run/events.jsonl").read_text())
@@ -45,7 +45,7 @@ def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
 
 
 def test_a_found_failure_stays_failed_when_interrupted(sim, spawn):
-    process = spawn("ramp", sim("in-flight=1:exit", ttft_ms=100).url, "--out", "run", *TINY_FLAGS)
+    process = spawn("ramp", sim("in-flight=1:exit", **TOGETHER).url, "--out", "run", *TINY_FLAGS)
     wait_for(lambda: Path("run/events.jsonl").exists() and '"state":"down"' in Path("run/events.jsonl").read_text())
     process.send_signal(signal.SIGINT)
     assert process.wait(20) == 1
@@ -74,7 +74,7 @@ def test_a_full_disk_is_exit_3_and_the_journal_stays_whole(sim):
 
 
 def test_the_rebuilt_summary_is_the_live_one(sim):
-    live = loadgen.ramp(sim("in-flight=2:error", ttft_ms=60).url, **TINY)
+    live = loadgen.ramp(sim("in-flight=2:error", **TOGETHER).url, **TINY)
     Path(live.run_dir, "summary.json").unlink()
     assert loadgen.read_run(live.run_dir) == live
 

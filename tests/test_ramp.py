@@ -8,10 +8,7 @@ from pathlib import Path
 import pytest
 
 import loadgen
-from tests.support import TINY, TINY_FLAGS, cli, free_port, managed, records, sim_command, text_of
-
-# Long enough that a burst is all in flight on a busy machine.
-STEADY = {"ttft_ms": 120, "tpot_ms": 0, "batch": 1000}
+from tests.support import TINY, TINY_FLAGS, TOGETHER, cli, free_port, managed, records, sim_command, text_of
 
 
 def boundary(summary):
@@ -65,7 +62,9 @@ def test_the_default_ramp_needs_only_an_address_and_repeats_no_opening(sim):
     ],
 )
 def test_every_kind_of_failure_gives_the_exact_level(sim, effect, outcome):
-    summary = loadgen.ramp(sim(f"in-flight=5:{effect}", **STEADY).url, levels="4,8", input_tokens=24, output_tokens=20)
+    summary = loadgen.ramp(
+        sim(f"in-flight=5:{effect}", **TOGETHER).url, levels="4,8", input_tokens=24, output_tokens=20
+    )
     assert (summary.verdict, summary.stop_reason, boundary(summary)) == ("failed", "boundary_found", (5, 6))
     failure = summary.failure
     assert (failure["outcome"], failure["server_after"], failure["depends_on"], failure["in_flight"]) == (
@@ -79,7 +78,7 @@ def test_every_kind_of_failure_gives_the_exact_level(sim, effect, outcome):
 def test_token_budget_crash_with_the_reporters_own_body(tmp_path):
     body = b'{ "max_tokens": 4,\r\n  "text_input": "%s" }\n' % (b"word " * 7999 + b"end")
     Path("body.txt").write_bytes(body)
-    server = managed("tokens=50000:exit", log=tmp_path / "seen.jsonl", prefill_ms=0, **STEADY)
+    server = managed("tokens=50000:exit", log=tmp_path / "seen.jsonl", **TOGETHER)
     done = cli(
         "ramp",
         f"{server['url']}/v2/models/ensemble/generate",
@@ -115,7 +114,7 @@ def test_token_budget_crash_with_the_reporters_own_body(tmp_path):
 
 
 def test_mixed_batch_fails_though_each_request_is_valid(sim):
-    server = sim("pair=6500+3500:batch-error", tpot_ms=0, ttft_ms=60, prefill_ms=0)
+    server = sim("pair=6500+3500:batch-error", **TOGETHER)
     summary = loadgen.ramp(server.url, profile="context-edge", seed=1, stream=False)
     assert (summary.verdict, summary.failure["outcome"]) == ("failed", "rejected")
     assert "exceeds maximum input length" in summary.failure["message"]
@@ -166,7 +165,7 @@ def test_a_server_that_never_starts_has_failed():
 
 
 def test_a_dead_server_is_not_bisected(sim):
-    summary = loadgen.ramp(sim("in-flight=23:exit", **STEADY).url, levels="16,32", recovery_timeout=0.2, **TINY)
+    summary = loadgen.ramp(sim("in-flight=23:exit", **TOGETHER).url, levels="16,32", recovery_timeout=0.2, **TINY)
     assert (summary.exit_code, summary.stop_reason, boundary(summary)) == (1, "server_not_recovered", (16, 32))
     assert summary.failure["depends_on"] is None
     assert "--levels 16,32 --restart-cmd" in summary.next_command
@@ -174,7 +173,7 @@ def test_a_dead_server_is_not_bisected(sim):
 
 def test_a_hang_is_found_and_the_server_restarted():
     summary = loadgen.ramp(
-        **managed("in-flight=1:hang", ttft_ms=100), first_token_timeout=1.5, stall_timeout=1.5, **TINY
+        **managed("in-flight=1:hang", **TOGETHER), first_token_timeout=1.5, stall_timeout=1.5, **TINY
     )
     assert (boundary(summary), summary.failure["outcome"], summary.failure["server_after"]) == (
         (1, 2),
@@ -185,7 +184,7 @@ def test_a_hang_is_found_and_the_server_restarted():
 
 def test_a_restart_command_serves_a_server_run_elsewhere(cleanup):
     port = free_port()
-    start = shlex.join(sim_command(port, ["in-flight=2:dead"], STEADY))
+    start = shlex.join(sim_command(port, ["in-flight=2:dead"], TOGETHER))
     stop = "[ -f pid ] && kill -9 $(cat pid); sleep 0.2"
     pid = Path("pid").resolve()
     cleanup.callback(lambda: os.kill(int(pid.read_text()), 9))
@@ -198,14 +197,16 @@ def test_a_restart_command_serves_a_server_run_elsewhere(cleanup):
 
 
 def test_a_failing_restart_command_keeps_the_failure_and_says_why(sim):
-    summary = loadgen.ramp(sim("in-flight=1:dead", **STEADY).url, restart_cmd="echo no such container; exit 1", **TINY)
+    summary = loadgen.ramp(
+        sim("in-flight=1:dead", **TOGETHER).url, restart_cmd="echo no such container; exit 1", **TINY
+    )
     assert (summary.exit_code, summary.stop_reason) == (1, "restart_failed")
     assert "no such container" in summary.doubt["message"]
 
 
 def test_the_restart_budget_is_kept():
     summary = loadgen.ramp(
-        **managed("in-flight=5:exit", **STEADY), levels="8", max_restarts=1, recovery_timeout=3, **TINY
+        **managed("in-flight=5:exit", **TOGETHER), levels="8", max_restarts=1, recovery_timeout=3, **TINY
     )
     assert (summary.verdict, summary.stop_reason, summary.restarts) == ("failed", "max_restarts", 1)
 
@@ -225,7 +226,7 @@ def test_an_error_that_does_not_come_back_is_still_a_failure(mock):
 
 
 def test_an_slo_sets_the_boundary(sim):
-    server = sim("in-flight=3:slow=100", ttft_ms=15, tpot_ms=0, prefill_ms=0, batch=1000)
+    server = sim("in-flight=3:slow=100", **TOGETHER | {"ttft_ms": 15})
     summary = loadgen.ramp(server.url, levels="3,4", rounds=1, slo="ttft.max<700ms", input_tokens=24, output_tokens=2)
     assert (boundary(summary), summary.failure["outcome"]) == ((3, 4), "slo")
 

@@ -20,13 +20,12 @@ import loadgen
 from loadgen.report import exports
 from loadgen.report.files import write_reports
 from loadgen.report.notify import payload
-from tests.support import FIXTURES, TINY, cli
+from tests.support import FIXTURES, TINY, TOGETHER, cli
 from tests.synthetic_runs import soak_fold
 
 HOSTILE = (
     "=cmd|' /C calc'!A0;@x </script><img src=x onerror=alert(1)> \x1b[2J\x00 [bold]![a](http://x) <!channel> $(id)"
 )
-STEADY = {"ttft_ms": 100, "tpot_ms": 0, "batch": 1000}
 
 
 def figures(path):
@@ -55,7 +54,7 @@ def test_hostile_text_stays_text_everywhere(mock):
 
 
 def test_the_ramp_page_opens_on_the_verdict_and_charts_the_levels_in_order(sim):
-    summary = loadgen.ramp(sim("in-flight=5:error", **STEADY).url, levels="1,4,8", slo="ttft.p50<30s", **TINY)
+    summary = loadgen.ramp(sim("in-flight=5:error", **TOGETHER).url, levels="1,4,8", slo="ttft.p50<30s", **TINY)
     page, charts = Path(summary.report).read_text(), figures(summary.report)
     assert page.index(summary.message) < page.index("out of memory") < page.index("loadgen replay") < page.index("<h2>")
     assert charts["ttft_ms"]["layout"]["xaxis"]["ticktext"] == ["1", "4", "5", "6", "8"]
@@ -107,7 +106,7 @@ def test_drawing_libraries_load_only_when_a_page_is_drawn():
 
 def test_compare_fails_on_a_lower_breaking_point_and_not_on_a_higher_one(sim):
     for name, limit in (("high", 6), ("low", 2)):
-        loadgen.ramp(sim(f"in-flight={limit}:error", **STEADY).url, levels="2,8", rounds=1, out=name, **TINY)
+        loadgen.ramp(sim(f"in-flight={limit}:error", **TOGETHER).url, levels="2,8", rounds=1, out=name, **TINY)
     done = cli("compare", "high", "low", "--out", "both")
     assert done.returncode == 1
     assert "The first failing level fell from 7 to 3" in done.stdout
@@ -117,7 +116,7 @@ def test_compare_fails_on_a_lower_breaking_point_and_not_on_a_higher_one(sim):
     ]
     assert [loadgen.compare(*pair).exit_code for pair in (("low", "high"), ("low", "low"))] == [0, 0]
     loadgen.ramp(
-        sim("in-flight=6:cut", **STEADY).url, levels="2,8", rounds=1, out="other", input_tokens=30, output_tokens=8
+        sim("in-flight=6:cut", **TOGETHER).url, levels="2,8", rounds=1, out="other", input_tokens=30, output_tokens=8
     )
     other = loadgen.compare("high", "other")
     assert (other.exit_code, other.new_errors[0]["outcome"]) == (1, "truncated")
@@ -152,7 +151,7 @@ def test_stored_runs_of_format_1_open_whole(name):
 
 
 def test_a_stored_incident_and_run_of_format_1_replay(sim):
-    url = sim("in-flight=2:exit", **STEADY).url
+    url = sim("in-flight=2:exit", **TOGETHER).url
     healthy = sim()
     assert loadgen.replay(FIXTURES / "format-1/ramp", healthy.url).passed
     # A run stores a seed, not its prompts, so the way that prompts are made is part of the format.

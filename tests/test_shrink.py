@@ -2,30 +2,17 @@
 
 import ast
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
 import loadgen
-from tests.support import TINY, cli, managed, text_of
-
-STEADY = {"ttft_ms": 80, "tpot_ms": 0, "prefill_ms": 0, "batch": 1000}
-
-
-def repro(url, folder="small"):
-    """Isolated, with no site packages: it may need only the standard library."""
-    done = subprocess.run(
-        [sys.executable, "-I", "-S", f"{folder}/repro.py", url], capture_output=True, text=True, timeout=100
-    )
-    assert not done.stderr
-    return done.returncode
+from tests.support import TINY, TOGETHER_FOR_SHRINK, cli, managed, repro, text_of
 
 
 def test_a_mixed_batch_among_64_becomes_two_requests(sim):
-    url = sim("pair=6500+3500:batch-error", **STEADY).url
+    url = sim("pair=6500+3500:batch-error", **TOGETHER_FOR_SHRINK).url
     loadgen.run(url, profile="context-edge", concurrency=64, requests=64, stream=False, seed=1, out="run")
     summary = loadgen.shrink("run", url, out="small")
     assert (summary.exit_code, summary.shrunk) == (0, {"requests": 2, "attempts": 5, "reproduced": 5})
@@ -34,7 +21,7 @@ def test_a_mixed_batch_among_64_becomes_two_requests(sim):
     assert 6500 < max(entry["input_tokens"] for entry in entries) <= 6500 * 1.05
     assert 3500 < max(entry["output_tokens"] for entry in entries) <= 3500 * 1.05
     assert len(Path("small/repro.py").read_bytes()) < 8000
-    assert (repro(url), repro(sim(**STEADY).url)) == (1, 0)
+    assert (repro("small", url), repro("small", sim(**TOGETHER_FOR_SHRINK).url)) == (1, 0)
     assert loadgen.replay("small", url).replay["reproduced"] == 1
     assert loadgen.read_run("small").shrunk == summary.shrunk
     issue = Path("small/issue.md").read_text()
@@ -54,11 +41,11 @@ def test_a_mixed_batch_among_64_becomes_two_requests(sim):
     ],
 )
 def test_each_kind_of_failure_has_a_working_reproducer(sim, effect, options):
-    url = sim(f"in-flight=2:{effect}", **STEADY).url
+    url = sim(f"in-flight=2:{effect}", **TOGETHER_FOR_SHRINK).url
     loadgen.run(url, concurrency=5, requests=5, out="run", **TINY | options)
     summary = loadgen.shrink("run/incidents/001", url, out="small")
     assert (summary.shrunk["requests"], summary.limit) == (3, "requests")
-    assert (repro(url), repro(sim().url)) == (1, 0)
+    assert (repro("small", url), repro("small", sim().url)) == (1, 0)
 
 
 def test_a_cancellation_crash_becomes_one_hang_up(sim):
@@ -69,7 +56,11 @@ def test_a_cancellation_crash_becomes_one_hang_up(sim):
     assert "hang-up" in summary.finding
     assert "Assertion failed" in Path("small/issue.md").read_text()
     fixed = sim(tpot_ms=5).url
-    assert (repro(sim("cancel=1:exit", tpot_ms=5).url), repro(fixed), loadgen.replay("small", fixed).exit_code) == (
+    assert (
+        repro("small", sim("cancel=1:exit", tpot_ms=5).url),
+        repro("small", fixed),
+        loadgen.replay("small", fixed).exit_code,
+    ) == (
         1,
         0,
         0,
@@ -77,27 +68,27 @@ def test_a_cancellation_crash_becomes_one_hang_up(sim):
 
 
 def test_it_says_when_it_cannot_reproduce_and_never_drifts(sim):
-    loadgen.run(sim("in-flight=2:error", **STEADY).url, concurrency=3, requests=3, out="run", **TINY)
+    loadgen.run(sim("in-flight=2:error", **TOGETHER_FOR_SHRINK).url, concurrency=3, requests=3, out="run", **TINY)
     done = cli("shrink", "run", sim().url, "--out", "none")
     assert (done.returncode, "Could not reproduce" in done.stdout, Path("none/repro.py").exists()) == (3, True, False)
-    summary = loadgen.shrink("run", sim("in-flight=1:cut", **STEADY).url)
+    summary = loadgen.shrink("run", sim("in-flight=1:cut", **TOGETHER_FOR_SHRINK).url)
     assert (summary.exit_code, summary.shrunk["reproduced"]) == (3, 0)
     assert "failed in a different way" in summary.message
 
 
 def test_a_smaller_case_that_fails_differently_is_not_taken(sim):
-    url = sim("in-flight=1:cut", "in-flight=3:error", **STEADY).url
+    url = sim("in-flight=1:cut", "in-flight=3:error", **TOGETHER_FOR_SHRINK).url
     loadgen.run(url, concurrency=6, requests=6, allow="truncated", out="run", **TINY)
     assert loadgen.shrink("run", url, allow="empty").shrunk["requests"] == 4
 
 
 def test_the_best_case_so_far_survives_the_budget(sim):
-    url = sim("in-flight=4:error", **STEADY).url
+    url = sim("in-flight=4:error", **TOGETHER_FOR_SHRINK).url
     loadgen.run(url, concurrency=32, requests=32, out="run", **TINY)
     summary = loadgen.shrink("run", url, max_trials=6, out="small")
     assert (summary.exit_code, summary.stop_reason, len(summary.trials), summary.minimal) == (0, "max_trials", 6, False)
     assert 5 <= summary.shrunk["requests"] < 32
-    assert repro(url) == 1
+    assert repro("small", url) == 1
 
 
 def test_no_prompt_or_error_breaks_out_of_the_files(mock):
@@ -116,7 +107,7 @@ def test_no_prompt_or_error_breaks_out_of_the_files(mock):
     assert hostile in [
         node.value for node in ast.walk(ast.parse(Path("small/repro.py").read_text())) if isinstance(node, ast.Constant)
     ]
-    assert repro(server.url) == 1
+    assert repro("small", server.url) == 1
     assert not Path("pwned").exists()
     page = MarkdownIt().render(Path("small/issue.md").read_text())
     assert not any(markup in page for markup in ("<script", "<h1>owned", "\x1b"))

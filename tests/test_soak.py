@@ -15,6 +15,7 @@ from tests.support import (
     FIXTURES,
     TINY,
     TINY_FLAGS,
+    TOGETHER,
     cli,
     free_port,
     has_lines,
@@ -99,14 +100,35 @@ def test_a_server_that_never_comes_back_is_an_outage_to_the_end(sim):
     assert (summary.exit_code, [outage["recovered"] for outage in summary.outages]) == (1, [False])
 
 
+def without_pulses(summary):
+    """The run as judged on its records alone. A pulse that shows a busy client sets the windows around it aside."""
+    path = Path(summary.run_dir, "events.jsonl")
+    kept = [event for event in lines(path) if event["event"] != "pulse"]
+    path.write_text("".join(json.dumps(event) + "\n" for event in kept))
+    return loadgen.read_run(summary.run_dir)
+
+
 def test_a_step_is_caught_on_a_real_clock(sim):
-    summary = loadgen.soak(sim("time=3:slow=6", ttft_ms=15, tpot_ms=0).url, concurrency=8, duration=6, **TINY)
-    # A machine too busy to time anything must say so instead.
-    assert summary.client["saturated"] or (summary.verdict, summary.failure["outcome"]) == ("failed", "decay")
+    # From 10 ms to 200 ms: far more than a busy machine adds to either side.
+    server = sim("time=3:slow=20", ttft_ms=10, tpot_ms=0, batch=1000)
+    live = loadgen.soak(server.url, concurrency=16, duration=6, **TINY)
+
+    # Load can only lengthen a wait, so the last quick answer marks the step.
+    rows = records(live)
+    step_s = max(record["start_s"] for record in rows if record["ttft_ms"] < 190)
+    first_request_s = events(live, "preflight")[0]["record"]["start_s"]
+    assert step_s - first_request_s == pytest.approx(3, abs=1)
+    assert {record["outcome"] for record in rows} == {"ok"}
+
+    judged = without_pulses(live)
+    assert (judged.verdict, judged.failure["outcome"]) == ("failed", "decay")
+    assert judged.decay["onset_s"] == pytest.approx(step_s, abs=1)
+    if not live.client["saturated"]:
+        assert (live.verdict, live.failure["outcome"]) == ("failed", "decay")
 
 
 def test_cross_talk_is_corrupted_in_a_soak_and_with_the_flag(sim):
-    url = sim("in-flight=1:leak", ttft_ms=60).url
+    url = sim("in-flight=1:leak", **TOGETHER).url
     options = {"concurrency": 2, "requests": 4, "input_tokens": 40, "output_tokens": 12}
     assert loadgen.soak(url, **options).failure["outcome"] == "corrupted"
     assert (loadgen.run(url, **options).verdict, loadgen.run(url, check_content=True, **options).verdict) == (
@@ -121,9 +143,7 @@ def test_an_answer_that_repeats_its_own_prompt_is_fine(mock):
 
 @pytest.mark.parametrize(("fault", "warned"), [("in-flight=1:garbage", True), ("always:garbage", False)])
 def test_degenerate_output_is_a_warning_unless_the_idle_server_gave_it_too(sim, fault, warned):
-    summary = loadgen.soak(
-        sim(fault, tpot_ms=0.2, ttft_ms=60).url, concurrency=2, requests=4, input_tokens=24, output_tokens=200
-    )
+    summary = loadgen.soak(sim(fault, **TOGETHER).url, concurrency=2, requests=4, input_tokens=24, output_tokens=200)
     assert (summary.verdict, any("la la la" in warning for warning in summary.warnings)) == ("passed", warned)
 
 
@@ -174,12 +194,13 @@ def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, spawn):
 
 
 def test_a_killed_ramp_resumes_where_it_was(sim, spawn):
-    server = sim("in-flight=5:error", ttft_ms=150, tpot_ms=0, batch=1000)
-    process = spawn("ramp", server.url, "--out", "run", *TINY_FLAGS)
+    # At 8 the errors come at once and the other answers never end, so the kill falls inside that trial.
+    stuck = sim("in-flight=5:error", "in-flight=5:slow=1000000", **TOGETHER | {"tpot_ms": 1})
+    process = spawn("ramp", stuck.url, "--out", "run", *TINY_FLAGS)
     wait_for(has_lines("run/requests.jsonl", 22))
     process.kill()
     process.wait()
-    summary = loadgen.ramp(server.url, resume="run")
+    summary = loadgen.ramp(sim("in-flight=5:error", **TOGETHER).url, resume="run")
     assert (summary.first_failing_concurrency, summary.failure["depends_on"]) == (6, "load")
     assert [trial["concurrency"] for trial in summary.trials if trial["phase"] == "climb"][:4] == [1, 2, 4, 8]
 

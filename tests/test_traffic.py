@@ -12,7 +12,7 @@ import pytest
 
 import loadgen
 from loadgen.load.arrivals import arrival_times
-from tests.support import TINY, delta, records, sse, wait_for
+from tests.support import TINY, TOGETHER, delta, records, sse, wait_for
 
 PLANTED = {
     "shared-prefix": "evictions=0:error",
@@ -138,7 +138,7 @@ def test_an_open_loop_never_waits_for_answers(mock):
 
 
 def test_the_cap_is_reported_when_it_bites(sim):
-    summary = loadgen.run(sim(ttft_ms=1500).url, rate=200, arrivals="constant", requests=10, max_in_flight=4, **TINY)
+    summary = loadgen.run(sim(**TOGETHER).url, rate=200, arrivals="constant", requests=10, max_in_flight=4, **TINY)
     assert (summary.exit_code, summary.stop_reason, summary.skipped) == (3, "in_flight_cap", {"cap": 6})
     assert summary.trials[0]["peak_in_flight"] == 4
 

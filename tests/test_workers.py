@@ -9,13 +9,11 @@ import psutil
 import pytest
 
 import loadgen
-from tests.support import TINY, TINY_FLAGS, has_lines, is_gone, records, wait_for
-
-STEADY = {"ttft_ms": 250, "tpot_ms": 0, "batch": 1000}
+from tests.support import TINY, TINY_FLAGS, TOGETHER_FOR_SHRINK, has_lines, is_gone, records, wait_for
 
 
 def test_the_same_bug_gives_the_same_level_and_its_incident_shrinks(sim):
-    url = sim("in-flight=4:error", **STEADY).url
+    url = sim("in-flight=4:error", **TOGETHER_FOR_SHRINK).url
     summary = loadgen.ramp(url, workers=3, levels="4,6", rounds=1, out="run", **TINY)
     assert (summary.first_failing_concurrency, summary.failure["in_flight"], summary.failure["depends_on"]) == (
         5,

@@ -4,7 +4,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import httpx
 import pytest
 
 from tests.support import free_port, wait_for
+from tests.support import repro as repro
 
 SERVERS = Path(__file__).with_name("servers")
 # Eight slots share 256 cache cells, so a third request of 64 + 32 tokens has no room.
@@ -39,10 +39,6 @@ def llama_command(port, *flags):
 def status(url):
     with suppress(httpx.HTTPError):
         return httpx.get(url, trust_env=False).status_code
-
-
-def repro(folder, url):
-    return subprocess.run([sys.executable, "-I", "-S", Path(folder, "repro.py"), url], timeout=300).returncode
 
 
 @pytest.fixture

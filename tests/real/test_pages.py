@@ -5,9 +5,9 @@ import pytest
 import loadgen
 from loadgen.report.files import write_reports
 from tests.real.browser import open_page
-from tests.support import TINY, cli
+from tests.support import TINY, TOGETHER, cli
 from tests.synthetic_runs import soak_fold
-from tests.test_reports import HOSTILE, STEADY
+from tests.test_reports import HOSTILE
 
 
 def drawn(page, chart):
@@ -18,7 +18,7 @@ def drawn(page, chart):
 
 @pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (390, "dark")])
 def test_a_ramps_charts_hold_its_numbers(sim, width, scheme):
-    summary = loadgen.ramp(sim("in-flight=4:error", **STEADY).url, levels="1,2,4,5", **TINY)
+    summary = loadgen.ramp(sim("in-flight=4:error", **TOGETHER).url, levels="1,2,4,5", **TINY)
     with open_page(summary.report, width, scheme=scheme) as (page, trouble):
         first, second = summary.trials[:2]
         assert drawn(page, "ttft_ms")["p50"][:2] == [first["ttft_ms"]["p50"], second["ttft_ms"]["p50"]]

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import LOADGEN, TINY_FLAGS, has_lines, lines, sim_command, wait_for
+from tests.support import LOADGEN, TINY_FLAGS, TOGETHER_FOR_SHRINK, has_lines, lines, sim_command, wait_for
 
 HEAD, NODE = "10.77.0.1", "10.77.0.2"
 RAY = ["--ray", f"{HEAD}:6379", "--workers", "2"]
@@ -110,7 +110,8 @@ def cluster():
 
 
 def test_the_same_bug_gives_the_same_level_and_shrinks(cluster):
-    url = cluster.sim("in-flight=4:error", ttft_ms=250, tpot_ms=0, batch=1000)
+    # The barrier cannot see a connection that the relay has yet to pass on, so the first token waits as well.
+    url = cluster.sim("in-flight=4:error", **TOGETHER_FOR_SHRINK | {"ttft_ms": 250})
     summary = cluster.summary("ramp", url, "--levels", "4,6", "--rounds", 1, "--out", "run", *RAY, *TINY_FLAGS)
     assert (summary["first_failing_concurrency"], summary["failure"]["in_flight"]) == (5, 5)
     assert set(Path("peers.txt").read_text().split()) == {HEAD, NODE}
