@@ -9,7 +9,11 @@ _SHAPES = {"poisson": 1.0, "bursty": 1 / 9}
 
 
 def arrival_times(pattern: str, rate: float, seed: str) -> Iterator[float]:
+    """Seconds from the start, without end. The first is 0."""
     if pattern == "constant":
         return (n / rate for n in count())
-    rng, shape = random.Random(seed), _SHAPES[pattern]
-    return accumulate((rng.gammavariate(shape, 1 / (rate * shape)) for _ in count()), initial=0.0)
+    rng = random.Random(seed)
+    shape = _SHAPES[pattern]
+    scale = 1 / (rate * shape)
+    gaps = (rng.gammavariate(shape, scale) for _ in count())
+    return accumulate(gaps, initial=0.0)

@@ -11,6 +11,11 @@ import anyio
 
 T = TypeVar("T")
 
+_DESCRIPTORS_PER_CONNECTION = 2  # the next request may connect before the last has closed
+_SPARE_DESCRIPTORS = 256  # for the journal, probes and pipes
+_OBJECTS_PER_REQUEST = 200  # twice what an open request holds
+_SPARE_OBJECTS = 20_000  # fewer are not worth a pass of the collector
+
 
 def run_loop(main: Callable[[], Awaitable[T]]) -> T:
     return anyio.run(main, backend_options={"use_uvloop": find_spec("uvloop") is not None})
@@ -18,7 +23,7 @@ def run_loop(main: Callable[[], Awaitable[T]]) -> T:
 
 def raise_descriptor_limit(connections: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * connections + 256
+    wanted = _DESCRIPTORS_PER_CONNECTION * connections + _SPARE_DESCRIPTORS
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
     if soft != resource.RLIM_INFINITY and wanted > soft:
@@ -40,5 +45,6 @@ def manual_collection() -> Iterator[None]:
 
 def collect_garbage(open_requests: int) -> None:
     """Only once more objects have piled up than the open requests explain. Errors and closed connections do that."""
-    if gc.get_count()[0] > 20_000 + 200 * open_requests:  # each holds about 100
+    new_objects = gc.get_count()[0]
+    if new_objects > _SPARE_OBJECTS + _OBJECTS_PER_REQUEST * open_requests:
         gc.collect()

@@ -12,22 +12,28 @@ _MOST_TOKENS = 8_000_000  # about 50 MB of prompts
 
 class ReadAhead:
     def __init__(self, items: Iterator[Request | Skipped], dialect: Dialect) -> None:
-        self._items, self._dialect = items, dialect
+        self._items = items
+        self._dialect = dialect
         self._ready: deque[Request | Skipped] = deque()
         self._tokens = 0
 
     def take(self) -> Request | Skipped | None:
+        """None once the source has run dry."""
         if not self._ready:
             return next(self._items, None)
-        if isinstance(item := self._ready.popleft(), Request):
+        item = self._ready.popleft()
+        if isinstance(item, Request):
             self._tokens -= item.input_tokens
         return item
 
     def fill(self, count: float, until: float) -> None:
+        """Have up to `count` ready, working no later than `until`."""
         while len(self._ready) < count and self._tokens < _MOST_TOKENS and monotonic() < until:
-            if (item := next(self._items, None)) is None:
+            item = next(self._items, None)
+            if item is None:
                 return
             if isinstance(item, Request):
                 self._tokens += item.input_tokens
-                item = item if item.follow_ups else encode(item, self._dialect)  # later turns need its messages
+                if not item.follow_ups:  # encoding drops the messages, which later turns need
+                    item = encode(item, self._dialect)
             self._ready.append(item)

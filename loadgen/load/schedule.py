@@ -1,0 +1,155 @@
+"""Send each request when it is due, however slowly the server answers: at a rate, or at its recorded time."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from time import monotonic
+
+from anyio.abc import TaskGroup
+
+from loadgen.load.arrivals import arrival_times
+from loadgen.load.clock import Clock
+from loadgen.load.supply import Supply
+from loadgen.load.ticket import Converse, Ticket
+from loadgen.model import LoadEvent, Request, Skipped, Trial
+
+_LEAD_S = 0.25  # a request is built and connected this long before it is due
+_BEHIND_S = _LEAD_S / 2  # with no more of its lead left than this, building has fallen behind
+_CATCH_UP_BATCH = 7  # requests built in one pass of the loop while behind; more would hold up reads
+_SPARE_TICKETS = 64  # beyond twice the cap, so that a small cap still leaves room for a burst
+_NOTHING_DUE = -1.0  # a horizon before every request
+
+_PREPARE_EVERY_S = 0.02  # a small part of the lead
+_EMPTY_QUEUE_S = 0.005  # how soon a request that was built late is noticed
+_SHORTEST_SLEEP_S = 0.001  # the loop's timers are no finer
+_DUE_WITHIN_S = _SHORTEST_SLEEP_S / 2  # sending now is then nearer the mark than sleeping
+_LONGEST_SLEEP_S = 0.1  # so that a stop is noticed during a long gap
+
+
+class Schedule:
+    """One task builds requests ahead of their time into a queue, and another releases them."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        seed: int,
+        supply: Supply,
+        clock: Clock,
+        converse: Converse,
+        tasks: TaskGroup,
+        emit: Callable[[LoadEvent], None],
+    ) -> None:
+        self._supply = supply
+        self._clock = clock
+        self._converse = converse
+        self._tasks = tasks
+        self._emit = emit
+        self._times = _own_arrivals(trial, seed)
+        self._duration = trial.duration or math.inf
+        self._cap = trial.share(trial.max_in_flight)
+        self._queue: deque[Ticket] = deque()
+        self._queue_limit = 2 * self._cap + _SPARE_TICKETS  # each ticket holds a connection
+        self._in_flight: set[Ticket] = set()
+        self._upcoming: Request | None = None  # the first that is not in the queue yet
+        self._preparing = True
+        self._held_back = False
+
+    async def prepare(self) -> list[Ticket]:
+        """Build the requests that are due at the very start."""
+        self._upcoming = await self._next_request()
+        await self._fill_queue()
+        return list(self._queue)
+
+    async def run(self) -> None:
+        self._tasks.start_soon(self._keep_preparing)
+        while (self._preparing or self._queue) and not self._clock.stopping:
+            if not self._queue:
+                await asyncio.sleep(_EMPTY_QUEUE_S)
+                continue
+            wait = self._clock.start + self._queue[0].at - monotonic()
+            if wait > _DUE_WITHIN_S:
+                await asyncio.sleep(min(max(wait, _SHORTEST_SLEEP_S), _LONGEST_SLEEP_S))
+            else:
+                await self._release(self._queue.popleft())
+
+    async def _next_request(self) -> Request | None:
+        request = await self._supply.take()
+        if request is None:
+            return None
+        if self._times is not None:
+            request.at = next(self._times)
+        if request.at < self._duration:
+            return request
+        return None
+
+    def _horizon(self) -> float:
+        """Requests due up to this many seconds into the trial should be built by now."""
+        if not self._clock.started:
+            return _LEAD_S
+        if self._held_back:
+            return _NOTHING_DUE
+        return monotonic() - self._clock.start + _LEAD_S
+
+    async def _keep_preparing(self) -> None:
+        while True:
+            await self._fill_queue()
+            if self._upcoming is None:
+                break
+            await self._clock.pause(_PREPARE_EVERY_S)
+            if self._clock.stopping:
+                break
+        self._preparing = False
+
+    async def _fill_queue(self) -> None:
+        """Building one request in each pass of the loop holds up reads the least, but cannot catch up."""
+        while self._upcoming is not None and len(self._queue) < self._queue_limit:
+            request = self._upcoming
+            horizon = self._horizon()
+            if request.at > horizon:
+                return
+            ticket = Ticket(request)
+            self._queue.append(ticket)
+            self._tasks.start_soon(self._send, request, ticket)
+            in_good_time = request.at > horizon - _BEHIND_S
+            if in_good_time or request.index % _CATCH_UP_BATCH == 0:
+                await asyncio.sleep(0)
+            self._upcoming = await self._next_request()
+
+    async def _send(self, request: Request, ticket: Ticket) -> None:
+        try:
+            await self._converse(request, ticket)
+        finally:
+            self._in_flight.discard(ticket)
+
+    async def _release(self, ticket: Ticket) -> None:
+        if ticket.ceiling:
+            await self._wait_for_room(ticket.ceiling, ticket.at)
+        while ticket.exchange is None:
+            if ticket.ended:  # it could not connect
+                return
+            await asyncio.sleep(0)  # running late: its task has not begun
+        if len(self._in_flight) >= self._cap:
+            self._emit(Skipped("cap"))
+            ticket.exchange.hang_up()
+            return
+        self._in_flight.add(ticket)
+        ticket.exchange.intended = self._clock.start + ticket.at
+        ticket.released.set()
+
+    async def _wait_for_room(self, ceiling: int, at: float) -> None:
+        """A replayed closed loop must not overlap more than the original did, so its clock waits."""
+        while len(self._in_flight) >= ceiling and not self._clock.stopping:
+            self._held_back = True
+            await asyncio.sleep(_SHORTEST_SLEEP_S)
+            self._clock.start = max(self._clock.start, monotonic() - at)
+        self._held_back = False
+
+
+def _own_arrivals(trial: Trial, seed: int) -> Iterator[float] | None:
+    """This worker's share of one schedule that every worker draws alike. None if the requests bring their times."""
+    if not trial.rate:
+        return None
+    times = arrival_times(trial.arrivals, trial.rate, f"{seed} {trial.first_index}")
+    return islice(times, trial.part, None, trial.parts)

@@ -1,0 +1,53 @@
+"""The requests that one worker may still send in a trial."""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from loadgen.load.clock import Clock
+from loadgen.load.read_ahead import ReadAhead
+from loadgen.model import LoadEvent, Request, Skipped, Trial
+
+
+class Supply:
+    """Draws on a source until the count is reached, the source runs dry or the trial stops."""
+
+    def __init__(self, source: ReadAhead, trial: Trial, clock: Clock, emit: Callable[[LoadEvent], None]) -> None:
+        self._source = source
+        self._clock = clock
+        self._emit = emit
+        self._whole_conversations = trial.whole_conversations
+        self._drained = False
+        self._left = math.inf
+        if trial.requests is not None:
+            self._left = trial.share(trial.requests)
+
+    @property
+    def has_more(self) -> bool:
+        return self._left > 0 and not self._drained
+
+    async def take(self) -> Request | None:
+        """The next request, if any. Skipped rows are reported on the way, and do not count."""
+        while self._left > 0 and not self._clock.stopping:
+            item = self._source.take()
+            if isinstance(item, Skipped):
+                self._emit(item)
+                await asyncio.sleep(0)  # a long run of bad rows must not hold up reads
+                continue
+            self._drained = item is None
+            if item is not None:
+                self._left -= 1
+            return item
+        return None
+
+    def claim_turn(self) -> bool:
+        """Count a later turn of a conversation. False if the count leaves no room for it."""
+        if self._whole_conversations:
+            return True
+        if self._left <= 0:
+            return False
+        self._left -= 1
+        return True
+
+    def read_ahead(self, count: int, until: float) -> None:
+        self._source.fill(min(count, self._left), until)
