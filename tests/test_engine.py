@@ -364,3 +364,10 @@ def test_pulses_cover_the_trial_and_show_when_the_client_was_held_up():
     pulses = done.all(Pulse)
     assert [pulse.lag_ms for pulse in pulses] == approx([0, 300, 0], abs=TICK * 1000)
     assert sum(pulse.seconds for pulse in pulses) == approx(2.5, abs=0.001)
+
+
+@pytest.mark.parametrize(("part", "parts"), [(0, 1), (0, 7), (3, 7), (1, 14)])
+def test_every_worker_catches_up_in_small_batches(part, parts):
+    """One request a pass never catches up, and all in one pass holds up reads."""
+    done = run(Endless(at=0.0), requests=28 * parts, part=part, parts=parts)
+    assert list(done.http.built_in_pass.values()) == [7, 7, 7, 7]

@@ -53,6 +53,7 @@ class Schedule:
         self._queue_limit = 2 * self._cap + _SPARE_TICKETS  # each ticket holds a connection
         self._in_flight: set[Ticket] = set()
         self._upcoming: Request | None = None  # the first that is not in the queue yet
+        self._built = 0  # a worker's indexes go up in strides, so they cannot serve as a count
         self._preparing = True
         self._held_back = False
 
@@ -112,8 +113,9 @@ class Schedule:
             ticket = Ticket(request)
             self._queue.append(ticket)
             self._tasks.start_soon(self._send, request, ticket)
+            self._built += 1
             in_good_time = request.at > horizon - _BEHIND_S
-            if in_good_time or request.index % _CATCH_UP_BATCH == 0:
+            if in_good_time or self._built % _CATCH_UP_BATCH == 0:
                 await asyncio.sleep(0)
             self._upcoming = await self._next_request()
 
