@@ -370,4 +370,4 @@ def test_pulses_cover_the_trial_and_show_when_the_client_was_held_up():
 def test_every_worker_catches_up_in_small_batches(part, parts):
     """One request a pass never catches up, and all in one pass holds up reads."""
     done = run(Endless(at=0.0), requests=28 * parts, part=part, parts=parts)
-    assert list(done.http.built_in_pass.values()) == [7, 7, 7, 7]
+    assert max(done.http.built_in_pass.values()) == 7

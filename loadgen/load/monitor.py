@@ -17,6 +17,10 @@ class Monitor:
     def __init__(self, emit: Callable[[LoadEvent], None], on_tick: Callable[[float], None]) -> None:
         self._emit = emit
         self._on_tick = on_tick
+        self._last_tick = 0.0
+        self._pulse_start = 0.0
+        self._cpu_before = 0.0
+        self._worst_lag_s = 0.0
 
     async def run(self, start: float) -> None:
         """Until cancelled. The first lag counts from `start`, so that it covers the opening burst."""
