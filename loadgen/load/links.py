@@ -13,14 +13,17 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from loadgen.errors import Inconclusive, UsageError
-from loadgen.load.worker import Worker, frame, read_frame
-from loadgen.text import one_line
-from loadgen.units import plural
+from loadgen.load.wire import Call, Reply, frame, read_frame
+from loadgen.load.worker import Worker
+from loadgen.report.words import workers as words
+
+_READ_BUFFER = 4 << 20  # a poll carries request bodies, and the default would pause it every 128 kB
+_CLOSE_S = 1.0  # a worker that takes longer to delete its files is killed anyway
+_REACH_HEAD_S = 10.0  # enough for any head node that is up
 
 
 class Link(Protocol):
-    remote: bool
+    remote: bool  # it may have another clock, and other files
 
     async def call(self, method: str, *arguments: object) -> Any: ...
     async def close(self) -> None: ...
@@ -31,6 +34,7 @@ class ChildLink:
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
+        import_path = os.pathsep.join(path or "." for path in sys.path)
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "loadgen.load.worker", str(theirs.fileno())],
@@ -38,24 +42,27 @@ class ChildLink:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the coordinator, which collects their last records
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+                env=os.environ | {"PYTHONPATH": import_path},
             )
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._writer: asyncio.StreamWriter | None = None
 
     async def call(self, method: str, *arguments: object) -> Any:
-        self._streams = self._streams or await asyncio.open_connection(sock=self._socket, limit=1 << 22)
-        reader, writer = self._streams
-        writer.write(frame((method, arguments)))
+        if self._writer is None:
+            self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=_READ_BUFFER)
+        self._writer.write(frame(Call(method, arguments)))
         try:
-            worked, result = await read_frame(reader)
+            reply: Reply = await read_frame(self._reader)
         except (EOFError, OSError):
             raise RuntimeError("its process ended") from None
-        if not worked:
-            raise RuntimeError(result)
-        return result
+        if reply.error is not None:
+            raise RuntimeError(reply.error)
+        return reply.result
 
     async def close(self) -> None:
-        (self._streams[1] if self._streams else self._socket).close()
+        if self._writer is None:
+            self._socket.close()
+        else:
+            self._writer.close()
         self._child.kill()
         self._child.wait()
 
@@ -72,7 +79,7 @@ class RayLink:
     async def close(self) -> None:
         import ray
 
-        with suppress(Exception), anyio.move_on_after(1):
+        with suppress(Exception), anyio.move_on_after(_CLOSE_S):
             await self.call("close")
         with suppress(Exception):
             ray.kill(self._actor)
@@ -80,9 +87,9 @@ class RayLink:
 
 def check_ray(address: str) -> None:
     if not find_spec("ray"):
-        raise UsageError("--ray needs Ray.", "Install loadgen with its extra: pip install '.[ray]' in its checkout.")
+        raise words.ray_missing()
     if address == "local":
-        raise UsageError("--ray joins a cluster that is already running.", "For this machine alone, use --workers N.")
+        raise words.ray_needs_a_cluster()
 
 
 def ray_links(address: str, count: int | None, cleanup: ExitStack) -> list[Link]:
@@ -92,18 +99,25 @@ def ray_links(address: str, count: int | None, cleanup: ExitStack) -> list[Link]
 
     try:
         if not ray.is_initialized():
-            head = urlsplit(address if "://" in address else f"//{address}")
-            if head.port:  # Ray itself would try a wrong address for ten minutes
-                socket.create_connection((head.hostname, head.port), timeout=10).close()
+            _reach_head(address)
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             cleanup.callback(ray.shutdown)
     except Exception as error:
-        message = f"Cannot join the Ray cluster at {address}: {one_line(str(error))}"
-        hint = "Check the address and the cluster's token with `ray status`."
-        raise Inconclusive(message, hint, reason="worker_lost") from None
-    # Ray would hold back the actors that do not fit, and say nothing.
-    if (count or 1) > (cpus := int(ray.cluster_resources().get("CPU", 0))):
-        hint = "Each worker needs one. Lower --workers, or add nodes."
-        raise Inconclusive(f"The Ray cluster has {plural(cpus, 'CPU')}.", hint, reason="worker_lost")
+        raise words.cannot_join(address, error) from None
+    if not count:
+        free_cpus = int(ray.available_resources().get("CPU", 1))
+        count = max(1, free_cpus)
+    cpus = int(ray.cluster_resources().get("CPU", 0))
+    if count > cpus:  # Ray would hold back the actors that do not fit, and say nothing
+        raise words.too_few_cpus(cpus)
     actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
-    return [RayLink(actor.remote()) for _ in range(count or max(1, int(ray.available_resources().get("CPU", 1))))]
+    return [RayLink(actor.remote()) for _ in range(count)]
+
+
+def _reach_head(address: str) -> None:
+    """Ray itself would try a wrong address for ten minutes."""
+    if "://" not in address:
+        address = f"//{address}"
+    head = urlsplit(address)
+    if head.port:
+        socket.create_connection((head.hostname, head.port), timeout=_REACH_HEAD_S).close()
