@@ -1,134 +1,306 @@
 """Whether a soak got slower: a step or a slope against a warmed-up baseline."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from enum import StrEnum
 from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from loadgen.model import Json
+from msgspec import Struct
+
 from loadgen.results.timeline import Bucket, Timeline, paired
 
-_WARM_UP = 1 / 16  # of the windows
-_WARM_UP_ROUNDS = 4  # of the first requests' latency
-_MIN_SAMPLES = 4  # in a typical window; fewer, and windows are merged
+_WARM_UP = 1 / 16  # of the windows, for caches to fill
+_WARM_UP_ROUNDS = 4  # of the first requests' latency, for the opening burst to spread out
+_MIN_SAMPLES = 4  # in a typical window; with fewer its median is noise, and windows are merged
+_MIN_WINDOWS_TO_MERGE = 24  # half as many still leave enough to fit
 _MIN_SIDE = 3  # windows of baseline, and of decay
-_SIGNIFICANCE = 6.0  # standard errors
-_SMALLEST = 0.25  # below this a change is reported only if --max-decay asks for less
+_MIN_POINTS = 2 * _MIN_SIDE + 2  # both sides, and a choice of onsets between them
+_SPIKE_FILTER = 3  # a median of three removes lone spikes, and leaves steps and slopes as they are
+_SIGNIFICANCE = 6.0  # standard errors: many, because every onset of every metric is tried
+_WORTH_REPORTING = 0.25  # below this a change is reported only if --max-decay asks for less
+_NEVER_REPORTED = 0.05  # a healthy server drifts this much
+_SLOPE_VARIANCE = 3  # the end of a slope is known less well than the height of a step
+_SLOPE_END_PARTS = 4  # a slope has its full effect only in its last quarter
+# The median and the mean distance between two draws of a normal variable, in standard deviations.
+_MEDIAN_DISTANCE = 0.95
+_MEAN_DISTANCE = 1.13
+
+
+class Metric(StrEnum):
+    TTFT = "ttft_ms"
+    TPOT = "tpot_ms"
+    LATENCY = "latency_ms"
+    THROUGHPUT = "output_tokens_per_s"
+
+
+class Shape(StrEnum):
+    SLOPE = "slope"
+    STEP = "step"
+
+
 # Changes smaller than this are scheduling noise, whatever their ratio.
-_FLOOR_MS = {"ttft_ms": 15.0, "tpot_ms": 1.0, "latency_ms": 30.0}
+_FLOOR_MS = {Metric.TTFT: 15.0, Metric.TPOT: 1.0, Metric.LATENCY: 30.0}
 
 
-class Point(NamedTuple):
+class Decay(Struct, frozen=True):
+    metric: str  # a `Metric`
+    change: float  # 1.0 is twice as slow, or half the throughput
+    onset_s: float
+    shape: str  # a `Shape`
+    baseline: float
+    latest: float
+
+
+class _Span(NamedTuple):
+    """An outage, in windows from the start."""
+
+    start: float
+    end: float
+
+
+class _Point(NamedTuple):
     place: int
     cost: float  # higher is worse: a time, or seconds for each token
     window: Bucket
 
 
-def find_decay(windows: Timeline, outages: list[tuple[float, float]], max_decay: float, closed: bool) -> Json | None:
+class _Fit(NamedTuple):
+    """Costs that stay at `base` up to the point `split`, and end at `base + rise`. The closest sorts first."""
+
+    residual: float
+    base: float
+    rise: float
+    split: int
+    onset: float  # in windows from the start
+    shape: Shape
+
+    @property
+    def baseline_points(self) -> int:
+        return max(self.split, _MIN_SIDE)
+
+
+class _Change(NamedTuple):
+    fit: _Fit
+    before: float
+    after: float
+    growth: float  # beyond what the workload explains
+
+
+def find_decay(windows: Timeline, outages: list[tuple[float, float]], max_decay: float, closed: bool) -> Decay | None:
     """The worst lasting change. One that passed by itself is not decay; one that an outage ended is."""
-    buckets, width = windows.buckets[:-1], windows.width  # the last is still filling, or holds the drain
-    while len(buckets) >= 24 and median(bucket.ok for bucket in buckets) < _MIN_SAMPLES:
-        buckets, width = paired(buckets[: len(buckets) // 2 * 2]), width * 2
-    # A load takes a few rounds of requests to settle from its opening burst.
-    round_s = next(filter(None, (_median(bucket, "latency_ms") for bucket in buckets)), 0.0) / 1000
-    warm_up = max(len(buckets) * _WARM_UP, _WARM_UP_ROUNDS * round_s / width)
-    spans = [((start - windows.start) / width, (end - windows.start) / width) for start, end in outages]
-    usable = [
-        (place, bucket)
-        for place, bucket in enumerate(buckets)
-        if place >= warm_up and not bucket.busy_pulses and not any(start - 1 < place < end + 1 for start, end in spans)
-    ]
-    costs: dict[str, Callable[[Bucket], float | None]] = {
-        "ttft_ms": lambda bucket: _median(bucket, "ttft_ms"),
-        "tpot_ms": lambda bucket: _median(bucket, "tpot_ms"),
-    }
-    if not any(_median(bucket, "ttft_ms") for _, bucket in usable):
-        costs = {"latency_ms": lambda bucket: _median(bucket, "latency_ms")}
+    buckets, width = _well_filled(windows)
+    spans = [_Span((start - windows.start) / width, (end - windows.start) / width) for start, end in outages]
+    usable = _usable(buckets, width, spans)
+    smallest = min(_WORTH_REPORTING, max(max_decay, _NEVER_REPORTED))
+    found = []
+    for metric in _metrics(usable, closed):
+        for stretch in _stretches(_points(metric, usable, width), spans):
+            change = _change(metric, stretch)
+            if change is not None and change.growth >= smallest:
+                found.append(_as_decay(metric, change, windows.start + change.fit.onset * width))
+    return max(found, key=lambda decay: decay.change, default=None)
+
+
+def _well_filled(windows: Timeline) -> tuple[list[Bucket], float]:
+    """Windows with enough answers each to have a median, and their width."""
+    buckets = windows.buckets[:-1]  # the last is still filling, or holds the drain
+    width = windows.width
+    while len(buckets) >= _MIN_WINDOWS_TO_MERGE and median(bucket.ok for bucket in buckets) < _MIN_SAMPLES:
+        even = len(buckets) - len(buckets) % 2
+        buckets = paired(buckets[:even])
+        width *= 2
+    return buckets, width
+
+
+def _usable(buckets: list[Bucket], width: float, outages: list[_Span]) -> dict[int, Bucket]:
+    """By place, the windows that show the server's own pace: warmed up, with no outage near and no busy client."""
+    warm_up = max(len(buckets) * _WARM_UP, _WARM_UP_ROUNDS * _first_latency_s(buckets) / width)
+    usable = {}
+    for place, bucket in enumerate(buckets):
+        near_outage = any(outage.start - 1 < place < outage.end + 1 for outage in outages)
+        if place >= warm_up and not bucket.busy_pulses and not near_outage:
+            usable[place] = bucket
+    return usable
+
+
+def _first_latency_s(buckets: list[Bucket]) -> float:
+    for bucket in buckets:
+        latency_ms = _median(bucket, Metric.LATENCY)
+        if latency_ms:
+            return latency_ms / 1000
+    return 0.0
+
+
+def _metrics(usable: dict[int, Bucket], closed: bool) -> list[Metric]:
+    streamed = any(_median(bucket, Metric.TTFT) for bucket in usable.values())
+    metrics = [Metric.TTFT, Metric.TPOT] if streamed else [Metric.LATENCY]
     if closed:  # in an open loop the schedule sets the throughput
-        costs["output_tokens_per_s"] = lambda bucket: width / bucket.output_tokens if bucket.output_tokens else None
-    found: list[Json] = []
-    for metric, cost in costs.items():
-        points = [Point(place, value, bucket) for place, bucket in usable if (value := cost(bucket))]
-        for end in (*sorted({int(start) for start, _ in spans}), math.inf):
-            if change := _change(metric, [point for point in points if point.place < end]):
-                onset, shape, before, after, growth = change
-                if growth >= min(_SMALLEST, max(max_decay, 0.05)):
-                    if metric == "output_tokens_per_s":
-                        before, after = 1 / before, 1 / after
-                    found.append(
-                        {
-                            "metric": metric,
-                            "change": round(growth, 3),
-                            "onset_s": round(windows.start + onset * width, 3),
-                            "shape": shape,
-                            "baseline": round(before, 3),
-                            "latest": round(after, 3),
-                        }
-                    )
-    return max(found, key=lambda decay: decay["change"], default=None)
+        metrics.append(Metric.THROUGHPUT)
+    return metrics
 
 
-def _median(bucket: Bucket, measure: str) -> float | None:
-    digest = bucket.digests[measure]
-    return None if digest.is_empty() else digest.median()
+def _points(metric: Metric, usable: dict[int, Bucket], width: float) -> list[_Point]:
+    points = []
+    for place, bucket in usable.items():
+        cost = _cost(metric, bucket, width)
+        if cost:
+            points.append(_Point(place, cost, bucket))
+    return points
 
 
-def _change(metric: str, points: list[Point]) -> tuple[float, str, float, float, float] | None:
-    """Fit a step and a slope from every possible onset, and keep the closest."""
-    if len(points) < 2 * _MIN_SIDE + 2:
+def _cost(metric: Metric, bucket: Bucket, width: float) -> float | None:
+    if metric is not Metric.THROUGHPUT:
+        return _median(bucket, metric)
+    if not bucket.output_tokens:
+        return None
+    return width / bucket.output_tokens
+
+
+def _median(bucket: Bucket, metric: Metric) -> float | None:
+    digest = bucket.digests[metric.value]
+    if digest.is_empty():
+        return None
+    return digest.median()
+
+
+def _stretches(points: list[_Point], outages: list[_Span]) -> Iterator[list[_Point]]:
+    """The run up to each outage, and then all of it: a restart may cure the decay that led to it."""
+    for end in sorted({int(outage.start) for outage in outages}):
+        yield [point for point in points if point.place < end]
+    yield points
+
+
+def _as_decay(metric: Metric, change: _Change, onset_s: float) -> Decay:
+    baseline = change.before
+    latest = change.after
+    if metric is Metric.THROUGHPUT:
+        baseline = 1 / baseline
+        latest = 1 / latest
+    return Decay(
+        metric=metric.value,
+        change=round(change.growth, 3),
+        onset_s=round(onset_s, 3),
+        shape=change.fit.shape.value,
+        baseline=round(baseline, 3),
+        latest=round(latest, 3),
+    )
+
+
+def _change(metric: Metric, points: list[_Point]) -> _Change | None:
+    """The rise in cost that fits best, if it lasts and stands out from the noise."""
+    if len(points) < _MIN_POINTS:
         return None
     raw = [point.cost for point in points]
-    # A median of three removes lone spikes and leaves steps and slopes as they are.
-    costs = [median(raw[max(0, min(n - 1, len(raw) - 3)) :][:3]) for n in range(len(raw))]
-    fits = []
-    for split in range(1, len(points) - _MIN_SIDE + 1):
-        onset = points[split].place
-        slope = [max(0.0, point.place - onset + 1) for point in points]
-        fits.append((*_fit([x / slope[-1] for x in slope], costs), split, onset - 0.5, "slope"))
-        if split >= _MIN_SIDE:
-            fits.append((*_fit([float(n >= split) for n in range(len(points))], costs), split, onset, "step"))
-    _, base, rise, split, onset_place, shape = min(fits)
-    edge = max(split, _MIN_SIDE)
-    before, after = max(base, median(costs[:edge]) if shape == "step" else min(costs[:edge])), base + rise
-    after = min(after, max(costs[-_MIN_SIDE:]))  # it must still be there at the end
-    # Noise is measured between neighbours, where a trend hardly shows.
-    steps = [abs(math.log(later / earlier)) for earlier, later in pairwise(raw)]
-    noise = max(median(steps) / 0.95, fmean(sorted(steps)[:-1]) / 1.13)
-    error = noise * math.sqrt(1 / edge + (1 if shape == "step" else 3) / (len(points) - split))
-    if after <= before or math.log(after / before) < _SIGNIFICANCE * error or after - before < _FLOOR_MS.get(metric, 0):
+    costs = _without_spikes(raw)
+    fit = min(_fits(points, costs))
+    before = _baseline(fit, costs)
+    after = min(fit.base + fit.rise, max(costs[-_MIN_SIDE:]))  # it must still be there at the end
+    if after <= before or after - before < _FLOOR_MS.get(metric, 0):
         return None
-    early, late = (
-        points[:edge],
-        points[split:] if shape == "step" else points[-max(_MIN_SIDE, (len(points) - split) // 4) :],
-    )
-    if metric == "output_tokens_per_s" and _mean_latency(late) - _mean_latency(early) < _FLOOR_MS["latency_ms"]:
+    if math.log(after / before) < _SIGNIFICANCE * _standard_error(fit, raw):
+        return None
+    early = points[: fit.baseline_points]
+    late = _at_full_effect(fit, points)
+    if metric is Metric.THROUGHPUT and _mean_latency(late) - _mean_latency(early) < _FLOOR_MS[Metric.LATENCY]:
         return None  # fewer tokens with answers as quick as ever: the client, not the server
-    return onset_place, shape, before, after, after / before / _heavier(metric, early, late) - 1
+    return _Change(fit, before, after, growth=after / before / _heavier(metric, early, late) - 1)
 
 
-def _fit(xs: list[float], ys: list[float]) -> tuple[float, float, float]:
+def _without_spikes(costs: list[float]) -> list[float]:
+    last_start = len(costs) - _SPIKE_FILTER
+    smooth = []
+    for middle in range(len(costs)):
+        start = max(0, min(middle - _SPIKE_FILTER // 2, last_start))
+        smooth.append(median(costs[start : start + _SPIKE_FILTER]))
+    return smooth
+
+
+def _fits(points: list[_Point], costs: list[float]) -> Iterator[_Fit]:
+    """A slope and a step from every possible onset."""
+    for split in range(1, len(points) - _MIN_SIDE + 1):
+        place = points[split].place
+        climb = [max(0.0, point.place - place + 1) for point in points]
+        slope = [height / climb[-1] for height in climb]
+        # A slope that shows in this window began about half a window before it.
+        yield _fit(slope, costs, split, place - 0.5, Shape.SLOPE)
+        if split >= _MIN_SIDE:
+            step = [0.0] * split + [1.0] * (len(points) - split)
+            yield _fit(step, costs, split, place, Shape.STEP)
+
+
+def _fit(xs: list[float], ys: list[float], split: int, onset: float, shape: Shape) -> _Fit:
     """Weighted least squares for y = base + rise * x. Noise grows with the value, so errors are relative."""
     weights = [1 / y**2 for y in ys]
-    mean_x, mean_y = fmean(xs, weights), fmean(ys, weights)
+    mean_x = fmean(xs, weights)
+    mean_y = fmean(ys, weights)
     rows = list(zip(xs, ys, weights, strict=True))
-    rise = sum(w * (x - mean_x) * (y - mean_y) for x, y, w in rows) / sum(w * (x - mean_x) ** 2 for x, _, w in rows)
+    covariance = sum(weight * (x - mean_x) * (y - mean_y) for x, y, weight in rows)
+    variance = sum(weight * (x - mean_x) ** 2 for x, _, weight in rows)
+    rise = covariance / variance
     base = mean_y - rise * mean_x
-    return sum(w * (y - base - rise * x) ** 2 for x, y, w in rows), base, rise
+    residual = sum(weight * (y - base - rise * x) ** 2 for x, y, weight in rows)
+    return _Fit(residual, base, rise, split, onset, shape)
 
 
-def _mean_latency(points: list[Point]) -> float:
-    return fmean(point.window.digests["latency_ms"].mean() for point in points)
+def _baseline(fit: _Fit, costs: list[float]) -> float:
+    """A fitted base can lie below what the server ever did, which would overstate the change."""
+    early = costs[: fit.baseline_points]
+    if fit.shape is Shape.STEP:
+        return max(fit.base, median(early))
+    return max(fit.base, min(early))  # a slope may have begun among them
 
 
-def _heavier(metric: str, early: list[Point], late: list[Point]) -> float:
+def _standard_error(fit: _Fit, costs: list[float]) -> float:
+    """Of the change's logarithm. Noise is measured between neighbours, where a trend hardly shows."""
+    distances = sorted(abs(math.log(later / earlier)) for earlier, later in pairwise(costs))
+    by_median = median(distances) / _MEDIAN_DISTANCE
+    by_mean = fmean(distances[:-1]) / _MEAN_DISTANCE  # the largest may be the step itself
+    noise = max(by_median, by_mean)
+    late_variance = 1 if fit.shape is Shape.STEP else _SLOPE_VARIANCE
+    late_points = len(costs) - fit.split
+    return noise * math.sqrt(1 / fit.baseline_points + late_variance / late_points)
+
+
+def _at_full_effect(fit: _Fit, points: list[_Point]) -> list[_Point]:
+    changed = points[fit.split :]
+    if fit.shape is Shape.STEP:
+        return changed
+    count = max(_MIN_SIDE, len(changed) // _SLOPE_END_PARTS)
+    return changed[-count:]
+
+
+def _mean_latency(points: list[_Point]) -> float:
+    return fmean(point.window.digests[Metric.LATENCY.value].mean() for point in points)
+
+
+class _Lengths(NamedTuple):
+    prompt: float
+    answer: float
+
+
+def _mean_lengths(points: list[_Point]) -> _Lengths:
+    requests = sum(point.window.ok for point in points)
+    input_tokens = sum(point.window.input_tokens for point in points)
+    output_tokens = sum(point.window.output_tokens for point in points)
+    return _Lengths(prompt=input_tokens / requests, answer=output_tokens / requests)
+
+
+def _heavier(metric: Metric, early: list[_Point], late: list[_Point]) -> float:
     """How much of a slowdown the workload itself could explain, as when a file's rows grow longer."""
+    before = _mean_lengths(early)
+    after = _mean_lengths(late)
+    prompts = _ratio(after.prompt, before.prompt)
+    answers = _ratio(after.answer, before.answer)
+    if metric is Metric.THROUGHPUT:
+        return max(1.0, prompts, prompts / answers)  # shorter answers leave more of the time to prefill
+    if metric is Metric.TPOT:
+        return max(1.0, prompts)
+    return max(1.0, prompts, answers)
 
-    def growth(tokens: Callable[[Bucket], int]) -> float:
-        before, after = (sum(tokens(p.window) for p in side) / sum(p.window.ok for p in side) for side in (early, late))
-        return after / before if before and after else 1.0
 
-    prompts, answers = growth(lambda window: window.input_tokens), growth(lambda window: window.output_tokens)
-    if metric == "output_tokens_per_s":
-        return max(1.0, prompts, prompts / answers)
-    return max(1.0, prompts, 1.0 if metric == "tpot_ms" else answers)
+def _ratio(after: float, before: float) -> float:
+    if before and after:
+        return after / before
+    return 1.0

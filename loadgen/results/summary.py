@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import msgspec
+
 from loadgen.errors import Exit
 from loadgen.model import FORMAT, Json
 from loadgen.results import explain
@@ -158,7 +160,9 @@ def _decay(fold: Fold, outages: list[Json]) -> Json | None:
         return None
     breaks = [(outage["start_s"], outage["start_s"] + outage["length_s"]) for outage in outages]
     breaks += [(gap["start_s"], gap["start_s"]) for gap in fold.gaps]
-    return find_decay(fold.windows, breaks, fold.rules.max_decay, closed=not fold.run["settings"].get("rate"))
+    decay = find_decay(fold.windows, breaks, fold.rules.max_decay, closed=not fold.run["settings"].get("rate"))
+    stored: Json | None = msgspec.to_builtins(decay)
+    return stored
 
 
 def _availability(fold: Fold, failure: Json | None, outages: list[Json]) -> Json:
