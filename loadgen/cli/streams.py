@@ -24,15 +24,23 @@ class _Forgiving(io.TextIOBase):
         return self._stream.fileno()
 
     def write(self, text: str) -> int:
+        printable = text.encode(self.encoding, "replace").decode(self.encoding)
         try:
-            self._stream.write(text.encode(self.encoding, "replace").decode(self.encoding))
+            self._stream.write(printable)
             self._stream.flush()
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            # What is still buffered would fail again at exit, unless it has somewhere to go.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, self._stream.fileno())
         return len(text)
 
 
+def _forgiving(stream: TextIO | None) -> TextIO:
+    if stream is None:  # it was closed before the program began
+        stream = open(os.devnull, "w")  # noqa: SIM115
+    return cast(TextIO, _Forgiving(stream))
+
+
 def protect_streams() -> None:
-    for name in ("stdout", "stderr"):
-        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
-        setattr(sys, name, cast(TextIO, _Forgiving(stream)))
+    sys.stdout = _forgiving(sys.stdout)
+    sys.stderr = _forgiving(sys.stderr)

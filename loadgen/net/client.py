@@ -16,7 +16,9 @@ from loadgen.net.connection import Listener
 from loadgen.net.transport import CONNECT_TIMEOUT_S, NO_BODY, ClientLimit, Transport
 from loadgen.version import __version__
 
-_PAGE_LIMIT = 16 << 20
+_PAGE_LIMIT = 16 << 20  # far above any list of models or page of metrics
+_FETCH_S = 10.0  # a busy server is slow even with its small pages
+_TRY_FETCH_S = 5.0  # less, for a page that the run can do without
 _HEADERS = {
     "User-Agent": f"loadgen/{__version__}",
     "Accept": "*/*",
@@ -41,7 +43,8 @@ def tls_context(target: Target) -> ssl.SSLContext:
     except OSError as error:
         raise UsageError(f"Cannot read --cacert {target.cacert}: {error}", "Give it a PEM file.") from None
     if target.insecure:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     elif not target.cacert and not context.get_ca_certs():
         import certifi  # some Python builds have no system store
 
@@ -62,7 +65,8 @@ class Page:
     def on_sent(self, at: float, reused: bool, resent: bool) -> None: ...
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        self.status, self.headers = status, headers
+        self.status = status
+        self.headers = headers
 
     def on_body(self, data: bytes, at: float) -> None:
         self.body += data
@@ -70,8 +74,11 @@ class Page:
             self.scope.cancel()
 
     def json(self) -> Any:
+        """None unless it is a 200 that holds JSON."""
+        if self.status != 200:
+            return None
         try:
-            return json.loads(self.body) if self.status == 200 else None
+            return json.loads(self.body)
         except (ValueError, RecursionError):
             return None
 
@@ -83,7 +90,9 @@ class Http:
         self.target = target
         self._stock = stock or bool(target.proxy)
         secure = target.base.startswith("https:")
-        self._tls = tls_context(target) if secure or self._stock else None
+        self._tls: ssl.SSLContext | None = None
+        if secure or self._stock:  # httpx's own would load the certificates again for each request
+            self._tls = tls_context(target)
         self._headers = httpx.Headers({"Host": httpx.URL(target.base).netloc.decode(), **_HEADERS})
         self._headers.update(target.headers)
         self.transport = Transport(self._tls if secure else None, self._headers)
@@ -91,14 +100,16 @@ class Http:
 
     async def send(self, path: str, body: bytes | None, listener: Listener) -> None:
         """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks."""
-        method, url = "GET" if body is None else "POST", _parse_url(self.target.url(path))
+        method = "GET" if body is None else "POST"
+        url = _parse_url(self.target.url(path))
         if self._stock:
-            return await self._send_stock(httpx.Request(method, url, content=body, headers=self._headers), listener)
+            request = httpx.Request(method, url, content=body, headers=self._headers)
+            await self._send_stock(request, listener)
+            return
         # Given a stream, httpx builds no headers, which is most of its work. The transport has them ready.
         extensions = {"listener": listener, "body": body, "timeout": None}
-        response = await self._client.send(
-            httpx.Request(method, url, stream=NO_BODY, extensions=extensions), stream=True
-        )
+        request = httpx.Request(method, url, stream=NO_BODY, extensions=extensions)
+        response = await self._client.send(request, stream=True)
         response.stream = NO_BODY  # its own refers back to it, and would leave the exchange to the garbage collector
 
     async def _send_stock(self, request: httpx.Request, listener: Listener) -> None:
@@ -115,24 +126,25 @@ class Http:
         )
         try:
             await listener.ready()
-            listener.on_sent(monotonic(), False, False)
+            listener.on_sent(monotonic(), False, False)  # `trace` corrects the time once it has connected
             response = await client.send(request, stream=True)
-            listener.on_head(response.status_code, {k.lower(): v for k, v in response.headers.raw})
+            headers = {name.lower(): value for name, value in response.headers.raw}
+            listener.on_head(response.status_code, headers)
             async for chunk in response.aiter_bytes():
                 listener.on_body(chunk, monotonic())
         except httpx.ProxyError as error:
-            if not str(error).startswith("5"):
+            if not str(error).startswith("5"):  # only a 5xx says that the proxy could not reach the server
                 raise ClientLimit(f"the proxy refused the connection: {error}") from None
             raise httpx.ConnectError(f"could not connect through the proxy: {error}") from None
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            if self.target.proxy and "SSL" not in str(error):
+            if self.target.proxy and "SSL" not in str(error):  # the handshake is with the server
                 raise ClientLimit(f"could not connect to the proxy: {error}") from None
             raise httpx.ConnectError(f"could not connect: {error}") from error
         finally:
             with anyio.CancelScope(shield=True):
                 await client.aclose()
 
-    async def fetch(self, path: str, body: bytes | None = None, timeout: float = 10.0) -> Page:
+    async def fetch(self, path: str, body: bytes | None = None, timeout: float = _FETCH_S) -> Page:
         page = Page()
         page.scope.deadline = anyio.current_time() + timeout
         with page.scope:
@@ -141,7 +153,7 @@ class Http:
             raise httpx.ReadTimeout(f"no complete answer to {path} within {timeout:g}s")
         return page
 
-    async def try_fetch(self, path: str, body: bytes | None = None, timeout: float = 5.0) -> Page:
+    async def try_fetch(self, path: str, body: bytes | None = None, timeout: float = _TRY_FETCH_S) -> Page:
         """As `fetch`, with status 0 where there was no answer."""
         try:
             return await self.fetch(path, body, timeout)

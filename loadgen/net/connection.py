@@ -8,7 +8,9 @@ from typing import Protocol, cast
 import httptools
 import httpx
 
-_HEAD_LIMIT = 256 << 10
+_HEAD_LIMIT = 256 << 10  # far above any real headers, which the parser would hold without end
+_QUOTED_BYTES = 80  # enough to tell which protocol answered
+_FIRST_FINAL_STATUS = 200  # after a 1xx the real response is still to come
 
 
 class Listener(Protocol):
@@ -23,12 +25,15 @@ class Listener(Protocol):
 
 
 class Connection(asyncio.Protocol):
+    """The event loop calls it with bytes, and the parser calls its `on_` methods back."""
+
     def __init__(self) -> None:
         self.closed = False
-        self.used = False
-        self.idle_since = self.at = monotonic()  # `at`: when the last read or the close came
+        self.used = False  # an exchange has ended on it
+        self.at = monotonic()  # when the last read or the close came
+        self.idle_since = self.at
         self.status = 0
-        self.answered = False
+        self.answered = False  # some byte of this exchange's response has come
         self.error: Exception | None = None
         self._parser = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
@@ -36,8 +41,12 @@ class Connection(asyncio.Protocol):
         self._unexplained = 0  # bytes read since the last piece of body
 
     def send(self, head: bytes, body: bytes, listener: Listener, done: Callable[[], None]) -> None:
-        self._listener, self._done = listener, done
-        self.status, self.answered, self._unexplained = 0, False, 0
+        """`done` is called once the exchange has ended, with `error` set if it broke."""
+        self._listener = listener
+        self._done = done
+        self.status = 0
+        self.answered = False
+        self._unexplained = 0
         self._transport.writelines((head, body))
 
     def close(self) -> None:
@@ -48,7 +57,10 @@ class Connection(asyncio.Protocol):
 
     def _finish(self, error: Exception | None) -> None:
         if self._listener:
-            self._listener, self.error, self.used, self.idle_since = None, error, True, self.at
+            self._listener = None
+            self.error = error
+            self.used = True
+            self.idle_since = self.at
             self._done()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -69,11 +81,12 @@ class Connection(asyncio.Protocol):
             self._finish(RuntimeError(f"while reading a response: {error.__context__!r}"))
             self.close()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._finish(httpx.DecodingError(f"not HTTP ({error}): {data[:80]!r}"))
+            self._finish(httpx.DecodingError(f"not HTTP ({error}): {data[:_QUOTED_BYTES]!r}"))
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closed, self.at = True, monotonic()
+        self.closed = True
+        self.at = monotonic()
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self.status and not framed and not exc:  # such a body ends with its connection
             self._finish(None)
@@ -89,7 +102,8 @@ class Connection(asyncio.Protocol):
         self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if self._listener and (status := self._parser.get_status_code()) >= 200:
+        status = self._parser.get_status_code()
+        if self._listener and status >= _FIRST_FINAL_STATUS:
             self.status = status
             self._listener.on_head(status, self._headers)
 
@@ -102,5 +116,6 @@ class Connection(asyncio.Protocol):
         if self.status:
             self._unexplained = 0
             self._finish(None)
+            # After an early answer, the unsent rest of the request would spoil the next one.
             if not self._parser.should_keep_alive() or self._transport.get_write_buffer_size():
                 self.close()

@@ -1,6 +1,8 @@
 """Server-sent events from bytes, however they are split."""
 
 _FIELDS = (b":", b"event:", b"id:", b"retry:")
+_JUNK_BYTES = 500  # enough of a stray line to show what it is
+_LINE_OVERHEAD = 40  # the memory that a held line takes, however short it is
 
 
 class SseDecoder:
@@ -17,13 +19,13 @@ class SseDecoder:
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bool]]:
         """Each finished event's data, and whether the stream labelled it an error."""
-        if self._after_cr:
+        if self._after_cr:  # a CRLF may be split between two chunks
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         *lines, rest = chunk.split(b"\n")
-        if lines and self._line:
+        if lines and self._line:  # the first ends a line that an earlier chunk began
             self.held -= len(self._line)
             lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
@@ -32,9 +34,12 @@ class SseDecoder:
             if line:
                 self._read(line)
                 continue
-            if data := b"\n".join(self._data).strip():
+            data = b"\n".join(self._data).strip()
+            if data:
                 events.append((data, self._is_error))
-            self._data, self._is_error, self.held = [], False, 0
+            self._data = []
+            self._is_error = False
+            self.held = 0
         self._line += rest
         self.held += len(rest)
         self.idle = not (self.held or self._is_error or self._after_cr)
@@ -49,14 +54,16 @@ class SseDecoder:
         if line.startswith(b"data:"):
             data = line[5:]
         elif line.startswith(b"error:"):  # older llama.cpp
-            data, self._is_error = line[6:], True
+            data = line[6:]
+            self._is_error = True
         elif line.startswith(b"{"):  # an error body written into a stream that had begun
             data = line
+        elif line.startswith(b"event:") and line[6:].strip() == b"error":
+            self._is_error = True
+            return
         else:
-            if line.startswith(b"event:") and line[6:].strip() == b"error":
-                self._is_error = True
-            elif not line.startswith(_FIELDS) and not self.junk:
-                self.junk = line[:500]
+            if not line.startswith(_FIELDS) and not self.junk:
+                self.junk = line[:_JUNK_BYTES]
             return
         self._data.append(data)
-        self.held += len(data) + 40  # with the cost of holding it
+        self.held += len(data) + _LINE_OVERHEAD

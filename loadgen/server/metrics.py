@@ -38,6 +38,8 @@ _COMMON = {
 }
 _COMMON |= {name.replace(":", "_"): common for name, common in _COMMON.items()}  # as some exporters spell them
 _PREFIXES = tuple({name.split()[0] for name in _COMMON})
+_MOST_LINES = 500  # bounds the time that a page with very many labels can take
+_JSON_STARTS = (b"[", b"{")
 
 
 @cache
@@ -50,31 +52,52 @@ def load_parser() -> Callable[[str], Iterable[Any]]:
 
 def parse_metrics(text: str) -> dict[str, float]:
     # vLLM's page is 50 kB, and parsing all of it would hold up the token streams.
-    if not (lines := [line for line in text.splitlines() if line.startswith(_PREFIXES)][:500]):
-        return {}
+    lines = [line for line in text.splitlines() if line.startswith(_PREFIXES)]
     values: dict[str, list[float]] = {}
-    for line in lines:
-        try:
-            samples = [sample for family in load_parser()(line) for sample in family.samples]
-        except (ValueError, IndexError):
-            continue
-        for sample in samples:
-            label = sample.labels.get("request_type") or sample.labels.get("kv_cache_block_type")
-            name = _COMMON.get(f"{sample.name} {label}") or _COMMON.get(sample.name)
-            if name and math.isfinite(sample.value):
+    for line in lines[:_MOST_LINES]:
+        for sample in _samples(line):
+            name = _common_name(sample.name, sample.labels)
+            if name is not None and math.isfinite(sample.value):
                 values.setdefault(name, []).append(sample.value)
-    found = {name: sum(v) / len(v) if name == "kv_cache_usage" else sum(v) for name, v in values.items()}
-    used, most = found.pop("kv_used", None), found.pop("kv_max", None)
-    if used is not None and most:
-        found.setdefault("kv_cache_usage", used / most)
+    return _combine(values)
+
+
+def _samples(line: str) -> list[Any]:
+    """A line at a time, so that a bad one costs only itself."""
+    parse = load_parser()
+    try:
+        return [sample for family in parse(line) for sample in family.samples]
+    except (ValueError, IndexError):
+        return []
+
+
+def _common_name(metric: str, labels: dict[str, str]) -> str | None:
+    """Triton's TensorRT-LLM backend puts several measures in one metric, and tells them apart by a label."""
+    label = labels.get("request_type") or labels.get("kv_cache_block_type")
+    return _COMMON.get(f"{metric} {label}", _COMMON.get(metric))
+
+
+def _combine(values: dict[str, list[float]]) -> dict[str, float]:
+    found: dict[str, float] = {name: sum(samples) for name, samples in values.items()}
+    used_blocks = found.pop("kv_used", None)
+    all_blocks = found.pop("kv_max", None)
+    if "kv_cache_usage" in found:
+        found["kv_cache_usage"] /= len(values["kv_cache_usage"])
+    elif used_blocks is not None and all_blocks:
+        found["kv_cache_usage"] = used_blocks / all_blocks
     return found
 
 
 class Scraper:
-    """A failed scrape gives nothing, and never an error."""
+    """A failed scrape gives nothing, and never an error.
+
+    A server that answers and has no metrics is not asked again, unless `insist` is set or it once had some.
+    """
 
     def __init__(self, http: Http, path: str, insist: bool) -> None:
-        self._http, self._path, self._insist = http, path, insist
+        self._http = http
+        self._path = path
+        self._insist = insist
         self.absent = False
 
     async def scrape(self) -> dict[str, float]:
@@ -82,10 +105,14 @@ class Scraper:
             return {}
         page = await self._http.try_fetch(self._path)
         self._http.close_idle()
-        if page.status == 200 and page.body.startswith((b"[", b"{")) and self._path == "/metrics":
-            self._path = "/prometheus/metrics"  # trtllm-serve's own page is JSON, and reading it empties it
-            return await self.scrape()
-        found = parse_metrics(page.body.decode(errors="replace")) if page.status == 200 else {}
-        self.absent = not (found or self._insist) and 200 <= page.status < 500
-        self._insist |= bool(found)
+        found: dict[str, float] = {}
+        if page.status == 200:
+            if self._path == "/metrics" and page.body.startswith(_JSON_STARTS):
+                self._path = "/prometheus/metrics"  # trtllm-serve's own page is JSON, and reading it empties it
+                return await self.scrape()
+            found = parse_metrics(page.body.decode(errors="replace"))
+        if found:
+            self._insist = True
+        answered = 200 <= page.status < 500
+        self.absent = answered and not self._insist
         return found

@@ -6,23 +6,37 @@ import subprocess
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 import anyio
 import psutil
 
 from loadgen.text import Redactor, clip
 
-LOG_LIMIT = 256 << 20
-TAIL_LINES = 200
+LOG_LIMIT = 256 << 20  # a fuller log is rotated, so that a night's soak does not fill the disk
+TAIL_LINES = 200  # room for a traceback and what led to it
+_TAIL_BYTES = 256 << 10  # enough of a file's end to hold those lines
+_TAIL_LINE_LENGTH = 2000  # some servers log whole prompts
+_READ_LIMIT = 1 << 20  # output with no end must not fill the memory
+_SHELL_SIGNAL_BASE = 128  # a shell reports a signal as this plus its number
+
+_POLL_S = 0.02  # adds little to a restart
+_SETTLE_POLL_S = 0.01  # finer, since a verdict waits for it
+_LAST_WORDS_S = 0.2  # no longer, since a surviving child may hold the pipe open
+_TERM_S = 3.0  # for a clean shutdown
+_KILL_S = 5.0  # a large process takes a while to give back its memory
+_REAP_S = 1.0  # for the exit code of a process that is gone
+
 # If loadgen is killed outright, the pipe closes and this ends the server's group.
 _GUARD = 'read _; kill -TERM -"$0" && sleep 2; kill -KILL -"$0"'
 
 
 def describe_exit(code: int) -> str:
-    number = -code if code < 0 else code - 128  # a shell reports a signal as 128 + its number
+    number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
     with suppress(ValueError):
         return f"was killed by {signal.Signals(number).name}"
     return f"exited with code {code}"
@@ -56,9 +70,9 @@ class Process:
     def _copy_output(self, log: Path, redact: Redactor) -> None:
         assert self._popen.stdout
         with self._popen.stdout as output:
-            while raw := output.readline(1 << 20):
+            while raw := output.readline(_READ_LIMIT):
                 line = redact(raw.decode(errors="replace"))
-                self.tail.append(clip(line.rstrip(), 2000))
+                self.tail.append(clip(line.rstrip(), _TAIL_LINE_LENGTH))
                 # A full disk must not block the server on its pipe.
                 with suppress(OSError):
                     _append(log, line)
@@ -69,12 +83,9 @@ class Process:
 
     async def settle(self, seconds: float) -> None:
         """A dying server closes its sockets a moment before its exit and last words can be seen."""
-        deadline = monotonic() + seconds
-        while self.exit_code is None and monotonic() < deadline:
-            await anyio.sleep(0.01)
-        deadline = monotonic() + 0.2
-        while self.exit_code is not None and self._pump.is_alive() and monotonic() < deadline:
-            await anyio.sleep(0.01)
+        await _wait_while(lambda: self.exit_code is None, seconds, _SETTLE_POLL_S)
+        if self.exit_code is not None:
+            await _wait_while(self._pump.is_alive, _LAST_WORDS_S, _SETTLE_POLL_S)
 
     def family(self) -> list[psutil.Process]:
         """Its living descendants, with any seen earlier that have left the group since."""
@@ -86,28 +97,31 @@ class Process:
         return list(self._known)
 
     def memory(self) -> int | None:
+        """The resident bytes of its family, or None if none could be read."""
         total = 0
         for process in self.family():
             with suppress(psutil.Error):
                 total += process.memory_info().rss
         return total or None
 
-    async def end(self, patience: float = 3.0) -> None:
+    async def end(self, patience: float = _TERM_S) -> None:
+        """Ask it and its family to end, and kill those that are still there after `patience` seconds."""
         with anyio.CancelScope(shield=True):
             self._known |= {process for process in psutil.process_iter() if self._in_group(process)}
-            for number, wait in ((signal.SIGTERM, patience), (signal.SIGKILL, 5.0)):
-                strays = [process for process in self.family() if not self._in_group(process)]
-                with suppress(OSError):
-                    os.killpg(self._popen.pid, number)
-                for process in strays:
-                    with suppress(psutil.Error):
-                        process.send_signal(number)
-                deadline = monotonic() + wait
-                while self.family() and monotonic() < deadline:
-                    await anyio.sleep(0.02)
-            await self.settle(1.0)
+            await self._signal_and_wait(signal.SIGTERM, patience)
+            await self._signal_and_wait(signal.SIGKILL, _KILL_S)
+            await self.settle(_REAP_S)
             self._guard.kill()
             self._guard.communicate()
+
+    async def _signal_and_wait(self, number: signal.Signals, seconds: float) -> None:
+        strays = [process for process in self.family() if not self._in_group(process)]
+        with suppress(OSError):
+            os.killpg(self._popen.pid, number)
+        for process in strays:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+        await _wait_while(lambda: bool(self.family()), seconds, _POLL_S)
 
     def _in_group(self, process: psutil.Process) -> bool:
         try:
@@ -116,8 +130,13 @@ class Process:
             return False
 
 
-async def run_command(command: str, timeout: float) -> tuple[int | None, str]:
-    """Its exit code, or None if it ran out of time, and its output. What it starts is left running."""
+class CommandResult(NamedTuple):
+    exit_code: int | None  # None if it ran out of time
+    output: str
+
+
+async def run_command(command: str, timeout: float) -> CommandResult:
+    """What the command starts is left running."""
     # A file, not a pipe: a server that the command starts inherits it, and must outlive loadgen.
     with tempfile.TemporaryFile() as output:
         popen = subprocess.Popen(
@@ -126,12 +145,20 @@ async def run_command(command: str, timeout: float) -> tuple[int | None, str]:
         try:
             with anyio.move_on_after(timeout):
                 while popen.poll() is None:
-                    await anyio.sleep(0.02)
+                    await anyio.sleep(_POLL_S)
         finally:
-            if (code := popen.poll()) is None:
+            code = popen.poll()
+            if code is None:
                 os.killpg(popen.pid, signal.SIGKILL)
                 popen.wait()
-        return code, os.pread(output.fileno(), 1 << 20, 0).decode(errors="replace")
+        said = os.pread(output.fileno(), _READ_LIMIT, 0)
+        return CommandResult(code, said.decode(errors="replace"))
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float, poll_s: float) -> None:
+    deadline = monotonic() + seconds
+    while condition() and monotonic() < deadline:
+        await anyio.sleep(poll_s)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -152,8 +179,12 @@ def _append(log: Path, line: str) -> None:
 def tail_of_file(path: Path, redact: Redactor) -> list[str]:
     try:
         with path.open("rb") as file:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - (256 << 10)))
-            lines = redact(file.read().decode(errors="replace")).splitlines()
+            size = file.seek(0, os.SEEK_END)
+            start = file.seek(max(0, size - _TAIL_BYTES))
+            text = file.read().decode(errors="replace")
     except OSError:
         return []
-    return [clip(line, 2000) for line in lines[bool(start) :][-TAIL_LINES:]]
+    lines = redact(text).splitlines()
+    if start > 0:
+        lines = lines[1:]  # it may have been cut in two
+    return [clip(line, _TAIL_LINE_LENGTH) for line in lines[-TAIL_LINES:]]
