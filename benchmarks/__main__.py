@@ -3,15 +3,16 @@
 import argparse
 import os
 import platform
+from collections.abc import Callable
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import finding, size, streams
+from benchmarks import checkout, finding, size, streams
 
-parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-benchmarks = {
-    "accuracy": lambda: streams.accuracy(arguments.cache.resolve() if arguments.peers else None),
+BENCHMARKS: dict[str, Callable[[], None]] = {
+    "accuracy": streams.accuracy,
     "scale": streams.scale,
     "open-loop": streams.open_loop,
     "long-prompts": size.long_prompts,
@@ -20,15 +21,61 @@ benchmarks = {
     "shrink": finding.shrink,
     "soak": finding.soak,
 }
-parser.add_argument("names", nargs="*", help=f"all, or some of: {', '.join(benchmarks)}. Default: the first three.")
-parser.add_argument("--peers", action="store_true", help="Install aiperf and evalscope, and measure them too.")
-parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/loadgen-bench", help="For the peers' venvs.")
-arguments = parser.parse_args()
-names = list(benchmarks) if arguments.names == ["all"] else arguments.names or list(benchmarks)[:3]
-if unknown := set(names) - benchmarks.keys():
-    parser.error(f"there is no benchmark {unknown.pop()}; choose from {', '.join(benchmarks)}")
+DEFAULT = ["accuracy", "scale", "open-loop"]
 
-print(f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}")
-with TemporaryDirectory(prefix="loadgen-bench-") as folder, chdir(folder):
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"all, or some of: {', '.join(BENCHMARKS)}. Default: the first three.")
+    accuracy = parser.add_argument_group("accuracy")
+    accuracy.add_argument("--against", metavar="REV", help="Measure this commit too, in turns with the checkout.")
+    accuracy.add_argument(
+        "--repeats", metavar="N", type=int, default=streams.REPEATS, help="Runs of each client. Default: %(default)s."
+    )
+    accuracy.add_argument("--peers", action="store_true", help="Install aiperf and evalscope, and measure them too.")
+    accuracy.add_argument(
+        "--cache", type=Path, default=Path.home() / ".cache/loadgen-bench", help="For the peers' venvs."
+    )
+    return parser
+
+
+def chosen(names: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    if not names:
+        return DEFAULT
+    if names == ["all"]:
+        return list(BENCHMARKS)
     for name in names:
-        benchmarks[name]()
+        if name not in BENCHMARKS:
+            parser.error(f"there is no benchmark {name}; choose from {', '.join(BENCHMARKS)}")
+    return names
+
+
+def accuracy_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Callable[[], None]:
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    commit = None
+    if arguments.against is not None:
+        commit = checkout.find_commit(arguments.against)
+        if commit is None:
+            parser.error(f"--against: git finds no commit {arguments.against!r}")
+    cache = arguments.cache.resolve() if arguments.peers else None
+    return partial(streams.accuracy, peers_cache=cache, against=commit, repeats=arguments.repeats)
+
+
+def main() -> None:
+    parser = make_parser()
+    arguments = parser.parse_args()
+    names = chosen(arguments.names, parser)
+    if arguments.against is not None and "accuracy" not in names:
+        parser.error("--against adds a row to the accuracy benchmark, so name that too")
+    benchmarks = BENCHMARKS | {"accuracy": accuracy_as_asked(arguments, parser)}
+
+    print(f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}")
+    with TemporaryDirectory(prefix="loadgen-bench-") as folder, chdir(folder):
+        checkout.make_ready(checkout.ROOT)
+        for name in names:
+            benchmarks[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """What it takes to shrink a planted bug, and how closely a soak dates one."""
 
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import LOADGEN, free_port, loadgen, table
@@ -15,7 +14,8 @@ _BUGS = {
     "cancel=1:exit": "--profile cancellations -c 32 -n 32",
     "in-flight=3,chance=0.33:error": f"{_SMALL} -c 16 -n 16",
 }
-_SOAK_S, _ONSET_S = 40, 20
+_SOAK_S = 40
+_ONSET_S = 20
 _LATE = {"a crash": "exit", "a hang": "hang", "a step": "slow=3", "a slope": "decay=0.1", "cross-talk": "leak"}
 
 
@@ -26,32 +26,37 @@ def _simulator(fault: str, *flags: str) -> list[str]:
 
 
 def shrink() -> None:
-    def rows() -> Iterator[list[object]]:
-        for fault, load in _BUGS.items():
-            server = _simulator(fault, "--ttft-ms", "150", "--tpot-ms", "0.02", "--batch", "1000")
-            run = loadgen("run", *server, *load.split(), "--seed", 1).json()
-            cost = loadgen("shrink", run["run_dir"], *server)
-            found = cost.json()
-            words = found.get("finding") or found["message"]
-            yield [f"`{fault}`", len(found["trials"]), found["restarts"], f"{cost.seconds:.0f}", words]
+    rows = (_shrink_row(fault, load) for fault, load in _BUGS.items())
+    table("Shrinking", ["Planted bug", "Trials", "Restarts", "Seconds", "The failure…"], rows)
 
-    table("Shrinking", ["Planted bug", "Trials", "Restarts", "Seconds", "The failure…"], rows())
+
+def _shrink_row(fault: str, load: str) -> list[object]:
+    server = _simulator(fault, "--ttft-ms", "150", "--tpot-ms", "0.02", "--batch", "1000")
+    run = loadgen("run", *server, *load.split(), "--seed", 1).json()
+    cost = loadgen("shrink", run["run_dir"], *server)
+    found = cost.json()
+    words = found.get("finding") or found["message"]
+    return [f"`{fault}`", len(found["trials"]), found["restarts"], f"{cost.seconds:.0f}", words]
 
 
 def soak() -> None:
-    def rows() -> Iterator[list[object]]:
-        for name, effect in _LATE.items():
-            server = _simulator(f"time={_ONSET_S}:{effect}")
-            load = "-c", 8, "--duration", _SOAK_S, "--stall-timeout", 2, "--first-token-timeout", 2
-            found = loadgen("soak", *server, *load, *_SMALL.split()).json()
-            # The simulator counts from its first request, which is preflight's.
-            planted = _first_request_s(found["run_dir"]) + _ONSET_S
-            failure = found["failure"]
-            off = failure and f"{(failure['at_s'] - planted) / found['window_s']:+.1f}"
-            yield [name, failure["outcome"] if failure else "missed", off]
+    rows = (_soak_row(name, effect) for name, effect in _LATE.items())
+    table(f"A {_SOAK_S} s soak with a fault from {_ONSET_S} s", ["Fault", "Found as", "Onset off by, windows"], rows)
 
-    table(f"A {_SOAK_S} s soak with a fault from {_ONSET_S} s", ["Fault", "Found as", "Onset off by, windows"], rows())
+
+def _soak_row(name: str, effect: str) -> list[object]:
+    server = _simulator(f"time={_ONSET_S}:{effect}")
+    load = ["-c", 8, "--duration", _SOAK_S, "--stall-timeout", 2, "--first-token-timeout", 2]
+    found = loadgen("soak", *server, *load, *_SMALL.split()).json()
+    failure = found["failure"]
+    if not failure:
+        return [name, "missed", ""]
+    # The simulator counts from its first request, which is preflight's.
+    planted_s = _first_request_s(found["run_dir"]) + _ONSET_S
+    windows_off = (failure["at_s"] - planted_s) / found["window_s"]
+    return [name, failure["outcome"], f"{windows_off:+.1f}"]
 
 
 def _first_request_s(folder: str) -> float:
-    return float(next(e["record"]["start_s"] for e in read_events(Path(folder)) if e["event"] == "preflight"))
+    first = next(event for event in read_events(Path(folder)) if event["event"] == "preflight")
+    return float(first["record"]["start_s"])

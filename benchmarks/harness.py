@@ -2,23 +2,29 @@
 
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks import checkout
+
 HERE = Path(__file__).resolve().parent
 LOADGEN = [sys.executable, "-m", "loadgen"]
-_LIFETIME_S = 1800
+_LIFETIME_S = 1800  # the pacer ends by itself if the benchmark is killed
+_LISTEN_S = 10.0  # the pacer starts in milliseconds
+_SAMPLE_S = 0.5  # sampling more often would take CPU from what is measured
+_FINISHED = (0, 1, 3)  # loadgen's exit codes for a run that has a verdict
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -28,17 +34,33 @@ def free_port() -> int:
 
 
 def wait_until_listening(port: int) -> None:
-    for _ in range(1000):
+    deadline = time.monotonic() + _LISTEN_S
+    while time.monotonic() < deadline:
         with suppress(OSError):
-            return socket.create_connection(("127.0.0.1", port)).close()
+            socket.create_connection(("127.0.0.1", port)).close()
+            return
         time.sleep(0.01)
     raise TimeoutError(f"nothing listens on port {port}")
 
 
+class Ttft(NamedTuple):
+    """In milliseconds."""
+
+    p50: float
+    p99: float
+
+
 @dataclass
 class Pacer:
+    """The server's own view is filled in once it has ended."""
+
     url: str
-    truth: dict[str, float] = field(default_factory=dict)  # its own view, once it has ended
+    ttft: Ttft = field(init=False)
+    mean_streams: float = field(init=False)
+    first_request: float = field(init=False)  # on the wall clock
+
+    def error_of(self, reported: Ttft) -> Ttft:
+        return Ttft(reported.p50 - self.ttft.p50, reported.p99 - self.ttft.p99)
 
 
 @contextmanager
@@ -47,13 +69,18 @@ def pacer(ttft_ms: float = 100, gap_ms: float = 20, fail_every: int = 0) -> Iter
         subprocess.run(["cc", "-O2", "-o", "pacer", HERE / "pacer.c"], check=True)
     port = free_port()
     arguments = map(str, (port, ttft_ms, gap_ms, _LIFETIME_S, fail_every))
+    server = Pacer(f"http://127.0.0.1:{port}")
     with subprocess.Popen(["./pacer", *arguments], stdout=subprocess.PIPE) as process:
         try:
             wait_until_listening(port)
-            yield (server := Pacer(f"http://127.0.0.1:{port}"))
+            yield server
         finally:
             process.terminate()
-        server.truth = json.loads(process.communicate()[0])
+        output, _ = process.communicate()
+    truth = json.loads(output)
+    server.ttft = Ttft(truth["ttft_p50"], truth["ttft_p99"])
+    server.mean_streams = truth["mean_streams"]
+    server.first_request = truth["first_request"]
 
 
 @dataclass
@@ -68,38 +95,84 @@ class Cost:
         return json.loads(self.output)
 
 
-def measure(*words: object, tree: bool = False) -> Cost:
+class _Tree:
+    """Samples of a process and its descendants."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self.cpu_s: dict[int, float] = {}  # by process, as last seen
+        self.peak_bytes = 0
+
+    def sample(self) -> None:
+        root = psutil.Process(self._pid)
+        resident = 0
+        for member in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                times = member.cpu_times()
+                self.cpu_s[member.pid] = times.user + times.system
+                resident += member.memory_info().rss
+        self.peak_bytes = max(self.peak_bytes, resident)
+
+
+def measure(*words: object, tree: bool = False, variables: Mapping[str, str] | None = None) -> Cost:
     """Start-up is included. `tree` also samples descendants, for programs that do not wait for theirs."""
-    folder, seen, memory = Path(mkdtemp(dir=".")), dict[int, float](), 0
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
-        started, command = time.time(), list(map(str, words))
-        process = subprocess.Popen(command, stdout=out, stderr=err, env=environment | _ENVIRONMENT, process_group=0)
+    command = [str(word) for word in words]
+    environment = os.environ | _ENVIRONMENT
+    environment.update(variables or {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    folder = Path(mkdtemp(dir="."))
+    stdout = folder / "stdout"
+    stderr = folder / "stderr"
+    with stdout.open("w") as out, stderr.open("w") as err:
+        started = time.time()
+        process = subprocess.Popen(command, stdout=out, stderr=err, env=environment, process_group=0)
+    samples = _Tree(process.pid)
     try:
-        while not (ended := os.wait4(process.pid, os.WNOHANG if tree else 0))[0]:
-            resident = 0
-            for member in (root := psutil.Process(process.pid), *root.children(recursive=True)):
-                with suppress(psutil.Error):
-                    seen[member.pid] = sum(member.cpu_times()[:2])
-                    resident += member.memory_info().rss
-            memory = max(memory, resident)
-            time.sleep(0.5)
+        usage = _wait(process, samples if tree else None)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    process.returncode, usage = os.waitstatus_to_exitcode(ended[1]), ended[2]
-    if process.returncode not in (0, 1, 3):
-        raise RuntimeError(f"{command} exited with {process.returncode}:\n{(folder / 'stderr').read_text()[-2000:]}")
-    cpu = max(usage.ru_utime + usage.ru_stime, sum(seen.values()))
-    memory = max(memory, usage.ru_maxrss << 10)
-    return Cost(started, time.time() - started, cpu, memory / 2**20, (folder / "stdout").read_text())
+    if process.returncode not in _FINISHED:
+        raise RuntimeError(f"{command} exited with {process.returncode}:\n{stderr.read_text()[-2000:]}")
+    return Cost(
+        started=started,
+        seconds=time.time() - started,
+        cpu_s=max(usage.ru_utime + usage.ru_stime, sum(samples.cpu_s.values())),
+        memory_mb=max(usage.ru_maxrss << 10, samples.peak_bytes) / 2**20,
+        output=stdout.read_text(),
+    )
 
 
-def loadgen(*words: object) -> Cost:
-    return measure(*LOADGEN, *words, "--json", "--quiet")
+def _wait(process: subprocess.Popen[bytes], samples: _Tree | None) -> resource.struct_rusage:
+    """As `process.wait()`, which does not tell what the process used."""
+    flags = 0 if samples is None else os.WNOHANG
+    while True:
+        ended, status, usage = os.wait4(process.pid, flags)
+        if ended:
+            process.returncode = os.waitstatus_to_exitcode(status)
+            return usage
+        if samples is not None:
+            samples.sample()
+        time.sleep(_SAMPLE_S)
+
+
+def loadgen(*words: object, root: Path = checkout.ROOT) -> Cost:
+    return measure(*LOADGEN, *words, "--json", "--quiet", variables=checkout.variables(root))
+
+
+def ttft_of(summary: Any) -> Ttft:
+    figures = summary["totals"]["ttft_ms"]
+    return Ttft(figures["p50"], figures["p99"])
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n## {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    """Each row is printed as soon as it is measured."""
+    print(f"\n## {title}\n")
+    _print_row(header)
+    print("|" + "---|" * len(header), flush=True)
     for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        _print_row(row)
+
+
+def _print_row(cells: Sequence[object]) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import mkdtemp
 
-from benchmarks.harness import Cost, measure
+from benchmarks.client import PROMPT_TOKENS, Load, Result
+from benchmarks.harness import Ttft, measure
 
-Result = tuple[Cost, float, float]  # with the TTFT that it reported at p50 and p99, in ms
 _PACKAGES = {"aiperf": "aiperf==0.13.0", "evalscope": "evalscope[perf]==1.14.1"}
 _TOKENIZER = """from huggingface_hub import snapshot_download
 snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_dir="tokenizer", allow_patterns=["*.json"])"""
@@ -26,29 +26,36 @@ def install(cache: Path) -> None:
         subprocess.run([cache / "aiperf/bin/python", "-c", _TOKENIZER], cwd=cache, env=environment, check=True)
 
 
-def aiperf(cache: Path, url: str, streams: int, requests: int, tokens: int) -> Result:
+def aiperf(cache: Path, url: str, load: Load) -> Result:
     out = Path(mkdtemp(dir="."))
-    flags = f"--endpoint-type chat --streaming --isl 128 --osl {tokens} --concurrency {streams}"
-    flags += f" --request-count {requests} -m m --url {url} --no-gpu-telemetry --no-server-metrics --ui none"
-    paths = "--tokenizer", cache / "tokenizer", "--artifact-dir", out
+    flags = f"""
+        --endpoint-type chat --streaming -m m --url {url}
+        --isl {PROMPT_TOKENS} --osl {load.tokens} --concurrency {load.streams} --request-count {load.requests}
+        --no-gpu-telemetry --no-server-metrics --ui none
+    """
+    paths = ["--tokenizer", cache / "tokenizer", "--artifact-dir", out]
     cost = measure(cache / "aiperf/bin/aiperf", "profile", *flags.split(), *paths, tree=True)
-    ttft = json.loads((out / "profile_export_aiperf.json").read_text())["time_to_first_token"]
-    return cost, ttft["p50"], ttft["p99"]
+    report = json.loads((out / "profile_export_aiperf.json").read_text())
+    ttft = report["time_to_first_token"]
+    return Result(cost, Ttft(ttft["p50"], ttft["p99"]))
 
 
-def evalscope(cache: Path, url: str, streams: int, requests: int, tokens: int) -> Result:
+def evalscope(cache: Path, url: str, load: Load) -> Result:
     out = Path(mkdtemp(dir="."))
-    flags = f"--model m --api openai --url {url}/v1/chat/completions --dataset random --stream --no-timestamp"
-    flags += f" --no-test-connection --min-prompt-length 128 --max-prompt-length 128 --max-tokens {tokens}"
-    flags += f" --parallel {streams} --number {requests}"
-    paths = "--tokenizer-path", cache / "tokenizer", "--outputs-dir", out
+    flags = f"""
+        --model m --api openai --url {url}/v1/chat/completions --dataset random --stream
+        --min-prompt-length {PROMPT_TOKENS} --max-prompt-length {PROMPT_TOKENS} --max-tokens {load.tokens}
+        --parallel {load.streams} --number {load.requests}
+        --no-timestamp --no-test-connection
+    """
+    paths = ["--tokenizer-path", cache / "tokenizer", "--outputs-dir", out]
     cost = measure(cache / "evalscope/bin/evalscope", "perf", *flags.split(), *paths, tree=True)
-    rows = json.loads(next(out.rglob("benchmark_percentile.json")).read_text())
-    ttft = {row["Percentiles"]: row["TTFT (ms)"] for row in rows}
-    return cost, ttft["50%"], ttft["99%"]
+    report = next(out.rglob("benchmark_percentile.json"))
+    ttft = {row["Percentiles"]: row["TTFT (ms)"] for row in json.loads(report.read_text())}
+    return Result(cost, Ttft(ttft["50%"], ttft["99%"]))
 
 
-PEERS: dict[str, Callable[[Path, str, int, int, int], Result]] = {
+PEERS: dict[str, Callable[[Path, str, Load], Result]] = {
     "aiperf 0.13.0": aiperf,
     "evalscope 1.14.1": evalscope,
 }

@@ -1,96 +1,154 @@
 """What a token costs the client, and how true its timings stay."""
 
 import sys
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks import peers
-from benchmarks.harness import HERE, Cost, loadgen, measure, pacer, table
+from benchmarks import checkout, peers
+from benchmarks.client import PROMPT_TOKENS, Client, Load, Result
+from benchmarks.harness import HERE, Ttft, loadgen, measure, pacer, table, ttft_of
 
-ROUNDS, REPEATS = 4, 3
-Client = Callable[[str, int, int, int], tuple[Cost, float | None, float | None]]
+REPEATS = 3  # the fewest whose median leaves out one bad run
+_OURS = "loadgen"
 _HEADER = ["CPU µs a token", "TTFT error p50, ms", "p99", "Load delivered", "Memory, MB", "First request, s"]
 
 
 class Row(NamedTuple):
     cpu_us: float
-    p50_error: float | None
-    p99_error: float | None
+    ttft_error: Ttft | None
     delivered: float
     memory_mb: float
     first_request_s: float
 
     def cells(self) -> list[str]:
-        errors = ["" if error is None else f"{error:+,.1f}" for error in (self.p50_error, self.p99_error)]
-        rest = f"{self.delivered:.1%}", f"{self.memory_mb:,.0f}", f"{self.first_request_s:.2f}"
-        return [f"{self.cpu_us:.1f}", *errors, *rest]
+        errors = ["", ""]
+        if self.ttft_error is not None:
+            errors = [f"{error:+,.1f}" for error in self.ttft_error]
+        return [
+            f"{self.cpu_us:.1f}",
+            *errors,
+            f"{self.delivered:.1%}",
+            f"{self.memory_mb:,.0f}",
+            f"{self.first_request_s:.2f}",
+        ]
 
 
-def _ours(url: str, streams: int, requests: int, tokens: int) -> peers.Result:
-    lengths = "--input-tokens", 128, "--output-tokens", tokens
-    cost = loadgen("run", url, "-c", streams, "-n", requests, *lengths, "--check-content")
-    totals = cost.json()["totals"]
-    if totals["outcomes"] != {"ok": requests}:
-        raise RuntimeError(f"not every request was ok: {totals['outcomes']}")
-    return cost, totals["ttft_ms"]["p50"], totals["ttft_ms"]["p99"]
+def _loadgen(url: str, load: Load, root: Path = checkout.ROOT) -> Result:
+    lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
+    cost = loadgen("run", url, "-c", load.streams, "-n", load.requests, *lengths, "--check-content", root=root)
+    summary = cost.json()
+    outcomes = summary["totals"]["outcomes"]
+    if outcomes != {"ok": load.requests}:
+        raise RuntimeError(f"not every request was ok: {outcomes}")
+    return Result(cost, ttft_of(summary))
 
 
-def _floor(url: str, streams: int, requests: int, tokens: int) -> tuple[Cost, None, None]:
-    return measure(sys.executable, HERE / "floor.py", url, streams, requests // streams, tokens), None, None
+def _floor(url: str, load: Load) -> Result:
+    cost = measure(sys.executable, HERE / "floor.py", url, load.streams, load.rounds, load.tokens)
+    return Result(cost, ttft=None)
 
 
-def _once(client: Client, streams: int, gap_ms: float = 20, tokens: int = 200, rounds: int = ROUNDS) -> Row:
-    with pacer(100, gap_ms) as server:
-        cost, p50, p99 = client(server.url, streams, streams * rounds, tokens)
-    truth = server.truth
+def _once(client: Client, load: Load) -> Row:
+    with pacer(gap_ms=load.gap_ms) as server:
+        cost, ttft = client(server.url, load)
     return Row(
-        cost.cpu_s * 1e6 / (streams * rounds * tokens),
-        p50 and p50 - truth["ttft_p50"],
-        p99 and p99 - truth["ttft_p99"],
-        truth["mean_streams"] / streams,
-        cost.memory_mb,
-        truth["first_request"] - cost.started,
+        cpu_us=cost.cpu_s * 1e6 / (load.requests * load.tokens),
+        ttft_error=None if ttft is None else server.error_of(ttft),
+        delivered=server.mean_streams / load.streams,
+        memory_mb=cost.memory_mb,
+        first_request_s=server.first_request - cost.started,
     )
 
 
-def accuracy(cache: Path | None = None) -> None:
-    """With a cache folder for their venvs, the peers run too."""
-    clients: dict[str, Client] = {"loadgen": _ours, "only reading the sockets": _floor}
-    if cache:
-        peers.install(cache)
-        clients |= {name: partial(run, cache) for name, run in peers.PEERS.items()}
+def _median_row(rows: list[Row]) -> Row:
+    return Row(
+        cpu_us=median(row.cpu_us for row in rows),
+        ttft_error=_median_ttft([row.ttft_error for row in rows if row.ttft_error is not None]),
+        delivered=median(row.delivered for row in rows),
+        memory_mb=median(row.memory_mb for row in rows),
+        first_request_s=median(row.first_request_s for row in rows),
+    )
+
+
+def _median_ttft(runs: list[Ttft]) -> Ttft | None:
+    if not runs:
+        return None
+    return Ttft(median(run.p50 for run in runs), median(run.p99 for run in runs))
+
+
+def _clients(peers_cache: Path | None, against: str | None) -> dict[str, Client]:
+    clients: dict[str, Client] = {_OURS: _loadgen}
+    if against is not None:
+        root = checkout.export(against)
+        checkout.make_ready(root)
+        clients[f"loadgen at {against}"] = partial(_loadgen, root=root)
+    clients["only reading the sockets"] = _floor
+    if peers_cache is not None:
+        peers.install(peers_cache)
+        for name, peer in peers.PEERS.items():
+            clients[name] = partial(peer, peers_cache)
+    return clients
+
+
+def accuracy(peers_cache: Path | None = None, against: str | None = None, repeats: int = REPEATS) -> None:
+    """With a folder for their venvs, the peers run too. With a commit, so does loadgen as it was then."""
+    load = Load(streams=1000)
+    clients = _clients(peers_cache, against)
+    runs: dict[str, list[Row]] = {name: [] for name in clients}
     # In turns, so that a busy spell on the machine falls on all of them.
-    turns = [{name: _once(client, 1000) for name, client in clients.items()} for _ in range(REPEATS)]
-    rows = {
-        name: Row(
-            *(None if None in column else median(column) for column in zip(*(t[name] for t in turns), strict=True))
-        )
-        for name in clients
-    }
+    for _ in range(repeats):
+        for name, client in clients.items():
+            runs[name].append(_once(client, load))
+    medians = {name: _median_row(rows) for name, rows in runs.items()}
+    our_cpu_us = medians[_OURS].cpu_us
+    how = "one run" if repeats == 1 else f"median of {repeats} runs"
     table(
-        f"1,000 streams, median of {REPEATS} runs",
+        f"{load.streams:,} streams, {how}",
         ["Client", *_HEADER, "loadgen's CPU against it"],
-        ([name, *row.cells(), f"{rows['loadgen'].cpu_us / row.cpu_us:.2f}"] for name, row in rows.items()),
+        ([name, *row.cells(), f"{our_cpu_us / row.cpu_us:.2f}"] for name, row in medians.items()),
     )
 
 
 def scale() -> None:
-    loads = (100, 20, 200, 4), (1000, 20, 200, 4), (10_000, 200, 100, 2)
-    rows = ([f"{load[0]:,}", f"{1000 / load[1]:g}", *_once(_ours, *load).cells()] for load in loads)
-    table("By number of streams", ["Streams", "Tokens/s each", *_HEADER], rows)
+    loads = [Load(streams=100), Load(streams=1000), Load(streams=10_000, gap_ms=200, tokens=100, rounds=2)]
+    table("By number of streams", ["Streams", "Tokens/s each", *_HEADER], map(_scale_row, loads))
+
+
+def _scale_row(load: Load) -> list[str]:
+    return [f"{load.streams:,}", f"{1000 / load.gap_ms:g}", *_once(_loadgen, load).cells()]
+
+
+class _OpenLoad(NamedTuple):
+    rate: int
+    tokens: int
+    workers: int = 1
 
 
 def open_loop() -> None:
-    def rows() -> Iterator[list[object]]:
-        for rate, tokens, workers in ((100, 20, 1), (1000, 4, 1), (1000, 20, 1), (1000, 20, 2)):
-            with pacer() as server:
-                load = "--rate", rate, "--duration", "20s", "--input-tokens", 128, "--output-tokens", tokens
-                summary = loadgen("run", server.url, *load, "--workers", workers, "--check-content").json()
-            late = [f"{summary['trials'][0]['send_lateness_ms'][name]:.1f}" for name in ("p50", "p99")]
-            yield [f"{rate:,}", tokens, workers, *late, f"{summary['client']['max_cpu']:.0%}", summary["verdict"]]
-
+    loads = [
+        _OpenLoad(rate=100, tokens=20),
+        _OpenLoad(rate=1000, tokens=4),
+        _OpenLoad(rate=1000, tokens=20),
+        _OpenLoad(rate=1000, tokens=20, workers=2),
+    ]
     header = ["Requests/s", "Tokens each", "Workers", "Send lateness p50, ms", "p99", "Highest CPU", "Verdict"]
-    table("Poisson arrivals for 20 s", header, rows())
+    table("Poisson arrivals for 20 s", header, map(_open_loop_row, loads))
+
+
+def _open_loop_row(load: _OpenLoad) -> list[object]:
+    pace = ["--rate", load.rate, "--duration", "20s", "--workers", load.workers]
+    lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
+    with pacer() as server:
+        summary = loadgen("run", server.url, *pace, *lengths, "--check-content").json()
+    lateness = summary["trials"][0]["send_lateness_ms"]
+    return [
+        f"{load.rate:,}",
+        load.tokens,
+        load.workers,
+        f"{lateness['p50']:.1f}",
+        f"{lateness['p99']:.1f}",
+        f"{summary['client']['max_cpu']:.0%}",
+        summary["verdict"],
+    ]
