@@ -4,7 +4,8 @@ import shlex
 from pathlib import Path
 
 from benchmarks.harness import LOADGEN, free_port, loadgen, table
-from loadgen.results.journal import read_events
+from loadgen.model.events import Preflight
+from loadgen.store.journal import read_events
 
 _SMALL = "--input-tokens 64 --output-tokens 16"
 _BUGS = {
@@ -58,5 +59,5 @@ def _soak_row(name: str, effect: str) -> list[object]:
 
 
 def _first_request_s(folder: str) -> float:
-    first = next(event for event in read_events(Path(folder)) if event["event"] == "preflight")
-    return float(first["record"]["start_s"])
+    first = next(event for event in read_events(Path(folder)) if isinstance(event, Preflight))
+    return first.record.start_s

@@ -1,6 +1,8 @@
-"""Exit codes, and the errors that reach a user as a message."""
+"""Exit codes, the reasons why a run ends, and the errors that reach a user as a message."""
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum, auto
+
+SIGNAL_EXIT = 128  # as shells do, a run that a signal ended exits with this plus the signal's number
 
 
 class Exit(IntEnum):
@@ -8,6 +10,51 @@ class Exit(IntEnum):
     FAILED = 1
     USAGE = 2
     INCONCLUSIVE = 3
+
+
+class StopReason(StrEnum):
+    """The values of `stop_reason`. docs/format.md says what each means."""
+
+    # The command came to its own end.
+    COMPLETED = auto()
+    SERVER_FAILING = auto()
+    FAILURE = auto()
+    MAX_CONCURRENCY = auto()
+    BOUNDARY_FOUND = auto()
+    BOUNDARY_UNSTABLE = auto()
+    HISTORY = auto()
+    NOT_REPEATED = auto()
+    SHRUNK = auto()
+    NOT_REPRODUCED = auto()
+    # The server could not be tested, or tested any further.
+    PREFLIGHT_FAILED = auto()
+    UNREACHABLE = auto()
+    NEVER_READY = auto()
+    SERVER_NOT_RECOVERED = auto()
+    RESTART_FAILED = auto()
+    # A budget ran out.
+    MAX_DURATION = auto()
+    MAX_RESTARTS = auto()
+    MAX_TOTAL_TOKENS = auto()
+    MAX_TRIALS = auto()
+    # A trial showed nothing either way.
+    QUOTA = auto()
+    SLOW = auto()
+    TOO_LONG = auto()
+    NO_OK_REQUEST = auto()
+    LEVEL_NOT_REACHED = auto()
+    IN_FLIGHT_CAP = auto()
+    SLO_UNMEASURED = auto()
+    # The trouble was on this side.
+    CLIENT_ERROR = auto()
+    CLIENT_SATURATED = auto()
+    WORKER_LOST = auto()
+    DISK_FULL = auto()
+    INTERNAL_ERROR = auto()
+    # It was ended from outside, or has not ended.
+    INTERRUPTED = auto()
+    KILLED = auto()
+    RUNNING = auto()
 
 
 class LoadgenError(Exception):
@@ -33,6 +80,6 @@ class UsageError(LoadgenError):
 class Inconclusive(LoadgenError):
     """The test cannot go on, and the server is not to blame."""
 
-    def __init__(self, message: str, hint: str = "", reason: str = "client_error") -> None:
+    def __init__(self, message: str, hint: str = "", reason: str = StopReason.CLIENT_ERROR) -> None:
         super().__init__(message, hint)
         self.reason = reason

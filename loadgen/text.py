@@ -1,7 +1,7 @@
 """Keep foreign text harmless: no secrets, no control characters, no unbounded length."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 REDACTED = "[redacted]"
@@ -32,6 +32,11 @@ def clip(text: str, limit: int) -> str:
 def one_line(text: str, limit: int = 200) -> str:
     joined = " ".join(text.split())
     return clip(printable(joined), limit)
+
+
+def either(choices: Sequence[str]) -> str:
+    """As in "a, b or c"."""
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
 
 
 def estimate_tokens(text: str, sample: int = 20_000) -> int:

@@ -93,12 +93,3 @@ def plural(count: int, noun: str) -> str:
     if count == 1:
         return f"{count:,} {noun}"
     return f"{count:,} {noun}s"
-
-
-def show_change(measure: str, before: float, after: float) -> str:
-    if measure == "output_tokens_per_s":
-        return f"throughput went from {before:,.1f} to {after:,.1f} tokens/s"
-    name = measure.removesuffix("_ms").upper()
-    if measure == "latency_ms":
-        name = "latency"
-    return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"

@@ -3,47 +3,55 @@
 import json
 import random
 from itertools import islice
+from types import SimpleNamespace
 
 import anyio
 from msgspec.structs import replace
 
-from loadgen.experiments.shrink.edits import Editor
-from loadgen.experiments.shrink.finding import finding
-from loadgen.experiments.shrink.oracle import Oracle
-from loadgen.experiments.shrink.reduce import Reducer
-from loadgen.model import BLOCK, Calibration, Dialect
+from loadgen.model.endpoint import Dialect, Endpoint
+from loadgen.model.request import BLOCK
 from loadgen.protocols.encode import encode
+from loadgen.report.words.finding import describe_finding
+from loadgen.search.shrink import shrinker
+from loadgen.search.shrink.case import Suspects
+from loadgen.search.shrink.edits import Editor
 from loadgen.workload.profile_file import load_profile
 from loadgen.workload.synthetic import Synthetic
+from tests.fake_bench import FakeBench, sighting
 
-DIALECT, CALIBRATION = Dialect(model="m", force_field="min_tokens"), Calibration()
+ENDPOINT = Endpoint(dialect=Dialect(api="chat", model="m", force_field="min_tokens"))
 
 
 def burst(profile, count, seed=0):
-    requests = islice(Synthetic(load_profile(profile), seed, CALIBRATION).requests(BLOCK), count)
-    return tuple(replace(encode(request, DIALECT), index=place) for place, request in enumerate(requests))
+    requests = islice(Synthetic(load_profile(profile), seed, ENDPOINT.calibration).requests(BLOCK), count)
+    return tuple(replace(encode(request, ENDPOINT.dialect), index=place) for place, request in enumerate(requests))
+
+
+def shrink_on(bench, case):
+    """The result, and what the onlooker was told."""
+    told = []
+    onlooker = SimpleNamespace(
+        on_trial=lambda *_: None, on_best=told.append, on_starting_afresh=lambda: told.append("afresh")
+    )
+    suspects = Suspects(case, case[0], case)
+    return anyio.run(shrinker.shrink, bench, sighting(), suspects, Editor(ENDPOINT, 0), onlooker), told
 
 
 def shrink(case, bug, chance=1.0, seed=0):
     """`bug` sees what is in flight: (prompt words, body, request) for each. Returns the result and its cost."""
-    rng, trials = random.Random(seed), []
+    rng = random.Random(seed)
 
-    async def send(candidate):
+    def behave(bench, trial, script):
         seen = []
-        for request in candidate:
+        for request in script.calls:
             body = json.loads(request.body)
             seen.append((len(body["messages"][0]["content"].split()), body, request))
-            assert 0 < seen[-1][0] <= CALIBRATION.window - body["max_tokens"]
+            assert 0 < seen[-1][0] <= ENDPOINT.calibration.window - body["max_tokens"]
             assert body.get("min_tokens", 0) <= body["max_tokens"]
-        width = candidate[0].ceiling or len(seen)
-        trials.append(any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance)
-        return trials[-1]
+        width = script.calls[0].ceiling or len(seen)
+        shows = any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance
+        return sighting() if shows else None
 
-    async def main():
-        if await reducer.reproduces(case):
-            await reducer.reduce(case, case[0], case)
-
-    editor = Editor(DIALECT, CALIBRATION, 0)
-    reducer = Reducer(Oracle(send, editor.shape), editor, id)
-    anyio.run(main)
-    return reducer.state, finding(reducer.state, editor), len(trials)
+    bench = FakeBench(behave, can_restart=False)
+    best = shrink_on(bench, case)[0].best
+    return best, best and describe_finding(best.finding), len(bench.trials)

@@ -3,9 +3,16 @@
 import random
 from pathlib import Path
 
-from loadgen.model import BLOCK, Record
-from loadgen.results import journal
-from loadgen.results.fold import Fold
+from loadgen.api.summary import as_dict
+from loadgen.model import events
+from loadgen.model.record import Record
+from loadgen.model.request import BLOCK
+from loadgen.model.run import Run
+from loadgen.report import comparison, files, summary
+from loadgen.report.stories.soak import SoakStory
+from loadgen.store.files import write_json
+from loadgen.store.fold import Fold
+from loadgen.store.journal import Journal
 
 NIGHT = 8 * 3600
 
@@ -16,19 +23,19 @@ def soak_fold(
     """A varied closed loop, with noise for each request and a slow wobble over all of them."""
     rng = random.Random(seed)
     settings = {"url": "server", "duration": NIGHT, "concurrency": 8} | settings
-    run = {"format": 1, "command": "soak", "started": "2026-01-01T00:00:00", "settings": settings, "given": []}
+    run = Run(command="soak", started="2026-01-01T00:00:00", settings=settings)
     fold, writer = Fold(run, Path(folder or ".")), None
     if folder:
         fold.folder.mkdir()
-        journal.write_json(fold.folder / journal.RUN, run)
-        writer = journal.Journal(fold.folder)
+        write_json(fold.folder / "run.json", run)
+        writer = Journal(fold.folder)
 
-    def log(name, t, **fields):
-        fold.add_event(event := {"format": 1, "event": name, "t": t, **fields})
+    def log(event):
+        fold.add_event(event)
         if writer:
             writer.event(event)
 
-    log("trial_start", 0, trial=1, phase="soak", first_index=BLOCK, concurrency=8, requests=None, duration=NIGHT)
+    log(events.TrialStart(trial=1, phase="soak", first_index=BLOCK, concurrency=8, duration=NIGHT))
     t, index, wobble = 0.0, 0, 0.0
     while t < NIGHT:
         wobble = 0.99 * wobble + rng.gauss(0, 0.006)
@@ -48,9 +55,22 @@ def soak_fold(
         if writer:
             writer.record(record)
         t, index = t + NIGHT / requests * latency / 3500, index + 1
-    log("trial_end", NIGHT, trial=1, stopped=None)
-    log("probe", NIGHT, trial=1, state="recovered")
-    log("end", NIGHT, stop_reason="completed")
+    log(events.TrialEnd(t=NIGHT, trial=1))
+    log(events.Probe(t=NIGHT, trial=1, state="recovered"))
+    log(events.End(t=NIGHT, stop_reason="completed"))
     if writer:
         writer.close()
     return fold
+
+
+def summarize(fold):
+    return as_dict(summary.summarize(fold, SoakStory()))
+
+
+def write_reports(fold):
+    return as_dict(files.write_reports(fold, SoakStory()))
+
+
+def compare_runs(before, after, tolerance):
+    sides = (comparison.Contender(fold, SoakStory()) for fold in (before, after))
+    return as_dict(comparison.compare_runs(*sides, tolerance, "compare"))

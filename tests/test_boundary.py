@@ -1,41 +1,45 @@
-"""The ramp's search, without sockets."""
+"""The ramp's search, on a fake bench."""
 
 import random
 
 import anyio
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadgen.experiments.boundary import Result, doubling, find_boundary
+from loadgen.model.judgement import Judgement
+from loadgen.model.result import Undecided
+from loadgen.search.bench import Recalling
+from loadgen.search.boundary import Ladder, doubling, find_boundary
+from tests.fake_bench import FakeBench, sighting
+
+PREFLIGHT_WEAR = 5
 
 
-class Model:
-    """A restartable server. `fails(level, wear)` is asked for each request."""
+def server(fails):
+    """`fails(level, wear)` is asked for each request."""
 
-    def __init__(self, fails):
-        self.fails, self.wear, self.fresh, self.results = fails, 5, True, []
+    def behave(bench, trial, source):
+        failed = False
+        while not failed and bench.sent < trial.requests:
+            bench.count()
+            failed = fails(trial.concurrency, bench.wear)
+        bench.count(max(0, trial.concurrency - bench.sent))  # the rest of the opening burst had left too
+        return sighting() if failed else None
 
-    async def level(self, phase, level, at_least=0, fresh=False):
-        if fresh or (self.results and self.results[-1].failed):
-            self.wear, self.fresh = 0, True
-        failed, sent = False, 0
-        while not failed and sent < max(3 * level, at_least):
-            sent += 1
-            failed = self.fails(level, self.wear + sent)
-        sent = max(sent, level)
-        self.wear += sent
-        self.results.append(Result(level, failed, sent, (self.wear, self.wear * 100), self.fresh))
-        self.fresh = False
-        return self.results[-1]
-
-    def expect(self, trials, restarts):
-        self.expected = trials
+    return FakeBench(behave, wear=PREFLIGHT_WEAR)
 
 
-def search(fails, levels=None, resolution=1):
-    model = Model(fails)
-    conclusion = anyio.run(find_boundary, model, levels or doubling(256), resolution)
-    return conclusion, min((result.level for result in model.results if result.failed), default=None), model
+def search(fails, levels=None, **ladder):
+    bench = server(fails)
+    bench.forecasts = []
+    ladder = Ladder(levels or doubling(256), **ladder)
+    conclusion = anyio.run(find_boundary, bench, None, ladder, bench.forecasts.append)
+    return conclusion, min(levels_of(bench, failed=True), default=None), bench
+
+
+def levels_of(bench, failed):
+    return [result.start.concurrency for result in bench.results if result.failed == failed]
 
 
 def test_doubling_ends_on_the_top():
@@ -44,23 +48,24 @@ def test_doubling_ends_on_the_top():
 
 @given(st.integers(1, 255), st.sampled_from([None, [8, 64, 256], [256]]))
 def test_a_limit_is_found_exactly_and_both_sides_are_confirmed(limit, levels):
-    conclusion, lowest, model = search(lambda level, _: level > limit, levels)
+    conclusion, lowest, bench = search(lambda level, _: level > limit, levels)
     assert (conclusion, lowest) == (("boundary_found", "load"), limit + 1)
-    assert [result.failed for result in model.results if result.level == limit + 1].count(True) >= 2
-    assert model.results[-1][:2] == (limit, False)
-    climbed = next(n for n, result in enumerate(model.results, 1) if result.failed)
-    assert len(model.results) - climbed <= model.expected
+    assert levels_of(bench, failed=True).count(limit + 1) >= 2
+    assert (bench.trials[-1].concurrency, bench.results[-1].failed) == (limit, False)
+    assert bench.trials[-1].requests >= max(24, 3 * (limit + 1))
+    climbed = next(n for n, result in enumerate(bench.results, 1) if result.failed)
+    assert len(bench.results) - climbed <= bench.forecasts[0].trials
 
 
 @given(st.integers(1, 255), st.integers(1, 32))
 def test_the_bracket_is_no_wider_than_the_resolution(limit, resolution):
-    _, lowest, model = search(lambda level, _: level > limit, resolution=resolution)
-    assert 0 < lowest - max(result.level for result in model.results if not result.failed) <= resolution
+    _, lowest, bench = search(lambda level, _: level > limit, resolution=resolution)
+    assert 0 < lowest - max(levels_of(bench, failed=False)) <= resolution
 
 
 def test_a_healthy_server_is_only_climbed():
-    conclusion, lowest, model = search(lambda *_: False)
-    assert (conclusion, lowest, len(model.results)) == (("max_concurrency", None), None, 9)
+    conclusion, lowest, bench = search(lambda *_: False)
+    assert (conclusion, lowest, len(bench.results)) == (("max_concurrency", None), None, 9)
 
 
 def test_failing_alone_is_the_requests_doing():
@@ -78,3 +83,23 @@ def test_luck_is_nearly_always_called_chance():
         rng = random.Random(seed)
         causes.append(search(lambda *_, rng=rng, rate=(0.005, 0.02, 0.1)[seed % 3]: rng.random() < rate)[0].depends_on)
     assert causes.count("chance") >= 0.93 * len(causes)
+
+
+def test_one_round_is_one_burst_at_every_level():
+    _, _, bench = search(lambda level, _: level > 5, rounds=1)
+    assert all(trial.requests == trial.concurrency for trial in bench.trials)
+
+
+def test_a_trial_with_no_verdict_ends_the_search():
+    bench = FakeBench(lambda _, trial, __: Judgement("inconclusive", "quota") if trial.concurrency == 4 else None)
+    with pytest.raises(Undecided, match="quota"):
+        anyio.run(find_boundary, bench, None, Ladder(doubling(64)), print)
+    assert len(bench.trials) == 3
+
+
+@given(st.integers(0, 12))
+def test_a_resumed_search_runs_only_the_trials_that_were_left(done):
+    conclusion, _, whole = search(lambda level, _: level > 22)
+    later = server(lambda level, _: level > 22)
+    resumed = anyio.run(find_boundary, Recalling(later, whole.results[:done]), None, Ladder(doubling(256)), id)
+    assert (resumed, later.trials) == (conclusion, whole.trials[done:])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from loadgen.model import Request
+from loadgen.model.request import Request
 from loadgen.net.connection import Connection
 from loadgen.protocols import bodies
 from loadgen.protocols.reader import Reader

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import loadgen
-from loadgen.model import BLOCK, Calibration, Request, Skipped
+from loadgen.model.endpoint import Calibration
+from loadgen.model.request import BLOCK, Request, Skipped
 from loadgen.workload.data.file import open_data, open_rows
 from loadgen.workload.data.source import DataSource
 from tests.support import cli, records, text_of

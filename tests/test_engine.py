@@ -11,20 +11,11 @@ import pytest
 from pytest import approx
 
 from loadgen.load.engine import Engine
-from loadgen.model import (
-    Calibration,
-    Dialect,
-    Ended,
-    FollowUp,
-    Job,
-    Pulse,
-    Request,
-    Sent,
-    Skipped,
-    Target,
-    Timeouts,
-    Trial,
-)
+from loadgen.model.endpoint import Dialect, Endpoint, Target
+from loadgen.model.job import Job, Timeouts
+from loadgen.model.request import FollowUp, Request, Skipped
+from loadgen.model.traffic import Ended, Pulse, Sent
+from loadgen.model.trial import SINGLE, Trial
 from tests.support import delta, sse
 from tests.virtual_time import run_in_virtual_time
 
@@ -34,7 +25,7 @@ NEVER = 10_000
 
 def make_job(**timeouts):
     target = Target(base="http://server")
-    return Job(target=target, dialect=Dialect(), calibration=Calibration(), timeouts=Timeouts(**timeouts))
+    return Job(target=target, endpoint=Endpoint(dialect=Dialect(api="chat")), timeouts=Timeouts(**timeouts))
 
 
 def ask(index, turns=1, think_s=0.0, **fields):
@@ -146,7 +137,7 @@ def run(source=None, script=lambda index: Reply(), *, at=None, start=None, job=N
 
     async def main():
         loop = asyncio.get_running_loop()
-        engine = Engine(job or make_job(), http, source or Endless(), Trial(phase="test", **trial), events.append)
+        engine = Engine(job or make_job(), http, source or Endless(), Trial(phase=SINGLE, **trial), events.append)
         for seconds, action in (at or {}).items():
             loop.call_at(seconds, action, engine)
         await engine.run(start)

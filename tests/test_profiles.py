@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadgen import UsageError
-from loadgen.model import BLOCK, Calibration
+from loadgen.model.endpoint import Calibration
+from loadgen.model.request import BLOCK
 from loadgen.workload import prompts
 from loadgen.workload.profile import Profile, json_schema
 from loadgen.workload.profile_file import builtin_profiles, load_profile, profile_from

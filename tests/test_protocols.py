@@ -9,13 +9,17 @@ import respx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadgen.load.exchange import Exchange, Sender
-from loadgen.model import Calibration, Dialect, Job, Request, Target, Timeouts
+from loadgen.load.exchange import Exchange
+from loadgen.load.sender import Sender
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
+from loadgen.model.job import Job
+from loadgen.model.request import Request
 from loadgen.net.client import Http
-from loadgen.protocols import triton
 from loadgen.protocols.encode import encode
 from loadgen.protocols.reader import Reader
 from loadgen.protocols.sse import SseDecoder
+from loadgen.protocols.triton.events import TritonAnswer
+from loadgen.protocols.triton.inputs import force_field
 from tests.support import delta, sse
 
 A, B, STOP = delta(content="a"), delta(content=" b"), delta("stop")
@@ -25,7 +29,7 @@ ASK = Request(index=0, messages=[{"role": "user", "content": "one two"}], output
 def exchange(content, status=200, api="chat", honours_length=False):
     dialect = Dialect(api=api, force_field="ignore_eos")
     calibration = Calibration(honours_length=honours_length)
-    job = Job(target=Target(base="http://server"), dialect=dialect, calibration=calibration, timeouts=Timeouts())
+    job = Job(target=Target(base="http://server"), endpoint=Endpoint(dialect=dialect, calibration=calibration))
 
     async def send():
         return await Exchange(Sender(job, Http(job.target, stock=True), id), encode(ASK, dialect)).run()
@@ -119,7 +123,7 @@ def test_an_answer_that_was_not_streamed_has_no_ttft():
 
 def timed(*arrivals):
     """The record of a stream whose events come at the given milliseconds."""
-    job = Job(target=Target(base="http://s"), dialect=Dialect(), calibration=Calibration(), timeouts=Timeouts())
+    job = Job(target=Target(base="http://s"), endpoint=Endpoint(dialect=Dialect(api="chat")))
     events = []
 
     class Scripted:
@@ -211,7 +215,7 @@ def test_triton_echo_and_cumulative_text(outputs, text, first_at):
     ("counts", "total"), [([1, 1, 1, 1], 4), ([1, 2, 3, 4], 4), ([1, 3, 2, 2], 8), ([7], 7), ([1, 1, 0], 2)]
 )
 def test_triton_counts_per_event_or_in_total(counts, total):
-    answer = triton.TritonAnswer(b"{}")
+    answer = TritonAnswer(b"{}")
     for count in counts:
         answer.read(json.dumps({"text_output": "x", "num_output_tokens": count}).encode(), 0.0)
     assert answer.output_tokens == total
@@ -241,14 +245,14 @@ def test_triton_counts_per_event_or_in_total(counts, total):
     ],
 )
 def test_the_triton_body_follows_the_models_inputs(inputs, expected):
-    dialect = Dialect(api="triton", inputs={name.rstrip("*"): "*" in name for name in f"text_input* {inputs}".split()})
-    dialect.force_field = triton.force_field(dialect)
+    declared = {name.rstrip("*"): "*" in name for name in f"text_input* {inputs}".split()}
+    dialect = Dialect(api="triton", inputs=declared, force_field=force_field(declared))
     request = Request(index=0, messages=ASK.messages, output_tokens=40, forced=True, params={"seed": 7})
     assert json.loads(encode(request, dialect).body) == {"text_input": "one two"} | expected
 
 
 def test_a_length_is_not_forced_where_the_answer_may_rightly_end_early():
     request = Request(index=0, messages=ASK.messages, output_tokens=9, forced=True, params={"stop": ["."]})
-    encoded = encode(request, Dialect(force_field="ignore_eos"))
+    encoded = encode(request, Dialect(api="chat", force_field="ignore_eos"))
     assert not encoded.forced
     assert b"ignore_eos" not in encoded.body

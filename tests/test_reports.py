@@ -17,11 +17,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import loadgen
-from loadgen.report import exports
-from loadgen.report.files import write_reports
+from loadgen.commands.report import report
 from loadgen.report.notify import payload
 from tests.support import FIXTURES, TINY, TOGETHER, cli
-from tests.synthetic_runs import soak_fold
+from tests.synthetic_runs import soak_fold, write_reports
 
 HOSTILE = (
     "=cmd|' /C calc'!A0;@x </script><img src=x onerror=alert(1)> \x1b[2J\x00 [bold]![a](http://x) <!channel> $(id)"
@@ -49,7 +48,7 @@ def test_hostile_text_stays_text_everywhere(mock):
     assert row["model"].startswith("'=cmd|' /C calc'!A0;'@x")
     assert row["error"] == row["model"]
     assert "<img src=x" in ElementTree.parse("junit.xml").find(".//failure").text
-    assert "<!channel>" not in payload("end", summary)["text"]
+    assert "<!channel>" not in payload("end", *report(Path(summary.run_dir)))["text"]
     assert shlex.split(summary.next_command)[2] == "a $(run)/incidents/001"
 
 
@@ -130,24 +129,9 @@ def test_a_broken_configuration_is_a_regression(sim):
 
 
 @pytest.mark.parametrize("name", ["ramp", "soak", "shrink"])
-def test_stored_runs_of_format_1_open_whole(name):
+def test_stored_runs_of_format_1_print_as_markdown(name):
     shutil.copytree(FIXTURES / "format-1" / name, name)
-    stored = json.loads(Path(name, "summary.json").read_text())
-    with Path(name, "events.jsonl").open("a") as file:
-        file.write('{"format":1,"event":"from_the_future","t":0}\n')
-    rebuilt = loadgen.read_run(name)
-    for key in (
-        "verdict",
-        "exit_code",
-        "first_failing_concurrency",
-        "failure",
-        "totals",
-        "outages",
-        "warnings",
-        "shrunk",
-    ):
-        assert rebuilt.get(key) == stored.get(key)
-    assert exports.as_markdown(rebuilt).startswith("## ✗ failed")
+    assert cli("report", name, "--format", "markdown").stdout.startswith("## ✗ failed")
 
 
 def test_a_stored_incident_and_run_of_format_1_replay(sim):

@@ -17,7 +17,9 @@ import pytest
 import trustme
 
 import loadgen
-import loadgen.api
+from loadgen.commands.execute import execute
+from loadgen.commands.run import RUN
+from loadgen.model.job import Timeouts
 from loadgen.report.progress import Progress
 from tests.support import TINY, TINY_FLAGS, cli, delta, records, sse, text_of
 
@@ -126,13 +128,13 @@ def test_a_blocked_client_says_so_and_blames_nobody(sim):
             time.sleep(0.6 * bool(in_flight))
 
     options = TINY | {"concurrency": 4, "duration": 1, "slo": "latency.max<500ms", "stall_timeout": 0.5}
-    summary = loadgen.api.execute("run", sim(tpot_ms=10).url, options, Blocking())
-    assert (summary.verdict, summary.stop_reason, summary.client["saturated"]) == (
+    summary = execute(RUN, sim(tpot_ms=10).url, options, Blocking())
+    assert (summary.verdict, summary.stop_reason, summary.client.saturated) == (
         "inconclusive",
         "client_saturated",
         True,
     )
-    assert list(summary.totals["outcomes"]) == ["ok"]
+    assert list(summary.totals.outcomes) == ["ok"]
     assert any("--workers" in warning for warning in summary.warnings)
 
 
@@ -204,8 +206,7 @@ def test_requests_that_never_end_are_counted_after_the_grace(mock):
 
 @pytest.mark.parametrize(("given", "verdict"), [(False, "inconclusive"), (True, "failed")])
 def test_a_default_timeout_on_a_working_server_means_slow(mock, monkeypatch, given, verdict):
-    real = loadgen.experiments.session.Timeouts
-    monkeypatch.setattr(loadgen.experiments.session, "Timeouts", lambda **limits: real(**limits | {"first_token": 1.0}))
+    monkeypatch.setattr("loadgen.runner.opening.Timeouts", lambda **limits: Timeouts(**limits | {"first_token": 1.0}))
     server = mock(lambda call: call.hang() if call.number == 0 else call.stream(*[TOKEN, 0.05] * 30, STOP))
     summary = run(server, concurrency=2, requests=2, **({"first_token_timeout": 1} if given else {}))
     assert (summary.verdict, summary.totals["outcomes"]) == (verdict, {"ok": 1, "timeout": 1})
@@ -322,10 +323,12 @@ def test_garbage_is_collected_under_load_and_the_collector_is_given_back(mock):
     def litter(call):
         if call.number == 0:
             knot = Knot()
-            knot.strands = [[knot] for _ in range(50_000)]
+            knot.itself = knot
             weakref.finalize(knot, freed.set)
             del knot
+            pile = [[] for _ in range(50_000)]  # only now, as a collection part-way through would find it in use
             seen.append((gc.isenabled(), freed.wait(20)))
+            pile.clear()
         call.good()
 
     freed, seen = threading.Event(), []

@@ -4,7 +4,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.shrink_model import burst, shrink
+from tests.fake_bench import FakeBench, sighting
+from tests.shrink_model import burst, shrink, shrink_on
 
 few = settings(max_examples=20)
 
@@ -75,4 +76,34 @@ def test_text_that_matters_is_kept():
 
 def test_a_bug_that_fires_one_time_in_three_still_shrinks():
     results = [shrink(burst("short", 24), lambda seen: len(seen) > 3, 1 / 3, seed)[0] for seed in range(40)]
-    assert sum(len(state.case) == 4 and state.score.reproduced > 0 for state in results) >= 38
+    assert sum(len(state.case) == 4 and state.finding.reproduced > 0 for state in filter(None, results)) >= 38
+
+
+def test_a_smaller_case_that_fails_differently_is_not_taken():
+    def behave(bench, trial, script):
+        return sighting(message="boom" if len(script.calls) > 3 else "another")
+
+    result, _ = shrink_on(FakeBench(behave), burst("short", 16))
+    assert (len(result.best.case), result.best.finding.alone, result.other.failure.message) == (4, "other", "another")
+
+
+def test_a_failure_that_never_shows_gives_no_case():
+    bench = FakeBench(lambda *_: None)
+    result, told = shrink_on(bench, burst("short", 4))
+    assert (result.confirmed, told, len(bench.trials)) == (False, [], 12)
+
+
+def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
+    def behave(bench, trial, script):
+        bench.count(len(script.calls))
+        worn = bench.wear == len(script.calls) == 1 and len(bench.trials) == 3  # one lucky failure of one request
+        return sighting() if worn or len(script.calls) > 2 else None
+
+    bench = FakeBench(behave)
+    result, told = shrink_on(bench, burst("short", 8))
+    assert (len(result.best.case), "afresh" in told, bench.trials[0].fresh, bench.trials[-1].fresh) == (
+        3,
+        True,
+        False,
+        True,
+    )

@@ -155,7 +155,7 @@ def test_invalid_json_under_a_schema_is_a_warning_with_an_example(mock):
 
 
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
-    monkeypatch.setattr("loadgen.experiments.evidence._SAME_EVENT_S", 0)
+    monkeypatch.setattr("loadgen.runner.capture.SAME_EVENT_S", 0)
     names = ["same"] * 30 + [f"kind {'x' * n}" for n in range(1, 30)]
     server = mock(lambda call: call.good() if call.number % 2 else call.reply(500, names[call.number // 2].encode()))
     summary = loadgen.soak(server.url, requests=2 * len(names), **TINY)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loadgen
-from loadgen.net.url import parse_url
+from loadgen.protocols.address import parse_url
 from loadgen.units import parse_count, parse_duration, parse_tokens
 from tests.support import TINY, TINY_FLAGS, cli, free_port, managed
 
@@ -33,7 +33,9 @@ from tests.support import TINY, TINY_FLAGS, cli, free_port, managed
     ],
 )
 def test_a_url_means_what_it_looks_like(url, expected):
-    assert expected.items() <= parse_url(url)._asdict().items()
+    address = parse_url(url)
+    api = address.apis[0] if len(address.apis) == 1 else None
+    assert expected.items() <= (address._asdict() | address.route._asdict() | {"api": api}).items()
 
 
 @given(st.text())

@@ -2,13 +2,12 @@
 
 import pytest
 
-from loadgen.model import Record
-from loadgen.results.comparison import compare_runs
-from loadgen.results.decay import find_decay
-from loadgen.results.signatures import signature
-from loadgen.results.summary import summarize
-from loadgen.results.timeline import Timeline
-from tests.synthetic_runs import NIGHT, soak_fold
+from loadgen.model.events import ClientPulse
+from loadgen.model.failure import signature
+from loadgen.model.record import Record
+from loadgen.store.timeline import Timeline
+from loadgen.verdict.decay import find_decay
+from tests.synthetic_runs import NIGHT, compare_runs, soak_fold, summarize
 
 WINDOW = NIGHT / 48
 
@@ -49,7 +48,7 @@ def test_what_is_not_decay():
     assert summarize(soak_fold(prompt=lambda t: 1 + 6 * t / NIGHT))["decay"] is None
     busy = soak_fold(slowdown=lambda t: 4 if t > NIGHT / 2 else 1)
     for t in range(NIGHT // 2, NIGHT, 300):
-        busy.add_event({"event": "pulse", "t": t, "trial": 1, "lag_ms": 900, "cpu": 1.0, "seconds": 1})
+        busy.add_event(ClientPulse(t=t, trial=1, lag_ms=900, cpu=1.0, seconds=1))
     assert summarize(busy)["decay"] is None
 
 

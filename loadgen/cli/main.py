@@ -1,17 +1,21 @@
 """The entry point. Whatever goes wrong in here, exit code 1 is kept for a server that failed."""
 
 import os
+import signal
 import sys
 import traceback
 from typing import Annotated
 
 import typer
 
-from loadgen.cli import simulate
+from loadgen.cli.help import PlainCommand, PlainGroup
+from loadgen.cli.simulate import sim
 from loadgen.cli.streams import protect_streams
-from loadgen.errors import Exit, LoadgenError
+from loadgen.errors import SIGNAL_EXIT, Exit, LoadgenError
 from loadgen.text import printable
 from loadgen.version import __version__
+
+_ERROR_SHOWN = 500  # it may hold a whole prompt
 
 
 def _version(asked: bool) -> None:
@@ -34,22 +38,30 @@ def _root(
 def build_app(wanted: str | None = None) -> typer.Typer:
     """Builds only the `wanted` command's flags: the simulator is restarted often, and must start fast."""
     app = typer.Typer(
+        cls=PlainGroup,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    app.command()(simulate.demo)
-    if wanted != "sim":
-        from loadgen.cli import inspection, load
-
-        for name in [wanted] if wanted and wanted in load.HELP else load.HELP:
-            app.command(name, help=load.HELP[name])(load.command(name))
-        for command in (inspection.report, inspection.compare, inspection.profiles):
-            app.command()(command)
-    app.command()(simulate.sim)
+    if wanted != sim.__name__:
+        _add_client(app, wanted)
+    app.command(cls=PlainCommand)(sim)
     return app
+
+
+def _add_client(app: typer.Typer, wanted: str | None) -> None:
+    from loadgen.cli import inspection, load
+    from loadgen.cli.demo import demo
+    from loadgen.commands.table import COMMANDS
+
+    app.command(cls=PlainCommand)(demo)
+    for name, command in COMMANDS.items():
+        if name == wanted or wanted not in COMMANDS:
+            app.command(name, help=command.help, cls=PlainCommand)(load.as_function(command))
+    for function in (inspection.report, inspection.compare, inspection.profiles):
+        app.command(cls=PlainCommand)(function)
 
 
 def main() -> None:
@@ -60,10 +72,10 @@ def main() -> None:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(SIGNAL_EXIT + signal.SIGINT)
     except Exception as error:
         if os.environ.get("LOADGEN_DEBUG"):
             traceback.print_exc()
-        print(f"Error: a bug in loadgen: {printable(repr(error)[:500])}", file=sys.stderr)
+        print(f"Error: a bug in loadgen: {printable(repr(error)[:_ERROR_SHOWN])}", file=sys.stderr)
         print("Please report it. LOADGEN_DEBUG=1 shows where it happened.", file=sys.stderr)
         sys.exit(Exit.INCONCLUSIVE)

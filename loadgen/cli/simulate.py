@@ -1,19 +1,12 @@
-"""`loadgen sim` and `loadgen demo`."""
+"""`loadgen sim`"""
 
-import shlex
-import socket
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from loadgen.errors import Inconclusive, UsageError
+from loadgen.errors import UsageError
 from loadgen.sim.bugs import HELP, parse_bug
-
-_DEMO_BUDGET = 24_000
-_DEMO_PROMPT = 2_000
 
 
 def sim(
@@ -64,39 +57,3 @@ def sim(
         serve(port, config, lifetime)
     except OSError as error:
         raise UsageError(f"Cannot serve on port {port}: {error.strerror}.", "Choose another --port or --log.") from None
-
-
-def demo(
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: a dated folder under runs/.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The ramp's summary on stdout, and nothing else.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdicts.")] = False,
-) -> None:
-    """The whole story on the built-in simulator: find a planted crash, then shrink it to a reproducer."""
-    from loadgen.cli import output
-    from loadgen.results import journal
-
-    def say(text: str) -> None:
-        if not quiet:
-            print(text, file=sys.stderr)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    folder, url = journal.new_folder(out, "demo"), f"127.0.0.1:{port}"
-    fault = f"tokens={_DEMO_BUDGET}:exit"
-    command = shlex.join([sys.executable, "-P", "-m", "loadgen", "sim", "--port", str(port), "--fault", fault])
-    shared = {"server_cmd": command, "api_key": ""}
-    say(f"The simulator aborts above {_DEMO_BUDGET:,} prompt tokens in flight. loadgen has not been told that.\n")
-    say(f"1. Find the level: loadgen ramp, with prompts of {_DEMO_PROMPT:,} tokens\n")
-    options = {"input_tokens": _DEMO_PROMPT, "output_tokens": 16, "out": str(folder)}
-    result = ramp = output.execute("ramp", url, shared | options, as_json=as_json, quiet=quiet)
-    if ramp["verdict"] == "failed" and not ramp["signal"]:
-        say("\n2. Find the smallest case: loadgen shrink\n")
-        options = {"out": str(folder / "shrunk")}
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            result = output.execute("shrink", url, shared | options, folder, quiet=quiet)
-    if result["signal"]:
-        raise typer.Exit(128 + result["signal"])
-    if not result.get("finding"):
-        raise Inconclusive("The demo did not find its planted crash.", f"Please report it, with {folder}.")
-    say(f"\nFor the bug report: {folder}/shrunk/issue.md and repro.py. To run repro.py, start the simulator again:")
-    say(f"  loadgen sim --port {port} --fault {fault}")

@@ -7,7 +7,7 @@ from anyio.abc import TaskGroup
 from loadgen.load.clock import Clock
 from loadgen.load.supply import Supply
 from loadgen.load.ticket import Converse, Ticket
-from loadgen.model import Request
+from loadgen.model.request import Request
 
 # A large burst's first tokens arrive before its last request leaves, so it stops this often to read them.
 _SENDS_PER_PASS = 64

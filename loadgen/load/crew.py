@@ -15,7 +15,10 @@ from msgspec.structs import replace
 
 from loadgen.load.links import ChildLink, Link, ray_links
 from loadgen.load.wire import Order, Poll, Stamped
-from loadgen.model import Job, LoadEvent, Source, Trial
+from loadgen.model.job import Job
+from loadgen.model.request import Source
+from loadgen.model.traffic import LoadEvent
+from loadgen.model.trial import Trial
 from loadgen.report.words import workers as words
 from loadgen.version import __version__
 from loadgen.workload.data.source import DataSource
@@ -90,7 +93,7 @@ class Crew:
         self.offsets[link] = clock.offset
         self.round_trip = max(self.round_trip, clock.round_trip)
         job = replace(job, origin=job.origin + clock.offset)
-        if isinstance(source, DataSource):
+        if isinstance(source, DataSource) and source.file.path:
             path = await self._copy(link, str(source.file.path))
             file = dataclasses.replace(source.file, path=Path(path))
             source = dataclasses.replace(source, file=file)

@@ -10,14 +10,19 @@ from anyio.abc import TaskGroup
 
 from loadgen.load.clock import Clock
 from loadgen.load.closed_loop import ClosedLoop
-from loadgen.load.exchange import Exchange, Sender
+from loadgen.load.exchange import Exchange
 from loadgen.load.machine import collect_garbage, manual_collection, raise_descriptor_limit
 from loadgen.load.monitor import Monitor
 from loadgen.load.read_ahead import ReadAhead
 from loadgen.load.schedule import Schedule
+from loadgen.load.sender import Sender
 from loadgen.load.supply import Supply
 from loadgen.load.ticket import Ticket
-from loadgen.model import BROKEN, SILENT, Job, LoadEvent, Record, Request, Source, Trial
+from loadgen.model.job import Job
+from loadgen.model.record import BROKEN, SILENT, Record
+from loadgen.model.request import Request, Source
+from loadgen.model.traffic import LoadEvent
+from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.protocols.encode import encode, hang_up_delay
 from loadgen.workload.conversation import Conversation

@@ -1,64 +1,57 @@
-"""One request, from its send to its record."""
+"""One request, from its send to its end."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
-from itertools import pairwise
 from time import monotonic
+from typing import Literal
 
 import anyio
 import httpx
 
-from loadgen.model import Ended, Job, LoadEvent, Record, Request, Sent
-from loadgen.net.client import Http
+from loadgen.load.measure import Course, make_record, token_gaps
+from loadgen.load.sender import Sender
+from loadgen.model.record import Record
+from loadgen.model.request import Request
+from loadgen.model.traffic import Ended, Sent
 from loadgen.net.transport import ClientLimit
-from loadgen.protocols.content import content_warning
 from loadgen.protocols.encode import route
-from loadgen.protocols.faults import is_too_long
-from loadgen.protocols.reader import Reader
-from loadgen.text import Redactor, clip
+from loadgen.protocols.reader import EVENT_LIMIT, UNFINISHED, Ending, Reader
 from loadgen.units import show_duration
-from loadgen.workload.prompts import markers_in
 
 _LINGER_S = 2.0  # how long a finished answer may keep its stream open
-_RETRY_AFTER_LIMIT_S = 600.0
+_RETRY_AFTER_LIMIT_S = 600.0  # a server that asks for longer would stop the test
+_LOOK_AGAIN_S = 5.0  # an answer's end brings its deadline forward, and no token resets the timer
+_SHORTEST_WAIT_S = 0.001  # the event loop's clock is no finer
+_LAST_READ_S = 0.02  # long enough for one pass of the event loop
+# Memory for unfinished events is shared out, on top of what an honest answer can need.
 _BUFFER_BUDGET = 256 << 20
+_LEAST_BUFFER = 1 << 20
+_BYTES_PER_TOKEN = 2048  # with the most logprobs that servers give
+_USUAL_TOKENS = 4096  # for a request with no limit
+_ECHOES = 2  # an answer may hold the prompt, escaped
 
-
-class Sender:
-    """What the exchanges of one trial share."""
-
-    def __init__(self, job: Job, http: Http, emit: Callable[[LoadEvent], None], trial: int = 0) -> None:
-        self.job, self.http, self.emit, self.trial = job, http, emit, trial
-        self.redact = Redactor(job.target.secrets)
-        self.open: set[Exchange] = set()
-        self.last_ok_at = 0.0
-        self._advanced = (0.0, 0.0)
-
-    def advanced_at(self) -> float:
-        """When any request last got a token."""
-        if (now := monotonic()) - self._advanced[0] > 0.05:  # thousands may time out together
-            times = [exchange.reader.answer.progress_at or 0.0 for exchange in self.open]
-            self._advanced = now, max([self.last_ok_at, *times])
-        return self._advanced[1]
+_Deadline = Literal["total", "linger", "stall", "first_token", "hang_up"]
 
 
 class Exchange:
     def __init__(
         self, sender: Sender, request: Request, gate: Callable[[], Awaitable[None]] | None = None, peers: int = 1
     ) -> None:
-        self.sender, self.request, self._gate = sender, request, gate
+        self.sender = sender
+        self.request = request
+        self.reader = Reader(sender.job.dialect.api, request, _buffer_limit(request, peers))
         self.intended: float | None = None
-        # Memory for unfinished events is shared out, on top of what an honest answer can need.
-        honest = 2 * len(request.body or b"") + 2048 * (request.output_tokens or 4096)
-        limit = min(32 << 20, max(1 << 20, _BUFFER_BUDGET // peers)) + honest
-        self.reader = Reader(sender.job.dialect.api, request, limit)
         self.retry_after = 0.0
-        self.start = self._last_read = monotonic()
-        self.sent = self._reused = self._resent = False
-        self._cut: tuple[str, str] | None = None
-        self._excuse: str | None = None
+        self.start = monotonic()
+        self.sent = False
+        self._gate = gate
+        self._last_read = self.start
+        self._reused = False
+        self._resent = False
+        self._cut: Ending | None = None
+        self._slow = False
         self._scope = anyio.CancelScope()
         self._timer: asyncio.Handle | None = None
 
@@ -66,30 +59,40 @@ class Exchange:
         sender = self.sender
         sender.open.add(self)
         try:
-            with self._scope:
-                path = route(sender.job.dialect, bool(self.request.stream))
-                await sender.http.send(path, self.request.body, self)
-        except ClientLimit as error:
-            self._cut = "client_error", str(error)
-        except httpx.ConnectError as error:
-            self._cut = "unreachable", str(error)
-        except httpx.DecodingError as error:
-            self._cut = "malformed", str(error)
-        except httpx.HTTPError as error:
-            self._cut = self._cut or ("disconnected", str(error) or "the connection broke")
+            await self._send()
         finally:
             sender.open.discard(self)
             if self._timer:
                 self._timer.cancel()
-        record = self._record()
-        stamps = self.reader.answer.stamps if record.outcome == "ok" and record.ttft_ms is not None else ()
-        gaps = [(later - earlier) * 1000 for earlier, later in pairwise(stamps)]
-        if self.sent or record.outcome != "cancelled":
-            sender.emit(Ended(record, gaps, None if self.sent else self.request))
+        course = Course(
+            self.intended, self.start, self._last_read, self.sent, self._reused, self._resent, self._cut, self._slow
+        )
+        record = make_record(sender, self.reader, course)
+        if record.outcome == "ok":
+            sender.last_ok_at = self._last_read
+        if self.sent:
+            sender.emit(Ended(record, token_gaps(record, self.reader)))
+        elif record.outcome != "cancelled":
+            sender.emit(Ended(record, [], self.request))
         return record
 
-    def hang_up(self, outcome: str = "cancelled", why: str = "loadgen hung up") -> None:
-        self._cut = self._cut or (outcome, why)
+    async def _send(self) -> None:
+        path = route(self.sender.job.dialect, bool(self.request.stream))
+        try:
+            with self._scope:
+                await self.sender.http.send(path, self.request.body, self)
+        except ClientLimit as error:
+            self._cut = Ending("client_error", str(error))
+        except httpx.ConnectError as error:
+            self._cut = Ending("unreachable", str(error))
+        except httpx.DecodingError as error:
+            self._cut = Ending("malformed", str(error))
+        except httpx.HTTPError as error:
+            self._cut = self._cut or Ending("disconnected", str(error) or "the connection broke")
+
+    def hang_up(self, outcome: str = "cancelled", why: str | None = None) -> None:
+        if not self._cut:
+            self._cut = Ending(outcome, why)
         self._scope.cancel()
 
     async def ready(self) -> None:
@@ -99,28 +102,34 @@ class Exchange:
             await anyio.sleep_forever()
 
     def on_sent(self, at: float, reused: bool, resent: bool) -> None:
-        self.start, self._last_read, self._reused, self._resent = at, at, reused, resent
+        self.start = at
+        self._last_read = at
+        self._reused = reused
+        self._resent = resent
         if not self.sent:
             self.sent = True
             self.sender.emit(Sent(self.request, at - self.sender.job.origin))
             self._watch()
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        self.reader.status, self._last_read = status, monotonic()
+        self.reader.status = status
+        self._last_read = monotonic()
         if asked := headers.get(b"retry-after"):
             self.retry_after = _seconds_until(asked.decode(errors="replace"))
 
     def on_body(self, data: bytes, at: float) -> None:
-        reader, self._last_read = self.reader, at
+        self._last_read = at
+        reader = self.reader
         reader.feed(data, at)
         after = self.request.hang_up_tokens
         if reader.gave_up or (after is not None and reader.answer.chunks >= max(after, 1)):
             self.hang_up()
 
-    def _deadline(self) -> tuple[float, str]:
+    def _deadline(self) -> tuple[float, _Deadline]:
         """The next limit to run out, and its name."""
-        timeouts, answer = self.sender.job.timeouts, self.reader.answer
-        limits = [(self.start + timeouts.total, "total")]
+        timeouts = self.sender.job.timeouts
+        answer = self.reader.answer
+        limits: list[tuple[float, _Deadline]] = [(self.start + timeouts.total, "total")]
         if answer.done or answer.fault or self.reader.status >= 300:
             limits.append(((answer.progress_at or self._last_read) + _LINGER_S, "linger"))
         if answer.progress_at is not None:
@@ -133,89 +142,38 @@ class Exchange:
 
     def _watch(self, overdue: bool = False) -> None:
         """One lazy timer a request, so that a token costs no timer work."""
-        loop, timeouts, now = asyncio.get_running_loop(), self.sender.job.timeouts, monotonic()
+        loop = asyncio.get_running_loop()
         deadline, name = self._deadline()
-        if deadline > now:
-            self._timer = loop.call_later(max(0.001, min(deadline - now, timeouts.stall, 5.0)), self._watch)
+        left = deadline - monotonic()
+        if left > 0:
+            wait = min(left, self.sender.job.timeouts.stall, _LOOK_AGAIN_S)
+            self._timer = loop.call_later(max(_SHORTEST_WAIT_S, wait), self._watch)
         elif name == "hang_up":
             self.hang_up()
-        elif not overdue:
+        elif overdue:
+            self._give_up(name)
+        else:
             # If loadgen itself was held up, the tokens are waiting in the socket. Read them first.
-            self._timer = loop.call_later(0.02, self._watch, True)
-        elif name == "linger":
-            self.hang_up("truncated", "the answer ended with no finish reason")
+            self._timer = loop.call_later(_LAST_READ_S, self._watch, True)
+
+    def _give_up(self, name: _Deadline) -> None:
+        timeouts = self.sender.job.timeouts
+        if name == "linger":
+            self.hang_up(UNFINISHED.outcome, UNFINISHED.error)
         elif name == "stall":
             self.hang_up("stalled", f"the stream gave no token for {show_duration(timeouts.stall)}")
         else:
-            if name in timeouts.defaults and now - self.sender.advanced_at() < timeouts.stall:
-                self._excuse = "slow"
-            what = "no first token" if name == "first_token" else "no complete answer"
-            self.hang_up("timeout", f"{what} within {show_duration(getattr(timeouts, name))}")
+            # Nobody chose a default, so while other requests advance it shows only that the server is slow.
+            self._slow = name in timeouts.defaults and monotonic() - self.sender.advanced_at() < timeouts.stall
+            if name == "first_token":
+                self.hang_up("timeout", f"no first token within {show_duration(timeouts.first_token)}")
+            else:
+                self.hang_up("timeout", f"no complete answer within {show_duration(timeouts.total)}")
 
-    def _record(self) -> Record:
-        job, request, reader, answer = self.sender.job, self.request, self.reader, self.reader.answer
-        outcome, error = reader.outcome(self._cut, job.calibration.honours_length)
-        warning = None
-        if job.check_content and outcome in ("ok", "truncated"):
-            text, body = reader.text(), request.body or b""
-            if foreign := next((m for m in markers_in(job.seed, text) if m.encode() not in body), None):
-                outcome, error = "corrupted", f'the answer holds another request\'s marker "{foreign}"'
-            elif outcome == "ok":
-                warning = content_warning(request, text, answer.finish)
-        end = self._last_read if outcome == "ok" or not self._cut else monotonic()
-        record = Record(
-            trial=self.sender.trial,
-            index=request.index,
-            turn=request.turn,
-            kind=request.kind,
-            varied=request.varied,
-            intended_s=None if self.intended is None else round(self.intended - job.origin, 6),
-            start_s=round(self.start - job.origin, 6),
-            end_s=round(end - job.origin, 6),
-            outcome=outcome,
-            status=reader.status or None,
-            error=clip(self.sender.redact(error), 4000) if error and outcome != "cancelled" else None,
-            excuse=self._excuse_for(outcome, error or ""),
-            warning=warning and self.sender.redact(warning),
-            finish_reason=answer.finish and clip(self.sender.redact(answer.finish), 100),
-            stream=bool(request.stream),
-            reused=self._reused,
-            resent=self._resent,
-            clipped=request.clipped,
-            asked_input_tokens=request.input_tokens,
-            asked_output_tokens=request.output_tokens,
-            input_tokens=answer.input_tokens or request.input_tokens,
-            output_tokens=reader.output_tokens(),
-            cached_tokens=answer.cached_tokens,
-            token_source="server" if answer.output_tokens else "estimate",
-            latency_ms=round((end - self.start) * 1000, 3) if self.sent else None,
-        )
-        if outcome == "ok":
-            self.sender.last_ok_at = end
-        elif outcome in ("stalled", "timeout"):
-            record.silent_s = round(end - (answer.progress_at or self.start), 3)
-        if request.stream and job.dialect.decoupled and reader.streamed and answer.stamps:
-            first, last = answer.stamps[0], answer.stamps[-1]
-            record.ttft_ms = round((first - self.start) * 1000, 3)
-            if answer.first_answer_at:
-                record.first_answer_ms = round((answer.first_answer_at - self.start) * 1000, 3)
-            if len(answer.stamps) > 1 and (tokens := record.output_tokens or 0) > 1:
-                record.tpot_ms = round((last - first) * 1000 / (tokens - 1), 4)
-        return record
 
-    def _excuse_for(self, outcome: str, error: str) -> str | None:
-        if outcome == "timeout":
-            return self._excuse
-        if self.reader.answer.fault and self.reader.hit_quota():
-            return "quota"
-        # The length of a user's own text is a guess. A length error that cites some other limit than the
-        # window is not excused: that is what the mixed-batch bug looks like.
-        calibration = self.sender.job.calibration
-        if self.request.own_text and outcome == "rejected" and is_too_long(error):
-            most = len(self.request.body or b"") + (self.request.output_tokens or 0)
-            if not calibration.window_known or (str(calibration.window) in error and most > calibration.window):
-                return "too_long"
-        return None
+def _buffer_limit(request: Request, peers: int) -> int:
+    honest = _ECHOES * len(request.body or b"") + _BYTES_PER_TOKEN * (request.output_tokens or _USUAL_TOKENS)
+    return honest + min(EVENT_LIMIT, max(_LEAST_BUFFER, _BUFFER_BUDGET // peers))
 
 
 def _seconds_until(retry_after: str) -> float:

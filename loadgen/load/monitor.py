@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic, process_time
 
-from loadgen.model import LoadEvent, Pulse
+from loadgen.model.traffic import LoadEvent, Pulse
 
 _TICK_S = 0.02  # short enough to catch a lag that would show in a TTFT
 _PULSE_S = 1.0  # long enough for a share of the CPU to mean something

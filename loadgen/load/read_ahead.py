@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from time import monotonic
 
-from loadgen.model import Dialect, Request, Skipped
+from loadgen.model.endpoint import Dialect
+from loadgen.model.request import Request, Skipped
 from loadgen.protocols.encode import encode
 
 _MOST_TOKENS = 8_000_000  # about 50 MB of prompts

@@ -13,7 +13,9 @@ from loadgen.load.arrivals import arrival_times
 from loadgen.load.clock import Clock
 from loadgen.load.supply import Supply
 from loadgen.load.ticket import Converse, Ticket
-from loadgen.model import LoadEvent, Request, Skipped, Trial
+from loadgen.model.request import Request, Skipped
+from loadgen.model.traffic import LoadEvent
+from loadgen.model.trial import Trial
 
 _LEAD_S = 0.25  # a request is built and connected this long before it is due
 _BEHIND_S = _LEAD_S / 2  # with no more of its lead left than this, building has fallen behind

@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from loadgen.load.clock import Clock
 from loadgen.load.read_ahead import ReadAhead
-from loadgen.model import LoadEvent, Request, Skipped, Trial
+from loadgen.model.request import Request, Skipped
+from loadgen.model.traffic import LoadEvent
+from loadgen.model.trial import Trial
 
 
 class Supply:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from loadgen.load.exchange import Exchange
-from loadgen.model import Request
+from loadgen.model.request import Request
 
 
 class Ticket:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from loadgen.model import LoadEvent
+from loadgen.model.traffic import LoadEvent
 
 _LENGTH = struct.Struct("!Q")
 

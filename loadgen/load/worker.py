@@ -14,7 +14,10 @@ from time import monotonic
 from loadgen.load.engine import Engine
 from loadgen.load.machine import run_loop
 from loadgen.load.wire import Call, Order, Poll, Reply, Stamped, frame, read_frame
-from loadgen.model import Job, LoadEvent, Source, Trial
+from loadgen.model.job import Job
+from loadgen.model.request import Source
+from loadgen.model.traffic import LoadEvent
+from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.version import __version__
 

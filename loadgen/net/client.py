@@ -11,7 +11,7 @@ import anyio
 import httpx
 
 from loadgen.errors import UsageError
-from loadgen.model import Target
+from loadgen.model.endpoint import Target
 from loadgen.net.connection import Listener
 from loadgen.net.transport import CONNECT_TIMEOUT_S, NO_BODY, ClientLimit, Transport
 from loadgen.version import __version__

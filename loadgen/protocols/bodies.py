@@ -2,70 +2,74 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
-from loadgen.model import Api, Json
+from loadgen.model.format import Json
+from loadgen.protocols.messages import content_text, flatten
+from loadgen.protocols.table import PROTOCOLS
 
-LIMITS = ("max_completion_tokens", "max_tokens", "sampling_param_max_tokens", "max_new_tokens")
-MINIMUMS = ("min_tokens", "min_length", "sampling_param_min_tokens")
-_PROMPTS = ("messages", "prompt", "text_input")
-
-
-def api_of(body: Json) -> Api | None:
-    apis: tuple[Api, ...] = ("chat", "completions", "triton")
-    return next((api for api, key in zip(apis, _PROMPTS, strict=True) if key in body), None)
-
-
-def content_text(content: Any) -> str:
-    if isinstance(content, list):
-        return " ".join(content_text(part.get("text") if isinstance(part, dict) else part) for part in content)
-    return "" if content is None else str(content)
+LIMITS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.limit_fields))
+MINIMUMS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.minimum_fields))
+PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS))
+# Options may also stand in an object of their own, or in a string that holds one as JSON.
+_NESTED = "parameters"
+_NESTED_AS_TEXT = "sampling_parameters"
 
 
-def flatten(messages: list[Json]) -> str:
-    """A conversation as one prompt, for the APIs that have no roles."""
-    return "\n".join(content_text(message.get("content")) for message in messages if isinstance(message, dict))
-
-
-def prompt_text(body: bytes | Json) -> str:
-    fields = json.loads(body) if isinstance(body, bytes) else body
-    if isinstance(fields.get("messages"), list):
-        return flatten(fields["messages"])
-    return content_text(fields.get("prompt") or fields.get("text_input"))
+def prompt_text(body: Json) -> str:
+    for protocol in PROTOCOLS:
+        prompt = body.get(protocol.prompt_field)
+        if protocol.has_roles and isinstance(prompt, list):
+            return flatten(prompt)
+        if prompt:
+            return content_text(prompt)
+    return ""
 
 
 def options(body: Json) -> Json:
     """Every option in one flat mapping, wherever the protocol keeps it."""
     found: Json = {}
-    edit_options(body, lambda place: found.update(place) or place)
-    return {k: v for k, v in found.items() if k not in (*_PROMPTS, "parameters", "sampling_parameters")}
+
+    def collect(place: Json) -> Json:
+        found.update(place)
+        return place
+
+    edit_options(body, collect)
+    return {name: value for name, value in found.items() if name not in (*PROMPTS, _NESTED, _NESTED_AS_TEXT)}
 
 
 def edit_options(body: Json, edit: Callable[[Json], Json]) -> Json:
-    """Apply `edit` to the top level and to Triton's two nested places for options."""
+    """Apply `edit` to each place that holds options."""
     body = dict(edit(body))
-    if isinstance(body.get("parameters"), dict):
-        body["parameters"] = edit(body["parameters"])
+    if isinstance(body.get(_NESTED), dict):
+        body[_NESTED] = edit(body[_NESTED])
     try:
-        if isinstance(nested := json.loads(body.get("sampling_parameters") or "null"), dict):
-            body["sampling_parameters"] = json.dumps(edit(nested))
+        nested = json.loads(body.get(_NESTED_AS_TEXT, "null"))
     except (TypeError, ValueError):
-        pass  # the server will say what is wrong with it
+        return body  # the server will say what is wrong with it
+    if isinstance(nested, dict):
+        body[_NESTED_AS_TEXT] = json.dumps(edit(nested))
     return body
 
 
 def output_limit(body: Json) -> int | None:
     found = options(body)
-    return next((found[name] for name in LIMITS if type(found.get(name)) is int and found[name] >= 0), None)
+    for name in LIMITS:
+        limit = found.get(name)
+        if type(limit) is int and limit >= 0:
+            return limit
+    return None
 
 
 def is_streamed(body: Json) -> bool:
     found = options(body)
-    return bool(found.get("stream") or found.get("streaming"))
+    return any(found.get(name) for name in ("stream", "streaming"))
 
 
 def forces_length(body: Json) -> bool:
-    found, limit = options(body), output_limit(body)
-    if found.get("stop") or found.get("stop_words") or found.get("response_format"):
+    found = options(body)
+    if any(found.get(name) for name in ("stop", "stop_words", "response_format")):
         return False
-    return found.get("ignore_eos") is True or (limit is not None and limit in map(found.get, MINIMUMS))
+    if found.get("ignore_eos") is True:
+        return True
+    limit = output_limit(body)
+    return limit is not None and limit in map(found.get, MINIMUMS)

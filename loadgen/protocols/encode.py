@@ -3,8 +3,10 @@
 import msgspec
 from msgspec.structs import replace
 
-from loadgen.model import Calibration, Dialect, Request
-from loadgen.protocols import bodies, openai, triton
+from loadgen.model.endpoint import Calibration, Dialect
+from loadgen.model.request import Request
+from loadgen.protocols import bodies
+from loadgen.protocols.table import protocol_named
 
 # With any of these the answer may rightly end early, or the user has chosen its length.
 _ENDS_EARLY = frozenset(
@@ -12,12 +14,11 @@ _ENDS_EARLY = frozenset(
     | {"json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs", "guided_grammar"}
     | {"sampling_parameters", "sampling_param_stop", *bodies.LIMITS, *bodies.MINIMUMS}
 )
+_EARLY_HANG_UP_S = 0.1  # by then a request has reached the engine, however long its first token takes
 
 
 def route(dialect: Dialect, stream: bool) -> str:
-    if dialect.api == "triton":
-        return dialect.root + ("/generate_stream" if stream else "/generate")
-    return dialect.root + ("/chat/completions" if dialect.api == "chat" else "/completions")
+    return protocol_named(dialect.api).path(dialect, stream)
 
 
 def encode(request: Request, dialect: Dialect) -> Request:
@@ -25,11 +26,12 @@ def encode(request: Request, dialect: Dialect) -> Request:
     if request.body is not None:
         return request
     params = dict(request.params)
-    stream = bool(params.pop("stream", dialect.stream if request.stream is None else request.stream))
+    usual = dialect.stream if request.stream is None else request.stream
+    stream = bool(params.pop("stream", usual))
     forced = request.forced and bool(dialect.force_field) and _ENDS_EARLY.isdisjoint(params)
     request = replace(request, params=params, stream=stream, forced=forced)
-    body = (triton if dialect.api == "triton" else openai).build(request, dialect, stream and dialect.decoupled)
-    body = {name: value for name, value in body.items() if value is not None}
+    fields = protocol_named(dialect.api).build(request, dialect, stream and dialect.decoupled)
+    body = {name: value for name, value in fields.items() if value is not None}
     limit = bodies.output_limit(body) if params else request.output_tokens
     return replace(request, body=msgspec.json.encode(body), output_tokens=limit, messages=[], follow_ups=[])
 
@@ -37,6 +39,8 @@ def encode(request: Request, dialect: Dialect) -> Request:
 def hang_up_delay(request: Request, idle: Calibration) -> float | None:
     """When to hang up where there is no token to count: by how the idle server kept time."""
     after = request.hang_up_tokens
-    if request.hang_up_s is not None or after is None or (after and request.stream):
+    if request.hang_up_s is not None or after is None:
         return request.hang_up_s
-    return round(min(idle.idle_ttft_s / 2, 0.1) + after * idle.idle_tpot_s, 4)
+    if after and request.stream:
+        return None
+    return round(min(idle.idle_ttft_s / 2, _EARLY_HANG_UP_S) + after * idle.idle_tpot_s, 4)

@@ -21,12 +21,17 @@ _TOO_LONG = re.compile(
 )
 _LOADING = re.compile(r"loading|not ready|starting|initiali[sz]ing|warming", re.I)
 _UNREADABLE = re.compile(r"parse_error|failed to parse|unable to parse|type_error", re.I)
+_BUSY = (429, 503)
 
 
 class Fault(NamedTuple):
     message: str
     code: int | None = None
     label: str = ""  # the error's own type, or a code that is not a number
+
+    @property
+    def words(self) -> str:
+        return f"{self.message} {self.label}"
 
 
 def find_fault(event: Any) -> Fault | None:
@@ -36,14 +41,17 @@ def find_fault(event: Any) -> Fault | None:
     error = event if event.get("object") == "error" else event.get("error")
     if not error:
         return None
-    fields = error if isinstance(error, dict) else event
-    message = error.get("message") if isinstance(error, dict) else error
+    if isinstance(error, dict):
+        return _fault(error, error.get("message"), error)
+    return _fault(error, error, event)
+
+
+def _fault(error: Any, message: Any, fields: dict[str, Any]) -> Fault:
+    if not (message and isinstance(message, str)):
+        message = json.dumps(error, ensure_ascii=False)
     code = str(fields.get("code"))
-    return Fault(
-        message if isinstance(message, str) and message else json.dumps(error, ensure_ascii=False),
-        int(code) if re.fullmatch(r"[45]\d\d", code) else None,
-        " ".join(str(fields[key]) for key in ("type", "error_type", "code") if fields.get(key)),
-    )
+    label = " ".join(str(fields[key]) for key in ("type", "error_type", "code") if fields.get(key))
+    return Fault(message, int(code) if re.fullmatch(r"[45]\d\d", code) else None, label)
 
 
 def fault_in_body(body: bytes) -> Fault:
@@ -56,18 +64,20 @@ def fault_in_body(body: bytes) -> Fault:
         return Fault(text)
     if fault := find_fault(event):
         return fault
-    if isinstance(event, dict) and isinstance(said := event.get("detail") or event.get("message"), str):
-        return Fault(said)
+    if isinstance(event, dict):
+        said = event.get("detail") or event.get("message")
+        if isinstance(said, str):
+            return Fault(said)
     return Fault(text)
 
 
 def outcome_of(fault: Fault, status: int) -> str:
-    if fault.code in (429, 503) or _OVERLOAD.search(f"{fault.message} {fault.label}"):
+    if fault.code in _BUSY or _OVERLOAD.search(fault.words):
         return "throttled"
     if status < 300:
         return "server_error"
     code = fault.code or status
-    if code in (429, 503) or status == 429:
+    if code in _BUSY or status == 429:
         return "throttled"
     return "server_error" if code >= 500 else "rejected"
 
@@ -75,7 +85,9 @@ def outcome_of(fault: Fault, status: int) -> str:
 def is_quota(fault: Fault, status: int) -> bool:
     """An account's allowance ran out, or its key did. That says nothing of the server."""
     code = fault.code or status
-    return code in (401, 402) or (code in (403, 429) and bool(_QUOTA.search(f"{fault.message} {fault.label}")))
+    if code in (403, 429):
+        return bool(_QUOTA.search(fault.words))
+    return code in (401, 402)
 
 
 def is_too_long(message: str) -> bool:

@@ -1,1 +1,1 @@
-"""A summary as terminal text, HTML, Markdown, CSV, JUnit or a reproducer."""
+"""Every sentence about a run, and every page: the summary, the terminal, HTML, exports and the reproducer."""

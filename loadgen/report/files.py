@@ -2,40 +2,58 @@
 
 from pathlib import Path
 
-from loadgen.model import Json
-from loadgen.report.exports import as_junit
-from loadgen.results import journal
-from loadgen.results.fold import Fold
-from loadgen.results.summary import summarize
+from loadgen.model.comparison import Comparison
+from loadgen.model.summary import Summary
+from loadgen.report.comparison import Contender
+from loadgen.report.exports.junit import as_junit
+from loadgen.report.stories.story import Story
+from loadgen.report.summary import summarize
+from loadgen.report.words import notices
+from loadgen.store.files import write_atomically, write_json
+from loadgen.store.fold import Fold
+from loadgen.store.folder import REPORT, SUMMARY
 
-REPORT = "report.html"
 
-
-def write_reports(fold: Fold, running: bool = False, junit: str | None = None) -> Json:
-    """Returns the summary."""
-    summary: Json = summarize(fold, running) | {"report": None}
+def write_reports(fold: Fold, story: Story, running: bool = False, junit: str | None = None) -> Summary:
+    summary = summarize(fold, story, running)
     # The summary goes first: it is small, and a disk that is nearly full may hold nothing more.
     _write_summary(fold, summary)
     try:
         from loadgen.report.html import run_page
 
-        journal.write_atomically(fold.folder / REPORT, run_page(fold, summary))
-        summary["report"] = str(fold.folder / REPORT)
+        write_atomically(fold.folder / REPORT, run_page(fold, summary, story))
+        summary.report = str(fold.folder / REPORT)
     except Exception as error:
-        summary["warnings"].append(f"{REPORT} could not be drawn: {error!r}")
+        summary.warnings.append(notices.not_drawn(REPORT, error))
     if junit:
-        try:
-            (path := Path(junit).expanduser()).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(as_junit(summary))
-        except OSError as error:
-            summary["warnings"].append(f"--junit {junit} could not be written: {error.strerror}.")
+        _write_junit(Path(junit).expanduser(), summary, story)
     _write_summary(fold, summary)
     return summary
 
 
-def _write_summary(fold: Fold, summary: Json) -> None:
+def write_comparison(folder: Path, before: Contender, after: Contender, comparison: Comparison) -> None:
     try:
-        journal.write_json(fold.folder / journal.SUMMARY, summary)
+        from loadgen.report.html import comparison_page
+
+        write_atomically(folder / REPORT, comparison_page(before, after, comparison))
+        comparison.report = str(folder / REPORT)
+        write_json(folder / "comparison.json", comparison)
+    except Exception as error:
+        comparison.warnings.append(notices.not_drawn(REPORT, error))
+
+
+def _write_junit(path: Path, summary: Summary, story: Story) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(as_junit(summary, story))
     except OSError as error:
-        if (text := f"{journal.SUMMARY} could not be written: {error.strerror}.") not in summary["warnings"]:
-            summary["warnings"].append(text)
+        summary.warnings.append(notices.not_written(f"--junit {path}", error))
+
+
+def _write_summary(fold: Fold, summary: Summary) -> None:
+    try:
+        write_json(fold.folder / SUMMARY, summary)
+    except OSError as error:
+        text = notices.not_written(SUMMARY, error)
+        if text not in summary.warnings:
+            summary.warnings.append(text)

@@ -7,12 +7,13 @@ from rich.live import Live
 from rich.text import Text
 
 from loadgen.report.progress import Lines
-from loadgen.results.fold import Fold
+from loadgen.store.fold import Fold
 from loadgen.text import one_line
 from loadgen.units import show_duration
 
 _BAR = 16
-_RECENT_S = 30
+_RECENT_S = 30  # an error that has stopped coming leaves the view
+_ERRORS_SHOWN = 3
 
 
 class LiveView(Lines):
@@ -30,21 +31,21 @@ class LiveView(Lines):
 
     def refresh(self, fold: Fold, now_s: float, in_flight: int) -> None:
         text, done = self.status(fold, now_s, in_flight)
-        self._frame += 1
-        if done is None:
-            bar = ("─" * (self._frame % _BAR) + "━").ljust(_BAR, "─")
-        else:
-            bar = ("━" * round(done * _BAR)).ljust(_BAR, "─")
-        lines = [Text.assemble((bar, "cyan"), f" {show_duration(max(1, round(now_s)))}  {text}")]
-        recent = [row for row in fold.errors.rows() if now_s - row["last_s"] < _RECENT_S]
-        lines += [
-            Text(f"  {row['count']:,} × {row['outcome']}: {one_line(row['example'] or '')}", "red")
-            for row in recent[:3]
-        ]
+        lines = [Text.assemble((self._bar(done), "cyan"), f" {show_duration(max(1, round(now_s)))}  {text}")]
+        recent = [group for group in fold.groups.errors() if now_s - group.last_s < _RECENT_S]
+        for group in recent[:_ERRORS_SHOWN]:
+            lines.append(Text(f"  {group.count:,} × {group.outcome}: {one_line(group.example or '')}", "red"))
         for line in lines:
-            line.no_wrap, line.overflow = True, "ellipsis"
+            line.no_wrap = True
+            line.overflow = "ellipsis"
         self._live.start()
         self._live.update(Group(*lines), refresh=True)
+
+    def _bar(self, done: float | None) -> str:
+        self._frame += 1
+        if done is None:
+            return ("─" * (self._frame % _BAR) + "━").ljust(_BAR, "─")
+        return ("━" * round(done * _BAR)).ljust(_BAR, "─")
 
     def close(self) -> None:
         self._live.stop()

@@ -1,4 +1,4 @@
-"""`loadgen profiles NAME|FILE`: what a profile or a data file would send."""
+"""What a profile or a data file would send."""
 
 import json
 import math
@@ -7,68 +7,101 @@ from collections import Counter
 from itertools import islice
 from statistics import quantiles
 
-from loadgen.model import BLOCK, Request, Source
-from loadgen.protocols.bodies import flatten
+from loadgen.model.request import BLOCK, Request, Skipped, Source
+from loadgen.protocols.messages import flatten
+from loadgen.report.tables import Table
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 from loadgen.workload.profile import Profile
 
-SAMPLE = 1000
+_SAMPLE = 1000  # enough for a p99, and drawn in a moment
+_EXAMPLES = 3
 _BINS = 8
 _BAR = 40
+_LONG_TAIL = 8  # times the shortest: beyond this, even bins would put nearly all in the first
+# Widths, so that a line fits 80 columns or, for a value, 120.
+_DESCRIPTION = 400
+_NAME = 40
+_VALUE = 100
+_OPENING = 56
+
+
+def profiles_table(profiles: dict[str, Profile]) -> Table:
+    return Table("", ["name", "looks for"], [[name, profile.description] for name, profile in profiles.items()])
 
 
 def describe_profile(profile: Profile) -> list[str]:
-    lines = [one_line(profile.description, 400), ""] if profile.description else []
+    lines = [one_line(profile.description, _DESCRIPTION), ""] if profile.description else []
     total = sum(kind.weight for kind in profile.requests)
     for kind in profile.requests:
         lengths = f"input {kind.input_tokens}; output {kind.output_tokens}"
-        lines.append(f"{one_line(kind.name, 40)} ({kind.weight / total:.0%}): {lengths}")
-        stored = kind.model_dump(
-            mode="json", exclude_defaults=True, exclude={"name", "weight", "input_tokens", "output_tokens"}
-        )
-        lines += [f"    {key}: {one_line(json.dumps(value, ensure_ascii=False), 100)}" for key, value in stored.items()]
+        lines.append(f"{one_line(kind.name, _NAME)} ({kind.weight / total:.0%}): {lengths}")
+        shown = {"name", "weight", "input_tokens", "output_tokens"}
+        for key, value in kind.model_dump(mode="json", exclude_defaults=True, exclude=shown).items():
+            lines.append(f"    {key}: {one_line(json.dumps(value, ensure_ascii=False), _VALUE)}")
     return [*lines, ""]
 
 
+class _Sample:
+    """Keeps lengths and not prompts, of which a thousand can be gigabytes."""
+
+    def __init__(self) -> None:
+        self.inputs: list[int] = []
+        self.outputs: list[int] = []
+        self.examples: list[str] = []
+        self.remarks: Counter[str] = Counter()
+        self.seen = 0
+        self.span_s = 0.0
+
+    def add(self, item: Request | Skipped) -> None:
+        self.seen += 1
+        if isinstance(item, Skipped):
+            self.remarks[f"skipped ({item.reason.replace('_', ' ')})"] += 1
+            return
+        self.inputs.append(item.input_tokens)
+        if item.output_tokens:
+            self.outputs.append(item.output_tokens)
+        self.remarks["clipped to fit"] += item.clipped
+        self.span_s = item.at
+        if len(self.examples) < _EXAMPLES:
+            opening = one_line(flatten(item.messages), _OPENING)
+            self.examples.append(f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {opening}")
+
+    def title(self, window: int) -> str:
+        count = plural(len(self.inputs), "request")
+        parts = [f"The first {count}" if self.seen == _SAMPLE else count, f"with a context window of {window:,}"]
+        parts += [f"{times:,} {what}" for what, times in self.remarks.items() if times]
+        if self.span_s:
+            parts.append(f"over {show_duration(self.span_s)}")
+        return ", ".join(parts) + "."
+
+
 def describe_sample(source: Source, window: int) -> list[str]:
-    inputs, outputs, examples, counts, span = [], [], list[str](), Counter[str](), 0.0
-    for item in islice(source.requests(BLOCK, 0, 1), SAMPLE):
-        if not isinstance(item, Request):
-            counts[f"skipped ({item.reason.replace('_', ' ')})"] += 1
-            continue
-        inputs.append(item.input_tokens)
-        outputs += [item.output_tokens] if item.output_tokens else []
-        counts["clipped to fit"] += item.clipped
-        span = item.at
-        if len(examples) < 3:
-            opening = one_line(flatten(item.messages)[:200], 56)
-            examples.append(f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {opening}")
-    has_more = len(inputs) + counts.total() - counts["clipped to fit"] == SAMPLE
-    title = [
-        ("The first " if has_more else "") + plural(len(inputs), "request"),
-        f"with a context window of {window:,}",
-    ]
-    title += [f"{count:,} {what}" for what, count in counts.items() if count]
-    title += [f"over {show_duration(span)}"] if span else []
-    histograms = [*_histogram("Input tokens", inputs), *_histogram("Output tokens", outputs)]
-    return [", ".join(title) + ".", *histograms, "", "It begins:", *examples]
+    sample = _Sample()
+    for item in islice(source.requests(BLOCK, 0, 1), _SAMPLE):
+        sample.add(item)
+    histograms = [*_histogram("Input tokens", sample.inputs), *_histogram("Output tokens", sample.outputs)]
+    return [sample.title(window), *histograms, "", "It begins:", *sample.examples]
 
 
 def _histogram(title: str, values: list[int]) -> list[str]:
     if not values:
         return []
-    low, high = min(values), max(values)
-    cuts = quantiles(values * 2, n=100, method="inclusive")
-    lines = ["", f"{title}: min {low:,}, median {cuts[49]:,.0f}, p99 {cuts[98]:,.0f}, max {high:,}"]
-    # Lengths with a long tail get bins that grow.
-    spread = [
-        low * (high / low) ** (n / _BINS) if high > 8 * low else low + (high - low) * n / _BINS for n in range(_BINS)
-    ]
-    edges = sorted({round(edge) for edge in spread})
+    low = min(values)
+    high = max(values)
+    percentiles = dict(enumerate(quantiles(values * 2, n=100, method="inclusive"), 1))  # it needs two values
+    lines = ["", f"{title}: min {low:,}, median {percentiles[50]:,.0f}, p99 {percentiles[99]:,.0f}, max {high:,}"]
+    edges = _edges(low, high)
     counts = Counter(bisect_right(edges, value) - 1 for value in values)
-    for place, start in enumerate(edges):
-        end = edges[place + 1] - 1 if place + 1 < len(edges) else high
+    for place, (start, following) in enumerate(zip(edges, [*edges[1:], high + 1], strict=True)):
+        span = f"{start:,}..{following - 1:,}" if following - 1 > start else f"{start:,}"
         bar = "█" * math.ceil(_BAR * counts[place] / max(counts.values()))
-        lines.append(f"  {f'{start:,}..{end:,}' if end > start else f'{start:,}':>16}  {bar} {counts[place]:,}")
+        lines.append(f"  {span:>16}  {bar} {counts[place]:,}")
     return lines
+
+
+def _edges(low: int, high: int) -> list[int]:
+    shares = [place / _BINS for place in range(_BINS)]
+    if high > _LONG_TAIL * low:
+        return sorted({round(low * (high / low) ** share) for share in shares})
+    return sorted({round(low + (high - low) * share) for share in shares})

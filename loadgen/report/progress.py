@@ -1,16 +1,31 @@
 """What is shown while a run goes on: nothing, or plain lines."""
 
-import math
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
-from loadgen.model import Json
-from loadgen.report import tables
-from loadgen.results.fold import Fold
+from loadgen.model.summary import TrialSummary
+from loadgen.report import cells
+from loadgen.report.tables import totals_cells
+from loadgen.store.fold import Fold
+from loadgen.store.tally import Tally
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
 _HEADER = ("phase", "load", "result", "sent", "TTFT p50", "TPOT p50", "tokens/s", "*few samples")
 _ROW = "{:<8}{:>6}  {:<14}{:>6}{:>10}{:>10}{:>10}  {}"
+_STYLES = {"passed": "", "failed": "red"}
+_NOTE_WIDTH = 600
+# A log gets about this many status lines in a run. CI systems end a job that is silent for ten minutes.
+_STATUS_LINES = 20
+_SHORTEST_SILENCE_S = 5.0
+_LONGEST_SILENCE_S = 300.0
+# A run of unknown length is taken to last this long, or this many times its age.
+_USUAL_RUN_S = 600
+_AGES_TO_COME = 4
+
+
+class Status(NamedTuple):
+    text: str
+    done: float | None = None  # the share of the trial, if that is known
 
 
 class Progress:
@@ -22,7 +37,7 @@ class Progress:
     def note(self, text: str) -> None: ...
     def step(self, text: str) -> None: ...
     def doing(self, activity: str) -> None: ...
-    def trial(self, trial: Json) -> None: ...
+    def trial(self, trial: TrialSummary) -> None: ...
     def refresh(self, fold: Fold, now_s: float, in_flight: int) -> None: ...
     def close(self) -> None: ...
 
@@ -35,7 +50,8 @@ class Lines(Progress):
         self._out = out
         self._activity = "starting"
         self._headed = False
-        self._now_s = self._spoke_s = 0.0
+        self._now_s = 0.0
+        self._spoke_s = 0.0
 
     def write(self, text: str, style: str = "") -> None:
         print(text, file=self._out, flush=True)
@@ -43,7 +59,7 @@ class Lines(Progress):
 
     def note(self, text: str) -> None:
         self.noted.add(text)
-        self.write(one_line(text, 600))
+        self.write(one_line(text, _NOTE_WIDTH))
 
     def step(self, text: str) -> None:
         self.write(one_line(text), "dim")
@@ -51,39 +67,45 @@ class Lines(Progress):
     def doing(self, activity: str) -> None:
         self._activity = one_line(activity)
 
-    def trial(self, trial: Json) -> None:
+    def trial(self, trial: TrialSummary) -> None:
         if not self._headed:
             self.write(_ROW.format(*_HEADER).rstrip(), "bold")
             self._headed = True
-        requests, ttft, _, tpot, _, rate, errors = tables.stats_cells(trial)
-        result = tables.result_text(trial["verdict"])
-        errors = errors or ("SLO missed" if trial["reason"] == "slo" else "")
-        line = _ROW.format(trial["phase"], tables.load_text(trial), result, requests, ttft, tpot, rate, errors)
-        self.write(line.rstrip(), {"passed": "", "failed": "red"}.get(trial["verdict"], "yellow"))
+        shown = totals_cells(trial)
+        errors = shown.not_ok
+        if not errors and trial.reason == "slo":
+            errors = "SLO missed"
+        opening = trial.phase, cells.load_text(trial), cells.result_text(trial.verdict)
+        line = _ROW.format(*opening, shown.requests, shown.ttft_p50, shown.tpot_p50, shown.rate, errors)
+        self.write(line.rstrip(), _STYLES.get(trial.verdict, "yellow"))
 
     def refresh(self, fold: Fold, now_s: float, in_flight: int) -> None:
         self._now_s = now_s
-        every = min(300.0, max(5.0, (fold.run["settings"].get("duration") or max(600, 4 * now_s)) / 20))
-        if now_s - self._spoke_s >= every:
-            self.write(f"[{show_duration(round(now_s))}] {self.status(fold, now_s, in_flight)[0]}")
+        length_s = fold.asked.duration or max(_USUAL_RUN_S, _AGES_TO_COME * now_s)
+        every_s = min(_LONGEST_SILENCE_S, max(_SHORTEST_SILENCE_S, length_s / _STATUS_LINES))
+        if now_s - self._spoke_s >= every_s:
+            self.write(f"[{show_duration(round(now_s))}] {self.status(fold, now_s, in_flight).text}")
 
-    def status(self, fold: Fold, now_s: float, in_flight: int) -> tuple[str, float | None]:
-        """A line of text, and how much of the trial is done if that is known."""
-        tally = fold.trials[max(fold.trials)] if fold.trials else None
+    def status(self, fold: Fold, now_s: float, in_flight: int) -> Status:
+        tally = fold.trials.get(max(fold.trials, default=0))
         if not tally or tally.end:
-            return self._activity, None
-        plan, stats = tally.plan, tally.stats
-        done = max(
-            stats.requests / (plan["requests"] or math.inf), (now_s - plan["t"]) / (plan["duration"] or math.inf)
-        )
-        parts = [
-            f"{plan['phase']} {tables.load_text(plan)}".rstrip(" -") + f": {in_flight:,} in flight",
-            f"{stats.ok:,} ok",
-        ]
-        if errors := tables.not_ok(stats.outcomes):
+            return Status(self._activity)
+        stats = tally.stats
+        parts = [f"{cells.trial_name(tally.start)}: {in_flight:,} in flight", f"{stats.ok:,} ok"]
+        if errors := cells.not_ok(stats.outcomes):
             parts.append(errors)
-        if not (ttft := stats.digests["ttft_ms"]).is_empty():
-            parts.append(f"TTFT p50 {tables.milliseconds(ttft.median())}")
+        if not stats.ttft.is_empty():
+            parts.append(f"TTFT p50 {cells.milliseconds(stats.ttft.median())}")
         if fold.outages:
             parts.append(plural(len(fold.outages), "outage"))
-        return ", ".join(parts), min(1.0, done) if plan["requests"] or plan["duration"] else None
+        return Status(", ".join(parts), _share_done(tally, now_s))
+
+
+def _share_done(tally: Tally, now_s: float) -> float | None:
+    start = tally.start
+    shares = []
+    if start.requests:
+        shares.append(tally.stats.requests / start.requests)
+    if start.duration:
+        shares.append((now_s - start.t) / start.duration)
+    return min(1.0, max(shares)) if shares else None

@@ -1,115 +1,87 @@
 """What shrink hands over: repro.py and issue.md."""
 
-import json
-import math
-import re
 import shlex
 import textwrap
-from collections import defaultdict
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from loadgen.model import Job, Json, Request
-from loadgen.protocols.encode import encode, hang_up_delay, route
-from loadgen.report.exports import escaped, fenced
-from loadgen.results.explain import AFTER
-from loadgen.results.fold import Fold
-from loadgen.results.incident import scrub_body
-from loadgen.results.journal import write_atomically
-from loadgen.results.signatures import MASK, signature
+from loadgen.model.failure import MASK, Failure, signature
+from loadgen.model.job import Job
+from loadgen.model.record import SPOILT
+from loadgen.model.request import Request
+from loadgen.protocols.table import protocol_named
+from loadgen.report.exports.markdown import escaped, fenced
+from loadgen.report.script import probe_source, request_lines
+from loadgen.report.words.reasons import AFTER
+from loadgen.store.files import write_atomically
+from loadgen.store.fold import Fold
 from loadgen.text import clip
 from loadgen.version import __version__
 
 if TYPE_CHECKING:
     import jinja2
 
-_TEXT_KEYS = ("messages", "content", "prompt", "text_input")
-_FILLED = re.compile(r"([a-z ]{1,90}?)((?: the)*)")
-# Their messages are loadgen's, not the server's.
-_SEEN_BY_CLIENT = ("truncated", "empty", "malformed", "corrupted")
+_FEWEST_ATTEMPTS = 2  # a script's timing is rougher than loadgen's
+_FINDING_WIDTH = 95
+_TITLE_WIDTH = 100
+_LOG_LINES = 30
 
 
-def _literal(value: Any, openings: list[str] | None) -> str:
-    """Python source for a JSON value. Every string passes through `ascii`, so none can break out."""
-    if isinstance(value, dict):
-        return (
-            "{"
-            + ", ".join(
-                f"{key!a}: {_literal(item, openings if key in _TEXT_KEYS else None)}" for key, item in value.items()
-            )
-            + "}"
-        )
-    if isinstance(value, list):
-        return "[" + ", ".join(_literal(item, openings) for item in value) + "]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float({str(value)!r})"
-    if openings is not None and isinstance(value, str) and (found := _FILLED.fullmatch(value)):
-        openings.append(found[1])
-        return f"opening + ' the' * {len(found[2]) // 4}" if found[2] else "opening"
-    return ascii(value)
+@dataclass(frozen=True)
+class Reproducer:
+    case: tuple[Request, ...]
+    failure: Failure
+    finding: str
+    attempts: int  # that it may take to show
+    log: list[str]
 
 
-def _request_lines(case: tuple[Request, ...], job: Job) -> list[str]:
-    """Requests that differ only in their opening words are written once, as a loop."""
-    groups: dict[tuple[str, int], list[str]] = defaultdict(list)
-    previous, run = "", 0
-    for request in case:
-        openings: list[str] = []
-        body = json.loads(scrub_body(request.body or b"{}", job.target.secrets))
-        delay = hang_up_delay(request, job.calibration)
-        extras = {"at": request.at or None, "hang_up_tokens": request.hang_up_tokens or None, "hang_up_s": delay}
-        extras["forced"] = request.output_tokens if request.forced and job.calibration.honours_length else None
-        more = "".join(f", {name}={value!r}" for name, value in extras.items() if value is not None)
-        source = _literal(body, openings if request.kind == "plain" else None)
-        call = f"dict(route={route(job.dialect, bool(request.stream))!a}, body={source}{more})"
-        previous, run = call, run + (call != previous)
-        groups[call, run].append(openings[0] if openings else "")
-    lines = []
-    for (call, _), openings in groups.items():
-        if not openings[0]:
-            lines.append(f"REQUESTS += [{call}]" + (f" * {len(openings)}" if len(openings) > 1 else ""))
-            continue
-        listed = "".join(f"\n    {', '.join(map(ascii, openings[n : n + 2]))}," for n in range(0, len(openings), 2))
-        lines.append(f"for opening in [{listed}\n]:\n    REQUESTS.append({call})")
-    return lines
+def write_reproducer(fold: Fold, job: Job, reproducer: Reproducer) -> None:
+    write_atomically(fold.folder / "repro.py", _script(job, reproducer))
+    write_atomically(fold.folder / "issue.md", _issue(fold, job, reproducer))
 
 
-def _script(job: Job, case: tuple[Request, ...], family: str, failure: Json, finding: str, attempts: int) -> str:
-    expected = failure["outcome"] if family == "error" and failure["outcome"] in _SEEN_BY_CLIENT else family
-    probe = encode(
-        Request(index=0, messages=[{"role": "user", "content": "Say yes"}], output_tokens=4, stream=False, forced=True),
-        job.dialect,
-    )
-    errors = {
-        signature(text) for text in (failure["message"], failure["probe_message"]) if text and expected == "error"
-    }
+def _expected(failure: Failure) -> str:
+    """The message of a spoilt answer is loadgen's, not the server's, so the script looks for the outcome."""
+    if failure.family == "error" and failure.outcome in SPOILT:
+        return failure.outcome
+    return failure.family
+
+
+def _script(job: Job, reproducer: Reproducer) -> str:
+    case = reproducer.case
+    failure = reproducer.failure
+    expected = _expected(failure)
+    messages = (failure.message, failure.probe_message) if expected == "error" else ()
     return _template("repro.py.j2").render(
-        finding=textwrap.wrap(f"The failure {finding}.", 95, drop_whitespace=False),
-        requests=_request_lines(case, job),
-        probe=f"dict(route={route(job.dialect, False)!a}, body={_literal(json.loads(probe.body or b''), None)})",
+        finding=textwrap.wrap(f"The failure {reproducer.finding}.", _FINDING_WIDTH, drop_whitespace=False),
+        requests=request_lines(case, job),
+        probe=probe_source(job),
         expected=expected,
-        errors=sorted(errors),
+        errors=sorted({signature(message) for message in messages if message}),
         mask=MASK,
-        attempts=max(2, attempts),
+        attempts=max(_FEWEST_ATTEMPTS, reproducer.attempts),
         at_once=case[0].ceiling or len(case),
         timeouts=job.timeouts,
-        triton=job.dialect.api == "triton",
+        reading=protocol_named(job.dialect.api).script_lines,
         hangs_up=any(request.hang_up_tokens is not None for request in case),
     )
 
 
-def _issue(fold: Fold, job: Job, case: tuple[Request, ...], failure: Json, finding: str, log: list[str]) -> str:
+def _issue(fold: Fold, job: Job, reproducer: Reproducer) -> str:
+    failure = reproducer.failure
     return _template("issue.md.j2").render(
-        title=clip(failure["server_said"] or failure["message"] or "Failure under load", 100),
-        finding=finding,
+        title=clip(failure.server_said or failure.message or "Failure under load", _TITLE_WIDTH),
+        finding=reproducer.finding,
         dialect=job.dialect,
         failure=failure,
-        after=AFTER.get(failure["server_after"], "unknown"),
+        after=AFTER.get(failure.server_after or "", "unknown"),
         version=__version__,
-        log="\n".join(log[-30:]),
-        server_cmd=fold.run["settings"].get("server_cmd"),
-        command=shlex.join(["python", "repro.py", fold.run["settings"]["url"]]),
-        case=case,
+        log="\n".join(reproducer.log[-_LOG_LINES:]),
+        server_cmd=fold.asked.server_cmd,
+        command=shlex.join(["python", "repro.py", fold.asked.url]),
+        case=reproducer.case,
     )
 
 
@@ -126,17 +98,3 @@ def _template(name: str) -> "jinja2.Template":
     )
     environment.filters |= {"py": ascii, "md": escaped, "fenced": fenced}
     return environment.get_template(name)
-
-
-def write_reproducer(
-    fold: Fold,
-    job: Job,
-    case: tuple[Request, ...],
-    family: str,
-    failure: Json,
-    finding: str,
-    attempts: int,
-    log: list[str],
-) -> None:
-    write_atomically(fold.folder / "repro.py", _script(job, case, family, failure, finding, attempts))
-    write_atomically(fold.folder / "issue.md", _issue(fold, job, case, failure, finding, log))

@@ -1,76 +1,118 @@
 """The closing screen."""
 
+from collections.abc import Collection
 from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.model import Json
+from loadgen.model.comparison import Comparison
+from loadgen.model.failure import Failure
+from loadgen.model.summary import Summary
 from loadgen.report import tables
+from loadgen.report.facts import Fact, comparison_facts, facts
+from loadgen.report.stories.story import Story
 from loadgen.text import one_line, printable
 
 _STYLES = {"passed": "green", "failed": "red"}
+_LEFT_ALIGNED = ("kind", "result", "not ok", "phase", "name", "looks for")
+_UNWRAPPED = 2000  # in a log, a wrapped line is harder to search than a long one
+_LABEL = 13
+_INDENT = 2 + _LABEL
+_NARROWEST = 20
+# The screen should fit a terminal. The page has everything.
+_HEADLINE_WIDTH = 900
+_FACT_WIDTH = 300
+_LOG = "Server log"
 _LOG_LINES = 4
+_LOG_WIDTH = 160
+_MOST_NOTES = 6
 
 
 def console_for(out: TextIO) -> Console:
-    # In a log, a wrapped line is harder to search than a long one.
-    return Console(file=out, highlight=False, markup=False, emoji=False, width=None if out.isatty() else 2000)
+    return Console(file=out, highlight=False, markup=False, emoji=False, width=None if out.isatty() else _UNWRAPPED)
 
 
-def print_verdict(console: Console, result: Json) -> None:
-    verdict = "REPRODUCED" if result.get("finding") else result["verdict"].upper()
-    style = _STYLES.get(result["verdict"], "yellow")
-    console.print(Text.assemble((verdict, f"bold {style}"), "  ", (one_line(result["message"], 900), "bold")))
-
-
-def _print_facts(console: Console, facts: list[tuple[str, str]]) -> None:
-    for label, text in facts:
-        lines = Text(text).wrap(console, max(20, console.width - 15), overflow="fold")
-        for place, line in enumerate(lines):
-            line.rstrip()
-            console.print(Text.assemble((f"  {label if not place else '':<13}", "dim"), line), soft_wrap=True)
+def print_verdict(console: Console, result: Summary | Comparison) -> None:
+    verdict = "REPRODUCED" if isinstance(result, Summary) and result.finding else result.verdict.upper()
+    style = _STYLES.get(result.verdict, "yellow")
+    console.print(Text.assemble((verdict, f"bold {style}"), "  ", (one_line(result.message, _HEADLINE_WIDTH), "bold")))
 
 
 def print_table(console: Console, table: tables.Table) -> None:
-    if table.rows:
-        grid = Table(box=None, pad_edge=False, padding=(0, 1))
-        for name in table.header:
-            grid.add_column(
-                name, justify="left" if name in ("kind", "result", "not ok", "phase", "name", "looks for") else "right"
-            )
-        for row in table.rows:
-            grid.add_row(*map(Text, row))
-        for line in console.render_lines(grid, pad=False):
-            text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-            text.rstrip()
-            console.print(text, soft_wrap=True)
+    if not table.rows:
+        return
+    grid = Table(box=None, pad_edge=False, padding=(0, 1))
+    for name in table.header:
+        grid.add_column(name, justify="left" if name in _LEFT_ALIGNED else "right")
+    for row in table.rows:
+        grid.add_row(*map(Text, row))
+    for line in console.render_lines(grid, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
 
 
-def print_summary(console: Console, summary: Json, warnings: list[str]) -> None:
+def print_report(console: Console, summary: Summary, story: Story) -> None:
+    """For a stored run, whose trials were not seen as they came."""
+    if story.measures:
+        print_table(console, tables.trials_table(summary, story))
+    if len(summary.kinds) > 1:
+        console.print()
+        print_table(console, tables.kinds_table(summary))
+    print_summary(console, summary, story)
+
+
+def print_summary(console: Console, summary: Summary, story: Story, already_noted: Collection[str] = ()) -> None:
     console.print()
     print_verdict(console, summary)
     console.print()
-    facts, failure = tables.facts(summary, width=300), summary["failure"] or {}
-    if failure.get("server_after") == "down" or failure.get("server_exit"):
-        tail = [one_line(line, 160) for line in failure["log_tail"] if line.strip()][-_LOG_LINES:]
-        said = [("Server log" if not place else "", line) for place, line in enumerate(tail)]
-        if one_line(failure["server_said"] or "", 160) in ("", *tail):
-            facts = [fact for fact in facts if fact[0] != "Server log"]
-        facts[1:1] = said if not any(label == "Server log" for label, _ in facts) else []
-    _print_facts(console, facts + [("Note", one_line(text, 300)) for text in warnings[:6]])
+    shown = facts(summary, story, _FACT_WIDTH)
+    if summary.failure:
+        shown = _with_log(shown, summary.failure)
+    notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings if text not in already_noted]
+    _print_facts(console, shown + notes[:_MOST_NOTES])
     # These are for copying, so they are never wrapped.
-    for label, text in (("Report", summary.get("report") or summary["run_dir"]), ("Next", summary["next_command"])):
-        if text:
-            console.print(Text.assemble((f"  {label:<13}", "dim"), printable(text)), soft_wrap=True)
+    _print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
+    if summary.next_command:
+        _print_line(console, "Next", Text(printable(summary.next_command)))
 
 
-def print_comparison(console: Console, comparison: Json) -> None:
+def print_comparison(console: Console, comparison: Comparison) -> None:
     print_table(console, tables.comparison_table(comparison))
     console.print()
     print_verdict(console, comparison)
     console.print()
-    notes = [("Note", one_line(text)) for text in comparison["warnings"]]
-    report = [("Report", printable(comparison["report"]))] if comparison.get("report") else []
-    _print_facts(console, tables.comparison_facts(comparison) + notes + report)
+    shown = comparison_facts(comparison) + [Fact("Note", one_line(text)) for text in comparison.warnings]
+    if comparison.report:
+        shown.append(Fact("Report", printable(comparison.report)))
+    _print_facts(console, shown)
+
+
+def _with_log(shown: list[Fact], failure: Failure) -> list[Fact]:
+    """A dead server's last lines replace its fatal line, unless that came before them."""
+    if failure.server_after != "down" and not failure.server_exit:
+        return shown
+    tail = [one_line(line, _LOG_WIDTH) for line in failure.log_tail if line.strip()][-_LOG_LINES:]
+    error, *others = [fact for fact in shown if fact.label != _LOG]
+    fatal_shown = len(others) + 1 < len(shown)
+    if fatal_shown and one_line(str(failure.server_said), _LOG_WIDTH) not in tail:
+        return shown
+    return [error, *_under_one_label(_LOG, tail), *others]
+
+
+def _under_one_label(label: str, lines: list[str]) -> list[Fact]:
+    return [Fact("" if place else label, line) for place, line in enumerate(lines)]
+
+
+def _print_facts(console: Console, shown: list[Fact]) -> None:
+    for label, text in shown:
+        for line in Text(text).wrap(console, max(_NARROWEST, console.width - _INDENT), overflow="fold"):
+            line.rstrip()
+            _print_line(console, label, line)
+            label = ""
+
+
+def _print_line(console: Console, label: str, text: Text) -> None:
+    console.print(Text.assemble((f"  {label:<{_LABEL}}", "dim"), text), soft_wrap=True)

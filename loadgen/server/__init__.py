@@ -1,1 +1,1 @@
-"""Discover, probe, start, restart and scrape the server under test."""
+"""The server under test: discover it, prove it in preflight, probe it, restart it and scrape it."""

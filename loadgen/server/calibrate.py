@@ -1,89 +1,60 @@
-"""Learn from the idle server which fields it takes and how it counts."""
+"""Learn from the idle server's answers which fields it takes, how it keeps time and how it counts."""
 
-import re
-from collections.abc import Awaitable, Callable
+from msgspec.structs import replace
 
-from loadgen.model import Calibration, Dialect, Record, Request
-from loadgen.server.probe import CONTROL_WORDS, Prober, Solo
-from loadgen.workload import prompts
+from loadgen.model.endpoint import Calibration, Dialect
+from loadgen.protocols.table import protocol_named
+from loadgen.server.probe import CONTROL_WORDS, Solo
 
-CONTROL_TOKENS = 16
-_FORCES = ("vllm", "llamacpp", "sglang", "tensorrt_llm", "triton", "loadgen")
-_CANNOT_FORCE = ("tgi", "library", "ollama", "openai")  # they drop or refuse the fields
-Send = Callable[[Request], Awaitable[Solo]]
-
-
-def other_spelling(dialect: Dialect, refused: Record, api_chosen: bool) -> bool:
-    """Change the dialect where the refusal of a control shows how. True if it changed."""
-    said = refused.error or ""
-    if dialect.api == "triton":
-        if dialect.decoupled and "decoupled" in said and refused.stream:
-            dialect.decoupled = dialect.stream = False
-            return True
-    elif "max_completion_tokens" in said and dialect.limit_field == "max_tokens":
-        dialect.limit_field = "max_completion_tokens"
-        return True
-    elif dialect.api == "chat" and not api_chosen and not re.search("model.*(exist|found)", said, re.I):
-        if refused.status in (404, 405) or re.search("chat.template|not a chat model", said, re.I):
-            dialect.api = "completions"
-            return True
-    return False
+CONTROL_TOKENS = 16  # far more than "yes" takes, so a forced answer shows
+_FORCES = ("vllm", "llamacpp", "sglang", "tensorrt_llm", "triton", "loadgen")  # by their own source
+# The share of its limit that a full answer has, by the server's count or by an estimate.
+_FULL_COUNTED = 0.9
+_FULL_ESTIMATED = 0.7
+# No tokenizer makes fewer or more tokens of a common word. Outside this, its counts do not follow the prompt.
+_FEWEST_TOKENS_PER_WORD = 0.5
+_MOST_TOKENS_PER_WORD = 4
+_FIRST_WORD_SLACK = 2  # it has no space before it, and may be two or three tokens
 
 
-async def negotiate(prober: Prober, send: Send, plain: Solo) -> Solo:
-    """Switch on the usage and length-forcing fields that the server takes. Returns the last answer."""
-    dialect, idle = prober.job.dialect, prober.job.calibration
-    answer = plain
-    if dialect.api != "triton":
-        fields = (None,) if dialect.server in _CANNOT_FORCE else ("ignore_eos", "min_tokens", None)
-        for usage, field in [(u, f) for u in ((True, False) if dialect.stream else (False,)) for f in fields]:
-            dialect.usage_option, dialect.force_field = usage, field
-            answer = await send(prober.control(CONTROL_TOKENS, forced=True)) if usage or field else plain
-            refused = answer.record.outcome in ("rejected", "server_error") and not answer.record.output_tokens
-            if not refused and (not answer.ok or not field or _full(answer)):
-                break
-    if answer.ok:
-        # A model that ran to the limit unforced proves little: base and reasoning models do that anyway.
-        talks_on = _full(plain) and (dialect.api == "completions" or answer.reasoned)
-        idle.honours_length = (
-            bool(dialect.force_field) and _full(answer) and (dialect.server in _FORCES or not talks_on)
-        )
-        record = answer.record
-        idle.idle_ttft_s = (record.ttft_ms or (record.latency_ms or 0) / CONTROL_TOKENS) / 1000
-        idle.idle_tpot_s = (record.tpot_ms or (record.latency_ms or 0) / CONTROL_TOKENS) / 1000
-    return answer
+def settles(dialect: Dialect, answer: Solo) -> bool:
+    """Whether the search for a richer spelling ends here: it works, or the server has failed outright."""
+    record = answer.record
+    if record.outcome in ("rejected", "server_error") and not record.output_tokens:
+        return False
+    return not answer.ok or not dialect.force_field or _is_full(answer)
 
 
-def _full(answer: Solo) -> bool:
-    return (answer.record.output_tokens or 0) >= CONTROL_TOKENS * (
-        0.9 if answer.record.token_source == "server" else 0.7
+def honours_length(dialect: Dialect, plain: Solo, forced: Solo) -> bool:
+    """A model that ran to the limit unforced proves little: base and reasoning models do that anyway."""
+    if not (dialect.force_field and _is_full(forced)):
+        return False
+    talks_on = _is_full(plain) and (protocol_named(dialect.api).talks_on or forced.reasoned)
+    return dialect.server in _FORCES or not talks_on
+
+
+def with_idle_times(calibration: Calibration, answer: Solo) -> Calibration:
+    record = answer.record
+    spread_ms = (record.latency_ms or 0) / CONTROL_TOKENS  # for an answer that was not streamed
+    return replace(
+        calibration, idle_ttft_s=(record.ttft_ms or spread_ms) / 1000, idle_tpot_s=(record.tpot_ms or spread_ms) / 1000
     )
 
 
-def ruler(prober: Prober, tokens: int) -> tuple[Request, int]:
-    """A prompt long enough to measure tokens per word, and short enough to fit whatever they are."""
-    words, index = max(CONTROL_WORDS + 20, tokens // 3), next(prober.indexes)
-    message = {"role": "user", "content": prompts.prompt(prober.job.seed, index, words)}
-    return Request(
-        index=index,
-        kind="ruler",
-        messages=[message],
-        input_tokens=words,
-        output_tokens=2,
-        forced=True,
-        params=prober.params,
-    ), words
-
-
-def fit_counts(calibration: Calibration, control_tokens: int, words: int, tokens: int) -> None:
+def with_counts(calibration: Calibration, control: Solo, ruler: Solo) -> Calibration:
     """Two counted prompts give the template's overhead and the tokens in a word."""
+    control_tokens = control.record.input_tokens or 0
+    tokens = ruler.record.input_tokens or 0
+    words = ruler.request.input_tokens
     added = words - CONTROL_WORDS
     ratio = (tokens - control_tokens) / added
-    if not 0.5 <= ratio <= 4:  # its counts do not follow the prompt
-        return
-    # The first word has no space before it, and may be two or three tokens.
-    if abs(tokens - control_tokens - added) <= 2:
-        calibration.overhead = max(0, control_tokens - CONTROL_WORDS, tokens - words)
-    else:
-        calibration.tokens_per_word = round(ratio, 4)
-        calibration.overhead = max(0, round(tokens - words * ratio))
+    if not _FEWEST_TOKENS_PER_WORD <= ratio <= _MOST_TOKENS_PER_WORD:
+        return calibration
+    if abs(tokens - control_tokens - added) <= _FIRST_WORD_SLACK:
+        return replace(calibration, overhead=max(0, control_tokens - CONTROL_WORDS, tokens - words))
+    return replace(calibration, tokens_per_word=round(ratio, 4), overhead=max(0, round(tokens - words * ratio)))
+
+
+def _is_full(answer: Solo) -> bool:
+    share = _FULL_COUNTED if answer.record.counted_by_server else _FULL_ESTIMATED
+    return (answer.record.output_tokens or 0) >= CONTROL_TOKENS * share

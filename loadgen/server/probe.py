@@ -5,14 +5,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loadgen.load.exchange import Exchange, Sender
-from loadgen.model import BROKEN, SILENT, Job, Json, Record, Request
+from loadgen.load.exchange import Exchange
+from loadgen.load.sender import Sender
+from loadgen.model.job import Job
+from loadgen.model.record import BROKEN, SILENT, Record
+from loadgen.model.request import CONTROL, Request
 from loadgen.net.client import Http
 from loadgen.protocols.encode import encode
+from loadgen.protocols.table import protocol_named
 from loadgen.workload import prompts
 
 _ASK = "reply with only the word yes"
-CONTROL_WORDS = 10
+_OPENING_WORDS = 4  # unlike any other request's, so that no cache answers it
+CONTROL_WORDS = _OPENING_WORDS + len(_ASK.split())
+_PROBE_TOKENS = 4
+_RULER_SHARE = 3  # no tokenizer makes more than this many tokens of a common word
+_RULER_MARGIN = 20  # words beyond a control's, so that the difference can be measured
+_RULER_TOKENS = 2
+_IDLE_TTFTS = 10  # a probe waits at least this many, and a second
 
 
 class Solo(NamedTuple):
@@ -29,46 +39,65 @@ class Solo(NamedTuple):
     def state(self) -> str:
         """What a probe's outcome says is left of the server."""
         outcome = self.record.outcome
-        if outcome in ("ok", "throttled"):
-            return "recovered" if self.ok else outcome
-        return "down" if outcome in BROKEN else "hung" if outcome in SILENT else "erroring"
+        if outcome in BROKEN:
+            return "down"
+        if outcome in SILENT:
+            return "hung"
+        return {"ok": "recovered", "throttled": "throttled"}.get(outcome, "erroring")
 
 
 class Prober:
     """Its requests are in index block 0, which no trial uses."""
 
-    def __init__(self, job: Job, http: Http, first_index: int = 0) -> None:
-        self.job, self.http = job, http
-        self.indexes = count(first_index)
-        self.params: Json = {}  # inputs that the model cannot do without
+    def __init__(self, http: Http, first_index: int = 0) -> None:
+        self._http = http
+        self._indexes = count(first_index)
 
-    def control(self, output_tokens: int = 4, forced: bool = False) -> Request:
+    def control(self, job: Job, output_tokens: int = _PROBE_TOKENS, forced: bool = False) -> Request:
         """A minimal request, which a chat model answers in a word unless it is forced to go on."""
-        index = next(self.indexes)
+        index = next(self._indexes)
         return Request(
             index=index,
-            kind="control",
-            messages=[{"role": "user", "content": f"{prompts.prompt(self.job.seed, index, 4)} {_ASK}"}],
-            input_tokens=prompts.tokens_for(CONTROL_WORDS, self.job.calibration),
+            kind=CONTROL,
+            messages=[{"role": "user", "content": f"{prompts.prompt(job.seed, index, _OPENING_WORDS)} {_ASK}"}],
+            input_tokens=prompts.tokens_for(CONTROL_WORDS, job.calibration),
             output_tokens=output_tokens,
-            params=self.params,
-            # Triton gives no finish reason, so a model that chose to say nothing would look broken.
-            forced=forced or self.job.dialect.api == "triton",
+            params=job.endpoint.required,
+            # With no finish reason, a model that chose to say nothing would look broken.
+            forced=forced or not protocol_named(job.dialect.api).gives_finish_reason,
         )
 
-    async def send(self, request: Request, timeout: float | None = None) -> Solo:
-        job = self.job
+    def ruler(self, job: Job, longest: int) -> Request:
+        """Long enough to measure the tokens in a word, and short enough to fit whatever they are.
+
+        Its `input_tokens` are its words.
+        """
+        index = next(self._indexes)
+        words = max(CONTROL_WORDS + _RULER_MARGIN, longest // _RULER_SHARE)
+        return Request(
+            index=index,
+            kind="ruler",
+            messages=[{"role": "user", "content": prompts.prompt(job.seed, index, words)}],
+            input_tokens=words,
+            output_tokens=_RULER_TOKENS,
+            forced=True,
+            params=job.endpoint.required,
+        )
+
+    async def send(self, job: Job, request: Request, timeout: float | None = None) -> Solo:
         if timeout:
             job = replace(job, timeouts=replace(job.timeouts, total=timeout, defaults=frozenset()))
-        if request.kind == "control":
-            job = replace(job, calibration=replace(job.calibration, honours_length=False), check_content=False)
+        if request.kind == CONTROL:  # it asks only whether the server answers
+            job = replace(job.calibrated(replace(job.calibration, honours_length=False)), check_content=False)
         request = encode(replace(request, hang_up_tokens=None, hang_up_s=None), job.dialect)
-        exchange = Exchange(Sender(job, self.http, lambda event: None), request)
+        exchange = Exchange(Sender(job, self._http, lambda event: None), request)
         record = await exchange.run()
-        record.in_flight, record.prompt_tokens_in_flight = 1, request.input_tokens
+        record.in_flight = 1
+        record.prompt_tokens_in_flight = request.input_tokens
         return Solo(request, record, exchange.reader.answer.reasoned, exchange.retry_after)
 
-    def patience(self) -> float:
-        """How long a probe waits before it calls the server hung."""
-        timeouts, idle = self.job.timeouts, self.job.calibration
-        return max(min(timeouts.stall, timeouts.first_token, timeouts.total), 10 * idle.idle_ttft_s + 1)
+
+def patience(job: Job) -> float:
+    """How long a probe waits before it calls the server hung."""
+    shortest = min(job.timeouts.stall, job.timeouts.first_token, job.timeouts.total)
+    return max(shortest, _IDLE_TTFTS * job.calibration.idle_ttft_s + 1)

@@ -9,9 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loadgen.errors import UsageError
-from loadgen.model import Json, Request
+from loadgen.model.format import Json
+from loadgen.model.request import BODY, Request
 from loadgen.protocols import bodies
-from loadgen.text import estimate_tokens
+from loadgen.protocols.table import protocol_of
+from loadgen.text import either, estimate_tokens
 from loadgen.workload.textfile import read_text
 
 _LIMIT = 64 << 20  # as much as one row of a data file may hold
@@ -20,34 +22,37 @@ _SEVERAL = "A file of several requests goes to --data."
 
 def read_body(path: Path) -> tuple[bytes, Json]:
     """The bytes to send and their meaning. Only a file that is not plain UTF-8 is converted."""
-    text = read_text(path, _LIMIT, newline="")
-    fields = _decode(text, path)
-    if not isinstance(fields, dict) or not bodies.api_of(fields):
-        raise UsageError(f"{path} is not a request body: it has no messages, prompt or text_input.", _SEVERAL)
+    return parse_body(read_text(path, _LIMIT, newline=""), str(path))
+
+
+def parse_body(text: str, name: str) -> tuple[bytes, Json]:
+    fields = _decode(text, name)
+    if not isinstance(fields, dict) or not protocol_of(fields):
+        raise UsageError(f"{name} is not a request body: it has no {either(bodies.PROMPTS)}.", _SEVERAL)
     return text.encode(), fields
 
 
-def _decode(text: str, path: Path) -> object:
+def _decode(text: str, name: str) -> object:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        message = f"{path}, line {error.lineno}, column {error.colno}: not one JSON body ({error.msg})."
+        message = f"{name}, line {error.lineno}, column {error.colno}: not one JSON body ({error.msg})."
         if error.msg == "Extra data":
             raise UsageError(message, _SEVERAL) from None
         raise UsageError(message, "Save only what follows curl's -d.") from None
     except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be a request body.") from None
+        raise UsageError(f"{name} is nested too deeply to be a request body.") from None
 
 
-def body_request(body: bytes, fields: Json, overhead: int = 0) -> Request:
+def body_request(body: bytes, fields: Json) -> Request:
     # The body is counted only once, so all of it is.
     prompt_tokens = estimate_tokens(bodies.prompt_text(fields), sample=_LIMIT)
     return Request(
         index=0,
-        kind="body",
+        kind=BODY,
         body=body,
         stream=bodies.is_streamed(fields),
-        input_tokens=overhead + prompt_tokens,
+        input_tokens=prompt_tokens,
         output_tokens=bodies.output_limit(fields),
         forced=bodies.forces_length(fields),
     )

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loadgen.model import Calibration, FollowUp, Json, Record, Request
+from loadgen.model.endpoint import Calibration
+from loadgen.model.format import Json
+from loadgen.model.record import Record
+from loadgen.model.request import FollowUp, Request
 from loadgen.text import estimate_tokens
 from loadgen.workload.window import answer_room, answer_that_fits, usable_window
 

@@ -16,13 +16,14 @@ from pydantic import (
     model_validator,
 )
 
+from loadgen.protocols.bodies import PROMPTS
 from loadgen.units import parse_count, parse_tokens
 from loadgen.workload.lengths import FORMS, Length, parse_length
 
 _MAX_TURNS = 1000  # every turn's text is made along with the first request
 _MAX_KINDS = 200  # results are kept and shown for each kind
 _MIN_WINDOW = 32  # less holds no chat template, prompt and answer
-_PROMPT_FIELDS = {"messages", "prompt", "text_input"}
+_PROMPT_FIELDS = set(PROMPTS)
 _FRACTION = re.compile(r"\s*(?P<number>\d+(?:\.\d+|,\d{1,2})?)\s*(?P<percent>%?)\s*")
 
 _NUMBER = {"type": ["integer", "string"]}

@@ -11,7 +11,7 @@ from functools import cache
 from hashlib import blake2b, shake_128
 from pathlib import Path
 
-from loadgen.model import Calibration
+from loadgen.model.endpoint import Calibration
 
 WORDS = Path(__file__).with_name("words.txt").read_text().split()
 _WORD_BITS = 11  # there are 2,048 words
@@ -25,6 +25,7 @@ _MARKER_WORDS = _NAME_WORDS + 1 + _CHECK_WORDS
 _MARKER = re.compile(rf"((?:[a-z]+ ){{{_NAME_WORDS}}}){_TAG} ([a-z]+) ([a-z]+)")
 _NAME_BITS = _NAME_WORDS * _WORD_BITS
 _SCRAMBLE = 0x9E3779B97F5  # odd, so multiplying by it permutes the indexes
+FILLER = " the"  # one token in every tokenizer, and easy to write down as a product
 MIN_WORDS = _NAME_WORDS  # with fewer, two prompts could be the same
 
 _ASK = "start your answer with {} then write one very long story"

@@ -11,7 +11,9 @@ from itertools import count
 from typing import NamedTuple
 
 from loadgen.errors import UsageError
-from loadgen.model import BLOCK, Calibration, FollowUp, Json, Request
+from loadgen.model.endpoint import Calibration
+from loadgen.model.format import Json
+from loadgen.model.request import BLOCK, FollowUp, Request
 from loadgen.text import clip
 from loadgen.workload import prompts
 from loadgen.workload.profile import Cancel, Kind, Profile

@@ -1,6 +1,6 @@
 """How a prompt and its answer share the context window."""
 
-from loadgen.model import Calibration
+from loadgen.model.endpoint import Calibration
 
 # Where words are not exactly tokens, counts are only near, so a request keeps clear of the edge.
 _SAFE_SHARE = 0.99

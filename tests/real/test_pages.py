@@ -3,10 +3,9 @@ import json
 import pytest
 
 import loadgen
-from loadgen.report.files import write_reports
 from tests.real.browser import open_page
 from tests.support import TINY, TOGETHER, cli
-from tests.synthetic_runs import soak_fold
+from tests.synthetic_runs import soak_fold, write_reports
 from tests.test_reports import HOSTILE
 
 

@@ -9,7 +9,7 @@ import pytest
 import tdigest
 
 import loadgen
-from loadgen.results.stats import stored_digest
+from loadgen.store.stats import stored_digest
 from tests.support import lines
 
 

@@ -2,12 +2,27 @@
 
 from typing import NamedTuple
 
-from loadgen.model import Json
-from loadgen.report.charts.parts import DEFINITIONS, TIMINGS, Chart, band, line, outcome_bars, rule, slo_rules
-from loadgen.report.tables import ENOUGH
-from loadgen.results.comparison import Level
-from loadgen.results.stats import figure
-from loadgen.slo import Slo
+from loadgen.model.slo import Slo
+from loadgen.report.cells import ENOUGH
+from loadgen.report.charts.parts import (
+    DEFINITIONS,
+    THROUGHPUT,
+    TIMINGS,
+    Chart,
+    Plot,
+    band,
+    joined,
+    line,
+    outcome_bars,
+    slo_rules,
+    upright,
+)
+from loadgen.store.stats import figure
+from loadgen.verdict.levels import Merged
+
+_STYLES = (("@one", "circle"), ("@two", "diamond"))
+_DASHES = {"p50": "solid", "p99": "dot"}
+_HALF = 0.5  # levels stand at whole places, and each owns the space half-way to its neighbours
 
 
 class Mark(NamedTuple):
@@ -16,64 +31,78 @@ class Mark(NamedTuple):
     colour: str | None = None  # without one, everything from this load up is shaded
 
 
-class _Run(NamedTuple):
+class _Series(NamedTuple):
+    """One run."""
+
     name: str
     x: list[float]
-    levels: list[Level]
+    levels: list[Merged]
     colour: str
     symbol: str
 
-    def line(self, name: str, y: list[float | None], symbols: list[str], dash: str = "solid") -> Json:
+    def line(self, name: str, y: list[float | None], symbols: list[str], dash: str = "solid") -> Plot:
         marker = {"color": self.colour, "size": 8, "symbol": symbols}
-        return line(f"{self.name} {name}".strip(), self.x, y, self.colour, dash, marker=marker)
+        return line(name, self.x, y, self.colour, dash, marker=marker)
 
-    def throughput(self) -> Json:
-        rates = [level.stats.rates(level.seconds)["output_tokens_per_s"] for level in self.levels]
+    def throughput(self) -> Plot:
         symbols = ["x" if level.verdict == "failed" else self.symbol for level in self.levels]
-        return self.line("" if self.name else "tokens/s", rates, symbols)
+        return self.line(self.name or "tokens/s", [level.output_tokens_per_s for level in self.levels], symbols)
 
-    def percentile(self, measure: str, name: str) -> Json:
+    def percentile(self, measure: str, name: str) -> Plot:
         digests = [level.stats.digests[measure] for level in self.levels]
-        symbols = [self.symbol + ("-open" if digest.n_values < ENOUGH[name] else "") for digest in digests]
+        symbols = [f"{self.symbol}-open" if digest.n_values < ENOUGH[name] else self.symbol for digest in digests]
         values = [figure(digest, name) for digest in digests]
-        return self.line(name, values, symbols, "solid" if name == "p50" else "dot")
+        return self.line(joined(" ", self.name, name), values, symbols, _DASHES[name])
 
-    def outcomes(self, axis: Json) -> Chart:
+    def outcomes(self, axis: Plot) -> Chart:
         return Chart(
-            f"outcomes{self.name and '-' + self.name}",
-            f"Outcomes{self.name and ' ' + self.name}, % of requests",
+            joined("-", "outcomes", self.name),
+            f"{joined(' ', 'Outcomes', self.name)}, % of requests",
             DEFINITIONS["not ok"],
             outcome_bars(self.x, [level.stats for level in self.levels], with_ok=True),
             {"xaxis": axis, "barmode": "stack", "barnorm": "percent", "showlegend": True},
         )
 
 
-def level_charts(levels_by_run: dict[str, dict[float, Level]], slos: list[Slo], marks: list[Mark]) -> list[Chart]:
+def level_charts(levels_by_run: dict[str, dict[float, Merged]], slos: list[Slo], marks: list[Mark]) -> list[Chart]:
     """One run, or the two sides of a comparison."""
-    loads = sorted({load for levels in levels_by_run.values() for load in levels})
-    styles = ("@one", "circle"), ("@two", "diamond")
+    loads = sorted(set[float]().union(*levels_by_run.values()))
     runs = [
-        _Run(name, [loads.index(load) for load in levels], list(levels.values()), *style)
-        for (name, levels), style in zip(levels_by_run.items(), styles, strict=False)
+        _Series(name, list(map(loads.index, levels)), list(levels.values()), *style)
+        for (name, levels), style in zip(levels_by_run.items(), _STYLES, strict=False)
     ]
-    end = len(loads) - 0.5
-    axis = {
+    axis = _axis(loads)
+    charts = [run.outcomes(axis) for run in runs]
+    for panel in (THROUGHPUT, *TIMINGS):
+        traces = _traces(runs, panel.id)
+        if any(value is not None for trace in traces for value in trace["y"]):
+            shapes = _shapes(marks, loads) + slo_rules(slos, panel.id)
+            charts.append(Chart(*panel, traces, {"xaxis": axis, "shapes": shapes}))
+    return charts
+
+
+def _traces(runs: list[_Series], measure: str) -> list[Plot]:
+    if measure == THROUGHPUT.id:
+        return [run.throughput() for run in runs]
+    return [run.percentile(measure, name) for run in runs for name in _DASHES]
+
+
+def _axis(loads: list[float]) -> Plot:
+    return {
         "title": {"text": "concurrency"},
         "tickvals": list(range(len(loads))),
         "ticktext": [f"{load:g}" for load in loads],
-        "range": [-0.5, end],
+        "range": [-_HALF, len(loads) - _HALF],
     }
-    shapes = [
-        rule(loads.index(load), text, colour) if colour else band(loads.index(load) - 0.5, end, text)
-        for load, text, colour in marks
-        if load is not None and load in loads
-    ]
-    series = {"output_tokens_per_s": ("Throughput, output tokens/s", "tokens/s", [run.throughput() for run in runs])}
-    for measure, (title, key) in TIMINGS.items():
-        series[measure] = title, key, [run.percentile(measure, name) for run in runs for name in ("p50", "p99")]
-    charts = [
-        Chart(name, title, DEFINITIONS[key], traces, {"xaxis": axis, "shapes": shapes + slo_rules(slos, name)})
-        for name, (title, key, traces) in series.items()
-        if any(value is not None for trace in traces for value in trace["y"])
-    ]
-    return [run.outcomes(axis) for run in runs] + charts
+
+
+def _shapes(marks: list[Mark], loads: list[float]) -> list[Plot]:
+    shapes = []
+    for load, text, colour in marks:
+        if load is None or load not in loads:
+            continue
+        if colour:
+            shapes.append(upright(loads.index(load), text, colour))
+        else:
+            shapes.append(band(loads.index(load) - _HALF, len(loads) - _HALF, text))
+    return shapes

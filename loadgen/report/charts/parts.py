@@ -1,14 +1,14 @@
 """What the charts are made of."""
 
 import html
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from loadgen.model import Json
-from loadgen.results.stats import Stats
-from loadgen.results.timeline import Bucket
-from loadgen.slo import Slo
+from loadgen.model.slo import Slo
+from loadgen.store.stats import Stats
 from loadgen.text import one_line
 
+Plot = dict[str, Any]  # a trace, a shape or a layout, in Plotly's own JSON
 DEFINITIONS = {
     "TTFT": "Time to first token: from sending a request to its first generated text. Streamed, ok requests only.",
     "TPOT": "Time per output token: (last token - first token) / (output tokens - 1), for each ok request.",
@@ -20,72 +20,105 @@ DEFINITIONS = {
     "load": "Requests kept in flight, or sent each second.",
     "lag": "How long loadgen's own event loop was held up. Timings can be off by about this much.",
 }
-TIMINGS = {
-    "ttft_ms": ("Time to first token, ms", "TTFT"),
-    "tpot_ms": ("Time per output token, ms", "TPOT"),
-    "latency_ms": ("Latency, ms", "latency"),
-}
-_PATTERNS = ("/", "x", ".", "\\", "+", "-", "|")
+_PATTERNS = ("/", "x", ".", "\\", "+", "-", "|")  # so that colour is never the only difference
+_OUTCOME_COLOURS = {"ok": "@good", "cancelled": "@muted", "throttled": "@warn"}
+_LABEL_WIDTH = 120
+_STROKE = 1.5
+_FONT = 11
+
+
+class Panel(NamedTuple):
+    id: str
+    title: str
+    definition: str
 
 
 class Chart(NamedTuple):
     id: str
     title: str
     definition: str
-    data: list[Json]
-    layout: Json
+    data: list[Plot]
+    layout: Plot
+
+
+THROUGHPUT = Panel("output_tokens_per_s", "Throughput, output tokens/s", DEFINITIONS["tokens/s"])
+TIMINGS = (
+    Panel("ttft_ms", "Time to first token, ms", DEFINITIONS["TTFT"]),
+    Panel("tpot_ms", "Time per output token, ms", DEFINITIONS["TPOT"]),
+    Panel("latency_ms", "Latency, ms", DEFINITIONS["latency"]),
+)
 
 
 def label(text: str) -> str:
     """Plotly reads a subset of HTML in every label."""
-    return html.escape(one_line(text, 120), quote=False)
+    return html.escape(one_line(text, _LABEL_WIDTH), quote=False)
 
 
-def line(name: str, x: list[float], y: list[float | None], colour: str, dash: str = "solid", **more: object) -> Json:
-    values = [None if value is None else round(value, 3) for value in y]
-    style = {"line": {"color": colour, "dash": dash, "width": 2}, "marker": {"color": colour, "size": 4}}
-    return {"type": "scatter", "mode": "lines+markers", "name": label(name), "x": x, "y": values, **style, **more}
+def joined(separator: str, *parts: str) -> str:
+    """A run has a name only when it is compared with another."""
+    return separator.join(filter(None, parts))
 
 
-def rule(at: float, text: str, colour: str, axis: str = "x", dash: str = "dash") -> Json:
-    across = "y" if axis == "x" else "x"
-    position = {"textposition": "end" if axis == "x" else "start", "xanchor": "left", "yanchor": "top", "padding": 5}
+def line(name: str, x: list[float], y: list[float | None], colour: str, dash: str = "solid", **more: object) -> Plot:
     return {
-        "type": "line",
-        f"{axis}0": at,
-        f"{axis}1": at,
-        f"{across}0": 0,
-        f"{across}1": 1,
-        f"{across}ref": "paper",
-        "line": {"color": colour, "dash": dash, "width": 1.5},
-        "label": {"text": label(text), "textangle": 0, "font": {"color": colour, "size": 11}, **position},
+        "type": "scatter",
+        "mode": "lines+markers",
+        "name": label(name),
+        "x": x,
+        "y": [None if value is None else round(value, 3) for value in y],
+        "line": {"color": colour, "dash": dash, "width": 2},
+        "marker": {"color": colour, "size": 4},
+        **more,
     }
 
 
-def band(start: float, end: float, text: str) -> Json:
-    caption = {"text": text, "textposition": "top center", "font": {"color": "@bad", "size": 11}}
+def upright(x: float, text: str, colour: str, dash: str = "dash") -> Plot:
+    return {"x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", **_rule(text, colour, dash, "end")}
+
+
+def slo_rules(slos: list[Slo], metric: str) -> list[Plot]:
+    across = {"x0": 0, "x1": 1, "xref": "paper"}
+    return [
+        {"y0": slo.limit, "y1": slo.limit, **across, **_rule(f"SLO {slo.text}", "@warn", "dot", "start")}
+        for slo in slos
+        if slo.metric == metric
+    ]
+
+
+def _rule(text: str, colour: str, dash: str, label_at: str) -> Plot:
+    position = {"textposition": label_at, "xanchor": "left", "yanchor": "top", "padding": 5}
+    return {
+        "type": "line",
+        "line": {"color": colour, "dash": dash, "width": _STROKE},
+        "label": {"text": label(text), "textangle": 0, "font": {"color": colour, "size": _FONT}, **position},
+    }
+
+
+def band(start: float, end: float, text: str) -> Plot:
+    caption = {"text": text, "textposition": "top center", "font": {"color": "@bad", "size": _FONT}}
     span = {"x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper"}
     return {"type": "rect", **span, "fillcolor": "@shade", "line": {"width": 0}, "layer": "below", "label": caption}
 
 
-def slo_rules(slos: list[Slo], metric: str) -> list[Json]:
-    return [rule(slo.limit, f"SLO {slo.text}", "@warn", "y", "dot") for slo in slos if slo.metric == metric]
-
-
-def outcome_bars(x: list[float], groups: list[Stats] | list[Bucket], with_ok: bool, **more: object) -> list[Json]:
-    names = sorted(
-        {name for stats in groups for name in stats.outcomes} - (set() if with_ok else {"ok"}),
-        key=lambda n: (n != "ok", n),
-    )
+def outcome_bars(x: list[float], groups: Sequence[Stats], with_ok: bool, **more: object) -> list[Plot]:
+    seen = {name for stats in groups for name in stats.outcomes}
+    names = sorted(seen - {"ok"})
+    if with_ok and "ok" in seen:
+        names.insert(0, "ok")
     bars = []
     for place, name in enumerate(names):
-        colour = {"ok": "@good", "cancelled": "@muted", "throttled": "@warn"}.get(name, "@bad")
-        pattern = {"shape": "" if name == "ok" else _PATTERNS[place % len(_PATTERNS)], "fillmode": "overlay", "size": 6}
         counts = [stats.outcomes[name] for stats in groups]
-        marker = {
-            "color": colour,
-            "pattern": pattern,
-            "line": {"color": colour, "width": [1.5 if n else 0 for n in counts]},
-        }
+        marker = _bar_marker(name, place, counts)
         bars.append({"type": "bar", "name": label(name), "x": x, "y": counts, "marker": marker, **more})
     return bars
+
+
+def _bar_marker(outcome: str, place: int, counts: list[int]) -> Plot:
+    colour = _OUTCOME_COLOURS.get(outcome, "@bad")
+    shape = "" if outcome == "ok" else _PATTERNS[place % len(_PATTERNS)]
+    return {
+        "color": colour,
+        "pattern": {"shape": shape, "fillmode": "overlay", "size": 6},
+        # The outline keeps one failure among thousands visible.
+        "line": {"color": colour, "width": [_STROKE if count else 0 for count in counts]},
+    }

@@ -4,83 +4,140 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from loadgen.model import Json
-from loadgen.report.charts.parts import DEFINITIONS, TIMINGS, Chart, band, line, outcome_bars, rule, slo_rules
-from loadgen.report.tables import METRICS
-from loadgen.results.fold import Fold
-from loadgen.results.stats import figure
-from loadgen.results.timeline import Bucket, paired
+from loadgen.model.summary import Summary
+from loadgen.report.cells import MEGABYTE, METRICS
+from loadgen.report.charts.parts import (
+    DEFINITIONS,
+    THROUGHPUT,
+    TIMINGS,
+    Chart,
+    Panel,
+    Plot,
+    band,
+    joined,
+    line,
+    outcome_bars,
+    slo_rules,
+    upright,
+)
+from loadgen.store.fold import Fold
+from loadgen.store.stats import figure
+from loadgen.store.timeline import Bucket, paired
+
+_STYLES = (("@one", "solid"), ("@two", "dash"))
+_MOST_POINTS = 240  # a few pixels each
+# A bucket with one request in it shows only noise, so sparse ones are merged, down to this many.
+_FEWEST_POINTS = 40
+_FEWEST_REQUESTS = 6
+_NARROWEST_BAND = 1 / 300  # of the run, so that a short outage in a long night still shows
+_MOST_SHAPES = 300  # more would be a solid block, and slow to draw
+_MOST_RESUMES = 50
+_MOST_LABELS = 6
 
 
-class _Panel(NamedTuple):
-    id: str
-    title: str
-    definition: str
+class _Unit(NamedTuple):
+    seconds: int
+    name: str
+    beyond_s: int  # the length of run from which it is used
 
 
-def timeline_charts(runs: dict[str, Fold], summary: Json | None) -> list[Chart]:
+_UNITS = (_Unit(3600, "hours", 7200), _Unit(60, "minutes", 300), _Unit(1, "seconds", -1))
+
+
+class _Curve(NamedTuple):
+    panel: Panel
+    name: str
+    y: list[float | None]
+
+
+def timeline_charts(runs: dict[str, Fold], summary: Summary | None) -> list[Chart]:
     """`summary` adds one run's outages, restarts and decay."""
-    end = max(fold.now_s for fold in runs.values())
-    unit, unit_name = (3600, "hours") if end > 7200 else (60, "minutes") if end > 300 else (1, "seconds")
-    panels: dict[_Panel, list[Json]] = {}
-    for (run, fold), colour, dash in zip(runs.items(), ("@one", "@two"), ("solid", "dash"), strict=False):
-        buckets, width = _buckets(fold)
-        x = [round((place + 0.5) * width / unit, 4) for place in range(len(buckets))]
-        if errors := outcome_bars(x, buckets, with_ok=False, width=width / unit):
-            title = f"Requests that were not ok{run and ', ' + run}"
-            panels[_Panel(f"errors{run and '-' + run}", title, DEFINITIONS["not ok"])] = errors
-        for panel, name, y in _series(buckets, width, with_lag=bool(summary and summary["client"]["saturated"])):
-            if any(y):
-                style = "dot" if name == "max" else dash
-                trace = line(f"{run} {name}".strip(), x, y, colour, style, connectgaps=panel.id in METRICS)
-                panels.setdefault(panel, []).append(trace)
-    fold, charts = next(iter(runs.values())), list[Chart]()
+    end_s = max(fold.now_s for fold in runs.values())
+    unit = next(unit for unit in _UNITS if end_s > unit.beyond_s)
+    with_lag = summary is not None and summary.client.saturated
+    panels: dict[Panel, list[Plot]] = {}
+    for (name, fold), style in zip(runs.items(), _STYLES, strict=False):
+        for panel, trace in _traces(name, fold, style, unit, with_lag):
+            panels.setdefault(panel, []).append(trace)
+    charts: list[Chart] = []
     for panel, traces in panels.items():
-        layout: Json = {"xaxis": {"range": [0, end / unit], "title": {"text": unit_name}}, "barmode": "stack"}
+        layout: Plot = {"xaxis": {"range": [0, end_s / unit.seconds], "title": {"text": unit.name}}, "barmode": "stack"}
         if summary:
-            events = _events(fold, summary, unit, panel.id, labelled=not charts)
-            layout["shapes"] = events + slo_rules(fold.rules.slos, panel.id)
+            layout["shapes"] = _shapes(next(iter(runs.values())), summary, unit, panel, not charts)
         if panel.id.startswith("errors"):
             layout["showlegend"] = True
         charts.append(Chart(f"time-{panel.id}", panel.title, panel.definition, traces, layout))
     return charts
 
 
+def _traces(run: str, fold: Fold, style: tuple[str, str], unit: _Unit, with_lag: bool) -> Iterator[tuple[Panel, Plot]]:
+    colour, dash = style
+    buckets, width = _buckets(fold)
+    x = [round((place + 1 / 2) * width / unit.seconds, 4) for place in range(len(buckets))]
+    errors = Panel(joined("-", "errors", run), joined(", ", "Requests that were not ok", run), DEFINITIONS["not ok"])
+    for bar in outcome_bars(x, buckets, with_ok=False, width=width / unit.seconds):
+        yield errors, bar
+    curves = [*_load_curves(buckets, width), *_server_curves(buckets)]
+    if with_lag:
+        lag = Panel("lag", "loadgen's event-loop lag, ms", DEFINITIONS["lag"])
+        curves.append(_Curve(lag, "", [bucket.peak_lag_ms for bucket in buckets]))
+    for panel, name, y in curves:
+        if any(y):
+            stroke = "dot" if name == "max" else dash
+            yield panel, line(joined(" ", run, name), x, y, colour, stroke, connectgaps=panel.id in METRICS)
+
+
 def _buckets(fold: Fold) -> tuple[list[Bucket], float]:
-    """As fine as the requests are dense: a bucket with one request in it shows only noise."""
-    buckets, width = fold.timeline.buckets, fold.timeline.width
-    while len(buckets) > 240 or (len(buckets) > 40 and median([b.requests for b in buckets if b.requests] or [0]) < 6):
-        buckets, width = paired(buckets), width * 2
+    buckets = fold.timeline.buckets
+    width = fold.timeline.width
+    while len(buckets) > _MOST_POINTS or (len(buckets) > _FEWEST_POINTS and _is_sparse(buckets)):
+        buckets = paired(buckets)
+        width *= 2
     return buckets, width
 
 
-def _series(buckets: list[Bucket], width: float, with_lag: bool) -> Iterator[tuple[_Panel, str, list[float | None]]]:
-    for measure, (title, key) in TIMINGS.items():
+def _is_sparse(buckets: list[Bucket]) -> bool:
+    counts = [bucket.requests for bucket in buckets if bucket.requests]
+    return not counts or median(counts) < _FEWEST_REQUESTS
+
+
+def _load_curves(buckets: list[Bucket], width: float) -> Iterator[_Curve]:
+    for panel in TIMINGS:
         for name in ("p50", "max"):
-            yield _Panel(measure, title, DEFINITIONS[key]), name, [figure(b.digests[measure], name) for b in buckets]
-    panel = _Panel("output_tokens_per_s", "Throughput, output tokens/s", DEFINITIONS["tokens/s"])
-    yield panel, "", [b.output_tokens / width for b in buckets]
-    panel = _Panel("in_flight", "Requests in flight", DEFINITIONS["in flight"])
-    yield panel, "", [b.peak_in_flight or None for b in buckets]
-    panel = _Panel("prompt_tokens", "Prompt tokens in flight", DEFINITIONS["in flight"])
-    yield panel, "", [b.peak_prompt_tokens or None for b in buckets]
+            yield _Curve(panel, name, [figure(bucket.digests[panel.id], name) for bucket in buckets])
+    yield _Curve(THROUGHPUT, "", [bucket.output_tokens / width for bucket in buckets])
+    requests = Panel("in_flight", "Requests in flight", DEFINITIONS["in flight"])
+    yield _Curve(requests, "", [bucket.peak_in_flight or None for bucket in buckets])
+    tokens = Panel("prompt_tokens", "Prompt tokens in flight", DEFINITIONS["in flight"])
+    yield _Curve(tokens, "", [bucket.peak_prompt_tokens or None for bucket in buckets])
+
+
+def _server_curves(buckets: list[Bucket]) -> Iterator[_Curve]:
     for name, title in METRICS.items():
-        scale, unit = (2**-20, ", MB") if name.endswith("_bytes") else (100, ", %") if "usage" in name else (1, "")
-        panel = _Panel(name, f"Server: {title}{unit}", "The highest value that the server showed in each interval.")
-        yield panel, "", [b.metrics[name] * scale if name in b.metrics else None for b in buckets]
-    if with_lag:
-        yield _Panel("lag", "loadgen's event-loop lag, ms", DEFINITIONS["lag"]), "", [b.peak_lag_ms for b in buckets]
+        scale, unit = _scale(name)
+        panel = Panel(name, f"Server: {title}{unit}", "The highest value that the server showed in each interval.")
+        yield _Curve(panel, "", [b.metrics[name] * scale if name in b.metrics else None for b in buckets])
 
 
-def _events(fold: Fold, summary: Json, unit: float, panel: str, labelled: bool) -> list[Json]:
-    least = fold.now_s / 300  # so that a short outage in a long night still shows
-    shapes = [
-        band(outage["start_s"] / unit, (outage["start_s"] + max(outage["length_s"], least)) / unit, "")
-        for outage in summary["outages"][:300]
-    ]
-    marks = [(at, "restart") for at in fold.restarts[:300]] + [(gap["start_s"], "resumed") for gap in fold.gaps[:50]]
-    few = labelled and len(marks) <= 6
-    shapes += [rule(at / unit, text if few else "", "@muted", dash="dot") for at, text in marks]
-    if decay := summary["decay"]:
-        shapes.append(rule(decay["onset_s"] / unit, "decay begins" if panel == decay["metric"] else "", "@warn"))
-    return shapes
+def _scale(metric: str) -> tuple[float, str]:
+    if metric.endswith("_bytes"):
+        return 1 / MEGABYTE, ", MB"
+    if metric.endswith("_usage"):
+        return 100, ", %"
+    return 1, ""
+
+
+def _shapes(fold: Fold, summary: Summary, unit: _Unit, panel: Panel, is_top: bool) -> list[Plot]:
+    shapes = []
+    for outage in summary.outages[:_MOST_SHAPES]:
+        end_s = outage.start_s + max(outage.length_s, fold.now_s * _NARROWEST_BAND)
+        shapes.append(band(outage.start_s / unit.seconds, end_s / unit.seconds, ""))
+    marks = [(at_s, "restart") for at_s in fold.restarts[:_MOST_SHAPES]]
+    marks += [(gap.start_s, "resumed") for gap in fold.gaps[:_MOST_RESUMES]]
+    labelled = is_top and len(marks) <= _MOST_LABELS
+    shapes += [upright(at_s / unit.seconds, text if labelled else "", "@muted", "dot") for at_s, text in marks]
+    if decay := summary.decay:
+        shapes.append(
+            upright(decay.onset_s / unit.seconds, "decay begins" if panel.id == decay.metric else "", "@warn")
+        )
+    return shapes + slo_rules(fold.rules.slos, panel.id)

@@ -1,0 +1,1 @@
+"""Typed reasons into sentences. Nothing here reads a file or decides a verdict."""

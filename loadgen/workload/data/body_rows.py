@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from loadgen.model import Json
+from loadgen.model.format import Json
 from loadgen.protocols import bodies
-from loadgen.text import estimate_tokens
+from loadgen.protocols.messages import content_text, flatten
+from loadgen.protocols.table import protocol_of
+from loadgen.text import either, estimate_tokens
 from loadgen.workload.data import columns
 from loadgen.workload.data.plain_rows import output_length, plain_row
 from loadgen.workload.data.row import BadRow, Row, said
@@ -20,7 +22,7 @@ def looks_like_body(entry: Json) -> bool:
     """Data sets have a `prompt` too, and their other keys must not be sent. So the other keys decide."""
     if _BODY_MARKS.isdisjoint(entry) or not _DATA_SET_MARKS.isdisjoint(entry):
         return False
-    return bool(bodies.api_of(entry))
+    return bool(protocol_of(entry))
 
 
 def batch_row(url: str, body: Json) -> Row:
@@ -32,13 +34,14 @@ def batch_row(url: str, body: Json) -> Row:
 
 
 def body_row(body: Json) -> Row:
-    api = bodies.api_of(body)
-    if not api:
-        raise BadRow("the body has no messages, prompt or text_input")
+    protocol = protocol_of(body)
+    if not protocol:
+        raise BadRow(f"the body has no {either(bodies.PROMPTS)}")
     options = bodies.options(body)
     limit = _output_limit(options)
-    row = _chat_row(body, limit) if "messages" in body else _prompt_row(body, limit)
-    row.api = api
+    prompt = body[protocol.prompt_field]
+    row = _chat_row(prompt, limit, alone=len(body) == 1) if protocol.has_roles else _prompt_row(prompt, limit)
+    row.api = protocol.name
     row.params = {key: value for key, value in options.items() if key not in _OWN_FIELDS}
     if not _STREAM_FIELDS.isdisjoint(options):
         row.stream = bodies.is_streamed(body)
@@ -52,19 +55,17 @@ def _output_limit(options: Json) -> int | None:
     return None
 
 
-def _prompt_row(body: Json, limit: int | None) -> Row:
-    prompt = body.get("prompt") or body.get("text_input") or ""
-    row = plain_row({columns.TEXT: prompt})
+def _prompt_row(prompt: object, limit: int | None) -> Row:
+    row = plain_row({columns.TEXT: prompt or ""})
     row.output_tokens = limit
     return row
 
 
-def _chat_row(body: Json, limit: int | None) -> Row:
-    messages = body["messages"]
+def _chat_row(messages: object, limit: int | None, alone: bool) -> Row:
     if not isinstance(messages, list) or not all(map(_has_role, messages)):
         raise BadRow("messages is not a list of objects with a role")
-    if _is_training_example(body):
-        answer_tokens = estimate_tokens(bodies.flatten(messages[-1:]))
+    if alone and _is_training_example(messages):
+        answer_tokens = estimate_tokens(flatten(messages[-1:]))
         return Row(messages[:-1], output_tokens=answer_tokens or None)
     return Row(messages, output_tokens=limit)
 
@@ -73,10 +74,9 @@ def _has_role(message: object) -> bool:
     return isinstance(message, dict) and "role" in message
 
 
-def _is_training_example(body: Json) -> bool:
+def _is_training_example(messages: list[Json]) -> bool:
     """Fine-tuning files hold only messages, and end with the answer. Sent along, it would leave nothing to say."""
-    messages = body["messages"]
-    return len(body) == 1 and len(messages) > 1 and messages[-1]["role"] == "assistant"
+    return len(messages) > 1 and messages[-1]["role"] == "assistant"
 
 
 def _responses_as_chat(body: Json) -> Json:
@@ -92,4 +92,4 @@ def _input_messages(given: Any) -> list[Json]:
         return said(given)
     if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
         raise BadRow("the input is neither text nor a list of messages")
-    return [{"role": item.get("role", "user"), "content": bodies.content_text(item.get("content"))} for item in given]
+    return [{"role": item.get("role", "user"), "content": content_text(item.get("content"))} for item in given]

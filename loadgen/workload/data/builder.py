@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from loadgen.model import BLOCK, Calibration, FollowUp, Json, Request
+from loadgen.model.endpoint import Calibration
+from loadgen.model.format import Json
+from loadgen.model.request import BLOCK, FollowUp, Request
 from loadgen.protocols import bodies
+from loadgen.protocols.messages import content_text, flatten
 from loadgen.text import estimate_tokens
 from loadgen.workload import prompts
 from loadgen.workload.data.row import Row
@@ -76,7 +79,7 @@ class RequestBuilder:
         return most + answer <= usable_window(self.calibration)
 
     def _text_tokens(self, messages: list[Json]) -> int:
-        words = estimate_tokens(bodies.flatten(messages))
+        words = estimate_tokens(flatten(messages))
         return prompts.tokens_for(words, self.calibration)
 
     def _at_most(self, row: Row, tokens: int) -> int:
@@ -154,7 +157,7 @@ class RequestBuilder:
         for number, turn in enumerate(row.turns, 1):
             alone = self.request(turn, index + number * _TURN_STRIDE, lap, at=0.0)
             follow_up = FollowUp(
-                text=bodies.flatten(alone.messages),
+                text=flatten(alone.messages),
                 input_tokens=alone.input_tokens,
                 output_tokens=alone.output_tokens or DEFAULT_OUTPUT,
                 delay_s=turn.delay or 0,
@@ -174,7 +177,7 @@ def _block_tokens(row: Row) -> int:
 
 def _shortened(message: Json, share: float) -> Json:
     """The message with `share` of its text, from its start."""
-    text = bodies.content_text(message.get("content"))
+    text = content_text(message.get("content"))
     if not text:
         return message
     kept = max(1, int(len(text) * share))

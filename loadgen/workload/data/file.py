@@ -6,7 +6,7 @@ from pathlib import Path
 from time import monotonic
 
 from loadgen.errors import UsageError
-from loadgen.model import Api, Skipped
+from loadgen.model.request import Skipped
 from loadgen.text import one_line
 from loadgen.workload.data.clock import Clock
 from loadgen.workload.data.entries import Entry
@@ -78,7 +78,7 @@ class Head:
     whole: bool = True  # they are all of the file
     timed: bool = False
     backwards: int = 0  # how many are earlier than the row before
-    api: Api | None = None  # that of the first request body
+    api: str | None = None  # that of the first request body
     from_ids: bool = False  # some give token ids
     last_time: float = 0.0
     notices: list[str] = field(default_factory=list)

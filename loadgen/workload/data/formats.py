@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from loadgen.model import Json
-from loadgen.protocols import bodies
+from loadgen.model.format import Json
+from loadgen.protocols.table import protocol_of
 from loadgen.workload.data import columns
 from loadgen.workload.data.body_rows import batch_row, body_row, looks_like_body
 from loadgen.workload.data.clock import Clock
@@ -38,7 +38,7 @@ def _json_row(entry: Json, fields: Json, clock: Clock) -> Row:
     if isinstance(fields.get("body"), dict):
         url = str(fields.get("url") or "")
         return batch_row(url, fields["body"])
-    if "customid" in fields and not bodies.api_of(entry):
+    if "customid" in fields and not protocol_of(entry):
         raise BadRow("a batch row needs a body")
     if "conversations" in fields:
         return sharegpt_row(fields["conversations"])

@@ -3,7 +3,7 @@
 import json
 from typing import Any, TypeGuard
 
-from loadgen.model import Json
+from loadgen.model.format import Json
 from loadgen.units import parse_tokens
 from loadgen.workload.data import columns
 from loadgen.workload.data.row import BadRow, Row, said

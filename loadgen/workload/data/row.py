@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from loadgen.model import Api, Json
+from loadgen.model.format import Json
 
 
 class BadRow(ValueError):
@@ -18,7 +18,7 @@ class Row(Struct):
     blocks: list[str] = []  # Mooncake's ids: equal ones stand for equal text
     params: Json | None = None  # set where the row is a request body
     stream: bool | None = None
-    api: Api | None = None
+    api: str | None = None
     time: float | None = None  # seconds since the file's first timestamp
     delay: float | None = None  # seconds since the row or turn before
     turns: list["Row"] = []  # those after the first

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from loadgen.model import Json
-from loadgen.protocols import bodies
+from loadgen.model.format import Json
+from loadgen.protocols.messages import content_text
 from loadgen.text import estimate_tokens
 from loadgen.workload.data.row import BadRow, Row, said
 
@@ -40,4 +40,4 @@ def _speaker_and_text(turn: Json) -> tuple[str, str]:
     fields = {key.lower(): value for key, value in turn.items()}
     speaker = fields.get("from") or fields.get("role")
     content = fields.get("value") or fields.get("content")
-    return str(speaker).strip().lower(), bodies.content_text(content)
+    return str(speaker).strip().lower(), content_text(content)

@@ -7,7 +7,9 @@ from itertools import count, islice
 
 from msgspec import Struct
 
-from loadgen.model import BLOCK, Calibration, Json, Request, Skipped
+from loadgen.model.endpoint import Calibration
+from loadgen.model.format import Json
+from loadgen.model.request import BLOCK, Request, Skipped
 from loadgen.workload.data.builder import RequestBuilder
 from loadgen.workload.data.file import DataFile
 from loadgen.workload.data.row import Row

@@ -1,0 +1,72 @@
+"""The commands as functions. Keywords are the flags with underscores: `max_concurrency=64`."""
+
+import os
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Unpack
+
+from loadgen.api import keywords
+from loadgen.api.keywords import Rows, Where, with_keywords
+from loadgen.api.summary import Summary, as_dict
+from loadgen.commands import compare as comparing
+from loadgen.commands.execute import execute
+from loadgen.commands.ramp import RAMP
+from loadgen.commands.replay import REPLAY
+from loadgen.commands.report import report
+from loadgen.commands.run import RUN
+from loadgen.commands.shrink import SHRINK
+from loadgen.commands.soak import SOAK
+from loadgen.report.progress import Progress
+from loadgen.runner.command import Command
+
+__all__ = ["Summary", "compare", "ramp", "read_run", "replay", "run", "shrink", "soak"]
+
+
+@with_keywords
+def ramp(url: str, **options: Unpack[keywords.Ramp]) -> Summary:
+    """Raise concurrency until the server fails, then find the exact level."""
+    return _call(RAMP, url, options)
+
+
+@with_keywords
+def run(url: str, **options: Unpack[keywords.Run]) -> Summary:
+    """Send one load."""
+    return _call(RUN, url, options)
+
+
+@with_keywords
+def soak(url: str, **options: Unpack[keywords.Soak]) -> Summary:
+    """Hold a load, and watch for failures and decay."""
+    return _call(SOAK, url, options)
+
+
+@with_keywords
+def replay(source: Where | Rows, url: str, **options: Unpack[keywords.Replay]) -> Summary:
+    """Send an incident, a run or a trace again, on its own timing."""
+    return _call(REPLAY, url, options, source)
+
+
+@with_keywords
+def shrink(source: Where, url: str, **options: Unpack[keywords.Shrink]) -> Summary:
+    """Cut an incident down to the fewest, smallest requests that still fail."""
+    return _call(SHRINK, url, options, source)
+
+
+def read_run(folder: Where) -> Summary:
+    """Rebuild a run's summary and report from its journal."""
+    summary, _ = report(Path(folder))
+    return as_dict(summary)
+
+
+def compare(before: Where, after: Where, tolerance: float | str = 0.1, *, out: Where | None = None) -> Summary:
+    """Two runs side by side. The verdict is `failed` on a regression. With `out`, the page is drawn there."""
+    folder = os.fspath(out) if out else None
+    return as_dict(comparing.compare(Path(before), Path(after), tolerance, folder, draw=bool(out)))
+
+
+def _call(command: Command, url: str, options: Mapping[str, object], source: object = None) -> Summary:
+    summary = execute(command, url, options, Progress(), source)
+    if summary.signal:  # the run is saved; now let Ctrl-C or SIGTERM do to the caller what it would have
+        signal.raise_signal(summary.signal)
+    return as_dict(summary)

@@ -1,0 +1,119 @@
+"""The options as Python takes them, for editors and type checkers. A test holds them to the flags."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, get_args
+
+from loadgen.settings.options import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+Where = str | os.PathLike[str]
+Count = int | str  # 8192 or "8k"
+Duration = float | str  # seconds, or "15m"
+Share = float | str  # 0.01 or "1%"
+Length = int | str | Sequence[int | str] | dict[str, int | str]  # 512, "100..900" or {"median": 100, "p99": 900}
+Texts = str | Sequence[str]
+Rows = Sequence[str | dict[str, Any]]  # prompts, or what the lines of a JSONL file would hold
+
+
+class _Everywhere(TypedDict, total=False):
+    api: str | None
+    model: str | None
+    api_key: str | None
+    header: Texts | Mapping[str, str] | None
+    cacert: Where | None
+    insecure: bool | None
+    proxy: str | None
+    max_duration: Duration | None
+    max_restarts: int | None
+    max_total_tokens: Count | None
+    max_error_rate: Share | None
+    allow: Texts | None
+    slo: Texts | None
+    stall_timeout: Duration | None
+    first_token_timeout: Duration | None
+    timeout: Duration | None
+    check_content: bool | None
+    server_cmd: str | None
+    restart_cmd: str | None
+    wait_ready: Duration | None
+    recovery_timeout: Duration | None
+    server_log: Where | None
+    metrics_url: str | None
+    out: Where | None
+    junit: Where | None
+    notify: str | None
+
+
+class _Requests(TypedDict, total=False):
+    stream: bool | None
+    output_tokens: Length | None
+    param: Texts | Mapping[str, Any] | None
+    context_window: Count | None
+    seed: int | None
+    too_long: Literal["clip", "skip"] | None
+    skip_bad_rows: bool | None
+    workers: int | None
+    ray: str | None
+
+
+class _Workload(TypedDict, total=False):
+    profile: Where | dict[str, Any] | Sequence[dict[str, Any]] | None
+    input_tokens: Length | None
+    body: Where | dict[str, Any] | None
+    data: Where | Rows | None
+
+
+class _Extent(TypedDict, total=False):
+    requests: Count | None
+    duration: Duration | None
+    grace: Duration | None
+    max_in_flight: Count | None
+
+
+class Ramp(_Workload, _Requests, _Everywhere, total=False):
+    max_concurrency: Count | None
+    levels: str | Sequence[int] | None
+    rounds: Count | None
+    level_duration: Duration | None
+    resolution: Count | None
+    resume: Where | None
+
+
+class Run(_Workload, _Extent, _Requests, _Everywhere, total=False):
+    concurrency: Count | None
+    rate: float | None
+    arrivals: Literal["poisson", "constant", "bursty"] | None
+
+
+class Soak(Run, total=False):
+    on_failure: Literal["stop", "continue"] | None
+    max_decay: Share | None
+    resume: Where | None
+
+
+class Replay(_Extent, _Requests, _Everywhere, total=False):
+    attempts: Count | None
+    speed: float | None
+    max_gap: Duration | None
+
+
+class Shrink(_Everywhere, total=False):
+    max_trials: Count | None
+
+
+def with_keywords(function: F) -> F:
+    """Spell `**options` out for `help()`, notebooks and `inspect`, which do not look inside a TypedDict."""
+    signature = inspect.signature(function)
+    *arguments, options = signature.parameters.values()
+    [keywords] = get_args(options.annotation)
+    # None stands for "not given". A default that is passed on would count as the user's choice.
+    spelt_out = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in keywords.__annotations__.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*arguments, *spelt_out])
+    described = [f"{name}: {Settings.describe(name)}" for name in keywords.__annotations__]
+    function.__doc__ = "\n".join([str(function.__doc__), "", *described])
+    return function

@@ -1,0 +1,1 @@
+"""One short file for each command, which only composes the other packages."""

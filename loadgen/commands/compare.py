@@ -1,0 +1,39 @@
+"""`loadgen compare`"""
+
+from pathlib import Path
+
+from loadgen.commands.table import story_of
+from loadgen.errors import LoadgenError, UsageError
+from loadgen.model.comparison import Comparison
+from loadgen.report.comparison import Contender, compare_runs
+from loadgen.report.files import write_comparison
+from loadgen.report.words import refusals
+from loadgen.settings.values import parse_tolerance
+from loadgen.store.fold import load_fold
+from loadgen.store.folder import new_folder
+
+_NAME = "compare"
+
+
+def compare(before: Path, after: Path, tolerance: float | str, out: str | None, draw: bool) -> Comparison:
+    try:
+        share = parse_tolerance(tolerance)
+    except ValueError as error:
+        raise refusals.bad_tolerance(error) from None
+    old = _contender(before)
+    new = _contender(after)
+    comparison = compare_runs(old, new, share, _NAME)
+    if not draw:
+        return comparison
+    try:
+        write_comparison(new_folder(out, _NAME), old, new, comparison)
+    except LoadgenError as error:  # the verdict needs no folder, unless the user asked for one
+        if out and isinstance(error, UsageError):
+            raise
+        comparison.warnings.append(error.message)
+    return comparison
+
+
+def _contender(path: Path) -> Contender:
+    fold = load_fold(path)
+    return Contender(fold, story_of(fold))

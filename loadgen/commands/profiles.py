@@ -1,0 +1,53 @@
+"""`loadgen profiles`"""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from loadgen.model.endpoint import Dialect, Endpoint
+from loadgen.protocols.table import DEFAULT
+from loadgen.report import preview
+from loadgen.report.tables import Table
+from loadgen.report.words import refusals
+from loadgen.runner.workloads import asked_workload
+from loadgen.server.agree import calibration_for
+from loadgen.settings.parse import parse_values
+from loadgen.workload.profile_file import builtin_profiles, load_profile
+from loadgen.workload.textfile import open_text
+from loadgen.workload.workloads import DataWorkload, ProfileWorkload
+
+_SNIFFED = 1 << 16
+_REQUESTS_KEY = re.compile(r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requests")\s*:\s*($|\[|#)')
+
+
+def listing() -> Table:
+    return preview.profiles_table({name: load_profile(name) for name in builtin_profiles()})
+
+
+def file_of(name: str | None) -> str:
+    builtin = builtin_profiles()
+    if name not in builtin:
+        raise refusals.not_built_in(list(builtin))
+    return builtin[name].read_text()
+
+
+def preview_of(name: str, context_window: str | None, seed: int, skip_bad_rows: bool) -> list[str]:
+    option = "profile" if _is_profile(name) else "data"
+    settings = parse_values({"url": "", option: name, "context_window": context_window, "skip_bad_rows": skip_bad_rows})
+    workload = asked_workload(settings)
+    if isinstance(workload, DataWorkload):
+        workload = replace(workload, once=True)
+    calibration = calibration_for(workload.window or settings.context_window)
+    workload.check_fit(seed, calibration)
+    source = workload.source(seed, Endpoint(dialect=Dialect(api=DEFAULT.name), calibration=calibration))
+    kinds = preview.describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
+    return [*kinds, *preview.describe_sample(source, calibration.window), *workload.notices]
+
+
+def _is_profile(name: str) -> bool:
+    """A missing file counts as one, since that message also lists the built-in names."""
+    path = Path(name).expanduser()
+    if name in builtin_profiles() or not path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
+        return True
+    with open_text(path) as file:
+        return bool(_REQUESTS_KEY.search(file.read(_SNIFFED)))

@@ -1,0 +1,81 @@
+"""`loadgen shrink`"""
+
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from loadgen.errors import StopReason
+from loadgen.model.events import Concluded, Conclusions
+from loadgen.model.failure import Sighting
+from loadgen.model.summary import ShrunkCounts
+from loadgen.protocols.encode import encode
+from loadgen.report.stories.shrink import ShrinkStory
+from loadgen.report.words import refusals, stops
+from loadgen.runner.bench import ServerBench
+from loadgen.runner.command import Command, Experiment
+from loadgen.runner.keeper import Keeper
+from loadgen.runner.recording import Recording, join, judged_as_before, read_recording
+from loadgen.runner.session import Session
+from loadgen.search.shrink.case import Suspects, suspects_in, tidy
+from loadgen.search.shrink.edits import Editor
+from loadgen.search.shrink.reduce import FIRST_TRIES
+from loadgen.search.shrink.shrinker import shrink
+from loadgen.server.contact import IfBroken
+from loadgen.settings import options
+from loadgen.settings.options import Settings
+from loadgen.workload.recorded import only_requests
+
+_MOST_REQUESTS = 20_000  # all of their bodies are held in memory
+_OF_THE_WHOLE_LOAD = ("max_error_rate", "slo")  # one request that fails the same way is a reproduction
+
+
+def _prepare(settings: Settings) -> Experiment:
+    if not isinstance(settings.source, str):
+        raise refusals.not_a_path()
+    path = Path(settings.source).expanduser()
+    recording = read_recording(path, prefer_incident=True)
+    if not recording.wanted:
+        raise refusals.nothing_to_shrink(path)
+    if recording.wanted.failure.family == "slo":
+        raise refusals.slo_cannot_shrink()
+    if recording.count > _MOST_REQUESTS:
+        raise refusals.too_many_to_shrink(recording.count, _MOST_REQUESTS)
+    settings = judged_as_before(settings, recording, without=_OF_THE_WHOLE_LOAD)
+    return Experiment(settings, partial(_shrink, recording, recording.wanted))
+
+
+async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> StopReason:
+    _log_nothing_shown(session, recording.count, attempts=0)
+    job, source = await join(session, recording, IfBroken.MEND)
+    requests = enumerate(only_requests(source, 0))
+    case = tidy(replace(encode(request, job.dialect), index=place) for place, request in requests)
+    incident = recording.incident
+    result = await shrink(
+        ServerBench(session, job, most_trials=session.settings.max_trials),
+        wanted,
+        suspects_in(incident, case) if incident else Suspects(case),
+        Editor(job.endpoint, job.seed),
+        Keeper(session.recorder, session.progress, job),
+        fresh=not incident,
+    )
+    if not result.best:
+        _log_nothing_shown(session, len(case), FIRST_TRIES)
+    if not result.confirmed:
+        raise stops.not_reproduced(result.other.failure.message if result.other else None, bool(incident))
+    return StopReason.SHRUNK
+
+
+def _log_nothing_shown(session: Session, requests: int, attempts: int) -> None:
+    counts = ShrunkCounts(requests=requests, attempts=attempts, reproduced=0)
+    session.recorder.log(Concluded(values=Conclusions(shrunk=counts)))
+
+
+SHRINK = Command(
+    name="shrink",
+    help="Cut an incident down to the fewest, smallest requests that still fail.",
+    options=(options.TargetOptions, options.ShrinkOptions, *options.EVERYWHERE),
+    prepare=_prepare,
+    story=ShrinkStory(),
+    takes_source=True,
+)

@@ -1,1 +1,0 @@
-"""`loadgen shrink`: the smallest case that fails the same way."""

@@ -1,0 +1,64 @@
+"""Where the server is, and what preflight learned of it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from loadgen.model.format import Json
+
+ASSUMED_WINDOW = 8192  # for a server that does not tell: nearly every model in use has at least this
+
+
+class Target(Struct, kw_only=True, frozen=True):
+    """Where to connect. It holds secrets and is never stored."""
+
+    base: str  # scheme, host and path prefix
+    query: str = ""
+    headers: dict[str, str] = {}
+    cacert: str | None = None
+    insecure: bool = False
+    proxy: str | None = None
+    secrets: list[str] = []
+
+    def url(self, path: str) -> str:
+        if self.query:
+            return f"{self.base}{path}?{self.query}"
+        return self.base + path
+
+
+class Dialect(Struct, kw_only=True, frozen=True):
+    """What this server takes."""
+
+    api: str  # the name of a protocol
+    model: str | None = None
+    server: str | None = None
+    version: str | None = None
+    root: str = "/v1"  # what comes before the route
+    stream: bool = True
+    limit_field: str = "max_tokens"
+    force_field: str | None = None
+    usage_option: bool = False
+    inputs: dict[str, bool] = {}  # where a model declares them: name -> whether it is required
+    decoupled: bool = True  # it can stream
+
+
+class Calibration(Struct, kw_only=True, frozen=True):
+    """How the idle server counts and keeps time."""
+
+    window: Annotated[int, Meta(ge=1)] = ASSUMED_WINDOW
+    window_known: bool = False
+    overhead: Annotated[int, Meta(ge=0)] = 0  # tokens that the chat template adds
+    tokens_per_word: Annotated[float, Meta(ge=0.1)] = 1.0
+    honours_length: bool = False
+    idle_ttft_s: float = 0.04
+    idle_tpot_s: float = 0.02
+    idle_warnings: list[str] = []
+
+
+class Endpoint(Struct, kw_only=True, frozen=True):
+    """The result of preflight."""
+
+    dialect: Dialect
+    calibration: Calibration = Calibration()
+    models: tuple[str, ...] = ()  # all that the server lists
+    required: Json = {}  # inputs that even a minimal request cannot do without

@@ -1,0 +1,193 @@
+"""The lines of events.jsonl: a union, tagged by `event`. docs/format.md describes each."""
+
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+from loadgen.model.failure import Aftermath, Failure
+from loadgen.model.format import FORMAT, Health, Metrics
+from loadgen.model.record import Record
+from loadgen.model.summary import ReplayCounts, ShrunkCounts
+from loadgen.model.trial import Wear
+
+
+class Stamped(Struct, kw_only=True, tag_field="event"):
+    format: int = FORMAT
+    t: float = 0.0  # the recorder sets it
+
+
+class _Probed(Stamped, kw_only=True):
+    state: str
+    outcome: str | None = None
+    message: str | None = None
+    health: Health | None = None
+    server_exit: str | None = None
+    log_tail: list[str] | None = None
+
+    @property
+    def aftermath(self) -> Aftermath:
+        return Aftermath(
+            state=self.state,
+            outcome=self.outcome,
+            message=self.message,
+            health=self.health,
+            server_exit=self.server_exit,
+            log_tail=self.log_tail or [],
+        )
+
+
+class Preflight(Stamped, kw_only=True, tag="preflight"):
+    record: Record
+
+
+class PreflightFailed(_Probed, kw_only=True, tag="preflight_failed"):
+    reason: str  # startup, control or sample
+    record: Record
+    depends_on: str | None = None
+
+
+class TrialStart(Stamped, kw_only=True, tag="trial_start"):
+    trial: int
+    fresh: bool = False
+    phase: str
+    first_index: int
+    concurrency: int | None = None
+    rate: float | None = None
+    requests: int | None = None
+    whole_conversations: bool = False
+    duration: float | None = None
+
+
+class TrialEnd(Stamped, kw_only=True, tag="trial_end"):
+    trial: int
+    stopped: str | None = None  # why it did not send all of its load
+    wear: Wear = Wear()  # at its first failure, or else at its end
+    sent: int = 0  # its own requests, up to the same moment
+
+
+class Probe(_Probed, kw_only=True, tag="probe"):
+    trial: int | UnsetType = UNSET  # preflight's probes have none
+    excuse: str | None = None  # why its failure is not the server's: client, quota or slow
+
+    @property
+    def failed(self) -> bool:
+        return self.state != "recovered" and not self.excuse
+
+
+class FirstFailure(Stamped, kw_only=True, tag="failure"):
+    trial: int
+    metrics: Metrics | None = None
+
+
+class IncidentOpened(Stamped, kw_only=True, tag="incident"):
+    folder: str
+    trial: int
+    outcome: str | None = None
+    signature: str | None = None
+    metrics: Metrics | None = None
+
+
+class ClientPulse(Stamped, kw_only=True, tag="pulse"):
+    trial: int
+    lag_ms: float
+    cpu: float
+    seconds: float
+
+
+class TokenGaps(Stamped, kw_only=True, tag="gaps"):
+    trial: int
+    digest: dict[str, Any]  # in the form of the t-digest libraries
+
+
+class Skips(Stamped, kw_only=True, tag="skipped"):
+    trial: int
+    reason: str
+    count: int
+    detail: str = ""
+
+
+class Scrape(Stamped, kw_only=True, tag="metrics"):
+    values: Metrics
+
+
+class Notice(Stamped, kw_only=True, tag="warning"):
+    text: str
+
+
+class Restart(Stamped, kw_only=True, tag="restart"):
+    pass
+
+
+class Recovery(Stamped, kw_only=True, tag="recovery"):
+    recovered: bool
+    seconds: float
+
+
+class OutageStart(Stamped, kw_only=True, tag="outage_start"):
+    start_s: float
+    cause: str
+    outcome: str | None = None
+    message: str | None = None
+    metrics: Metrics | None = None
+    probe: Aftermath
+
+
+class OutageEnd(Stamped, kw_only=True, tag="outage_end"):
+    pass
+
+
+class Workers(Stamped, kw_only=True, tag="workers"):
+    count: int
+    clock_offsets_s: list[float]
+    round_trip_s: float
+
+
+class Conclusions(Struct, kw_only=True):
+    """What a search found, which no fold of its trials could tell. Later values replace earlier ones."""
+
+    depends_on: str | UnsetType | None = UNSET
+    replay: ReplayCounts | UnsetType = UNSET
+    shrunk: ShrunkCounts | UnsetType = UNSET
+    finding: str | UnsetType = UNSET
+    failure: Failure | UnsetType = UNSET
+    minimal: bool | UnsetType = UNSET
+    limit: str | UnsetType | None = UNSET
+
+
+class Concluded(Stamped, kw_only=True, tag="findings"):
+    values: Conclusions
+
+
+class Resumed(Stamped, kw_only=True, tag="resume"):
+    gap_s: float
+
+
+class End(Stamped, kw_only=True, tag="end"):
+    stop_reason: str
+    signal: int | UnsetType = UNSET
+    message: str = ""  # set when it was cut short
+    hint: str = ""
+
+
+Event = (
+    Preflight
+    | PreflightFailed
+    | TrialStart
+    | TrialEnd
+    | Probe
+    | FirstFailure
+    | IncidentOpened
+    | ClientPulse
+    | TokenGaps
+    | Skips
+    | Scrape
+    | Notice
+    | Restart
+    | Recovery
+    | OutageStart
+    | OutageEnd
+    | Workers
+    | Concluded
+    | Resumed
+    | End
+)

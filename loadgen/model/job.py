@@ -1,0 +1,36 @@
+"""All that a sender needs, in this process or another."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
+
+
+class Timeouts(Struct, kw_only=True, frozen=True):
+    stall: float = 60.0
+    first_token: float = 600.0
+    total: float = 1800.0
+    defaults: frozenset[str] = frozenset()  # those that the user did not set
+
+
+class Job(Struct, kw_only=True, frozen=True):
+    target: Target
+    endpoint: Endpoint
+    timeouts: Timeouts = Timeouts()
+    seed: int = 0
+    check_content: bool = False
+    origin: float = 0.0  # the run's start on the monotonic clock
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.endpoint.dialect
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.endpoint.calibration
+
+    def speaking(self, dialect: Dialect) -> "Job":
+        return replace(self, endpoint=replace(self.endpoint, dialect=dialect))
+
+    def calibrated(self, calibration: Calibration) -> "Job":
+        return replace(self, endpoint=replace(self.endpoint, calibration=calibration))

@@ -1,0 +1,68 @@
+"""A trial's verdict, with its reason as data. `report/words/reasons.py` puts each into words."""
+
+from dataclasses import dataclass
+
+from loadgen.model.record import Record
+from loadgen.model.slo import Slo
+from loadgen.model.summary import Decay, Verdict
+
+
+@dataclass(frozen=True)
+class Excused:
+    """A request failed, and the server is not to blame. The judgement's reason says what is."""
+
+    said: str | None
+
+
+@dataclass(frozen=True)
+class NoOkRequest:
+    pass
+
+
+@dataclass(frozen=True)
+class LevelNotReached:
+    peak: int
+    asked: int
+
+
+@dataclass(frozen=True)
+class HeldBack:
+    requests: int
+
+
+@dataclass(frozen=True)
+class Late:
+    p90_ms: float
+
+
+@dataclass(frozen=True)
+class SloUnmeasured:
+    slo: Slo
+
+
+@dataclass(frozen=True)
+class SloMissed:
+    slo: Slo
+    value: float
+    window_s: float | None = None  # the start of the window that missed it, if not the whole trial
+
+
+@dataclass(frozen=True)
+class SloBlurred:
+    """It was missed, but by no more than the client's own delay."""
+
+    miss: SloMissed
+    lag_ms: float
+    cpu_bound: bool
+
+
+Detail = Excused | NoOkRequest | LevelNotReached | HeldBack | Late | SloUnmeasured | SloMissed | SloBlurred | Decay
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str = ""  # of a failure: errors, probe, slo, outage or decay. Otherwise a stop reason.
+    detail: Detail | None = None
+    record: Record | None = None  # the request that failed first
+    at_s: float | None = None  # when it failed, where no request did

@@ -1,0 +1,63 @@
+"""How a request ended."""
+
+from msgspec import Struct
+
+from loadgen.model.format import FORMAT
+
+BLAMELESS = frozenset({"ok", "cancelled", "client_error"})
+BROKEN = frozenset({"disconnected", "unreachable"})
+SILENT = frozenset({"stalled", "timeout"})
+REFUSED = frozenset({"throttled", "rejected", "server_error"})  # the server said so itself
+SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loadgen noticed
+FAILURES = BROKEN | SILENT | REFUSED | SPOILT
+
+
+class Record(Struct, kw_only=True, gc=False):
+    """A line of requests.jsonl."""
+
+    format: int = FORMAT
+    trial: int = 0
+    index: int
+    turn: int = 0
+    kind: str = "default"
+    varied: str | None = None
+    intended_s: float | None = None
+    start_s: float
+    end_s: float
+    outcome: str
+    status: int | None = None
+    error: str | None = None
+    excuse: str | None = None  # why a failure is not the server's: slow, quota or too_long
+    warning: str | None = None
+    finish_reason: str | None = None
+    stream: bool = True
+    reused: bool = False
+    resent: bool = False
+    clipped: bool = False
+    asked_input_tokens: int = 0
+    asked_output_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    token_source: str = "estimate"
+    ttft_ms: float | None = None
+    first_answer_ms: float | None = None
+    tpot_ms: float | None = None
+    latency_ms: float | None = None
+    silent_s: float | None = None
+    in_flight: int = 0
+    prompt_tokens_in_flight: int = 0
+
+    @property
+    def onset_s(self) -> float:
+        """When it went wrong. A hang begins long before it is noticed."""
+        return self.end_s - (self.silent_s or 0.0)
+
+    @property
+    def said(self) -> str:
+        """The error's text, or none."""
+        return self.error or ""
+
+    @property
+    def counted_by_server(self) -> bool:
+        return self.token_source == "server"

@@ -1,0 +1,74 @@
+"""What is sent."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from msgspec import Struct
+
+from loadgen.model.format import Json
+
+# A request's index is `block * BLOCK + position`. Each trial has its own block, so its prompts are new,
+# while lengths follow the position alone, so a level that is tried again gets the same mix.
+BLOCK = 10**9
+
+# The kinds that loadgen gives a meaning. A profile names its own.
+CONTROL = "control"  # a minimal request, in preflight or as a probe
+BODY = "body"  # the user's own bytes
+PLAIN = "plain"  # its text has been replaced by filler
+
+
+class FollowUp(Struct):
+    """What the user says next in a conversation."""
+
+    text: str
+    input_tokens: int
+    output_tokens: int
+    delay_s: float = 0.0
+
+
+class Request(Struct, kw_only=True):
+    """One request: `messages` and `params` until it is encoded, then `body`."""
+
+    index: int
+    kind: str = "default"
+    varied: str | None = None  # the `key=value` pairs that were drawn for it
+    turn: int = 0
+    messages: list[Json] = []
+    params: Json = {}
+    body: bytes | None = None
+    stream: bool | None = None
+    input_tokens: int = 0
+    output_tokens: int | None = None
+    forced: bool = False  # the answer should reach output_tokens
+    own_text: bool = False  # the user's text, so input_tokens is an estimate
+    clipped: bool = False
+    hang_up_tokens: int | None = None
+    hang_up_s: float | None = None
+    follow_ups: list[FollowUp] = []
+    at: float = 0.0  # seconds into a timed trial
+    ceiling: int | None = None  # in a timed trial, wait while this many are in flight
+
+    @property
+    def answer_tokens(self) -> int:
+        """The answer's limit, or 0 where it has none."""
+        return self.output_tokens or 0
+
+    @property
+    def tokens(self) -> int:
+        """What it takes of the context window."""
+        return self.input_tokens + self.answer_tokens
+
+
+class Skipped(Struct):
+    """Something that was asked for and not sent."""
+
+    reason: str  # bad_row, empty_row, too_long or cap
+    detail: str = ""
+
+
+class Source(Protocol):
+    """Requests as a pure function of their index."""
+
+    def requests(self, first: int, part: int, parts: int) -> Iterator[Request | Skipped]:
+        """Every `parts`th request from index `first + part` on."""
+        ...

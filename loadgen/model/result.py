@@ -1,0 +1,38 @@
+"""What a bench gives back."""
+
+from dataclasses import dataclass, field
+
+from loadgen.model.events import Probe, TrialEnd, TrialStart
+from loadgen.model.failure import Sighting
+from loadgen.model.judgement import Judgement
+from loadgen.model.summary import DECIDED
+from loadgen.model.traffic import Seen
+
+
+class Undecided(Exception):
+    """A trial neither passed nor failed, so no search can build on it."""
+
+    def __init__(self, judgement: Judgement) -> None:
+        super().__init__(judgement.reason)
+        self.judgement = judgement
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """A trial that has been sent, probed and judged."""
+
+    start: TrialStart
+    end: TrialEnd
+    probe: Probe | None
+    judgement: Judgement
+    sighting: Sighting | None = None  # set when it failed
+    ended: list[Seen] = field(default_factory=list)  # its last requests
+
+    @property
+    def failed(self) -> bool:
+        return self.judgement.verdict == "failed"
+
+    def decided(self) -> "TrialResult":
+        if self.judgement.verdict not in DECIDED:
+            raise Undecided(self.judgement)
+        return self

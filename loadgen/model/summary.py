@@ -1,0 +1,202 @@
+"""summary.json. A key that is UNSET belongs to another command, and is left out."""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from loadgen.model.failure import Aftermath, Failure
+from loadgen.model.format import FORMAT, Metrics
+
+Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
+DECIDED: tuple[Verdict, ...] = ("passed", "failed")
+
+
+class Figures(Struct):
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Totals(Struct, kw_only=True):
+    """Timings and tokens cover ok requests only."""
+
+    requests: int
+    outcomes: dict[str, int]
+    failures: int
+    input_tokens: int
+    output_tokens: int
+    asked_input_tokens: int
+    cached_tokens: int
+    token_source: str | None
+    requests_per_s: float | None
+    output_tokens_per_s: float | None
+    goodput_per_s: float | None
+    ttft_ms: Figures | None
+    tpot_ms: Figures | None
+    itl_ms: Figures | None
+    latency_ms: Figures | None
+
+    @property
+    def ok(self) -> int:
+        return self.outcomes.get("ok", 0)
+
+
+class KindSummary(Totals, kw_only=True):
+    varied: dict[str, dict[str, int]] | UnsetType = UNSET  # the outcomes for each set of drawn values
+
+
+class SloResult(Struct, kw_only=True):
+    slo: str
+    metric: str
+    statistic: str | None
+    limit: float
+    value: float | None
+    met: bool
+
+
+class TrialSummary(Totals, kw_only=True):
+    trial: int
+    phase: str
+    concurrency: int | None
+    rate: float | None
+    verdict: Verdict
+    reason: str | None
+    error: str | None
+    peak_in_flight: int
+    peak_prompt_tokens_in_flight: int
+    start_s: float
+    duration_s: float
+    send_lateness_ms: Figures | None
+    slos: list[SloResult]
+    rules_out_failure_rate: float | None
+    server_after: str | None
+
+
+class ErrorGroup(Struct, kw_only=True):
+    """The errors of one signature."""
+
+    outcome: str
+    signature: str
+    count: int = 0
+    counted: int = 0  # those held against the server
+    example: str | None
+    status: int | None
+    kind: str
+    first_s: float
+    last_s: float
+
+
+class Outage(Struct, kw_only=True):
+    start_s: float
+    length_s: float
+    cause: str
+    recovered: bool
+    outcome: str | None
+    message: str | None
+    metrics: Metrics | None
+    probe: Aftermath
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.length_s
+
+
+class Decay(Struct, kw_only=True, frozen=True):
+    metric: str
+    change: float  # 1.0 is twice as slow
+    onset_s: float
+    shape: str  # step or slope
+    baseline: float
+    latest: float
+
+
+class IncidentSummary(Struct, kw_only=True):
+    folder: str
+    trial: int
+    t: float
+    outcome: str | None
+    signature: str | None
+    metrics: Metrics | None
+
+
+class Gap(Struct):
+    """The pause before a resume."""
+
+    start_s: float
+    length_s: float
+
+
+class Doubt(Struct):
+    message: str
+    hint: str
+
+
+class ClientHealth(Struct, kw_only=True):
+    saturated: bool
+    max_loop_lag_ms: float | None
+    max_cpu: float | None
+    resent: int
+    route: str
+
+
+class ReplayCounts(Struct, kw_only=True, frozen=True):
+    attempts: int
+    reproduced: int
+    other_failures: int
+
+
+class ShrunkCounts(Struct, kw_only=True, frozen=True):
+    requests: int
+    attempts: int
+    reproduced: int
+
+
+class Summary(Struct, kw_only=True):
+    format: int = FORMAT
+    command: str
+    verdict: Verdict
+    stop_reason: str
+    signal: int | None
+    message: str = ""
+    first_failing_concurrency: int | None
+    highest_passing_concurrency: int | None
+    knee_concurrency: int | None = None
+    failure: Failure | None
+    doubt: Doubt | None
+    totals: Totals
+    trials: list[TrialSummary]
+    kinds: dict[str, KindSummary]
+    errors: list[ErrorGroup]
+    outages: list[Outage]
+    decay: Decay | None
+    restarts: int
+    incidents: list[IncidentSummary]
+    gaps: list[Gap]
+    server_metrics: Metrics
+    skipped: dict[str, int]
+    clipped: int
+    warnings: list[str]
+    client: ClientHealth
+    url: str
+    api: str | None = None
+    model: str | None = None
+    server: str | None = None
+    version: str | None = None
+    seed: int | None
+    started: str | None
+    duration_s: float
+    run_dir: str
+    time_to_first_failure_s: float | UnsetType | None = UNSET
+    availability: float | UnsetType | None = UNSET
+    window_s: float | UnsetType | None = UNSET
+    replay: ReplayCounts | UnsetType = UNSET
+    shrunk: ShrunkCounts | UnsetType = UNSET
+    finding: str | UnsetType = UNSET
+    minimal: bool | UnsetType = UNSET
+    limit: str | UnsetType | None = UNSET
+    exit_code: int = 0
+    evidence: str = ""
+    next_command: str | None = None
+    report: str | None = None

@@ -1,0 +1,62 @@
+"""One stretch of load, and the part that it plays in a run."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Phase(NamedTuple):
+    """Only the name is stored, so what a name means is part of the format."""
+
+    name: str
+    windowed: bool = False  # it is long, so it is judged in windows too, and may be sent in stretches
+    recorded: bool = False  # its requests come from a recording, which may hold nothing but hang-ups
+    punctual: bool = True  # sending late spoils it
+    listed: bool = True  # it gets a row while the run goes on
+    captured: bool = True  # its failures become incidents
+
+
+CLIMB = Phase("climb")
+RETEST = Phase("retest")
+BISECT = Phase("bisect")
+CONFIRM = Phase("confirm")
+HOLD = Phase("hold")
+SINGLE = Phase("run")
+ENDURANCE = Phase("soak", windowed=True, listed=False)
+PLAYBACK = Phase("replay", recorded=True)
+CANDIDATE = Phase("shrink", recorded=True, punctual=False, listed=False, captured=False)
+_SPECIAL = {phase.name: phase for phase in (ENDURANCE, PLAYBACK, CANDIDATE)}
+
+
+def phase_named(name: str) -> Phase:
+    return _SPECIAL.get(name, Phase(name))
+
+
+class Wear(NamedTuple):
+    """What a server has been sent since it started."""
+
+    requests: int = 0
+    tokens: int = 0
+
+
+class Trial(Struct, kw_only=True):
+    """With `parts` above 1, the share that one worker sends."""
+
+    number: int = 0
+    phase: Phase
+    first_index: int = 0
+    concurrency: int | None = None  # a closed loop; otherwise `rate` or each request's `at` sets the pace
+    rate: float | None = None
+    arrivals: str = "poisson"
+    max_in_flight: int = 4096
+    requests: int | None = None
+    whole_conversations: bool = False  # later turns do not count towards `requests`
+    duration: float | None = None
+    grace: float | None = None
+    fresh: bool = False  # restart the server first, where that can be done
+    stop_at_failure: bool = False  # otherwise it goes on through errors, to count them
+    part: int = 0
+    parts: int = 1
+
+    def share(self, total: int) -> int:
+        return len(range(self.part, total, self.parts))

@@ -1,0 +1,62 @@
+"""What a pasted URL means."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import httpx
+
+from loadgen.errors import UsageError
+from loadgen.protocols.discovery import Route
+from loadgen.protocols.table import PROTOCOLS
+
+_EXAMPLE = "Give the server's address, such as localhost:8000 or https://host/v1."
+# Taken for a gateway's prefix, these would give a puzzling 404.
+_OTHER_APIS = ("/embeddings", "/responses", "/rerank", "/v1/messages", "/api/chat", "/api/generate")
+
+
+class Address(NamedTuple):
+    base: str
+    query: str
+    login: str | None  # user:password
+    apis: tuple[str, ...]  # those that the path could mean; none, if it says nothing
+    route: Route
+
+
+def parse_url(text: str) -> Address:
+    url = _split(text.strip().strip("'\""))
+    apis, route = read_path(url.path.rstrip("/"))
+    login = None
+    if url.username is not None:
+        login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+    return Address(f"{url.scheme}://{_host(url)}{route.prefix}", url.query, login, apis, route)
+
+
+def read_path(path: str) -> tuple[tuple[str, ...], Route]:
+    """The protocols that explain the most of it win: /v2/models is not a list of models under the prefix /v2."""
+    readings = {protocol.name: route for protocol in PROTOCOLS if (route := protocol.read_path(path))}
+    if path.endswith(_OTHER_APIS):
+        examples = ", ".join(protocol.example_path for protocol in PROTOCOLS)
+        raise UsageError(f"{path} is not an endpoint that loadgen can test.", f"Use one of {examples}.")
+    if not readings:
+        return (), Route(path)
+    best = min(readings.values(), key=lambda route: len(route.prefix))
+    return tuple(name for name, route in readings.items() if route.prefix == best.prefix), best
+
+
+def _host(url: SplitResult) -> str:
+    return url.netloc.rpartition("@")[2]
+
+
+def _split(text: str) -> SplitResult:
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if not url.hostname or url.port == 0 or re.search(r"\s", text):
+            raise ValueError(text)
+        httpx.URL(f"http://{_host(url)}{url.path}")
+        url.hostname.encode("idna")
+    except (ValueError, httpx.InvalidURL):
+        raise UsageError("The URL's host or port is not valid.", _EXAMPLE) from None
+    if url.scheme not in ("http", "https"):
+        raise UsageError(f"loadgen speaks HTTP and HTTPS, not {url.scheme}.", _EXAMPLE)
+    return url

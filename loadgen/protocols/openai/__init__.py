@@ -1,0 +1,1 @@
+"""The OpenAI APIs, as vLLM, llama.cpp, SGLang and others serve them."""

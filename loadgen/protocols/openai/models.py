@@ -1,0 +1,80 @@
+"""Ask an OpenAI-style server for its model, its version and its context window."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from loadgen.model.endpoint import Dialect
+from loadgen.model.format import Json
+from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Pages, Route, field, label, objects, words_of
+
+_WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window", "n_ctx")
+_SMALLEST_WINDOW = 32  # anything below is a placeholder
+_NOT_GENERATIVE = re.compile("embed|rerank|whisper")
+# By the model's `owned_by`: the page that tells the version, and its key.
+_VERSIONS = {
+    "llamacpp": ("/props", "build_info"),
+    "vllm": ("/version", "version"),
+    "sglang": ("/server_info", "version"),
+    "library": ("/api/version", "version"),
+}
+
+
+def root_of(route: Route) -> str:
+    return "/v1" if route.root is None else route.root
+
+
+async def listed(pages: Pages, route: Route) -> list[Json]:
+    page = await pages.needed(f"{root_of(route)}/models")
+    if page.status in NOT_UP_YET:
+        raise NotReady(words_of(page))
+    return objects(field(page.json(), "data"))
+
+
+async def discover(pages: Pages, route: Route, dialect: Dialect) -> Discovery:
+    entries = await listed(pages, route)
+    if not entries:
+        return Discovery(dialect, recognised=False)
+    names = tuple(str(entry.get("id")) for entry in entries)
+    model = dialect.model or _likeliest(names)
+    entry = entries[names.index(model) if model in names else 0]
+    server = label(entry.get("owned_by"))
+    found = Discovery(
+        replace(dialect, model=model, server=server, version=await _version(pages, server)),
+        window=_window(entry) or _window(entry.get("meta")),
+        models=names,
+        guessed=len(names) > 1 and not dialect.model,
+        unlisted=model not in names,
+    )
+    return found if found.window else await _ask_elsewhere(pages, found)
+
+
+def _likeliest(names: tuple[str, ...]) -> str:
+    return next((name for name in names if not _NOT_GENERATIVE.search(name)), names[0])
+
+
+async def _version(pages: Pages, server: str | None) -> str | None:
+    if server not in _VERSIONS:
+        return None
+    path, key = _VERSIONS[server]
+    return label(field((await pages.optional(path)).json(), key))
+
+
+async def _ask_elsewhere(pages: Pages, found: Discovery) -> Discovery:
+    """Older llama.cpp and TGI tell their window on pages of their own."""
+    props = (await pages.optional("/props")).json()
+    info = (await pages.optional("/info")).json()
+    total = field(info, "max_total_tokens")
+    if isinstance(total, int):
+        dialect = replace(found.dialect, server="tgi", version=label(field(info, "version")))
+        return found._replace(dialect=dialect, window=total)
+    return found._replace(window=_window(field(props, "default_generation_settings")))
+
+
+def _window(fields: Any) -> int | None:
+    for key in _WINDOW_KEYS:
+        window = field(fields, key)
+        if type(window) is int and window >= _SMALLEST_WINDOW:
+            return window
+    return None

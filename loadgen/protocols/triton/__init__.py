@@ -1,0 +1,1 @@
+"""Triton Inference Server. Every backend names its inputs differently."""

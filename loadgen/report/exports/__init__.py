@@ -1,0 +1,1 @@
+"""A summary for other programs. Foreign text stays text in each format."""

@@ -1,0 +1,48 @@
+"""CSV, with a row for each trial."""
+
+import csv
+import io
+import re
+
+from loadgen.model.record import FAILURES
+from loadgen.model.summary import Figures, Summary, TrialSummary
+from loadgen.store.stats import MEASURES
+from loadgen.text import one_line
+
+_WIDTH = 2000
+_PLAIN = (
+    *("trial", "phase", "concurrency", "rate", "verdict", "requests", "failures", "peak_in_flight"),
+    *("input_tokens", "output_tokens", "requests_per_s", "output_tokens_per_s", "goodput_per_s"),
+)
+_OUTCOMES = ("ok", "cancelled", *sorted(FAILURES), "client_error")
+_TIMINGS = [(measure, name) for measure in MEASURES for name in Figures.__struct_fields__]
+_HEADER = [*_PLAIN, *_OUTCOMES, *(f"{measure}_{name}" for measure, name in _TIMINGS), "model", "error"]
+
+
+def as_csv(summary: Summary) -> str:
+    rows = [_row(trial) for trial in summary.trials]
+    if not rows:
+        rows.append({"phase": "preflight", "verdict": summary.verdict, **dict.fromkeys(_OUTCOMES, 0)})
+    out = io.StringIO()
+    writer = csv.DictWriter(out, _HEADER, lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        row["model"] = summary.model
+        if summary.failure and row["verdict"] == "failed" and not row.get("error"):
+            row["error"] = summary.failure.message
+        writer.writerow({name: _cell(value) for name, value in row.items()})
+    return out.getvalue()
+
+
+def _row(trial: TrialSummary) -> dict[str, object]:
+    row = {name: getattr(trial, name) for name in (*_PLAIN, "error")}
+    row |= {outcome: trial.outcomes.get(outcome, 0) for outcome in _OUTCOMES}
+    return row | {f"{measure}_{name}": getattr(getattr(trial, measure), name, None) for measure, name in _TIMINGS}
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    # With semicolons as its separator it also splits a cell there, quoted or not.
+    return re.sub(r"(^|;\s*)(?=[=+\-@])", r"\1'", one_line(value, _WIDTH))

@@ -1,0 +1,114 @@
+"""What stands under the verdict, in every format."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loadgen.model.comparison import Comparison
+from loadgen.model.failure import Failure
+from loadgen.model.summary import Outage, Summary, Totals
+from loadgen.report.cells import metrics_text, not_ok, number, percentile
+from loadgen.report.stories.story import Story
+from loadgen.report.words.reasons import AFTER, show_change
+from loadgen.text import one_line
+from loadgen.units import plural, show_duration
+
+_WIDTH = 600
+_COMPARED_WIDTH = 400
+_OUTAGES_LISTED = 4
+_REGRESSIONS_LISTED = 3  # the last ones, which are at the highest load
+_NEW_ERRORS_LISTED = 5
+
+
+class Fact(NamedTuple):
+    label: str
+    text: str
+
+
+def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
+    """Text from the server is cut to `width`."""
+    found = [*_failure(summary, story), *_over_time(summary)]
+    if story.measures and not story.by_level:
+        found += _measurements(summary.totals)
+    found = [Fact(label, one_line(text, width)) for label, text in found]
+    found.append(Fact("Evidence", one_line(summary.evidence, _WIDTH)))
+    if summary.doubt and summary.failure:
+        found.append(Fact("Stopped", one_line(f"{summary.doubt.message} {summary.doubt.hint}", width)))
+    elif summary.doubt:
+        found.append(Fact("To do", one_line(summary.doubt.hint, width)))
+    return [fact for fact in found if fact.text]
+
+
+def comparison_facts(comparison: Comparison) -> list[Fact]:
+    sides = {"Before": comparison.before, "After": comparison.after}
+    found = [Fact(label, f"{side.message} ({side.run_dir})") for label, side in sides.items()]
+    found += [Fact("Worse", text) for text in comparison.regressions[1:][-_REGRESSIONS_LISTED:]]
+    for group in comparison.new_errors[:_NEW_ERRORS_LISTED]:
+        found.append(Fact("New error", f"{group.example} ({group.count:,} × {group.outcome})"))
+    return [Fact(label, one_line(text, _COMPARED_WIDTH)) for label, text in found]
+
+
+def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
+    if not (failure := summary.failure):
+        return
+    status = f", HTTP {failure.status}" if failure.status else ""
+    yield Fact("Error", f"{failure.message} ({failure.outcome}{status})")
+    if failure.server_said and failure.reason != "startup":  # there, the error has quoted it
+        yield Fact("Server log", failure.server_said)
+    if failure.in_flight:
+        tokens = failure.prompt_tokens_in_flight
+        yield Fact("In flight", f"{plural(failure.in_flight, 'request')}, {tokens:,} prompt tokens")
+    if story.measures:
+        yield Fact("Failed first", _first_to_fail(summary, failure))
+    yield Fact("Just before", metrics_text(failure.metrics))
+    yield Fact("Afterwards", _afterwards(failure))
+
+
+def _first_to_fail(summary: Summary, failure: Failure) -> str:
+    """When the server goes, everything in flight fails, and which was first says nothing."""
+    singled_out = failure.server_after == "recovered" or failure.in_flight == 1
+    if singled_out and (len(summary.kinds) > 1 or failure.varied):
+        return " ".join(filter(None, (failure.kind, failure.varied)))
+    return ""
+
+
+def _afterwards(failure: Failure) -> str:
+    if failure.server_after not in AFTER:
+        return ""
+    if failure.server_after != "recovered" and 200 in (failure.health or {}).values():
+        return f"{AFTER[failure.server_after]}, although its health route said 200"
+    return AFTER[failure.server_after]
+
+
+def _over_time(summary: Summary) -> Iterator[Fact]:
+    yield Fact("Outages", _outages(summary.outages))
+    if decay := summary.decay:
+        change = show_change(decay.metric, decay.baseline, decay.latest)
+        yield Fact("Decay", f"{change}, as a {decay.shape} from {show_duration(decay.onset_s)}")
+    if knee := summary.knee_concurrency:
+        yield Fact("Knee", f"concurrency {knee:,}: more load buys little more throughput")
+
+
+def _outages(outages: list[Outage]) -> str:
+    listed = [
+        f"{outage.cause} at {show_duration(outage.start_s)} for {show_duration(outage.length_s)}"
+        for outage in outages[:_OUTAGES_LISTED]
+    ]
+    if len(outages) > _OUTAGES_LISTED:
+        listed.append(f"and {len(outages) - _OUTAGES_LISTED} more")
+    return "; ".join(listed)
+
+
+def _measurements(totals: Totals) -> Iterator[Fact]:
+    if totals.ok:
+        timings = {"TTFT": totals.ttft_ms, "TPOT": totals.tpot_ms, "latency": totals.latency_ms}
+        shown = [
+            f"{label} {percentile(totals, figures, 'p50')} / {percentile(totals, figures, 'p99')}"
+            for label, figures in timings.items()
+            if figures
+        ]
+        yield Fact("p50 / p99", ", ".join(shown))
+        rates = [f"{number(totals.output_tokens_per_s)} tokens/s", f"{number(totals.requests_per_s)} requests/s"]
+        if totals.goodput_per_s is not None:
+            rates.append(f"{number(totals.goodput_per_s)} within the SLOs")
+        yield Fact("Throughput", ", ".join(rates))
+    yield Fact("Not ok", not_ok(totals.outcomes))

@@ -1,0 +1,173 @@
+"""The story of one load. A command whose runs differ overrides what differs."""
+
+from loadgen.errors import SIGNAL_EXIT, Exit, StopReason
+from loadgen.model.failure import Failure
+from loadgen.model.run import Run
+from loadgen.model.summary import Summary, TrialSummary
+from loadgen.report.cells import load_text
+from loadgen.report.words.commandline import REACH, flags, loadgen_line
+from loadgen.report.words.reasons import WHAT
+from loadgen.store.fold import Fold
+from loadgen.text import one_line
+from loadgen.units import plural, show_duration
+from loadgen.verdict.chance import excluded_rate
+
+Tile = tuple[str, str]  # a label and its figure, at the top of the page
+VERDICT_EXITS = {"passed": Exit.PASSED, "failed": Exit.FAILED}
+_SIGINT = 2  # a run that was killed outright left no signal, and is shown as if by Ctrl-C
+_DOUBT_WIDTH = 600
+_KIND_WIDTH = 60
+_FEWEST_TO_BLAME_A_KIND = 3
+_CAUSES = {
+    "history": "The cause is history, not the level: a fresh server fails after about the same amount of work.",
+    "chance": "It comes and goes, so the level is not an exact boundary.",
+    "request": "It fails without any load.",
+}
+_UNENDED: dict[str, str] = {StopReason.RUNNING: "The run is still going", StopReason.KILLED: "The run was killed"}
+_NOT_SHRINKABLE = ("startup", "control", "slo", "decay")
+RESTART_PLACEHOLDER = ("--restart-cmd", "COMMAND THAT RESTARTS THE SERVER")
+
+
+class Story:
+    by_level = False  # its trials are levels, and are charted and compared as such
+    measures = True  # its trials are loads worth a table and a chart, not steps of a search for something else
+    tests_each_trial = False  # JUnit gets a case for each
+    resumable = False
+
+    def complete(self, summary: Summary, fold: Fold) -> None:
+        """Set the keys that only this command has."""
+
+    def exit_code(self, summary: Summary) -> int:
+        if summary.verdict == "interrupted":
+            return SIGNAL_EXIT + (summary.signal or _SIGINT)
+        return int(VERDICT_EXITS.get(summary.verdict, Exit.INCONCLUSIVE))
+
+    def headline(self, summary: Summary) -> str:
+        if summary.verdict == "failed" and summary.failure:
+            return self._failure_headline(summary, summary.failure)
+        if summary.verdict == "passed":
+            return self.passed(summary)
+        level = summary.highest_passing_concurrency
+        so_far = f" Concurrency {level:,} had passed." if level else ""
+        if summary.doubt:
+            return one_line(summary.doubt.message, _DOUBT_WIDTH) + so_far
+        how = _UNENDED.get(summary.stop_reason, "The run was stopped")
+        return f"{how}, with no failure in {plural(summary.totals.requests, 'request')}.{so_far}"
+
+    def _failure_headline(self, summary: Summary, failure: Failure) -> str:
+        what = _what_happened(failure)
+        if failure.reason == "startup":
+            return f"The server never started: {what}."
+        if failure.reason == "control":
+            return f"The server fails at concurrency 1, on a minimal request: {what}."
+        if failure.reason == "sample":
+            return f"The server fails at concurrency 1, on one request of the workload: {what}."
+        return self.failed(summary, failure, what)
+
+    def passed(self, summary: Summary) -> str:
+        span = show_duration(sum(trial.duration_s for trial in summary.trials))
+        return f"The server passed{at_load(summary)}: {requests_passed(summary)} in {span}."
+
+    def failed(self, summary: Summary, failure: Failure, what: str) -> str:
+        totals = summary.totals
+        share = f" ({totals.failures:,} of {plural(totals.requests, 'request')})" if totals.failures else ""
+        return f"The server failed{at_load(summary)}: {what}{share}."
+
+    def evidence(self, summary: Summary) -> list[str]:
+        return [*ruled_out(summary, "It"), *self.cause(summary.failure), *blamed_kind(summary)]
+
+    def cause(self, failure: Failure | None) -> list[str]:
+        if failure and failure.depends_on in _CAUSES:
+            return [_CAUSES[failure.depends_on]]
+        return []
+
+    def next_command(self, summary: Summary, run: Run) -> str | None:
+        if self.resumable and _can_go_on(summary):
+            return loadgen_line(summary.command, summary.url, "--resume", summary.run_dir, *flags(run, REACH))
+        failure = summary.failure
+        if not failure:
+            return self.after_a_pass(summary, run) if summary.verdict == "passed" else None
+        if failure.reason in _NOT_SHRINKABLE or not failure.incident:
+            return None
+        return self.after_a_failure(summary, run, failure)
+
+    def after_a_pass(self, summary: Summary, run: Run) -> str | None:
+        return None
+
+    def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
+        restart = RESTART_PLACEHOLDER if needs_restart(run, failure) else ()
+        return loadgen_line("shrink", recording_of(summary, failure), summary.url, *flags(run, REACH), *restart)
+
+    def tiles(self, summary: Summary) -> list[Tile]:
+        counts = [("requests", f"{summary.totals.requests:,}"), ("failed", f"{summary.totals.failures:,}")]
+        return self.leading_tiles(summary) + counts
+
+    def leading_tiles(self, summary: Summary) -> list[Tile]:
+        for trial in summary.trials[:1]:
+            if trial.concurrency or trial.rate:
+                return [("concurrency" if trial.concurrency else "rate", load_text(trial))]
+        return []
+
+    def in_order(self, trials: list[TrialSummary]) -> list[TrialSummary]:
+        return trials
+
+
+def _what_happened(failure: Failure) -> str:
+    if failure.server_exit:
+        return f"its process {failure.server_exit}"
+    if failure.server_after == "down" and failure.reason != "control":
+        return "it went down"
+    if failure.reason == "probe":
+        return "afterwards it could not serve a single request"
+    return WHAT.get(failure.outcome or "", "it failed")
+
+
+def _can_go_on(summary: Summary) -> bool:
+    if summary.stop_reason in (StopReason.UNREACHABLE, StopReason.NEVER_READY):
+        return bool(summary.gaps)  # it was a resume that found no server
+    return summary.stop_reason in (StopReason.KILLED, StopReason.INTERRUPTED)
+
+
+def needs_restart(run: Run, failure: Failure) -> bool:
+    has_command = "server_cmd" in run.given or "restart_cmd" in run.given
+    return failure.server_after in ("down", "hung", "erroring") and not has_command
+
+
+def recording_of(summary: Summary, failure: Failure) -> str:
+    """What reproduces it: the incident, or the whole run where history was the cause."""
+    if failure.depends_on == "history":
+        return summary.run_dir
+    return f"{summary.run_dir}/{failure.incident}"
+
+
+def at_load(summary: Summary) -> str:
+    for trial in summary.trials[:1]:
+        if trial.rate:
+            return f" at {trial.rate:g} requests a second"
+        if trial.concurrency:
+            return f" at concurrency {trial.concurrency:,}"
+    return ""
+
+
+def requests_passed(summary: Summary) -> str:
+    totals = summary.totals
+    errors = totals.requests - totals.ok - totals.outcomes.get("cancelled", 0)
+    if errors:
+        return f"{plural(totals.requests, 'request')}, {errors:,} with errors that were allowed"
+    return f"{plural(totals.requests, 'request')} with no failure"
+
+
+def ruled_out(summary: Summary, subject: str) -> list[str]:
+    level = summary.highest_passing_concurrency
+    clean = sum(trial.ok for trial in summary.trials if trial.rules_out_failure_rate and trial.concurrency == level)
+    if not clean:
+        return []
+    claim = f"rules out a failure rate above {100 * excluded_rate(clean):.2g}% (95% confidence)"
+    return [f"{subject} passed {plural(clean, 'request')}, which {claim}."]
+
+
+def blamed_kind(summary: Summary) -> list[str]:
+    blamed = [name for name, kind in summary.kinds.items() if kind.failures]
+    if len(blamed) == 1 and len(summary.kinds) > 1 and summary.totals.failures >= _FEWEST_TO_BLAME_A_KIND:
+        return [f"Every failure was a request of kind {one_line(blamed[0], _KIND_WIDTH)}."]
+    return []

@@ -1,0 +1,44 @@
+"""The summary's `warnings`: those that were logged, and those that only the whole journal shows."""
+
+from collections import Counter
+
+from loadgen.report.words import notices
+from loadgen.store.fold import Fold
+
+# A model that loops under load may loop when idle too. A schema is a promise either way.
+_HABITS = ("degenerate",)
+
+
+def warnings_of(fold: Fold, skipped: Counter[str]) -> list[str]:
+    damage = [notices.damaged_lines(name, line) for name, line in fold.damage.items()]
+    return [*fold.notices, *damage, *_of_rows(fold, skipped), *_of_answers(fold), *_of_client(fold)]
+
+
+def _of_rows(fold: Fold, skipped: Counter[str]) -> list[str]:
+    found = [
+        notices.skipped(reason, skipped[reason], fold.skip_examples.get(reason))
+        for reason in notices.SKIP_REASONS
+        if skipped[reason]
+    ]
+    if fold.clipped:
+        found.append(notices.clipped(fold.clipped))
+    for tally in fold.tallies:
+        if refused := tally.first_excused.get("too_long"):
+            return [*found, notices.underestimated(refused.said)]
+    return found
+
+
+def _of_answers(fold: Fold) -> list[str]:
+    idle = fold.run.calibration.idle_warnings if fold.run.calibration else []
+    return [
+        notices.flawed(check, group.count, group.example)
+        for check, group in fold.groups.warnings.items()
+        if not (check in _HABITS and check in idle)
+    ]
+
+
+def _of_client(fold: Fold) -> list[str]:
+    busy = [tally for tally in fold.tallies if tally.saturated]
+    if not busy:
+        return []
+    return [notices.client_busy(max(tally.lag_ms for tally in busy), max(tally.cpu for tally in busy))]

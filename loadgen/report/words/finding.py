@@ -1,0 +1,79 @@
+"""What shrinking showed."""
+
+from collections import Counter
+
+from loadgen.model.finding import Finding, Threshold, Traits
+from loadgen.text import one_line
+from loadgen.units import plural
+
+_KINDS_LISTED = 4
+_OPTION_WIDTH = 60
+_TIMINGS = {"burst": "at once", "sequence": "one after another", "recorded": "on their recorded timing"}
+_ALONE = {"pass": "each passes alone", "other": "alone, one of them fails in another way"}
+
+
+def describe_finding(finding: Finding) -> str:
+    """Reads on from "The failure"."""
+    parts = _what_it_needs(finding)
+    if finding.alone:
+        parts.append(_ALONE[finding.alone])
+    parts.append(f"{finding.reproduced} of {plural(finding.attempts, 'attempt')}")
+    return "; ".join(parts)
+
+
+def _what_it_needs(finding: Finding) -> list[str]:
+    count = len(finding.requests)
+    if not finding.minimal:
+        return [
+            f"still shows with {plural(count, 'request')} of {finding.prompt_tokens:,} prompt tokens in all",
+            "the search was cut short, so a smaller case may exist",
+        ]
+    if finding.limit == "tokens":
+        return [
+            f"is a token budget, not a limit on requests: it needs about {finding.prompt_tokens:,} prompt tokens "
+            f"in flight ({finding.all_tokens:,} with the answers), here as {count} requests at once",
+            f"{count + 1} requests with as many tokens fail too, and pass with a fifth fewer",
+        ]
+    if finding.limit == "requests":
+        return [
+            f"is a limit on requests in flight: it needs {count} requests at once, however small their prompts",
+            f"{count - 1} {'passes' if count == 2 else 'pass'}",
+        ]
+    if count == 1:
+        return [f"needs no load, as one request is enough: {_group(finding.requests[0], 1)}"]
+    parts = [f"needs {count} requests {_TIMINGS[finding.timing]}: {_groups(finding.requests)}"]
+    if finding.timing == "sequence":
+        parts.append("it depends on history, not on load")
+    return parts
+
+
+def _groups(requests: tuple[Traits, ...]) -> str:
+    groups = [_group(traits, count) for traits, count in Counter(requests).items()]
+    if len(groups) > _KINDS_LISTED:
+        groups[_KINDS_LISTED:] = ["others"]
+    return ", and ".join(groups)
+
+
+def _group(traits: Traits, count: int) -> str:
+    needs = " and ".join(_needs(traits))
+    if count == 1:
+        return f"one with {needs}" if needs else "any small request"
+    return f"{count} with {needs}" if needs else f"{count} small ones"
+
+
+def _needs(traits: Traits) -> list[str]:
+    needs = []
+    if traits.prompt:
+        needs.append(f"a prompt of at least {traits.prompt.least:,} tokens{_passing(traits.prompt)}")
+    if traits.answer:
+        needs.append(f"max_tokens of at least {traits.answer.least:,}{_passing(traits.answer)}")
+    needs += [one_line(f"{name}={value}", _OPTION_WIDTH) for name, value in traits.options]
+    if (messages := traits.own_messages) is not None:
+        needs.append(f"a conversation of {messages} messages" if messages > 1 else "its own text")
+    if (after := traits.hang_up_tokens) is not None:
+        needs.append(f"a hang-up after {plural(after, 'token')}" if after else "a hang-up before the first token")
+    return needs
+
+
+def _passing(threshold: Threshold) -> str:
+    return f" ({threshold.passes:,} passes)" if threshold.passes else ""

@@ -1,0 +1,126 @@
+"""Why a trial failed, or showed nothing."""
+
+from loadgen.errors import Inconclusive, StopReason
+from loadgen.model.judgement import (
+    Excused,
+    HeldBack,
+    Judgement,
+    Late,
+    LevelNotReached,
+    NoOkRequest,
+    SloBlurred,
+    SloMissed,
+    SloUnmeasured,
+)
+from loadgen.model.summary import Decay, Doubt
+from loadgen.units import plural, show_duration
+
+WORKERS_HINT = "Spread the load with --workers N."
+WHAT = {
+    "throttled": "it turned requests away",
+    "rejected": "it rejected requests",
+    "server_error": "it answered with errors",
+    "truncated": "it cut answers short",
+    "empty": "it gave empty answers",
+    "malformed": "its answers broke the protocol",
+    "corrupted": "an answer held another request's text",
+    "disconnected": "it dropped connections",
+    "unreachable": "it could not be reached",
+    "stalled": "its streams stalled",
+    "timeout": "it did not answer in time",
+    "slo": "it missed an SLO",
+    "decay": "it slowed down",
+}
+AFTER = {
+    "recovered": "the server answered normally again",
+    "throttled": "the server still turned a single request away",
+    "erroring": "the server was still up, but failed even a single request",
+    "hung": "the server was still up, but answered nothing",
+    "down": "the server was down",
+}
+
+
+def explain(judgement: Judgement) -> Doubt | None:
+    """None where a request's own error, or the run's stop, says it all."""
+    match detail := judgement.detail:
+        case None:
+            return None
+        case Excused():
+            return _excused(judgement.reason, detail.said)
+        case SloUnmeasured() | SloMissed() | SloBlurred():
+            return _slo(detail)
+        case Decay():
+            return Doubt(show_change(detail.metric, detail.baseline, detail.latest), "")
+        case _:
+            return _undelivered(detail)
+
+
+def as_stop(judgement: Judgement) -> Inconclusive:
+    doubt = explain(judgement) or Doubt("", "")
+    return Inconclusive(doubt.message, doubt.hint, judgement.reason)
+
+
+def show_change(measure: str, before: float, after: float) -> str:
+    if measure == "output_tokens_per_s":
+        return f"throughput went from {before:,.1f} to {after:,.1f} tokens/s"
+    name = "latency" if measure == "latency_ms" else measure.removesuffix("_ms").upper()
+    return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"
+
+
+def _excused(reason: str, said: str | None) -> Doubt:
+    if reason == StopReason.QUOTA:
+        return Doubt(f"A quota or the key ran out: {said}", "Use a key with room.")
+    if reason == StopReason.SLOW:
+        return Doubt(
+            f"The server is slow, not broken: {said}, while it kept working.",
+            "Set --first-token-timeout and --timeout yourself: higher to wait, or as they are to call this a failure.",
+        )
+    return Doubt(
+        f"The client was the limit: {said}.",
+        f"Raise the hard limit on open files (ulimit -Hn), or check the proxy. {WORKERS_HINT}",
+    )
+
+
+def _undelivered(detail: NoOkRequest | LevelNotReached | HeldBack | Late) -> Doubt:
+    match detail:
+        case NoOkRequest():
+            return Doubt(
+                "No request ran to its end, so nothing shows that the server works.",
+                "Let some requests finish: lower the share that cancels, or raise --grace or --context-window.",
+            )
+        case LevelNotReached(peak, asked):
+            return Doubt(
+                f"Only {peak:,} of {asked:,} requests were ever in flight together.",
+                "Send more requests, or longer ones.",
+            )
+        case HeldBack(count):
+            return Doubt(
+                f"The cap on requests in flight held back {plural(count, 'request')}, so the load was not delivered.",
+                "Raise --max-in-flight, or lower the rate.",
+            )
+        case Late(late_ms):
+            late = show_duration(late_ms / 1000)
+            return Doubt(f"The schedule was not kept: one request in ten left over {late} late.", WORKERS_HINT)
+
+
+def _slo(detail: SloUnmeasured | SloMissed | SloBlurred) -> Doubt:
+    match detail:
+        case SloUnmeasured(slo):
+            return Doubt(
+                f"The SLO {slo.text} has no samples, so it cannot pass.", "It needs streamed answers of 2+ tokens."
+            )
+        case SloMissed():
+            return Doubt(_missed(detail), "")
+        case SloBlurred(miss, lag_ms, cpu_bound):
+            lag = show_duration(lag_ms / 1000)
+            return Doubt(
+                f"{_missed(miss)}, but loadgen was held up for {lag}, which could explain that.",
+                WORKERS_HINT if cpu_bound else "Run it again on a quieter machine.",
+            )
+
+
+def _missed(miss: SloMissed) -> str:
+    value = show_duration(miss.value / 1000) if miss.slo.statistic else f"{miss.value:,.1f}"
+    if miss.window_s is None:
+        return f"{miss.slo.text} was missed: {value}"
+    return f"{miss.slo.text} was missed in the window from {show_duration(miss.window_s)}: {value}"

@@ -1,0 +1,192 @@
+"""What the user must mend, once options and files have been read. Each of these is exit 2."""
+
+from pathlib import Path
+
+from loadgen.errors import UsageError
+from loadgen.model.request import Request
+from loadgen.protocols.table import LISTED
+from loadgen.settings.options import as_flag
+from loadgen.text import one_line
+
+_SHORT = 120  # of a server's words, where they only show that the address is wrong
+_LONG = 500  # where they are the explanation
+_LIST = 300
+
+
+# The address and the server.
+
+
+def protocols_differ(claims: dict[str, str]) -> UsageError:
+    """`claims`: by "flag", "url" or "body", the protocol that each names."""
+    speakers = {"flag": "--api", "url": "the URL", "body": "the request body"}
+    said = ", but ".join(f"{speakers[who]} is for {api}" for who, api in claims.items())
+    return UsageError(f"The protocols differ: {said}.", "Give just the server's host and port.")
+
+
+def port_taken(base: str) -> UsageError:
+    message = f"Something already answers at {base}, so --server-cmd would not be what is tested."
+    return UsageError(message, "Stop it first, or use another port.")
+
+
+def command_not_run(said: str) -> UsageError:
+    return UsageError(f"--server-cmd could not be run: {said}", "Check the command in a shell.")
+
+
+def untrusted(base: str, said: str) -> UsageError:
+    return UsageError(f"The certificate of {base} is not trusted: {said}", "Pass --cacert FILE, or --insecure.")
+
+
+def not_https(base: str) -> UsageError:
+    return UsageError(f"{base} does not speak HTTPS.", "Use http:// instead.")
+
+
+def not_http(base: str) -> UsageError:
+    return UsageError(f"{base} does not speak HTTP/1.1.", "Use the HTTP port, not the gRPC one, or try https://.")
+
+
+def no_api(url: str, status: int | None, said: str) -> UsageError:
+    return UsageError(
+        f"No inference API answers at {url} (HTTP {status}: {one_line(said, _SHORT)}).",
+        f"Check the port and the path, or name the protocol with --api {LISTED}.",
+    )
+
+
+def credentials(said: str) -> UsageError:
+    hint = "Pass a valid key with --api-key or LOADGEN_API_KEY, or its header with -H."
+    return UsageError(f"The server refused the credentials: {one_line(said)}", hint)
+
+
+def unknown_model(said: str, models: tuple[str, ...]) -> UsageError:
+    listed = f" It lists: {one_line(', '.join(models), _LIST)}." if models else ""
+    return UsageError(f"The server does not know the model: {one_line(said, _LONG)}", f"Name one with --model.{listed}")
+
+
+def missing_inputs(said: str) -> UsageError:
+    return UsageError(f"The model needs more inputs: {one_line(said, _LONG)}", "Give each with --param NAME=VALUE.")
+
+
+# The workload.
+
+
+def refused_when_idle(request: Request, said: str, too_long: bool) -> UsageError:
+    what = f"{request.kind}: {request.input_tokens:,} tokens in, {request.output_tokens or 'any number'} out"
+    hint = "Check the fields that you added, with --param, a profile or --body."
+    if too_long:
+        hint = "Use shorter lengths, or state the real limit with --context-window."
+    return UsageError(f"The server refuses this request even when idle ({what}): {one_line(said, _LONG)}", hint)
+
+
+def body_names_model(model: str) -> UsageError:
+    return UsageError(f"--body asks for the model {model}, and is sent unchanged.", "Drop --model, or edit the file.")
+
+
+def body_sets_stream() -> UsageError:
+    return UsageError("--body is sent unchanged, and its own `stream` says otherwise.", "Edit the file instead.")
+
+
+def bad_param(problem: str) -> UsageError:
+    return UsageError(f"--param: {problem}.")
+
+
+def wrong_content(option: str, wanted: str) -> UsageError:
+    return UsageError(f"{option} takes a path or a {wanted}.")
+
+
+def grace_alone() -> UsageError:
+    return UsageError("--grace counts from the end of --duration.", "Add --duration, or use --timeout.")
+
+
+def too_few_rows(rows: int, concurrency: int) -> UsageError:
+    message = f"{rows} requests cannot reach a concurrency of {concurrency}."
+    return UsageError(message, "Add -n or --duration to repeat the file.")
+
+
+def not_built_in(names: list[str]) -> UsageError:
+    return UsageError("--yaml needs a built-in profile.", f"Built in: {', '.join(names)}.")
+
+
+# Stored runs and incidents.
+
+
+def not_a_recording(path: Path) -> UsageError:
+    hint = "Give a run's folder, or one of its incidents: RUN/incidents/001."
+    return UsageError(f"{path} is neither an incident nor a run.", hint)
+
+
+def stores_bad_option(path: object, error: UsageError) -> UsageError:
+    return UsageError(f"{path} is damaged: it stores {error.message}")
+
+
+def never_past_preflight(folder: Path) -> UsageError:
+    return UsageError(f"{folder} never got past preflight, so it sent no load.", "Start a new run.")
+
+
+def no_requests(folder: Path) -> UsageError:
+    return UsageError(f"{folder} holds no request to send again.", "Start a new run.")
+
+
+def no_workload(folder: Path) -> UsageError:
+    hint = "If it has incidents, give one of those: RUN/incidents/001."
+    return UsageError(f"{folder} stores no workload that can be sent again.", hint)
+
+
+def data_changed(path: Path) -> UsageError:
+    return UsageError(f"The run's data file {path} is missing or has changed.", "Put the original back.")
+
+
+def window_shrank(longest: int, window: int) -> UsageError:
+    message = f"A request of {longest:,} tokens cannot fit this server's context window of {window:,}."
+    return UsageError(message, "Start the server with the window that the original had.")
+
+
+def decay_needs_time(path: Path) -> UsageError:
+    return UsageError(f"{path} failed by slowing down, which only a soak can judge.", "Run the soak again.")
+
+
+def only_for_traces(option: str) -> UsageError:
+    return UsageError(f"{as_flag(option)} is for traces. An incident or a run is sent exactly as it was.")
+
+
+def attempts_of_trace() -> UsageError:
+    return UsageError("--attempts is for an incident or a run.", "Replay the trace once, then replay that run.")
+
+
+def no_timestamps(name: object) -> UsageError:
+    return UsageError(f"{name} has no timestamps to follow.", f"Send it with: loadgen run URL --data {name} -c 8")
+
+
+def out_of_order(name: object) -> UsageError:
+    return UsageError(f"The rows of {name} are not in time order.", "Sort them by timestamp, oldest first.")
+
+
+def not_a_path() -> UsageError:
+    return UsageError("shrink takes the path of a run or an incident.", "For a summary, give its run_dir.")
+
+
+def nothing_to_shrink(path: Path) -> UsageError:
+    return UsageError(f"{path} holds no failure to shrink.", "Give a run that failed, or an incident.")
+
+
+def slo_cannot_shrink() -> UsageError:
+    return UsageError("An SLO miss belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`.")
+
+
+def too_many_to_shrink(count: int, most: int) -> UsageError:
+    hint = "Shrink one of its incidents, or send it whole with `loadgen replay`."
+    return UsageError(f"shrink takes up to {most:,} requests; this run has {count:,}.", hint)
+
+
+def other_command(folder: Path, stored: str, asked: str) -> UsageError:
+    return UsageError(f"{folder} is a {stored}, not a {asked}.", "Resume it with its own command.")
+
+
+def already_finished(folder: Path) -> UsageError:
+    return UsageError(f"{folder} has already finished.", f"See it with: loadgen report {folder}")
+
+
+def differs_on_resume(option: str) -> UsageError:
+    return UsageError(f"{as_flag(option)} differs from the run that is being resumed.", "Leave it out.")
+
+
+def bad_tolerance(error: ValueError) -> UsageError:
+    return UsageError(f"--tolerance: {error}.")

@@ -1,0 +1,142 @@
+"""The bench on a real server: each trial is sent, probed and judged here, once."""
+
+import math
+
+import anyio
+from msgspec.structs import replace
+
+from loadgen.errors import StopReason
+from loadgen.model.events import TrialEnd, TrialStart
+from loadgen.model.failure import Aftermath, Sighting, signature
+from loadgen.model.job import Job
+from loadgen.model.record import Record
+from loadgen.model.request import BLOCK, Source
+from loadgen.model.result import TrialResult
+from loadgen.model.summary import DECIDED
+from loadgen.model.trial import Trial
+from loadgen.report.failures import trial_failure
+from loadgen.report.summary import trial_summary
+from loadgen.report.words import activity, stops
+from loadgen.runner.sending import Sending
+from loadgen.runner.session import Session
+from loadgen.runner.stopping import StopRule, usual_rule
+from loadgen.search.boundary import Forecast
+from loadgen.server.metrics import load_parser
+from loadgen.store.fold import Fold
+from loadgen.store.tally import Tally
+from loadgen.verdict.judge import judge
+
+_FRESH_RESTARTS = 2  # even a server that stays up is restarted for the retest and the confirmation
+
+
+class ServerBench:
+    def __init__(self, session: Session, job: Job, in_order: bool = False, most_trials: int | None = None) -> None:
+        """`in_order`: the requests are a file's rows, so each trial goes on where the last one stopped."""
+        self.job = job
+        self._session = session
+        self._supervisor = session.supervisor
+        self._fold = session.recorder.fold
+        self._in_order = in_order
+        self._most_trials = most_trials
+        spent = self._fold.totals()
+        self._tokens_left = (session.settings.max_total_tokens or math.inf) - spent.input_tokens - spent.output_tokens
+
+    @property
+    def can_restart(self) -> bool:
+        return self._supervisor.may_restart
+
+    async def run(self, trial: Trial, source: Source, stop_rule: StopRule | None = None) -> TrialResult:
+        """A trial that has a number is a further stretch of that one."""
+        if self._most_trials and len(self._fold.trials) >= self._most_trials:
+            raise stops.out_of_trials(self._most_trials)
+        if not await self._supervisor.recover(self.job, trial.fresh):
+            raise self._supervisor.not_recovered()
+        trial = self._begin(trial)
+        rule = stop_rule or usual_rule(trial, self._fold.rules)
+        sending = Sending(self._session, self.job, trial, source, rule, self._tokens_left)
+        end = await sending.run()
+        self._tokens_left = sending.tokens_left
+        try:
+            await anyio.lowlevel.checkpoint()
+            await self._probe(end)
+        finally:  # a trial that was interrupted still has its incident and its row
+            result = self._conclude(trial, end, sending.errors)
+        if end.stopped == StopReason.MAX_TOTAL_TOKENS:
+            raise stops.out_of_tokens()
+        return result
+
+    def earlier_results(self) -> list[TrialResult]:
+        """Of the trials that a resumed run had finished."""
+        results = []
+        for tally in self._fold.tallies:
+            end = tally.end or TrialEnd(trial=tally.start.trial, sent=tally.stats.requests)  # killed, having failed
+            results.append(_result(self._fold, tally, end, []))
+        return [result for result in results if result.judgement.verdict in DECIDED]
+
+    def announce(self, forecast: Forecast) -> None:
+        """Say what is still to come, if it can come."""
+        supervisor = self._supervisor
+        restarts = 0
+        if supervisor.may_restart:
+            restarts = _FRESH_RESTARTS if supervisor.answers else forecast.restarts
+        elif not supervisor.answers:
+            return
+        longest_s = max(tally.seconds for tally in self._fold.tallies)
+        seconds = forecast.trials * longest_s + restarts * supervisor.restart_s
+        self._session.progress.note(activity.narrowing(forecast.trials, restarts, seconds, bool(supervisor.restart_s)))
+
+    def _begin(self, trial: Trial) -> Trial:
+        load_parser()
+        fold = self._fold
+        position = fold.unsent_position() if self._in_order or trial.number else 0
+        number = trial.number or max(fold.trials, default=0) + 1
+        trial = replace(trial, number=number, first_index=(fold.blocks + 1) * BLOCK + position)
+        start = TrialStart(
+            trial=number,
+            fresh=self._supervisor.begin_trial(),
+            phase=trial.phase.name,
+            first_index=trial.first_index,
+            concurrency=trial.concurrency,
+            rate=trial.rate,
+            requests=trial.requests,
+            whole_conversations=trial.whole_conversations,
+            duration=trial.duration,
+        )
+        self._session.recorder.begin_trial(start)
+        self._session.capture.begin_trial()
+        self._session.loaded.set()
+        return trial
+
+    async def _probe(self, end: TrialEnd) -> None:
+        stats = self._fold.trials[end.trial].stats
+        after_failure = end.stopped == StopReason.FAILURE or stats.failures > 0
+        # Triton finishes work that was hung up on, so after hang-ups a healthy server may have a backlog.
+        backlog = not after_failure and stats.ok > 0 and stats.outcomes["cancelled"] > 0
+        await self._supervisor.probe(self.job, end.trial, after_failure, backlog)
+
+    def _conclude(self, trial: Trial, end: TrialEnd, errors: list[Record]) -> TrialResult:
+        session = self._session
+        tally = self._fold.trials[trial.number]
+        result = _result(self._fold, tally, end, errors)
+        result.ended.extend(session.recorder.flight.ended())
+        if trial.phase.captured:
+            after = tally.probe.aftermath if tally.probe else Aftermath()
+            failure = result.sighting.failure if result.sighting else None
+            # A replay of the incident must overlap no more than this did.
+            ceiling = tally.stats.peak_in_flight if trial.phase.recorded else trial.concurrency
+            session.capture.end_trial(self.job, trial.number, after, failure, ceiling)
+        if trial.phase.listed:
+            session.progress.trial(trial_summary(self._fold, tally, result.judgement))
+        return result
+
+
+def _result(fold: Fold, tally: Tally, end: TrialEnd, errors: list[Record]) -> TrialResult:
+    judgement = judge(tally, fold.rules)
+    sighting = None
+    if judgement.verdict == "failed":
+        sighting = Sighting(
+            trial_failure(fold, tally, judgement, []),
+            frozenset(signature(record.error) for record in errors if record.error),
+            frozenset(record.outcome for record in errors),
+        )
+    return TrialResult(tally.start, end, tally.probe, judgement, sighting)

@@ -1,0 +1,164 @@
+"""Decide which failures become incidents, and keep them up to date on disk."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from loadgen.model.events import IncidentOpened, Scrape
+from loadgen.model.failure import Aftermath, Failure, signature
+from loadgen.model.format import Metrics
+from loadgen.model.incident import Witness
+from loadgen.model.job import Job
+from loadgen.model.record import Record
+from loadgen.model.request import Request
+from loadgen.model.traffic import Seen
+from loadgen.report.failures import describe_failure
+from loadgen.report.incident import describe_incident
+from loadgen.store.flight import Scene
+from loadgen.store.folder import incident_name
+from loadgen.store.incidents import write_incident
+from loadgen.store.recorder import Recorder
+
+CAP = 20  # each can be a hundred megabytes
+_REPEATS_CAP = 10  # the places above this are kept for signatures not yet seen
+SAME_EVENT_S = 2.0  # when a batch or a server fails, its requests do within this
+_MOST_SIGNATURES = 50  # of one event
+_SCRAPES_KEPT = 1000  # a hang is dated back by up to half an hour
+
+
+@dataclass
+class _Draft:
+    job: Job
+    scene: Scene
+    failure: Failure
+    record: Record | None
+    concurrency: int | None
+    folder: str
+    opened_s: float
+    log: list[str]
+    signatures: set[str]
+    settled: bool = False
+
+
+class Capture:
+    def __init__(self, recorder: Recorder, log_tail: Callable[[], list[str]]) -> None:
+        self._recorder = recorder
+        self._log_tail = log_tail
+        self._scrapes: deque[Scrape] = deque(maxlen=_SCRAPES_KEPT)
+        self._known = {incident.signature for incident in recorder.fold.incidents}
+        self._draft: _Draft | None = None
+        self._writer = ThreadPoolExecutor(1)  # hundreds of long prompts must not hold up the streams
+        self._writes: list[Future[None]] = []
+
+    def note_metrics(self, scrape: Scrape) -> None:
+        self._scrapes.append(scrape)
+
+    def metrics_before(self, at_s: float) -> Metrics | None:
+        return next((scrape.values for scrape in reversed(self._scrapes) if scrape.t <= at_s), None)
+
+    def begin_trial(self) -> None:
+        self._draft = None
+        self._scrapes.clear()  # those of another load would mislead
+
+    def on_failure(self, job: Job, record: Record, concurrency: int | None) -> None:
+        """A trial's first failure gets an incident, and after that each new signature does."""
+        draft = self._draft
+        count = len(self._recorder.fold.incidents)
+        words = signature(record.error)
+        if draft and record.end_s - draft.opened_s < SAME_EVENT_S:
+            if len(draft.signatures) < _MOST_SIGNATURES:
+                draft.signatures.add(words)
+                self._known.add(words)
+        elif count < CAP and (words not in self._known or (not draft and count < _REPEATS_CAP)):
+            self._known.add(words)
+            scene = self._recorder.flight.around(record)
+            self._open(job, record.trial, scene, describe_failure(record, Aftermath()), record, concurrency)
+
+    def of_preflight(self, job: Job, request: Request, record: Record, after: Aftermath) -> None:
+        scene = Scene([Witness(Seen(request, record.start_s, record), "failed")])
+        self._open(job, 0, scene, describe_failure(record, Aftermath()), record, 1)
+        self._conclude(after)
+
+    def end_trial(self, job: Job, trial: int, after: Aftermath, failure: Failure | None, ceiling: int | None) -> None:
+        """`failure` is the trial's, if it failed. It may be one that no single request showed."""
+        if failure and not self._draft and self._has_room_for(trial):
+            if scene := self._recorder.flight.at_the_end():
+                self._open(job, trial, scene, failure, None, ceiling)
+        self._conclude(after)
+
+    def settle(self) -> None:
+        """Once the requests that were in flight at the failure have ended, write their outcomes."""
+        draft = self._draft
+        if draft and not draft.settled and all(witness.seen.record for witness in draft.scene.witnesses):
+            self._settle_now()
+
+    def close(self) -> OSError | None:
+        """Wait for the writes, and give the first error among them."""
+        self._settle_now()
+        self._writer.shutdown()
+        for write in self._writes:
+            if isinstance(error := write.exception(), OSError):
+                return error
+            write.result()
+        return None
+
+    def _has_room_for(self, trial: int) -> bool:
+        """A soak's stretches are one trial, so a clean stretch still carries the failure of an earlier one."""
+        kept = self._recorder.fold.incidents
+        return len(kept) < _REPEATS_CAP and all(incident.trial != trial for incident in kept)
+
+    def _open(
+        self, job: Job, trial: int, scene: Scene, failure: Failure, record: Record | None, concurrency: int | None
+    ) -> None:
+        recorder = self._recorder
+        self._settle_now()
+        metrics = self.metrics_before(record.onset_s if record else recorder.now())
+        words = signature(failure.message)
+        self._draft = _Draft(
+            job=job,
+            scene=scene,
+            failure=replace(failure, metrics=metrics),
+            record=record,
+            concurrency=concurrency,
+            folder=incident_name(len(recorder.fold.incidents) + 1),
+            opened_s=recorder.now(),
+            log=self._log_tail(),
+            signatures={words},
+        )
+        self._write(self._draft)
+        folder = self._draft.folder
+        recorder.log(
+            IncidentOpened(folder=folder, trial=trial, outcome=failure.outcome, signature=words, metrics=metrics)
+        )
+
+    def _settle_now(self) -> None:
+        draft = self._draft
+        if draft and not draft.settled:
+            draft.settled = True
+            draft.log = self._log_tail()
+            self._write(draft)
+
+    def _conclude(self, after: Aftermath) -> None:
+        if not (draft := self._draft):
+            return
+        if draft.record:
+            draft.failure = replace(describe_failure(draft.record, after), metrics=draft.failure.metrics)
+        if after.message:
+            draft.signatures.add(signature(after.message))
+        draft.settled = True
+        draft.log = after.log_tail or self._log_tail()
+        self._write(draft)
+
+    def _write(self, draft: _Draft) -> None:
+        fold = self._recorder.fold
+        incident = describe_incident(
+            fold.run, draft.job, draft.scene, draft.failure, draft.signatures, draft.concurrency
+        )
+        bodies = [witness.seen.request.body or b"" for witness in draft.scene.witnesses]
+        secrets = draft.job.target.secrets
+        self._writes.append(
+            self._writer.submit(write_incident, fold.folder / draft.folder, incident, bodies, draft.log, secrets)
+        )

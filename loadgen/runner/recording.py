@@ -1,0 +1,163 @@
+"""An incident or a whole run, as requests to send again."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadgen.errors import UsageError
+from loadgen.model.endpoint import Endpoint
+from loadgen.model.events import TrialStart
+from loadgen.model.failure import Failure, Sighting
+from loadgen.model.format import Json
+from loadgen.model.incident import Incident
+from loadgen.model.job import Job
+from loadgen.model.record import Record
+from loadgen.model.request import BLOCK, Source
+from loadgen.report.failures import run_failure
+from loadgen.report.words import notices, refusals
+from loadgen.runner.session import Session
+from loadgen.runner.workloads import stored_workload
+from loadgen.server.contact import IfBroken
+from loadgen.server.discover import make_quest
+from loadgen.server.preflight import rejoin
+from loadgen.settings.options import Settings
+from loadgen.settings.stored import from_stored, inheriting, judging_of
+from loadgen.store import journal
+from loadgen.store.fold import Fold, load_fold
+from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
+from loadgen.store.incidents import MANIFEST, read_incident
+from loadgen.verdict.run import judge_run
+from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch
+
+_OVERRUN = 10  # a failed run is replayed for this part more, since wear varies
+_LONGEST_SKIP = 10**6  # no run skips more positions, so such a line is damaged
+_MOST_TURNS = 1000  # as a profile allows
+
+
+@dataclass(frozen=True)
+class Recording:
+    endpoint: Endpoint
+    seed: int
+    judging: Json
+    wanted: Sighting | None  # its failure
+    source: Source
+    count: int
+    longest: int  # tokens in one request, with its answer
+    incident: Incident | None = None
+
+
+def is_recording(path: Path) -> bool:
+    if path.is_dir() or path.name in (MANIFEST, RUN):
+        return True
+    return path.name in (SUMMARY, REQUESTS) and (path.parent / RUN).exists()
+
+
+def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
+    folder = path.parent if path.is_file() else path
+    if (folder / MANIFEST).exists():
+        recording = _from_incident(folder)
+    elif (folder / RUN).exists():
+        recording = _from_run(load_fold(folder), prefer_incident)
+    else:
+        raise refusals.not_a_recording(path)
+    if recording.wanted and recording.wanted.failure.family == "decay":
+        raise refusals.decay_needs_time(path)
+    return recording
+
+
+def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
+    """A recording is judged as it was when it failed, unless the user says otherwise."""
+    make_quest(settings, recording.endpoint.dialect.api)  # refuses another protocol, before anything is made
+    try:
+        before = from_stored({name: value for name, value in recording.judging.items() if name not in without})
+    except UsageError as error:
+        raise refusals.stores_bad_option(settings.source, error) from None
+    return inheriting(settings, before).but(seed=recording.seed)
+
+
+async def join(session: Session, recording: Recording, if_broken: IfBroken) -> tuple[Job, Source]:
+    """Find the server, and give the recording's requests as it should get them."""
+    known = recording.endpoint
+    job, window = await rejoin(session.contact(if_broken), session.job, known)
+    if window and window < min(recording.longest, known.calibration.window):
+        raise refusals.window_shrank(recording.longest, window)
+    if recording.incident and recording.incident.holds_user_prompts:
+        session.recorder.warn(notices.REPLAYS_OWN_PROMPTS)
+    settings = session.settings
+    return job, Retimed(recording.source, settings.speed, settings.max_gap, known.dialect.model, job.dialect.model)
+
+
+def _from_incident(folder: Path) -> Recording:
+    incident, requests = read_incident(folder)
+    return Recording(
+        endpoint=Endpoint(dialect=incident.dialect, calibration=incident.calibration),
+        seed=incident.seed,
+        judging=judging_of(incident.judging),
+        wanted=Sighting(incident.failure, frozenset(incident.signatures)),
+        source=Script(tuple(requests)),
+        count=len(requests),
+        longest=max(request.tokens for request in requests),
+        incident=incident,
+    )
+
+
+def _from_run(fold: Fold, prefer_incident: bool) -> Recording:
+    failure = fold.conclusions.failure or run_failure(fold, judge_run(fold))
+    if failure and (incident := incident_in(fold.folder, failure.incident)):
+        # Preflight's requests are not in the journal, and a shrunk or replayed run has no workload.
+        rebuildable = fold.run.workload and fold.trials
+        if not rebuildable or (prefer_incident and failure.depends_on != "history"):
+            return _from_incident(incident)
+    return _rebuilt(fold, failure)
+
+
+def _rebuilt(fold: Fold, failure: Failure | None) -> Recording:
+    run = fold.run
+    if not (endpoint := run.endpoint):
+        raise refusals.never_past_preflight(fold.folder)
+    seed = run.seed or 0
+    workload = stored_workload(from_stored(run.given_options), run, fold.folder)
+    stretches, longest = _stretches(fold.folder)
+    count = sum(1 for stretch in stretches for _ in stretch.sent_times())
+    if not count:
+        raise refusals.no_requests(fold.folder)
+    overrun = 0
+    if failure and failure.reason != "slo":  # preflight wore the server too
+        overrun = fold.preflight_requests + count // _OVERRUN
+    return Recording(
+        endpoint=endpoint,
+        seed=seed,
+        judging=judging_of(run.given_options, run.check_content),
+        wanted=Sighting(failure) if failure else None,
+        source=Rebuilt(workload.source(seed, endpoint), stretches, overrun),
+        count=count + overrun,
+        longest=longest,
+    )
+
+
+def _stretches(folder: Path) -> tuple[list[Stretch], int]:
+    """Those that sent anything, and the tokens in the longest request."""
+    by_block = {
+        event.first_index // BLOCK: Stretch(event.first_index, event.concurrency)
+        for event in journal.read_events(folder)
+        if isinstance(event, TrialStart)
+    }
+    longest = 0
+    for record in journal.read_records(folder):
+        stretch = by_block.get(record.index // BLOCK)
+        if stretch and _add(stretch, record):
+            longest = max(longest, record.asked_input_tokens + (record.asked_output_tokens or 0))
+    return [stretch for stretch in by_block.values() if stretch.starts], longest
+
+
+def _add(stretch: Stretch, record: Record) -> bool:
+    place = record.index - stretch.first_index
+    missing = place + 1 - len(stretch.starts)
+    if place < 0 or missing > _LONGEST_SKIP:
+        return False
+    stretch.starts.extend([math.inf] * missing)
+    stretch.turns.extend([0] * missing)
+    stretch.starts[place] = min(stretch.starts[place], record.start_s)
+    stretch.turns[place] = max(stretch.turns[place], min(record.turn, _MOST_TURNS))
+    return True

@@ -1,0 +1,55 @@
+"""Continue a run that was killed, with its stored settings."""
+
+from pathlib import Path
+
+from loadgen.errors import StopReason
+from loadgen.report.words import refusals
+from loadgen.runner.command import Experiment
+from loadgen.runner.loading import Routine, from_scratch, under_load
+from loadgen.runner.session import Session
+from loadgen.runner.workloads import asked_workload, stored_workload
+from loadgen.server.contact import IfBroken
+from loadgen.server.preflight import rejoin
+from loadgen.settings.options import Settings
+from loadgen.settings.stored import INHERITABLE, from_stored, inheriting
+from loadgen.store import journal
+from loadgen.store.fold import Fold, load_fold
+
+_MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure"}  # no verdict rests on them
+
+
+def resumed(command: str, asked: Settings, routine: Routine) -> Experiment:
+    fold = load_fold(Path(str(asked.resume)))
+    _check_unfinished(command, fold)
+    settings = _as_before(asked, fold)
+    known = fold.run.endpoint
+    if not known or not fold.trials:  # it was killed in preflight
+        return from_scratch(settings, asked_workload(settings), routine)
+    workload = stored_workload(settings, fold.run, fold.folder)
+
+    async def perform(session: Session) -> StopReason:
+        job, _ = await rejoin(session.contact(IfBroken.MEND), session.job, known)
+        return await under_load(session, job, workload, routine)
+
+    return Experiment(settings, perform)
+
+
+def _check_unfinished(command: str, fold: Fold) -> None:
+    if fold.run.command != command:
+        raise refusals.other_command(fold.folder, fold.run.command, command)
+    if journal.is_running(fold.folder):
+        raise journal.taken(fold.folder)
+    end = fold.end
+    if end and not end.message and end.stop_reason != StopReason.INTERRUPTED:
+        raise refusals.already_finished(fold.folder)
+
+
+def _as_before(asked: Settings, fold: Fold) -> Settings:
+    """A scheduler repeats the whole command line, so an option may be given again as long as it is the same."""
+    before = from_stored(fold.run.given_options)
+    settings = inheriting(asked, before)
+    original = before.but(seed=fold.run.seed)
+    for name in sorted((asked.model_fields_set & INHERITABLE) - _MAY_CHANGE):
+        if getattr(asked, name) != getattr(original, name):
+            raise refusals.differs_on_resume(name)
+    return settings

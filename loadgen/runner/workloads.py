@@ -1,0 +1,112 @@
+"""The workload that the options ask for, or that an earlier run stored."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from loadgen.model.format import Json
+from loadgen.model.run import Run, StoredWorkload
+from loadgen.report.words import notices, refusals
+from loadgen.settings.options import Settings
+from loadgen.store.incidents import check_own_file
+from loadgen.workload.body import body_request, parse_body, read_body
+from loadgen.workload.data.file import DataFile, Head, open_data, open_rows
+from loadgen.workload.profile import Profile
+from loadgen.workload.profile_file import DEFAULT, load_profile, profile_from
+from loadgen.workload.workloads import (
+    BODY_COPY,
+    BodyWorkload,
+    DataWorkload,
+    ProfileWorkload,
+    Workload,
+    as_objects,
+    fingerprint,
+)
+
+Content = str | Json | list[object]  # a path, or what the file would hold
+# With only one of the two lengths given, the other is short.
+_ONE_SHAPE = [{"name": "default", "input_tokens": 128, "output_tokens": 32}]
+
+
+def asked_workload(settings: Settings) -> Workload:
+    if settings.body:
+        return _body(settings.body)
+    if settings.data:
+        return data_workload(settings, settings.data)
+    return ProfileWorkload(_overridden(_profile(settings), settings))
+
+
+def data_workload(settings: Settings, data: Content) -> DataWorkload:
+    if isinstance(data, dict):
+        raise refusals.wrong_content("data", "list of rows")
+    if isinstance(data, list):
+        file, head = open_rows(as_objects(data), settings.skip_bad_rows)
+    else:
+        file, head = open_data(Path(data).expanduser(), settings.skip_bad_rows)
+    return replace(_rows(settings, file, head), notices=tuple(head.notices))
+
+
+def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
+    """That of an earlier run, exactly."""
+    stored = run.workload or StoredWorkload()
+    if stored.body:
+        workload = _body(str(check_own_file(folder / BODY_COPY)))
+        if stored.input_tokens is None:
+            return workload
+        return workload.but(input_tokens=stored.input_tokens, stream=stored.stream)
+    if stored.data:
+        path = folder / stored.data
+        if not path.is_file() or fingerprint(path) != stored.digest:
+            raise refusals.data_changed(path)
+        return _rows(settings, *open_data(path, skip_bad_rows=True))
+    try:
+        return ProfileWorkload(Profile.model_validate(stored.profile))
+    except ValidationError:
+        raise refusals.no_workload(folder) from None
+
+
+def _body(body: Content) -> BodyWorkload:
+    said = [notices.REPEATS_PROMPT]
+    if isinstance(body, str):
+        path = Path(body).expanduser()
+        content, fields = read_body(path)
+        if path.is_file() and len(content) != path.stat().st_size:
+            said.append(notices.converted(path))
+    else:
+        content, fields = parse_body(json.dumps(body), "body")
+    return BodyWorkload(body_request(content, fields), fields, notices=tuple(said))
+
+
+def _rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:
+    return DataWorkload(
+        file,
+        head,
+        output_tokens=settings.output_tokens,
+        extra_params=settings.param,
+        own_models=not settings.model,
+        skip_too_long=settings.too_long == "skip",
+    )
+
+
+def _profile(settings: Settings) -> Profile:
+    if isinstance(settings.profile, dict | list):
+        return profile_from(settings.profile)
+    if not settings.profile and (settings.input_tokens or settings.output_tokens):
+        return profile_from(_ONE_SHAPE)
+    return load_profile(settings.profile or DEFAULT)
+
+
+def _overridden(profile: Profile, settings: Settings) -> Profile:
+    """Flags come before the file. A field that is set for all is no longer varied."""
+    lengths = {"input_tokens": settings.input_tokens, "output_tokens": settings.output_tokens}
+    written = profile.model_dump(mode="json")
+    for kind, fields in zip(profile.requests, written["requests"], strict=True):
+        fields.update({name: length for name, length in lengths.items() if length})
+        fields.update(params=kind.params | settings.param)
+        fields.update(vary={name: values for name, values in kind.vary.items() if name not in settings.param})
+    try:
+        return Profile.model_validate(written)
+    except ValidationError as error:
+        raise refusals.bad_param(error.errors()[0]["msg"].removeprefix("Value error, ")) from None

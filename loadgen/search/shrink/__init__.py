@@ -1,0 +1,1 @@
+"""Find the smallest case that fails the same way."""

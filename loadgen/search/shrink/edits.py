@@ -1,0 +1,164 @@
+"""Ways to make a request simpler. None makes a valid request invalid."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Hashable
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from loadgen.model.endpoint import Endpoint
+from loadgen.model.format import Json
+from loadgen.model.request import PLAIN, Request
+from loadgen.protocols import bodies
+from loadgen.protocols.table import PROTOCOLS
+from loadgen.workload import prompts
+
+_SMALL_WORDS = 8
+_SMALL_OUTPUT = 8  # fewer, and requests may not overlap
+_AFTER_HANG_UP = 48  # tokens: the answer must still be going when the server notices
+_LONGEST_WORD = 20  # text with fewer spaces than this is in a script that has none
+_FILLER_TURN = -1  # no real request has it, so no filler opens like one
+# These make a request well-formed or its length exact, so they stay.
+_STRUCTURAL = re.compile(r"model|stream(ing|_options)?|return_.*|.*exclude_input.*|.*ignore_eos")
+
+
+class Editor:
+    def __init__(self, endpoint: Endpoint, seed: int) -> None:
+        self.calibration = endpoint.calibration
+        self.small_input = prompts.tokens_for(_SMALL_WORDS, endpoint.calibration)
+        self._model = endpoint.dialect.model
+        self._seed = seed
+        required = [name for name, needed in endpoint.dialect.inputs.items() if needed]
+        self._fixed = {*bodies.LIMITS, *bodies.MINIMUMS, *required}
+
+    def small_output(self, request: Request) -> int:
+        if request.hang_up_tokens is None:
+            return _SMALL_OUTPUT
+        return request.hang_up_tokens + _AFTER_HANG_UP
+
+    def options(self, request: Request) -> Json:
+        """The parameters that it could do without."""
+        found = bodies.options(_fields(request))
+        return {name: found[name] for name in found if name not in self._fixed and not _STRUCTURAL.fullmatch(name)}
+
+    def adapter(self, request: Request) -> str | None:
+        """The model that it names, if that is not the one under test."""
+        named = _fields(request).get("model")
+        return None if named in (self._model, None) else str(named)
+
+    def messages(self, request: Request) -> int:
+        fields = _fields(request)
+        return sum(len(fields.get(protocol.prompt_field) or ()) for protocol in PROTOCOLS if protocol.has_roles)
+
+    def without(self, request: Request, names: Collection[str]) -> Request:
+        if "model" in names and self.adapter(request):
+            request = _with_fields(request, _fields(request) | {"model": self._model})
+        dropped = self.options(request).keys() & names
+        if not dropped:
+            return request
+        return _with_options(request, lambda place: {name: place[name] for name in place if name not in dropped})
+
+    def plain(self, request: Request, tokens: int, index: int) -> Request:
+        """That length in filler, which is short to write down and gives away nobody's text."""
+        words = prompts.words_for(tokens, self.calibration)
+        opening = prompts.marker(self._seed, index, _FILLER_TURN)[:words]
+        text = " ".join(opening) + prompts.FILLER * (words - len(opening))
+        fields = _fields(request)
+        for protocol in PROTOCOLS:
+            if protocol.prompt_field in fields:
+                fields[protocol.prompt_field] = protocol.prompt(text)
+        tokens = prompts.tokens_for(words, self.calibration)
+        return replace(_with_fields(request, fields), index=index, kind=PLAIN, own_text=False, input_tokens=tokens)
+
+    def with_input(self, request: Request, tokens: int) -> Request:
+        """Filler can have any length. A user's text can only be cut."""
+        if request.kind == PLAIN and tokens != request.input_tokens:
+            return self.plain(request, tokens, request.index)
+        if tokens >= request.input_tokens:
+            return request
+        overhead = min(self.calibration.overhead, tokens - 1)
+        share = (tokens - overhead) / (request.input_tokens - overhead)
+        fields = _fields(request)
+        fields |= {name: _cut(fields[name], share) for name in bodies.PROMPTS if name in fields}
+        return replace(_with_fields(request, fields), input_tokens=tokens)
+
+    def with_output(self, request: Request, tokens: int) -> Request:
+        old = request.output_tokens
+        if old is None or tokens == old:
+            return request
+        return replace(_with_options(request, lambda place: _limited(place, old, tokens)), output_tokens=tokens)
+
+    def capped_input(self, request: Request, tokens: int) -> Request:
+        return self.with_input(request, min(tokens, request.input_tokens))
+
+    def capped_output(self, request: Request, tokens: int) -> Request:
+        return self.with_output(request, min(tokens, request.answer_tokens))
+
+    def small_prompt(self, request: Request) -> Request:
+        return self.capped_input(request, self.small_input)
+
+    def small_answer(self, request: Request) -> Request:
+        return self.capped_output(request, self.small_output(request))
+
+    def small(self, request: Request) -> Request:
+        return self.small_answer(self.small_prompt(request))
+
+
+def shape(request: Request) -> Hashable:
+    """What tells requests apart. Fillers of one length are interchangeable."""
+    content: Hashable = hash(request.body)
+    if request.kind == PLAIN:
+        content = json.dumps(bodies.options(_fields(request)), sort_keys=True)
+    hang_up = request.hang_up_tokens, request.hang_up_s
+    return request.at, request.ceiling, request.input_tokens, request.stream, hang_up, content
+
+
+def _fields(request: Request) -> Json:
+    fields: Json = json.loads(request.body or b"{}")
+    return fields
+
+
+def _with_fields(request: Request, fields: Json) -> Request:
+    return replace(request, body=json.dumps(fields, separators=(",", ":")).encode())
+
+
+def _with_options(request: Request, edit: Callable[[Json], Json]) -> Request:
+    return _with_fields(request, bodies.edit_options(_fields(request), edit))
+
+
+def _limited(place: Json, old: int, new: int) -> Json:
+    """A minimum that forced the old length forces the new one. Any other only has to fit under it."""
+    edited = dict(place)
+    for name, value in place.items():
+        if name in bodies.LIMITS:
+            edited[name] = new
+        elif name in bodies.MINIMUMS and type(value) is int:
+            edited[name] = new if value == old else min(value, new)
+    return edited
+
+
+def _cut(value: Any, share: float) -> Any:
+    """Keep the start of every text, so that a shared prefix stays shared."""
+    if isinstance(value, dict):
+        return value | {key: _cut(value[key], share) for key in ("content", "text") if key in value}
+    if isinstance(value, str):
+        return _cut_text(value, share)
+    if not isinstance(value, list):
+        return value
+    if value and isinstance(value[0], int):  # token ids
+        return value[: _part(len(value), share)]
+    return [_cut(item, share) for item in value]
+
+
+def _cut_text(text: str, share: float) -> str:
+    words = len(text.split())
+    if not words or words * _LONGEST_WORD < len(text):
+        return text[: _part(len(text), share)]
+    *_, last = islice(re.finditer(r"\S+", text), _part(words, share))
+    return text[: last.end()]
+
+
+def _part(whole: int, share: float) -> int:
+    return max(1, round(whole * share))

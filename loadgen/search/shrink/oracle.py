@@ -1,0 +1,94 @@
+"""Does this case still fail the same way? Trials are slow and noisy, so it remembers and repeats."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from loadgen.model.failure import Sighting
+from loadgen.model.result import TrialResult
+from loadgen.model.trial import CANDIDATE, Trial
+from loadgen.search.bench import Bench
+from loadgen.search.reproduce import Likeness, likeness
+from loadgen.search.shrink.case import Case, is_burst
+from loadgen.search.shrink.edits import shape
+from loadgen.workload.recorded import Script
+
+_MISS = 0.05  # the chance of taking a failing case for a passing one
+_MOST_REPEATS = 20  # a rarer failure would take the whole budget for a few candidates
+_NEVER = 0.5  # a failure that did not come is counted as half of one
+
+OnTrial = Callable[[TrialResult, Case, Likeness], None]
+
+
+@dataclass
+class Score:
+    attempts: int = 0
+    reproduced: int = 0
+    other: int = 0  # failed, but differently
+
+    @property
+    def always(self) -> bool:
+        return self.reproduced == self.attempts
+
+
+class Oracle:
+    def __init__(self, bench: Bench, wanted: Sighting, on_trial: OnTrial, fresh: bool) -> None:
+        self.repeats = 1
+        self.fresh = fresh  # restart before every trial, because history matters
+        self.other: Sighting | None = None  # the last failure that was a different one
+        self._bench = bench
+        self._wanted = wanted
+        self._on_trial = on_trial
+        self._scores: dict[Hashable, Score] = {}
+        self._proofs: dict[Hashable, TrialResult] = {}
+
+    def score(self, case: Case) -> Score:
+        return self._scores.setdefault(_key(case), Score())
+
+    def proof(self, case: Case) -> TrialResult | None:
+        """The last trial in which it failed as wanted."""
+        return self._proofs.get(_key(case))
+
+    async def attempt(self, case: Case) -> bool:
+        trial = Trial(phase=CANDIDATE, requests=len(case), max_in_flight=len(case), fresh=self.fresh)
+        result = await self._bench.run(trial, Script(case))
+        how = likeness(result, self._wanted)
+        score = self.score(case)
+        score.attempts += 1
+        if how == "other":
+            score.other += 1
+            self.other = result.sighting
+        elif result.sighting:
+            score.reproduced += 1
+            self._wanted = self._wanted.completed_by(result.sighting)
+            self._proofs[_key(case)] = result
+        self._on_trial(result, case, how)
+        return how == "same"
+
+    async def fails(self, case: Case, repeats: int | None = None) -> bool:
+        score = self.score(case)
+        while not score.reproduced and score.attempts < (repeats or self.repeats):
+            await self.attempt(case)
+        return bool(score.reproduced)
+
+    def learn_rate(self, score: Score) -> bool:
+        """Repeat enough for a failure this rare. True if that is more than before."""
+        rate = max(score.reproduced, _NEVER) / (score.attempts + 1)  # leaning low: a few attempts overstate it easily
+        repeats = min(_MOST_REPEATS, math.ceil(math.log(_MISS) / math.log(1 - rate)))
+        if repeats <= self.repeats:
+            return False
+        self.repeats = repeats
+        return True
+
+    def start_afresh(self) -> None:
+        """What a worn server showed no longer counts."""
+        self.fresh = True
+        self._scores.clear()
+
+
+def _key(case: Case) -> Hashable:
+    """The requests of a burst have no order."""
+    shapes = [shape(request) for request in case]
+    if is_burst(case):
+        shapes.sort(key=repr)
+    return tuple(shapes)

@@ -1,0 +1,161 @@
+"""From a recorded failure to a confirmed minimal case, and what the trials showed about it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from loadgen.model.finding import Alone
+from loadgen.model.request import PLAIN, Request
+from loadgen.search.shrink.case import Case, Suspects, is_burst, tidy
+from loadgen.search.shrink.edits import Editor
+from loadgen.search.shrink.oracle import Oracle, Score
+from loadgen.search.shrink.passes import Passes
+
+FIRST_TRIES = 12  # a failure that shows one time in three is missed less than once in a hundred
+_CONFIRMATIONS = 5
+# Reproductions before the search starts: to believe that it always fails, or to estimate how often it does.
+_TO_BELIEVE = 2
+_TO_ESTIMATE = 4
+_ROUNDS = 3  # of simplifying, each with more repeats than the last
+_PADDINGS = ((1.04, 1.04), (1.15, 1.5), (1.15, 4))  # of the prompt and the answer, the slightest first
+_PADDED_WINDOW = 0.98  # counts are not exact, and padding must not make a request invalid
+_EARLIER_CASES = 3
+_SAME_TOKENS = 1.01  # spreading rounds down
+_FEWER_TOKENS = 0.8
+
+
+@dataclass
+class Reduction:
+    """Kept up to date, so that a run cut short still has something true to say."""
+
+    case: Case = ()
+    score: Score = field(default_factory=Score)
+    finished: bool = False
+    alone: Alone | None = None
+    token_budget: bool = False
+    passing_inputs: dict[int, int] = field(default_factory=dict)
+    passing_outputs: dict[int, int] = field(default_factory=dict)
+
+
+class Reducer:
+    def __init__(self, oracle: Oracle, editor: Editor, on_change: Callable[[Reduction], None]) -> None:
+        self.state = Reduction()
+        self._oracle = oracle
+        self._editor = editor
+        self._on_change = on_change
+
+    async def reproduces(self, case: Case) -> bool:
+        """Whether it fails at all, and how often."""
+        oracle = self._oracle
+        if not await oracle.fails(case, FIRST_TRIES):
+            return False
+        self._hold(case)
+        score = oracle.score(case)
+        while score.reproduced < (_TO_BELIEVE if score.always else _TO_ESTIMATE) and score.attempts < 2 * FIRST_TRIES:
+            await oracle.attempt(case)
+        if not score.always:
+            oracle.learn_rate(score)
+        return True
+
+    async def reduce(self, suspects: Suspects) -> bool:
+        """False if the small case would not fail again: earlier trials had worn the server."""
+        passes = Passes(suspects.case, self._oracle, self._editor, self._hold)
+        self.state.passing_inputs = passes.passing_inputs
+        self.state.passing_outputs = passes.passing_outputs
+        await passes.likely_cuts(suspects)
+        if not await self._simplify(passes):
+            return False
+        while not self.state.score.reproduced and len(passes.history) > 1:  # its one failure was luck
+            passes.history.pop()
+            await self._confirm(passes.best)
+        await self._check_alone(passes)
+        self.state.token_budget = await self._is_token_budget(passes.best)
+        self.state.finished = True
+        self._on_change(self.state)
+        return bool(self.state.score.reproduced)
+
+    async def _simplify(self, passes: Passes) -> bool:
+        """A result that fails only sometimes shows that candidates were given up too soon, so go round again."""
+        oracle = self._oracle
+        for _ in range(_ROUNDS):
+            await passes.simplify()
+            if await passes.is_sequential():
+                await passes.simplify()
+            score = await self._confirm(passes.best)
+            seemed_certain = oracle.repeats == 1
+            if score.always or (seemed_certain and await self._firm_up(passes)):
+                break
+            if seemed_certain and not score.reproduced:
+                return False
+            if not oracle.learn_rate(score) and score.reproduced:
+                break
+        return True
+
+    def _hold(self, case: Case, score: Score | None = None) -> None:
+        self.state.case = case
+        self.state.score = score or self._oracle.score(case)
+        self._on_change(self.state)
+
+    async def _confirm(self, case: Case, give_up_early: bool = False) -> Score:
+        """Counted afresh: the attempt that made a case the best one is a biased sample."""
+        score = Score()
+        while score.attempts < max(_CONFIRMATIONS, 2 * self._oracle.repeats):
+            score.reproduced += await self._oracle.attempt(case)
+            score.attempts += 1
+            if give_up_early and not score.always:
+                return score
+        self._hold(case, score)
+        return score
+
+    async def _firm_up(self, passes: Passes) -> bool:
+        """A case right at a threshold fails only sometimes. One a little larger makes a better reproducer."""
+        best = passes.best
+        padded = [tuple(self._padded(request, *factors) for request in best) for factors in _PADDINGS]
+        earlier = [case for case in reversed(passes.history[:-1]) if len(case) <= len(best) + 1]
+        for case in padded + earlier[:_EARLIER_CASES]:
+            if case != best and (await self._confirm(case, give_up_early=True)).always:
+                passes.history.append(case)
+                return True
+        return False
+
+    def _padded(self, request: Request, prompt: float, answer: float) -> Request:
+        editor = self._editor
+        larger = editor.with_input(request, round(request.input_tokens * prompt))
+        larger = editor.with_output(larger, round(request.answer_tokens * answer))
+        return larger if larger.tokens <= editor.calibration.window * _PADDED_WINDOW else request
+
+    async def _check_alone(self, passes: Passes) -> None:
+        if len(passes.best) == 1:
+            return
+        singles = [tidy([request]) for request in passes.best]
+        for single in singles:
+            if await passes.offer(single):
+                await passes.simplify()
+                await self._confirm(passes.best)
+                return
+        self.state.alone = "other" if any(self._oracle.score(single).other for single in singles) else "pass"
+
+    async def _is_token_budget(self, case: Case) -> bool:
+        """It is, if the same tokens spread over more requests fail too, and fewer tokens over as many pass."""
+        if not self._needs_only_length(case):
+            return False
+        prompts = sum(request.input_tokens for request in case)
+        answers = sum(request.answer_tokens for request in case)
+        # The first spread keeps each answer as long, since shorter ones might no longer overlap.
+        same = self._spread(case, prompts * _SAME_TOKENS, answers * (len(case) + 1) / len(case))
+        fewer = self._spread(case, prompts * _FEWER_TOKENS, answers * _FEWER_TOKENS)
+        if same[0].tokens > max(self._editor.calibration.window, *(request.tokens for request in case)):
+            return False
+        return await self._oracle.fails(same) and not await self._oracle.fails(fewer)
+
+    def _needs_only_length(self, case: Case) -> bool:
+        if len(case) == 1 or not is_burst(case) or any(request.kind != PLAIN for request in case):
+            return False
+        return any(self._editor.small(request) != request for request in case)
+
+    def _spread(self, case: Case, prompts: float, answers: float) -> Case:
+        """Those tokens, over one request more."""
+        editor = self._editor
+        count = len(case) + 1
+        model = editor.with_output(case[0], max(editor.small_output(case[0]), round(answers / count)))
+        return tuple(editor.plain(model, math.ceil(prompts / count), index) for index in range(count))

@@ -1,0 +1,75 @@
+"""What the server says of itself, and what the user asked for, as one endpoint."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from loadgen.model.endpoint import ASSUMED_WINDOW, Calibration, Dialect, Endpoint
+from loadgen.protocols.discovery import Discovery
+from loadgen.protocols.table import protocol_named
+from loadgen.report.words import notices, refusals
+from loadgen.server.discover import Quest, make_quest
+from loadgen.settings.options import Settings
+from loadgen.workload.workloads import BodyWorkload, DataWorkload, Workload
+
+
+def quest_for(settings: Settings, workload: Workload) -> Quest:
+    named = None
+    if isinstance(workload, BodyWorkload) and workload.api:
+        named = protocol_named(workload.api).model_in(workload.fields)
+    if settings.model and named is not None and named != settings.model:
+        raise refusals.body_names_model(named)
+    return make_quest(settings, workload.api, named)
+
+
+def agree(settings: Settings, quest: Quest, found: Discovery, workload: Workload) -> tuple[Endpoint, Workload]:
+    dialect = _preferred(found.dialect, quest, workload)
+    protocol = protocol_named(dialect.api)
+    stream = quest.address.route.stream if settings.stream is None else settings.stream
+    if isinstance(workload, BodyWorkload):
+        if stream is None:
+            stream = workload.request.stream
+        elif stream != workload.request.stream and not protocol.streams_by_route:
+            raise refusals.body_sets_stream()
+        workload = workload.but(stream=stream)
+    window = workload.window or settings.context_window or found.window
+    endpoint = Endpoint(
+        dialect=replace(dialect, stream=dialect.decoupled if stream is None else stream),
+        calibration=calibration_for(window),
+        models=found.models,
+        required=protocol.required(dialect, workload.params(), isinstance(workload, BodyWorkload)),
+    )
+    return endpoint, workload
+
+
+def calibration_for(window: int | None) -> Calibration:
+    return Calibration(window=window or ASSUMED_WINDOW, window_known=bool(window))
+
+
+def limit_notices(settings: Settings, found: Discovery, workload: Workload) -> Iterator[str]:
+    if not found.dialect.decoupled:
+        yield notices.cannot_stream(found.dialect.model)
+    asked = workload.window or settings.context_window
+    if asked:
+        if settings.context_window not in (None, asked):
+            yield notices.profile_sets_window(asked)
+        if found.window and asked > found.window:
+            yield notices.window_too_large(asked, found.window)
+    elif not found.window and not isinstance(workload, BodyWorkload):
+        yield notices.window_assumed(ASSUMED_WINDOW)
+
+
+def model_notices(found: Discovery) -> Iterator[str]:
+    if found.guessed:
+        yield notices.model_guessed(found.models, found.dialect.model)
+    if found.unlisted:
+        yield notices.model_unlisted(found.models, found.dialect.model)
+
+
+def _preferred(dialect: Dialect, quest: Quest, workload: Workload) -> Dialect:
+    """A file of bodies goes to the route that they were written for, where the server has it."""
+    if quest.api or not isinstance(workload, DataWorkload) or not workload.head.api:
+        return dialect
+    if protocol_named(workload.head.api).family == protocol_named(dialect.api).family:
+        return replace(dialect, api=workload.head.api)
+    return dialect

@@ -1,0 +1,165 @@
+"""Keeps track of the server between trials: whether it answers, how worn it is, and how to get it back."""
+
+from collections.abc import Callable
+from time import monotonic
+
+import anyio
+from msgspec import UNSET, UnsetType
+
+from loadgen.errors import Inconclusive
+from loadgen.model.events import Probe, Recovery, Restart
+from loadgen.model.job import Job
+from loadgen.model.request import Request
+from loadgen.model.trial import Wear
+from loadgen.net.client import Http
+from loadgen.report.progress import Progress
+from loadgen.report.words import activity, stops
+from loadgen.server.control import Control
+from loadgen.server.discover import health
+from loadgen.server.probe import Prober, Solo, patience
+from loadgen.settings.options import Settings
+from loadgen.store.folder import SERVER_LOG
+from loadgen.store.recorder import Recorder
+
+_TOLERATED_TRIES = 5  # at an allowed error rate of 10%, all five fail once in 100,000 times
+_FIRST_RETRY_S = 0.05  # it doubles with each try
+_LONGEST_RETRY_S = 30
+_INDEXES_A_SITTING = 10**7  # each resume gets its own, so that no probe repeats a prompt
+_LAST_CHANCE_S = 5.0  # with its restarts used up, a command's long allowance would be a wait for nothing
+_SHORTEST_RECOVERY_S = 0.5  # time for one probe
+_SHORTEST_POLL_S = 0.05
+_LONGEST_POLL_S = 2.0
+_POLLS_PER_WAIT = 10
+
+
+def poll_pause(waited_s: float) -> float:
+    """A quick server is noticed quickly, and a slow one is not pestered."""
+    return min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, waited_s / _POLLS_PER_WAIT))
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, http: Http, recorder: Recorder, progress: Progress) -> None:
+        self.http = http
+        self.control = Control(settings, recorder.fold.folder / SERVER_LOG, recorder.redact)
+        self.prober = Prober(http, len(recorder.fold.gaps) * _INDEXES_A_SITTING)
+        self._settings = settings
+        self._recorder = recorder
+        self._progress = progress
+        self._state = "recovered"
+        self._fresh = bool(settings.server_cmd)
+        self._wear = Wear()
+        self._restart_s = 0.0
+
+    @property
+    def state(self) -> str:
+        """What the last probe found."""
+        return self._state
+
+    @property
+    def answers(self) -> bool:
+        return self._state == "recovered"
+
+    @property
+    def wear(self) -> Wear:
+        return self._wear
+
+    @property
+    def restart_s(self) -> float:
+        """How long the last restart took, or 0."""
+        return self._restart_s
+
+    @property
+    def may_restart(self) -> bool:
+        most = self._settings.max_restarts
+        return self.control.can_restart and (most is None or len(self._recorder.fold.restarts) < most)
+
+    def begin_trial(self) -> bool:
+        """Whether it is the first since the server started."""
+        fresh = self._fresh
+        self._fresh = False
+        return fresh
+
+    def count(self, request: Request) -> None:
+        self._wear = Wear(self._wear.requests + 1, self._wear.tokens + request.tokens)
+
+    async def alone(self, job: Job, make: Callable[[], Request], timeout: float | None = None) -> Solo:
+        """A single request, tried again only if it was turned away or the rules tolerate its error."""
+        for attempt in range(_TOLERATED_TRIES):
+            solo = await self.prober.send(job, make(), timeout)
+            self.count(solo.request)
+            if not self._deserves_another(solo):
+                break
+            if attempt < _TOLERATED_TRIES - 1 and solo.record.outcome != "unreachable":
+                await anyio.sleep(min(solo.retry_after, _LONGEST_RETRY_S) or _FIRST_RETRY_S * 2**attempt)
+        return solo
+
+    def _deserves_another(self, solo: Solo) -> bool:
+        if solo.ok or solo.record.excuse or solo.state == "hung":
+            return False
+        rules = self._recorder.fold.rules
+        return solo.state == "throttled" or rules.max_error_rate > 0 or rules.allows(solo.record)
+
+    async def probe(
+        self, job: Job, trial: int | UnsetType = UNSET, after_failure: bool = True, backlog: bool = False
+    ) -> Probe:
+        """One small generation says what is left of the server. Behind a `backlog` it may take as long as any."""
+        self._progress.doing(activity.PROBING)
+        solo = await self.alone(job, lambda: self.prober.control(job), None if backlog else patience(job))
+        record = solo.record
+        self._state = solo.state
+        probe = Probe(trial=trial, state=solo.state, outcome=record.outcome, message=record.error)
+        probe.excuse = "client" if record.outcome == "client_error" else record.excuse
+        if after_failure or not solo.ok:
+            probe.server_exit = await self.control.its_exit(down=solo.state == "down")
+            probe.log_tail = self.control.log_tail()
+            probe.health = await health(self.http, job.dialect)
+        self.http.close_idle()
+        return self._recorder.log(probe)
+
+    async def restart(self) -> None:
+        self._progress.doing(activity.RESTARTING)
+        self._recorder.log(Restart())
+        await self.control.restart()
+        self._fresh = True
+
+    async def recover(self, job: Job, fresh: bool = False) -> bool:
+        """No trial starts until a probe passes. `fresh` restarts even a server that answers, where one can."""
+        if self.answers and not (fresh and self.may_restart and not self._fresh):
+            return True
+        began = monotonic()
+        timeout = self._recovery_timeout()
+        if self.may_restart:
+            await self.restart()
+            self._state = "down"
+        else:
+            self._progress.doing(activity.waiting_for_recovery(timeout))
+        with anyio.move_on_after(max(timeout, _SHORTEST_RECOVERY_S)):
+            await self._await_answer(job, began)
+        self._recorder.log(Recovery(recovered=self.answers, seconds=round(monotonic() - began, 3)))
+        return self.answers
+
+    def _recovery_timeout(self) -> float:
+        used_up = self.control.can_restart and not self.may_restart
+        if used_up and self._settings.recovery_timeout is None:
+            return _LAST_CHANCE_S
+        return self.control.recovery_timeout
+
+    async def _await_answer(self, job: Job, began: float) -> None:
+        was_down = self._state == "down"
+        while not (solo := await self.prober.send(job, self.prober.control(job), patience(job))).ok:
+            was_down |= solo.state == "down"
+            if self.control.has_exited():
+                return
+            await anyio.sleep(solo.retry_after or poll_pause(monotonic() - began))
+        self._state = "recovered"
+        if was_down:  # whoever brought it back, it is a new process
+            self._fresh = True
+            self._wear = Wear()
+            self._restart_s = monotonic() - began
+
+    def not_recovered(self) -> Inconclusive:
+        if not self.control.can_restart:
+            return stops.not_recovered(self.control.recovery_timeout)
+        if not self.may_restart:
+            return stops.out_of_restarts()
+        return stops.not_back_after_restart("".join(self.control.log_tail()[-1:]))

@@ -1,0 +1,218 @@
+"""The options, in the groups that commands choose from."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from loadgen.protocols.table import LISTED
+from loadgen.settings import values
+from loadgen.settings.values import File, FileOrContent, Level, Positive, Seconds, Wait, WebUrl
+from loadgen.units import show_duration
+from loadgen.workload.profile import Count, Strict, Tokens, Window
+
+_MOST_WORKERS = 1024
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How an option looks on the command line."""
+
+    metavar: str = ""  # none, for a switch
+    alias: str = ""
+    negatable: bool = False
+
+    @staticmethod
+    def of(field: FieldInfo) -> "Spelling":
+        return next(item for item in field.metadata if isinstance(item, Spelling))
+
+
+def flag(default: Any, metavar: str, text: str, alias: str = "", negatable: bool = False) -> Any:
+    field: Any = Field(default, description=text)
+    field.metadata.append(Spelling(metavar, alias, negatable))
+    return field
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Options(Strict):
+    model_config = ConfigDict(frozen=True)
+    panel: ClassVar[str]  # its heading in --help
+
+
+class TargetOptions(Options):
+    panel = "Target"
+    api: values.Api | None = flag(None, "API", f"{LISTED}. Default: discovered.")
+    model: str | None = flag(None, "NAME", "The model to ask for. Default: discovered.")
+    api_key: values.ApiKey | None = flag(None, "KEY", "Sent as a bearer token. Default: $LOADGEN_API_KEY.")
+    header: values.Headers = flag([], "'NAME: VALUE'", "An extra header.", "-H")
+    cacert: File | None = flag(None, "FILE", "Trust the certificates in this PEM file.")
+    insecure: bool = flag(False, "", "Do not check the server's certificate.")
+    proxy: WebUrl | None = flag(None, "URL", "An HTTP proxy. Never taken from the environment.")
+
+
+class WorkloadOptions(Options):
+    panel = "Workload"
+    profile: FileOrContent | None = flag(None, "NAME|FILE", "See `loadgen profiles`. Default: mixed-length.")
+    input_tokens: Tokens | None = flag(None, "N", "Prompt length: 512, 100..900 or 80%..95%.")
+    body: FileOrContent | None = flag(None, "FILE", "One JSON body, sent byte for byte every time.")
+    data: FileOrContent | None = flag(None, "FILE", "Requests from a trace, data set or prompt file, in order.")
+
+
+class RequestOptions(Options):
+    panel = "Workload"
+    stream: bool | None = flag(None, "", "Stream the answers. Default: where the server can.", negatable=True)
+    output_tokens: Tokens | None = flag(None, "N", "Answer length: 512, 100..900 or 10%.")
+    param: values.Params = flag({}, "KEY=VALUE", "A field for every request body. The value is JSON or text.")
+    context_window: Window | None = flag(None, "N", "Default: the server's, or 8192.")
+    seed: int | None = flag(None, "N", "The same seed sends the same bytes. Default: random.")
+    too_long: Literal["clip", "skip"] = flag("clip", "clip|skip", "For a file's rows that cannot fit the window.")
+    skip_bad_rows: bool = flag(False, "", "Skip and count a file's unreadable rows instead of stopping.")
+
+
+class RampOptions(Options):
+    panel = "Ramp"
+    max_concurrency: Level = flag(256, "N", "The highest level to try.")
+    levels: values.Levels | None = flag(None, "1,8,64", "Climb these levels instead of 1, 2, 4, ...")
+    rounds: Count = flag(3, "N", "Requests for each user at each level.")
+    level_duration: Seconds | None = flag(None, "T", "Hold each level this long instead.")
+    resolution: Count = flag(1, "N", "Stop narrowing when the bracket is this wide.")
+
+
+class PaceOptions(Options):
+    panel = "Load"
+    concurrency: Level | None = flag(None, "N", "Keep this many requests in flight. Default: 1.", "-c")
+    rate: Positive | None = flag(None, "R", "Or send this many a second, whatever the answers do.")
+    arrivals: Literal["poisson", "constant", "bursty"] = flag(
+        "poisson", "KIND", "With --rate: poisson, constant or bursty."
+    )
+
+
+class ExtentOptions(Options):
+    panel = "Load"
+    requests: Count | None = flag(None, "N", "Stop after this many requests.", "-n")
+    duration: Seconds | None = flag(None, "T", "Stop sending after this long: 90s, 15m, 8h.")
+    grace: Wait | None = flag(None, "T", "After --duration, wait only this long for open requests.")
+    max_in_flight: Level = flag(4096, "N", "With --rate or a trace, drop and count requests beyond this.")
+
+
+class SoakOptions(Options):
+    panel = "Soak"
+    on_failure: Literal["stop", "continue"] = flag("continue", "stop|continue", "What a failure does to the soak.")
+    max_decay: values.Growth = flag(1.0, "PERCENT", "Fail if the server gets this much slower. 1.0 is 100%.")
+
+
+class ResumeOptions(Options):
+    panel = "Resuming"
+    resume: File | None = flag(None, "RUN", "Continue a run that was killed, with its stored settings.")
+
+
+class ReplayOptions(Options):
+    panel = "Replay"
+    attempts: Count = flag(1, "N", "How many times to send an incident or a run.")
+    speed: Positive = flag(1.0, "X", "Play this many times faster.")
+    max_gap: Wait = flag(60.0, "T", "Cap each idle gap, after --speed.")
+
+
+class ShrinkOptions(Options):
+    panel = "Shrink"
+    max_trials: Count = flag(400, "N", "Stop after this many trials and keep the best case.")
+
+
+class ScaleOptions(Options):
+    panel = "Load"
+    workers: Annotated[Count, Field(le=_MOST_WORKERS)] | None = flag(None, "N", "Send from this many processes.")
+    ray: str | None = flag(None, "ADDRESS", "Run the workers on this Ray cluster.")
+
+
+class BudgetOptions(Options):
+    panel = "Budgets"
+    max_duration: Seconds | None = flag(None, "T", "Stop after this long in all.")
+    max_restarts: Annotated[int, Field(ge=0)] | None = flag(None, "N", "Restart the server at most N times.")
+    max_total_tokens: Count | None = flag(None, "N", "Stop after this many input and output tokens.")
+
+
+class JudgingOptions(Options):
+    panel = "Judging"
+    max_error_rate: values.ErrorRate = flag(0.0, "SHARE", "The share of requests that may fail: 0.01 or 1%.")
+    allow: values.Allowed = flag([], "OUTCOME|TEXT", "Do not count this outcome, or errors with this text.")
+    slo: values.Slos = flag([], "SLO", "An objective to hold, such as 'ttft.p99<2s'.")
+    stall_timeout: Seconds = flag(60.0, "T", "The longest gap between tokens.")
+    first_token_timeout: Seconds = flag(600.0, "T", "The longest wait for the first token.")
+    timeout: Seconds = flag(1800.0, "T", "The longest whole request.")
+    check_content: bool | None = flag(
+        None, "", "Look for cross-talk and garbage. Default: in soak only.", negatable=True
+    )
+
+
+class ServerOptions(Options):
+    panel = "Server"
+    server_cmd: str | None = flag(None, "CMD", "Start the server with this, restart it, and end it.")
+    restart_cmd: str | None = flag(None, "CMD", "Restart a server run elsewhere: 'docker restart llm'.")
+    wait_ready: Wait | None = flag(None, "T", "Wait this long for the server to come up.")
+    recovery_timeout: Wait | None = flag(None, "T", "Wait for recovery. Default: 30s; 20m with a command.")
+    server_log: File | None = flag(None, "FILE", "The server's log, to quote after a failure.")
+    metrics_url: WebUrl | None = flag(None, "URL", "Prometheus metrics. Default: the target's /metrics.")
+
+
+class OutputOptions(Options):
+    panel = "Output"
+    out: File | None = flag(None, "DIR", "Where to keep the run. Default: a dated folder under runs/.")
+    junit: File | None = flag(None, "FILE", "Also write the result as JUnit XML.")
+    notify: WebUrl | None = flag(None, "URL", "POST JSON here at the first failure and at the end.")
+
+
+Groups = tuple[type[Options], ...]
+SENDING: Groups = (TargetOptions, WorkloadOptions, RequestOptions)
+PACING: Groups = (PaceOptions, ExtentOptions, ScaleOptions)
+EVERYWHERE: Groups = (BudgetOptions, JudgingOptions, ServerOptions, OutputOptions)
+
+
+def names_in(groups: Groups) -> list[str]:
+    return [name for group in groups for name in group.model_fields]
+
+
+class Settings(
+    TargetOptions,
+    WorkloadOptions,
+    RequestOptions,
+    RampOptions,
+    PaceOptions,
+    ExtentOptions,
+    SoakOptions,
+    ResumeOptions,
+    ReplayOptions,
+    ShrinkOptions,
+    ScaleOptions,
+    BudgetOptions,
+    JudgingOptions,
+    ServerOptions,
+    OutputOptions,
+):
+    """All groups. Those that a command does not take have their defaults."""
+
+    url: str
+    source: FileOrContent | None = None  # a command's first argument, where it has two
+
+    @classmethod
+    def describe(cls, name: str) -> str:
+        """An option's help, with its default."""
+        field = cls.model_fields[name]
+        default = field.default
+        if type(default) not in (int, float, str):
+            return str(field.description)
+        if Spelling.of(field).metavar == "T":
+            default = show_duration(default)
+        elif isinstance(default, float):
+            default = f"{default:g}"
+        return f"{field.description} Default: {default}."
+
+    def given(self, *names: str) -> list[str]:
+        """Those of `names` that the user set."""
+        return [name for name in names if name in self.model_fields_set]
+
+    def but(self, **changes: object) -> "Settings":
+        return self.model_copy(update=changes)

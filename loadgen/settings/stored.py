@@ -1,0 +1,76 @@
+"""Settings into run.json, less their secrets, and back again as far as that is safe."""
+
+import json
+import re
+from pathlib import Path
+
+from loadgen.model.format import Json
+from loadgen.settings.options import (
+    Groups,
+    JudgingOptions,
+    OutputOptions,
+    ServerOptions,
+    Settings,
+    TargetOptions,
+    names_in,
+)
+from loadgen.settings.parse import check_together, parse_values
+from loadgen.text import REDACTED, Redactor
+from loadgen.workload.workloads import BODY_COPY, DATA_COPY, PROFILE_COPY, as_lines
+
+# What a stored run may never decide: a secret, a command, an address, or a file to read or write.
+_NEVER_INHERITED = {*names_in((TargetOptions, ServerOptions, OutputOptions)), "ray", "resume", "url", "source"}
+INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
+_COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
+_LOGIN = re.compile(r"^(\w+://)?[^/?]*@")
+
+
+def inline_copies(settings: Settings) -> dict[str, bytes]:
+    """Files for what was given from Python in a file's place, so that the commands in reports can name them."""
+    copies = {}
+    for option, name in _COPIES.items():
+        content = getattr(settings, option)
+        if isinstance(content, list) and name == DATA_COPY:
+            copies[name] = as_lines(content)
+        elif isinstance(content, list):
+            copies[name] = json.dumps({"requests": content}, ensure_ascii=False).encode(errors="replace")
+        elif isinstance(content, dict):
+            copies[name] = json.dumps(content, ensure_ascii=False).encode(errors="replace")
+    return copies
+
+
+def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor) -> Json:
+    paths = {
+        option: str(folder / name)
+        for option, name in _COPIES.items()
+        if isinstance(getattr(settings, option), dict | list)
+    }
+    names = {"url", "source", *names_in(groups)}
+    stored: Json = redact.deep(settings.but(**paths).model_dump(mode="json", include=names))
+    stored["header"] = [f"{line.partition(':')[0]}: {REDACTED}" for line in settings.header]
+    for name in ("api_key", "notify"):
+        if stored[name]:
+            stored[name] = REDACTED
+    for name in ("url", "proxy", "metrics_url"):
+        if stored[name]:
+            stored[name] = _LOGIN.sub(r"\1", stored[name].strip(" '\""))
+    return stored
+
+
+def from_stored(options: Json) -> Settings:
+    safe = {name: value for name, value in options.items() if name in INHERITABLE and value is not None}
+    return parse_values(safe | {"url": ""})
+
+
+def judging_of(options: Json, check_content: bool | None = None) -> Json:
+    """What an incident keeps, so that it is judged again as it was."""
+    judging = {name: options[name] for name in JudgingOptions.model_fields if name in options}
+    if check_content is not None:
+        judging["check_content"] = check_content
+    return judging
+
+
+def inheriting(settings: Settings, earlier: Settings) -> Settings:
+    """What the user says now comes first."""
+    inherited = earlier.model_fields_set - settings.model_fields_set
+    return check_together(settings.but(**{name: getattr(earlier, name) for name in inherited}))

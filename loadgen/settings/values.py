@@ -1,0 +1,160 @@
+"""The kinds of value that options take, and how people write each."""
+
+import difflib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator
+
+from loadgen.model.format import Json
+from loadgen.model.record import FAILURES
+from loadgen.model.slo import parse_slo
+from loadgen.protocols.table import LISTED, NAMES
+from loadgen.units import parse_duration
+from loadgen.workload.profile import Count, Fraction
+
+_MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
+_LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
+_NEAR_MISS = 0.9  # as alike as this, a text is a mistyped outcome and not a phrase to look for
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _api(name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"should be {LISTED}")
+    return name
+
+
+def _headers(value: object) -> object:
+    lines = _listed(value)
+    if isinstance(value, dict):
+        lines = [f"{name}: {text}" for name, text in value.items()]
+    if isinstance(lines, list | tuple) and not all(_HEADER.fullmatch(str(line)) for line in lines):
+        raise ValueError("write it as 'Name: value', in ASCII on one line")
+    return lines
+
+
+def _api_key(value: str) -> str:
+    if not re.fullmatch(r"[ -~]*", value.strip()):
+        raise ValueError("the key holds a line break or a character that is not ASCII")
+    return value.strip().removeprefix("Bearer ")
+
+
+def _params(value: object) -> object:
+    pairs = _listed(value)
+    if not isinstance(pairs, list | tuple):
+        return value
+    return dict(_param(str(pair)) for pair in pairs)
+
+
+def _param(pair: str) -> tuple[str, object]:
+    key, sign, text = pair.partition("=")
+    if not (key and sign):
+        raise ValueError("write it as key=value, such as temperature=0.7")
+    try:
+        return key, json.loads(_PYTHON_SPELLINGS.get(text, text))
+    except ValueError:
+        if text.startswith(("{", "[")):
+            raise ValueError(f"the value of {key} is not valid JSON; quote it for the shell") from None
+        return key, text
+
+
+def _growth(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    if re.fullmatch(r"\d+\.?\d*", value) and float(value) > _LARGEST_BARE_GROWTH:
+        raise ValueError(f"write {value}% for a percentage")
+    return value
+
+
+def _not_bare_one(value: object) -> object:
+    if isinstance(value, str) and value.strip() == "1":
+        raise ValueError("write 1% or 100%")
+    return value
+
+
+def parse_tolerance(value: float | str) -> float:
+    if not isinstance(value, str) and value >= 0:
+        return value
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)(%?)", str(value).strip())
+    if found and found[2]:
+        return float(found[1]) / 100
+    if found and float(found[1]) <= 1:
+        return float(found[1])
+    raise ValueError(f"{value!r} is not a share; write it like 10% or 0.1")
+
+
+def _web_url(value: str) -> str:
+    url = value if "://" in value else f"http://{value}"
+    if not re.fullmatch(r"https?://(\S*@)?[\w.:\[\]-]+([/?]\S*)?", url):
+        raise ValueError("give an http:// or https:// URL")
+    return url
+
+
+def _path(value: object) -> object:
+    return str(Path(value).expanduser()) if isinstance(value, os.PathLike) else value
+
+
+def _file_or_content(value: object) -> str | Json | list[object]:
+    """From Python, what the file would hold may be given in its place."""
+    value = _path(value)
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, dict | list | tuple) or not value:
+        raise ValueError("give a path, or a dict or a list that is not empty")
+    try:
+        content: Json | list[object] = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"it must be plain JSON data ({error})") from None
+    return content
+
+
+def _levels(value: object) -> object:
+    return re.split(r"[,\s]+", value.strip(", ")) if isinstance(value, str) else value
+
+
+def _allowed(texts: list[str]) -> list[str]:
+    return [part for text in texts for part in _outcomes_or_text(text)]
+
+
+def _outcomes_or_text(text: str) -> list[str]:
+    parts = [part.strip() for part in text.split(",")]
+    for part in parts:
+        if part.lower() not in FAILURES and (close := difflib.get_close_matches(part, FAILURES, 1, _NEAR_MISS)):
+            raise ValueError(f"there is no outcome {part}. Did you mean {close[0]}?")
+    return parts if FAILURES.issuperset(parts) else [text]
+
+
+def _slos(texts: list[str]) -> list[str]:
+    return [parse_slo(text).text for text in texts]
+
+
+Api = Annotated[str, AfterValidator(_api)]
+ApiKey = Annotated[str, AfterValidator(_api_key)]
+Headers = Annotated[list[str], BeforeValidator(_headers)]
+Params = Annotated[dict[str, JsonValue], BeforeValidator(_params)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
+Wait = Annotated[float, BeforeValidator(parse_duration)]
+Positive = Annotated[float, Field(gt=0)]
+Growth = Annotated[float, Field(ge=0), BeforeValidator(_growth)]
+ErrorRate = Annotated[Fraction, BeforeValidator(_not_bare_one)]
+File = Annotated[str, BeforeValidator(_path)]
+FileOrContent = Annotated[str | Json | list[object], PlainValidator(_file_or_content)]
+WebUrl = Annotated[str, AfterValidator(_web_url)]
+_Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+Allowed = Annotated[_Texts, AfterValidator(_allowed)]
+Slos = Annotated[_Texts, AfterValidator(_slos)]
+Level = Annotated[Count, Field(le=_MOST_IN_FLIGHT)]
+Levels = Annotated[
+    list[Level], Field(min_length=1), BeforeValidator(_levels), AfterValidator(lambda levels: sorted(set(levels)))
+]

@@ -1,0 +1,57 @@
+"""Records grouped by their error, their warning or their drawn values, in bounded memory."""
+
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass
+
+from loadgen.model.failure import signature
+from loadgen.model.record import Record
+from loadgen.model.summary import ErrorGroup
+
+# Masking misses some ids, and a profile can vary many fields. Either would make a table grow with the run.
+_MOST_SIGNATURES = 100
+_MOST_VARIANTS = 200
+
+
+@dataclass
+class WarningGroup:
+    example: str
+    count: int = 0
+
+
+class Groups:
+    def __init__(self) -> None:
+        self.warnings: dict[str, WarningGroup] = {}  # by check
+        self.variants: dict[tuple[str, str], Counter[str]] = {}  # outcomes, by kind and drawn values
+        self._errors: dict[tuple[str, str], ErrorGroup] = {}
+
+    def add_error(self, record: Record, counted: bool) -> None:
+        key = record.outcome, signature(record.error)
+        if key not in self._errors and len(self._errors) >= _MOST_SIGNATURES:
+            key = record.outcome, "(other messages)"
+        if key not in self._errors:
+            self._errors[key] = ErrorGroup(
+                outcome=record.outcome,
+                signature=key[1],
+                example=record.error,
+                status=record.status,
+                kind=record.kind,
+                first_s=record.end_s,
+                last_s=record.end_s,
+            )
+        group = self._errors[key]
+        group.count += 1
+        group.counted += counted
+        group.last_s = record.end_s
+
+    def add_warning(self, warning: str) -> None:
+        check, _, example = warning.partition(": ")
+        self.warnings.setdefault(check, WarningGroup(example)).count += 1
+
+    def add_variant(self, kind: str, varied: str, outcome: str) -> None:
+        if (kind, varied) in self.variants or len(self.variants) < _MOST_VARIANTS:
+            self.variants.setdefault((kind, varied), Counter())[outcome] += 1
+
+    def errors(self) -> list[ErrorGroup]:
+        """The commonest first."""
+        return sorted(map(copy, self._errors.values()), key=lambda group: -group.count)

@@ -1,0 +1,138 @@
+"""Counts and t-digests over any set of records, in bounded memory."""
+
+from collections import Counter
+from typing import Any
+
+from fastdigest import TDigest
+
+from loadgen.model.record import BLAMELESS, Record
+from loadgen.model.summary import Figures, Totals
+
+MEASURES = ("ttft_ms", "tpot_ms", "itl_ms", "latency_ms")
+_CENTROIDS = 300  # keeps a p99 within about 1%
+
+
+def stored_digest(digest: TDigest) -> dict[str, Any]:
+    """A form that both fastdigest and the `tdigest` package load."""
+    stored: dict[str, Any] = dict(digest.to_dict())
+    stored["centroids"] = [{"m": round(mean, 3), "c": int(count)} for mean, count in digest.centroids]
+    return stored
+
+
+def figure(digest: TDigest, statistic: str) -> float | None:
+    if digest.is_empty():
+        return None
+    if statistic == "mean":
+        return digest.mean()
+    if statistic == "max":
+        return digest.max()
+    return digest.percentile(float(statistic.removeprefix("p")))
+
+
+def figures(digest: TDigest) -> Figures | None:
+    if digest.is_empty():
+        return None
+    return Figures(*(round(figure(digest, name) or 0.0, 3) for name in Figures.__struct_fields__))
+
+
+class Stats:
+    """Timings and tokens hold ok requests only."""
+
+    def __init__(self, centroids: int = _CENTROIDS) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.failures = 0  # those that count against the server
+        self.judged = 0  # requests that could have
+        self.good = 0  # ok, and within every SLO
+        self.counted = 0  # ok requests whose tokens the server counted
+        self.input_tokens = 0
+        self.output_tokens = 0
+        self.asked_input_tokens = 0
+        self.cached_tokens = 0
+        self.peak_in_flight = 0
+        self.peak_prompt_tokens = 0
+        self.ttft = TDigest(centroids)
+        self.tpot = TDigest(centroids)
+        self.itl = TDigest(centroids)
+        self.latency = TDigest(centroids)
+        self.digests = dict(zip(MEASURES, (self.ttft, self.tpot, self.itl, self.latency), strict=True))
+
+    @property
+    def requests(self) -> int:
+        return self.outcomes.total()
+
+    @property
+    def ok(self) -> int:
+        return self.outcomes["ok"]
+
+    def add(self, record: Record, failed: bool, good: bool) -> None:
+        self.outcomes[record.outcome] += 1
+        if record.in_flight > self.peak_in_flight:
+            self.peak_in_flight = record.in_flight
+        if record.prompt_tokens_in_flight > self.peak_prompt_tokens:
+            self.peak_prompt_tokens = record.prompt_tokens_in_flight
+        if record.outcome == "ok":
+            self._add_ok(record, good)
+        else:
+            self.failures += failed
+            self.judged += record.outcome not in BLAMELESS and not record.excuse
+
+    def _add_ok(self, record: Record, good: bool) -> None:
+        self.judged += 1
+        self.good += good
+        self.counted += record.token_source == "server"
+        self.input_tokens += record.input_tokens or 0
+        self.output_tokens += record.output_tokens or 0
+        self.asked_input_tokens += record.asked_input_tokens
+        self.cached_tokens += record.cached_tokens or 0
+        if record.ttft_ms is not None:
+            self.ttft.update(record.ttft_ms)
+        if record.tpot_ms is not None:
+            self.tpot.update(record.tpot_ms)
+        if record.latency_ms is not None:
+            self.latency.update(record.latency_ms)
+
+    def merge(self, other: "Stats") -> None:
+        self.outcomes += other.outcomes
+        self.failures += other.failures
+        self.judged += other.judged
+        self.good += other.good
+        self.counted += other.counted
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        self.asked_input_tokens += other.asked_input_tokens
+        self.cached_tokens += other.cached_tokens
+        self.peak_in_flight = max(self.peak_in_flight, other.peak_in_flight)
+        self.peak_prompt_tokens = max(self.peak_prompt_tokens, other.peak_prompt_tokens)
+        for name, digest in other.digests.items():
+            self.digests[name].merge_inplace(digest)
+
+    def per_second(self, count: int, seconds: float) -> float | None:
+        if not self.ok or seconds <= 0:
+            return None
+        return round(count / seconds, 3)
+
+    def totals(self, seconds: float, has_slo: bool = False) -> Totals:
+        return Totals(
+            requests=self.requests,
+            outcomes=dict(self.outcomes.most_common()),
+            failures=self.failures,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            asked_input_tokens=self.asked_input_tokens,
+            cached_tokens=self.cached_tokens,
+            token_source=self._token_source(),
+            requests_per_s=self.per_second(self.ok, seconds),
+            output_tokens_per_s=self.per_second(self.output_tokens, seconds),
+            goodput_per_s=self.per_second(self.good, seconds) if has_slo else None,
+            ttft_ms=figures(self.ttft),
+            tpot_ms=figures(self.tpot),
+            itl_ms=figures(self.itl),
+            latency_ms=figures(self.latency),
+        )
+
+    def _token_source(self) -> str | None:
+        if not self.ok:
+            return None
+        if self.counted == self.ok:
+            return "server"
+        return "mixed" if self.counted else "estimate"

@@ -1,0 +1,86 @@
+"""All that the journal holds of one trial."""
+
+import math
+from collections import Counter
+
+from fastdigest import TDigest
+
+from loadgen.model.events import ClientPulse, FirstFailure, Probe, TrialEnd, TrialStart
+from loadgen.model.record import BLAMELESS, Record
+from loadgen.model.trial import Phase, phase_named
+from loadgen.store.stats import Stats
+
+_BUSY_CPU = 0.9  # of a core: above this, reads queue behind other work
+BUSY_LAG_MS = 200  # a delay that would show in any timing
+_SHORTEST_PULSE_S = 0.5  # over less, the CPU clock is too coarse
+# The client is the limit after this long with a full core, or after half of a shorter trial.
+LONG_BUSY_S = 10
+_LEAST_BUSY_S = 2  # an opening burst alone can take this long
+_LATENESS_CENTROIDS = 100
+
+
+def fills_core(pulse: ClientPulse) -> bool:
+    return pulse.cpu >= _BUSY_CPU and pulse.seconds >= _SHORTEST_PULSE_S
+
+
+class Tally:
+    """A soak's stretches of load between outages add up to one."""
+
+    def __init__(self, start: TrialStart) -> None:
+        self.start = start  # of its first stretch
+        self.end: TrialEnd | None = None
+        self.probe: Probe | None = None
+        self.onset: FirstFailure | None = None
+        self.stats = Stats()
+        self.first_failure: Record | None = None
+        self.first_allowed: Record | None = None
+        self.first_excused: dict[str, Record] = {}  # by excuse, or "client"
+        self.first_s = math.inf
+        self.last_s = 0.0
+        self.lateness = TDigest(_LATENESS_CENTROIDS)
+        self.skipped: Counter[str] = Counter()
+        self.lag_ms = 0.0
+        self.cpu = 0.0
+        self.busy_s = 0.0
+        self.watched_s = 0.0
+
+    @property
+    def phase(self) -> Phase:
+        return phase_named(self.start.phase)
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, self.last_s - self.first_s)
+
+    @property
+    def cpu_bound(self) -> bool:
+        return self.busy_s >= min(LONG_BUSY_S, max(_LEAST_BUSY_S, self.watched_s / 2))
+
+    @property
+    def saturated(self) -> bool:
+        return self.cpu_bound or self.lag_ms >= BUSY_LAG_MS
+
+    def add(self, record: Record, failed: bool, good: bool) -> None:
+        self.stats.add(record, failed, good)
+        self.first_s = min(self.first_s, record.start_s)
+        self.last_s = max(self.last_s, record.end_s)
+        if record.intended_s is not None and record.latency_ms is not None:
+            self.lateness.update(max(0.0, record.start_s - record.intended_s) * 1000)
+
+    def add_error(self, record: Record, failed: bool) -> None:
+        if failed:
+            self.first_failure = self.first_failure or record
+        elif record.excuse:
+            self.first_excused.setdefault(record.excuse, record)
+        elif record.outcome in BLAMELESS:
+            self.first_excused.setdefault("client", record)
+        else:
+            self.first_allowed = self.first_allowed or record
+
+    def add_pulse(self, pulse: ClientPulse) -> None:
+        self.lag_ms = max(self.lag_ms, pulse.lag_ms)
+        self.watched_s += pulse.seconds
+        if pulse.seconds >= _SHORTEST_PULSE_S:
+            self.cpu = max(self.cpu, pulse.cpu)
+        if fills_core(pulse):
+            self.busy_s += pulse.seconds

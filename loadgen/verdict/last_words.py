@@ -1,0 +1,32 @@
+"""The line of a server's log that says why it died."""
+
+import re
+
+_LINES_READ = 40  # further back, an error is more likely an earlier one that it survived
+_FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|no such|\bE\d{4}\b", re.I)
+# How a shell reports its child's signal. The exit already says that.
+_SHELL = re.compile(
+    r"(^|: (line \d+: )?\s*\d+ )(Aborted|Killed|Segmentation fault|Terminated)( \(core dumped\))?($|  )"
+)
+_BOX = "\u2500-\u257f"  # Unicode's box-drawing block
+_EDGE = re.compile(rf"\s*[{_BOX}+][-─━═].*[{_BOX}+]\s*")  # the top or the bottom, with or without a title
+_SIDES = re.compile(rf"^\s*[{_BOX}]+\s*|\s*[{_BOX}]+\s*$")
+_ASCII_SIDES = re.compile(r"^\|\s+(.*?)\s*\|$")
+
+
+def unboxed(log: list[str]) -> list[str]:
+    """Servers built on rich draw a frame round their errors. Its title, "Error", says nothing."""
+    inside = (line for line in log if not _EDGE.fullmatch(line))
+    return [_ASCII_SIDES.sub(r"\1", _SIDES.sub("", line)) for line in inside]
+
+
+def fatal_line(log: list[str]) -> str | None:
+    for line in reversed(unboxed(log[-_LINES_READ:])):
+        if _FATAL.search(line) and not _SHELL.search(line):
+            return line
+    return None
+
+
+def last_words(log: list[str]) -> str:
+    """Of a server that never started, where even a line that names no error is the cause."""
+    return fatal_line(log) or next(reversed(unboxed(log)), "")

@@ -1,0 +1,56 @@
+"""A run's trials merged by their load, and the level beyond which more load buys nothing."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from loadgen.model.summary import DECIDED, TrialSummary, Verdict
+from loadgen.store.fold import Fold
+from loadgen.store.rules import Rules
+from loadgen.store.stats import Stats
+from loadgen.store.tally import Tally
+from loadgen.verdict.judge import judge
+
+_KNEE_SHARE = 0.85  # of the best throughput: closer than this is within the noise of short trials
+
+
+class Merged(NamedTuple):
+    """The trials of one level."""
+
+    stats: Stats
+    seconds: float
+    verdict: Verdict
+    saturated: bool
+
+    @property
+    def output_tokens_per_s(self) -> float | None:
+        return self.stats.per_second(self.stats.output_tokens, self.seconds)
+
+
+def by_level(fold: Fold) -> dict[float, Merged]:
+    """In rising order. An open loop's level is its rate."""
+    grouped: dict[float, list[Tally]] = defaultdict(list)
+    for tally in fold.trials.values():
+        grouped[tally.start.concurrency or tally.start.rate or 0].append(tally)
+    return {level: _merge(grouped[level], fold.rules) for level in sorted(grouped)}
+
+
+def _merge(tallies: list[Tally], rules: Rules) -> Merged:
+    stats = Stats()
+    for tally in tallies:
+        stats.merge(tally.stats)
+    verdicts = [judge(tally, rules).verdict for tally in tallies]
+    verdict = next((decided for decided in reversed(DECIDED) if decided in verdicts), verdicts[-1])
+    return Merged(stats, sum(tally.seconds for tally in tallies), verdict, any(tally.saturated for tally in tallies))
+
+
+def knee(trials: list[TrialSummary]) -> int | None:
+    """The lowest level with nearly the best throughput, if twice its load was tried and bought no more."""
+    rates: dict[int, float] = {}
+    for trial in trials:
+        if trial.verdict == "passed" and trial.concurrency and trial.output_tokens_per_s:
+            rates.setdefault(trial.concurrency, trial.output_tokens_per_s)
+    if not rates:
+        return None
+    enough = _KNEE_SHARE * max(rates.values())
+    lowest = min(level for level, rate in rates.items() if rate >= enough)
+    return lowest if max(rates) >= 2 * lowest else None

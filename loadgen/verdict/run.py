@@ -1,0 +1,87 @@
+"""The verdict of a whole run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from loadgen.errors import StopReason
+from loadgen.model.events import End
+from loadgen.model.judgement import Judgement
+from loadgen.model.summary import Decay, Outage, Verdict
+from loadgen.store.fold import Fold
+from loadgen.store.tally import Tally
+from loadgen.verdict.judge import judge
+from loadgen.verdict.windows import decay_of, judge_over_time, outages_of
+
+
+class Judged(NamedTuple):
+    tally: Tally
+    judgement: Judgement
+
+    @property
+    def level(self) -> int:
+        """0 where a schedule set the pace."""
+        return self.tally.start.concurrency or 0
+
+
+@dataclass(frozen=True)
+class RunVerdict:
+    trials: list[Judged]
+    outages: list[Outage]
+    decay: Decay | None
+    end: End
+    failed_in_preflight: bool
+
+    @property
+    def worst(self) -> Judged | None:
+        """The failed trial with the least load."""
+        failed = (trial for trial in self.trials if trial.judgement.verdict == "failed")
+        return min(failed, key=lambda trial: trial.level, default=None)
+
+    @property
+    def failed(self) -> bool:
+        return self.failed_in_preflight or self.worst is not None
+
+    @property
+    def verdict(self) -> Verdict:
+        reason = self.end.stop_reason
+        # A search for one failure that met only others has not answered its question.
+        if self.failed and reason != StopReason.NOT_REPRODUCED:
+            return "failed"
+        if reason in (StopReason.INTERRUPTED, StopReason.KILLED):
+            return "interrupted"
+        if reason == StopReason.RUNNING or self.end.message or not self.trials:
+            return "inconclusive"
+        return "passed" if self.trials[-1].judgement.verdict == "passed" else "inconclusive"
+
+    @property
+    def doubt(self) -> Judgement | None:
+        """The last trial's, unless the run was cut short for a reason of its own."""
+        if self.end.message or not self.trials:
+            return None
+        unended = (StopReason.INTERRUPTED, StopReason.KILLED, StopReason.RUNNING)
+        if self.end.stop_reason in unended and not self.failed:
+            return None
+        last = self.trials[-1].judgement
+        return last if last.verdict == "inconclusive" else None
+
+    @property
+    def stop_reason(self) -> str:
+        doubt = self.doubt
+        return doubt.reason if doubt and not self.failed else self.end.stop_reason
+
+    def highest_passing(self, below: int | None) -> int | None:
+        levels = [trial.level for trial in self.trials if trial.level and trial.judgement.verdict == "passed"]
+        return max((level for level in levels if not below or level < below), default=None)
+
+
+def judge_run(fold: Fold, running: bool = False) -> RunVerdict:
+    outages = outages_of(fold)
+    decay = decay_of(fold, outages)
+    trials = []
+    for tally in fold.tallies:
+        judgement = judge(tally, fold.rules)
+        if tally.phase.windowed:
+            judgement = judge_over_time(fold, judgement, outages, decay)
+        trials.append(Judged(tally, judgement))
+    end = fold.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
+    return RunVerdict(trials, outages, decay, end, fold.preflight_failure is not None)

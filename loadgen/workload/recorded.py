@@ -1,0 +1,90 @@
+"""Requests that were sent before, as a source."""
+
+import json
+import math
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from loadgen.model.request import Request, Source
+
+
+@dataclass(frozen=True)
+class Script:
+    """Requests that carry their own bodies and times."""
+
+    calls: tuple[Request, ...]
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        return (replace(self.calls[place], index=first + place) for place in range(part, len(self.calls), parts))
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What the journal keeps of one stretch of load: by position, when each request left and its last turn."""
+
+    first_index: int
+    ceiling: int | None
+    starts: "array[float]" = field(default_factory=lambda: array("d"))  # infinite where none was sent
+    turns: "array[int]" = field(default_factory=lambda: array("H"))
+
+    def sent_times(self) -> Iterator[float]:
+        return filter(math.isfinite, self.starts)
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    """A run's requests are a function of its workload, seed and indexes, so the journal needs no bodies."""
+
+    source: Source
+    stretches: list[Stretch]
+    overrun: int  # further requests after the last, at the same pace
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        for stretch in self.stretches:
+            made = only_requests(self.source, stretch.first_index)
+            for start, turns, request in zip(stretch.starts, stretch.turns, made, strict=False):
+                if start < math.inf:
+                    yield replace(request, at=start, ceiling=stretch.ceiling, follow_ups=request.follow_ups[:turns])
+        end = max(stretch.sent_times())
+        gap = (end - min(stretch.starts)) / len(stretch.starts)
+        for number, request in enumerate(islice(made, self.overrun), 1):
+            yield replace(request, at=end + number * gap, ceiling=stretch.ceiling)
+
+
+@dataclass(frozen=True)
+class Retimed:
+    """Starts at zero, plays `speed` times faster, caps idle gaps, and can ask for another model."""
+
+    source: Source
+    speed: float
+    max_gap: float
+    old_model: str | None
+    new_model: str | None
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        at = 0.0
+        latest = None
+        for request in only_requests(self.source, first):
+            if latest is None:
+                latest = request.at
+            elif request.at > latest:
+                at += min((request.at - latest) / self.speed, self.max_gap)
+                latest = request.at
+            yield self._renamed(replace(request, at=at))
+
+    def _renamed(self, request: Request) -> Request:
+        if self.old_model == self.new_model or not request.body:
+            return request
+        fields = json.loads(request.body)
+        if "model" not in fields or fields["model"] != self.old_model:  # an adapter keeps its name
+            return request
+        return replace(request, body=msgspec.json.encode(fields | {"model": self.new_model}))
+
+
+def only_requests(source: Source, first: int) -> Iterator[Request]:
+    return (item for item in source.requests(first, 0, 1) if isinstance(item, Request))

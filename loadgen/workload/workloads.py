@@ -1,0 +1,182 @@
+"""What a command sends: a profile, one body, or a file of rows. Each is read before any server is touched."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+
+from loadgen.model.endpoint import Calibration, Endpoint
+from loadgen.model.format import Json
+from loadgen.model.request import Request, Source
+from loadgen.model.run import StoredWorkload
+from loadgen.protocols import bodies
+from loadgen.protocols.table import protocol_of
+from loadgen.workload.body import Repeated
+from loadgen.workload.data.file import DataFile, Head
+from loadgen.workload.data.source import DataSource
+from loadgen.workload.lengths import Length
+from loadgen.workload.profile import Profile
+from loadgen.workload.synthetic import Synthetic
+
+# In a run's folder. A body is always copied, and the others when they were given with no file.
+BODY_COPY = "sent-body.json"
+DATA_COPY = "sent-data.jsonl"
+PROFILE_COPY = "sent-profile.json"
+_SAMPLE_INDEX = 10**6  # well clear of the controls' indexes
+_FINGERPRINTED = 1 << 20  # a trace may be gigabytes, so only its start and its size are looked at
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(ABC):
+    notices: tuple[str, ...] = ()
+
+    @abstractmethod
+    def source(self, seed: int, endpoint: Endpoint) -> Source: ...
+
+    @abstractmethod
+    def samples(self, seed: int, endpoint: Endpoint) -> list[Request]:
+        """For preflight."""
+
+    @abstractmethod
+    def params(self) -> list[Json]:
+        """Every set of fields that the user adds to a body."""
+
+    @abstractmethod
+    def stored(self, folder: Path) -> StoredWorkload: ...
+
+    @property
+    def api(self) -> str | None:
+        """The protocol that it cannot be sent without."""
+        return None
+
+    @property
+    def window(self) -> int | None:
+        return None
+
+    def check_fit(self, seed: int, calibration: Calibration) -> None:
+        """Refuses lengths that cannot be meant for this window."""
+        return None
+
+    def shortest_prompt(self, window: int) -> float:
+        return math.inf
+
+
+@dataclass(frozen=True)
+class ProfileWorkload(Workload):
+    profile: Profile
+
+    def source(self, seed: int, endpoint: Endpoint) -> Synthetic:
+        return Synthetic(self.profile, seed, endpoint.calibration)
+
+    def samples(self, seed: int, endpoint: Endpoint) -> list[Request]:
+        return self.source(seed, endpoint).samples(_SAMPLE_INDEX)
+
+    def params(self) -> list[Json]:
+        return [{**kind.params, **kind.vary} for kind in self.profile.requests]
+
+    def stored(self, folder: Path) -> StoredWorkload:
+        return StoredWorkload(profile=self.profile.model_dump(mode="json", exclude_defaults=True))
+
+    @property
+    def window(self) -> int | None:
+        return self.profile.context_window
+
+    def check_fit(self, seed: int, calibration: Calibration) -> None:
+        Synthetic(self.profile, seed, calibration).check_fit()
+
+    def shortest_prompt(self, window: int) -> float:
+        return min(kind.input_tokens.bounds(window)[0] for kind in self.profile.requests)
+
+
+@dataclass(frozen=True)
+class BodyWorkload(Workload):
+    request: Request
+    fields: Json  # the body, decoded
+
+    def source(self, seed: int, endpoint: Endpoint) -> Source:
+        return Repeated(self.request)
+
+    def samples(self, seed: int, endpoint: Endpoint) -> list[Request]:
+        return [self.request]
+
+    def params(self) -> list[Json]:
+        return [bodies.options(self.fields)]
+
+    def stored(self, folder: Path) -> StoredWorkload:
+        request = self.request
+        digest = _digest(request.body or b"")
+        return StoredWorkload(body=BODY_COPY, digest=digest, input_tokens=request.input_tokens, stream=request.stream)
+
+    @property
+    def api(self) -> str | None:
+        protocol = protocol_of(self.fields)
+        return protocol.name if protocol else None
+
+    def but(self, **changes: object) -> "BodyWorkload":
+        """With what preflight learned of the request. Its bytes stay."""
+        return replace(self, request=msgspec.structs.replace(self.request, **changes))
+
+
+@dataclass(frozen=True)
+class DataWorkload(Workload):
+    """Its rows are clipped to fit the window, so it always fits."""
+
+    file: DataFile
+    head: Head
+    output_tokens: Length | None = None
+    extra_params: Json = field(default_factory=dict)
+    own_models: bool = True  # a row keeps its model, if the server lists it
+    skip_too_long: bool = False
+    once: bool = False
+    speed: float = 1.0
+    max_gap: float = math.inf
+
+    def source(self, seed: int, endpoint: Endpoint) -> DataSource:
+        return DataSource(
+            self.file,
+            seed,
+            endpoint.calibration,
+            self.output_tokens,
+            self.extra_params,
+            endpoint.models if self.own_models else (),
+            skip_too_long=self.skip_too_long,
+            once=self.once,
+            speed=self.speed,
+            max_gap=self.max_gap,
+        )
+
+    def samples(self, seed: int, endpoint: Endpoint) -> list[Request]:
+        return self.source(seed, endpoint).samples(_SAMPLE_INDEX)
+
+    def params(self) -> list[Json]:
+        return [self.extra_params]
+
+    def stored(self, folder: Path) -> StoredWorkload:
+        if path := self.file.path:
+            return StoredWorkload(data=str(path.resolve()), digest=fingerprint(path))
+        return StoredWorkload(data=DATA_COPY, digest=fingerprint(folder / DATA_COPY))
+
+    def ran_out(self, position: int) -> bool:
+        return self.head.whole and not self.once and position > self.head.rows
+
+
+def as_objects(rows: list[object]) -> list[object]:
+    """A text by itself is a prompt."""
+    return [{"prompt": row} if isinstance(row, str) else row for row in rows]
+
+
+def as_lines(rows: list[object]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in as_objects(rows)).encode()
+
+
+def fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return _digest(file.read(_FINGERPRINTED) + str(path.stat().st_size).encode())
+
+
+def _digest(content: bytes) -> str:
+    return blake2b(content, digest_size=8).hexdigest()
