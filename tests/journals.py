@@ -1,0 +1,50 @@
+"""Folds and recorders that are fed by hand."""
+
+from itertools import count
+from pathlib import Path
+
+from loadgen.model import events
+from loadgen.model.record import Record
+from loadgen.model.run import Run
+from loadgen.store.fold import Fold
+from loadgen.store.journal import Journal
+from loadgen.store.recorder import Recorder
+from loadgen.text import Redactor
+
+_indexes = count()
+
+
+def new_fold(command="run", **settings):
+    run = Run(command=command, started="2026-01-01T00:00:00", settings={"url": "server"} | settings, given=[*settings])
+    return Fold(run, Path())
+
+
+def new_recorder(cleanup, **settings):
+    recorder = Recorder(Journal(Path()), new_fold(**settings), Redactor(), print, print)
+    cleanup.callback(recorder.close)
+    return recorder
+
+
+def record(outcome="ok", **fields):
+    usual = {"trial": 1, "index": next(_indexes), "start_s": 0.0, "end_s": 1.0, "in_flight": 1}
+    if outcome == "ok":
+        usual |= {"ttft_ms": 100.0, "latency_ms": 1000.0, "output_tokens": 10}
+    elif outcome != "cancelled":
+        usual["error"] = f"it was {outcome}"
+    return Record(outcome=outcome, **usual | fields)
+
+
+def add_trial(fold, records, stopped=None, probe="recovered", excuse=None, ended=True, more=(), **start):
+    """A whole trial, as the next of the fold."""
+    number = len(fold.trials) + 1
+    fold.add_event(events.TrialStart(trial=number, first_index=0, **{"phase": "run"} | start))
+    for each in records:
+        each.trial = number
+        fold.add_record(each)
+    for event in more:
+        fold.add_event(event)
+    if ended:
+        fold.add_event(events.TrialEnd(trial=number, stopped=stopped))
+    if ended and probe:
+        fold.add_event(events.Probe(trial=number, state=probe, excuse=excuse))
+    return fold.trials[number]

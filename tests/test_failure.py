@@ -1,0 +1,106 @@
+"""When two failures are the same one, and what a server's log says of one."""
+
+from collections import Counter
+
+import anyio
+import pytest
+
+from loadgen.model.trial import PLAYBACK, Trial
+from loadgen.search.reproduce import attempts
+from loadgen.verdict.last_words import fatal_line, last_words
+from tests.fake_bench import FakeBench, sighting
+
+ABORTED = "was killed by SIGABRT"
+
+
+def crash(outcome="disconnected", its_exit=None, said=None):
+    return sighting(outcome, "the connection closed", "down", server_exit=its_exit, server_said=said)
+
+
+def beside(seen, signatures=(), outcomes=()):
+    return seen._replace(other_signatures=frozenset(signatures), other_outcomes=frozenset(outcomes))
+
+
+def test_keys_group_failures():
+    seen = [
+        sighting(message="request cmpl-a1 ran out of 12 blocks"),
+        sighting("rejected", "request cmpl-Zz ran out of 900 blocks"),
+        sighting(message="request cmpl-a1 ran out of 12 blocks", after="erroring"),
+        crash("disconnected", ABORTED, "assert n < 8"),
+        crash("unreachable", ABORTED, "assert n < 16"),
+        crash("disconnected", ABORTED, "out of memory"),
+        sighting("stalled", "no token for 1s", "hung"),
+        sighting("timeout", "no first token within 2s", "hung"),
+    ]
+    groups = Counter(each.failure.key for each in seen)
+    assert list(groups.values()) == [2, 1, 2, 1, 2]
+
+
+DEAD = sighting(message="bad kernel", after="erroring", probe_message="the engine is dead")
+PAIRS = {
+    "an error with another id": (sighting(message="id=a1 lost"), sighting(message="id=b2 lost"), True),
+    "another error": (sighting(message="out of memory"), sighting(message="out of blocks"), False),
+    "the error, but not first": (sighting(message="oom"), beside(sighting("truncated", "cut"), ["oom"]), True),
+    "only an error that stood beside it": (beside(sighting(message="oom"), ["cut"]), sighting(message="cut"), False),
+    "the error, and now it lasts": (sighting(), sighting(after="erroring"), False),
+    "a dead engine's later words": (DEAD, sighting(message="the engine is dead", after="erroring"), True),
+    "a crash with that error": (sighting(after="erroring"), sighting(after="down"), False),
+    "a crash seen as a refusal": (crash("disconnected"), crash("unreachable"), True),
+    "a crash where no log can be seen": (crash(its_exit=ABORTED, said="assert"), crash(), True),
+    "a crash with other details known": (crash(its_exit=ABORTED), crash(said="assert"), True),
+    "a crash with other last words": (crash(said="assert"), crash(said="out of memory"), False),
+    "a crash with another exit": (crash(its_exit=ABORTED), crash(its_exit="was killed by SIGKILL"), False),
+    "a drop that was no crash": (sighting("disconnected"), crash(), False),
+    "a drop that was never probed": (sighting("disconnected", after=None), crash(said="assert"), True),
+    "a hang at another token": (sighting("stalled", after="hung"), sighting("timeout", "x", "hung"), True),
+    "a hang behind an error": (sighting("stalled"), beside(sighting(), outcomes=["timeout"]), True),
+    "an error for a hang": (sighting("stalled"), sighting(), False),
+    "another missed SLO": (sighting("slo", "missed: 2s"), sighting("slo", "missed: 3s"), True),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_what_counts_as_a_reproduction(name):
+    wanted, seen, expected = PAIRS[name]
+    assert seen.shows(wanted) == expected
+
+
+def test_a_crash_is_held_to_the_last_words_of_its_first_reproduction():
+    wanted = crash().completed_by(crash(its_exit=ABORTED, said="assert"))
+    assert [crash(said=said).shows(wanted) for said in ("assert", "out of memory")] == [True, False]
+    assert wanted.completed_by(crash(said="out of memory")) == wanted
+
+
+def test_attempts_tell_the_failure_from_others():
+    endings = iter([sighting(), None, sighting(message="another"), sighting()])
+
+    async def counts():
+        bench = FakeBench(lambda *_: next(endings))
+        return [each async for each in attempts(bench, Trial(phase=PLAYBACK), None, sighting(), 4)]
+
+    assert [(each.reproduced, each.other_failures) for each in anyio.run(counts)] == [(1, 0), (1, 0), (1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("frame", ["╭─╮│╰╯", "┌─┐│└┘", "┏━┓┃┗┛", "╔═╗║╚╝", "+-+|++"])
+def test_a_frame_round_an_error_is_not_the_error(frame):
+    left, line, right, side, low_left, low_right = frame
+
+    def boxed(text):
+        return [f"{left}{line} Error {line * 9}{right}", f"{side} {text}   {side}", f"{low_left}{line * 17}{low_right}"]
+
+    assert fatal_line(boxed("No such option: --x")) == "No such option: --x"
+    assert fatal_line(boxed("Give a port.")) is None
+    assert last_words(boxed("Give a port.")) == "Give a port."
+
+
+@pytest.mark.parametrize(
+    ("log", "said"),
+    [
+        (["error: early", "ready", "FATAL: late", "sh: 1: 77 Aborted (core dumped)", "Killed"], "FATAL: late"),
+        (["└─ error: from a tree of spans"], "error: from a tree of spans"),
+        (["  RuntimeError: a | b"], "  RuntimeError: a | b"),
+        (["error: long ago", *["fine"] * 40], None),
+    ],
+)
+def test_the_fatal_line(log, said):
+    assert fatal_line(log) == said

@@ -1,0 +1,57 @@
+"""When a trial stops sending before its end."""
+
+import pytest
+
+from loadgen.model.trial import SINGLE, Trial
+from loadgen.runner.stopping import usual_rule
+from loadgen.runner.suspicion import Suspicion
+from tests.journals import add_trial, new_fold, new_recorder, record
+
+
+def stops_at(rule, fold, records):
+    tally = add_trial(fold, [], ended=False)
+    for number, each in enumerate(records, 1):
+        fold.add_record(each)
+        if rule(tally, each):
+            return number
+    return None
+
+
+def outcomes(*names, **fields):
+    return [record(name, **fields) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("at_failure", "names", "expected"),
+    [
+        (True, ["ok", "server_error", "ok"], 2),
+        (False, ["server_error"] * 200, 100),
+        (False, (["server_error"] * 99 + ["ok"]) * 2, None),
+        (False, ["timeout", "unreachable"], 2),
+        (False, ["timeout", "ok", "timeout", "cancelled"], None),
+    ],
+)
+def test_a_run_goes_on_through_errors_until_the_server_has_gone(at_failure, names, expected):
+    fold = new_fold()
+    assert (
+        stops_at(usual_rule(Trial(phase=SINGLE, stop_at_failure=at_failure), fold.rules), fold, outcomes(*names))
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        (outcomes("ok", "unreachable"), 2),
+        (outcomes("ok", *["server_error"] * 9), 5),
+        (outcomes(*["server_error", "server_error", "ok"] * 5), None),
+        (outcomes("ok", *["throttled"] * 9), None),
+        (outcomes("ok") + outcomes(*["throttled"] * 9, end_s=3.0), 5),
+        ([record(end_s=1.0), record("stalled", end_s=61.0, silent_s=60.0)], 2),
+        ([record(end_s=59.0), record("stalled", end_s=61.0, silent_s=60.0)], None),
+    ],
+    ids=["refused", "streak", "scattered", "shedding", "wedged", "all hung", "one hung"],
+)
+def test_a_soak_of_four_users_pauses_when_the_server_may_be_out(cleanup, records, expected):
+    recorder = new_recorder(cleanup)
+    assert stops_at(Suspicion(recorder, 4, stop_at_failure=False), recorder.fold, records) == expected
