@@ -24,7 +24,7 @@ test-real: .venv/.real
 	PYTHON=$(PYTHON) tests/real/servers/install.sh $(CACHE)/loadgen-real
 	LOADGEN_REAL=$(CACHE)/loadgen-real $(BIN)/pytest -q -rs --timeout 900 tests/real
 
-# Linux, with a C compiler. ARGS names the benchmarks, or adds --peers.
+# Linux, with a C compiler. ARGS names the benchmarks, or adds --peers, --against REV or --repeats N.
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks --cache $(CACHE)/loadgen-bench $(ARGS)
 
