@@ -18,6 +18,9 @@ from types import SimpleNamespace
 
 import psutil
 
+from loadgen.model.endpoint import Dialect, Endpoint
+from loadgen.protocols.reader import Reader
+
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).with_name("fixtures")
 LOADGEN = [sys.executable, "-m", "loadgen"]
@@ -244,3 +247,7 @@ def shell(script, **environment):
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.run(str(script), shell=True, env=environment, capture_output=True, text=True)
+
+
+def reader_for(api, request):
+    return Reader(Endpoint(dialect=Dialect(api=api)), request)

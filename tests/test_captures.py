@@ -9,8 +9,9 @@ import pytest
 from loadgen.model.request import Request
 from loadgen.net.connection import Connection
 from loadgen.protocols import bodies
-from loadgen.protocols.reader import Reader
-from tests.support import FIXTURES
+from loadgen.protocols.lengths import output_tokens
+from loadgen.protocols.reader import Ending
+from tests.support import FIXTURES, reader_for
 
 EXPECTED = {
     "throttled": """triton/ensemble_queue_full triton/ensemble_queue_full_stream triton/queue_full
@@ -48,18 +49,18 @@ def read(name, pieces):
     asked = CAPTURES[name]
     body = asked["body"] if isinstance(asked.get("body"), dict) else {}
     request = Request(index=0, body=json.dumps(body).encode(), output_tokens=bodies.output_limit(body))
-    reader, ended, connection = (Reader("triton" if "/v2/" in asked["path"] else "chat", request), [], Connection())
+    reader, ended, connection = (reader_for("triton" if "/v2/" in asked["path"] else "chat", request), [], Connection())
     listener = SimpleNamespace(on_head=lambda status, _: setattr(reader, "status", status), on_body=reader.feed)
     connection.connection_made(SimpleNamespace(writelines=len, abort=int, get_write_buffer_size=int))
     connection.send(b"", b"", listener, lambda: ended.append(True))
     for piece in pieces:
         connection.data_received(piece)
     if not ended and "still open" in asked["observed"]["end"]:
-        cut = "stalled", "no token"
+        cut = Ending("stalled", "no token")
     else:
         connection.connection_lost(None)
-        cut = connection.error and ("disconnected", str(connection.error))
-    return *reader.outcome(cut), reader.text(), reader.output_tokens()
+        cut = connection.error and Ending("disconnected", str(connection.error))
+    return *reader.outcome(cut)[:2], reader.text(), output_tokens(reader.answer)
 
 
 def response(name):

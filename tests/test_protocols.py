@@ -16,11 +16,12 @@ from loadgen.model.job import Job
 from loadgen.model.request import Request
 from loadgen.net.client import Http
 from loadgen.protocols.encode import encode
-from loadgen.protocols.reader import Reader
+from loadgen.protocols.lengths import output_tokens
+from loadgen.protocols.reader import Ending
 from loadgen.protocols.sse import SseDecoder
 from loadgen.protocols.triton.events import TritonAnswer
 from loadgen.protocols.triton.inputs import force_field
-from tests.support import delta, sse
+from tests.support import delta, reader_for, sse
 
 A, B, STOP = delta(content="a"), delta(content=" b"), delta("stop")
 ASK = Request(index=0, messages=[{"role": "user", "content": "one two"}], output_tokens=40, forced=True)
@@ -164,11 +165,11 @@ def test_any_text_survives_any_split(texts, newline, data):
     events = [json.dumps(delta(content=text), ensure_ascii=False).encode() for text in texts]
     raw = sse(*events, STOP).replace(b"\n", newline)
     cuts = sorted(data.draw(st.sets(st.integers(1, len(raw) - 1), max_size=12)))
-    reader = Reader("chat", ASK)
+    reader = reader_for("chat", ASK)
     reader.status = 200
     for start, end in zip([0, *cuts], [*cuts, len(raw)], strict=True):
         reader.feed(raw[start:end], 0.0)
-    assert (reader.outcome(None), reader.text()) == (("ok", None), "".join(texts))
+    assert (reader.outcome(None), reader.text()) == (Ending("ok"), "".join(texts))
 
 
 @given(
@@ -176,7 +177,7 @@ def test_any_text_survives_any_split(texts, newline, data):
     st.sampled_from(["chat", "triton"]),
 )
 def test_noise_is_never_ok_and_never_raises(chunks, api):
-    reader = Reader(api, ASK)
+    reader = reader_for(api, ASK)
     reader.status = 200
     for chunk in filter(None, chunks):
         reader.feed(chunk, 0.0)
@@ -203,22 +204,22 @@ def test_comments_are_not_kept():
     ],
 )
 def test_triton_echo_and_cumulative_text(outputs, text, first_at):
-    reader = Reader("triton", Request(index=0, body=b'{"text_input": "one two"}'))
+    reader = reader_for("triton", Request(index=0, body=b'{"text_input": "one two"}'))
     reader.status = 200
     for at, output in enumerate(outputs):
         reader.feed(sse({"text_output": output}), at)
-    assert (reader.outcome(None)[0], reader.text(), reader.answer.stamps[0]) == ("ok", text, first_at)
-    assert reader.output_tokens() == len(text.split())
+    assert (reader.outcome(None)[0], reader.text(), reader.answer.first.stamps[0]) == ("ok", text, first_at)
+    assert output_tokens(reader.answer) == len(text.split())
 
 
 @pytest.mark.parametrize(
     ("counts", "total"), [([1, 1, 1, 1], 4), ([1, 2, 3, 4], 4), ([1, 3, 2, 2], 8), ([7], 7), ([1, 1, 0], 2)]
 )
 def test_triton_counts_per_event_or_in_total(counts, total):
-    answer = TritonAnswer(b"{}")
+    answer = TritonAnswer(Request(index=0))
     for count in counts:
         answer.read(json.dumps({"text_output": "x", "num_output_tokens": count}).encode(), 0.0)
-    assert answer.output_tokens == total
+    assert answer.usage.output_tokens == total
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from typing import Literal
 import anyio
 import httpx
 
-from loadgen.load.measure import Course, make_record, token_gaps
+from loadgen.load.measure import Course, make_record
 from loadgen.load.sender import Sender
+from loadgen.load.timing import token_gaps
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, Sent
@@ -41,7 +42,7 @@ class Exchange:
     ) -> None:
         self.sender = sender
         self.request = request
-        self.reader = Reader(sender.job.dialect.api, request, _buffer_limit(request, peers))
+        self.reader = Reader(sender.job.endpoint, request, _buffer_limit(request, peers))
         self.intended: float | None = None
         self.retry_after = 0.0
         self.start = monotonic()
@@ -71,7 +72,8 @@ class Exchange:
         if record.outcome == "ok":
             sender.last_ok_at = self._last_read
         if self.sent:
-            sender.emit(Ended(record, token_gaps(record, self.reader)))
+            timed = record.outcome == "ok" and record.ttft_ms is not None
+            sender.emit(Ended(record, token_gaps(self.reader.answer) if timed else []))
         elif record.outcome != "cancelled":
             sender.emit(Ended(record, [], self.request))
         return record
@@ -113,6 +115,7 @@ class Exchange:
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.reader.status = status
+        self.reader.headers = headers
         self._last_read = monotonic()
         if asked := headers.get(b"retry-after"):
             self.retry_after = _seconds_until(asked.decode(errors="replace"))

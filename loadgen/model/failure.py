@@ -59,7 +59,10 @@ class Failure(Struct, kw_only=True):
 
     outcome: str | None = None
     message: str | None = None
+    check: str | None = None
+    excerpt: str | None = None
     status: int | None = None
+    headers: dict[str, str] | None = None
     kind: str | None = None
     varied: str | None = None
     at_s: float | None = None

@@ -28,6 +28,9 @@ class Record(Struct, kw_only=True, gc=False):
     status: int | None = None
     error: str | None = None
     excuse: str | None = None  # why a failure is not the server's: slow, quota or too_long
+    check: str | None = None  # the one that found its answer wrong
+    excerpt: str | None = None  # what that check saw
+    headers: dict[str, str] | None = None  # of a failed request: who answered, and the ids in their logs
     warning: str | None = None
     finish_reason: str | None = None
     stream: bool = True

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable
 
+import msgspec
+
 from loadgen.model.format import Json
 from loadgen.protocols.messages import content_text, flatten
 from loadgen.protocols.table import PROTOCOLS
@@ -13,6 +15,8 @@ PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS))
 # Options may also stand in an object of their own, or in a string that holds one as JSON.
 _NESTED = "parameters"
 _NESTED_AS_TEXT = "sampling_parameters"
+
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def prompt_text(body: Json) -> str:
@@ -73,3 +77,17 @@ def forces_length(body: Json) -> bool:
         return True
     limit = output_limit(body)
     return limit is not None and limit in map(found.get, MINIMUMS)
+
+
+def options_in(body: bytes | None) -> Json:
+    """The options of an encoded body. Its prompt may be megabytes, and is skipped."""
+    try:
+        fields = _split(body or b"{}")
+        return options({name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in PROMPTS})
+    except msgspec.DecodeError:  # a user's own may hold NaN
+        return {}
+
+
+def choices_wanted(body: bytes | None) -> int:
+    wanted = options_in(body).get("n")
+    return wanted if type(wanted) is int else 1

@@ -45,7 +45,7 @@ class Protocol(ABC):
         """The body. Fields that are None are left out."""
 
     @abstractmethod
-    def answer(self, request: Request) -> Answer:
+    def answer(self, request: Request, dialect: Dialect) -> Answer:
         """A reader of the events that answer it."""
 
     def prompt(self, text: str) -> object:

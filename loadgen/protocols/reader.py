@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from loadgen.model.endpoint import Endpoint
 from loadgen.model.request import Request
+from loadgen.protocols import bodies
 from loadgen.protocols.faults import fault_in_body, is_quota, outcome_of
-from loadgen.protocols.sse import SseDecoder
+from loadgen.protocols.lengths import is_short, output_tokens
+from loadgen.protocols.sse import Event, SseDecoder
 from loadgen.protocols.table import protocol_named
-from loadgen.text import estimate_tokens
 
 EVENT_LIMIT = 32 << 20  # far above any honest event or body
 _ERROR_KEPT = 64 << 10  # a gateway's error page may be endless too
@@ -17,12 +19,6 @@ _SNIFFED = 4096  # of leading white space, before the first byte decides
 # An answer is endless once it has this many chunks for each token allowed, and this many in all.
 _CHUNKS_PER_TOKEN = 16
 _FEWEST_ENDLESS = 50_000
-_UNLIMITED_TOKENS = 65_536
-# A forced answer is short below this share of its length, less the slack. An estimate can be far off.
-_COUNTED_SHARE = 0.9
-_ESTIMATED_SHARE = 0.6
-_SLACK_TOKENS = 2  # start and end tokens, which servers count in different ways
-_BYTES_PER_TOKEN = 4  # for text with no spaces to count by
 _BOM = b"\xef\xbb\xbf"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _ABORTS = ("abort", "cancel", "timeout", "timed_out")
@@ -31,33 +27,31 @@ _ABORTS = ("abort", "cancel", "timeout", "timed_out")
 class Ending(NamedTuple):
     outcome: str
     error: str | None = None
+    check: str | None = None
 
 
 UNFINISHED = Ending("truncated", "the answer ended with no finish reason")
-
-
-def falls_short(tokens: float, asked: int, counted: bool) -> bool:
-    """Whether a forced answer is clearly shorter than asked. `counted`: by the server."""
-    share = _COUNTED_SHARE if counted else _ESTIMATED_SHARE
-    return tokens < share * asked - _SLACK_TOKENS
+_CHOICE_UNFINISHED = Ending("truncated", "one of the answer's choices never finished", "choices")
 
 
 class Reader:
     """Feed it the status and the body. `gave_up` says that reading on is pointless."""
 
-    def __init__(self, api: str, request: Request, event_limit: int = EVENT_LIMIT) -> None:
+    def __init__(self, endpoint: Endpoint, request: Request, event_limit: int = EVENT_LIMIT) -> None:
         self.request = request
-        self.answer = protocol_named(api).answer(request)
+        self.answer = protocol_named(endpoint.dialect.api).answer(request, endpoint.dialect)
         self.status = 0
+        self.headers: dict[bytes, bytes] = {}
         self.streamed = False
         self.gave_up = False
+        self._calibration = endpoint.calibration
         self._sse = SseDecoder()
         self._whole = bytearray()
         self._whole_at = 0.0
         self._malformed: str | None = None
         self._foreign = b""
         self._event_limit = event_limit
-        self._chunk_limit = max(_FEWEST_ENDLESS, _CHUNKS_PER_TOKEN * (request.output_tokens or _UNLIMITED_TOKENS))
+        self._chunk_limit = max(_FEWEST_ENDLESS, _CHUNKS_PER_TOKEN * self.answer.limit)
 
     def feed(self, data: bytes, at: float) -> None:
         if self.gave_up:
@@ -65,20 +59,21 @@ class Reader:
         if not self.streamed:
             self._hold(data, at)
             return
+        answer = self.answer
         try:
             # Nearly every read is exactly one event. If it is more, it is not valid JSON.
             whole = data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._sse.idle
-            taken = whole and self.answer.read(data[6:], at)
+            taken = whole and answer.read(data[6:], at)
         except _UNREADABLE:
             taken = False
         if not taken:
             self._split(data, at)
-        if self.answer.chunks > self._chunk_limit:
-            self._give_up(f"the answer ran past {self._chunk_limit:,} chunks, far beyond its token limit")
+        if answer.room < 0 or answer.chunks > self._chunk_limit * len(answer.choices):
+            self._give_up("the answer ran on, far beyond its token limit")
 
     def _split(self, data: bytes, at: float) -> None:
-        for event, is_error in self._sse.feed(data):
-            self._read(event, at, is_error)
+        for event in self._sse.feed(data):
+            self._read(event, at)
         if self._sse.held > self._event_limit:
             self._give_up(f"one event is larger than {self._event_limit >> 20} MB")
 
@@ -96,15 +91,18 @@ class Reader:
             self.streamed = True
             self.feed(held.lstrip(_BOM), at)
 
-    def _read(self, data: bytes, at: float, is_error: bool = False) -> None:
-        if is_error:
+    def _read(self, event: Event, at: float) -> None:
+        """An event with a name of its own, such as a ping, may hold anything. It counts only if it can be read."""
+        data, name = event
+        if name == b"error":
             self.answer.fail(fault_in_body(data))
             return
         try:
-            if not self.answer.read(data, at) and not self._foreign:
+            if not self.answer.read(data, at) and not (name or self._foreign):
                 self._foreign = data[:_QUOTED]
         except _UNREADABLE:
-            self._garble(f"not the protocol: {data[:_QUOTED].decode(errors='replace').strip()}")
+            if not name:
+                self._garble(f"not the protocol: {data[:_QUOTED].decode(errors='replace').strip()}")
 
     def _garble(self, why: str) -> None:
         if not self._malformed:
@@ -116,7 +114,7 @@ class Reader:
         self._whole = bytearray()
         self._sse = SseDecoder()
 
-    def outcome(self, cut: Ending | None, honours_length: bool = False) -> Ending:
+    def outcome(self, cut: Ending | None) -> Ending:
         """`cut` is how the exchange ended, if not cleanly."""
         answer = self.answer
         if self.status >= 400:
@@ -129,55 +127,58 @@ class Reader:
             return Ending(outcome_of(fault, self.status), fault.message or f"HTTP {self.status} with no body")
         if self._malformed:
             return Ending("malformed", self._malformed)
-        if cut and not (answer.finish and answer.needs_finish):
+        if cut:
+            return self._after_cut(cut)
+        return self._ending()
+
+    def _after_cut(self, cut: Ending) -> Ending:
+        """Once every choice has finished, it does not matter how the connection ends."""
+        answer = self.answer
+        finished = sum(bool(choice.finish) for choice in answer.choices.values())
+        if not (finished and answer.needs_finish):
             return cut
-        return self._ending(honours_length)
+        if answer.done or finished >= max(len(answer.choices), bodies.choices_wanted(self.request.body)):
+            return self._ending()
+        return _CHOICE_UNFINISHED if cut.outcome in ("disconnected", "truncated") else cut
 
     def _flush(self) -> None:
         if body := bytes(self._whole).removeprefix(_BOM).strip():
-            self._read(body, self._whole_at)
+            self._read(Event(body), self._whole_at)
         was_malformed = self._malformed
-        for event, is_error in self._sse.flush():
-            self._read(event, self.answer.progress_at or self._whole_at, is_error)
+        for event in self._sse.flush():
+            self._read(event, self.answer.progress_at or self._whole_at)
         if self._malformed and not was_malformed:  # half an event: the stream was cut, not garbled
             self._malformed = None
             self.answer.needs_finish = True
 
-    def _ending(self, honours_length: bool) -> Ending:
-        finish = (self.answer.finish or "").lower()
-        if "error" in finish:
-            return Ending("server_error", f"the answer ended with finish reason {finish!r}")
-        if finish.startswith(_ABORTS):
-            return Ending("truncated", f"the answer ended with finish reason {finish!r}")
-        if not finish:
-            if not self.answer.stamps:
-                return self._nothing()
-            if self.answer.needs_finish:
-                return UNFINISHED
-        if honours_length and self._is_short():
-            return Ending(
-                "truncated", f"the answer has {self.output_tokens()} of {self.request.output_tokens} forced tokens"
-            )
+    def _ending(self) -> Ending:
+        answer = self.answer
+        finishes = [(choice.finish or "").lower() for choice in answer.choices.values() if choice.begun]
+        check = "choices" if len(finishes) > 1 else None
+        for finish in finishes:
+            if "error" in finish:
+                return Ending("server_error", f"the answer ended with finish reason {finish!r}")
+            if finish.startswith(_ABORTS):
+                return Ending("truncated", f"the answer ended with finish reason {finish!r}", check)
+        if not any(finishes) and not any(choice.stamps for choice in answer.choices.values()):
+            return self._nothing()
+        if answer.needs_finish and not all(finishes):
+            return _CHOICE_UNFINISHED if any(finishes) else UNFINISHED
+        if is_short(self.request, answer, self._calibration):
+            made = output_tokens(answer)
+            return Ending("truncated", f"the answer has {made} of {self.request.output_tokens} forced tokens")
         return Ending("ok")
 
     def _nothing(self) -> Ending:
         if stray := self._sse.junk or self._foreign:
             return Ending("malformed", f"not the protocol: {stray.decode(errors='replace')}")
-        return Ending("empty", "the answer has no tokens and no finish reason")
-
-    def _is_short(self) -> bool:
-        asked = self.request.output_tokens
-        if not (self.request.forced and asked):
-            return False
-        if self.answer.output_tokens:
-            return falls_short(self.answer.output_tokens, asked, counted=True)
-        return falls_short(max(self.output_tokens(), len(self.answer.text) / _BYTES_PER_TOKEN), asked, counted=False)
-
-    def output_tokens(self) -> int:
-        return self.answer.output_tokens or max(self.answer.chunks, estimate_tokens(self.text()))
+        return Ending("empty", "the answer has no tokens and no finish reason", "empty")
 
     def text(self) -> str:
-        return self.answer.text.decode(errors="replace")
+        """Of the first choice. One that only called a tool has said its arguments."""
+        first = self.answer.first
+        said = first.text or b"".join(call.arguments for call in first.calls.values())
+        return said.decode(errors="replace")
 
     def hit_quota(self) -> bool:
         return self.answer.fault is not None and is_quota(self.answer.fault, self.status)

@@ -1,8 +1,15 @@
 """Server-sent events from bytes, however they are split."""
 
-_FIELDS = (b":", b"event:", b"id:", b"retry:")
+from typing import NamedTuple
+
+_FIELDS = (b":", b"id:", b"retry:")
 _JUNK_BYTES = 500  # enough of a stray line to show what it is
 _LINE_OVERHEAD = 40  # the memory that a held line takes, however short it is
+
+
+class Event(NamedTuple):
+    data: bytes
+    name: bytes = b""  # none for the usual kind, "message"
 
 
 class SseDecoder:
@@ -14,11 +21,11 @@ class SseDecoder:
         self.junk = b""  # the first line that was not SSE
         self._line = bytearray()
         self._data: list[bytes] = []
-        self._is_error = False
+        self._name = b""
         self._after_cr = False
 
-    def feed(self, chunk: bytes) -> list[tuple[bytes, bool]]:
-        """Each finished event's data, and whether the stream labelled it an error."""
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that this chunk finishes."""
         if self._after_cr:  # a CRLF may be split between two chunks
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
@@ -36,16 +43,16 @@ class SseDecoder:
                 continue
             data = b"\n".join(self._data).strip()
             if data:
-                events.append((data, self._is_error))
+                events.append(Event(data, self._name))
             self._data = []
-            self._is_error = False
+            self._name = b""
             self.held = 0
         self._line += rest
         self.held += len(rest)
-        self.idle = not (self.held or self._is_error or self._after_cr)
+        self.idle = not (self.held or self._name or self._after_cr)
         return events
 
-    def flush(self) -> list[tuple[bytes, bool]]:
+    def flush(self) -> list[Event]:
         """The event that the stream ended in, if it lacked its blank line."""
         self._after_cr = False
         return self.feed(b"\n\n")
@@ -55,11 +62,12 @@ class SseDecoder:
             data = line[5:]
         elif line.startswith(b"error:"):  # older llama.cpp
             data = line[6:]
-            self._is_error = True
+            self._name = b"error"
         elif line.startswith(b"{"):  # an error body written into a stream that had begun
             data = line
-        elif line.startswith(b"event:") and line[6:].strip() == b"error":
-            self._is_error = True
+        elif line.startswith(b"event:"):
+            name = line[6:].strip()
+            self._name = b"" if name == b"message" else name
             return
         else:
             if not line.startswith(_FIELDS) and not self.junk:

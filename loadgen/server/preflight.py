@@ -9,7 +9,7 @@ from loadgen.model.endpoint import Endpoint
 from loadgen.model.job import Job
 from loadgen.model.record import SILENT
 from loadgen.model.request import Request
-from loadgen.protocols.reader import falls_short
+from loadgen.protocols.lengths import falls_short
 from loadgen.protocols.table import protocol_named
 from loadgen.report.words import activity, notices
 from loadgen.server import calibrate

@@ -1,30 +1,33 @@
 """Read the events of a chat or completions answer."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from loadgen.model.format import Json
-from loadgen.protocols.answer import Answer
-from loadgen.protocols.discovery import field
+from loadgen.protocols.answer import Answer, Choice, ToolCall, Usage
+from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
+from loadgen.protocols.openai.logprobs import read_logprobs
+
+# Servers keep inventing fields for reasoning. So any text counts as a token, except under these names.
+_LABELS = frozenset({"role", "name", "id", "type", "channel", "format", "model", "signature", "obfuscation", "status"})
+_MOST_CALLS = 256  # in one answer; far above what models make
 
 
 class _Delta(Struct, gc=False):
-    role: str | None = None
     content: str | list[Any] | None = None
-    reasoning: Any = None
-    reasoning_content: Any = None
-    refusal: Any = None
     tool_calls: Any = None
-    function_call: Any = None
 
 
 class _Choice(Struct, gc=False):
+    index: int | None = None
     delta: _Delta | None = None
-    message: _Delta | None = None
     text: str | None = None
+    logprobs: Any = None
     finish_reason: str | None = None
 
 
@@ -35,8 +38,19 @@ class _Event(Struct, gc=False):
     object: Any = None
 
 
+class _WholeChoice(Struct, gc=False):
+    delta: Json | None = None
+    message: Json | None = None
+    text: str | None = None
+
+
+class _WholeEvent(Struct, gc=False):
+    choices: list[Raw]
+
+
 _decode = msgspec.json.Decoder(_Event).decode
-_NO_DELTA = _Delta()
+_decode_whole = msgspec.json.Decoder(_WholeEvent).decode
+_decode_choice = msgspec.json.Decoder(_WholeChoice).decode
 
 
 class OpenAiAnswer(Answer):
@@ -44,7 +58,11 @@ class OpenAiAnswer(Answer):
         if data == b"[DONE]":
             self.done = True
             return True
-        event = _decode(data)
+        try:
+            event = _decode(data)
+        except msgspec.DecodeError:
+            data = _as_strict_json(data)
+            event = _decode(data)
         if event.error or event.object == "error":
             self.fail(find_fault(msgspec.json.decode(data)))
             return True
@@ -52,46 +70,89 @@ class OpenAiAnswer(Answer):
             self._count(event.usage)
         if event.choices is None:
             return event.usage is not None
-        for choice in event.choices:
-            delta = choice.delta
-            # A plain token is read here, with no further call: that is the hot path.
-            if delta and type(text := delta.content) is str and text:
-                self.add(text, at)
+        for place, said in enumerate(event.choices):
+            index = place if said.index is None else said.index
+            choice = self.choice(index) if index else self.first
+            delta = said.delta
+            # A plain token is read here, with no second look at the event: that is the hot path.
+            text = said.text if delta is None else delta.content
+            if text and type(text) is str and not (delta and delta.tool_calls):
+                self.add(choice, text, at)
             else:
-                self._read_rest(choice, at)
-            if choice.finish_reason:
-                self.finish = choice.finish_reason
-                self.progress_at = at
+                self._read_rest(choice, _decode_choice(_decode_whole(data).choices[place]), said.finish_reason, at)
+            if said.logprobs:
+                choice.add_tokens(read_logprobs(said.logprobs))
+            if said.finish_reason:
+                self.finish(choice, said.finish_reason, at)
         return True
 
-    def _read_rest(self, choice: _Choice, at: float) -> None:
-        delta = choice.delta or choice.message or _NO_DELTA
-        text = choice.text if delta is _NO_DELTA else _joined(delta.content)
+    def _read_rest(self, choice: Choice, said: _WholeChoice, finish: str | None, at: float) -> None:
+        delta = dict(said.delta or said.message or {"content": said.text})
+        content = delta.pop("content", None)
+        calls = objects(delta.pop("tool_calls", None)) + objects([{"function": delta.pop("function_call", None)}])
+        text = _joined(content) or _joined(delta.pop("refusal", None))
+        # Some send the same reasoning under two names.
+        thought = next(_texts(delta), "") or ("" if text else "".join(_texts(content)))
+        chunks = self.chunks
+        if thought:
+            self.add_thought(choice, thought, at)
         if text:
-            self.add(text, at)
-        elif delta.reasoning or delta.reasoning_content:
-            self.add_thought(at)
-        elif other := _other_output(delta):
-            self.add(str(other), at)
-        elif text == "" and self._is_silent_token(choice, delta):
-            self.add("", at)
+            self.add(choice, text, at)
+        for place, call in enumerate(calls):
+            self._read_call(choice, call, place, at)
+        is_opening = bool(delta.get("role")) and not choice.begun
+        if content == "" and self.chunks == chunks and not (finish or is_opening):
+            self.add_silent(choice, at)
 
-    def _is_silent_token(self, choice: _Choice, delta: _Delta) -> bool:
-        """Half a character or a hidden token has no text. Neither has the opening role, nor the finish."""
-        is_opening = bool(delta.role) and not self.chunks
-        return not (choice.finish_reason or is_opening)
+    def _read_call(self, choice: Choice, said: Json, place: int, at: float) -> None:
+        function = said.get("function")
+        if not isinstance(function, dict):
+            return
+        index = self.count(said.get("index"))
+        call = choice.calls.setdefault(min(place if index is None else index, _MOST_CALLS), ToolCall())
+        arguments = function.get("arguments") or ""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments)
+        named = bool(function.get("name")) and not call.name
+        if named:
+            call.name = str(function["name"])
+        if arguments or named:
+            self.add(choice, arguments, at, call.arguments)
+        else:
+            self.add_silent(choice, at)
 
     def _count(self, usage: Json) -> None:
-        self.input_tokens = self.count(usage.get("prompt_tokens"))
-        self.output_tokens = self.count(usage.get("completion_tokens"))
-        self.cached_tokens = self.count(field(usage.get("prompt_tokens_details"), "cached_tokens"))
+        self.usage = Usage(
+            input_tokens=self.count(usage.get("prompt_tokens")),
+            output_tokens=self.count(usage.get("completion_tokens")),
+            cached_tokens=self.count(field(usage.get("prompt_tokens_details"), "cached_tokens")),
+            reasoning_tokens=self.count(field(usage.get("completion_tokens_details"), "reasoning_tokens")),
+            total_tokens=self.count(usage.get("total_tokens")),
+        )
 
 
-def _joined(content: str | list[Any] | None) -> str | None:
+def _as_strict_json(data: bytes) -> bytes:
+    """Python servers write NaN and -Infinity among logprobs, which JSON has no words for."""
+    if b"NaN" not in data and b"Infinity" not in data:
+        return data
+    constants = {"NaN": None, "Infinity": None, "-Infinity": -9999.0}  # the last as OpenAI writes it
+    try:
+        return json.dumps(json.loads(data, parse_constant=constants.get)).encode()
+    except ValueError:
+        return data
+
+
+def _joined(content: Any) -> str:
     if isinstance(content, list):
-        return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
-    return content
+        return "".join(str(part.get("text") or "") for part in objects(content))
+    return content if isinstance(content, str) else ""
 
 
-def _other_output(delta: _Delta) -> Any:
-    return delta.tool_calls or delta.function_call or delta.refusal
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name not in _LABELS]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, str) and value:
+        yield value

@@ -55,8 +55,8 @@ class OpenAi(Protocol):
             body[dialect.force_field] = True if dialect.force_field == "ignore_eos" else request.output_tokens
         return body | request.params
 
-    def answer(self, request: Request) -> OpenAiAnswer:
-        return OpenAiAnswer()
+    def answer(self, request: Request, dialect: Dialect) -> OpenAiAnswer:
+        return OpenAiAnswer(request)
 
     def adapted(self, dialect: Dialect, refused: Record, named: bool) -> Dialect | None:
         if "max_completion_tokens" in refused.said and dialect.limit_field == "max_tokens":

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer
 from loadgen.protocols.faults import find_fault
 from loadgen.protocols.messages import content_text
@@ -19,9 +20,9 @@ _RISING_SHARE = 0.9  # a total rises with nearly every event, and a count for ea
 class TritonAnswer(Answer):
     needs_finish = False
 
-    def __init__(self, body: bytes) -> None:
-        super().__init__()
-        self._body = body
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._body = request.body or b"{}"
         self._prompt: str | None = None
         self._previous = ""
         self._growing = 0  # events in a row that each began with the one before
@@ -40,14 +41,18 @@ class TritonAnswer(Answer):
             return "model_name" in event
         finish = _scalar(event.get("finish_reason"))
         if finish not in (None, "", "None"):
-            self.finish = str(finish)
+            self.first.finish = str(finish)
         if counted := self.count(_scalar(event.get("num_input_tokens"))):
-            self.input_tokens = counted
+            self.usage = self.usage._replace(input_tokens=counted)
         self._count_output(self.count(_scalar(event.get("num_output_tokens"))))
         whole = str(_scalar(event["text_output"]) or "")
         text = self._without_echo(whole)
-        if text or not whole:  # an event that is only the echo carries no token
-            self.add(self._new_part(text), at)
+        if whole and not text:  # an event that is only the echo carries no token
+            return True
+        if new := self._new_part(text):
+            self.add(self.first, new, at)
+        else:
+            self.add_silent(self.first, at)
         return True
 
     def _without_echo(self, text: str) -> str:
@@ -67,10 +72,10 @@ class TritonAnswer(Answer):
         self._previous = text
         if self._growing >= _CUMULATIVE_AFTER and len(text) >= len(previous) - _REWRITTEN_CHARACTERS:
             return text[len(previous) :]
-        if self._growing == len(self.stamps) and len(text) > len(previous) and text.startswith(previous):
+        if self._growing == len(self.first.stamps) and len(text) > len(previous) and text.startswith(previous):
             self._growing += 1
             if self._growing == _CUMULATIVE_AFTER:  # the earlier ones were cumulative as well
-                self.text = bytearray(previous.encode())
+                self.first.text = bytearray(previous.encode())
                 return text[len(previous) :]
         elif text:
             self._growing = 0
@@ -84,7 +89,7 @@ class TritonAnswer(Answer):
         self._count_rises += count > self._last_count
         self._last_count = count
         in_total = count > 0 and self._count_rises >= max(2, _RISING_SHARE * self.chunks)
-        self.output_tokens = count if in_total else self._count_sum
+        self.usage = self.usage._replace(output_tokens=count if in_total else self._count_sum)
 
 
 def _after(prompt: str, text: str) -> str:

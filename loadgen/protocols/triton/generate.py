@@ -59,8 +59,8 @@ class Generate(Protocol):
     def build(self, request: Request, dialect: Dialect, stream: bool) -> Json:
         return inputs.fill(request, dialect, stream)
 
-    def answer(self, request: Request) -> TritonAnswer:
-        return TritonAnswer(request.body or b"{}")
+    def answer(self, request: Request, dialect: Dialect) -> TritonAnswer:
+        return TritonAnswer(request)
 
     def model_in(self, body: Json) -> str | None:
         return None  # the path names it
