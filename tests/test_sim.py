@@ -11,6 +11,7 @@ import pytest
 import loadgen
 from loadgen.sim.bugs import parse_bug
 from loadgen.sim.effects import EFFECTS
+from loadgen.sim.habits import HABITS
 from loadgen.sim.triggers import TRIGGERS
 from tests.support import ROOT, TINY, TOGETHER, cli, records, wait_for
 
@@ -162,9 +163,10 @@ def test_a_badly_written_bug_is_explained(text, said):
         parse_bug(text)
 
 
-def test_every_trigger_and_effect_is_documented():
+def test_every_trigger_effect_and_habit_is_documented():
     page = (ROOT / "docs/servers.md").read_text()
-    assert [name for name in (*TRIGGERS, *EFFECTS) if f"`{name}`" not in page and f"`{name}=" not in page] == []
+    names = (*TRIGGERS, *EFFECTS, *HABITS)
+    assert [name for name in names if f"`{name}`" not in page and f"`{name}=" not in page] == []
 
 
 def test_the_help_names_values_and_not_types():

@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 from loadgen.errors import UsageError
+from loadgen.sim import habits
 from loadgen.sim.bugs import HELP, parse_bug
 
 
 def sim(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 picks a free one.")] = 8000,
     fault: Annotated[list[str] | None, typer.Option(metavar="TRIGGER:EFFECT", help=HELP)] = None,
+    habit: Annotated[list[str] | None, typer.Option(metavar="NAME", help=habits.HELP)] = None,
     context_window: Annotated[int, typer.Option(min=32, metavar="N", help="Longer requests are refused.")] = 8192,
     ttft_ms: Annotated[float, typer.Option(min=0, metavar="MS", help="The wait for a first token, when idle.")] = 20,
     prefill_ms: Annotated[
@@ -42,8 +44,13 @@ def sim(
         bugs = [parse_bug(text) for text in fault or ()]
     except ValueError as error:
         raise UsageError(f"--fault: {error}.", HELP) from None
+    try:
+        chosen_habits = [habits.parse_habit(name) for name in habit or ()]
+    except ValueError as error:
+        raise UsageError(f"--habit: {error}.", habits.HELP) from None
     config = Config(
         bugs=bugs,
+        habits=chosen_habits,
         window=context_window,
         ttft_ms=ttft_ms,
         prefill_ms=prefill_ms,

@@ -16,7 +16,6 @@ class Answer:
         self._api = api
         self._call = call
         self._response = response
-        self._unsent = ""  # the text so far, where it does not go out token by token
 
     async def send(self) -> None:
         try:
@@ -28,34 +27,44 @@ class Answer:
 
     async def _generate(self) -> None:
         call = self._call
-        async for tokens in self._engine.generate(call.generation):
+        async for steps in self._engine.generate(call.generation):
             if call.incremental:
-                await self._response.send_events([call.token(token) for token in tokens])
-            else:
-                self._unsent += "".join(tokens)
-        whole = None if call.incremental else self._unsent
-        await self._finish(call.ending(whole))
+                await self._send_events(self._tokens_of(steps))
+        await self._finish(call.ending())
+
+    def _tokens_of(self, steps: range) -> list[Event]:
+        """The choices take turns."""
+        choices = self._call.generation.choices
+        return [
+            self._call.part(index, step, step + 1)
+            for step in steps
+            for index, choice in enumerate(choices)
+            if step < len(choice.tokens)
+        ]
+
+    async def _send_events(self, events: Sequence[Event], last: bool = False) -> None:
+        await self._response.send_events(events, last, ping=self._call.generation.manner.pings)
 
     async def _fail(self, refusal: Refusal) -> None:
         error = self._api.error(refusal)
         self._engine.release(self._call.generation)
         if self._response.started:
-            await self._response.send_events([error.body], last=True)
+            await self._send_events([error.body], last=True)
         else:
             await self._response.send_json(error.status, error.body)
 
     async def _break_off(self, cut: Cut) -> None:
         if not cut.cleanly:
             await self._response.abandon()
-        elif self._unsent:
-            await self._finish([self._call.token(self._unsent)])
+        elif self._call.generation.steps and not self._call.incremental:
+            await self._finish([self._call.part(0, 0, self._call.generation.steps)])
         else:
             await self._finish([])
 
     async def _finish(self, events: Sequence[Event]) -> None:
         self._engine.release(self._call.generation)
         if self._call.stream:
-            await self._response.send_events(events, last=True)
+            await self._send_events(events, last=True)
         elif events:
             await self._response.send_json(200, events[0])
         else:

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from loadgen.sim.answer import Answer
 from loadgen.sim.apis import APIS
 from loadgen.sim.apis.base import Api, Call
+from loadgen.sim.apis.openai import TOKENIZE_PATH, OpenAi, tokenize
 from loadgen.sim.asgi import Message, Receive, Request, Response, Send, read_request
 from loadgen.sim.barrier import Barrier
 from loadgen.sim.config import Config
@@ -35,6 +38,8 @@ class App:
         api = _generating_api(request)
         if not self._is_authorised(request):
             await response.send_json(401, {"error": {"message": "Incorrect API key provided.", "code": 401}})
+        elif request.path == TOKENIZE_PATH and request.method == "POST":
+            await self._tokenize(request, response)
         elif api is None:
             await send_page(request.path, response, self._config, self._engine.state)
         else:
@@ -52,9 +57,19 @@ class App:
             line = {"time": time.time(), "path": request.path, "body": request.body.decode(errors="replace")}
             print(json.dumps(line), file=self._log)
 
+    async def _tokenize(self, request: Request, response: Response) -> None:
+        try:
+            with _refusing_bad_shapes():
+                counted = tokenize(request.body, self._config.window)
+        except Refusal as refusal:
+            await response.send_json(*OpenAi().error(refusal))
+        else:
+            await response.send_json(200, counted)
+
     async def _generate(self, api: Api, request: Request, response: Response, receive: Receive) -> None:
         try:
-            call = _read_call(api, request)
+            with _refusing_bad_shapes():
+                call = api.read(request.path, request.body)
             self._engine.admit(call.generation)
         except Refusal as refusal:
             error = api.error(refusal)
@@ -86,8 +101,9 @@ def _generating_api(request: Request) -> Api | None:
     return None
 
 
-def _read_call(api: Api, request: Request) -> Call:
+@contextmanager
+def _refusing_bad_shapes() -> Iterator[None]:
     try:
-        return api.read(request.path, request.body)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise Refusal(400, f"cannot read the request: {error!r}") from None

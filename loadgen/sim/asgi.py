@@ -10,6 +10,8 @@ Send = Callable[[Message], Awaitable[None]]
 Header = tuple[bytes, bytes]
 Peer = tuple[str, int]  # the client's address and port, which name its connection
 
+_PING = "event: ping\ndata: still here\n\n"
+
 
 class Request(NamedTuple):
     method: str
@@ -43,10 +45,12 @@ class Response:
     async def send_text(self, text: str) -> None:
         await self._send_whole(200, b"text/plain", text.encode())
 
-    async def send_events(self, events: Sequence[object], last: bool = False) -> None:
+    async def send_events(self, events: Sequence[object], last: bool = False, ping: bool = False) -> None:
         if not self.started:
             await self._start(200, [(b"content-type", b"text/event-stream")])
         text = "".join(map(_server_sent, events))
+        if ping:
+            text = _PING + text
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
     async def abandon(self) -> None:

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadgen.sim.bugs import Bug
+from loadgen.sim.habits import Habit
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     bugs: list[Bug]
+    habits: list[Habit]
     window: int  # the most tokens in one request, with its answer
     ttft_ms: float
     prefill_ms: float  # for every 1,000 uncached prompt tokens

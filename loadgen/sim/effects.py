@@ -52,6 +52,10 @@ def _dead(state: State, strike: Strike) -> None:
     state.death = Refusal(500, f"The engine is dead: {strike.error.message}")
 
 
+def _poison(state: State, strike: Strike) -> None:
+    state.poisoned = True
+
+
 def _slow(state: State, strike: Strike) -> None:
     state.slowdown = strike.amount
 
@@ -64,14 +68,14 @@ def _decay(state: State, strike: Strike) -> None:
 def _leak(state: State, strike: Strike) -> None:
     neighbours = state.neighbours(strike.generation)
     if neighbours:
-        strike.generation.script = neighbours[0].words[:_LEAKED_WORDS]
+        strike.generation.leaked = neighbours[0].words[:_LEAKED_WORDS]
 
 
 def _spoil(flaw: Flaw) -> Effect:
     """Marks the one answer. The engine acts on the mark as it generates."""
 
     def apply(state: State, strike: Strike) -> None:
-        strike.generation.flaw = flaw
+        strike.generation.flaws.add(flaw)
 
     return Effect(apply)
 
@@ -90,4 +94,15 @@ EFFECTS = {
     "decay": Effect(_decay, _DEFAULT_DECAY_RATE),
     "leak": Effect(_leak),
     "garbage": _spoil(Flaw.GARBAGE),
+    "empty": _spoil(Flaw.EMPTY),
+    "salad": _spoil(Flaw.SALAD),
+    "schema": _spoil(Flaw.SCHEMA),
+    "choices": _spoil(Flaw.CHOICES),
+    "logprobs": _spoil(Flaw.LOGPROBS),
+    "nan": _spoil(Flaw.NAN),
+    "stop": _spoil(Flaw.STOP),
+    "usage": _spoil(Flaw.USAGE),
+    "drift": _spoil(Flaw.DRIFT),
+    "stall": _spoil(Flaw.STALLED),
+    "poison": Effect(_poison),
 }

@@ -1,22 +1,18 @@
 """The simulated engine: a word is a token, and everything slows as the batch grows."""
 
 import asyncio
-import random
 from collections.abc import AsyncIterator
 from time import monotonic
 
+from loadgen.sim.compose import compose
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Cut, Flaw, Generation, Refusal
 from loadgen.sim.state import State
 from loadgen.sim.triggers import Moment
 
-_STORY = "one day my old friend came home and told us how he had seen far more than we ever did"
-_VOCABULARY = _STORY.split()
-_SEED_WORDS = 8  # the same opening always gets the same answer
 _MIN_SLEEP_S = 0.004  # an event loop cannot keep shorter sleeps, so quicker tokens go out in groups
 _MIN_STEP_S = 1e-6  # stands in for a time of zero in a division
-_SHORT_DIVISOR = 4  # a quarter of the length is too little to pass for a miscount
-_BREAKS = (Flaw.CUT, Flaw.DROPPED)
+_BREAKS = {Flaw.CUT, Flaw.DROPPED}
 
 
 class Engine:
@@ -37,6 +33,8 @@ class Engine:
         state.prompt_tokens += generation.prompt_tokens
         state.active.append(generation)
         generation.cached_tokens = state.cache.use(generation.words)
+        for habit in self._config.habits:
+            habit(generation)
         state.slowdown = 1.0  # it lasts only while each arrival triggers it again
         self._try_bugs(Moment.ARRIVAL, generation)
 
@@ -53,24 +51,31 @@ class Engine:
             self._try_bugs(Moment.HANG_UP, generation)
             self.release(generation)
 
-    async def generate(self, generation: Generation) -> AsyncIterator[list[str]]:
-        """Yields the tokens that have come due. Raises a Refusal or a Cut where a bug ends the answer."""
-        if generation.flaw is Flaw.TURNED_AWAY:
+    async def generate(self, generation: Generation) -> AsyncIterator[range]:
+        """Yields the steps that have come due. Raises a Refusal or a Cut where a bug ends the answer."""
+        if Flaw.TURNED_AWAY in generation.flaws:
             raise Refusal(503, "Exceeds maximum queue size")
-        rng = random.Random(" ".join(generation.words[:_SEED_WORDS]))
-        await asyncio.sleep(self._prefill_seconds(generation))
-        length = _length(generation)
+        await self._prefill(generation)
+        length = max(len(choice.tokens) for choice in generation.choices)
         end = length
-        if generation.flaw in _BREAKS:
+        if generation.flaws & _BREAKS:
             end = length // 2  # midway, so that the answer has plainly begun and plainly not finished
-        while generation.made_tokens < length:
-            await self._check_health(generation)
-            if generation.made_tokens >= end:
-                raise Cut(cleanly=generation.flaw is Flaw.CUT)
-            count = await self._decode(generation, most=end - generation.made_tokens)
-            words = _next_words(generation, count, rng)
-            generation.made_tokens += count
-            yield [f" {word}" for word in words]
+        await self._check_health(generation)
+        while generation.steps < end:
+            first = generation.steps
+            generation.steps += await self._decode(generation, most=end - first)
+            yield range(first, generation.steps)
+            if generation.steps < length:
+                await self._check_health(generation)
+        if generation.flaws & _BREAKS:
+            raise Cut(cleanly=Flaw.CUT in generation.flaws)
+
+    async def _prefill(self, generation: Generation) -> None:
+        crowded = len(self.state.active) > 1
+        await asyncio.sleep(self._prefill_seconds(generation))
+        if self.state.poisoned:
+            generation.flaws.add(Flaw.GARBAGE)
+        generation.choices = compose(generation, crowded or len(self.state.active) > 1)
 
     def _check_fit(self, generation: Generation) -> None:
         window = self._config.window
@@ -88,7 +93,7 @@ class Engine:
                 bug.strike_if_due(self.state, generation)
 
     async def _check_health(self, generation: Generation) -> None:
-        if self.state.hung:
+        if self.state.hung or Flaw.STALLED in generation.flaws:
             await asyncio.Event().wait()  # for ever
         if generation.error:
             raise generation.error
@@ -102,7 +107,7 @@ class Engine:
 
     async def _decode(self, generation: Generation, most: int) -> int:
         """Wait for the next tokens, and return how many they are."""
-        if generation.made_tokens == 0:
+        if generation.steps == 0:
             return 1  # the prefill made it
         step_s = self._config.tpot_ms * self._pace() / 1000
         group = int(_MIN_SLEEP_S / max(step_s, _MIN_STEP_S)) + 1
@@ -118,22 +123,3 @@ class Engine:
         if state.decay:
             slowdown += (monotonic() - state.decay.since) * state.decay.rate
         return crowding * slowdown
-
-
-def _length(generation: Generation) -> int:
-    """An answer uses all of its allowance, except JSON, which more words would spoil."""
-    length = generation.max_tokens
-    if generation.structured and generation.script:
-        length = len(generation.script)
-    if generation.flaw is Flaw.SHORT:
-        length = length // _SHORT_DIVISOR + 1
-    return min(length, generation.max_tokens)
-
-
-def _next_words(generation: Generation, count: int, rng: random.Random) -> list[str]:
-    start = generation.made_tokens
-    scripted = generation.script[start : start + count]
-    missing = count - len(scripted)
-    if generation.flaw is Flaw.GARBAGE:
-        return scripted + ["la"] * missing
-    return scripted + rng.choices(_VOCABULARY, k=missing)

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from loadgen.sim.language import Token, digest
+from loadgen.sim.schemas import Schema
+
+DEFAULT_TEMPERATURE = 1.0
 
 
 class Refusal(Exception):
@@ -28,6 +34,52 @@ class Flaw(Enum):
     SHORT = auto()
     GARBAGE = auto()
     TURNED_AWAY = auto()
+    STALLED = auto()
+    EMPTY = auto()
+    SALAD = auto()
+    SCHEMA = auto()
+    CHOICES = auto()
+    LOGPROBS = auto()
+    NAN = auto()
+    STOP = auto()
+    USAGE = auto()
+    DRIFT = auto()
+
+
+class Tool(NamedTuple):
+    name: str
+    finish: str  # the finish reason of a complete call
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a request asks of its answer, beyond a length."""
+
+    temperature: float = DEFAULT_TEMPERATURE
+    seed: int | None = None
+    stops: tuple[str, ...] = ()
+    choices: int = 1
+    top_logprobs: int | None = None  # None for no logprobs at all
+    schema: Schema | None = None  # of the text, or of the tool's arguments
+    tool: Tool | None = None
+
+
+@dataclass(frozen=True)
+class Manner:
+    """The habits that show in one answer."""
+
+    loops: bool = False
+    rambles: bool = False
+    mute: bool = False
+    ties: bool = False
+    thinks: bool = False
+    pings: bool = False
+
+
+class Choice(NamedTuple):
+    tokens: list[Token]
+    finish: str
+    tool: str | None = None  # the function whose arguments the tokens are
 
 
 @dataclass(eq=False)
@@ -36,18 +88,27 @@ class Generation:
     prompt_tokens: int  # the words and the template
     max_tokens: int
     fields: dict[str, Any]  # as the client sent them
+    wishes: Wishes = field(default_factory=Wishes)
+    manner: Manner = field(default_factory=Manner)
     turns: int = 1
     cached_tokens: int = 0
-    made_tokens: int = 0
-    flaw: Flaw | None = None
+    flaws: set[Flaw] = field(default_factory=set)
     error: Refusal | None = None
-    script: list[str] = field(default_factory=list)  # words that the answer must begin with
+    leaked: list[str] = field(default_factory=list)  # a neighbour's words, which the answer begins with
+    choices: list[Choice] = field(default_factory=list)  # written when the prefill ends
+    steps: int = 0  # each gives out one token of every choice that has one left
+
+    @cached_property
+    def digest(self) -> int:
+        """Of the whole prompt."""
+        return digest(" ".join(self.words))
 
     @property
-    def reached_limit(self) -> bool:
-        return self.made_tokens == self.max_tokens
+    def made_tokens(self) -> int:
+        return sum(min(self.steps, len(choice.tokens)) for choice in self.choices)
 
     @property
-    def structured(self) -> bool:
-        """Whether the client asked for JSON."""
-        return "response_format" in self.fields
+    def reported_tokens(self) -> int:
+        if Flaw.USAGE in self.flaws:
+            return self.made_tokens + 2 * self.max_tokens * self.wishes.choices  # more than it can have made
+        return self.made_tokens

@@ -24,6 +24,7 @@ class State:
     first_request_at: float | None = None
     death: Refusal | None = None  # what every request gets from now on
     hung: bool = False
+    poisoned: bool = False
     slowdown: float = 1.0
     decay: Decay | None = None
 

@@ -69,6 +69,19 @@ def _prompt(state: State, generation: Generation, limit: Argument) -> str | None
     return None
 
 
+def _band(state: State, generation: Generation, limits: Argument) -> str | None:
+    low, high = limits.numbers
+    if low <= generation.prompt_tokens <= high:
+        return f"no kernel was compiled for {generation.prompt_tokens} tokens"
+    return None
+
+
+def _every(state: State, generation: Generation, nth: Argument) -> str | None:
+    if nth.number and state.admitted % nth.number == 0:
+        return "the request was given a slot that is out of order"
+    return None
+
+
 def _work(state: State, generation: Generation, limit: Argument) -> str | None:
     if state.admitted > limit.number:
         return "no free blocks are left in the pool"
@@ -143,6 +156,8 @@ TRIGGERS = {
     "tokens": Trigger("N", _tokens),
     "pair": Trigger("IN+OUT", _pair, blames_client=True),
     "prompt": Trigger("N", _prompt),
+    "band": Trigger("LOW+HIGH", _band),
+    "every": Trigger("N", _every),
     "work": Trigger("N", _work),
     "time": Trigger("SECONDS", _time),
     "until": Trigger("SECONDS", _until),

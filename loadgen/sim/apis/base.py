@@ -24,10 +24,11 @@ class Call(Protocol):
     stream: bool  # the response is a stream of events
     incremental: bool  # each token is an event; a stream can also carry the whole answer in one
 
-    def token(self, text: str) -> Json: ...
+    def part(self, index: int, start: int, end: int) -> Json:
+        """An event with these tokens of one choice."""
 
-    def ending(self, text: str | None) -> list[Event]:
-        """The last events. `text` is the whole answer, or None if it went out token by token."""
+    def ending(self) -> list[Event]:
+        """The last events. They hold the whole answer, unless it went out token by token."""
 
 
 class Api(Protocol):

@@ -1,18 +1,22 @@
 """OpenAI's chat and text completions."""
 
 import json
+import zlib
 from typing import Any
 
 from loadgen.sim.apis.base import DEFAULT_MAX_TOKENS, Call, ErrorReply, Event, Json, Page, new_generation
+from loadgen.sim.apis.wishes import openai_wishes
 from loadgen.sim.config import Config
-from loadgen.sim.generation import Generation, Refusal
+from loadgen.sim.generation import Flaw, Generation, Refusal
+from loadgen.sim.language import Token
 
 _MODEL = "sim"
 _ADAPTER_PREFIX = "lora"  # any model so named is served too
 _CHAT_PATH = "/v1/chat/completions"
 _COMPLETIONS_PATH = "/v1/completions"
 _TEMPLATE_TOKENS = 4  # what a chat template adds to each message
-_JSON_ANSWER = ('{"mood":', '"calm"}')
+_TOKEN_IDS = 50_000
+TOKENIZE_PATH = "/tokenize"
 
 
 class OpenAi:
@@ -41,41 +45,93 @@ class _Call:
         self._body = body
         self._chat = chat
 
-    def token(self, text: str) -> Json:
-        return self._event(text, finish=None)
+    def part(self, index: int, start: int, end: int) -> Json:
+        return {"model": _MODEL, "choices": [self._choice(index, start, end, finish=None)]}
 
-    def ending(self, text: str | None) -> list[Event]:
-        finish = "length" if self.generation.reached_limit else "stop"
-        last = self._event(text, finish)
+    def ending(self) -> list[Event]:
+        steps = self.generation.steps
+        start = steps if self.stream else 0
+        choices = [
+            self._choice(index, start, steps, choice.finish) for index, choice in enumerate(self.generation.choices)
+        ]
         if not self.stream:
-            return [last | {"usage": self._usage()}]
-        events: list[Event] = [last]
+            return [{"model": _MODEL, "choices": choices, "usage": self._usage()}]
+        events: list[Event] = [{"model": _MODEL, "choices": [choice]} for choice in choices]
         options = self._body.get("stream_options")
         if options and options.get("include_usage"):
             events.append({"choices": [], "usage": self._usage()})
         events.append("[DONE]")
         return events
 
-    def _event(self, text: str | None, finish: str | None) -> Json:
-        choice = {"index": 0, **self._content(text), "finish_reason": finish}
-        return {"model": _MODEL, "choices": [choice]}
-
-    def _content(self, text: str | None) -> Json:
+    def _choice(self, index: int, start: int, end: int, finish: str | None) -> Json:
+        tokens = self.generation.choices[index].tokens[start:end]
+        said: Json = {"index": index}
         if not self._chat:
-            return {"text": text or ""}
-        message = {}
-        if text is not None:
-            message["content"] = text
-        if self.stream:
-            return {"delta": message}
-        return {"message": message}
+            said["text"] = _text(tokens)
+        elif self.stream:
+            said["delta"] = self._message(index, start, tokens)
+        else:
+            said["message"] = {"content": ""} | self._message(index, start, tokens)
+        rivals = self.generation.wishes.top_logprobs
+        if rivals is not None and tokens and Flaw.LOGPROBS not in self.generation.flaws:
+            said["logprobs"] = _chat_logprobs(tokens, rivals) if self._chat else _text_logprobs(tokens, rivals)
+        said["finish_reason"] = finish
+        return said
+
+    def _message(self, index: int, start: int, tokens: list[Token]) -> Json:
+        choice = self.generation.choices[index]
+        message: Json = {}
+        if tokens and tokens[0].thought:
+            message["reasoning_content"] = _text([token for token in tokens if token.thought])
+            tokens = [token for token in tokens if not token.thought]
+        if tokens and choice.tool:
+            call: Json = {"index": 0, "function": {"arguments": _text(tokens)}}
+            if start == 0 or choice.tokens[start - 1].thought:  # only its first part names the call
+                call |= {"id": f"call_{index}", "type": "function"}
+                call["function"]["name"] = choice.tool
+            message |= {"content": None, "tool_calls": [call]}
+        elif tokens:
+            message["content"] = _text(tokens)
+        return message
 
     def _usage(self) -> Json:
+        generation = self.generation
         return {
-            "prompt_tokens": self.generation.prompt_tokens,
-            "completion_tokens": self.generation.made_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens},
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": generation.reported_tokens,
+            "total_tokens": generation.prompt_tokens + generation.made_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
         }
+
+
+def tokenize(body: bytes, window: int) -> Json:
+    """vLLM's route. It counts as a generation would, and takes a prompt of any length."""
+    fields = json.loads(body)
+    _check_model(fields.get("model", _MODEL))
+    generation = _read_generation(fields, chat="messages" in fields)
+    template = [0] * (generation.prompt_tokens - len(generation.words))
+    ids = [zlib.crc32(word.encode(errors="replace")) % _TOKEN_IDS for word in generation.words]
+    return {"count": generation.prompt_tokens, "max_model_len": window, "tokens": template + ids, "token_strs": None}
+
+
+def _text(tokens: list[Token]) -> str:
+    return "".join([token.text for token in tokens])
+
+
+def _chat_logprobs(tokens: list[Token], rivals: int) -> Json:
+    steps = []
+    for token in tokens:
+        top = [{"token": text, "logprob": logprob} for text, logprob in token.rivals(rivals)]
+        steps.append({"token": token.text, "logprob": token.logprob, "top_logprobs": top})
+    return {"content": steps}
+
+
+def _text_logprobs(tokens: list[Token], rivals: int) -> Json:
+    return {
+        "tokens": [token.text for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [dict(token.rivals(rivals)) for token in tokens],
+    }
 
 
 def _check_model(model: object) -> None:
@@ -91,8 +147,7 @@ def _read_generation(body: Json, chat: bool) -> Generation:
         text = " ".join(str(message["content"]) for message in messages)
     generation = new_generation(text, _max_tokens(body), body, _TEMPLATE_TOKENS * len(messages))
     generation.turns = sum(message["role"] == "user" for message in messages)
-    if generation.structured:
-        generation.script = list(_JSON_ANSWER)
+    generation.wishes = openai_wishes(body, chat)
     return generation
 
 

@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from loadgen.sim.apis.base import DEFAULT_MAX_TOKENS, Call, ErrorReply, Event, Json, Page, new_generation
+from loadgen.sim.apis.wishes import sampling_wishes
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Generation, Refusal
 
@@ -91,13 +92,17 @@ class _Call:
         if self._echoes_prompt():
             self._prefix = fields["text_input"]
 
-    def token(self, text: str) -> Json:
-        return self._event(text, tokens=1)
+    def part(self, index: int, start: int, end: int) -> Json:
+        tokens = self.generation.choices[index].tokens[start:end]
+        count = len(tokens)
+        if end == len(self.generation.choices[index].tokens):
+            count += self.generation.reported_tokens - self.generation.made_tokens  # any miscount shows at the end
+        return self._event("".join(token.text for token in tokens), count)
 
-    def ending(self, text: str | None) -> list[Event]:
-        if text is None:
+    def ending(self) -> list[Event]:
+        if self.incremental:
             return []  # nothing marks the end of a stream
-        return [self._event(text, self.generation.made_tokens)]
+        return [self.part(0, 0, self.generation.steps)]
 
     def _echoes_prompt(self) -> bool:
         if self._model.vllm and self.incremental:
@@ -112,7 +117,7 @@ class _Call:
             event["num_input_tokens"] = self.generation.prompt_tokens
             event["num_output_tokens"] = tokens
         if self._inputs.get("return_finish_reason"):
-            event["finish_reason"] = "length" if self.generation.reached_limit else "None"
+            event["finish_reason"] = "length" if self.generation.steps == self.generation.max_tokens else "None"
         return event
 
 
@@ -132,7 +137,9 @@ def _read_generation(model: _Model, fields: Json, inputs: Json) -> Generation:
     else:
         options = {key.removeprefix("sampling_param_"): value for key, value in fields.items()}
         max_tokens = _max_tokens(inputs)
-    return new_generation(fields.get("text_input"), max_tokens, options)
+    generation = new_generation(fields.get("text_input"), max_tokens, options)
+    generation.wishes = sampling_wishes(options)
+    return generation
 
 
 def _check_scalars(parameters: Json) -> None:

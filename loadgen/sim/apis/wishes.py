@@ -1,0 +1,70 @@
+"""Reads what a request asks of its answer, beyond a length. A field of the wrong shape raises."""
+
+from dataclasses import replace
+from typing import Any
+
+from loadgen.sim.generation import DEFAULT_TEMPERATURE, Refusal, Tool, Wishes
+from loadgen.sim.language import MOST_RIVALS
+from loadgen.sim.schemas import Schema
+
+_MOST_CHOICES = 128  # as OpenAI allows
+_ANY_OBJECT = {"type": "object", "properties": {"mood": {"type": "string"}}}
+
+
+def sampling_wishes(fields: dict[str, Any]) -> Wishes:
+    """What every API takes."""
+    temperature = fields.get("temperature")
+    return Wishes(
+        temperature=DEFAULT_TEMPERATURE if temperature is None else float(temperature),
+        seed=fields.get("seed", fields.get("random_seed")),
+        stops=_stops(fields.get("stop")),
+    )
+
+
+def openai_wishes(body: dict[str, Any], chat: bool) -> Wishes:
+    wishes = replace(
+        sampling_wishes(body),
+        choices=_count("n", body.get("n"), 1, _MOST_CHOICES),
+        top_logprobs=_top_logprobs(body, chat),
+        schema=_schema(body),
+    )
+    choice = body.get("tool_choice")
+    if not chat or not (choice == "required" or isinstance(choice, dict)):
+        return wishes
+    functions = {tool["function"]["name"]: tool["function"] for tool in body["tools"]}
+    if choice == "required":
+        tool = Tool(body["tools"][0]["function"]["name"], finish="tool_calls")
+    else:
+        tool = Tool(choice["function"]["name"], finish="stop")  # as OpenAI and vLLM end a call that was named
+    return replace(wishes, tool=tool, schema=functions[tool.name].get("parameters") or {"type": "object"})
+
+
+def _stops(stop: object) -> tuple[str, ...]:
+    listed = stop if isinstance(stop, list) else [stop]
+    return tuple(text for text in listed if text and isinstance(text, str))
+
+
+def _count(name: str, value: object, least: int, most: int) -> int:
+    if value is None:
+        return least
+    if type(value) is not int or not least <= value <= most:
+        raise Refusal(400, f"{name} must be an integer from {least} to {most}")
+    return value
+
+
+def _top_logprobs(body: dict[str, Any], chat: bool) -> int | None:
+    """Chat has a switch and a count. Completions has only the count, for which some clients send `true`."""
+    asked = body.get("logprobs")
+    if asked is None or asked is False:
+        return None
+    if chat or asked is True:
+        return _count("top_logprobs", body.get("top_logprobs"), 0, MOST_RIVALS)
+    return _count("logprobs", asked, 0, MOST_RIVALS)
+
+
+def _schema(body: dict[str, Any]) -> Schema | None:
+    wanted = body.get("response_format") or {}
+    schema: Schema | None = body.get("guided_json") or (body.get("structured_outputs") or {}).get("json")
+    if wanted.get("type") in ("json_object", "json_schema"):
+        return wanted.get("json_schema", wanted).get("schema") or _ANY_OBJECT
+    return schema

@@ -1,0 +1,145 @@
+"""Writes a whole answer, with its habits and its flaws. The engine then gives it out at its own pace."""
+
+import json
+import math
+import random
+import re
+
+from loadgen.sim.generation import Choice, Flaw, Generation, Refusal
+from loadgen.sim.language import Sampler, Token, digest, prose
+from loadgen.sim.schemas import Schema, example
+
+_SHORT_DIVISOR = 4  # a quarter of the length is too little to pass for a miscount
+_THOUGHT_DIVISOR = 4  # a model that thinks spends a quarter of its allowance on it
+_WORDS_BEFORE_A_LOOP = 3
+_RAMBLE_CHANCE = 0.25
+_GARBAGE = Token(" la")
+_SALAD = ("\ufffd\ufffd", "的是", " при", "\ufffdق", "한", "ση\ufffd", "สว", " ing", "の\ufffd", "ठ", "של", "龘\ufffd")
+_WORD = re.compile(r"\s*\S+")
+
+
+def compose(generation: Generation, crowded: bool) -> list[Choice]:
+    """`crowded` is whether other requests are in the batch."""
+    count = generation.wishes.choices
+    if Flaw.CHOICES in generation.flaws:
+        count = max(1, count - 1)
+    context = generation.digest
+    if Flaw.DRIFT in generation.flaws:
+        context = random.getrandbits(64)  # as if of some other prompt
+    return [_choice(generation, context, _sampler(generation, index, crowded)) for index in range(count)]
+
+
+def _sampler(generation: Generation, index: int, crowded: bool) -> Sampler:
+    wishes = generation.wishes
+    seed = random.getrandbits(64)
+    if wishes.seed is not None:
+        seed = digest(f"{wishes.seed} {index} {generation.digest}")
+    return Sampler(random.Random(seed), wishes.temperature, generation.manner.ties, crowded)
+
+
+def _choice(generation: Generation, context: int, sampler: Sampler) -> Choice:
+    if generation.manner.mute or Flaw.EMPTY in generation.flaws:
+        return Choice([], "stop")
+    choice = _draft(generation, context, sampler)
+    if len(choice.tokens) > generation.max_tokens:
+        choice = choice._replace(tokens=choice.tokens[: generation.max_tokens], finish="length")
+    if Flaw.SHORT in generation.flaws:
+        choice = _end_at(choice, len(choice.tokens) // _SHORT_DIVISOR + 1)
+    if Flaw.STOP in generation.flaws:
+        _plant_stop(choice.tokens, generation.wishes.stops)
+    else:
+        choice = _obey_stops(choice, generation.wishes.stops)
+    if Flaw.NAN in generation.flaws:
+        _plant_nan(choice.tokens)
+    return choice
+
+
+def _draft(generation: Generation, context: int, sampler: Sampler) -> Choice:
+    """An answer uses all of its allowance, except JSON, which more words would spoil."""
+    wishes = generation.wishes
+    tool = wishes.tool.name if wishes.tool else None
+    thoughts = math.ceil(generation.max_tokens / _THOUGHT_DIVISOR) if generation.manner.thinks else 0
+    tokens = _nonsense(generation, sampler.rng)
+    finish = "length"
+    if tokens is None and wishes.schema is not None:
+        tokens = prose(context, thoughts, sampler) + _document(generation, wishes.schema, context, sampler)
+        finish = wishes.tool.finish if wishes.tool else "stop"
+    elif tokens is None:
+        tokens = _free_text(generation, context, sampler)
+    leaked = [Token(f" {word}") for word in generation.leaked]
+    tokens[thoughts : thoughts + len(leaked)] = leaked
+    tokens[:thoughts] = [token._replace(thought=True) for token in tokens[:thoughts]]
+    return Choice(tokens, finish, tool)
+
+
+def _nonsense(generation: Generation, rng: random.Random) -> list[Token] | None:
+    if Flaw.GARBAGE in generation.flaws:
+        return [_GARBAGE] * generation.max_tokens
+    if Flaw.SALAD in generation.flaws:
+        return [Token(text) for text in rng.choices(_SALAD, k=generation.max_tokens)]
+    return None
+
+
+def _free_text(generation: Generation, context: int, sampler: Sampler) -> list[Token]:
+    manner = generation.manner
+    rambles = manner.rambles and sampler.temperature > 0 and sampler.rng.random() < _RAMBLE_CHANCE
+    if not (manner.loops or rambles):
+        return prose(context, generation.max_tokens, sampler)
+    opening = prose(context, min(_WORDS_BEFORE_A_LOOP, generation.max_tokens), sampler)
+    return opening + [opening[-1]] * (generation.max_tokens - len(opening))
+
+
+def _document(generation: Generation, schema: Schema, context: int, sampler: Sampler) -> list[Token]:
+    rng = sampler.rng if sampler.temperature > 0 else random.Random(context)
+    try:
+        value = example(schema, rng)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise Refusal(400, f"cannot follow the schema: {error!r}") from None
+    text = json.dumps(value)
+    if Flaw.SCHEMA in generation.flaws:
+        text = _broken(value, schema, rng)
+    return [Token(word) for word in _WORD.findall(text)]
+
+
+def _broken(value: object, schema: Schema, rng: random.Random) -> str:
+    """Either good JSON that lacks a required property, or not JSON at all."""
+    required = schema.get("required")
+    if required and isinstance(value, dict) and rng.getrandbits(1):
+        return json.dumps({name: item for name, item in value.items() if name != required[0]})
+    return json.dumps(value)[:-1] + ","
+
+
+def _end_at(choice: Choice, length: int) -> Choice:
+    if length >= len(choice.tokens):
+        return choice
+    return choice._replace(tokens=choice.tokens[:length], finish="stop")
+
+
+def _obey_stops(choice: Choice, stops: tuple[str, ...]) -> Choice:
+    """The text ends just before the first stop string, which may begin inside a token and span several."""
+    if not stops:
+        return choice
+    text = "".join(token.text for token in choice.tokens)
+    places = [text.index(stop) for stop in stops if stop in text]
+    if not places:
+        return choice
+    room = min(places)
+    kept = []
+    for token in choice.tokens:
+        if room <= 0:
+            break
+        kept.append(token._replace(text=token.text[:room]))
+        room -= len(token.text)
+    return choice._replace(tokens=kept, finish="stop")
+
+
+def _plant_stop(tokens: list[Token], stops: tuple[str, ...]) -> None:
+    if stops:
+        middle = len(tokens) // 2
+        tokens[middle] = tokens[middle]._replace(text=stops[0] + tokens[middle].text)
+
+
+def _plant_nan(tokens: list[Token]) -> None:
+    if tokens:
+        middle = len(tokens) // 2
+        tokens[middle] = tokens[middle]._replace(logprobs=(math.nan,) * len(tokens[middle].logprobs))
