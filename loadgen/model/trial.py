@@ -14,6 +14,7 @@ class Phase(NamedTuple):
     punctual: bool = True  # sending late spoils it
     listed: bool = True  # it gets a row while the run goes on
     captured: bool = True  # its failures become incidents
+    resent: bool = False  # it holds only the suspects of a failure, so it is no fair sample of its level
 
 
 CLIMB = Phase("climb")
@@ -21,11 +22,13 @@ RETEST = Phase("retest")
 BISECT = Phase("bisect")
 CONFIRM = Phase("confirm")
 HOLD = Phase("hold")
+RESEND = Phase("resend", resent=True)
 SINGLE = Phase("run")
 ENDURANCE = Phase("soak", windowed=True, listed=False)
 PLAYBACK = Phase("replay", recorded=True)
 CANDIDATE = Phase("shrink", recorded=True, punctual=False, listed=False, captured=False)
-_SPECIAL = {phase.name: phase for phase in (ENDURANCE, PLAYBACK, CANDIDATE)}
+RAMP_PHASES = (CLIMB, RETEST, BISECT, CONFIRM, HOLD, RESEND)
+_SPECIAL = {phase.name: phase for phase in (RESEND, ENDURANCE, PLAYBACK, CANDIDATE)}
 
 
 def phase_named(name: str) -> Phase:
