@@ -27,14 +27,14 @@ def burst(profile, count, seed=0):
     return tuple(replace(encode(request, ENDPOINT.dialect), index=place) for place, request in enumerate(requests))
 
 
-def shrink_on(bench, case):
+def shrink_on(bench, case, wanted=None):
     """The result, and what the onlooker was told."""
     told = []
     onlooker = SimpleNamespace(
         on_trial=lambda *_: None, on_best=told.append, on_starting_afresh=lambda: told.append("afresh")
     )
     suspects = Suspects(case, case[0], case)
-    return anyio.run(shrinker.shrink, bench, sighting(), suspects, Editor(ENDPOINT, 0), onlooker), told
+    return anyio.run(shrinker.shrink, bench, wanted or sighting(), suspects, Editor(ENDPOINT, 0), onlooker), told
 
 
 def shrink(case, bug, chance=1.0, seed=0):

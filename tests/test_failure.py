@@ -5,6 +5,7 @@ from collections import Counter
 import anyio
 import pytest
 
+from loadgen.model.failure import signature
 from loadgen.model.trial import PLAYBACK, Trial
 from loadgen.search.reproduce import attempts
 from loadgen.verdict.last_words import fatal_line, last_words
@@ -33,7 +34,7 @@ def test_keys_group_failures():
         sighting("timeout", "no first token within 2s", "hung"),
     ]
     groups = Counter(each.failure.key for each in seen)
-    assert list(groups.values()) == [2, 1, 2, 1, 2]
+    assert list(groups.values()) == [3, 2, 1, 2]
 
 
 DEAD = sighting(message="bad kernel", after="erroring", probe_message="the engine is dead")
@@ -42,9 +43,27 @@ PAIRS = {
     "another error": (sighting(message="out of memory"), sighting(message="out of blocks"), False),
     "the error, but not first": (sighting(message="oom"), beside(sighting("truncated", "cut"), ["oom"]), True),
     "only an error that stood beside it": (beside(sighting(message="oom"), ["cut"]), sighting(message="cut"), False),
-    "the error, and now it lasts": (sighting(), sighting(after="erroring"), False),
+    "the error, and now it lasts": (sighting(), sighting(after="erroring"), True),
     "a dead engine's later words": (DEAD, sighting(message="the engine is dead", after="erroring"), True),
-    "a crash with that error": (sighting(after="erroring"), sighting(after="down"), False),
+    "a dead engine's later words, from a live one": (DEAD, sighting(message="the engine is dead"), False),
+    "a dead engine that has exited by the probe": (sighting(after="erroring"), sighting(after="down"), True),
+    "a crash with a passing error": (sighting(), sighting(after="down"), False),
+    "two crashes with one error": (
+        sighting(after="down", server_said="assert"),
+        sighting(after="down", server_said="out of memory"),
+        False,
+    ),
+    "another error code": (sighting(message="CUDA error 700"), sighting(message="CUDA error 2"), False),
+    "an old incident's stored signature": (
+        beside(DEAD, ["CUDA error # in # of #"]),
+        sighting(message="CUDA error 700 in llama3.cpp:12 of 4096", after="erroring"),
+        True,
+    ),
+    "an old incident with another code": (
+        beside(sighting(message="CUDA error 700", after="erroring"), ["CUDA error #"]),
+        sighting(message="CUDA error 2", after="erroring"),
+        False,
+    ),
     "a crash seen as a refusal": (crash("disconnected"), crash("unreachable"), True),
     "a crash where no log can be seen": (crash(its_exit=ABORTED, said="assert"), crash(), True),
     "a crash with other details known": (crash(its_exit=ABORTED), crash(said="assert"), True),
@@ -63,6 +82,48 @@ PAIRS = {
 def test_what_counts_as_a_reproduction(name):
     wanted, seen, expected = PAIRS[name]
     assert seen.shows(wanted) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA error {}",
+        "CUDA error: {} (unknown)",
+        "cudaError={} at launch",
+        "[Errno {}] failed",
+        '{{"code": {}, "type": "engine"}}',
+        "exited with code {}",
+        "failed to decode, ret = -{}",
+        "/src/ggml-cuda.cu:{}: GGML_ASSERT(n > 0) failed",
+        "Assertion failed (llama3.cpp:{})",
+        'File "/app/scheduler.py", line {}, in step',
+    ],
+)
+def test_numbers_that_name_an_error_are_kept(text):
+    assert signature(text.format(700)) != signature(text.format(2))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA error 2: tried to allocate {} MiB at 0x7f{}",
+        "error: {} tokens are more than {}",
+        "error: {} > {}",
+        "KeyError: {}",
+        "cannot decode {} tokens in slot {}",
+        "bad JSON at line {} column {}",
+        "upstream 10.0.0.{}:80{} failed",
+        "12:0{}:01 [error] {}#7: no live upstreams",
+        "/tmp/k{}x.py:41: assert {} < 8",
+    ],
+)
+def test_numbers_that_vary_are_masked(text):
+    assert signature(text.format(700, 700)) == signature(text.format(2, 2))
+
+
+def test_a_hang_is_the_same_whatever_the_probe_finds():
+    hangs = [sighting("stalled", after=after) for after in ("hung", "recovered", "erroring", "throttled", "down")]
+    assert all(seen.shows(wanted) for seen in hangs for wanted in hangs)
 
 
 def test_a_crash_is_held_to_the_last_words_of_its_first_reproduction():

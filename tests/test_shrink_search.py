@@ -1,9 +1,12 @@
 """The reduction, without sockets."""
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from loadgen.report.words.finding import describe_finding
+from loadgen.workload.recorded import Script
 from tests.fake_bench import FakeBench, sighting
 from tests.shrink_model import burst, shrink, shrink_on
 
@@ -107,3 +110,60 @@ def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
         False,
         True,
     )
+
+
+def tokens_in(script):
+    return sum(request.input_tokens for request in script.calls)
+
+
+@pytest.mark.parametrize(
+    ("fails", "said"),
+    [
+        (lambda script: len(script.calls) > 3, "; 3 {}"),
+        (lambda script: any(request.input_tokens > 300 for request in script.calls), " {}"),
+        (lambda script: tokens_in(script) > 20_000, "and {}"),
+    ],
+)
+@pytest.mark.parametrize(("smaller", "word"), [(None, "pass"), (sighting(message="another"), "fail")])
+def test_the_finding_says_what_a_smaller_case_did(fails, said, smaller, word):
+    def behave(bench, trial, script):
+        in_flight = Script(script.calls[: script.calls[0].ceiling])
+        return sighting() if fails(in_flight) else smaller
+
+    bench = FakeBench(behave)
+    words = describe_finding(shrink_on(bench, burst("chat", 64))[0].best.finding)
+    assert said.format(word) in words
+    assert ("pass" in words, "in another way" in words) == (not smaller, bool(smaller))
+
+
+def hang_ups(count):
+    return tuple(replace(request, hang_up_tokens=2) for request in burst("short", count))
+
+
+def dies_at_the_fifth_hang_up(bench, trial, script):
+    bench.count(sum(request.hang_up_tokens is not None for request in script.calls))
+    return sighting() if bench.wear >= 5 else None
+
+
+@pytest.mark.parametrize("in_the_incident", [1, 2, 3, 5, 9])
+def test_a_failure_that_needs_five_hang_ups_shrinks_to_five(in_the_incident):
+    best = shrink_on(FakeBench(dies_at_the_fifth_hang_up), hang_ups(in_the_incident))[0].best
+    assert [request.hang_up_tokens for request in best.case] == [1] * 5
+    assert describe_finding(best.finding).endswith("history, not on load; each passes alone; 5 of 5 attempts")
+
+
+def test_with_no_restart_the_finding_says_that_wear_may_play_a_part():
+    def behave(bench, trial, script):
+        return sighting() if len(bench.trials) % 3 == 0 else None
+
+    best = shrink_on(FakeBench(behave, can_restart=False), hang_ups(1))[0].best
+    assert "never showed on a fresh server" in describe_finding(best.finding)
+
+
+def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
+    def behave(bench, trial, script):
+        after = ("hung", "recovered", "erroring", "throttled", "down")[len(bench.trials) % 5]
+        return sighting("stalled", after=after) if len(script.calls) > 2 else None
+
+    finding = shrink_on(FakeBench(behave), burst("short", 8), sighting("stalled", after="hung"))[0].best.finding
+    assert (len(finding.requests), finding.reproduced, finding.attempts) == (3, 5, 5)

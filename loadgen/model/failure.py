@@ -11,22 +11,43 @@ from loadgen.model.record import BROKEN, SILENT
 
 Family = Literal["crash", "hang", "drop", "error", "slo", "decay"]
 
-# repro.py embeds this pattern, so it must mean the same to any Python 3.
+# repro.py embeds these patterns, so they must mean the same to any Python 3.
 MASK = (
     r'(?<=marker ")[a-z ]+'
     r"|(?:\b(?:id|ID)[=:] ?|cmpl-|\breq[-_])[\w<>-]+"
     r"|(?<![\w-])(?:[a-zA-Z_-]*\d[\w.:-]*(?<![.:])|[a-f]{8,}\b)"
 )
 _MASK = re.compile(MASK)
+_CODE = r"(?:-?\d{1,5}|0x[\da-f]{1,8}|e\d{1,5})(?![\w/%-]|[.:,]\d)"
+_CODE_NAME = r"(?<![a-z])(?:code|returncode|errno|status|signal|http|xid|ret|rc)"
+_NAMING = (
+    rf"(?:error|\berr|{_CODE_NAME})(?: ?= ?| [#(]?|\(){_CODE}",  # CUDA error 700
+    # After a colon a sentence may begin, as in "error: 512 tokens are too many".
+    rf"""(?:\berror|{_CODE_NAME})["']?: ?["']?{_CODE}(?! [a-z<>=!])""",
+    r"\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|go|java|js|mm?)(?::|\(|\W{0,2} line )\d+",  # a place in the source
+)
+NAMED = f"(?i)({'|'.join(_NAMING)})"  # numbers that name an error, and so do not vary
+_NAMED = re.compile(NAMED)
 # The start of a message names the error. Its end is often the prompt, or a stack that varies.
 _MESSAGE_READ = 400
 _SIGNATURE_KEPT = 200
+_SURELY_KEPT = 150  # of a signature, however much of it was masked
 
 
 def signature(message: str | None) -> str:
     """A message with its changing parts masked."""
-    masked = _MASK.sub("#", (message or "")[:_MESSAGE_READ])
-    return " ".join(masked.split())[:_SIGNATURE_KEPT]
+    parts = _NAMED.split((message or "")[:_MESSAGE_READ])
+    parts[::2] = [_MASK.sub("#", part) for part in parts[::2]]
+    return " ".join("".join(parts).split())[:_SIGNATURE_KEPT]
+
+
+def _is_older_form(stored: str, words: str) -> bool:
+    """Earlier versions masked every number, and incidents hold the signatures that they made."""
+    return bool(_NAMED.search(words)) and not _NAMED.search(stored) and _blurred(stored) == _blurred(words)
+
+
+def _blurred(words: str) -> str:
+    return _MASK.sub("#", words.replace("#", "0"))[:_SURELY_KEPT]
 
 
 class Aftermath(Struct, kw_only=True):
@@ -44,12 +65,14 @@ class Key(NamedTuple):
     """A failure's identity, for grouping. A part that could not be seen is None."""
 
     family: Family
-    lasting: bool | None = None  # the server did not recover by itself
+    lasting: bool | None = None  # the server did not recover. Probes vary, so only an alias asks for this.
     exit: str | None = None
     words: str | None = None  # the signature of the error, or of a crash's last words
 
     def agrees_with(self, other: "Key") -> bool:
         """A server run elsewhere shows no exit and no log, so only the parts that both know can differ."""
+        if self.words and other.words and _is_older_form(self.words, other.words):
+            other = other._replace(words=self.words)
         known = (pair for pair in zip(self, other, strict=True) if None not in pair)
         return all(mine == theirs for mine, theirs in known)
 
@@ -92,13 +115,23 @@ class Failure(Struct, kw_only=True):
         return _family_of(self.outcome)
 
     @property
+    def lasting(self) -> bool | None:
+        """Whether the server stayed broken. None if it was not probed."""
+        return None if self.server_after is None else self.server_after != "recovered"
+
+    @property
     def key(self) -> Key:
-        lasting = None if self.server_after is None else self.server_after != "recovered"
         if self.family == "crash":
-            return Key("crash", lasting, signature(self.server_exit) or None, signature(self.server_said) or None)
-        if self.family == "error":
-            return Key("error", lasting, words=signature(self.message))
-        return Key(self.family, lasting)
+            return Key("crash", exit=signature(self.server_exit) or None, words=signature(self.server_said) or None)
+        if self.family in ("slo", "decay"):
+            return Key(self.family)
+        return self.symptom
+
+    @property
+    def symptom(self) -> Key:
+        """What the request itself met, whatever the probe found afterwards."""
+        family = _family_of(self.outcome)
+        return Key(family, words=signature(self.message) if family == "error" else None)
 
 
 def _family_of(outcome: str | None) -> Family:
@@ -119,20 +152,25 @@ class Sighting(NamedTuple):
     @property
     def signatures(self) -> frozenset[str]:
         messages = (self.failure.message, self.failure.probe_message)
-        return self.other_signatures | {signature(message) for message in messages if message}
+        own = {signature(message) for message in messages if message}
+        others = {stored for stored in self.other_signatures if not any(_is_older_form(stored, new) for new in own)}
+        return frozenset(own | others)
 
     @property
     def aliases(self) -> frozenset[Key]:
         """Its key, and the others under which the same bug may show."""
-        key = self.failure.key
-        if key.family == "error" and key.lasting:  # a dead engine words its first error and its later ones apart
+        failure = self.failure
+        key = failure.key
+        if key.family == "error" and failure.lasting:  # a dead engine words its first error and its later ones apart
             return self._errors() | {key}
-        if key.family == "drop" and key.lasting is None:  # never probed, so it may have been a crash
+        if key.family == "drop" and failure.lasting is None:  # never probed, so it may have been a crash
             return frozenset({key, Key("crash")})
         return frozenset({key})
 
     def shows(self, wanted: "Sighting") -> bool:
         """Whether this is a reproduction of `wanted`. A different failure never counts as one."""
+        if _exited_sooner_or_later(self.failure, wanted.failure):
+            return True
         return any(alias.agrees_with(key) for alias in wanted.aliases for key in self._present())
 
     def completed_by(self, again: "Sighting") -> "Sighting":
@@ -148,12 +186,21 @@ class Sighting(NamedTuple):
         return self._replace(failure=failure)
 
     def _errors(self) -> frozenset[Key]:
-        return frozenset(Key("error", self.failure.key.lasting, words=words) for words in self.signatures)
+        return frozenset(Key("error", self.failure.lasting, words=words) for words in self.signatures)
 
     def _present(self) -> frozenset[Key]:
         """Which request fails first is luck, so any may be the one sought. A crash explains all of them."""
-        key = self.failure.key
-        if key.family == "crash":
-            return frozenset({key})
+        failure = self.failure
+        if failure.family == "crash":
+            return frozenset({failure.key})
         unanswered = self.other_outcomes & (SILENT | BROKEN)
-        return self._errors() | {key} | {Key(_family_of(outcome), key.lasting) for outcome in unanswered}
+        own = failure.key._replace(lasting=failure.lasting)
+        return self._errors() | {own} | {Key(_family_of(outcome)) for outcome in unanswered}
+
+
+def _exited_sooner_or_later(one: Failure, other: Failure) -> bool:
+    """A server that has hung, or whose engine has died, may exit before the probe or after it."""
+    if (one.family == "crash") == (other.family == "crash") or one.symptom != other.symptom:
+        return False
+    family = one.symptom.family
+    return family == "hang" or (family == "error" and bool(one.lasting and other.lasting))

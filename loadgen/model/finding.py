@@ -5,13 +5,21 @@ from typing import Literal
 
 Limit = Literal["requests", "tokens"]
 Timing = Literal["burst", "sequence", "recorded"]
-Alone = Literal["pass", "other"]  # other: one of them fails alone, in a different way
+Instead = Literal["pass", "other"]  # what a smaller case did: it passed, or failed in a different way
+
+
+@dataclass(frozen=True)
+class Below:
+    """The longest that was seen not to show the failure."""
+
+    tokens: int
+    instead: Instead
 
 
 @dataclass(frozen=True)
 class Threshold:
     least: int
-    passes: int | None  # the longest that was seen to pass
+    below: Below | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Traits:
     options: tuple[tuple[str, str], ...] = ()  # each name, and its value as JSON
     own_messages: int | None = None  # set where filler would not do
     hang_up_tokens: int | None = None
+    canary: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,9 @@ class Finding:
     all_tokens: int
     timing: Timing
     limit: Limit | None
-    alone: Alone | None
+    under_limit: Instead | None  # what a case just under the limit did
+    alone: Instead | None
     minimal: bool  # the search came to its end
     attempts: int
     reproduced: int
+    only_worn: bool = False  # it came and went, and never showed on a fresh server

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from loadgen.model.finding import Finding, Threshold, Traits
+from loadgen.model.finding import Finding, Instead, Threshold, Traits
 from loadgen.text import one_line
 from loadgen.units import plural
 
@@ -18,6 +18,8 @@ def describe_finding(finding: Finding) -> str:
     if finding.alone:
         parts.append(_ALONE[finding.alone])
     parts.append(f"{finding.reproduced} of {plural(finding.attempts, 'attempt')}")
+    if finding.only_worn:
+        parts.append("it never showed on a fresh server, so earlier requests may play a part")
     return "; ".join(parts)
 
 
@@ -32,13 +34,14 @@ def _what_it_needs(finding: Finding) -> list[str]:
         return [
             f"is a token budget, not a limit on requests: it needs about {finding.prompt_tokens:,} prompt tokens "
             f"in flight ({finding.all_tokens:,} with the answers), here as {count} requests at once",
-            f"{count + 1} requests with as many tokens fail too, and pass with a fifth fewer",
+            f"{count + 1} requests with as many tokens fail too, and {_instead(finding.under_limit, 2)} "
+            "with a fifth fewer",
         ]
     if finding.limit == "requests":
-        return [
-            f"is a limit on requests in flight: it needs {count} requests at once, however small their prompts",
-            f"{count - 1} {'passes' if count == 2 else 'pass'}",
-        ]
+        parts = [f"is a limit on requests in flight: it needs {count} requests at once, however small their prompts"]
+        if finding.under_limit:
+            parts.append(f"{count - 1} {_instead(finding.under_limit, count - 1)}")
+        return parts
     if count == 1:
         return [f"needs no load, as one request is enough: {_group(finding.requests[0], 1)}"]
     parts = [f"needs {count} requests {_TIMINGS[finding.timing]}: {_groups(finding.requests)}"]
@@ -62,11 +65,11 @@ def _group(traits: Traits, count: int) -> str:
 
 
 def _needs(traits: Traits) -> list[str]:
-    needs = []
+    needs = ["a known answer (a canary)"] if traits.canary else []
     if traits.prompt:
-        needs.append(f"a prompt of at least {traits.prompt.least:,} tokens{_passing(traits.prompt)}")
+        needs.append(f"a prompt of at least {traits.prompt.least:,} tokens{_below(traits.prompt)}")
     if traits.answer:
-        needs.append(f"max_tokens of at least {traits.answer.least:,}{_passing(traits.answer)}")
+        needs.append(f"max_tokens of at least {traits.answer.least:,}{_below(traits.answer)}")
     needs += [one_line(f"{name}={value}", _OPTION_WIDTH) for name, value in traits.options]
     if (messages := traits.own_messages) is not None:
         needs.append(f"a conversation of {messages} messages" if messages > 1 else "its own text")
@@ -75,5 +78,12 @@ def _needs(traits: Traits) -> list[str]:
     return needs
 
 
-def _passing(threshold: Threshold) -> str:
-    return f" ({threshold.passes:,} passes)" if threshold.passes else ""
+def _below(threshold: Threshold) -> str:
+    below = threshold.below
+    return f" ({below.tokens:,} {_instead(below.instead, 1)})" if below else ""
+
+
+def _instead(what: Instead | None, count: int) -> str:
+    if what == "other":
+        return "fails in another way" if count == 1 else "fail in another way"
+    return "passes" if count == 1 else "pass"

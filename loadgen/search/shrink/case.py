@@ -44,6 +44,16 @@ def together(case: Iterable[Request]) -> Case:
     return tidy(replace(request, at=0.0) for request in case)
 
 
+def repeated(case: Case, times: int) -> Case:
+    """One copy after another, with never more in flight than one copy may have."""
+    span = max(request.at for request in case)
+    copies = [(copy, request) for copy in range(times) for request in case]
+    return tidy(
+        replace(request, index=index, at=request.at + copy * span, ceiling=request.ceiling or len(case))
+        for index, (copy, request) in enumerate(copies)
+    )
+
+
 def suspects_in(incident: Incident, case: Case) -> Suspects:
     pairs = list(zip(incident.requests, case, strict=True))
     failed = next((request for stored, request in pairs[::-1] if stored.role == "failed"), None)

@@ -15,6 +15,7 @@ from loadgen.protocols import bodies
 from loadgen.protocols.table import PROTOCOLS
 from loadgen.workload import prompts
 
+CANARY = "canary"  # its answer is known only for the request as it is, so no edit touches it
 _SMALL_WORDS = 8
 _SMALL_OUTPUT = 8  # fewer, and requests may not overlap
 _AFTER_HANG_UP = 48  # tokens: the answer must still be going when the server notices
@@ -25,13 +26,14 @@ _STRUCTURAL = re.compile(r"model|stream(ing|_options)?|return_.*|.*exclude_input
 
 
 class Editor:
-    def __init__(self, endpoint: Endpoint, seed: int) -> None:
+    def __init__(self, endpoint: Endpoint, seed: int, keep: Collection[str] = ()) -> None:
+        """`keep`: options that stay, whether the failure needs them or not."""
         self.calibration = endpoint.calibration
         self.small_input = prompts.tokens_for(_SMALL_WORDS, endpoint.calibration)
         self._model = endpoint.dialect.model
         self._seed = seed
         required = [name for name, needed in endpoint.dialect.inputs.items() if needed]
-        self._fixed = {*bodies.LIMITS, *bodies.MINIMUMS, *required}
+        self._fixed = {*bodies.LIMITS, *bodies.MINIMUMS, *required, *keep}
 
     def small_output(self, request: Request) -> int:
         if request.hang_up_tokens is None:
@@ -53,6 +55,8 @@ class Editor:
         return sum(len(fields.get(protocol.prompt_field) or ()) for protocol in PROTOCOLS if protocol.has_roles)
 
     def without(self, request: Request, names: Collection[str]) -> Request:
+        if request.kind == CANARY:
+            return request
         if "model" in names and self.adapter(request):
             request = _with_fields(request, _fields(request) | {"model": self._model})
         dropped = self.options(request).keys() & names
@@ -62,6 +66,8 @@ class Editor:
 
     def plain(self, request: Request, tokens: int, index: int) -> Request:
         """That length in filler, which is short to write down and gives away nobody's text."""
+        if request.kind == CANARY:
+            return request
         words = prompts.words_for(tokens, self.calibration)
         opening = prompts.marker(self._seed, index, _FILLER_TURN)[:words]
         text = " ".join(opening) + prompts.FILLER * (words - len(opening))
@@ -76,7 +82,7 @@ class Editor:
         """Filler can have any length. A user's text can only be cut."""
         if request.kind == PLAIN and tokens != request.input_tokens:
             return self.plain(request, tokens, request.index)
-        if tokens >= request.input_tokens:
+        if tokens >= request.input_tokens or request.kind == CANARY:
             return request
         overhead = min(self.calibration.overhead, tokens - 1)
         share = (tokens - overhead) / (request.input_tokens - overhead)
@@ -86,7 +92,7 @@ class Editor:
 
     def with_output(self, request: Request, tokens: int) -> Request:
         old = request.output_tokens
-        if old is None or tokens == old:
+        if old is None or tokens == old or request.kind == CANARY:
             return request
         return replace(_with_options(request, lambda place: _limited(place, old, tokens)), output_tokens=tokens)
 

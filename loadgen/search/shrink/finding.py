@@ -5,7 +5,7 @@ import json
 from loadgen.model.finding import Finding, Limit, Threshold, Timing, Traits
 from loadgen.model.request import PLAIN, Request
 from loadgen.search.shrink.case import Case, is_burst
-from loadgen.search.shrink.edits import Editor
+from loadgen.search.shrink.edits import CANARY, Editor
 from loadgen.search.shrink.reduce import Reduction
 
 _ROUNDING_TOKENS = 2  # a prompt this little above the smallest is the smallest, counted another way
@@ -20,10 +20,12 @@ def finding_of(state: Reduction, editor: Editor) -> Finding:
         all_tokens=sum(request.tokens for request in case),
         timing=_timing(case),
         limit=_limit(state, traits, editor),
+        under_limit=state.fewer_tokens or state.one_fewer,
         alone=state.alone,
         minimal=state.finished,
         attempts=state.score.attempts,
         reproduced=state.score.reproduced,
+        only_worn=not (state.score.always or state.score.fresh),
     )
 
 
@@ -34,7 +36,7 @@ def _timing(case: Case) -> Timing:
 
 
 def _limit(state: Reduction, traits: tuple[Traits, ...], editor: Editor) -> Limit | None:
-    if state.token_budget:
+    if state.fewer_tokens:
         return "tokens"
     case = state.case
     if not state.finished or len(case) == 1 or not is_burst(case):
@@ -51,11 +53,13 @@ def _only_their_number_matters(case: Case, traits: tuple[Traits, ...], editor: E
 
 
 def _traits(request: Request, state: Reduction, editor: Editor) -> Traits:
+    if request.kind == CANARY:
+        return Traits(canary=True)
     prompt = answer = None
     if request.input_tokens > editor.small_input + _ROUNDING_TOKENS:
-        prompt = Threshold(request.input_tokens, state.passing_inputs.get(request.index))
+        prompt = Threshold(request.input_tokens, state.short_inputs.get(request.index))
     if request.answer_tokens > editor.small_output(request):
-        answer = Threshold(request.answer_tokens, state.passing_outputs.get(request.index))
+        answer = Threshold(request.answer_tokens, state.short_outputs.get(request.index))
     options = editor.options(request)
     if adapter := editor.adapter(request):
         options["model"] = adapter

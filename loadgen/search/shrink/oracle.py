@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from loadgen.model.failure import Sighting
+from loadgen.model.finding import Instead
 from loadgen.model.result import TrialResult
 from loadgen.model.trial import CANDIDATE, Trial
 from loadgen.search.bench import Bench
@@ -25,10 +26,16 @@ class Score:
     attempts: int = 0
     reproduced: int = 0
     other: int = 0  # failed, but differently
+    fresh: int = 0  # reproductions on a server that had just started
 
     @property
     def always(self) -> bool:
         return self.reproduced == self.attempts
+
+    @property
+    def instead(self) -> Instead:
+        """What a case did that never reproduced."""
+        return "other" if self.other else "pass"
 
 
 class Oracle:
@@ -42,6 +49,14 @@ class Oracle:
         self._scores: dict[Hashable, Score] = {}
         self._proofs: dict[Hashable, TrialResult] = {}
 
+    @property
+    def wanted(self) -> Sighting:
+        return self._wanted
+
+    @property
+    def can_restart(self) -> bool:
+        return self._bench.can_restart
+
     def score(self, case: Case) -> Score:
         return self._scores.setdefault(_key(case), Score())
 
@@ -49,8 +64,8 @@ class Oracle:
         """The last trial in which it failed as wanted."""
         return self._proofs.get(_key(case))
 
-    async def attempt(self, case: Case) -> bool:
-        trial = Trial(phase=CANDIDATE, requests=len(case), max_in_flight=len(case), fresh=self.fresh)
+    async def attempt(self, case: Case, fresh: bool = False) -> bool:
+        trial = Trial(phase=CANDIDATE, requests=len(case), max_in_flight=len(case), fresh=self.fresh or fresh)
         result = await self._bench.run(trial, Script(case))
         how = likeness(result, self._wanted)
         score = self.score(case)
@@ -60,6 +75,7 @@ class Oracle:
             self.other = result.sighting
         elif result.sighting:
             score.reproduced += 1
+            score.fresh += result.start.fresh
             self._wanted = self._wanted.completed_by(result.sighting)
             self._proofs[_key(case)] = result
         self._on_trial(result, case, how)
@@ -83,6 +99,7 @@ class Oracle:
     def start_afresh(self) -> None:
         """What a worn server showed no longer counts."""
         self.fresh = True
+        self.repeats = 1
         self._scores.clear()
 
 

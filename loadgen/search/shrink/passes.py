@@ -7,6 +7,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from loadgen.model.finding import Below
 from loadgen.model.request import PLAIN, Request
 from loadgen.search.shrink.case import Case, Suspects, is_burst, tidy, together
 from loadgen.search.shrink.edits import Editor
@@ -23,9 +24,9 @@ class Passes:
 
     def __init__(self, case: Case, oracle: Oracle, editor: Editor, on_better: Callable[[Case], None]) -> None:
         self.history = [case]
-        # By a request's index, the longest that was seen to pass.
-        self.passing_inputs: dict[int, int] = {}
-        self.passing_outputs: dict[int, int] = {}
+        # By a request's index, the longest that was seen not to show the failure.
+        self.short_inputs: dict[int, Below] = {}
+        self.short_outputs: dict[int, Below] = {}
         self._oracle = oracle
         self._editor = editor
         self._on_better = on_better
@@ -87,10 +88,13 @@ class Passes:
         return False
 
     async def _edit_at(self, places: Iterable[int], edit: Edit) -> bool:
+        return await self.offer(self._edited_at(places, edit))
+
+    def _edited_at(self, places: Iterable[int], edit: Edit) -> Case:
         edited = list(self.best)
         for place in places:
             edited[place] = edit(edited[place])
-        return await self.offer(edited)
+        return tidy(edited)
 
     async def _timing(self) -> None:
         if len(self.best) > 1:
@@ -168,18 +172,18 @@ class Passes:
     async def _shortest_input(self, places: list[int]) -> None:
         chosen = [self.best[place] for place in places]
         longest = max(request.input_tokens for request in chosen)
-        if passing := await self._bisect(places, self._editor.capped_input, self._editor.small_input, longest):
-            self.passing_inputs |= {request.index: passing for request in chosen}
+        if below := await self._bisect(places, self._editor.capped_input, self._editor.small_input, longest):
+            self.short_inputs |= {request.index: below for request in chosen}
 
     async def _shortest_output(self, places: list[int]) -> None:
         chosen = [self.best[place] for place in places]
         shortest = max(map(self._editor.small_output, chosen))
         longest = max(request.answer_tokens for request in chosen)
-        if passing := await self._bisect(places, self._editor.capped_output, shortest, longest):
-            self.passing_outputs |= {request.index: passing for request in chosen}
+        if below := await self._bisect(places, self._editor.capped_output, shortest, longest):
+            self.short_outputs |= {request.index: below for request in chosen}
 
-    async def _bisect(self, places: list[int], capped: Callable[..., Request], low: int, high: int) -> int | None:
-        """The highest cap that passes, if the requests need more than `low`."""
+    async def _bisect(self, places: list[int], capped: Callable[..., Request], low: int, high: int) -> Below | None:
+        """The highest cap that does not show the failure, if the requests need more than `low`."""
         if high <= low:
             return None
         while high > max(low + 1, low * _PRECISION):
@@ -188,7 +192,8 @@ class Passes:
                 high = middle
             else:
                 low = middle
-        return low
+        score = self._oracle.score(self._edited_at(places, partial(capped, tokens=low)))
+        return Below(low, score.instead) if score.attempts and not score.reproduced else None
 
 
 def _longest_and_greediest(pool: Case) -> list[Request]:

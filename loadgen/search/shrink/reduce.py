@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loadgen.model.finding import Alone
+from loadgen.model.finding import Below, Instead
 from loadgen.model.request import PLAIN, Request
-from loadgen.search.shrink.case import Case, Suspects, is_burst, tidy
+from loadgen.search.shrink.case import Case, Suspects, is_burst, repeated, tidy
 from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.oracle import Oracle, Score
 from loadgen.search.shrink.passes import Passes
@@ -20,6 +20,8 @@ _ROUNDS = 3  # of simplifying, each with more repeats than the last
 _PADDINGS = ((1.04, 1.04), (1.15, 1.5), (1.15, 4))  # of the prompt and the answer, the slightest first
 _PADDED_WINDOW = 0.98  # counts are not exact, and padding must not make a request invalid
 _EARLIER_CASES = 3
+_REPETITIONS = (1, 2, 4, 16, 64)  # few steps, since each costs restarts and the excess is soon cut off again
+_LONGEST_HISTORY = 20_000  # requests, all of which are held in memory
 _SAME_TOKENS = 1.01  # spreading rounds down
 _FEWER_TOKENS = 0.8
 
@@ -31,10 +33,11 @@ class Reduction:
     case: Case = ()
     score: Score = field(default_factory=Score)
     finished: bool = False
-    alone: Alone | None = None
-    token_budget: bool = False
-    passing_inputs: dict[int, int] = field(default_factory=dict)
-    passing_outputs: dict[int, int] = field(default_factory=dict)
+    alone: Instead | None = None
+    one_fewer: Instead | None = None
+    fewer_tokens: Instead | None = None  # set if it is a token budget
+    short_inputs: dict[int, Below] = field(default_factory=dict)
+    short_outputs: dict[int, Below] = field(default_factory=dict)
 
 
 class Reducer:
@@ -57,11 +60,20 @@ class Reducer:
             oracle.learn_rate(score)
         return True
 
+    async def long_enough(self, case: Case) -> Case:
+        """An incident may hold only the end of the history that a fresh server needs. Then it is sent many times."""
+        for times in _REPETITIONS:
+            longer = repeated(case, times)
+            if len(longer) <= _LONGEST_HISTORY and await self._oracle.fails(longer, _TO_BELIEVE):
+                return longer
+        return case
+
     async def reduce(self, suspects: Suspects) -> bool:
         """False if the small case would not fail again: earlier trials had worn the server."""
         passes = Passes(suspects.case, self._oracle, self._editor, self._hold)
-        self.state.passing_inputs = passes.passing_inputs
-        self.state.passing_outputs = passes.passing_outputs
+        self.state = Reduction(self.state.case, self.state.score)
+        self.state.short_inputs = passes.short_inputs
+        self.state.short_outputs = passes.short_outputs
         await passes.likely_cuts(suspects)
         if not await self._simplify(passes):
             return False
@@ -69,7 +81,8 @@ class Reducer:
             passes.history.pop()
             await self._confirm(passes.best)
         await self._check_alone(passes)
-        self.state.token_budget = await self._is_token_budget(passes.best)
+        self.state.one_fewer = self._with_one_fewer(passes.best)
+        self.state.fewer_tokens = await self._under_token_budget(passes.best)
         self.state.finished = True
         self._on_change(self.state)
         return bool(self.state.score.reproduced)
@@ -85,7 +98,8 @@ class Reducer:
             seemed_certain = oracle.repeats == 1
             if score.always or (seemed_certain and await self._firm_up(passes)):
                 break
-            if seemed_certain and not score.reproduced:
+            may_be_wear = oracle.can_restart and not oracle.fresh
+            if not score.reproduced and (seemed_certain or may_be_wear):
                 return False
             if not oracle.learn_rate(score) and score.reproduced:
                 break
@@ -97,10 +111,15 @@ class Reducer:
         self._on_change(self.state)
 
     async def _confirm(self, case: Case, give_up_early: bool = False) -> Score:
-        """Counted afresh: the attempt that made a case the best one is a biased sample."""
+        """Counted afresh: the attempt that made a case the best one is a biased sample.
+
+        Earlier trials may have done part of the work, so the first attempt gets a fresh server.
+        Restarts are slow, so the others get one only once an attempt has missed.
+        """
         score = Score()
         while score.attempts < max(_CONFIRMATIONS, 2 * self._oracle.repeats):
-            score.reproduced += await self._oracle.attempt(case)
+            score.reproduced += await self._oracle.attempt(case, fresh=not (score.attempts and score.always))
+            score.fresh = self._oracle.score(case).fresh
             score.attempts += 1
             if give_up_early and not score.always:
                 return score
@@ -135,18 +154,27 @@ class Reducer:
                 return
         self.state.alone = "other" if any(self._oracle.score(single).other for single in singles) else "pass"
 
-    async def _is_token_budget(self, case: Case) -> bool:
-        """It is, if the same tokens spread over more requests fail too, and fewer tokens over as many pass."""
+    def _with_one_fewer(self, case: Case) -> Instead | None:
+        """From the trials that the search has made. None if it made none."""
+        if len(case) == 1 or not is_burst(case):
+            return None
+        scores = (self._oracle.score(tidy(case[:place] + case[place + 1 :])) for place in range(len(case)))
+        return next((score.instead for score in scores if score.attempts and not score.reproduced), None)
+
+    async def _under_token_budget(self, case: Case) -> Instead | None:
+        """It is one, if the same tokens spread over more requests fail too, and fewer tokens over as many do not."""
         if not self._needs_only_length(case):
-            return False
+            return None
         prompts = sum(request.input_tokens for request in case)
         answers = sum(request.answer_tokens for request in case)
         # The first spread keeps each answer as long, since shorter ones might no longer overlap.
         same = self._spread(case, prompts * _SAME_TOKENS, answers * (len(case) + 1) / len(case))
         fewer = self._spread(case, prompts * _FEWER_TOKENS, answers * _FEWER_TOKENS)
         if same[0].tokens > max(self._editor.calibration.window, *(request.tokens for request in case)):
-            return False
-        return await self._oracle.fails(same) and not await self._oracle.fails(fewer)
+            return None
+        if not await self._oracle.fails(same) or await self._oracle.fails(fewer):
+            return None
+        return self._oracle.score(fewer).instead
 
     def _needs_only_length(self, case: Case) -> bool:
         if len(case) == 1 or not is_burst(case) or any(request.kind != PLAIN for request in case):

@@ -21,6 +21,7 @@ class Best:
 
     case: Case
     finding: Finding
+    wanted: Sighting
     proof: TrialResult  # a trial in which it failed
     repeats: int  # attempts that it may take to show
 
@@ -51,7 +52,7 @@ async def shrink(
     def keep(state: Reduction) -> None:
         nonlocal best
         if proof := oracle.proof(state.case):
-            best = Best(state.case, finding_of(state, editor), proof, oracle.repeats)
+            best = Best(state.case, finding_of(state, editor), oracle.wanted, proof, oracle.repeats)
             onlooker.on_best(best)
 
     reducer = Reducer(oracle, editor, keep)
@@ -59,6 +60,7 @@ async def shrink(
     if misled and bench.can_restart and not fresh:
         onlooker.on_starting_afresh()
         oracle.start_afresh()
-        if await reducer.reproduces(suspects.case):
-            await reducer.reduce(Suspects(suspects.case))
+        case = await reducer.long_enough(suspects.case)
+        if await reducer.reproduces(case):
+            await reducer.reduce(Suspects(case))
     return Shrunk(best, oracle.other)
