@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import checkout, finding, size, streams
+from benchmarks.verdicts import benchmark as verdicts
 
 BENCHMARKS: dict[str, Callable[[], None]] = {
     "accuracy": streams.accuracy,
@@ -20,6 +21,7 @@ BENCHMARKS: dict[str, Callable[[], None]] = {
     "trace": size.trace,
     "shrink": finding.shrink,
     "soak": finding.soak,
+    "verdicts": verdicts.verdicts,
 }
 DEFAULT = ["accuracy", "scale", "open-loop"]
 
@@ -36,7 +38,28 @@ def make_parser() -> argparse.ArgumentParser:
     accuracy.add_argument(
         "--cache", type=Path, default=Path.home() / ".cache/loadgen-bench", help="For the peers' venvs."
     )
+    judging = parser.add_argument_group("verdicts", "With LOADGEN_REAL set, real servers are among the cases.")
+    judging.add_argument("--cases", metavar="TEXT,...", default="", help="Only those whose name holds one of these.")
+    judging.add_argument(
+        "--seeds",
+        type=seeds,
+        default=verdicts.SEEDS,
+        help=f"Such as 7, 1..20 or 3,5. Default: {verdicts.SEEDS[0]}..{verdicts.SEEDS[-1]}.",
+    )
+    judging.add_argument(
+        "--jobs", metavar="N", type=int, default=verdicts.JOBS, help="Simulated runs at once. Default: %(default)s."
+    )
     return parser
+
+
+def seeds(text: str) -> list[int]:
+    listed: list[int] = []
+    for part in text.split(","):
+        first, _, last = part.partition("..")
+        listed += range(int(first), int(last or first) + 1)
+    if not listed:
+        raise ValueError(text)
+    return list(dict.fromkeys(listed))
 
 
 def chosen(names: list[str], parser: argparse.ArgumentParser) -> list[str]:
@@ -62,13 +85,25 @@ def accuracy_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentPa
     return partial(streams.accuracy, peers_cache=cache, against=commit, repeats=arguments.repeats)
 
 
+def verdicts_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Callable[[], None]:
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    cases = verdicts.cases_named([part for part in arguments.cases.split(",") if part])
+    if not cases:
+        parser.error(f"--cases: no case's name holds {arguments.cases!r}")
+    return partial(verdicts.verdicts, cases, arguments.seeds, arguments.jobs)
+
+
 def main() -> None:
     parser = make_parser()
     arguments = parser.parse_args()
     names = chosen(arguments.names, parser)
     if arguments.against is not None and "accuracy" not in names:
         parser.error("--against adds a row to the accuracy benchmark, so name that too")
-    benchmarks = BENCHMARKS | {"accuracy": accuracy_as_asked(arguments, parser)}
+    benchmarks = BENCHMARKS | {
+        "accuracy": accuracy_as_asked(arguments, parser),
+        "verdicts": verdicts_as_asked(arguments, parser),
+    }
 
     print(f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}")
     with TemporaryDirectory(prefix="loadgen-bench-") as folder, chdir(folder):

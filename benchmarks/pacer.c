@@ -21,7 +21,14 @@
 
 enum { FDS = 1 << 15, RING = 1 << 17, SAMPLES = 1 << 21, MEASURED = 17 };
 
-struct stream { char *in; size_t have; int tokens, sent; unsigned epoch; double arrived; };
+/* Every answer is the same run of these, in no pattern: one repeated token would be taken for garbage. */
+static const char *words[] = {
+    "one", "day", "my", "old", "friend", "came", "home", "and", "told", "us", "how", "he", "had", "seen", "far", "more",
+    "than", "we", "ever", "did", "on", "long", "road", "through", "the", "hills", "where", "small", "towns", "keep",
+    "their", "doors", "open", "all", "night", "so", "that", "any", "tired", "man", "can", "sit", "by", "warm", "fires"};
+enum { WORDS = sizeof words / sizeof *words };
+
+struct stream { char *in; size_t have; int tokens, sent; unsigned epoch, context; double arrived; };
 struct due { int fd; unsigned epoch; double at; };
 /* Every wait in one queue is equally long, so a ring keeps them in order. */
 struct queue { struct due slots[RING]; unsigned head, tail; };
@@ -46,15 +53,23 @@ static int event(char *out, const char *rest) {
     return sprintf(out, "%x\r\n%s\r\n", size, line);
 }
 
+static int word_event(char *out, const char *word, const char *finish) {
+    char choices[256];
+    sprintf(choices, "[{\"index\":0,\"delta\":{\"content\":\" %s\"},\"logprobs\":null,\"finish_reason\":%s}]", word, finish);
+    return event(out, choices);
+}
+
 static void token(int fd, double due) {
-    static char plain[1024];
-    static int plain_size;
+    static char plain[WORDS][512];
+    static int plain_size[WORDS];
     struct stream *s = &streams[fd];
-    if (!plain_size) plain_size = event(plain, "[{\"index\":0,\"delta\":{\"content\":\" word\"},\"logprobs\":null,\"finish_reason\":null}]");
+    s->context = s->context * 1664525 + 1013904223;
+    int w = (s->context >> 16) % WORDS;
+    if (!plain_size[w]) plain_size[w] = word_event(plain[w], words[w], "null");
     if (!s->sent++) ttfts[fd] = now() - s->arrived;
-    if (s->sent < s->tokens) { put(fd, plain, plain_size); later(&laters, fd, due + gap_ms); return; }
+    if (s->sent < s->tokens) { put(fd, plain[w], plain_size[w]); later(&laters, fd, due + gap_ms); return; }
     char end[2048], usage[256];
-    int size = event(end, "[{\"index\":0,\"delta\":{\"content\":\" word\"},\"logprobs\":null,\"finish_reason\":\"length\"}]");
+    int size = word_event(end, words[w], "\"length\"");
     sprintf(usage, "[],\"usage\":{\"prompt_tokens\":128,\"completion_tokens\":%d,\"total_tokens\":%d}", s->tokens, s->tokens + 128);
     size += event(end + size, usage);
     size += sprintf(end + size, "e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n");
@@ -74,7 +89,7 @@ static void answer(int fd, const char *body, double arrived) {
         put(fd, reply, sprintf(reply, "HTTP/1.1 500 Error\r\nContent-Length: %d\r\n\r\n%s", size, error));
     } else if (generates) {
         const char *limit = strstr(body, "\"max_completion_tokens\":") ?: strstr(body, "\"max_tokens\":");
-        s->tokens = limit ? atoi(strchr(limit, ':') + 1) : 16, s->sent = 0, s->arrived = arrived;
+        s->tokens = limit ? atoi(strchr(limit, ':') + 1) : 16, s->sent = 0, s->context = 0, s->arrived = arrived;
         put(fd, reply, sprintf(reply, "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"));
         later(&firsts, fd, arrived + ttft_ms);
     } else {

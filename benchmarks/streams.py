@@ -35,14 +35,18 @@ class Row(NamedTuple):
         ]
 
 
-def _loadgen(url: str, load: Load, root: Path = checkout.ROOT) -> Result:
+def _loadgen(url: str, load: Load, *flags: str, root: Path = checkout.ROOT) -> Result:
     lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
-    cost = loadgen("run", url, "-c", load.streams, "-n", load.requests, *lengths, "--check-content", root=root)
+    cost = loadgen("run", url, "-c", load.streams, "-n", load.requests, *lengths, *flags, root=root)
     summary = cost.json()
     outcomes = summary["totals"]["outcomes"]
     if outcomes != {"ok": load.requests}:
         raise RuntimeError(f"not every request was ok: {outcomes}")
     return Result(cost, ttft_of(summary))
+
+
+def _unchecked(url: str, load: Load) -> Result:
+    return _loadgen(url, load, "--no-check-content")
 
 
 def _floor(url: str, load: Load) -> Result:
@@ -79,7 +83,7 @@ def _median_ttft(runs: list[Ttft]) -> Ttft | None:
 
 
 def _clients(peers_cache: Path | None, against: str | None) -> dict[str, Client]:
-    clients: dict[str, Client] = {_OURS: _loadgen}
+    clients: dict[str, Client] = {_OURS: _loadgen, "loadgen --no-check-content": _unchecked}
     if against is not None:
         root = checkout.export(against)
         checkout.make_ready(root)
@@ -141,7 +145,7 @@ def _open_loop_row(load: _OpenLoad) -> list[object]:
     pace = ["--rate", load.rate, "--duration", "20s", "--workers", load.workers]
     lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
     with pacer() as server:
-        summary = loadgen("run", server.url, *pace, *lengths, "--check-content").json()
+        summary = loadgen("run", server.url, *pace, *lengths).json()
     lateness = summary["trials"][0]["send_lateness_ms"]
     return [
         f"{load.rate:,}",
