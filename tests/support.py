@@ -86,7 +86,10 @@ def is_gone(pid):
 def sim_command(port, faults, flags):
     words = [*LOADGEN, "sim", "--port", str(port), "--lifetime", "200"]
     words += [word for fault in faults for word in ("--fault", fault)]
-    return words + [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    for name, values in flags.items():
+        for value in values if isinstance(values, list) else [values]:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return words
 
 
 def managed(*faults, **flags):

@@ -82,7 +82,7 @@ def test_it_holds_what_overlapped_and_a_lead_up_and_is_completed_by_the_probe(st
     assert requests[-2].body == b'{"prompt": "[redacted] 75"}'
     assert (incident.failure.server_after, incident.failure.server_said) == ("down", "FATAL: x")
     assert (incident.signatures, incident.concurrency, incident.complete) == (["boom", "refused"], 4, True)
-    assert incident.judging == {"slo": ["ttft.p99<1s"], "check_content": False}
+    assert incident.judging == {"slo": ["ttft.p99<1s"]}
     assert Path("incidents/001/server.log").read_text() == "FATAL: x\n"
 
 

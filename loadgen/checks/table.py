@@ -1,26 +1,45 @@
-"""Every check, and what becomes of an answer that one finds wrong."""
+"""Every check."""
 
-from typing import NamedTuple
-
-from loadgen.checks import crosstalk, degenerate, invalid_json
+from loadgen.checks import choices, crosstalk, drift, empty, garbage, logprobs, schema, stop, usage
 from loadgen.checks.check import Answered, Check
+from loadgen.model.answers import Flaws
+from loadgen.model.job import Job
+from loadgen.model.record import Record
+from loadgen.text import Redactor, one_line
 
-# The first that finds something decides, so those that fail an answer come first.
+_EXCERPT = 300  # characters
+
+# Where several find something, the first names the failure. So a cause comes before what follows from it.
 CHECKS = (
-    Check("crosstalk", crosstalk.find, outcome="corrupted"),
-    Check("invalid_json", invalid_json.find),
-    Check("degenerate", degenerate.find),
+    Check(
+        "crosstalk", crosstalk.find, 'the answer holds another request\'s marker "{}"', certain=True, on_request=True
+    ),
+    Check("empty", empty.find, "the answer has no text", outcome="empty", tied=True),
+    Check("garbage", garbage.find, "the answer is garbage", tied=True),
+    Check("choices", choices.find, "the answer has fewer choices than were asked for", "truncated", sampled=False),
+    Check("schema", schema.find, "the answer breaks its schema"),
+    Check("logprobs", logprobs.find, "the answer lacks its logprobs, or has NaN among them", sampled=False),
+    Check("stop", stop.find, "the answer runs past a stop string"),
+    Check("drift", drift.find, "a canary's answer is not what the idle server gave", tied=True, on_request=True),
+    Check("usage", usage.find, "the answer's token counts are wrong"),
 )
+BY_NAME = {check.name: check for check in CHECKS}
 
 
-class Flaw(NamedTuple):
-    check: Check
-    evidence: str
+def checks_for(job: Job) -> tuple[Check, ...]:
+    return tuple(check for check in CHECKS if job.checks and (job.check_content or not check.on_request))
 
 
-def find_flaw(answered: Answered, complete: bool) -> Flaw | None:
-    """An answer that was cut short is already a failure, so it needs no warning."""
-    for check in CHECKS:
-        if (complete or check.outcome) and (evidence := check.find(answered)) is not None:
-            return Flaw(check, evidence)
-    return None
+def flaws_in(answered: Answered, checks: tuple[Check, ...], redact: Redactor) -> Flaws:
+    flaws = {}
+    for check in checks:
+        if (seen := check.find(answered)) is not None:
+            flaws[check.name] = one_line(redact(seen), _EXCERPT)
+    return flaws
+
+
+def convict(record: Record, check: Check, excerpt: str) -> None:
+    record.outcome = check.outcome
+    record.error = check.error.format(excerpt)
+    record.check = check.name
+    record.excerpt = excerpt

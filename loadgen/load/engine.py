@@ -8,6 +8,7 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from loadgen.load.canaries import Canaries
 from loadgen.load.clock import Clock
 from loadgen.load.closed_loop import ClosedLoop
 from loadgen.load.exchange import Exchange
@@ -49,6 +50,7 @@ class Engine:
         requests = source.requests(trial.first_index, trial.part, trial.parts)
         self._supply = Supply(ReadAhead(requests, job.dialect), trial, self._clock, emit)
         self._width = trial.share(trial.concurrency or trial.max_in_flight)
+        self._canaries = Canaries(job.canaries, trial)
         self._most_open = 0
         self._saw_silence = False
 
@@ -97,12 +99,19 @@ class Engine:
             turn = await self._send(request, ticket)
             if turn is not None and request.follow_ups:
                 turn = await self._follow_up(request, turn)
+            if turn is not None and turn.record.outcome == "ok":
+                await self._send_canary(request)
         finally:
             if ticket is not None:
                 ticket.end()
         if turn is None or turn.record.outcome not in _REFUSALS:
             return 0.0
         return turn.exchange.retry_after or _BACK_OFF_S
+
+    async def _send_canary(self, after: Request) -> None:
+        canary = self._canaries.after(after)
+        if canary and not self._clock.stopping and self._supply.claim_turn():
+            await self._send(canary, None)
 
     async def _follow_up(self, first: Request, turn: _Turn) -> _Turn | None:
         """Go on for as long as the answers are good. Gives the last turn."""

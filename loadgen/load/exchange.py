@@ -10,9 +10,10 @@ from typing import Literal
 import anyio
 import httpx
 
-from loadgen.load.measure import Course, make_record
+from loadgen.load.measure import Course, check_answer, make_record
 from loadgen.load.sender import Sender
 from loadgen.load.timing import token_gaps
+from loadgen.model.answers import Flaws
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, Sent
@@ -47,6 +48,7 @@ class Exchange:
         self.retry_after = 0.0
         self.start = monotonic()
         self.sent = False
+        self.flaws: Flaws = {}
         self._gate = gate
         self._last_read = self.start
         self._reused = False
@@ -69,11 +71,13 @@ class Exchange:
             self.intended, self.start, self._last_read, self.sent, self._reused, self._resent, self._cut, self._slow
         )
         record = make_record(sender, self.reader, course)
+        self.flaws = check_answer(record, self.reader, sender)
         if record.outcome == "ok":
             sender.last_ok_at = self._last_read
         if self.sent:
             timed = record.outcome == "ok" and record.ttft_ms is not None
-            sender.emit(Ended(record, token_gaps(self.reader.answer) if timed else []))
+            gaps = token_gaps(self.reader.answer) if timed else []
+            sender.emit(Ended(record, gaps, flaws=self.flaws, text=self.reader.text() if self.flaws else ""))
         elif record.outcome != "cancelled":
             sender.emit(Ended(record, [], self.request))
         return record

@@ -4,11 +4,14 @@ from time import monotonic
 from typing import NamedTuple
 
 from loadgen.checks.check import Answered
-from loadgen.checks.table import find_flaw
+from loadgen.checks.table import BY_NAME, convict, flaws_in
 from loadgen.load.excuse import excuse_for
 from loadgen.load.sender import Sender
 from loadgen.load.timing import time_tokens
+from loadgen.model.answers import Flaws
 from loadgen.model.record import SILENT, Record
+from loadgen.model.request import CANARY
+from loadgen.protocols import bodies
 from loadgen.protocols.headers import telling_headers
 from loadgen.protocols.lengths import output_tokens
 from loadgen.protocols.reader import Ending, Reader
@@ -65,8 +68,6 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     _time(record, reader, course, end)
     if job.dialect.decoupled and record.stream and reader.streamed:  # only a stream shows when its tokens came
         time_tokens(record, reader.answer, course.start)
-    if job.check_content and outcome in ("ok", "truncated"):
-        _check(record, reader, sender)
     return record
 
 
@@ -88,14 +89,15 @@ def _time(record: Record, reader: Reader, course: Course, end: float) -> None:
         record.silent_s = round(end - (reader.answer.progress_at or course.start), 3)
 
 
-def _check(record: Record, reader: Reader, sender: Sender) -> None:
-    answered = Answered(reader.request, reader.text(), reader.answer.first.finish, sender.job.seed)
-    flaw = find_flaw(answered, complete=record.outcome == "ok")
-    if not flaw:
-        return
-    evidence = sender.redact(flaw.evidence)
-    if flaw.check.outcome:
-        record.outcome = flaw.check.outcome
-        record.error = evidence
-    else:
-        record.warning = f"{flaw.check.name}: {evidence}"
+def check_answer(record: Record, reader: Reader, sender: Sender) -> Flaws:
+    """Gives what is only a suspicion. An answer that was cut short has failed already, unless worse is certain."""
+    if not sender.checks or record.outcome not in ("ok", "truncated"):
+        return {}
+    request = reader.request
+    idle = sender.idle_answers.get(request.body) if request.kind == CANARY else None
+    answered = Answered(request, bodies.options_in(request.body), reader.answer, sender.job.seed, idle)
+    flaws = flaws_in(answered, sender.checks, sender.redact)
+    for name, excerpt in flaws.items():
+        if BY_NAME[name].certain:
+            convict(record, BY_NAME[name], excerpt)
+    return flaws if record.outcome == "ok" else {}

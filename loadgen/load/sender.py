@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from loadgen.checks.table import checks_for
 from loadgen.model.job import Job
 from loadgen.model.traffic import LoadEvent
 from loadgen.net.client import Http
@@ -22,6 +23,8 @@ class Sender:
         self.emit = emit
         self.trial = trial
         self.redact = Redactor(job.target.secrets)
+        self.checks = checks_for(job)
+        self.idle_answers = {canary.request.body: canary.idle for canary in job.canaries}
         self.open: set[Exchange] = set()
         self.last_ok_at = 0.0
         self._looked_at = 0.0

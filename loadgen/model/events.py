@@ -114,6 +114,19 @@ class Notice(Stamped, kw_only=True, tag="warning"):
     text: str
 
 
+class Inquest(Stamped, kw_only=True, tag="inquest"):
+    trial: int
+    check: str
+    kinds: list[str]
+    ruling: str
+    requests: int
+
+
+class CheckOff(Stamped, kw_only=True, tag="check_off"):
+    check: str
+    why: str
+
+
 class Restart(Stamped, kw_only=True, tag="restart"):
     pass
 
@@ -151,6 +164,7 @@ class Conclusions(Struct, kw_only=True):
     finding: str | UnsetType = UNSET
     failure: Failure | UnsetType = UNSET
     minimal: bool | UnsetType = UNSET
+    confirmed: bool | UnsetType = UNSET
     limit: str | UnsetType | None = UNSET
 
 
@@ -182,6 +196,8 @@ Event = (
     | Skips
     | Scrape
     | Notice
+    | Inquest
+    | CheckOff
     | Restart
     | Recovery
     | OutageStart

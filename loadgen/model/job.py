@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loadgen.model.answers import Canary
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
 
 
@@ -18,7 +19,9 @@ class Job(Struct, kw_only=True, frozen=True):
     endpoint: Endpoint
     timeouts: Timeouts = Timeouts()
     seed: int = 0
-    check_content: bool = False
+    checks: bool = True  # answers are judged at all
+    check_content: bool = False  # by their markers and by canaries too
+    canaries: tuple[Canary, ...] = ()
     origin: float = 0.0  # the run's start on the monotonic clock
 
     @property

@@ -14,7 +14,9 @@ BLOCK = 10**9
 # The kinds that loadgen gives a meaning. A profile names its own.
 CONTROL = "control"  # a minimal request, in preflight or as a probe
 BODY = "body"  # the user's own bytes
+CANARY = "canary"  # its answer on the idle server is known
 PLAIN = "plain"  # its text has been replaced by filler
+CANARY_TURN = -1  # a canary has the index of the request that it follows
 
 
 class FollowUp(Struct):

@@ -43,6 +43,7 @@ class Run(Struct, kw_only=True):
     versions: dict[str, str] = {}
     settings: Json  # the user's options, less their secrets
     given: list[str] = []  # those that were not left to their defaults
+    checks: bool | None = None  # false with --no-check-content; null in runs from before there were any
     check_content: bool = False
     workload: StoredWorkload | UnsetType = UNSET
     dialect: Dialect | UnsetType = UNSET

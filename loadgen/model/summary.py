@@ -141,6 +141,13 @@ class ClientHealth(Struct, kw_only=True):
     route: str
 
 
+class CheckState(Struct, kw_only=True):
+    check: str
+    on: bool
+    why: str | None  # it was not on
+    habit_of: list[str]  # the kinds of request for which the idle server gave such answers too
+
+
 class ReplayCounts(Struct, kw_only=True, frozen=True):
     attempts: int
     reproduced: int
@@ -177,6 +184,7 @@ class Summary(Struct, kw_only=True):
     server_metrics: Metrics
     skipped: dict[str, int]
     clipped: int
+    checks: list[CheckState]
     warnings: list[str]
     client: ClientHealth
     url: str
@@ -195,6 +203,7 @@ class Summary(Struct, kw_only=True):
     shrunk: ShrunkCounts | UnsetType = UNSET
     finding: str | UnsetType = UNSET
     minimal: bool | UnsetType = UNSET
+    confirmed: bool | UnsetType = UNSET
     limit: str | UnsetType | None = UNSET
     exit_code: int = 0
     evidence: str = ""

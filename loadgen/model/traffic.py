@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct
 
+from loadgen.model.answers import Flaws
 from loadgen.model.record import Record
 from loadgen.model.request import Request, Skipped
 
@@ -17,6 +18,8 @@ class Ended(Struct, gc=False):
     record: Record
     gaps: list[float]  # milliseconds between the chunks of an ok answer
     unsent: Request | None = None  # the request, when it never reached the wire
+    flaws: Flaws = {}  # what the checks suspect of an ok answer
+    text: str = ""  # of an answer with flaws
 
 
 class Pulse(Struct):

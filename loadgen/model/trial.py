@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+PAUSED = "paused"  # why a stretch of a trial stopped, when an inquest comes before its next
 
 
 class Phase(NamedTuple):
@@ -27,6 +30,7 @@ SINGLE = Phase("run")
 ENDURANCE = Phase("soak", windowed=True, listed=False)
 PLAYBACK = Phase("replay", recorded=True)
 CANDIDATE = Phase("shrink", recorded=True, punctual=False, listed=False, captured=False)
+RERUN = Phase("rerun", recorded=True)  # an inquest's, which is never stored
 RAMP_PHASES = (CLIMB, RETEST, BISECT, CONFIRM, HOLD, RESEND)
 _SPECIAL = {phase.name: phase for phase in (RESEND, ENDURANCE, PLAYBACK, CANDIDATE)}
 
@@ -60,6 +64,16 @@ class Trial(Struct, kw_only=True):
     stop_at_failure: bool = False  # otherwise it goes on through errors, to count them
     part: int = 0
     parts: int = 1
+
+    def less(self, requests: int, seconds: float) -> "Trial | None":
+        """What is left after so much of it. None if that is nothing."""
+        rest = replace(self, fresh=False)
+        if self.requests is not None:
+            rest.requests = self.requests - requests
+        if self.duration is not None:
+            rest.duration = self.duration - seconds
+        spent = [left for left in (rest.requests, rest.duration) if left is not None and left <= 0]
+        return None if spent else rest
 
     def share(self, total: int) -> int:
         return len(range(self.part, total, self.parts))

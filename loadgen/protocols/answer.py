@@ -51,6 +51,12 @@ class Choice:
     def begun(self) -> bool:
         return bool(self.stamps or self.silent or self.finish)
 
+    @property
+    def said(self) -> str:
+        """Its content. One that only called a tool has said its arguments, and one that only reasoned has said that."""
+        text = self.text or b"".join(call.arguments for call in self.calls.values()) or self.reasoning
+        return text.decode(errors="replace")
+
     def add_tokens(self, tokens: list[Token]) -> None:
         self.has_nan |= any(token.logprob is None for token in tokens)
         self.tokens += tokens[: _LOGPROBS_KEPT - len(self.tokens)]

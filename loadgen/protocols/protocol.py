@@ -19,6 +19,7 @@ class Protocol(ABC):
     limit_fields: tuple[str, ...]  # those that may cap the answer, the strongest first
     minimum_fields: tuple[str, ...]
     script_lines: tuple[str, ...]  # how repro.py reads `piece`, `finish` and `counted` from an `event`
+    logprob_fields: Json = {}  # those that ask for each token's likeliest rivals
     has_roles = False  # a prompt is a list of messages
     talks_on = False  # its models continue a text, so they run to any limit without being forced
     gives_finish_reason = True
@@ -51,6 +52,10 @@ class Protocol(ABC):
     def prompt(self, text: str) -> object:
         """The value of `prompt_field` that says `text`."""
         return text
+
+    def greedy(self, body: Json, dialect: Dialect) -> Json:
+        """The body, with its sampling switched off as far as the model allows."""
+        return body | {"temperature": 0}
 
     def model_in(self, body: Json) -> str | None:
         model = body.get("model")

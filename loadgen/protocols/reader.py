@@ -175,10 +175,7 @@ class Reader:
         return Ending("empty", "the answer has no tokens and no finish reason", "empty")
 
     def text(self) -> str:
-        """Of the first choice. One that only called a tool has said its arguments."""
-        first = self.answer.first
-        said = first.text or b"".join(call.arguments for call in first.calls.values())
-        return said.decode(errors="replace")
+        return self.answer.first.said
 
     def hit_quota(self) -> bool:
         return self.answer.fault is not None and is_quota(self.answer.fault, self.status)

@@ -52,6 +52,7 @@ def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
         return
     status = f", HTTP {failure.status}" if failure.status else ""
     yield Fact("Error", f"{failure.message} ({failure.outcome}{status})")
+    yield Fact("Answer", failure.excerpt or "")
     if failure.server_said and failure.reason != "startup":  # there, the error has quoted it
         yield Fact("Server log", failure.server_said)
     if failure.in_flight:

@@ -8,6 +8,7 @@ from loadgen.model.events import IncidentOpened
 from loadgen.model.judgement import Judgement
 from loadgen.model.slo import Slo
 from loadgen.model.summary import ClientHealth, Doubt, IncidentSummary, KindSummary, SloResult, Summary, TrialSummary
+from loadgen.report.checks import check_states
 from loadgen.report.failures import run_failure
 from loadgen.report.stories.story import Story
 from loadgen.report.warnings import warnings_of
@@ -81,6 +82,7 @@ def _figures(fold: Fold, verdict: RunVerdict) -> Summary:
         server_metrics=fold.metrics,
         skipped=dict(skipped),
         clipped=fold.clipped,
+        checks=check_states(fold),
         warnings=warnings_of(fold, skipped),
         client=_client(fold),
         url=fold.asked.url,
@@ -106,6 +108,7 @@ def _add_conclusions(summary: Summary, fold: Fold) -> None:
     summary.shrunk = found.shrunk
     summary.finding = found.finding
     summary.minimal = found.minimal
+    summary.confirmed = found.confirmed
     summary.limit = found.limit
 
 

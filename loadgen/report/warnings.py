@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from loadgen.report.words import notices
+from loadgen.report.words import answers, notices
 from loadgen.store.fold import Fold
 
-# A model that loops under load may loop when idle too. A schema is a promise either way.
+# Runs from before the inquests listed what the idle server did, and only this was excused by it.
 _HABITS = ("degenerate",)
 
 
@@ -31,7 +31,7 @@ def _of_rows(fold: Fold, skipped: Counter[str]) -> list[str]:
 def _of_answers(fold: Fold) -> list[str]:
     idle = fold.run.calibration.idle_warnings if fold.run.calibration else []
     return [
-        notices.flawed(check, group.count, group.example)
+        answers.not_blamed(check, group.count, group.example, habit=bool(fold.habits.get(check)))
         for check, group in fold.groups.warnings.items()
         if not (check in _HABITS and check in idle)
     ]

@@ -1,6 +1,7 @@
 """The bench on a real server: each trial is sent, probed and judged here, once."""
 
 import math
+from time import monotonic
 
 import anyio
 from msgspec.structs import replace
@@ -10,13 +11,14 @@ from loadgen.model.events import TrialEnd, TrialStart
 from loadgen.model.failure import Aftermath, Sighting, signature
 from loadgen.model.job import Job
 from loadgen.model.record import Record
-from loadgen.model.request import BLOCK, Source
+from loadgen.model.request import BLOCK, Request, Source
 from loadgen.model.result import TrialResult
 from loadgen.model.summary import DECIDED
-from loadgen.model.trial import Trial
+from loadgen.model.trial import PAUSED, Trial
 from loadgen.report.failures import trial_failure
 from loadgen.report.summary import trial_summary
 from loadgen.report.words import activity, stops
+from loadgen.runner.remand import Remand
 from loadgen.runner.sending import Sending
 from loadgen.runner.session import Session
 from loadgen.runner.stopping import StopRule, usual_rule
@@ -24,7 +26,7 @@ from loadgen.search.boundary import Forecast
 from loadgen.server.metrics import load_parser
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
-from loadgen.verdict.judge import judge
+from loadgen.verdict.judge import failure_is_certain, judge
 
 _FRESH_RESTARTS = 2  # even a server that stays up is restarted for the retest and the confirmation
 
@@ -53,17 +55,52 @@ class ServerBench:
             raise self._supervisor.not_recovered()
         trial = self._begin(trial)
         rule = stop_rule or usual_rule(trial, self._fold.rules)
-        sending = Sending(self._session, self.job, trial, source, rule, self._tokens_left)
-        end = await sending.run()
-        self._tokens_left = sending.tokens_left
+        remand = Remand(self._session, self.job, trial)
+        errors: list[Record] = []
         try:
-            await anyio.lowlevel.checkpoint()
-            await self._probe(end)
+            while rest := await self._stretch(trial, source, rule, remand, errors):
+                trial = self._begin(rest)
+            await self._probe(self._end_of(trial))
         finally:  # a trial that was interrupted still has its incident and its row
-            result = self._conclude(trial, end, sending.errors)
-        if end.stopped == StopReason.MAX_TOTAL_TOKENS:
+            result = self._conclude(trial, self._end_of(trial), errors)
+        if result.end.stopped == StopReason.MAX_TOTAL_TOKENS:
             raise stops.out_of_tokens()
         return result
+
+    async def _stretch(
+        self, trial: Trial, source: Source, rule: StopRule, remand: Remand, errors: list[Record]
+    ) -> Trial | None:
+        """Gives what is left of the trial, if it was paused for an inquest."""
+        began = monotonic()
+        sending = Sending(self._session, self.job, trial, source, rule, self._tokens_left, remand)
+        rest = None
+        try:
+            paused = (await sending.run()).stopped == PAUSED
+            self._tokens_left = sending.tokens_left
+            await anyio.lowlevel.checkpoint()
+            if remand.has_suspects and await self._is_worth_examining(trial):
+                await remand.examine(self._spend, paused)
+            if paused:
+                rest = trial.less(sending.ended, monotonic() - began)
+        finally:
+            if remand.has_suspects:
+                sending.release(is_over=not rest)
+            errors += sending.errors
+        return rest if self._end_of(trial).stopped == PAUSED else None
+
+    async def _is_worth_examining(self, trial: Trial) -> bool:
+        """Not where the trial has its result already, or the server is in no state to tell."""
+        if trial.stop_at_failure and failure_is_certain(self._fold.trials[trial.number], self._fold.rules):
+            return False
+        return not (await self._supervisor.probe(self.job, after_failure=False)).failed
+
+    def _spend(self, request: Request) -> None:
+        self._tokens_left -= request.tokens
+        if self._tokens_left < 0:
+            raise stops.out_of_tokens()
+
+    def _end_of(self, trial: Trial) -> TrialEnd:
+        return self._fold.trials[trial.number].end or TrialEnd(trial=trial.number, stopped=StopReason.INTERRUPTED)
 
     def earlier_results(self) -> list[TrialResult]:
         """Of the trials that a resumed run had finished."""

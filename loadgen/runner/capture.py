@@ -77,6 +77,12 @@ class Capture:
             scene = self._recorder.flight.around(record)
             self._open(job, record.trial, scene, describe_failure(record, Aftermath()), record, concurrency)
 
+    def of_scene(self, job: Job, trial: int, scene: Scene, record: Record, concurrency: int | None) -> None:
+        """For a failure that only an inquest showed, when its requests have long ended."""
+        if len(self._recorder.fold.incidents) < CAP:
+            self._known.add(signature(record.error))
+            self._open(job, trial, scene, describe_failure(record, Aftermath()), record, concurrency)
+
     def of_preflight(self, job: Job, request: Request, record: Record, after: Aftermath) -> None:
         scene = Scene([Witness(Seen(request, record.start_s, record), "failed")])
         self._open(job, 0, scene, describe_failure(record, Aftermath()), record, 1)

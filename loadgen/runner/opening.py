@@ -80,6 +80,7 @@ def _new_run(command: Command, settings: Settings, folder: Path, redact: Redacto
         versions={"loadgen": __version__, "python": platform.python_version(), "system": platform.system()},
         settings=stored,
         given=settings.given(*stored),
+        checks=settings.check_content is not False,
         check_content=command.checks_content if settings.check_content is None else settings.check_content,
     )
 
@@ -97,6 +98,7 @@ def _job(settings: Settings, target: Target, recorder: Recorder) -> Job:
         endpoint=Endpoint(dialect=Dialect(api=DEFAULT.name)),
         timeouts=timeouts,
         seed=run.seed or 0,
+        checks=run.checks is not False,
         check_content=run.check_content,
         origin=recorder.origin,
     )

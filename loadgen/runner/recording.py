@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from loadgen.errors import UsageError
@@ -13,7 +14,8 @@ from loadgen.model.format import Json
 from loadgen.model.incident import Incident
 from loadgen.model.job import Job
 from loadgen.model.record import Record
-from loadgen.model.request import BLOCK, Source
+from loadgen.model.request import BLOCK, Request, Source
+from loadgen.protocols.encode import encode
 from loadgen.report.failures import run_failure
 from loadgen.report.words import notices, refusals
 from loadgen.runner.session import Session
@@ -28,10 +30,12 @@ from loadgen.store.fold import Fold, load_fold
 from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
 from loadgen.store.incidents import MANIFEST, read_incident
 from loadgen.verdict.run import judge_run
-from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch
+from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, only_requests
 
 _OVERRUN = 10  # a failed run is replayed for this part more, since wear varies
 _LONGEST_SKIP = 10**6  # no run skips more positions, so such a line is damaged
+_SEARCHED = 1000
+_REFERENCES = 4  # a habit may spoil one or two of them
 _MOST_TURNS = 1000  # as a profile allows
 
 
@@ -84,8 +88,18 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
         raise refusals.window_shrank(recording.longest, window)
     if recording.incident and recording.incident.holds_user_prompts:
         session.recorder.warn(notices.REPLAYS_OWN_PROMPTS)
+    if recording.wanted and (check := recording.wanted.failure.check):
+        session.supervisor.docket.vouch(check, _fine_alone(recording, job))
     settings = session.settings
     return job, Retimed(recording.source, settings.speed, settings.max_gap, known.dialect.model, job.dialect.model)
+
+
+def _fine_alone(recording: Recording, job: Job) -> list[Request]:
+    """Requests of the kind that went wrong, as this server should get them."""
+    kind = recording.wanted.failure.kind if recording.wanted else None
+    source = Retimed(recording.source, 1, 0, recording.endpoint.dialect.model, job.dialect.model)
+    alike = (request for request in islice(only_requests(source, 0), _SEARCHED) if request.kind == kind)
+    return [encode(request, job.dialect) for request in islice(alike, _REFERENCES)]
 
 
 def _from_incident(folder: Path) -> Recording:

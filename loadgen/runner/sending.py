@@ -1,5 +1,7 @@
 """Send one trial's load, and follow it request by request."""
 
+from copy import copy
+
 import anyio
 
 from loadgen.errors import StopReason
@@ -10,7 +12,8 @@ from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import Source
 from loadgen.model.traffic import Ended, LoadEvent, Sent
-from loadgen.model.trial import Trial
+from loadgen.model.trial import PAUSED, Trial
+from loadgen.runner.remand import Remand
 from loadgen.runner.session import Session
 from loadgen.runner.stopping import StopRule
 
@@ -22,10 +25,20 @@ _ERRORS_KEPT = 200  # to tell which failures a trial showed
 
 class Sending:
     def __init__(
-        self, session: Session, job: Job, trial: Trial, source: Source, stop_rule: StopRule, tokens_left: float
+        self,
+        session: Session,
+        job: Job,
+        trial: Trial,
+        source: Source,
+        stop_rule: StopRule,
+        tokens_left: float,
+        remand: Remand,
     ) -> None:
         self.tokens_left = tokens_left
         self.errors: list[Record] = []  # the first of those that count against the server
+        self.ended = 0
+        self._remand = remand
+        self._at_first_suspect: TrialEnd | None = None
         self._session = session
         self._recorder = session.recorder
         self._job = job
@@ -64,22 +77,43 @@ class Sending:
     def _log_end(self) -> TrialEnd:
         self._recorder.flush(self._trial.number)
         halted = self._session.halt.end
-        end = self._at_first_failure or self._so_far()
+        end = copy(self._at_first_failure) or self._so_far()
         end.stopped = halted.stop_reason if halted else self._stopped
         return self._recorder.log(end)
 
     def _so_far(self) -> TrialEnd:
         return TrialEnd(trial=self._trial.number, wear=self._session.supervisor.wear, sent=self._recorder.flight.sent)
 
+    def release(self, is_over: bool) -> TrialEnd:
+        """Write the records that were held for an inquest, and the end as it now stands."""
+        for ended in self._remand.release():
+            self._keep(ended)
+        if self._stopped == PAUSED and is_over:
+            self._stopped = None
+        return self._log_end()
+
     def _take(self, event: LoadEvent) -> None:
-        kept = self._recorder.take(event, self._trial.number)
+        if isinstance(event, Ended):
+            return self._take_ended(event)
+        self._recorder.take(event, self._trial.number)
         if isinstance(event, Sent):
             self._session.supervisor.count(event.request)
             self.tokens_left -= event.request.tokens
             if self.tokens_left < 0:
                 self._stop(StopReason.MAX_TOTAL_TOKENS)
-        elif kept and isinstance(event, Ended):
-            self._on_ended(event.record)
+
+    def _take_ended(self, ended: Ended) -> None:
+        self.ended += 1
+        if self._remand.holds(self._recorder.flight.end(ended).request, ended):
+            self._at_first_suspect = self._at_first_suspect or self._so_far()
+        else:
+            self._keep(ended)
+        if self._remand.is_overdue(ended.record.end_s):
+            self._stop(PAUSED)
+
+    def _keep(self, ended: Ended) -> None:
+        if self._recorder.keep(ended):
+            self._on_ended(ended.record)
 
     def _on_ended(self, record: Record) -> None:
         if record.outcome != "ok" and self._recorder.fold.rules.counts(record):
@@ -92,7 +126,7 @@ class Sending:
     def _on_failure(self, record: Record) -> None:
         capture = self._session.capture
         if not self._at_first_failure:
-            self._at_first_failure = self._so_far()
+            self._at_first_failure = (record.check and self._at_first_suspect) or self._so_far()
             self._recorder.log(FirstFailure(trial=self._trial.number, metrics=capture.metrics_before(record.onset_s)))
         if len(self.errors) < _ERRORS_KEPT:
             self.errors.append(record)
@@ -100,6 +134,6 @@ class Sending:
             capture.on_failure(self._job, record, self._trial.concurrency)
 
     def _stop(self, reason: str) -> None:
-        if not self._stopped:
+        if self._stopped in (None, PAUSED):
             self._stopped = reason
             self._sender.stop()

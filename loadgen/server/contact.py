@@ -100,6 +100,8 @@ class Contact:
     async def send(self, job: Job, make: Callable[[], Request]) -> Solo:
         solo = await self.supervisor.alone(job, make)
         record = solo.record
+        if solo.ok:
+            self.supervisor.docket.note_idle(solo.heard)
         self.recorder.log(Preflight(record=record))
         check_credentials(record)
         if record.outcome == "client_error" or record.excuse:

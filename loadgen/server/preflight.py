@@ -14,6 +14,7 @@ from loadgen.protocols.table import protocol_named
 from loadgen.report.words import activity, notices
 from loadgen.server import calibrate
 from loadgen.server.agree import agree, limit_notices, model_notices, quest_for
+from loadgen.server.canaries import learn_canaries
 from loadgen.server.contact import Contact
 from loadgen.server.discover import make_quest
 from loadgen.server.mistakes import check_sample
@@ -40,6 +41,7 @@ async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
     job = await _measure(contact, job, workload, forced)
     _save(contact, job, workload)  # a sample may kill the server, and the run must then be one to replay
     job, workload, full = await _try_samples(contact, job, workload)
+    job = await learn_canaries(contact, job)
     closing = await contact.send(job, partial(contact.supervisor.prober.control, job))
     if not closing.ok:
         await contact.fail(job, "sample", closing)
@@ -64,6 +66,7 @@ async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int 
     dialect = replace(known.dialect, model=now.model, root=now.root, server=now.server, version=now.version)
     job = replace(job, endpoint=replace(known, dialect=dialect))
     await contact.control(job, found, quest, adapt=False)
+    job = await learn_canaries(contact, job)
     recorder = contact.recorder
     recorder.save_run(replace(recorder.fold.run, dialect=dialect, calibration=known.calibration))
     return job, found.window
@@ -117,9 +120,6 @@ async def _try_samples(contact: Contact, job: Job, workload: Workload) -> tuple[
             workload = workload.but(input_tokens=counted)
         elif abs(counted - request.input_tokens) > _MISCOUNT_SHARE * request.input_tokens + _MISCOUNT_TOKENS:
             contact.recorder.warn(notices.miscounted(request.input_tokens, counted))
-        if record.warning:
-            habits = [*job.calibration.idle_warnings, record.warning.partition(":")[0]]
-            job = job.calibrated(replace(job.calibration, idle_warnings=habits))
         if request.forced and falls_short(record.output_tokens or 0, request.answer_tokens, record.counted_by_server):
             full = False
     return job, workload, full

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from loadgen.checks.departure import idle_answer
 from loadgen.load.exchange import Exchange
 from loadgen.load.sender import Sender
+from loadgen.model.answers import Heard, IdleAnswer
 from loadgen.model.job import Job
 from loadgen.model.record import BROKEN, SILENT, Record
 from loadgen.model.request import CONTROL, Request
@@ -30,6 +32,8 @@ class Solo(NamedTuple):
     record: Record
     reasoned: bool
     retry_after: float
+    heard: Heard
+    idle: IdleAnswer
 
     @property
     def ok(self) -> bool:
@@ -88,13 +92,15 @@ class Prober:
         if timeout:
             job = replace(job, timeouts=replace(job.timeouts, total=timeout, defaults=frozenset()))
         if request.kind == CONTROL:  # it asks only whether the server answers
-            job = replace(job.calibrated(replace(job.calibration, honours_length=False)), check_content=False)
+            job = replace(job.calibrated(replace(job.calibration, honours_length=False)), checks=False)
         request = encode(replace(request, hang_up_tokens=None, hang_up_s=None), job.dialect)
         exchange = Exchange(Sender(job, self._http, lambda event: None), request)
         record = await exchange.run()
         record.in_flight = 1
         record.prompt_tokens_in_flight = request.input_tokens
-        return Solo(request, record, exchange.reader.answer.reasoned, exchange.retry_after)
+        answer = exchange.reader.answer
+        heard = Heard(request, record, exchange.flaws, answer.first.said)
+        return Solo(request, record, answer.reasoned, exchange.retry_after, heard, idle_answer(answer.first))
 
 
 def patience(job: Job) -> float:

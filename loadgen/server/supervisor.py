@@ -6,6 +6,8 @@ from time import monotonic
 import anyio
 from msgspec import UNSET, UnsetType
 
+from loadgen.checks.docket import Docket
+from loadgen.checks.table import BY_NAME, convict
 from loadgen.errors import Inconclusive
 from loadgen.model.events import Probe, Recovery, Restart
 from loadgen.model.job import Job
@@ -42,6 +44,8 @@ class Supervisor:
         self.http = http
         self.control = Control(settings, recorder.fold.folder / SERVER_LOG, recorder.redact)
         self.prober = Prober(http, len(recorder.fold.gaps) * _INDEXES_A_SITTING)
+        self.docket = Docket()
+        self._spoilt: tuple[Request, str] | None = None  # a request, and the check that it now fails
         self._settings = settings
         self._recorder = recorder
         self._progress = progress
@@ -82,6 +86,25 @@ class Supervisor:
     def count(self, request: Request) -> None:
         self._wear = Wear(self._wear.requests + 1, self._wear.tokens + request.tokens)
 
+    def distrust(self, request: Request, check: str) -> None:
+        """Its answers have gone wrong for good, which no minimal request shows. So probes send this one too."""
+        self._spoilt = request, check
+
+    async def _with_content(self, job: Job, control: Solo) -> Solo:
+        if not (control.ok and self._spoilt):
+            return control
+        request, check = self._spoilt
+        solo = await self.prober.send(job, request)
+        self.count(request)
+        if check in solo.heard.flaws:
+            convict(solo.record, BY_NAME[check], solo.heard.flaws[check])
+        elif solo.ok:
+            self._spoilt = None
+        return solo
+
+    async def _try_once(self, job: Job) -> Solo:
+        return await self._with_content(job, await self.prober.send(job, self.prober.control(job), patience(job)))
+
     async def alone(self, job: Job, make: Callable[[], Request], timeout: float | None = None) -> Solo:
         """A single request, tried again only if it was turned away or the rules tolerate its error."""
         for attempt in range(_TOLERATED_TRIES):
@@ -105,6 +128,7 @@ class Supervisor:
         """One small generation says what is left of the server. Behind a `backlog` it may take as long as any."""
         self._progress.doing(activity.PROBING)
         solo = await self.alone(job, lambda: self.prober.control(job), None if backlog else patience(job))
+        solo = await self._with_content(job, solo)
         record = solo.record
         self._state = solo.state
         probe = Probe(trial=trial, state=solo.state, outcome=record.outcome, message=record.error)
@@ -146,7 +170,7 @@ class Supervisor:
 
     async def _await_answer(self, job: Job, began: float) -> None:
         was_down = self._state == "down"
-        while not (solo := await self.prober.send(job, self.prober.control(job), patience(job))).ok:
+        while not (solo := await self._try_once(job)).ok:
             was_down |= solo.state == "down"
             if self.control.has_exited():
                 return

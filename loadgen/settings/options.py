@@ -144,7 +144,10 @@ class JudgingOptions(Options):
     first_token_timeout: Seconds = flag(600.0, "T", "The longest wait for the first token.")
     timeout: Seconds = flag(1800.0, "T", "The longest whole request.")
     check_content: bool | None = flag(
-        None, "", "Look for cross-talk and garbage. Default: in soak only.", negatable=True
+        None,
+        "",
+        "Add canaries and look for cross-talk (default in soak), or turn off every check of answers.",
+        negatable=True,
     )
 
 

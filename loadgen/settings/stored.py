@@ -62,10 +62,10 @@ def from_stored(options: Json) -> Settings:
     return parse_values(safe | {"url": ""})
 
 
-def judging_of(options: Json, check_content: bool | None = None) -> Json:
+def judging_of(options: Json, check_content: bool = False) -> Json:
     """What an incident keeps, so that it is judged again as it was."""
     judging = {name: options[name] for name in JudgingOptions.model_fields if name in options}
-    if check_content is not None:
+    if check_content:  # a command may have it on unasked
         judging["check_content"] = check_content
     return judging
 

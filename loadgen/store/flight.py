@@ -49,7 +49,8 @@ def _size(seen: Seen) -> int:
 
 
 class Flight:
-    def __init__(self) -> None:
+    def __init__(self, keeps_all: bool = False) -> None:
+        self._keeps_all = keeps_all
         self.open: dict[tuple[int, int], _Open] = {}
         self.prompt_tokens = 0
         self.sent = 0
@@ -67,10 +68,11 @@ class Flight:
         self._peak_requests.push(self.sent, len(self.open))
         self._peak_tokens.push(self.sent, self.prompt_tokens)
 
-    def end(self, ended: Ended) -> None:
+    def end(self, ended: Ended) -> Seen:
         """Gives the record the most that was in flight while its request was open."""
         record = ended.record
-        self._forget()
+        if not self._keeps_all:
+            self._forget()
         if ended.unsent:
             seen = Seen(ended.unsent, record.start_s)
             record.in_flight = len(self.open)
@@ -83,6 +85,7 @@ class Flight:
         seen.record = record
         self._ended.append(seen)
         self._bytes += _size(seen)
+        return seen
 
     def _forget(self) -> None:
         """Keep what overlaps a request still open, and a lead-up before that, within the size limits."""

@@ -21,6 +21,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import BLOCK
 from loadgen.model.run import Asked, Run
 from loadgen.model.summary import Gap
+from loadgen.model.trial import PAUSED
 from loadgen.store import journal
 from loadgen.store.files import damaged, read_json
 from loadgen.store.folder import RUN, find_run
@@ -59,6 +60,8 @@ class Fold:
         self.clipped = 0
         self.skip_examples: dict[str, str] = {}
         self.notices: list[str] = []
+        self.habits: dict[str, set[str]] = defaultdict(set)  # by check, the kinds that are wrong alone too
+        self.checks_off: dict[str, str] = {}
         self.damage: journal.Damage = {}
         self.outages: list[OutageSpan] = []
         self.restarts: list[float] = []
@@ -128,12 +131,23 @@ class Fold:
 
     def _preflight(self, event: events.Preflight) -> None:
         self.preflight_requests += 1
+        if event.record.warning:
+            self.habits[event.record.warning.partition(":")[0]].add(event.record.kind)
+
+    def _inquest(self, event: events.Inquest) -> None:
+        if event.ruling == "habit":
+            self.habits[event.check].update(event.kinds)
+
+    def _check_off(self, event: events.CheckOff) -> None:
+        self.checks_off[event.check] = event.why
 
     def _preflight_failed(self, event: events.PreflightFailed) -> None:
         self.preflight_failure = event
 
     def _trial_start(self, event: events.TrialStart) -> None:
         tally = self.trials.setdefault(event.trial, Tally(event))
+        if tally.end and tally.end.stopped == PAUSED:
+            tally.pauses.append((tally.end.t, event.t))
         tally.end = None
         tally.probe = None
         self.blocks = max(self.blocks, event.first_index // BLOCK)
@@ -217,6 +231,8 @@ _TAKERS: dict[type, Callable[[Fold, Any], None]] = {
     events.Skips: Fold._skips,
     events.Scrape: Fold._scrape,
     events.Notice: Fold._notice,
+    events.Inquest: Fold._inquest,
+    events.CheckOff: Fold._check_off,
     events.Restart: Fold._restart,
     events.OutageStart: Fold._outage_start,
     events.OutageEnd: Fold._outage_end,

@@ -10,8 +10,9 @@ from fastdigest import TDigest
 
 from loadgen.errors import Inconclusive
 from loadgen.model.events import ClientPulse, Event, Notice, Skips, TokenGaps, TrialStart
+from loadgen.model.request import Skipped
 from loadgen.model.run import Run
-from loadgen.model.traffic import Ended, LoadEvent, Pulse, Sent
+from loadgen.model.traffic import Ended, Pulse, Sent
 from loadgen.store.files import disk_error, write_atomically, write_json
 from loadgen.store.flight import Flight
 from loadgen.store.fold import Fold
@@ -83,22 +84,18 @@ class Recorder:
         self.flight = Flight()
         self.log(start)
 
-    def take(self, event: LoadEvent, trial: int) -> bool:
-        """False if it was lost to a full disk."""
+    def take(self, event: Sent | Pulse | Skipped, trial: int) -> None:
         if isinstance(event, Sent):
             self.flight.add(event)
-        elif isinstance(event, Ended):
-            return self._take_ended(event)
         elif isinstance(event, Pulse):
             self.log(ClientPulse(trial=trial, lag_ms=event.lag_ms, cpu=event.cpu, seconds=round(event.seconds, 3)))
             self.flush(trial)
         else:
             self._skipped[event.reason] += 1
             self._details.setdefault(event.reason, self.redact(event.detail))
-        return True
 
-    def _take_ended(self, ended: Ended) -> bool:
-        self.flight.end(ended)
+    def keep(self, ended: Ended) -> bool:
+        """Of a request that has left `flight`. False if it was lost to a full disk."""
         try:
             self._journal.record(ended.record)
         except Inconclusive as error:

@@ -6,6 +6,7 @@ from typing import Any
 from fastdigest import TDigest
 
 from loadgen.model.record import BLAMELESS, Record
+from loadgen.model.request import CANARY_TURN
 from loadgen.model.summary import Figures, Totals
 
 MEASURES = ("ttft_ms", "tpot_ms", "itl_ms", "latency_ms")
@@ -84,6 +85,8 @@ class Stats:
         self.output_tokens += record.output_tokens or 0
         self.asked_input_tokens += record.asked_input_tokens
         self.cached_tokens += record.cached_tokens or 0
+        if record.turn == CANARY_TURN:  # it is far shorter than the workload, and would flatter the timings
+            return
         if record.ttft_ms is not None:
             self.ttft.update(record.ttft_ms)
         if record.tpot_ms is not None:

@@ -37,6 +37,7 @@ class Tally:
         self.first_excused: dict[str, Record] = {}  # by excuse, or "client"
         self.first_s = math.inf
         self.last_s = 0.0
+        self.pauses: list[tuple[float, float]] = []  # from and to, for an inquest
         self.lateness = TDigest(_LATENESS_CENTROIDS)
         self.skipped: Counter[str] = Counter()
         self.lag_ms = 0.0
@@ -50,7 +51,8 @@ class Tally:
 
     @property
     def seconds(self) -> float:
-        return max(0.0, self.last_s - self.first_s)
+        paused_s = sum(end - start for start, end in self.pauses if end < self.last_s)
+        return max(0.0, self.last_s - self.first_s - paused_s)
 
     @property
     def cpu_bound(self) -> bool:

@@ -19,6 +19,7 @@ class Chat(OpenAi):
     example_path = "/v1/chat/completions"
     prompt_field = "messages"
     has_roles = True
+    logprob_fields = {"logprobs": True, "top_logprobs": 5}
 
     def prompt(self, text: str) -> object:
         return [{"role": "user", "content": text}]

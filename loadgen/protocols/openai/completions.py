@@ -9,3 +9,4 @@ class Completions(OpenAi):
     example_path = "/v1/completions"
     prompt_field = "prompt"
     talks_on = True
+    logprob_fields = {"logprobs": 5}

@@ -62,6 +62,9 @@ class Generate(Protocol):
     def answer(self, request: Request, dialect: Dialect) -> TritonAnswer:
         return TritonAnswer(request)
 
+    def greedy(self, body: Json, dialect: Dialect) -> Json:
+        return inputs.greedy(body, dialect.inputs)
+
     def model_in(self, body: Json) -> str | None:
         return None  # the path names it
 

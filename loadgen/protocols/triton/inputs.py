@@ -36,6 +36,18 @@ def fill(request: Request, dialect: Dialect, stream: bool) -> Json:
     return {"sampling_parameters": json.dumps(sampling)} | body | declared
 
 
+def greedy(body: Json, inputs: dict[str, bool]) -> Json:
+    if _takes_one_string(inputs) and "sampling_parameters" in body:
+        return body | {"sampling_parameters": json.dumps(json.loads(body["sampling_parameters"]) | {"temperature": 0})}
+    name = _input_name("temperature", inputs)
+    if name not in inputs and not _takes_one_string(inputs):
+        return body
+    nested = body.get("parameters")
+    if isinstance(nested, dict) and name in nested:
+        return body | {"parameters": nested | {name: 0}}
+    return body | {name: 0}
+
+
 def _takes_one_string(inputs: dict[str, bool]) -> bool:
     """The vLLM backend: all options travel in one JSON string."""
     return "sampling_parameters" in inputs and "max_tokens" not in inputs

@@ -5,6 +5,7 @@ from loadgen.model.failure import Failure
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
 from loadgen.report.cells import load_text
+from loadgen.report.words import answers
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.report.words.reasons import WHAT
 from loadgen.store.fold import Fold
@@ -117,6 +118,8 @@ def _what_happened(failure: Failure) -> str:
         return f"its process {failure.server_exit}"
     if failure.server_after == "down" and failure.reason != "control":
         return "it went down"
+    if failure.check in answers.WHAT:
+        return answers.WHAT[failure.check]
     if failure.reason == "probe":
         return "afterwards it could not serve a single request"
     return WHAT.get(failure.outcome or "", "it failed")

@@ -20,10 +20,6 @@ _SKIPS = {
     "too_long": "did not fit the context window",
 }
 SKIP_REASONS = (*_SKIPS, "cap")
-_FLAWS = {
-    "degenerate": "degenerate, unlike the idle server's",
-    "invalid_json": "not valid JSON under a schema",
-}
 
 
 def converted(path: Path) -> str:
@@ -79,11 +75,6 @@ def clipped(count: int) -> str:
 
 def underestimated(said: str) -> str:
     return f"Some rows were longer than estimated; their refusals are not counted: {said}"
-
-
-def flawed(check: str, count: int, example: str) -> str:
-    what = _FLAWS.get(check, f"flagged by the {check} check")
-    return f"{plural(count, 'answer')} {what}, such as: {example}"
 
 
 def client_busy(lag_ms: float, cpu: float) -> str:

@@ -1,0 +1,27 @@
+"""The summary's `checks`: which were on, and why any was not."""
+
+from loadgen.checks.check import Check
+from loadgen.checks.table import CHECKS
+from loadgen.model.summary import CheckState
+from loadgen.report.words.answers import WHY_OFF
+from loadgen.store.fold import Fold
+
+
+def check_states(fold: Fold) -> list[CheckState]:
+    states = []
+    for check in CHECKS:
+        why = _why_off(check, fold)
+        habits = sorted(fold.habits.get(check.name, ()))
+        states.append(CheckState(check=check.name, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
+    return states
+
+
+def _why_off(check: Check, fold: Fold) -> str | None:
+    run = fold.run
+    if run.checks is None and not check.certain:
+        return "not_in_version"
+    if run.checks is False:
+        return "switched_off"
+    if check.on_request and not run.check_content:
+        return "not_asked"
+    return fold.checks_off.get(check.name)

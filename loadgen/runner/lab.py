@@ -1,0 +1,84 @@
+"""An inquest's requests, on the real server. They wear it like any others, but are no part of a trial's figures."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from loadgen.load.engine import Engine
+from loadgen.model.answers import Heard
+from loadgen.model.job import Job
+from loadgen.model.record import Record
+from loadgen.model.request import Request
+from loadgen.model.traffic import Ended, LoadEvent, Sent
+from loadgen.model.trial import RERUN, Trial
+from loadgen.protocols.greedy import greedy
+from loadgen.search.inquest import Alone
+from loadgen.server.supervisor import Supervisor
+from loadgen.store.flight import Flight, Scene
+from loadgen.workload.recorded import Script
+
+# Greedy decoding and logprobs are loadgen's own additions, and a server may turn them down.
+_HARMLESS = ("ok", "cancelled", "rejected", "throttled")
+
+
+class Adjourned(Exception):
+    """A request failed outright, which says more than any inquest."""
+
+    def __init__(self, request: Request, record: Record) -> None:
+        self.request = request
+        self.record = record
+
+
+class ServerLab:
+    def __init__(self, supervisor: Supervisor, job: Job, spend: Callable[[Request], None]) -> None:
+        self.sent = 0
+        self._supervisor = supervisor
+        self._job = job
+        self._spend = spend
+        self._flight = Flight()
+
+    def greedy(self, request: Request, logprobs: bool = False) -> Request:
+        return greedy(request, self._job.dialect, logprobs)
+
+    async def alone(self, request: Request) -> Alone:
+        self._count(request)
+        solo = await self._supervisor.alone(self._job, lambda: request)
+        record = solo.record
+        # Some refuse with a 500. That it came before any token shows that the request was the trouble.
+        if record.outcome not in _HARMLESS and not (record.outcome == "server_error" and not record.output_tokens):
+            raise Adjourned(request, record)
+        return Alone(solo.heard, solo.idle)
+
+    async def together(self, requests: Sequence[Request], level: int) -> list[Heard]:
+        for request in requests:
+            self._count(request)
+        flight = self._flight = Flight(keeps_all=True)
+        heard = []
+
+        def take(event: LoadEvent) -> None:
+            if isinstance(event, Sent):
+                self._supervisor.count(event.request)
+                flight.add(event)
+            elif isinstance(event, Ended):
+                heard.append(Heard(flight.end(event).request, event.record, event.flaws, event.text))
+                if event.record.outcome not in _HARMLESS:
+                    engine.stop()
+
+        trial = Trial(phase=RERUN, concurrency=max(1, min(level, len(requests))), requests=len(requests))
+        script = Script(tuple(replace(request, at=0.0, ceiling=None) for request in requests))
+        engine = Engine(self._job, self._supervisor.http, script, trial, take)
+        await engine.run()
+        for each in heard:
+            if each.record.outcome not in _HARMLESS:
+                raise Adjourned(each.request, each.record)
+        return [each for each in heard if each.record.outcome == "ok"]
+
+    def scene_of(self, record: Record) -> Scene | None:
+        """If it was of the last load."""
+        if any(seen.record is record for seen in self._flight.ended()):
+            return self._flight.around(record)
+        return None
+
+    def _count(self, request: Request) -> None:
+        self.sent += 1
+        self._spend(request)

@@ -1,0 +1,144 @@
+"""Holds back the records of suspect answers, since a line of the journal cannot be changed once it is written."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from loadgen.checks.docket import Docket
+from loadgen.checks.table import BY_NAME, CHECKS, convict
+from loadgen.model.answers import GUILTY, Heard
+from loadgen.model.events import Inquest
+from loadgen.model.job import Job
+from loadgen.model.request import Request
+from loadgen.model.traffic import Ended
+from loadgen.model.trial import Trial
+from loadgen.report.words import answers
+from loadgen.runner.lab import Adjourned, ServerLab
+from loadgen.runner.session import Session
+from loadgen.search.inquest import Charge, Outcome, hold_inquest
+from loadgen.store.flight import Scene
+
+_MOST_HELD = 2000  # a kill loses them, and each keeps its body
+_LONGEST_HOLD_S = 5.0  # a long load pauses then, while a passing fault may still be there
+
+
+@dataclass
+class _Case:
+    scene: Scene
+    suspects: list[Heard] = field(default_factory=list)
+
+
+class Remand:
+    """For one trial."""
+
+    def __init__(self, session: Session, job: Job, trial: Trial) -> None:
+        self._session = session
+        self._job = job
+        self._trial = trial
+        self._docket: Docket = session.supervisor.docket
+        self._held: list[tuple[Heard, Ended]] = []
+        self._cases: dict[str, _Case] = {}
+        self._answers = 0
+        self._guilty: list[str] = []  # checks whose later suspects need no inquest
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._held)
+
+    def is_overdue(self, now_s: float) -> bool:
+        """A level or a recording is not paused: it has an end in sight, and a pause would change it."""
+        if not self._held or self._trial.stop_at_failure or self._trial.phase.recorded:
+            return False
+        return len(self._held) >= _MOST_HELD or now_s - self._held[0][0].record.end_s > _LONGEST_HOLD_S
+
+    def holds(self, request: Request, ended: Ended) -> bool:
+        """Otherwise its record is final."""
+        if ended.record.outcome != "ok":
+            return False
+        self._answers += 1
+        heard = Heard(request, ended.record, ended.flaws, ended.text)
+        for check in self._guilty:
+            if check in heard.flaws:
+                convict(heard.record, BY_NAME[check], heard.flaws[check])
+                return False
+        suspected = self._docket.note(request, ended.flaws)
+        if not suspected or len(self._held) >= _MOST_HELD:
+            self._docket.clear(heard)
+            return False
+        self._held.append((heard, ended))
+        for check in suspected:
+            if check not in self._cases:
+                self._cases[check] = _Case(self._session.recorder.flight.around(heard.record))
+            self._cases[check].suspects.append(heard)
+        return True
+
+    async def examine(self, spend: Callable[[Request], None], paused: bool) -> None:
+        """One inquest for each check, until one fails the server."""
+        self._session.progress.doing(answers.EXAMINING)
+        for check in CHECKS:
+            if case := self._cases.get(check.name):
+                lab = ServerLab(self._session.supervisor, self._job, spend)
+                try:
+                    outcome = await hold_inquest(lab, self._charge(check.name, case))
+                except Adjourned as error:
+                    return self._adjourn(error)
+                self._log(check.name, case, outcome, lab.sent)
+                if outcome.ruling in GUILTY:
+                    return self._convict(check.name, case, outcome, lab)
+                if paused or outcome.ruling != "habit":
+                    for kind in {suspect.request.kind for suspect in case.suspects}:
+                        self._docket.dossier(check.name, kind).fruitless += 1
+
+    def release(self) -> list[Ended]:
+        """The records that were held, as they now stand."""
+        held = self._held
+        self._held = []
+        self._cases = {}
+        for heard, _ in held:
+            if heard.record.outcome == "ok":
+                self._docket.clear(heard)
+        return [ended for _, ended in held]
+
+    def _charge(self, check: str, case: _Case) -> Charge:
+        witnesses = case.scene.witnesses
+        return Charge(
+            check=BY_NAME[check],
+            suspects=case.suspects,
+            answers=self._answers,
+            overlap=[seen.request for seen, role in witnesses if role != "lead_up"],
+            lead_up=[seen.request for seen, role in witnesses if role == "lead_up"],
+            dossier=self._docket.for_inquest(check, case.suspects[0].request.kind),
+        )
+
+    def _log(self, check: str, case: _Case, outcome: Outcome, requests: int) -> None:
+        kinds = sorted({suspect.request.kind for suspect in case.suspects})
+        event = Inquest(trial=self._trial.number, check=check, kinds=kinds, ruling=outcome.ruling, requests=requests)
+        self._session.recorder.log(event)
+
+    def _convict(self, name: str, case: _Case, outcome: Outcome, lab: ServerLab) -> None:
+        check = BY_NAME[name]
+        habitual = {id(heard) for heard in outcome.habitual}
+        guilty = [suspect for suspect in case.suspects if id(suspect) not in habitual]
+        for suspect in guilty:
+            convict(suspect.record, check, suspect.flaws[name])
+        self._docket.prove(name, Counter(suspect.request.kind for suspect in guilty))
+        witness = outcome.witness
+        assert witness
+        if outcome.ruling == "for_good":
+            self._session.supervisor.distrust(witness.request, name)
+        self._guilty.append(name)
+        # The rerun is greedy and has shown the fault, so it makes the better incident.
+        rerun = lab.scene_of(witness.record)
+        convict(witness.record, check, witness.flaws[name])
+        record = witness.record if rerun else guilty[0].record
+        if self._trial.phase.captured:
+            level = self._trial.concurrency
+            self._session.capture.of_scene(self._job, self._trial.number, rerun or case.scene, record, level)
+
+    def _adjourn(self, error: Adjourned) -> None:
+        record = replace(error.record, trial=self._trial.number)
+        ended = Ended(record, [], error.request)
+        self._session.recorder.flight.end(ended)
+        self._held.append((Heard(error.request, record, {}, ""), ended))

@@ -1,0 +1,66 @@
+"""Canaries are short greedy requests. What the idle server says to them is learned before any load."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from loadgen.model.answers import Canary
+from loadgen.model.events import CheckOff
+from loadgen.model.job import Job
+from loadgen.model.request import CANARY, CANARY_TURN, Request
+from loadgen.protocols.encode import encode
+from loadgen.protocols.greedy import greedy
+from loadgen.server.contact import Contact
+from loadgen.server.probe import Solo
+from loadgen.text import estimate_tokens
+
+# A model is sure of these, so they have few ties, and no two answers open alike.
+_PROMPTS = (
+    "Go on counting: 311, 312, 313, 314,",
+    "Go on with the months: March, April, May,",
+    "Go on with the alphabet: F, G, H, I,",
+    "Go on with the days: Monday, Tuesday,",
+)
+_TOKENS = 16
+_FEWEST = 3  # that must repeat. One may hold a tie that even a cache hit flips.
+
+
+async def learn_canaries(contact: Contact, job: Job) -> Job:
+    if not job.check_content:
+        return job
+    canaries = []
+    for prompt in _PROMPTS:
+        request = _request(job, prompt)
+        first = await _send(contact, job, request)
+        if not (first.ok and first.heard.text.strip()):
+            return _without(contact, job, "no_answer")
+        second = await _send(contact, job, greedy(request, job.dialect, logprobs=True))
+        if not second.ok:
+            second = await _send(contact, job, request)
+        if second.heard.text == first.heard.text:
+            canaries.append(Canary(replace(request, input_tokens=first.record.input_tokens or 0), second.idle))
+    if len(canaries) < _FEWEST:
+        return _without(contact, job, "unrepeatable")
+    return replace(job, canaries=tuple(canaries))
+
+
+def _request(job: Job, prompt: str) -> Request:
+    request = Request(
+        index=0,
+        kind=CANARY,
+        turn=CANARY_TURN,
+        messages=[{"role": "user", "content": prompt}],
+        params=job.endpoint.required,
+        input_tokens=estimate_tokens(prompt) + job.calibration.overhead,
+        output_tokens=_TOKENS,
+    )
+    return greedy(encode(request, job.dialect), job.dialect)
+
+
+async def _send(contact: Contact, job: Job, request: Request) -> Solo:
+    return await contact.send(job, partial(replace, request))
+
+
+def _without(contact: Contact, job: Job, why: str) -> Job:
+    contact.recorder.log(CheckOff(check="drift", why=why))
+    return job

@@ -1,0 +1,105 @@
+"""From a suspect answer to a verdict, on the simulator."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import loadgen
+from loadgen.runner import remand
+from tests.support import ANY_SPEED, TINY, TOGETHER, managed, records
+
+QUICK = {"ttft_ms": 0, "prefill_ms": 0, "tpot_ms": 0}
+SHORT = {"input_tokens": 24, "output_tokens": 24}
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+
+
+def states(summary):
+    return {state["check"]: state for state in summary["checks"]}
+
+
+@pytest.mark.parametrize(
+    ("effect", "check", "outcome", "options"),
+    [
+        ("empty", "empty", "empty", {"param": {"stop": "never"}}),
+        ("garbage", "garbage", "corrupted", {"api": "triton", "model": "vllm_model"}),
+        ("salad", "garbage", "corrupted", {"stream": False}),
+        ("schema", "schema", "corrupted", {"param": {"guided_json": SCHEMA}}),
+        ("choices", "choices", "truncated", {"param": {"n": 2}}),
+        ("nan", "logprobs", "corrupted", {"param": {"logprobs": True}}),
+        ("stop", "stop", "corrupted", {"param": {"stop": ["friend"]}}),
+        ("usage", "usage", "corrupted", {}),
+        ("drift", "drift", "corrupted", {"check_content": True}),
+    ],
+)
+def test_a_ramp_finds_the_level_at_which_answers_go_wrong(sim, effect, check, outcome, options):
+    server = sim(f"in-flight=2:{effect}", **TOGETHER | {"tpot_ms": 0.5})
+    summary = loadgen.ramp(server.url, max_concurrency=4, seed=1, **SHORT, **options)
+    assert (summary.first_failing_concurrency, summary.highest_passing_concurrency) == (3, 2)
+    assert (summary.failure.check, summary.failure.outcome, summary.failure.depends_on) == (check, outcome, "load")
+    assert summary.failure.excerpt
+    assert {(row["check"], row["outcome"]) for row in records(summary) if row["error"]} == {(check, outcome)}
+
+
+@pytest.mark.parametrize(
+    "habits", [["loops", "mute", "ties"], ["rambles", "unrepeatable"], ["loops", "ties", "no-logprobs", "thinks"]]
+)
+def test_habits_are_noticed_and_never_blamed(sim, habits):
+    server = sim(habit=habits, **TOGETHER)
+    summary = loadgen.ramp(server.url, max_concurrency=8, check_content=True, seed=1, **SHORT)
+    assert summary.passed
+    assert len([warning for warning in summary.warnings if "looped" in warning]) == 1
+
+
+def test_a_fault_shows_beside_a_habit(sim):
+    server = sim("in-flight=4:garbage", habit="loops", **TOGETHER)
+    summary = loadgen.run(server.url, concurrency=8, requests=48, seed=2, **SHORT)
+    assert (summary.verdict, summary.failure.check) == ("failed", "garbage")
+
+
+def test_what_is_wrong_from_the_start_costs_no_traffic(sim):
+    server = sim("always:garbage", **QUICK)
+    summary = loadgen.run(server.url, concurrency=2, requests=20, **TINY)
+    assert (summary.verdict, states(summary)["garbage"]["habit_of"]) == ("passed", ["default"])
+    assert not any("temperature" in row["body"] for row in server.seen())
+
+
+def test_answers_that_go_wrong_for_good_fail_and_replay_while_the_server_stays_so(sim):
+    server = sim("work=30:poison", **QUICK)
+    summary = loadgen.run(server.url, requests=40, **TINY)
+    assert (summary.failure.check, summary.failure.server_after) == ("garbage", "erroring")
+    incident = Path(summary.run_dir, summary.failure.incident)
+    assert loadgen.replay(incident, server.url).replay.reproduced == 1
+    assert loadgen.replay(incident, sim(**QUICK).url).passed
+
+
+def test_a_soak_restarts_a_server_whose_answers_stay_wrong(monkeypatch):
+    monkeypatch.setattr(remand, "_LONGEST_HOLD_S", 0)
+    summary = loadgen.soak(**managed("work=60:poison", **QUICK), requests=80, max_decay=ANY_SPEED[1], **TINY)
+    assert (summary.failure.check, summary.totals.requests) == ("garbage", 80)
+    assert summary.restarts >= 1
+
+
+def test_a_wrong_answer_is_replayed_from_its_greedy_rerun(sim):
+    server = sim("in-flight=2:garbage", **TOGETHER)
+    summary = loadgen.run(server.url, concurrency=3, requests=3, workers=2, **TINY)
+    incident = Path(summary.run_dir, summary.failure.incident)
+    assert {json.loads(path.read_text())["temperature"] for path in incident.glob("bodies/*")} == {0}
+    assert loadgen.replay(incident, server.url).replay.reproduced == 1
+
+
+def test_a_long_load_pauses_for_an_inquest_and_then_sends_the_rest(sim, monkeypatch):
+    monkeypatch.setattr(remand, "_LONGEST_HOLD_S", 0)
+    summary = loadgen.run(sim(habit="rambles", **QUICK).url, concurrency=2, requests=60, **SHORT)
+    assert (summary.verdict, summary.totals.outcomes, len(summary.trials)) == ("passed", {"ok": 60}, 1)
+    assert len({row["index"] for row in records(summary)}) == 60
+
+
+def test_the_summary_says_which_checks_were_off_and_why(sim):
+    url = sim("in-flight=1:garbage", habit="unrepeatable", **TOGETHER).url
+    off = loadgen.run(url, concurrency=2, requests=4, check_content=False, **TINY)
+    assert off.passed
+    assert {state["why"] for state in off["checks"]} == {"--no-check-content was given"}
+    usual = states(loadgen.run(url, requests=1, **TINY))
+    assert [name for name, state in usual.items() if not state["on"]] == ["crosstalk", "drift"]
+    assert "does not repeat" in states(loadgen.run(url, requests=1, check_content=True, **TINY))["drift"]["why"]
