@@ -62,7 +62,8 @@ def _near_rivals(token: Token) -> tuple[str, ...]:
 def _explains(tie: Tie, bare: str, place: int) -> bool:
     if tie.start > place:
         return False
-    return any(bare.startswith(rival, tie.start) if rival else place <= tie.end for rival in tie.rivals)
+    within = place == tie.start or place < tie.end
+    return any(bare.startswith(rival, tie.start) if rival else within for rival in tie.rivals)
 
 
 def _bare(text: str) -> str:

@@ -26,7 +26,8 @@ from loadgen.search.boundary import Forecast
 from loadgen.server.metrics import load_parser
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
-from loadgen.verdict.judge import failure_is_certain, judge
+from loadgen.verdict.judge import failure_is_certain
+from loadgen.verdict.ramp import judge_in_run
 
 _FRESH_RESTARTS = 2  # even a server that stays up is restarted for the retest and the confirmation
 
@@ -168,7 +169,7 @@ class ServerBench:
 
 
 def _result(fold: Fold, tally: Tally, end: TrialEnd, errors: list[Record]) -> TrialResult:
-    judgement = judge(tally, fold.rules)
+    judgement = judge_in_run(fold, tally)
     sighting = None
     if judgement.verdict == "failed":
         sighting = Sighting(

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from loadgen.model.summary import DECIDED, TrialSummary, Verdict
 from loadgen.store.fold import Fold
-from loadgen.store.rules import Rules
 from loadgen.store.stats import Stats
 from loadgen.store.tally import Tally
-from loadgen.verdict.judge import judge
+from loadgen.verdict.ramp import judge_in_run
 
 _KNEE_SHARE = 0.85  # of the best throughput: closer than this is within the noise of short trials
 
@@ -30,15 +29,16 @@ def by_level(fold: Fold) -> dict[float, Merged]:
     """In rising order. An open loop's level is its rate."""
     grouped: dict[float, list[Tally]] = defaultdict(list)
     for tally in fold.trials.values():
-        grouped[tally.start.concurrency or tally.start.rate or 0].append(tally)
-    return {level: _merge(grouped[level], fold.rules) for level in sorted(grouped)}
+        if not tally.phase.resent:
+            grouped[tally.start.concurrency or tally.start.rate or 0].append(tally)
+    return {level: _merge(grouped[level], fold) for level in sorted(grouped)}
 
 
-def _merge(tallies: list[Tally], rules: Rules) -> Merged:
+def _merge(tallies: list[Tally], fold: Fold) -> Merged:
     stats = Stats()
     for tally in tallies:
         stats.merge(tally.stats)
-    verdicts = [judge(tally, rules).verdict for tally in tallies]
+    verdicts = [judge_in_run(fold, tally).verdict for tally in tallies]
     verdict = next((decided for decided in reversed(DECIDED) if decided in verdicts), verdicts[-1])
     return Merged(stats, sum(tally.seconds for tally in tallies), verdict, any(tally.saturated for tally in tallies))
 

@@ -9,7 +9,7 @@ from loadgen.model.judgement import Judgement
 from loadgen.model.summary import Decay, Outage, Verdict
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
-from loadgen.verdict.judge import judge
+from loadgen.verdict.ramp import judge_trials
 from loadgen.verdict.windows import decay_of, judge_over_time, outages_of
 
 
@@ -78,8 +78,7 @@ def judge_run(fold: Fold, running: bool = False) -> RunVerdict:
     outages = outages_of(fold)
     decay = decay_of(fold, outages)
     trials = []
-    for tally in fold.tallies:
-        judgement = judge(tally, fold.rules)
+    for tally, judgement in zip(fold.tallies, judge_trials(fold), strict=True):
         if tally.phase.windowed:
             judgement = judge_over_time(fold, judgement, outages, decay)
         trials.append(Judged(tally, judgement))
