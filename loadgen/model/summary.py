@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Metrics
+from loadgen.model.pattern import Pattern
 
 Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
 DECIDED: tuple[Verdict, ...] = ("passed", "failed")
@@ -171,6 +172,8 @@ class Summary(Struct, kw_only=True):
     highest_passing_concurrency: int | None
     knee_concurrency: int | None = None
     failure: Failure | None
+    pattern: Pattern | None = None
+    answered_by: str | None = None
     doubt: Doubt | None
     totals: Totals
     trials: list[TrialSummary]

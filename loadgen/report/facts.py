@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from loadgen.model.comparison import Comparison
 from loadgen.model.failure import Failure
+from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import Outage, Summary, Totals
 from loadgen.report.cells import metrics_text, not_ok, number, percentile
 from loadgen.report.stories.story import Story
+from loadgen.report.words import patterns
 from loadgen.report.words.reasons import AFTER, show_change
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
@@ -26,7 +28,7 @@ class Fact(NamedTuple):
 
 def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
     """Text from the server is cut to `width`."""
-    found = [*_failure(summary, story), *_over_time(summary)]
+    found = [*_pattern(summary), *_failure(summary, story), *_over_time(summary)]
     if story.measures and not story.by_level:
         found += _measurements(summary.totals)
     found = [Fact(label, one_line(text, width)) for label, text in found]
@@ -47,12 +49,18 @@ def comparison_facts(comparison: Comparison) -> list[Fact]:
     return [Fact(label, one_line(text, _COMPARED_WIDTH)) for label, text in found]
 
 
+def _pattern(summary: Summary) -> Iterator[Fact]:
+    if pattern := summary.pattern:
+        yield Fact("Pattern", f"{patterns.named(pattern)}: {patterns.shown_by(pattern)}")
+
+
 def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
     if not (failure := summary.failure):
         return
     status = f", HTTP {failure.status}" if failure.status else ""
     yield Fact("Error", f"{failure.message} ({failure.outcome}{status})")
     yield Fact("Answer", failure.excerpt or "")
+    yield Fact("Headers", "; ".join(f"{name}: {value}" for name, value in (failure.headers or {}).items()))
     if failure.server_said and failure.reason != "startup":  # there, the error has quoted it
         yield Fact("Server log", failure.server_said)
     if failure.in_flight:
@@ -61,7 +69,8 @@ def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
     if story.measures:
         yield Fact("Failed first", _first_to_fail(summary, failure))
     yield Fact("Just before", metrics_text(failure.metrics))
-    yield Fact("Afterwards", _afterwards(failure))
+    if not isinstance(summary.pattern, DeadPool):  # there, a single probe passes or fails by luck
+        yield Fact("Afterwards", _afterwards(failure))
 
 
 def _first_to_fail(summary: Summary, failure: Failure) -> str:

@@ -8,8 +8,10 @@ from loadgen.model.events import IncidentOpened
 from loadgen.model.judgement import Judgement
 from loadgen.model.slo import Slo
 from loadgen.model.summary import ClientHealth, Doubt, IncidentSummary, KindSummary, SloResult, Summary, TrialSummary
+from loadgen.protocols.gateways import page_text
 from loadgen.report.checks import check_states
 from loadgen.report.failures import run_failure
+from loadgen.report.gateway import add_gateway
 from loadgen.report.stories.story import Story
 from loadgen.report.warnings import warnings_of
 from loadgen.report.words.reasons import explain
@@ -25,6 +27,7 @@ def summarize(fold: Fold, story: Story, running: bool = False) -> Summary:
     summary = _figures(fold, judge_run(fold, running))
     _add_dialect(summary, fold)
     _add_conclusions(summary, fold)
+    add_gateway(summary, fold)
     story.complete(summary, fold)
     summary.exit_code = story.exit_code(summary)
     summary.message = story.headline(summary)
@@ -120,7 +123,7 @@ def _doubt(verdict: RunVerdict) -> Doubt | None:
 
 def _error(judgement: Judgement) -> str | None:
     if judgement.record:
-        return judgement.record.error
+        return judgement.record.error and page_text(judgement.record.error)
     said = explain(judgement)
     return said.message if said else None
 

@@ -6,12 +6,13 @@ import anyio
 from msgspec.structs import replace
 
 from loadgen.errors import Inconclusive, StopReason
-from loadgen.model.events import End, OutageEnd, OutageStart
+from loadgen.model.events import End, OutageEnd, OutageStart, Probe
 from loadgen.model.failure import Aftermath
 from loadgen.model.record import BROKEN
 from loadgen.model.request import Source
 from loadgen.model.result import TrialResult, Undecided
 from loadgen.model.trial import ENDURANCE, Trial
+from loadgen.protocols.gateways import says_no_upstream
 from loadgen.report.failures import LOG_LINES
 from loadgen.report.words import activity
 from loadgen.runner.bench import ServerBench
@@ -20,11 +21,13 @@ from loadgen.runner.sending import DOUBT
 from loadgen.runner.session import Session
 from loadgen.runner.suspicion import Suspicion
 from loadgen.verdict.judge import failure_is_certain
+from loadgen.verdict.patterns.find import lacks_upstream
 from loadgen.verdict.run import judge_run
 
 _TRIAL = 1  # all stretches are one trial
 _SHORTEST_STRETCH_S = 0.05  # a run that was killed at its very end still needs a closing stretch and probe to pass
 _SHORTEST_LOOK_S = 0.25
+_POOL_PROBES = 10  # with half of a pool dead and a random choice, all fail once in a thousand times
 # Between two tries at getting the server back: this share of the run, up to a limit.
 _RETRY_SHARE = 1 / 50
 _LONGEST_RETRY_S = 30.0
@@ -51,13 +54,14 @@ class _Endurance:
         self._recorder = session.recorder
         self._fold = session.recorder.fold
         self._supervisor = session.supervisor
+        self._limping = False
         self._stops = session.settings.on_failure == "stop"
         start_s = self._fold.windows.start if self._fold.windows else self._recorder.now()
         self._end_s = start_s + (session.settings.duration or math.inf)
 
     async def hold(self) -> StopReason:
         while True:
-            suspicion = Suspicion(self._recorder, self._settings.concurrency, self._stops)
+            suspicion = Suspicion(self._recorder, self._settings.concurrency, self._stops, self._limping)
             result = await self._bench.run(self._stretch(), self._source, suspicion)
             if reason := await self._after_stretch(result, suspicion):
                 return reason
@@ -92,12 +96,24 @@ class _Endurance:
             if result.judgement.verdict == "inconclusive":
                 raise Undecided(result.judgement)
             return StopReason.CLIENT_ERROR
+        no_upstream = suspicion.first is not None and lacks_upstream(suspicion.first)
+        await self._probe_the_pool(result.probe, no_upstream)
         out = suspicion.crashed or not self._supervisor.answers
+        self._limping = no_upstream and not out
         if out:
             self._begin_outage(result, suspicion)
         if self._stops and (out or failure_is_certain(self._fold.trials[_TRIAL], self._fold.rules)):
             return StopReason.FAILURE
         return None if await self._goes_on(result, out) else StopReason.COMPLETED
+
+    async def _probe_the_pool(self, probe: Probe | None, no_upstream: bool) -> None:
+        """A gateway may have given the probe to a dead server. It is an outage only if no other answers."""
+        for _ in range(_POOL_PROBES):
+            if not probe or probe.state not in ("erroring", "throttled") or probe.server_exit:
+                return
+            if not (no_upstream or says_no_upstream(None, probe.message or "")):
+                return
+            probe = await self._supervisor.probe(self._bench.job, _TRIAL)
 
     async def _goes_on(self, result: TrialResult, out: bool) -> bool:
         if result.end.stopped is None or (out and not await self._sit_out()):

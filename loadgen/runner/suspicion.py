@@ -4,6 +4,7 @@ from loadgen.model.record import BLAMELESS, SILENT, Record
 from loadgen.store.recorder import Recorder
 from loadgen.store.tally import Tally
 from loadgen.verdict.judge import failure_is_certain
+from loadgen.verdict.patterns.find import lacks_upstream
 
 # Errors in a row that are worth a pause: one for each user, within these bounds.
 _SHORTEST_STREAK = 3
@@ -12,7 +13,9 @@ _SHEDDING_S = 1.0  # with no ok request for this long, a full queue is no longer
 
 
 class Suspicion:
-    def __init__(self, recorder: Recorder, users: int | None, stop_at_failure: bool) -> None:
+    def __init__(self, recorder: Recorder, users: int | None, stop_at_failure: bool, limping: bool = False) -> None:
+        """`limping`: the gateway has lost some of its servers, and a probe has shown that others still answer."""
+        self._limping = limping
         self.last_ok_s = recorder.now()
         self._recorder = recorder
         self._stop_at_failure = stop_at_failure
@@ -50,6 +53,6 @@ class Suspicion:
         return record.outcome in SILENT and self.last_ok_s < record.onset_s + (record.silent_s or 0) / 2
 
     def _is_shedding(self, record: Record) -> bool:
-        """A full queue turns many away at once while it serves the rest. That is no outage, unless it lasts."""
+        """A full queue or a pool that is partly dead turns many away and serves the rest. That is no outage."""
         serving = bool(self._recorder.flight.open) or record.end_s - self.last_ok_s < _SHEDDING_S
-        return record.outcome == "throttled" and serving
+        return serving and (record.outcome == "throttled" or (self._limping and lacks_upstream(record)))

@@ -3,7 +3,7 @@
 Events and records are separate files, so nothing here may depend on how the two interleave.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from loadgen.store.files import damaged, read_json
 from loadgen.store.folder import RUN, find_run
 from loadgen.store.groups import Groups
 from loadgen.store.rules import Rules
+from loadgen.store.samples import Samples
 from loadgen.store.stats import Stats
 from loadgen.store.tally import Tally
 from loadgen.store.timeline import Timeline
@@ -34,6 +35,7 @@ from loadgen.store.timeline import Timeline
 WINDOWS = 48  # ten minutes each, in a night of eight hours
 _FINEST_S = 0.125  # a timeline's buckets start this wide, and double
 _BUCKETS = 400  # more than a chart can show
+_PREFLIGHT_KEPT = 50  # the last ones: a server that is loading is asked many times
 _SPARE_POSITIONS = 8  # for what an open loop had built and not yet sent
 
 
@@ -52,9 +54,11 @@ class Fold:
         self.trials: dict[int, Tally] = {}
         self.kinds: dict[str, Stats] = defaultdict(Stats)
         self.groups = Groups()
+        self.samples = Samples()
         self.timeline = Timeline(_FINEST_S, _BUCKETS)
         self.windows: Timeline | None = None
         self.preflight_requests = 0
+        self.preflight_records: deque[Record] = deque(maxlen=_PREFLIGHT_KEPT)
         self.preflight_failure: events.PreflightFailed | None = None
         self.resent = 0
         self.clipped = 0
@@ -107,6 +111,7 @@ class Fold:
             tally.add_error(record, failed)
         tally.add(record, failed, good)
         self.kinds[record.kind].add(record, failed, good)
+        self.samples.add(record, failed)
         self.timeline.add(record, failed, good)
         if self.windows:
             self.windows.add(record, failed, good)
@@ -131,6 +136,7 @@ class Fold:
 
     def _preflight(self, event: events.Preflight) -> None:
         self.preflight_requests += 1
+        self.preflight_records.append(event.record)
         if event.record.warning:
             self.habits[event.record.warning.partition(":")[0]].add(event.record.kind)
 

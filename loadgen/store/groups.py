@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from loadgen.model.failure import signature
 from loadgen.model.record import Record
 from loadgen.model.summary import ErrorGroup
+from loadgen.protocols.gateways import page_text
 
 # Masking misses some ids, and a profile can vary many fields. Either would make a table grow with the run.
 _MOST_SIGNATURES = 100
@@ -33,7 +34,7 @@ class Groups:
             self._errors[key] = ErrorGroup(
                 outcome=record.outcome,
                 signature=key[1],
-                example=record.error,
+                example=record.error and page_text(record.error),
                 status=record.status,
                 kind=record.kind,
                 first_s=record.end_s,

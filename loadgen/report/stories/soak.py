@@ -1,6 +1,7 @@
 """The story of a load that was held for long."""
 
 from loadgen.model.failure import Failure
+from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import Summary
 from loadgen.report.stories.story import Story, Tile, at_load, blamed_kind, ruled_out
 from loadgen.store.fold import Fold
@@ -19,6 +20,8 @@ class SoakStory(Story):
             summary.time_to_first_failure_s = round(max(0.0, (summary.failure.at_s or 0) - start_s), 3)
         if fold.now_s > start_s:
             down_s = sum(outage.length_s for outage in summary.outages)
+            if isinstance(pool := summary.pattern, DeadPool):
+                down_s += pool.share * pool.length_s
             summary.availability = round(max(0.0, 1 - down_s / (fold.now_s - start_s)), 6)
 
     def failed(self, summary: Summary, failure: Failure, what: str) -> str:
@@ -27,7 +30,9 @@ class SoakStory(Story):
 
     def evidence(self, summary: Summary) -> list[str]:
         parts = [*ruled_out(summary, "It"), *self.cause(summary.failure)]
-        if summary.availability is not None:
+        if summary.availability is not None and isinstance(summary.pattern, DeadPool):
+            parts.append(f"Counting the share that was lost, it was {summary.availability:.2%} available.")
+        elif summary.availability is not None:
             parts.append(f"{plural(len(summary.outages), 'outage')}; available {summary.availability:.2%} of the time.")
         return parts + blamed_kind(summary)
 

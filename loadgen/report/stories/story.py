@@ -2,10 +2,11 @@
 
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason
 from loadgen.model.failure import Failure
+from loadgen.model.pattern import DeadPool, RateLimit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
 from loadgen.report.cells import load_text
-from loadgen.report.words import answers
+from loadgen.report.words import answers, patterns
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.report.words.reasons import WHAT
 from loadgen.store.fold import Fold
@@ -23,6 +24,8 @@ _CAUSES = {
     "history": "The cause is history, not the level: a fresh server fails after about the same amount of work.",
     "chance": "It comes and goes, so the level is not an exact boundary.",
     "request": "It fails without any load.",
+    "rate": "The cause is how often requests are sent, not how many are in flight.",
+    "pool": "The cause is which server of the pool gets the request, not the load.",
 }
 _UNENDED: dict[str, str] = {StopReason.RUNNING: "The run is still going", StopReason.KILLED: "The run was killed"}
 _NOT_SHRINKABLE = ("startup", "control", "slo", "decay")
@@ -57,6 +60,14 @@ class Story:
 
     def _failure_headline(self, summary: Summary, failure: Failure) -> str:
         what = _what_happened(failure)
+        if pattern := summary.pattern:
+            what = patterns.in_headline(pattern, failure, summary)
+        elif summary.answered_by and not failure.server_exit:
+            what += f" (HTTP {failure.status} from {summary.answered_by})"
+        if isinstance(pattern, RateLimit):  # the level is not the cause, so none is named
+            return f"The server is {what}{_share_failed(summary)}."
+        if isinstance(pattern, DeadPool) and self.by_level:
+            return f"The server fails at any level: {what}."
         if failure.reason == "startup":
             return f"The server never started: {what}."
         if failure.reason == "control":
@@ -70,9 +81,7 @@ class Story:
         return f"The server passed{at_load(summary)}: {requests_passed(summary)} in {span}."
 
     def failed(self, summary: Summary, failure: Failure, what: str) -> str:
-        totals = summary.totals
-        share = f" ({totals.failures:,} of {plural(totals.requests, 'request')})" if totals.failures else ""
-        return f"The server failed{at_load(summary)}: {what}{share}."
+        return f"The server failed{at_load(summary)}: {what}{_share_failed(summary)}."
 
     def evidence(self, summary: Summary) -> list[str]:
         return [*ruled_out(summary, "It"), *self.cause(summary.failure), *blamed_kind(summary)]
@@ -89,6 +98,8 @@ class Story:
         if not failure:
             return self.after_a_pass(summary, run) if summary.verdict == "passed" else None
         if failure.reason in _NOT_SHRINKABLE or not failure.incident:
+            return None
+        if isinstance(summary.pattern, RateLimit | DeadPool):  # no request is to blame
             return None
         return self.after_a_failure(summary, run, failure)
 
@@ -111,6 +122,11 @@ class Story:
 
     def in_order(self, trials: list[TrialSummary]) -> list[TrialSummary]:
         return trials
+
+
+def _share_failed(summary: Summary) -> str:
+    totals = summary.totals
+    return f" ({totals.failures:,} of {plural(totals.requests, 'request')})" if totals.failures else ""
 
 
 def _what_happened(failure: Failure) -> str:

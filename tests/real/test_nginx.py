@@ -1,0 +1,101 @@
+"""Real nginx in front of the simulator."""
+
+import re
+import shlex
+import threading
+from pathlib import Path
+
+import pytest
+
+import loadgen
+from tests.real.conftest import installed
+from tests.support import TINY, has_lines, records, wait_for
+
+# One process in the foreground, on loopback, with every file in the test's folder.
+CONFIG = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{}}
+http {{
+  log_format ids '$request_id $status';
+  access_log access.log ids;
+  client_body_temp_path temp;
+  proxy_temp_path temp;
+  fastcgi_temp_path temp;
+  scgi_temp_path temp;
+  uwsgi_temp_path temp;
+  limit_req_zone $binary_remote_addr zone=five:1m rate=5r/s;
+  limit_conn_zone $binary_remote_addr zone=slots:1m;
+  upstream pool {{ {servers} }}
+  server {{
+    listen 127.0.0.1:{port};
+    add_header X-Request-Id $request_id always;
+    proxy_http_version 1.1;
+    proxy_buffering off;
+    proxy_next_upstream off;
+    location = /up {{ return 200; }}
+    location / {{ proxy_pass http://pool; {rules} }}
+  }}
+}}
+"""
+
+
+@pytest.fixture
+def nginx(serve):
+    def command(port, rules, upstreams):
+        servers = " ".join(f"server {each.url.removeprefix('http://')} max_fails=0;" for each in upstreams)
+        Path("nginx.conf").write_text(CONFIG.format(port=port, rules=rules, servers=servers))
+        return shlex.join([installed("nginx/nginx"), "-p", str(Path.cwd()), "-c", "nginx.conf", "-e", "stderr"])
+
+    return lambda rules, *upstreams: serve(command, "/up", rules, upstreams)
+
+
+@pytest.mark.parametrize(
+    "rules", ["limit_req zone=five;", "limit_req zone=five burst=5 nodelay; limit_req_status 429;"]
+)
+def test_a_ramp_names_a_rate_limit(nginx, sim, rules):
+    summary = loadgen.ramp(nginx(rules, sim()), **TINY)
+    print(summary.message, summary.evidence)
+    assert summary.pattern == {"kind": "rate_limit", "requests_per_s": pytest.approx(5, rel=0.2)}
+    assert re.match(r"The server is rate limited, near [\d.]+ requests/s, answered by nginx", summary.message)
+    assert (summary.exit_code, summary.failure["depends_on"]) == (1, "rate")
+
+
+def test_a_limit_on_connections_is_no_rate_limit(nginx, sim):
+    summary = loadgen.run(nginx("limit_conn slots 3;", sim(ttft_ms=100)), concurrency=8, duration=2, **TINY)
+    print(summary.message)
+    assert (summary.verdict, summary.pattern, summary.answered_by) == ("failed", None, "nginx")
+
+
+def test_a_read_timeout_is_named_and_its_request_ids_match_the_log(nginx, sim):
+    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=100"))
+    summary = loadgen.run(url, concurrency=8, requests=24, stream=False, **TINY)
+    print(summary.message)
+    assert "a fixed timeout of 1s, answered by nginx" in summary.message
+    assert summary.failure["message"].startswith("504 Gateway Time-out · nginx")
+    kept = {row["headers"]["x-request-id"] for row in records(summary) if row["outcome"] != "ok"}
+    assert kept == set(re.findall(r"(\w+) 504", Path("access.log").read_text()))
+
+
+def test_a_read_timeout_that_cuts_streams_is_named(nginx, sim):
+    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=1000"))
+    summary = loadgen.run(url, concurrency=8, requests=24, **TINY)
+    print(summary.message)
+    assert "a fixed timeout of 1s" in summary.message
+
+
+def test_a_half_dead_pool_is_one_lasting_state(nginx, sim):
+    doomed = sim()
+    url = nginx("", sim(), doomed)
+
+    def stop_one():
+        wait_for(has_lines(doomed.log, 80))
+        doomed.process.kill()
+
+    threading.Thread(target=stop_one, daemon=True).start()
+    summary = loadgen.soak(url, concurrency=4, requests=600, **TINY)
+    print(summary.message, summary.evidence)
+    assert (summary.pattern["kind"], summary.pattern["share"]) == ("partly_dead_pool", pytest.approx(0.5, abs=0.06))
+    assert re.search(r"from then on \d+% of requests got HTTP 502, answered by nginx", summary.message)
+    assert (summary.outages, summary.failure["status"]) == ([], 502)
