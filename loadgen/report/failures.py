@@ -48,10 +48,10 @@ def describe_failure(record: Record | None, after: Aftermath) -> Failure:
 
 
 def run_failure(fold: Fold, verdict: RunVerdict) -> Failure | None:
+    if worst := verdict.worst:  # a soak goes on after a chance error in preflight, and what it meets then matters more
+        return trial_failure(fold, worst.tally, worst.judgement, verdict.outages)
     if fold.preflight_failure:
         return _preflight_failure(fold, fold.preflight_failure)
-    if worst := verdict.worst:
-        return trial_failure(fold, worst.tally, worst.judgement, verdict.outages)
     return None
 
 

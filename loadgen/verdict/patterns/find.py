@@ -39,7 +39,7 @@ def lacks_upstream(record: Record) -> bool:
 def explain_errors(fold: Fold) -> Explained | None:
     idle = fold.preflight_records
     served = [record for record in idle if record.outcome == "ok"] + fold.samples.ok.items
-    if fold.preflight_failure:
+    if fold.preflight_failure and not fold.trials:
         errors = [record for record in idle if record.outcome == fold.preflight_failure.record.outcome]
         return _timed_out(errors, served) or _refused_when_idle(fold.preflight_failure.record, served)
     errors = fold.samples.errors
