@@ -45,6 +45,8 @@ class StopReason(StrEnum):
     LEVEL_NOT_REACHED = auto()
     IN_FLIGHT_CAP = auto()
     SLO_UNMEASURED = auto()
+    BUFFERED = auto()
+    UNANSWERED = auto()
     # The trouble was on this side.
     CLIENT_ERROR = auto()
     CLIENT_SATURATED = auto()

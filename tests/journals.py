@@ -6,6 +6,7 @@ from pathlib import Path
 from loadgen.model import events
 from loadgen.model.record import Record
 from loadgen.model.run import Run
+from loadgen.model.traffic import Ended
 from loadgen.store.fold import Fold
 from loadgen.store.journal import Journal
 from loadgen.store.recorder import Recorder
@@ -23,6 +24,15 @@ def new_recorder(cleanup, **settings):
     recorder = Recorder(Journal(Path()), new_fold(**settings), Redactor(), print, print)
     cleanup.callback(recorder.close)
     return recorder
+
+
+def feed(recorder, event, trial=1):
+    """As a trial with no suspects does."""
+    if isinstance(event, Ended):
+        recorder.flight.end(event)
+        recorder.keep(event)
+    else:
+        recorder.take(event, trial)
 
 
 def record(outcome="ok", **fields):

@@ -13,7 +13,7 @@ from loadgen.model.traffic import Ended, Sent
 from loadgen.runner.capture import CAP, Capture
 from loadgen.store import flight
 from loadgen.store.incidents import read_incident
-from tests.journals import new_recorder, record
+from tests.journals import feed, new_recorder, record
 
 JOB = Job(target=Target(base="http://s", secrets=["sk-0123456789"]), endpoint=Endpoint(dialect=Dialect(api="chat")))
 
@@ -47,7 +47,7 @@ class Stage:
         self.now_s += after_s
         times = {"start_s": self.starts[index], "end_s": self.now_s}
         ended = record("server_error" if error else "ok", trial=self.trial, index=index, error=error, **times)
-        self.recorder.take(Ended(ended, []), self.trial)
+        feed(self.recorder, Ended(ended, []))
         if error:
             self.capture.on_failure(JOB, ended, 4)
 

@@ -39,6 +39,13 @@ def test_a_run_goes_on_through_errors_until_the_server_has_gone(at_failure, name
     )
 
 
+@pytest.mark.parametrize(("end_s", "expected"), [(1.5, None), (9.0, 101)])
+def test_a_rate_limit_is_not_a_server_that_has_gone(end_s, expected):
+    fold = new_fold()
+    records = outcomes("ok") + outcomes(*["throttled"] * 200, end_s=end_s)
+    assert stops_at(usual_rule(Trial(phase=SINGLE), fold.rules), fold, records) == expected
+
+
 @pytest.mark.parametrize(
     ("records", "expected"),
     [

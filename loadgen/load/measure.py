@@ -7,7 +7,7 @@ from loadgen.checks.check import Answered
 from loadgen.checks.table import BY_NAME, convict, flaws_in
 from loadgen.load.excuse import excuse_for
 from loadgen.load.sender import Sender
-from loadgen.load.timing import time_tokens
+from loadgen.load.timing import is_bunched, time_tokens
 from loadgen.model.answers import Flaws
 from loadgen.model.record import SILENT, Record
 from loadgen.model.request import CANARY
@@ -68,6 +68,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     _time(record, reader, course, end)
     if job.dialect.decoupled and record.stream and reader.streamed:  # only a stream shows when its tokens came
         time_tokens(record, reader.answer, course.start)
+        record.bunched = outcome == "ok" and is_bunched(record, reader.answer, job.calibration)
     return record
 
 
@@ -85,7 +86,7 @@ def _count(record: Record, reader: Reader, sender: Sender) -> None:
 def _time(record: Record, reader: Reader, course: Course, end: float) -> None:
     if course.sent:
         record.latency_ms = round((end - course.start) * 1000, 3)
-    if record.outcome in SILENT:
+    if record.outcome in SILENT or record.outcome == "cancelled":
         record.silent_s = round(end - (reader.answer.progress_at or course.start), 3)
 
 

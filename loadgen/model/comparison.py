@@ -40,6 +40,7 @@ class Slower:
     statistic: str | None
     before: float
     after: float
+    blurred: bool  # the client's own delay could explain it
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,14 @@ class NoOkRequest:
 
 
 @dataclass(frozen=True)
+class Unanswered:
+    """They were hung up on after an unusual silence, too soon to call it a hang."""
+
+    requests: int
+    longest_s: float
+
+
+@dataclass(frozen=True)
 class LevelNotReached:
     peak: int
     asked: int
@@ -41,6 +49,14 @@ class SloUnmeasured:
 
 
 @dataclass(frozen=True)
+class SloBunched:
+    """Tokens arrived together, so their times are not the server's."""
+
+    slo: Slo
+    buffered: bool  # otherwise the client's own delay may have done it
+
+
+@dataclass(frozen=True)
 class SloMissed:
     slo: Slo
     value: float
@@ -56,7 +72,9 @@ class SloBlurred:
     cpu_bound: bool
 
 
-Detail = Excused | NoOkRequest | LevelNotReached | HeldBack | Late | SloUnmeasured | SloMissed | SloBlurred | Decay
+Undelivered = NoOkRequest | Unanswered | LevelNotReached | HeldBack | Late
+SloDetail = SloUnmeasured | SloBunched | SloMissed | SloBlurred
+Detail = Excused | Undelivered | SloDetail | Decay
 
 
 @dataclass(frozen=True)

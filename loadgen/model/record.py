@@ -10,6 +10,7 @@ SILENT = frozenset({"stalled", "timeout"})
 REFUSED = frozenset({"throttled", "rejected", "server_error"})  # the server said so itself
 SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loadgen noticed
 FAILURES = BROKEN | SILENT | REFUSED | SPOILT
+LONG_STREAM = 8  # tokens. Fewer may arrive together by chance.
 
 
 class Record(Struct, kw_only=True, gc=False):
@@ -47,7 +48,9 @@ class Record(Struct, kw_only=True, gc=False):
     first_answer_ms: float | None = None
     tpot_ms: float | None = None
     latency_ms: float | None = None
+    bunched: bool = False  # its tokens arrived together, after a wait in which they could have been made
     silent_s: float | None = None
+    overdue: bool = False  # it was hung up on after an unusual silence, which may or may not have been a hang
     in_flight: int = 0
     prompt_tokens_in_flight: int = 0
 
@@ -55,6 +58,11 @@ class Record(Struct, kw_only=True, gc=False):
     def onset_s(self) -> float:
         """When it went wrong. A hang begins long before it is noticed."""
         return self.end_s - (self.silent_s or 0.0)
+
+    @property
+    def silent_outcome(self) -> str:
+        """What its silence is called, if that is a failure."""
+        return "timeout" if self.ttft_ms is None else "stalled"
 
     @property
     def said(self) -> str:

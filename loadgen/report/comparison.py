@@ -36,26 +36,37 @@ class Contender(NamedTuple):
     story: Story
 
 
+class _Shared(NamedTuple):
+    """A level that both runs tried."""
+
+    load: float
+    old: Merged
+    new: Merged
+    slowdowns: list[Slower]
+
+
 def compare_runs(before: Contender, after: Contender, tolerance: float, command: str) -> Comparison:
     old = summarize(*before)
     new = summarize(*after)
-    levels = _shared_levels(before.fold, after.fold, tolerance)
+    shared = _shared_levels(before.fold, after.fold, tolerance)
+    levels = [_level(level) for level in shared]
+    doubts = [_blurred(slower) for level in shared for slower in level.slowdowns if slower.blurred]
     breaking = breaking_regressions(old, new, tolerance, after.story.by_level)
     regressions = [_worse(regression, new) for regression in breaking]
     regressions += [text for level in levels for text in level.regressions]
     regressions += [_worse(regression, new) for regression in error_regressions(old, new)]
-    verdict = verdict_of(old, new, bool(regressions))
+    verdict = verdict_of(old, new, bool(regressions), bool(doubts))
     return Comparison(
         command=command,
         verdict=verdict,
-        message=_headline(verdict, old, new, regressions, tolerance),
+        message=doubts[0] if doubts and not regressions else _headline(verdict, old, new, regressions, tolerance),
         tolerance=tolerance,
         before=_side(old),
         after=_side(new),
         regressions=regressions,
         new_errors=new_errors(old, new),
         levels=levels,
-        warnings=_differences(before.fold, after.fold) + _gaps(old, new, levels),
+        warnings=_differences(before.fold, after.fold) + _gaps(old, new, levels) + doubts,
         exit_code=int(VERDICT_EXITS.get(verdict, Exit.INCONCLUSIVE)),
     )
 
@@ -64,16 +75,18 @@ def _side(summary: Summary) -> Side:
     return Side(**{name: getattr(summary, name) for name in Side.__struct_fields__})
 
 
-def _shared_levels(before: Fold, after: Fold, tolerance: float) -> list[ComparedLevel]:
+def _shared_levels(before: Fold, after: Fold, tolerance: float) -> list[_Shared]:
     later = by_level(after)
-    return [_level(load, old, later[load], tolerance) for load, old in by_level(before).items() if load in later]
+    pairs = [(load, old, later[load]) for load, old in by_level(before).items() if load in later]
+    return [_Shared(load, old, new, slowdowns(load, old, new, tolerance)) for load, old, new in pairs]
 
 
-def _level(load: float, old: Merged, new: Merged, tolerance: float) -> ComparedLevel:
+def _level(shared: _Shared) -> ComparedLevel:
+    load, old, new, found = shared
     return ComparedLevel(
         load=load or None,
         verdicts=[old.verdict, new.verdict],
-        regressions=[_slower(slower) for slower in slowdowns(load, old, new, tolerance)],
+        regressions=[_slower(slower) for slower in found if not slower.blurred],
         ttft_ms=[_median(old.stats.ttft), _median(new.stats.ttft)],
         tpot_ms=[_median(old.stats.tpot), _median(new.stats.tpot)],
         latency_ms=[_median(old.stats.latency), _median(new.stats.latency)],
@@ -105,6 +118,10 @@ def _slower(slower: Slower) -> str:
     where = f"At a load of {slower.load:g}, the" if slower.load else "The"
     change = show_change(slower.measure, slower.before, slower.after)
     return " ".join(filter(None, (where, slower.statistic, change))) + "."
+
+
+def _blurred(slower: Slower) -> str:
+    return f"{_slower(slower)} loadgen was held up in the later run, which could explain that."
 
 
 def _headline(verdict: Verdict, old: Summary, new: Summary, regressions: list[str], tolerance: float) -> str:

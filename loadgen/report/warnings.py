@@ -2,8 +2,10 @@
 
 from collections import Counter
 
-from loadgen.report.words import answers, notices
+from loadgen.report.words import answers, notices, reasons
 from loadgen.store.fold import Fold
+from loadgen.verdict.buffering import is_buffered
+from loadgen.verdict.lag import delay_of
 
 # Runs from before the inquests listed what the idle server did, and only this was excused by it.
 _HABITS = ("degenerate",)
@@ -11,7 +13,7 @@ _HABITS = ("degenerate",)
 
 def warnings_of(fold: Fold, skipped: Counter[str]) -> list[str]:
     damage = [notices.damaged_lines(name, line) for name, line in fold.damage.items()]
-    return [*fold.notices, *damage, *_of_rows(fold, skipped), *_of_answers(fold), *_of_client(fold)]
+    return [*fold.notices, *damage, *_of_rows(fold, skipped), *_of_answers(fold), *_of_streams(fold), *_of_client(fold)]
 
 
 def _of_rows(fold: Fold, skipped: Counter[str]) -> list[str]:
@@ -35,6 +37,11 @@ def _of_answers(fold: Fold) -> list[str]:
         for check, group in fold.groups.warnings.items()
         if not (check in _HABITS and check in idle)
     ]
+
+
+def _of_streams(fold: Fold) -> list[str]:
+    buffered = any(is_buffered(tally.stats, delay_of(tally)) for tally in fold.tallies)
+    return [reasons.buffered_notice()] if buffered else []
 
 
 def _of_client(fold: Fold) -> list[str]:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,6 +22,8 @@ from loadgen.store.flight import Scene
 from loadgen.store.folder import incident_name
 from loadgen.store.incidents import write_incident
 from loadgen.store.recorder import Recorder
+from loadgen.store.survival import ErrorKind, kind_of
+from loadgen.verdict.blame import blamed_request
 
 CAP = 20  # each can be a hundred megabytes
 _REPEATS_CAP = 10  # the places above this are kept for signatures not yet seen
@@ -43,6 +46,13 @@ class _Draft:
     settled: bool = False
 
 
+class _LastError(NamedTuple):
+    """One that the server has not yet survived."""
+
+    record: Record
+    scene: Scene
+
+
 class Capture:
     def __init__(self, recorder: Recorder, log_tail: Callable[[], list[str]]) -> None:
         self._recorder = recorder
@@ -50,6 +60,9 @@ class Capture:
         self._scrapes: deque[Scrape] = deque(maxlen=_SCRAPES_KEPT)
         self._known = {incident.signature for incident in recorder.fold.incidents}
         self._draft: _Draft | None = None
+        self._last_errors: dict[ErrorKind, _LastError] = {}
+        # Tolerated errors leave a place for the crash that may follow them.
+        self._cap = CAP - 1 if recorder.fold.rules.max_error_rate else CAP
         self._writer = ThreadPoolExecutor(1)  # hundreds of long prompts must not hold up the streams
         self._writes: list[Future[None]] = []
 
@@ -61,10 +74,12 @@ class Capture:
 
     def begin_trial(self) -> None:
         self._draft = None
+        self._last_errors = {}
         self._scrapes.clear()  # those of another load would mislead
 
     def on_failure(self, job: Job, record: Record, concurrency: int | None) -> None:
         """A trial's first failure gets an incident, and after that each new signature does."""
+        self._keep_if_last(record)
         draft = self._draft
         count = len(self._recorder.fold.incidents)
         words = signature(record.error)
@@ -72,7 +87,7 @@ class Capture:
             if len(draft.signatures) < _MOST_SIGNATURES:
                 draft.signatures.add(words)
                 self._known.add(words)
-        elif count < CAP and (words not in self._known or (not draft and count < _REPEATS_CAP)):
+        elif count < self._cap and (words not in self._known or (not draft and count < _REPEATS_CAP)):
             self._known.add(words)
             scene = self._recorder.flight.around(record)
             self._open(job, record.trial, scene, describe_failure(record, Aftermath()), record, concurrency)
@@ -90,6 +105,8 @@ class Capture:
 
     def end_trial(self, job: Job, trial: int, after: Aftermath, failure: Failure | None, ceiling: int | None) -> None:
         """`failure` is the trial's, if it failed. It may be one that no single request showed."""
+        if failure:
+            self._open_for_crash(job, trial, failure, ceiling)
         if failure and not self._draft and self._has_room_for(trial):
             if scene := self._recorder.flight.at_the_end():
                 self._open(job, trial, scene, failure, None, ceiling)
@@ -110,6 +127,31 @@ class Capture:
                 return error
             write.result()
         return None
+
+    def _keep_if_last(self, record: Record) -> None:
+        """Where errors are tolerated, only the probe tells which was fatal. By then its scene would be forgotten."""
+        fold = self._recorder.fold
+        if not fold.rules.max_error_rate:
+            return
+        last = fold.trials[record.trial].survival.last_errors
+        kind = kind_of(record)
+        if last.get(kind) is record:
+            self._last_errors = {other: kept for other, kept in self._last_errors.items() if other in last}
+            self._last_errors[kind] = _LastError(record, self._recorder.flight.around(record))
+
+    def _open_for_crash(self, job: Job, trial: int, failure: Failure, ceiling: int | None) -> None:
+        """A server that was lost gets an incident apart from those of the errors that it had survived."""
+        fold = self._recorder.fold
+        tally = fold.trials[trial]
+        if not (fold.rules.max_error_rate and tally.probe and tally.probe.failed) or len(fold.incidents) >= CAP:
+            return
+        record = blamed_request(tally, fold.rules)
+        if record and self._draft and self._draft.record is record:
+            return
+        if last := record and self._last_errors.get(kind_of(record)):
+            self._open(job, trial, last.scene, failure, last.record, ceiling)
+        elif scene := self._recorder.flight.at_the_end():
+            self._open(job, trial, scene, failure, None, ceiling)
 
     def _has_room_for(self, trial: int) -> bool:
         """A soak's stretches are one trial, so a clean stretch still carries the failure of an earlier one."""

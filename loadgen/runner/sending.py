@@ -13,6 +13,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import Source
 from loadgen.model.traffic import Ended, LoadEvent, Sent
 from loadgen.model.trial import PAUSED, Trial
+from loadgen.runner.hangups import HangUps
 from loadgen.runner.remand import Remand
 from loadgen.runner.session import Session
 from loadgen.runner.stopping import StopRule
@@ -47,12 +48,13 @@ class Sending:
         self._tally = session.recorder.fold.trials[trial.number]
         self._stopped: str | None = None
         self._at_first_failure: TrialEnd | None = None
+        self._hang_ups = HangUps(session.recorder, job, trial.number, self._take)
         http = session.supervisor.http
         self._sender: Engine | Shift
         if session.crew.links:
-            self._sender = Shift(session.crew, job, source, trial, self._take, http.transport.reuse)
+            self._sender = Shift(session.crew, job, source, trial, self._hang_ups.take, http.transport.reuse)
         else:
-            self._sender = Engine(job, http, source, trial, self._take)
+            self._sender = Engine(job, http, source, trial, self._hang_ups.take)
 
     async def run(self) -> TrialEnd:
         try:
@@ -76,6 +78,7 @@ class Sending:
 
     def _log_end(self) -> TrialEnd:
         self._recorder.flush(self._trial.number)
+        self._hang_ups.release()
         halted = self._session.halt.end
         end = copy(self._at_first_failure) or self._so_far()
         end.stopped = halted.stop_reason if halted else self._stopped
@@ -106,6 +109,7 @@ class Sending:
         self.ended += 1
         if self._remand.holds(self._recorder.flight.end(ended).request, ended):
             self._at_first_suspect = self._at_first_suspect or self._so_far()
+            self._tally.service.add(ended.record)  # right or wrong, it shows that the server was at work
         else:
             self._keep(ended)
         if self._remand.is_overdue(ended.record.end_s):

@@ -12,6 +12,7 @@ StopRule = Callable[[Tally, Record], bool]  # asked as each request ends
 # With no ok request between them. One timeout or refusal may be that request's own.
 _HOPELESS_ERRORS = 100
 _HOPELESS_SILENCES = 2
+_REFILL_S = 3.0  # a rate limit turns hundreds away between two requests that it lets through
 
 
 def usual_rule(trial: Trial, rules: Rules) -> StopRule:
@@ -29,6 +30,8 @@ class _Hopeless:
         self._silences = 0
 
     def __call__(self, tally: Tally, record: Record) -> bool:
+        if record.outcome == "throttled" and record.end_s < max(tally.first_s, tally.service.advanced_s) + _REFILL_S:
+            return False
         if record.outcome == "ok":
             self._errors = 0
             self._silences = 0

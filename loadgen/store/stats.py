@@ -5,7 +5,7 @@ from typing import Any
 
 from fastdigest import TDigest
 
-from loadgen.model.record import BLAMELESS, Record
+from loadgen.model.record import BLAMELESS, LONG_STREAM, Record
 from loadgen.model.request import CANARY_TURN
 from loadgen.model.summary import Figures, Totals
 
@@ -51,6 +51,12 @@ class Stats:
         self.cached_tokens = 0
         self.peak_in_flight = 0
         self.peak_prompt_tokens = 0
+        self.long_streams = 0  # those with tokens enough to show whether they arrived together
+        self.bunched = 0
+        self.bunched_wait_s = 0.0
+        # One token's share of an answer's time, and so of any delay in reading it: the sum, and the largest.
+        self.token_shares = 0.0
+        self.largest_token_share = 0.0
         self.ttft = TDigest(centroids)
         self.tpot = TDigest(centroids)
         self.itl = TDigest(centroids)
@@ -89,8 +95,16 @@ class Stats:
             return
         if record.ttft_ms is not None:
             self.ttft.update(record.ttft_ms)
+            self.long_streams += (record.output_tokens or 0) >= LONG_STREAM
+        if record.bunched:
+            self.bunched += 1
+            self.bunched_wait_s += record.end_s - record.start_s
         if record.tpot_ms is not None:
             self.tpot.update(record.tpot_ms)
+            share = 1 / max(1, (record.output_tokens or 0) - 1)
+            self.token_shares += share
+            if share > self.largest_token_share:
+                self.largest_token_share = share
         if record.latency_ms is not None:
             self.latency.update(record.latency_ms)
 
@@ -106,6 +120,11 @@ class Stats:
         self.cached_tokens += other.cached_tokens
         self.peak_in_flight = max(self.peak_in_flight, other.peak_in_flight)
         self.peak_prompt_tokens = max(self.peak_prompt_tokens, other.peak_prompt_tokens)
+        self.long_streams += other.long_streams
+        self.bunched += other.bunched
+        self.bunched_wait_s += other.bunched_wait_s
+        self.token_shares += other.token_shares
+        self.largest_token_share = max(self.largest_token_share, other.largest_token_share)
         for name, digest in other.digests.items():
             self.digests[name].merge_inplace(digest)
 

@@ -8,7 +8,10 @@ from fastdigest import TDigest
 from loadgen.model.events import ClientPulse, FirstFailure, Probe, TrialEnd, TrialStart
 from loadgen.model.record import BLAMELESS, Record
 from loadgen.model.trial import Phase, phase_named
+from loadgen.store.lags import Lags
+from loadgen.store.service import Service
 from loadgen.store.stats import Stats
+from loadgen.store.survival import Survival
 
 _BUSY_CPU = 0.9  # of a core: above this, reads queue behind other work
 BUSY_LAG_MS = 200  # a delay that would show in any timing
@@ -35,12 +38,16 @@ class Tally:
         self.first_failure: Record | None = None
         self.first_allowed: Record | None = None
         self.first_excused: dict[str, Record] = {}  # by excuse, or "client"
+        self.survival = Survival()
+        self.service = Service()
+        self.overdue = 0
+        self.longest_overdue: Record | None = None
         self.first_s = math.inf
         self.last_s = 0.0
         self.pauses: list[tuple[float, float]] = []  # from and to, for an inquest
         self.lateness = TDigest(_LATENESS_CENTROIDS)
         self.skipped: Counter[str] = Counter()
-        self.lag_ms = 0.0
+        self.lags = Lags()
         self.cpu = 0.0
         self.busy_s = 0.0
         self.watched_s = 0.0
@@ -55,6 +62,10 @@ class Tally:
         return max(0.0, self.last_s - self.first_s - paused_s)
 
     @property
+    def lag_ms(self) -> float:
+        return self.lags.worst_ms
+
+    @property
     def cpu_bound(self) -> bool:
         return self.busy_s >= min(LONG_BUSY_S, max(_LEAST_BUSY_S, self.watched_s / 2))
 
@@ -64,12 +75,23 @@ class Tally:
 
     def add(self, record: Record, failed: bool, good: bool) -> None:
         self.stats.add(record, failed, good)
+        self.service.add(record)
+        if record.outcome == "ok" and self.survival.last_errors:
+            self.survival.add_ok(record)
+        if record.overdue:
+            self._add_overdue(record)
         self.first_s = min(self.first_s, record.start_s)
         self.last_s = max(self.last_s, record.end_s)
         if record.intended_s is not None and record.latency_ms is not None:
             self.lateness.update(max(0.0, record.start_s - record.intended_s) * 1000)
 
+    def _add_overdue(self, record: Record) -> None:
+        self.overdue += 1
+        self.longest_overdue = max(self.longest_overdue or record, record, key=lambda each: each.silent_s or 0.0)
+
     def add_error(self, record: Record, failed: bool) -> None:
+        if not record.excuse and record.outcome not in BLAMELESS:
+            self.survival.add_error(record)
         if failed:
             self.first_failure = self.first_failure or record
         elif record.excuse:
@@ -80,7 +102,7 @@ class Tally:
             self.first_allowed = self.first_allowed or record
 
     def add_pulse(self, pulse: ClientPulse) -> None:
-        self.lag_ms = max(self.lag_ms, pulse.lag_ms)
+        self.lags.add(pulse.lag_ms)
         self.watched_s += pulse.seconds
         if pulse.seconds >= _SHORTEST_PULSE_S:
             self.cpu = max(self.cpu, pulse.cpu)

@@ -13,10 +13,11 @@ _MORE_DOWNTIME = 0.01
 _BY_LUCK = ("chance", "history")  # such a failure's level says nothing
 
 
-def verdict_of(old: Summary, new: Summary, regressed: bool) -> Verdict:
+def verdict_of(old: Summary, new: Summary, regressed: bool, blurred: bool) -> Verdict:
+    """`blurred`: the later run was slower, by no more than the client's own delay could explain."""
     if regressed:
         return "failed"
-    if new.verdict not in DECIDED or (new.failure and old.verdict not in DECIDED):
+    if blurred or new.verdict not in DECIDED or (new.failure and old.verdict not in DECIDED):
         return "inconclusive"
     return "passed"
 

@@ -1,10 +1,13 @@
 """Whether a trial passed."""
 
+from msgspec.structs import replace
+
 from loadgen.errors import StopReason
-from loadgen.model.judgement import Detail, Excused, HeldBack, Judgement, Late, LevelNotReached, NoOkRequest
+from loadgen.model.judgement import Detail, Excused, HeldBack, Judgement, Late, LevelNotReached, NoOkRequest, Unanswered
 from loadgen.store.rules import Rules
 from loadgen.store.stats import figure
 from loadgen.store.tally import Tally
+from loadgen.verdict.blame import blamed_request
 from loadgen.verdict.chance import beyond_chance
 from loadgen.verdict.slos import judge_slos
 
@@ -31,7 +34,9 @@ def judge(tally: Tally, rules: Rules) -> Judgement:
         or _cut_short(tally)
         or _no_ok_request(tally)
         or judge_slos(tally, rules)
+        or _unanswered(tally, rules)
         or _undelivered(tally)
+        or _unprobed(tally)
         or Judgement("passed")
     )
 
@@ -44,9 +49,10 @@ def _failure(tally: Tally, rules: Rules) -> Judgement | None:
     stats = tally.stats
     too_many = stats.failures > rules.max_error_rate * stats.judged + _ROUNDING
     if too_many and (not _cut_short(tally) or failure_is_certain(tally, rules)):
-        return Judgement("failed", "errors", record=tally.first_failure)
+        record = blamed_request(tally, rules)
+        return Judgement("failed", "errors" if record else "probe", record=record)
     if tally.probe and tally.probe.failed:
-        return Judgement("failed", "probe", record=tally.first_failure or tally.first_allowed)
+        return Judgement("failed", "probe", record=blamed_request(tally, rules))
     return None
 
 
@@ -76,6 +82,22 @@ def _no_ok_request(tally: Tally) -> Judgement | None:
     if tally.phase.recorded and tally.stats.requests and tally.probe:
         return None  # a replayed hang-up has no ok request to show, so the probe speaks for the server
     return _inconclusive(StopReason.NO_OK_REQUEST, NoOkRequest())
+
+
+def _unanswered(tally: Tally, rules: Rules) -> Judgement | None:
+    """It is in doubt if it would have failed, had every overdue request hung."""
+    longest = tally.longest_overdue
+    if not longest or rules.allows(replace(longest, outcome=longest.silent_outcome)):
+        return None
+    stats = tally.stats
+    if stats.failures + tally.overdue <= rules.max_error_rate * (stats.judged + tally.overdue) + _ROUNDING:
+        return None
+    return _inconclusive(StopReason.UNANSWERED, Unanswered(tally.overdue, longest.silent_s or 0.0))
+
+
+def _unprobed(tally: Tally) -> Judgement | None:
+    """Its last request may have been the server's last."""
+    return None if tally.probe else Judgement("interrupted", StopReason.INTERRUPTED)
 
 
 def _undelivered(tally: Tally) -> Judgement | None:

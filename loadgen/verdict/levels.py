@@ -7,6 +7,7 @@ from loadgen.model.summary import DECIDED, TrialSummary, Verdict
 from loadgen.store.fold import Fold
 from loadgen.store.stats import Stats
 from loadgen.store.tally import Tally
+from loadgen.verdict.lag import Delay, delay_of
 from loadgen.verdict.ramp import judge_in_run
 
 _KNEE_SHARE = 0.85  # of the best throughput: closer than this is within the noise of short trials
@@ -18,7 +19,7 @@ class Merged(NamedTuple):
     stats: Stats
     seconds: float
     verdict: Verdict
-    saturated: bool
+    delay: Delay
 
     @property
     def output_tokens_per_s(self) -> float | None:
@@ -40,7 +41,7 @@ def _merge(tallies: list[Tally], fold: Fold) -> Merged:
         stats.merge(tally.stats)
     verdicts = [judge_in_run(fold, tally).verdict for tally in tallies]
     verdict = next((decided for decided in reversed(DECIDED) if decided in verdicts), verdicts[-1])
-    return Merged(stats, sum(tally.seconds for tally in tallies), verdict, any(tally.saturated for tally in tallies))
+    return Merged(stats, sum(tally.seconds for tally in tallies), verdict, delay_of(*tallies))
 
 
 def knee(trials: list[TrialSummary]) -> int | None:

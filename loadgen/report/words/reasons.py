@@ -9,13 +9,20 @@ from loadgen.model.judgement import (
     LevelNotReached,
     NoOkRequest,
     SloBlurred,
+    SloBunched,
+    SloDetail,
     SloMissed,
     SloUnmeasured,
+    Unanswered,
+    Undelivered,
 )
 from loadgen.model.summary import Decay, Doubt
 from loadgen.units import plural, show_duration
 
 WORKERS_HINT = "Spread the load with --workers N."
+_QUIETER_HINT = "Run it again on a quieter machine."
+_BUFFERED = "buffered: their tokens arrived together"
+_UNBUFFER_HINT = "Switch off buffering in the proxy (nginx: proxy_buffering off), or test the server directly."
 WHAT = {
     "throttled": "it turned requests away",
     "rejected": "it rejected requests",
@@ -47,7 +54,7 @@ def explain(judgement: Judgement) -> Doubt | None:
             return None
         case Excused():
             return _excused(judgement.reason, detail.said)
-        case SloUnmeasured() | SloMissed() | SloBlurred():
+        case SloUnmeasured() | SloBunched() | SloMissed() | SloBlurred():
             return _slo(detail)
         case Decay():
             return Doubt(show_change(detail.metric, detail.baseline, detail.latest), "")
@@ -67,6 +74,10 @@ def show_change(measure: str, before: float, after: float) -> str:
     return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"
 
 
+def buffered_notice() -> str:
+    return f"The streams were {_BUFFERED}, so TTFT, TPOT and ITL are not the server's. {_UNBUFFER_HINT}"
+
+
 def _excused(reason: str, said: str | None) -> Doubt:
     if reason == StopReason.QUOTA:
         return Doubt(f"A quota or the key ran out: {said}", "Use a key with room.")
@@ -81,12 +92,19 @@ def _excused(reason: str, said: str | None) -> Doubt:
     )
 
 
-def _undelivered(detail: NoOkRequest | LevelNotReached | HeldBack | Late) -> Doubt:
+def _undelivered(detail: Undelivered) -> Doubt:
     match detail:
         case NoOkRequest():
             return Doubt(
                 "No request ran to its end, so nothing shows that the server works.",
                 "Let some requests finish: lower the share that cancels, or raise --grace or --context-window.",
+            )
+        case Unanswered(count, longest_s):
+            return Doubt(
+                f"loadgen hung up on {plural(count, 'request')} that had been silent for up to "
+                f"{show_duration(longest_s)}, far longer than the others waited. The server may have hung.",
+                "Wait longer, with a higher --grace, or set --first-token-timeout, --stall-timeout or --timeout "
+                "to the silence that is a failure.",
             )
         case LevelNotReached(peak, asked):
             return Doubt(
@@ -103,11 +121,19 @@ def _undelivered(detail: NoOkRequest | LevelNotReached | HeldBack | Late) -> Dou
             return Doubt(f"The schedule was not kept: one request in ten left over {late} late.", WORKERS_HINT)
 
 
-def _slo(detail: SloUnmeasured | SloMissed | SloBlurred) -> Doubt:
+def _slo(detail: SloDetail) -> Doubt:
     match detail:
         case SloUnmeasured(slo):
             return Doubt(
                 f"The SLO {slo.text} has no samples, so it cannot pass.", "It needs streamed answers of 2+ tokens."
+            )
+        case SloBunched(slo, buffered=True):
+            return Doubt(f"The SLO {slo.text} cannot be judged, because the streams were {_BUFFERED}.", _UNBUFFER_HINT)
+        case SloBunched(slo):
+            return Doubt(
+                f"The SLO {slo.text} cannot be judged: tokens arrived together. "
+                "Either loadgen was held up, or the streams were buffered.",
+                f"{_QUIETER_HINT} {WORKERS_HINT}",
             )
         case SloMissed():
             return Doubt(_missed(detail), "")
@@ -115,7 +141,7 @@ def _slo(detail: SloUnmeasured | SloMissed | SloBlurred) -> Doubt:
             lag = show_duration(lag_ms / 1000)
             return Doubt(
                 f"{_missed(miss)}, but loadgen was held up for {lag}, which could explain that.",
-                WORKERS_HINT if cpu_bound else "Run it again on a quieter machine.",
+                WORKERS_HINT if cpu_bound else _QUIETER_HINT,
             )
 
 

@@ -1,0 +1,91 @@
+"""How much of a figure the client's own delay could account for. The doubt is as large as the delay, and no larger."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastdigest import TDigest
+
+from loadgen.store.lags import NOTICEABLE_LAG_MS, Lags
+from loadgen.store.stats import Stats, figure
+from loadgen.store.tally import Tally
+
+# A read waits at most about one lag. With the core full, the sampled lag understates it.
+_LAGS_WAITED = 1.5
+_LAGS_WAITED_WHEN_BUSY = 4
+
+
+class Delay(NamedTuple):
+    """The client's, over the time in which some requests were measured."""
+
+    lags: Lags
+    cpu_bound: bool
+
+    def added_ms(self, lag_ms: float) -> float:
+        """The most that this lag adds to one reading of the clock."""
+        if self.cpu_bound:
+            return _LAGS_WAITED_WHEN_BUSY * lag_ms
+        return _LAGS_WAITED * lag_ms if lag_ms >= NOTICEABLE_LAG_MS else 0.0
+
+    @property
+    def lost_s(self) -> float:
+        """The most time in which it neither read nor sent."""
+        return math.inf if self.cpu_bound else _LAGS_WAITED * self.lags.total_ms / 1000
+
+
+def delay_of(*tallies: Tally) -> Delay:
+    lags = Lags()
+    for tally in tallies:
+        lags.merge(tally.lags)
+    return Delay(lags, any(tally.cpu_bound for tally in tallies))
+
+
+def highest_rate(rate: float, stats: Stats, seconds: float, delay: Delay) -> float:
+    """What a client that was never held up might have measured."""
+    # A pulse keeps only its longest lag. One that most pulses had may have met every request of a user.
+    rounds = stats.ok / max(1, stats.peak_in_flight)
+    lost_s = max(delay.lost_s, rounds * delay.added_ms(delay.lags.usual_ms) / 1000)
+    if lost_s >= seconds:
+        return math.inf
+    return rate * seconds / (seconds - lost_s)
+
+
+def lowest_timing(stats: Stats, measure: str, statistic: str, delay: Delay) -> float:
+    """What a client that was never held up might have measured. The measure must have samples."""
+    digest = stats.digests[measure]
+    if measure != "tpot_ms":
+        return _lowest(digest, statistic, stats, delay, share=1.0)
+    # A delay is spread over an answer's tokens. A tail may be all short answers, but is no lower than the median.
+    usual = stats.token_shares / digest.n_values
+    if _quantile(statistic) <= 0.5:
+        return _lowest(digest, statistic, stats, delay, usual)
+    tail = _lowest(digest, statistic, stats, delay, stats.largest_token_share)
+    return max(tail, _lowest(digest, "p50", stats, delay, usual))
+
+
+def _lowest(digest: TDigest, statistic: str, stats: Stats, delay: Delay, share: float) -> float:
+    """Each way to set the worst lags aside gives a bound, so the highest holds."""
+    worst_ms = share * delay.added_ms(delay.lags.worst_ms)
+    bounds = [(figure(digest, statistic) or 0.0) - worst_ms]
+    for touched, other_lag_ms in _set_aside(stats, delay):
+        rest_ms = share * delay.added_ms(other_lag_ms)
+        if statistic == "mean":
+            bounds.append(digest.mean() - touched * worst_ms - rest_ms)
+        elif touched < _quantile(statistic):
+            bounds.append(digest.quantile(_quantile(statistic) - touched) - rest_ms)
+    return max(bounds)
+
+
+def _set_aside(stats: Stats, delay: Delay) -> Iterator[tuple[float, float]]:
+    """For the worst pulse, the worst two and so on: the share of requests that they touched, and the next lag."""
+    lags = delay.lags
+    if delay.cpu_bound or not lags.pulses:
+        return
+    each = stats.peak_in_flight / stats.ok + 1 / lags.pulses  # open when it began, or sent during it
+    for count, lag_ms in enumerate(lags.worst[1:], 1):
+        yield count * each, lag_ms
+
+
+def _quantile(statistic: str) -> float:
+    named = {"mean": 0.5, "max": 1.0}
+    return named.get(statistic) or float(statistic.removeprefix("p")) / 100

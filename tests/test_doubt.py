@@ -1,0 +1,163 @@
+"""Figures that the client's own lag, a buffering proxy or a few samples put in doubt."""
+
+import random
+
+import pytest
+
+from loadgen.load.timing import is_bunched
+from loadgen.model.endpoint import Calibration
+from loadgen.model.events import ClientPulse, End
+from loadgen.model.request import Request
+from loadgen.report.comparison import Contender, compare_runs
+from loadgen.report.stories.story import Story
+from loadgen.report.summary import summarize
+from tests.journals import add_trial, new_fold, record
+from tests.support import reader_for
+
+
+def answers(count=40, users=1, ttft_ms=20.0, tpot_ms=2.0, tokens=11, noise=lambda: 1.0, **fields):
+    """A closed loop."""
+    records = []
+    for _ in range(users):
+        start_s = 0.0
+        for _ in range(count // users):
+            luck = noise()
+            timings = {"ttft_ms": ttft_ms * luck, "tpot_ms": tpot_ms * luck}
+            timings["latency_ms"] = (ttft_ms + tpot_ms * (tokens - 1)) * luck
+            end_s = start_s + timings["latency_ms"] / 1000
+            records.append(
+                record(start_s=start_s, end_s=end_s, output_tokens=tokens, in_flight=users, **timings, **fields)
+            )
+            start_s = end_s
+    return records
+
+
+def run_of(records, lags_ms=(), slo=None):
+    fold = new_fold(slo=[slo] if slo else [])
+    pulses = [ClientPulse(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0) for lag_ms in lags_ms]
+    add_trial(fold, records, more=pulses, concurrency=records[0].in_flight)
+    fold.add_event(End(stop_reason="completed"))
+    return fold
+
+
+def summary_of(*arguments, **options):
+    return summarize(run_of(*arguments, **options), Story())
+
+
+def compared(before, after):
+    return compare_runs(Contender(before, Story()), Contender(after, Story()), 0.2, "compare")
+
+
+ONCE = [1.0] * 9
+
+
+@pytest.mark.parametrize(
+    ("slo", "shape", "lags_ms", "expected"),
+    [
+        ("tpot.p99<5ms", {"tpot_ms": 20.0}, [20], "failed"),
+        ("tpot.p99<5ms", {"tpot_ms": 20.0}, [200], "inconclusive"),
+        ("tpot.p99<5ms", {"tpot_ms": 20.0, "tokens": 2}, [20], "inconclusive"),
+        ("requests_per_s>30", {}, [], "failed"),
+        ("requests_per_s>30", {}, [1500], "inconclusive"),
+        ("requests_per_s>30", {}, [50], "failed"),
+        ("output_tokens_per_s>5000", {"count": 400}, [1500, *ONCE], "failed"),
+        ("ttft.p50<10ms", {}, [1500, *ONCE], "failed"),
+        ("ttft.p50<10ms", {}, [30] * 10, "inconclusive"),
+        ("ttft.mean<10ms", {"count": 400}, [30, *ONCE], "failed"),
+        ("requests_per_s>30", {"count": 250}, [25] * 10, "inconclusive"),
+    ],
+)
+def test_doubt_is_as_large_as_the_lag(slo, shape, lags_ms, expected):
+    assert summary_of(answers(**shape), lags_ms, slo).verdict == expected
+
+
+def test_one_lag_may_explain_the_slowest_request():
+    records = answers(400) + answers(1, ttft_ms=220.0)
+    assert summary_of(records, [200, *ONCE], "ttft.max<50ms").verdict == "inconclusive"
+
+
+def test_one_lag_does_not_hide_a_fivefold_slowdown():
+    slower = run_of(answers(ttft_ms=100.0, tpot_ms=10.0), lags_ms=[200, *ONCE])
+    assert compared(run_of(answers()), slower).verdict == "failed"
+
+
+def test_a_slowdown_within_the_lag_is_neither_a_regression_nor_a_pass():
+    comparison = compared(run_of(answers()), run_of(answers(ttft_ms=100.0), lags_ms=[150] * 5))
+    assert (comparison.verdict, comparison.regressions) == ("inconclusive", [])
+    assert "held up" in comparison.message
+
+
+@pytest.mark.parametrize(("users", "count"), [(2, 6), (4, 12)])
+def test_a_few_rounds_show_a_fivefold_slowdown_and_nothing_in_noise(users, count):
+    rng = random.Random(users)
+
+    def level(slowdown):
+        moment = slowdown * rng.uniform(1, 2)  # the machine's, which all requests of a short level share
+        return run_of(answers(count, users, noise=lambda: moment * rng.uniform(1, 1.1)))
+
+    assert {compared(level(1), level(1)).verdict for _ in range(20)} == {"passed"}
+    assert {compared(level(1), level(5.5)).verdict for _ in range(20)} == {"failed"}
+
+
+HELD = {"ttft_ms": 700.0, "tpot_ms": 0.0, "tokens": 32, "bunched": True}
+
+
+@pytest.mark.parametrize("slo", ["tpot.p99<15ms", "ttft.p99<100ms", "ttft.p99<5s", "itl.max<1s"])
+def test_a_buffered_stream_has_no_token_times_to_judge(slo):
+    summary = summary_of(answers(**HELD), [25] * 28, slo)
+    assert (summary.verdict, summary.stop_reason) == ("inconclusive", "buffered")
+    assert "buffered" in summary.message
+    assert not summary.trials[0].slos[0].met
+
+
+@pytest.mark.parametrize(
+    ("slo", "expected"), [(None, "passed"), ("latency.p99<1s", "passed"), ("latency.p99<0.5s", "failed")]
+)
+def test_a_buffered_run_is_judged_on_the_rest_with_a_notice(slo, expected):
+    summary = summary_of(answers(**HELD), slo=slo)
+    assert summary.verdict == expected
+    assert ["buffered" in warning for warning in summary.warnings] == [True]
+
+
+def test_tokens_that_a_paused_client_found_waiting_were_not_buffered():
+    summary = summary_of(answers(4, 4, **HELD), [650], "tpot.p99<15ms")
+    assert summary.stop_reason == "client_saturated"
+    assert not any("buffered" in warning for warning in summary.warnings)
+
+
+def idle(ttft_s, tpot_s=0.00001):
+    return Calibration(honours_length=True, idle_ttft_s=ttft_s, idle_tpot_s=tpot_s)
+
+
+@pytest.mark.parametrize(
+    ("stamps", "calibration", "expected"),
+    [
+        ([1.4] * 64, idle(0.35), True),
+        ([0.18] * 8, idle(0.35), True),
+        ([0.35 * (1 + token // 16) for token in range(64)], idle(0.35), True),
+        ([0.1 + 0.022 * token for token in range(64)], idle(0.1, 0.022), False),
+        ([5 + 0.001 * token for token in range(64)], idle(0.1, 0.001), False),
+        ([0.1 * (1 + token // 4) for token in range(64)], idle(0.1, 0.025), False),
+        ([1.4] * 3, idle(0.35), False),
+        ([0.002] * 64, Calibration(), False),
+        ([1.4] * 64, idle(0.002), False),
+        ([0.51] * 64, idle(0.5), False),
+    ],
+    ids=[
+        "held to its end",
+        "shorter than preflight's",
+        "held in blocks",
+        "streamed",
+        "long prefill, fast tokens",
+        "a few tokens a step",
+        "short",
+        "instant",
+        "instant, after a queue",
+        "instant, after a fixed wait",
+    ],
+)
+def test_which_answers_arrived_together(stamps, calibration, expected):
+    answer = reader_for("chat", Request(index=0)).answer
+    for at in stamps:
+        answer.add(answer.first, "a", at)
+    assert is_bunched(record(latency_ms=stamps[-1] * 1000), answer, calibration) == expected
