@@ -8,6 +8,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -43,8 +44,30 @@ def free_port():
 
 
 def cli(*arguments, **options):
-    options.setdefault("timeout", 140)
-    return subprocess.run([*LOADGEN, *map(str, arguments)], capture_output=True, text=True, **options)
+    """With options for `subprocess.run` it is a new interpreter. Otherwise it is a fork, which saves a second."""
+    words = list(map(str, arguments))
+    if options:
+        return subprocess.run([*LOADGEN, *words], capture_output=True, text=True, **{"timeout": 140} | options)
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "out"), Path(folder, "err")
+        process = _forks.Process(target=_run_main, args=[words, dict(os.environ), *outputs])
+        process.start()
+        try:
+            process.join(140)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(words, process.exitcode, *(path.read_text() for path in outputs))
+
+
+def _run_main(words, environment, out, err):
+    from loadgen.cli.main import main
+
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv = ["loadgen", *words]
+    main()
 
 
 def repro(folder, url):
@@ -100,7 +123,8 @@ def managed(*faults, **flags):
 
 # A new interpreter for each of a hundred simulators would double the time that the tests take.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["__main__", "tests.support", "loadgen.cli.main", "loadgen.sim.serve"])
+_SLOW_IMPORTS = ["cli.main", "cli.load", "cli.inspection", "cli.demo", "commands.table", "report.html", "sim.serve"]
+_forks.set_forkserver_preload(["__main__", "tests.support", *(f"loadgen.{name}" for name in _SLOW_IMPORTS)])
 
 
 def _serve(words):

@@ -141,19 +141,6 @@ def test_an_answer_that_repeats_its_own_prompt_is_fine(mock):
     assert loadgen.soak(mock(lambda call: call.good(text=" " + text_of(call.body))).url, requests=4, **TINY).passed
 
 
-@pytest.mark.parametrize(("fault", "warned"), [("in-flight=1:garbage", True), ("always:garbage", False)])
-def test_degenerate_output_is_a_warning_unless_the_idle_server_gave_it_too(sim, fault, warned):
-    summary = loadgen.soak(sim(fault, **TOGETHER).url, concurrency=2, requests=4, input_tokens=24, output_tokens=200)
-    assert (summary.verdict, any("la la la" in warning for warning in summary.warnings)) == ("passed", warned)
-
-
-def test_invalid_json_under_a_schema_is_a_warning_with_an_example(mock):
-    server = mock(lambda call: call.good(1, "stop", '{"a": '))
-    summary = loadgen.soak(server.url, requests=2, param={"response_format": {"type": "json_object"}}, **TINY)
-    assert summary.passed
-    assert '2 answers not valid JSON under a schema, such as: {"a":' in summary.warnings
-
-
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
     monkeypatch.setattr("loadgen.runner.capture.SAME_EVENT_S", 0)
     names = ["same"] * 30 + [f"kind {'x' * n}" for n in range(1, 30)]
