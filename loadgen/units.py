@@ -2,11 +2,15 @@
 
 import math
 import re
+from typing import TypeVar
 
+N = TypeVar("N", int, float)
 _SECONDS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "hr": 3600.0, "d": 86400.0}
-_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|s(?:ec)?|m(?:in)?|h(?:r)?|d)\s*")
+_DURATION_PART = re.compile(r"(?<!\d)(\d++\.?\d*+|\.\d+)\s*(ms|s(?:ec)?|m(?:in)?|h(?:r)?|d)\s*")
 _GROUPED = re.compile(r"\d{1,3}(?:[,_' \u00a0\u202f]\d{3})+(?:\.0+)?")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.200 is 1,200 in much of Europe
+LONGEST_S = 1e9  # about 30 years: room for any way of writing "never"
+LARGEST_COUNT = 10**12  # more than a year of load could reach, and exact in any JSON reader
 _WHOLE_MS_FROM_S = 0.1  # from here on, whole milliseconds give three digits
 
 
@@ -14,9 +18,9 @@ def parse_duration(value: object) -> float:
     """Seconds from `90s`, `1h30m`, `250ms` or a bare number of seconds."""
     text = str(value).strip().lower()
     leftover = _DURATION_PART.sub("", text)
-    if text and not leftover:
-        return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
     seconds = _amount(text)
+    if text and not leftover:
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
     if seconds is None:
         raise ValueError(f"{value!r} is not a duration; write it like 90s, 15m, 8h or 1h30m")
     return seconds
@@ -36,6 +40,15 @@ def parse_count(value: object, kilo: int = 1000) -> int:
     if count is None:
         raise ValueError(f"{value!r} is not a whole number of 0 or more; write it like 512, 8,192 or 8k")
     return count
+
+
+def within(number: N, least: float, most: float, unit: str = "") -> N:
+    """Refuses what lies outside, and so also what is not a number."""
+    if number > most:
+        raise ValueError(f"must be at most {int(most):,}{unit}")
+    if not number >= least:
+        raise ValueError(f"must be at least {least:f}".rstrip("0").rstrip(".") + unit)
+    return number
 
 
 def parse_tokens(value: object) -> int:

@@ -7,8 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from loadgen.cli import flags, output
+from loadgen.cli.help import PlainCommand
 from loadgen.runner.command import Command
 
+_NOTICES = "loadgen.notices"
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server: localhost:8000, or any URL from a curl line.")]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An incident's or a run's folder; for replay, a trace too.")
@@ -19,15 +21,32 @@ AsJson = Annotated[
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdict.", rich_help_panel="Output")]
 
 
+class LoadCommand(PlainCommand):
+    def tell(self, ctx: Any, notices: list[str]) -> None:
+        """The run keeps them among its warnings, and shows them unless it is quiet."""
+        ctx.meta[_NOTICES] = notices
+        if ctx.params["quiet"]:
+            super().tell(ctx, notices)
+
+
 def as_function(command: Command) -> Callable[..., None]:
-    def call(*, source: Source = "", url: Url, as_json: AsJson = False, quiet: Quiet = False, **options: Any) -> None:
+    def call(
+        *,
+        context: typer.Context,
+        source: Source = "",
+        url: Url,
+        as_json: AsJson = False,
+        quiet: Quiet = False,
+        **options: Any,
+    ) -> None:
         given = {name: value for name, value in options.items() if value != []}
-        raise typer.Exit(output.perform(command, url, given, source or None, as_json, quiet).exit_code)
+        summary = output.perform(command, url, given, source or None, as_json, quiet, context.meta[_NOTICES])
+        raise typer.Exit(summary.exit_code)
 
     # Typer reads a command's flags from its signature.
-    source, url, *common, _ = inspect.signature(call).parameters.values()
+    context, source, url, *common, _ = inspect.signature(call).parameters.values()
     arguments = [source.replace(default=source.empty), url] if command.takes_source else [url]
-    parameters = [*arguments, *flags.parameters(command.options), *common]
+    parameters = [context, *arguments, *flags.parameters(command.options), *common]
     vars(call)["__signature__"] = inspect.Signature(parameters)
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call

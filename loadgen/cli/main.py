@@ -12,6 +12,7 @@ from loadgen.cli.help import PlainCommand, PlainGroup
 from loadgen.cli.simulate import sim
 from loadgen.cli.streams import protect_streams
 from loadgen.errors import SIGNAL_EXIT, Exit, LoadgenError
+from loadgen.report.words.usage import output_lost
 from loadgen.text import printable
 from loadgen.version import __version__
 
@@ -59,13 +60,23 @@ def _add_client(app: typer.Typer, wanted: str | None) -> None:
     app.command(cls=PlainCommand)(demo)
     for name, command in COMMANDS.items():
         if name == wanted or wanted not in COMMANDS:
-            app.command(name, help=command.help, cls=PlainCommand)(load.as_function(command))
+            app.command(name, help=command.help, cls=load.LoadCommand)(load.as_function(command))
     for function in (inspection.report, inspection.compare, inspection.profiles):
         app.command(cls=PlainCommand)(function)
 
 
 def main() -> None:
-    protect_streams()
+    stdout = protect_streams()
+    try:
+        _run_app()
+    except SystemExit as leaving:
+        if not stdout.lost:
+            raise
+        print(f"Error: {output_lost(stdout.lost)}", file=sys.stderr)
+        sys.exit(leaving.code or Exit.INCONCLUSIVE)  # a server that failed still has
+
+
+def _run_app() -> None:
     try:
         build_app(next(iter(sys.argv[1:]), None))(prog_name="loadgen")
     except LoadgenError as error:

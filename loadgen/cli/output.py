@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 
 import msgspec
@@ -25,11 +25,12 @@ def perform(
     source: object = None,
     as_json: bool = False,
     quiet: bool = False,
+    notices: Sequence[str] = (),
 ) -> Summary:
     progress = _view(quiet)
     try:
         with redirect_stdout(sys.stderr):  # Ray prints there, and stdout is for the result
-            summary = execute(command, url, options, progress, source)
+            summary = execute(command, url, options, progress, source, notices)
     finally:
         progress.close()
     if as_json:

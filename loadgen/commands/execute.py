@@ -1,8 +1,8 @@
 """From a command and what the user gave it, to a summary. The command line and Python both come through here."""
 
 import asyncio
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 from loadgen.load.links import check_ray
@@ -11,20 +11,30 @@ from loadgen.model.summary import Summary
 from loadgen.report.progress import Progress
 from loadgen.runner.command import Command
 from loadgen.runner.conduct import conduct
+from loadgen.runner.signals import GLANCE_S, Relay
 from loadgen.settings.parse import parse_options
 
 
 def execute(
-    command: Command, url: str, options: Mapping[str, object], progress: Progress, source: object = None
+    command: Command,
+    url: str,
+    options: Mapping[str, object],
+    progress: Progress,
+    source: object = None,
+    notices: Sequence[str] = (),
 ) -> Summary:
     settings = parse_options(command.name, command.options, url, options, source)
     if settings.ray:
         check_ray(settings.ray)
-    main = partial(conduct, command, command.prepare(settings), progress)
+    main = partial(conduct, command, command.prepare(settings), progress, notices)
     if not _in_event_loop():
         return run_loop(main)
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run_loop, main).result()
+    relay = Relay()
+    with relay.listening(), ThreadPoolExecutor(1) as pool:
+        run = pool.submit(run_loop, partial(main, relay))
+        while not run.done():  # a handler runs only when this thread wakes, and the signal may go to another
+            wait([run], GLANCE_S)
+    return run.result()
 
 
 def _in_event_loop() -> bool:

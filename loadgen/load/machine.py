@@ -1,6 +1,7 @@
 """Get this process ready for load."""
 
 import gc
+import os
 import resource
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ import anyio
 
 T = TypeVar("T")
 
+_STANDARD_DESCRIPTORS = 3
 _DESCRIPTORS_PER_CONNECTION = 2  # the next request may connect before the last has closed
 _SPARE_DESCRIPTORS = 256  # for the journal, probes and pipes
 _OBJECTS_PER_REQUEST = 200  # twice what an open request holds
@@ -18,7 +20,15 @@ _SPARE_OBJECTS = 20_000  # fewer are not worth a pass of the collector
 
 
 def run_loop(main: Callable[[], Awaitable[T]]) -> T:
+    fill_closed_descriptors()
     return anyio.run(main, backend_options={"use_uvloop": find_spec("uvloop") is not None})
+
+
+def fill_closed_descriptors() -> None:
+    """Otherwise a socket or a journal gets the number of a standard stream, and uvloop aborts on closing it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) < _STANDARD_DESCRIPTORS:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def raise_descriptor_limit(connections: int) -> None:

@@ -1,14 +1,12 @@
 """The life of one run: its signals, and a summary however it ends."""
 
 import errno
-import signal
-import threading
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
-from anyio.abc import TaskStatus
 from msgspec.structs import replace
 
 from loadgen.errors import Inconclusive, StopReason, UsageError
@@ -22,17 +20,23 @@ from loadgen.runner import watch
 from loadgen.runner.announcer import Announcer
 from loadgen.runner.command import Command, Experiment
 from loadgen.runner.opening import open_session
-from loadgen.runner.session import Halt, Session, end_for
+from loadgen.runner.session import Session, end_for
+from loadgen.runner.signals import Relay, catch_signals
 from loadgen.server.contact import ServerFailed
 from loadgen.settings.stored import inline_copies
 from loadgen.store.files import disk_error, scrubbed
 from loadgen.store.folder import remove_run
 
 _OWN_LIMITS = (errno.ENOMEM, errno.ENFILE, errno.EMFILE)
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-async def conduct(command: Command, experiment: Experiment, progress: Progress) -> Summary:
+async def conduct(
+    command: Command,
+    experiment: Experiment,
+    progress: Progress,
+    notices: Sequence[str] = (),
+    relay: Relay | None = None,
+) -> Summary:
     """Only a `UsageError` is raised, and then no run is left behind."""
     settings = experiment.settings
     folder_existed = bool(settings.out) and Path(str(settings.out)).expanduser().exists()
@@ -40,7 +44,9 @@ async def conduct(command: Command, experiment: Experiment, progress: Progress) 
     recorder = session.recorder
     try:
         async with anyio.create_task_group() as group:
-            await group.start(_catch_signals, session.halt)
+            await group.start(catch_signals, session.halt, relay)
+            for notice in notices:
+                recorder.warn(notice)
             try:
                 return await _to_its_end(session, experiment)
             except UsageError as error:
@@ -131,18 +137,3 @@ async def _clear_up(session: Session) -> None:
 
 def _log_end(session: Session, end: End) -> None:
     session.recorder.log(replace(end, message=session.recorder.redact(end.message)))
-
-
-async def _catch_signals(halt: Halt, task_status: TaskStatus[None]) -> None:
-    if threading.current_thread() is not threading.main_thread():
-        return task_status.started()
-    before = {number: signal.getsignal(number) for number in _SIGNALS}
-    try:
-        with anyio.open_signal_receiver(*_SIGNALS) as received:
-            task_status.started()
-            async for number in received:
-                if number != signal.SIGHUP:  # a closed terminal does not end the run
-                    halt(End(stop_reason=StopReason.INTERRUPTED, signal=int(number)))
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

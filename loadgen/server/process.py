@@ -1,8 +1,10 @@
 """The server as a child process, and the user's restart command."""
 
+import errno
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 from collections import deque
@@ -31,8 +33,7 @@ _TERM_S = 3.0  # for a clean shutdown
 _KILL_S = 5.0  # a large process takes a while to give back its memory
 _REAP_S = 1.0  # for the exit code of a process that is gone
 
-# If loadgen is killed outright, the pipe closes and this ends the server's group.
-_GUARD = 'read _; kill -TERM -"$0" && sleep 2; kill -KILL -"$0"'
+_WARDEN = Path(__file__).with_name("warden.py")
 
 
 def describe_exit(code: int) -> str:
@@ -47,39 +48,45 @@ class Process:
 
     def __init__(self, command: str, log: Path, redact: Redactor) -> None:
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
-        self._popen = subprocess.Popen(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
+        self._warden = subprocess.Popen(
+            [sys.executable, "-P", _WARDEN, command],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.PIPE,
             start_new_session=True,
             env={"PYTHONUNBUFFERED": "1"} | os.environ,
         )
-        self._guard = subprocess.Popen(
-            ["sh", "-c", _GUARD, str(self._popen.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        shell = self._next_number()
+        if shell is None:  # with a command as text, only a lack of memory or processes does that
+            self._warden.communicate()
+            raise OSError(errno.ENOMEM, "the server's command could not be started")
+        self._group = shell
+        self.exit_code: int | None = None
+        threading.Thread(target=self._await_exit, daemon=True).start()
         self._known: set[psutil.Process] = set()
         self._pump = threading.Thread(target=self._copy_output, args=(log, redact), daemon=True)
         self._pump.start()
 
+    def _next_number(self) -> int | None:
+        """What the warden says next, or None if it is gone."""
+        assert self._warden.stdout
+        line = self._warden.stdout.readline()
+        return int(line) if line else None
+
+    def _await_exit(self) -> None:
+        assert self._warden.stdout
+        with self._warden.stdout:
+            self.exit_code = self._next_number()
+
     def _copy_output(self, log: Path, redact: Redactor) -> None:
-        assert self._popen.stdout
-        with self._popen.stdout as output:
+        assert self._warden.stderr
+        with self._warden.stderr as output:
             while raw := output.readline(_READ_LIMIT):
                 line = redact(raw.decode(errors="replace"))
                 self.tail.append(clip(line.rstrip(), _TAIL_LINE_LENGTH))
                 # A full disk must not block the server on its pipe.
                 with suppress(OSError):
                     _append(log, line)
-
-    @property
-    def exit_code(self) -> int | None:
-        return self._popen.poll()
 
     async def settle(self, seconds: float) -> None:
         """A dying server closes its sockets a moment before its exit and last words can be seen."""
@@ -88,11 +95,10 @@ class Process:
             await _wait_while(self._pump.is_alive, _LAST_WORDS_S, _SETTLE_POLL_S)
 
     def family(self) -> list[psutil.Process]:
-        """Its living descendants, with any seen earlier that have left the group since."""
+        """All that the command started and that still lives, in whatever group or session."""
         with suppress(psutil.Error):
-            if self.exit_code is None:
-                root = psutil.Process(self._popen.pid)
-                self._known |= {root, *root.children(recursive=True)}
+            if self._warden.poll() is None:
+                self._known |= set(psutil.Process(self._warden.pid).children(recursive=True))
         self._known = {process for process in self._known if _is_alive(process)}
         return list(self._known)
 
@@ -106,18 +112,22 @@ class Process:
 
     async def end(self, patience: float = _TERM_S) -> None:
         """Ask it and its family to end, and kill those that are still there after `patience` seconds."""
+        assert self._warden.stdin
+        if self._warden.stdin.closed:  # it was ended before, and its group's number may be a stranger's by now
+            return
         with anyio.CancelScope(shield=True):
             self._known |= {process for process in psutil.process_iter() if self._in_group(process)}
             await self._signal_and_wait(signal.SIGTERM, patience)
             await self._signal_and_wait(signal.SIGKILL, _KILL_S)
             await self.settle(_REAP_S)
-            self._guard.kill()
-            self._guard.communicate()
+            self._warden.kill()
+            self._warden.wait()
+            self._warden.stdin.close()
 
     async def _signal_and_wait(self, number: signal.Signals, seconds: float) -> None:
         strays = [process for process in self.family() if not self._in_group(process)]
         with suppress(OSError):
-            os.killpg(self._popen.pid, number)
+            os.killpg(self._group, number)
         for process in strays:
             with suppress(psutil.Error):
                 process.send_signal(number)
@@ -125,7 +135,7 @@ class Process:
 
     def _in_group(self, process: psutil.Process) -> bool:
         try:
-            return os.getpgid(process.pid) == self._popen.pid
+            return os.getpgid(process.pid) == self._group
         except OSError:
             return False
 

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from loadgen.protocols.table import LISTED
 from loadgen.settings import values
-from loadgen.settings.values import File, FileOrContent, Level, Positive, Seconds, Wait, WebUrl
+from loadgen.settings.values import File, FileOrContent, Level, Seconds, Wait, WebUrl
 from loadgen.units import show_duration
 from loadgen.workload.profile import Count, Strict, Tokens, Window
 
@@ -68,7 +68,7 @@ class RequestOptions(Options):
     output_tokens: Tokens | None = flag(None, "N", "Answer length: 512, 100..900 or 10%.")
     param: values.Params = flag({}, "KEY=VALUE", "A field for every request body. The value is JSON or text.")
     context_window: Window | None = flag(None, "N", "Default: the server's, or 8192.")
-    seed: int | None = flag(None, "N", "The same seed sends the same bytes. Default: random.")
+    seed: values.Seed | None = flag(None, "N", "The same seed sends the same bytes. Default: random.")
     too_long: Literal["clip", "skip"] = flag("clip", "clip|skip", "For a file's rows that cannot fit the window.")
     skip_bad_rows: bool = flag(False, "", "Skip and count a file's unreadable rows instead of stopping.")
 
@@ -85,7 +85,7 @@ class RampOptions(Options):
 class PaceOptions(Options):
     panel = "Load"
     concurrency: Level | None = flag(None, "N", "Keep this many requests in flight. Default: 1.", "-c")
-    rate: Positive | None = flag(None, "R", "Or send this many a second, whatever the answers do.")
+    rate: values.Rate | None = flag(None, "R", "Or send this many a second, whatever the answers do.")
     arrivals: Literal["poisson", "constant", "bursty"] = flag(
         "poisson", "KIND", "With --rate: poisson, constant or bursty."
     )
@@ -113,7 +113,7 @@ class ResumeOptions(Options):
 class ReplayOptions(Options):
     panel = "Replay"
     attempts: Count = flag(1, "N", "How many times to send an incident or a run.")
-    speed: Positive = flag(1.0, "X", "Play this many times faster.")
+    speed: values.Speed = flag(1.0, "X", "Play this many times faster.")
     max_gap: Wait = flag(60.0, "T", "Cap each idle gap, after --speed.")
 
 
@@ -131,7 +131,7 @@ class ScaleOptions(Options):
 class BudgetOptions(Options):
     panel = "Budgets"
     max_duration: Seconds | None = flag(None, "T", "Stop after this long in all.")
-    max_restarts: Annotated[int, Field(ge=0)] | None = flag(None, "N", "Restart the server at most N times.")
+    max_restarts: values.Restarts | None = flag(None, "N", "Restart the server at most N times.")
     max_total_tokens: Count | None = flag(None, "N", "Stop after this many input and output tokens.")
 
 

@@ -7,16 +7,22 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from loadgen.model.format import Json
 from loadgen.model.record import FAILURES
 from loadgen.model.slo import parse_slo
 from loadgen.protocols.table import LISTED, NAMES
-from loadgen.units import parse_duration
-from loadgen.workload.profile import Count, Fraction
+from loadgen.units import LARGEST_COUNT, LONGEST_S, parse_duration, within
+from loadgen.workload.profile import BodyValue, Count, Fraction
 
 _MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
+_SHORTEST_S = 1e-6  # the journal's clock is no finer
+# Of a speed or a growth. Times that are scaled by them must stay in range.
+_SMALLEST_FACTOR = 1e-6
+_LARGEST_FACTOR = 1e9
+_MOST_PER_S = 1e6  # more than any cluster of workers can send
+_SEED_LIMIT = 2**64 - 1  # what workers' messages and servers' samplers hold
 _LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
 _NEAR_MISS = 0.9  # as alike as this, a text is a mistyped outcome and not a phrase to look for
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
@@ -61,7 +67,7 @@ def _param(pair: str) -> tuple[str, object]:
         raise ValueError("write it as key=value, such as temperature=0.7")
     try:
         return key, json.loads(_PYTHON_SPELLINGS.get(text, text))
-    except ValueError:
+    except (ValueError, RecursionError):
         if text.startswith(("{", "[")):
             raise ValueError(f"the value of {key} is not valid JSON; quote it for the shell") from None
         return key, text
@@ -72,7 +78,7 @@ def _growth(value: object) -> object:
         return value
     if value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
-    if re.fullmatch(r"\d+\.?\d*", value) and float(value) > _LARGEST_BARE_GROWTH:
+    if re.fullmatch(r"\d++\.?\d*", value) and float(value) > _LARGEST_BARE_GROWTH:
         raise ValueError(f"write {value}% for a percentage")
     return value
 
@@ -85,10 +91,10 @@ def _not_bare_one(value: object) -> object:
 
 def parse_tolerance(value: float | str) -> float:
     if not isinstance(value, str) and value >= 0:
-        return value
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)(%?)", str(value).strip())
+        return within(value, 0, _LARGEST_FACTOR)
+    found = re.fullmatch(r"(\d++\.?\d*|\.\d+)(%?)", str(value).strip())
     if found and found[2]:
-        return float(found[1]) / 100
+        return within(float(found[1]) / 100, 0, _LARGEST_FACTOR)
     if found and float(found[1]) <= 1:
         return float(found[1])
     raise ValueError(f"{value!r} is not a share; write it like 10% or 0.1")
@@ -136,17 +142,27 @@ def _outcomes_or_text(text: str) -> list[str]:
 
 
 def _slos(texts: list[str]) -> list[str]:
-    return [parse_slo(text).text for text in texts]
+    slos = [parse_slo(text) for text in texts]
+    for slo in slos:
+        within(slo.limit, 0, LARGEST_COUNT)
+    return [slo.text for slo in slos]
+
+
+def _between(least: float, most: float, unit: str = "") -> AfterValidator:
+    return AfterValidator(lambda number: within(number, least, most, unit))
 
 
 Api = Annotated[str, AfterValidator(_api)]
 ApiKey = Annotated[str, AfterValidator(_api_key)]
 Headers = Annotated[list[str], BeforeValidator(_headers)]
-Params = Annotated[dict[str, JsonValue], BeforeValidator(_params)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
-Wait = Annotated[float, BeforeValidator(parse_duration)]
-Positive = Annotated[float, Field(gt=0)]
-Growth = Annotated[float, Field(ge=0), BeforeValidator(_growth)]
+Params = Annotated[dict[str, BodyValue], BeforeValidator(_params)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _between(_SHORTEST_S, LONGEST_S, " seconds")]
+Wait = Annotated[float, BeforeValidator(parse_duration), _between(0, LONGEST_S, " seconds")]
+Speed = Annotated[float, Field(gt=0), _between(_SMALLEST_FACTOR, _LARGEST_FACTOR)]
+Rate = Annotated[float, Field(gt=0), _between(_SMALLEST_FACTOR, _MOST_PER_S)]
+Growth = Annotated[float, Field(ge=0), BeforeValidator(_growth), _between(0, _LARGEST_FACTOR)]
+Restarts = Annotated[int, Field(ge=0), _between(0, LARGEST_COUNT)]
+Seed = Annotated[int, _between(-(2**63), _SEED_LIMIT)]
 ErrorRate = Annotated[Fraction, BeforeValidator(_not_bare_one)]
 File = Annotated[str, BeforeValidator(_path)]
 FileOrContent = Annotated[str | Json | list[object], PlainValidator(_file_or_content)]

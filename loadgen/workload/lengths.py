@@ -6,12 +6,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from loadgen.units import parse_tokens
+from loadgen.units import LARGEST_COUNT, parse_tokens, within
 
 FORMS = "512, 100..900, 80%..95% or {median: 1000, p99: 4000}"
 _Z99 = 2.3263  # standard deviations from a normal distribution's median to its p99
 _TAIL_CUT = 2  # times the p99: a log-normal tail has no end of its own
 _RANGE_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\dkK%\s])[-\u2013])\s*")
+_BRACED = re.compile(r"\{\s*median:\s*(\S+),\s*p99:\s*(\S+?)\s*\}")  # a distribution in a flag
 _PERCENT = re.compile(r"(\d+(?:[.,]\d+)?)\s*%")
 
 Bound = int | float  # tokens when int, and a share of the window when float
@@ -94,7 +95,7 @@ def parse_length(value: object, least: int = 1) -> Length:
     comparable = type(low) is type(high)  # tokens and a share are not, until the window is known
     if comparable and low > high:
         raise ValueError(f"{value!r} runs backwards; put the smaller number first")
-    return Length(low, high, skewed=isinstance(value, dict))
+    return Length(low, high, skewed=isinstance(value, dict) or bool(_BRACED.fullmatch(str(value).strip())))
 
 
 def _parts(value: object) -> list[Any]:
@@ -102,6 +103,8 @@ def _parts(value: object) -> list[Any]:
         return _median_and_p99(value)
     if isinstance(value, list | tuple):
         return list(value)
+    if braced := _BRACED.fullmatch(str(value).strip()):
+        return list(braced.groups())
     return _RANGE_MARK.split(str(value).strip())
 
 
@@ -123,7 +126,4 @@ def _bound(part: object, least: int) -> Bound:
         return percent / 100
     if not re.match(r"\d", text):
         raise ValueError(f"{text!r} is not a length; write {FORMS}")
-    tokens = parse_tokens(text)
-    if tokens < least:
-        raise ValueError(f"must be at least {least}")
-    return tokens
+    return within(parse_tokens(text), least, LARGEST_COUNT)

@@ -1,10 +1,12 @@
 """The profile schema."""
 
+import math
 import re
 from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,12 +19,15 @@ from pydantic import (
 )
 
 from loadgen.protocols.bodies import PROMPTS
-from loadgen.units import parse_count, parse_tokens
+from loadgen.units import LARGEST_COUNT, parse_count, parse_tokens, within
 from loadgen.workload.lengths import FORMS, Length, parse_length
 
 _MAX_TURNS = 1000  # every turn's text is made along with the first request
 _MAX_KINDS = 200  # results are kept and shown for each kind
 _MIN_WINDOW = 32  # less holds no chat template, prompt and answer
+_MAX_WINDOW = 16 << 20  # above any model's, and a prompt that fills it still fits in memory
+_MAX_NESTING = 100  # a schema nests a few times. Much deeper, JSON writers give up.
+_MAX_VALUES = 1_000_000  # in one field of a body
 _PROMPT_FIELDS = set(PROMPTS)
 _FRACTION = re.compile(r"\s*(?P<number>\d+(?:\.\d+|,\d{1,2})?)\s*(?P<percent>%?)\s*")
 
@@ -57,7 +62,31 @@ def _fraction(value: object) -> object:
 
 def _count(value: object) -> int:
     # Given `parse_count` itself, pydantic could take its second parameter for one of its own.
-    return parse_count(value)
+    return within(parse_count(value), 0, LARGEST_COUNT)
+
+
+def _window(value: object) -> int:
+    return within(parse_tokens(value), 0, _MAX_WINDOW)
+
+
+def _weight(value: float) -> float:
+    return within(value, 0, LARGEST_COUNT)
+
+
+def sendable(value: object) -> object:
+    """Refuses what cannot be written as JSON, or only at great length."""
+    waiting = [(value, 0)]
+    seen = 1
+    while waiting:
+        item, depth = waiting.pop()
+        if isinstance(item, float) and not math.isfinite(item):
+            raise ValueError(f"JSON has no number {item}; put it in quotes to send it as text")
+        if isinstance(item, dict | list | tuple):
+            seen += len(item)
+            if depth >= _MAX_NESTING or seen > _MAX_VALUES:
+                raise ValueError(f"may hold at most {_MAX_VALUES:,} values, nested at most {_MAX_NESTING} deep")
+            waiting += [(inner, depth + 1) for inner in (item.values() if isinstance(item, dict) else item)]
+    return value
 
 
 _Stored = PlainSerializer(Length.stored)
@@ -65,10 +94,11 @@ Tokens = Annotated[Length, PlainValidator(parse_length), _Stored, WithJsonSchema
 TokensOrNone = Annotated[
     Length, PlainValidator(partial(parse_length, least=0)), _Stored, WithJsonSchema(_LENGTH_SCHEMA)
 ]
-Window = Annotated[int, Field(ge=_MIN_WINDOW), BeforeValidator(parse_tokens), WithJsonSchema(_NUMBER)]
+Window = Annotated[int, Field(ge=_MIN_WINDOW), BeforeValidator(_window), WithJsonSchema(_NUMBER)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_count), WithJsonSchema(_NUMBER)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
-Weight = Annotated[float, Field(ge=0), BeforeValidator(_fraction)]
+Weight = Annotated[float, Field(ge=0), BeforeValidator(_fraction), AfterValidator(_weight)]
+BodyValue = Annotated[JsonValue, BeforeValidator(sendable)]
 
 
 # A docstring on a model is printed in the JSON schema.
@@ -91,8 +121,8 @@ class Kind(Strict):
     weight: Weight = Field(1, description="How often this kind is drawn, relative to the others.")
     input_tokens: Tokens = Field(description="Prompt length, chat template included.")
     output_tokens: Tokens = Field(description="Answer length, clipped to the window less the input.")
-    params: dict[str, JsonValue] = Field({}, description="Merged into the request body.")
-    vary: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = Field(
+    params: dict[str, BodyValue] = Field({}, description="Merged into the request body.")
+    vary: dict[str, Annotated[list[BodyValue], Field(min_length=1)]] = Field(
         {}, description="One value is drawn for each request. null leaves the field out."
     )
     shared_prefix: SharedPrefix | None = None

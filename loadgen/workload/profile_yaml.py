@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -11,6 +12,9 @@ from loadgen.errors import UsageError
 Place = tuple[int | str, ...]  # the keys and indexes that lead to a value
 
 _MERGE_KEY = "<<"
+# With every alias written out. A few lines of aliases can otherwise stand for gigabytes.
+_MOST_VALUES = 500_000
+_MOST_CHARACTERS = 16 << 20
 _DEBRIS = re.compile(r"(?m)^```\w*[ \t]*$|[\u200b\x1a\0]")
 _INDENT = re.compile(r"(?m)^[ \t\u00a0]+")
 _TRAILING_SPACE = re.compile(r"(?m)[ \t]+$")
@@ -18,7 +22,34 @@ _ODD_SPACE_AFTER_KEY = re.compile(r"(?m)^( *(?:- )?\w+:)[\t\u00a0]+")
 _GROUPED_NUMBER = re.compile(r"\b((?:median|p99|tokens|pool|context_window)\s*:\s*|\d\.\.)(\d{1,3}(?:,\d{3})+)\b")
 
 
+def _check_size(root: yaml.Node) -> None:
+    """Counting stops at the limit, so it also ends for an alias that holds itself."""
+    waiting = [root]
+    values = characters = 0
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+            inner = []
+        elif isinstance(node, yaml.MappingNode):
+            inner = [part for pair in node.value for part in pair]
+        else:
+            inner = node.value
+        values += len(inner)
+        waiting += inner
+        if values > _MOST_VALUES or characters > _MOST_CHARACTERS:
+            raise _TooLarge
+
+
+class _TooLarge(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_size(node)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses a key that appears twice, where PyYAML would silently keep the last."""
         seen = set()
@@ -63,10 +94,14 @@ def _without_commas(found: re.Match[str]) -> str:
 
 
 def read_documents(text: str, name: str) -> list[Any]:
-    """The documents that are not empty."""
+    """The first two documents that are not empty: enough to tell whether there is just one."""
     try:
-        return [document for document in yaml.load_all(text, _Loader) if document is not None]
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        documents = (document for document in yaml.load_all(text, _Loader) if document is not None)
+        return list(islice(documents, 2))
+    except _TooLarge:
+        limits = f"{_MOST_VALUES:,} values and {_MOST_CHARACTERS >> 20} MB"
+        raise UsageError(f"{name} is too large with its aliases written out.", f"The limits are {limits}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         hint = "A profile is YAML. Check the indentation, and quote text that holds ': ' or starts with a sign."
         raise UsageError(_syntax_message(error, name), hint) from None
 
