@@ -22,6 +22,7 @@ lint: .venv/.dev
 # Linux on x86-64, with micromamba. It downloads about 2 GB into $(CACHE)/loadgen-real.
 test-real: .venv/.real
 	PYTHON=$(PYTHON) tests/real/servers/install.sh $(CACHE)/loadgen-real
+	tests/real/servers/install_nginx.sh $(CACHE)/loadgen-real
 	LOADGEN_REAL=$(CACHE)/loadgen-real $(BIN)/pytest -q -rs --timeout 900 tests/real
 
 # Linux, with a C compiler. ARGS names the benchmarks, or adds --peers, --against REV or --repeats N.

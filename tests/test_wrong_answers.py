@@ -21,7 +21,7 @@ def states(summary):
 @pytest.mark.parametrize(
     ("effect", "check", "outcome", "options"),
     [
-        ("empty", "empty", "empty", {"param": {"stop": "never"}}),
+        ("empty", "empty", "empty", {}),
         ("garbage", "garbage", "corrupted", {"api": "triton", "model": "vllm_model"}),
         ("salad", "garbage", "corrupted", {"stream": False}),
         ("schema", "schema", "corrupted", {"param": {"guided_json": SCHEMA}}),
@@ -49,6 +49,11 @@ def test_habits_are_noticed_and_never_blamed(sim, habits):
     summary = loadgen.ramp(server.url, max_concurrency=8, check_content=True, seed=1, **SHORT)
     assert summary.passed
     assert len([warning for warning in summary.warnings if "looped" in warning]) == 1
+
+
+def test_drift_is_found_without_logprobs(sim):
+    server = sim("in-flight=2:drift", habit="no-logprobs", **TOGETHER | {"tpot_ms": 0.5})
+    assert loadgen.ramp(server.url, levels=[1, 4], check_content=True, seed=1, **SHORT).failure.check == "drift"
 
 
 def test_a_fault_shows_beside_a_habit(sim):

@@ -3,6 +3,7 @@
 Batching changes floating-point sums. So a near tie may flip, and the text rightly differs from there on.
 """
 
+import math
 import re
 
 from loadgen.checks.garbage import opens_as_garbage
@@ -11,6 +12,7 @@ from loadgen.protocols.answer import Choice, Token
 
 # In logprob. Batching moved one by 0.07 on a CPU, and a GPU's 16-bit logits come in steps of up to 0.25.
 _NEAR_TIE = 0.75
+_SURE = -math.log1p(math.exp(-_NEAR_TIE))  # above this, all other tokens together are no near rival
 _UNSEEN = re.compile(r"<.*>|\[.*\]|.*\ufffd.*|bytes:.*")  # such a token does not show in the text as it is spelt
 _ANY = ""
 
@@ -54,7 +56,7 @@ def _shared_start(one: str, other: str) -> str:
 def _near_rivals(token: Token) -> tuple[str, ...]:
     best = max(token.rivals.values())
     near = [text for text, logprob in token.rivals.items() if best - logprob < _NEAR_TIE]
-    if len(near) == len(token.rivals):  # those that were not listed may be as near
+    if len(near) == len(token.rivals) and (len(near) > 1 or best < _SURE):  # those not listed may be as near
         return (_ANY,)
     return tuple(_ANY if _UNSEEN.fullmatch(text) else _bare(text) for text in near if text != token.text)
 

@@ -9,6 +9,7 @@ from loadgen.runner.command import Command, Experiment
 from loadgen.runner.loading import from_scratch
 from loadgen.runner.resume import resumed
 from loadgen.runner.session import Session
+from loadgen.runner.sounding import sound_out
 from loadgen.runner.workloads import asked_workload
 from loadgen.search.bench import Recalling
 from loadgen.search.boundary import Forecast, Ladder, doubling, find_boundary
@@ -31,6 +32,7 @@ async def _ramp(session: Session, bench: ServerBench, source: Source) -> StopRea
 
     conclusion = await find_boundary(recalling, source, _ladder(session.settings), announce)
     session.recorder.log(Concluded(values=Conclusions(depends_on=conclusion.depends_on)))
+    await sound_out(session, bench, source)
     return conclusion.stop_reason
 
 

@@ -98,6 +98,9 @@ def check_answer(record: Record, reader: Reader, sender: Sender) -> Flaws:
     idle = sender.idle_answers.get(request.body) if request.kind == CANARY else None
     answered = Answered(request, bodies.options_in(request.body), reader.answer, sender.job.seed, idle)
     flaws = flaws_in(answered, sender.checks, sender.redact)
+    if record.check == "empty" and "empty" in flaws:  # short of a forced length, but it may be a habit
+        record.outcome = "ok"
+        record.error = record.check = record.headers = None
     for name, excerpt in flaws.items():
         if BY_NAME[name].certain:
             convict(record, BY_NAME[name], excerpt)

@@ -23,7 +23,7 @@ class Token(NamedTuple):
 
     text: str
     logprob: float | None  # None where the server wrote NaN or null
-    rivals: dict[str, float]  # the likeliest tokens at this step
+    rivals: dict[str, float]  # the likeliest tokens at this step, with itself
 
 
 @dataclass

@@ -166,7 +166,8 @@ class Reader:
             return _CHOICE_UNFINISHED if any(finishes) else UNFINISHED
         if is_short(self.request, answer, self._calibration):
             made = output_tokens(answer)
-            return Ending("truncated", f"the answer has {made} of {self.request.output_tokens} forced tokens")
+            silent = None if answer.first.stamps else "empty"
+            return Ending("truncated", f"the answer has {made} of {self.request.output_tokens} forced tokens", silent)
         return Ending("ok")
 
     def _nothing(self) -> Ending:

@@ -10,6 +10,7 @@ from loadgen.model.summary import Outage
 from loadgen.report.words.reasons import explain
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
+from loadgen.verdict.blame import crash_incident
 from loadgen.verdict.last_words import fatal_line
 from loadgen.verdict.run import RunVerdict
 from loadgen.verdict.windows import OUTAGE_LEAD_S
@@ -69,7 +70,7 @@ def trial_failure(fold: Fold, tally: Tally, judgement: Judgement, outages: list[
     failure.concurrency = tally.start.concurrency
     failure.depends_on = fold.conclusions.depends_on or None
     failure.metrics = tally.onset.metrics if tally.onset else None
-    failure.incident = _incident(fold, tally.start.trial)
+    failure.incident = crash_incident(fold, tally, judgement, outages) or _incident(fold, tally.start.trial)
     return failure
 
 

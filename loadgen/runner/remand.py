@@ -11,16 +11,17 @@ from loadgen.checks.table import BY_NAME, CHECKS, convict
 from loadgen.model.answers import GUILTY, Heard
 from loadgen.model.events import Inquest
 from loadgen.model.job import Job
-from loadgen.model.request import Request
+from loadgen.model.request import CANARY, Request
 from loadgen.model.traffic import Ended
 from loadgen.model.trial import Trial
+from loadgen.protocols.lengths import falls_short
 from loadgen.report.words import answers
 from loadgen.runner.lab import Adjourned, ServerLab
 from loadgen.runner.session import Session
-from loadgen.search.inquest import Charge, Outcome, hold_inquest
+from loadgen.search.inquest import TRIED_ALONE, Charge, Outcome, hold_inquest
 from loadgen.store.flight import Scene
 
-_MOST_HELD = 2000  # a kill loses them, and each keeps its body
+_MOST_HELD = 2000  # a kill would lose them
 _LONGEST_HOLD_S = 5.0  # a long load pauses then, while a passing fault may still be there
 
 
@@ -67,12 +68,19 @@ class Remand:
         if not suspected or len(self._held) >= _MOST_HELD:
             self._docket.clear(heard)
             return False
-        self._held.append((heard, ended))
-        for check in suspected:
+        self._hold(heard, ended, suspected)
+        return True
+
+    def _hold(self, heard: Heard, ended: Ended, checks: list[str]) -> None:
+        for check in checks:
             if check not in self._cases:
                 self._cases[check] = _Case(self._session.recorder.flight.around(heard.record))
-            self._cases[check].suspects.append(heard)
-        return True
+        cases = [self._cases[check] for check in checks]
+        if heard.request.kind != CANARY and all(len(case.suspects) >= TRIED_ALONE for case in cases):
+            heard = heard._replace(request=replace(heard.request, body=None))  # it will not be sent, and may be large
+        self._held.append((heard, ended))
+        for case in cases:
+            case.suspects.append(heard)
 
     async def examine(self, spend: Callable[[Request], None], paused: bool) -> None:
         """One inquest for each check, until one fails the server."""
@@ -84,6 +92,8 @@ class Remand:
                     outcome = await hold_inquest(lab, self._charge(check.name, case))
                 except Adjourned as error:
                     return self._adjourn(error)
+                if outcome.ruling == "not_repeated" and (short := self._first_short(case, outcome)):
+                    outcome = Outcome("under_load", short, outcome.habitual)
                 self._log(check.name, case, outcome, lab.sent)
                 if outcome.ruling in GUILTY:
                     return self._convict(check.name, case, outcome, lab)
@@ -109,8 +119,18 @@ class Remand:
             answers=self._answers,
             overlap=[seen.request for seen, role in witnesses if role != "lead_up"],
             lead_up=[seen.request for seen, role in witnesses if role == "lead_up"],
+            companions=[canary.request for canary in self._job.canaries if case.suspects[0].request.kind == CANARY],
             dossier=self._docket.for_inquest(check, case.suspects[0].request.kind),
         )
+
+    def _first_short(self, case: _Case, outcome: Outcome) -> Heard | None:
+        """No luck makes an answer fall short of a length that the server forces, so once is enough."""
+        for suspect in case.suspects:
+            request, record, *_ = suspect
+            owed = request.forced and self._job.calibration.honours_length and suspect not in outcome.habitual
+            if owed and not record.output_tokens and falls_short(0, request.answer_tokens, record.counted_by_server):
+                return suspect
+        return None
 
     def _log(self, check: str, case: _Case, outcome: Outcome, requests: int) -> None:
         kinds = sorted({suspect.request.kind for suspect in case.suspects})

@@ -11,7 +11,7 @@ from loadgen.checks.docket import Dossier, unlikely_streak
 from loadgen.model.answers import Heard, IdleAnswer, Ruling
 from loadgen.model.request import CANARY, Request
 
-_TRIED_ALONE = 8  # suspects of one load. Among so many, a fault shows beside a habit.
+TRIED_ALONE = 8  # suspects of one load. Among so many, a fault shows beside a habit.
 _FEWEST_RERUNS = 3
 _MOST_RERUNS = 8
 _EXPECTED_AGAIN = 5  # so many are expected of the reruns, which then show none less than once in a hundred
@@ -48,6 +48,7 @@ class Charge:
     overlap: list[Request]  # the first suspect, and what was in flight with it
     lead_up: list[Request]
     dossier: Dossier
+    companions: Sequence[Request] = ()  # others that the check can judge, where few requests are
 
 
 @dataclass
@@ -67,16 +68,17 @@ class _Inquest:
         self._charge = charge
         self._check = charge.check
         self._greedy = charge.check.sampled
+        self._level = max(1, *(suspect.record.in_flight for suspect in charge.suspects))
         self._alone: dict[bytes | None, Alone] = {}
         self._loaded: list[Heard] = []
         self._repeats_itself = True
 
     async def hold(self) -> Outcome:
         habitual = []
-        for suspect in self._charge.suspects[:_TRIED_ALONE]:
+        for suspect in self._charge.suspects[:TRIED_ALONE]:
             if not self._is_fine(await self._send_steadily(suspect.request)):
                 habitual.append(suspect)
-        if len(habitual) == len(self._charge.suspects[:_TRIED_ALONE]):
+        if len(habitual) == len(self._charge.suspects[:TRIED_ALONE]):
             lasting = await self._wrong_for_good()
             return Outcome("for_good", lasting) if lasting else Outcome("habit", habitual=habitual)
         witness = await self._wrong_again() or await self._wrong_too_often()
@@ -114,14 +116,13 @@ class _Inquest:
     async def _wrong_again(self) -> Heard | None:
         """Which request suffers is luck, so any will do that is wrong under load and surely fine alone."""
         charge = self._charge
-        level = max(suspect.record.in_flight for suspect in charge.suspects)
         enough = _EXPECTED_AGAIN * charge.answers / len(charge.suspects)
         for rerun in range(_MOST_RERUNS):
-            if rerun >= _FEWEST_RERUNS and len(self._loaded) >= enough:
+            if rerun >= max(_FEWEST_RERUNS, len(charge.companions)) and len(self._loaded) >= enough:
                 break
-            heard = await self._lab.together(self._load(rerun), level)
+            heard = await self._lab.together(self._load(rerun), self._level)
             self._loaded += heard
-            for wrong in self._wrong_among(heard)[:_TRIED_ALONE]:
+            for wrong in self._wrong_among(heard)[:TRIED_ALONE]:
                 if await self._is_witness(wrong):
                     return wrong
         return None
@@ -130,6 +131,9 @@ class _Inquest:
         """The least first. Every third is as it was, since sampling may be what sets the fault off."""
         charge = self._charge
         requests = charge.lead_up + charge.overlap if rerun else charge.overlap
+        # A fault often takes the request that fills the batch, so each companion gets a turn at that place.
+        companions = list(islice(cycle(charge.companions), rerun, rerun + len(charge.companions)))
+        requests = requests[: self._level - 1] + companions + requests[self._level - 1 :]
         if self._greedy and rerun % 3 != 2:
             return [self._lab.greedy(request) for request in requests]
         return requests

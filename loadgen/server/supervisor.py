@@ -1,6 +1,7 @@
 """Keeps track of the server between trials: whether it answers, how worn it is, and how to get it back."""
 
 from collections.abc import Callable
+from itertools import count
 from time import monotonic
 
 import anyio
@@ -14,6 +15,7 @@ from loadgen.model.job import Job
 from loadgen.model.request import Request
 from loadgen.model.trial import Wear
 from loadgen.net.client import Http
+from loadgen.protocols.gateways import says_full
 from loadgen.report.progress import Progress
 from loadgen.report.words import activity, stops
 from loadgen.server.control import Control
@@ -24,6 +26,7 @@ from loadgen.store.folder import SERVER_LOG
 from loadgen.store.recorder import Recorder
 
 _TOLERATED_TRIES = 5  # at an allowed error rate of 10%, all five fail once in 100,000 times
+_RATE_LIMITED_TRIES = 7  # their pauses outlast a limit of one request a second
 _FIRST_RETRY_S = 0.05  # it doubles with each try
 _LONGEST_RETRY_S = 30
 _INDEXES_A_SITTING = 10**7  # each resume gets its own, so that no probe repeats a prompt
@@ -37,6 +40,11 @@ _POLLS_PER_WAIT = 10
 def poll_pause(waited_s: float) -> float:
     """A quick server is noticed quickly, and a slow one is not pestered."""
     return min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, waited_s / _POLLS_PER_WAIT))
+
+
+def _most_tries(solo: Solo) -> int:
+    rate_limited = solo.state == "throttled" and not says_full(solo.record.said) and not solo.retry_after
+    return _RATE_LIMITED_TRIES if rate_limited else _TOLERATED_TRIES
 
 
 class Supervisor:
@@ -107,13 +115,13 @@ class Supervisor:
 
     async def alone(self, job: Job, make: Callable[[], Request], timeout: float | None = None) -> Solo:
         """A single request, tried again only if it was turned away or the rules tolerate its error."""
-        for attempt in range(_TOLERATED_TRIES):
+        for attempt in count(1):
             solo = await self.prober.send(job, make(), timeout)
             self.count(solo.request)
-            if not self._deserves_another(solo):
+            if not self._deserves_another(solo) or attempt >= _most_tries(solo):
                 break
-            if attempt < _TOLERATED_TRIES - 1 and solo.record.outcome != "unreachable":
-                await anyio.sleep(min(solo.retry_after, _LONGEST_RETRY_S) or _FIRST_RETRY_S * 2**attempt)
+            if solo.record.outcome != "unreachable":
+                await anyio.sleep(min(solo.retry_after, _LONGEST_RETRY_S) or _FIRST_RETRY_S * 2 ** (attempt - 1))
         return solo
 
     def _deserves_another(self, solo: Solo) -> bool:

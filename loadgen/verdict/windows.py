@@ -5,6 +5,7 @@ from loadgen.model.summary import Decay, Outage
 from loadgen.store.fold import Fold, OutageSpan
 from loadgen.store.rules import Rules
 from loadgen.store.timeline import Timeline
+from loadgen.verdict.blame import is_tipped_by_outage
 from loadgen.verdict.chance import beyond_chance
 from loadgen.verdict.decay import find_decay
 from loadgen.verdict.slos import window_miss
@@ -50,6 +51,7 @@ def judge_over_time(fold: Fold, whole: Judgement, outages: list[Outage], decay: 
         found.append(Judgement("failed", "outage", at_s=outages[0].start_s))
     if decay and decay.change > fold.rules.max_decay:
         found.append(Judgement("failed", "decay", decay, at_s=decay.onset_s))
+    found = [failure for failure in found if not is_tipped_by_outage(fold, failure, outages)]
 
     def began_s(failure: Judgement) -> float:
         if failure.record:  # a request's own failure says more than the outage that it was the start of

@@ -23,9 +23,10 @@ def _pairs(rivals: Any) -> dict[str, Any]:
 
 
 def _token(text: Any, logprob: Any, rivals: Any) -> Token:
-    known = rivals.items() if isinstance(rivals, dict) else ()
+    text = text if isinstance(text, str) else ""
+    known = ({text: logprob} | (rivals if isinstance(rivals, dict) else {})).items()
     return Token(
-        text=text if isinstance(text, str) else "",
+        text=text,
         logprob=logprob if isinstance(logprob, int | float) else None,
         rivals={rival: value for rival, value in known if isinstance(value, int | float)},
     )
