@@ -17,7 +17,8 @@ def _prepare(settings: Settings) -> Experiment:
         return resumed(SOAK.name, settings, endure)
     if not (settings.duration or settings.requests):
         settings = settings.but(duration=_USUAL_DURATION_S)
-    return from_scratch(settings, with_extent(settings, asked_workload(settings)), endure)
+    workload = with_extent(settings, asked_workload(settings))
+    return from_scratch(settings, workload, endure, endures=settings.on_failure != "stop")
 
 
 SOAK = Command(

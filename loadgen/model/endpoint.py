@@ -40,6 +40,11 @@ class Dialect(Struct, kw_only=True, frozen=True):
     usage_option: bool = False
     inputs: dict[str, bool] = {}  # where a model declares them: name -> whether it is required
     decoupled: bool = True  # it can stream
+    required: Json = {}  # inputs that even a minimal request cannot do without
+    least_limit: int = 0  # it refuses a smaller limit on the answer
+    # How its streams are read. None where preflight could not tell, and each stream is judged by itself.
+    cumulative_text: bool | None = None  # each event repeats the text so far
+    cumulative_counts: bool | None = None
 
 
 class Calibration(Struct, kw_only=True, frozen=True):
@@ -49,7 +54,15 @@ class Calibration(Struct, kw_only=True, frozen=True):
     window_known: bool = False
     overhead: Annotated[int, Meta(ge=0)] = 0  # tokens that the chat template adds
     tokens_per_word: Annotated[float, Meta(ge=0.1)] = 1.0
-    honours_length: bool = False
+    # From its tokenizer, where a word is not always one token: a digit for each word of the vocabulary.
+    word_costs: str = ""
+    opening_costs: str = ""  # as a prompt's first word, with no space before it
+    margin: Annotated[int, Meta(ge=0)] = 0  # tokens kept clear of a limit, for what cannot be counted
+    max_prompt: Annotated[int, Meta(ge=1)] | None = None  # where it is below the window
+    proven_tokens: int = 0  # the largest request that it took in preflight
+    honours_length: bool = False  # forced answers were full
+    may_stop_early: bool = False  # so were unforced ones, which leaves open whether it can be forced
+    event_is_token: bool = False  # it sent an event for each token
     idle_ttft_s: float = 0.04
     idle_tpot_s: float = 0.02
     idle_warnings: list[str] = []
@@ -61,4 +74,7 @@ class Endpoint(Struct, kw_only=True, frozen=True):
     dialect: Dialect
     calibration: Calibration = Calibration()
     models: tuple[str, ...] = ()  # all that the server lists
-    required: Json = {}  # inputs that even a minimal request cannot do without
+
+    @property
+    def required(self) -> Json:
+        return self.dialect.required

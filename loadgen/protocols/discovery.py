@@ -45,6 +45,8 @@ class Discovery(NamedTuple):
     recognised: bool = True  # the pages were this protocol's, so the port and the path are right
     guessed: bool = False  # the model is one of several, and nobody named it
     unlisted: bool = False
+    max_prompt: int | None = None
+    loads_late: bool = False  # it loads the model for the first request, and knows the window only then
 
 
 class NotReady(Exception):

@@ -29,7 +29,8 @@ def encode(request: Request, dialect: Dialect) -> Request:
     usual = dialect.stream if request.stream is None else request.stream
     stream = bool(params.pop("stream", usual))
     forced = request.forced and bool(dialect.force_field) and _ENDS_EARLY.isdisjoint(params)
-    request = replace(request, params=params, stream=stream, forced=forced)
+    limit = request.output_tokens and max(request.output_tokens, dialect.least_limit)
+    request = replace(request, params=params, stream=stream, forced=forced, output_tokens=limit)
     fields = protocol_named(dialect.api).build(request, dialect, stream and dialect.decoupled)
     body = {name: value for name, value in fields.items() if value is not None}
     limit = bodies.output_limit(body) if params else request.output_tokens

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from loadgen.protocols.limits import Limits, limits_in
+
 _OVERLOAD = re.compile(
     r"maximum queue size|queue is full|queue full|request timeout expired|overloaded|too many requests"
     r"|server (is )?busy|currently busy|maximum pending requests|no slots? available|rate.?limit",
@@ -11,6 +13,7 @@ _OVERLOAD = re.compile(
 )
 _QUOTA = re.compile(
     r"quota|billing|insufficient (credit|balance|funds)|budget has been exceeded"
+    r"|(token|call) rate limit|pricing tier|credit balance|(usage|spend(ing)?) limit"
     r"|(requests|tokens) per (min|hour|day)|\b[RT]P[MD]\b",
     re.I,
 )
@@ -21,7 +24,10 @@ _TOO_LONG = re.compile(
 )
 _LOADING = re.compile(r"loading|not ready|starting|initiali[sz]ing|warming", re.I)
 _UNREADABLE = re.compile(r"parse_error|failed to parse|unable to parse|type_error", re.I)
+# TGI gives every error in a stream the status 422, so there only these words tell a refusal.
+_INVALID = re.compile(r"validation|invalid_request|bad_?request", re.I)
 _BUSY = (429, 503)
+_GENERATION_FAILED = 424  # TGI's status for a fault of its engine
 
 
 class Fault(NamedTuple):
@@ -71,15 +77,22 @@ def fault_in_body(body: bytes) -> Fault:
     return Fault(text)
 
 
-def outcome_of(fault: Fault, status: int) -> str:
+def outcome_of(fault: Fault, status: int, begun: bool = True) -> str:
+    """`begun`: some of the answer had come. A stream's 200 is often sent before the request has been looked at."""
     if fault.code in _BUSY or _OVERLOAD.search(fault.words):
         return "throttled"
     if status < 300:
-        return "server_error"
+        return "rejected" if not begun and _blames_request(fault) else "server_error"
     code = fault.code or status
     if code in _BUSY or status == 429:
         return "throttled"
-    return "server_error" if code >= 500 else "rejected"
+    return "server_error" if code >= 500 or code == _GENERATION_FAILED else "rejected"
+
+
+def _blames_request(fault: Fault) -> bool:
+    if fault.code:
+        return fault.code < 500 and fault.code != _GENERATION_FAILED
+    return bool(_INVALID.search(fault.words))
 
 
 def is_quota(fault: Fault, status: int) -> bool:
@@ -91,7 +104,7 @@ def is_quota(fault: Fault, status: int) -> bool:
 
 
 def is_too_long(message: str) -> bool:
-    return bool(_TOO_LONG.search(message))
+    return bool(_TOO_LONG.search(message)) or limits_in(message) != Limits()
 
 
 def is_loading(message: str) -> bool:

@@ -10,6 +10,7 @@ _COUNTED_SHARE = 0.9
 _ESTIMATED_SHARE = 0.6
 _SLACK_TOKENS = 2  # start and end tokens, which servers count in different ways
 _BYTES_PER_TOKEN = 4  # for text with no spaces to count by
+_AT_LIMIT = "length"  # the finish reason of an answer that claims to have run out of room
 
 
 def output_tokens(answer: Answer) -> int:
@@ -33,6 +34,34 @@ def is_short(request: Request, answer: Answer, calibration: Calibration) -> bool
     asked = request.output_tokens
     if not (calibration.honours_length and request.forced and asked):
         return False
-    if answer.usage.output_tokens:
-        return falls_short(answer.usage.output_tokens, asked, counted=True)
-    return falls_short(max(output_tokens(answer), len(answer.first.text) / _BYTES_PER_TOKEN), asked, counted=False)
+    if calibration.may_stop_early and answer.first.finish != _AT_LIMIT:
+        return False
+    return lacks_tokens(request, answer, calibration) and not _is_past_proof(answer, calibration)
+
+
+def lacks_tokens(request: Request, answer: Answer, calibration: Calibration) -> bool:
+    """Whether it is clearly below its limit, with room left in the window."""
+    asked = request.answer_tokens
+    if counted := answer.usage.output_tokens:
+        return falls_short(counted, asked, counted=True) and not _fills_window(answer, calibration)
+    tokens = output_tokens(answer)
+    # More words than events would mean that the server has begun to join tokens, as some do under load.
+    if calibration.event_is_token and request.stream and tokens == answer.chunks:
+        return falls_short(tokens, asked, counted=True)
+    return falls_short(max(tokens, len(answer.first.text) / _BYTES_PER_TOKEN), asked, counted=False)
+
+
+def _fills_window(answer: Answer, calibration: Calibration) -> bool:
+    """By the server's own count, which is the one that it stops by."""
+    return calibration.window_known and _counted_tokens(answer) >= calibration.window - _SLACK_TOKENS
+
+
+def _is_past_proof(answer: Answer, calibration: Calibration) -> bool:
+    """A window that nobody told may end anywhere beyond the largest request of preflight."""
+    if calibration.window_known or answer.first.finish != _AT_LIMIT:
+        return False
+    return 0 < calibration.proven_tokens <= _counted_tokens(answer)
+
+
+def _counted_tokens(answer: Answer) -> int:
+    return (answer.usage.input_tokens or 0) + (answer.usage.output_tokens or 0) // len(answer.choices)

@@ -21,7 +21,6 @@ class Protocol(ABC):
     script_lines: tuple[str, ...]  # how repro.py reads `piece`, `finish` and `counted` from an `event`
     logprob_fields: Json = {}  # those that ask for each token's likeliest rivals
     has_roles = False  # a prompt is a list of messages
-    talks_on = False  # its models continue a text, so they run to any limit without being forced
     gives_finish_reason = True
     streams_by_route = False  # the route decides whether the answer streams, whatever the body says
 
@@ -71,6 +70,14 @@ class Protocol(ABC):
     def richer(self, dialect: Dialect) -> Iterable[Dialect]:
         """Spellings that also count tokens or force lengths, the best first, for preflight to try."""
         return ()
+
+    def having_read(self, dialect: Dialect, answer: Answer) -> Dialect:
+        """With what this answer of the idle server shows of how to read all the others."""
+        return dialect
+
+    async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
+        """The ids of its tokens, or none where the server has no route for that."""
+        return []
 
     def required(self, dialect: Dialect, params: list[Json], verbatim: bool) -> Json:
         """Those of the user's fields that every request needs. Refuses what the model cannot take."""

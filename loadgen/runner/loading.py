@@ -13,24 +13,39 @@ from loadgen.runner.bench import ServerBench
 from loadgen.runner.command import Experiment
 from loadgen.runner.session import Session
 from loadgen.server.agree import quest_for
-from loadgen.server.contact import IfBroken
-from loadgen.server.preflight import preflight
+from loadgen.server.contact import Contact, IfBroken, ServerFailed
+from loadgen.server.preflight import Proven, preflight
 from loadgen.settings.options import Settings
 from loadgen.workload.workloads import DataWorkload, Workload
 
 Routine = Callable[[Session, ServerBench, Source], Awaitable[StopReason]]  # a command's trials
+_ENDURED_FAILURES = 2  # a third in a row is no chance
 
 
 def from_scratch(
-    settings: Settings, workload: Workload, routine: Routine, if_broken: IfBroken = IfBroken.FAIL
+    settings: Settings, workload: Workload, routine: Routine, if_broken: IfBroken = IfBroken.FAIL, endures: bool = False
 ) -> Experiment:
+    """`endures`: a failure in preflight is recorded, and ends the run only if it repeats or the server stays down."""
     quest_for(settings, workload)  # refuses what cannot agree, before anything is made
 
     async def perform(session: Session) -> StopReason:
-        proven = await preflight(session.contact(if_broken), session.job, workload)
+        proven = await _prove(session, session.contact(if_broken), workload, _ENDURED_FAILURES if endures else 0)
         return await under_load(session, proven.job, proven.workload, routine)
 
     return Experiment(settings, perform)
+
+
+async def _prove(session: Session, contact: Contact, workload: Workload, failures: int) -> Proven:
+    for _ in range(failures):
+        try:
+            return await preflight(contact, session.job, workload)
+        except ServerFailed as failure:
+            solo = failure.solo
+            if not solo or failure.aftermath.state != "recovered":
+                raise
+            session.capture.of_preflight(failure.job, solo.request, solo.record, failure.aftermath)
+            session.recorder.warn(notices.failed_by_chance(solo.record.said))
+    return await preflight(contact, session.job, workload)
 
 
 async def under_load(session: Session, job: Job, workload: Workload, routine: Routine) -> StopReason:

@@ -32,14 +32,18 @@ def agree(settings: Settings, quest: Quest, found: Discovery, workload: Workload
         elif stream != workload.request.stream and not protocol.streams_by_route:
             raise refusals.body_sets_stream()
         workload = workload.but(stream=stream)
-    window = workload.window or settings.context_window or found.window
+    window = stated_window(settings, workload) or found.window
+    required = protocol.required(dialect, workload.params(), isinstance(workload, BodyWorkload))
     endpoint = Endpoint(
-        dialect=replace(dialect, stream=dialect.decoupled if stream is None else stream),
-        calibration=calibration_for(window),
+        dialect=replace(dialect, stream=dialect.decoupled if stream is None else stream, required=required),
+        calibration=replace(calibration_for(window), max_prompt=found.max_prompt),
         models=found.models,
-        required=protocol.required(dialect, workload.params(), isinstance(workload, BodyWorkload)),
     )
     return endpoint, workload
+
+
+def stated_window(settings: Settings, workload: Workload) -> int | None:
+    return workload.window or settings.context_window
 
 
 def calibration_for(window: int | None) -> Calibration:
@@ -49,14 +53,12 @@ def calibration_for(window: int | None) -> Calibration:
 def limit_notices(settings: Settings, found: Discovery, workload: Workload) -> Iterator[str]:
     if not found.dialect.decoupled:
         yield notices.cannot_stream(found.dialect.model)
-    asked = workload.window or settings.context_window
+    asked = stated_window(settings, workload)
     if asked:
         if settings.context_window not in (None, asked):
             yield notices.profile_sets_window(asked)
         if found.window and asked > found.window:
             yield notices.window_too_large(asked, found.window)
-    elif not found.window and not isinstance(workload, BodyWorkload):
-        yield notices.window_assumed(ASSUMED_WINDOW)
 
 
 def model_notices(found: Discovery) -> Iterator[str]:

@@ -16,6 +16,7 @@ from loadgen.model.failure import Aftermath
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import Request
+from loadgen.net.client import Page
 from loadgen.net.transport import ClientLimit
 from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Unauthorized
 from loadgen.protocols.faults import is_loading
@@ -24,7 +25,8 @@ from loadgen.report.progress import Progress
 from loadgen.report.words import activity, refusals, stops
 from loadgen.server.calibrate import CONTROL_TOKENS
 from loadgen.server.discover import Quest, discover, health
-from loadgen.server.mistakes import check_address, check_credentials, check_refusal
+from loadgen.server.lessons import with_longer_limit
+from loadgen.server.mistakes import check_address, check_credentials, check_refusal, check_start
 from loadgen.server.probe import Solo
 from loadgen.server.supervisor import Supervisor, poll_pause
 from loadgen.settings.options import Settings
@@ -41,6 +43,13 @@ class IfBroken(Enum):
     FAIL = auto()  # that is the result
     RESTART = auto()  # an earlier run may have broken it, so restart it once if possible, and then FAIL
     MEND = auto()  # this run continues or repeats another, so it is that run's doing and never a result
+
+
+class _Knock(Page):
+    connected = False
+
+    def on_sent(self, at: float, reused: bool, resent: bool) -> None:
+        self.connected = True
 
 
 class ServerFailed(Exception):
@@ -63,6 +72,7 @@ class Contact:
         self._if_broken = if_broken
         self._since = monotonic()
         self._restarted = False
+        self._started = False
 
     async def discover(self, job: Job, quest: Quest) -> Discovery:
         await self._start(job)
@@ -90,7 +100,7 @@ class Contact:
             if solo.ok:
                 return job, solo
             respelt = protocol_named(job.dialect.api).adapted(job.dialect, solo.record, named=bool(quest.api))
-            if adapt and respelt:
+            if adapt and (respelt := with_longer_limit(job.dialect, solo) or respelt):
                 job = job.speaking(respelt)
                 continue
             check_refusal(solo.record, job, found)
@@ -104,7 +114,7 @@ class Contact:
             self.supervisor.docket.note_idle(solo.heard)
         self.recorder.log(Preflight(record=record))
         check_credentials(record)
-        if record.outcome == "client_error" or record.excuse:
+        if record.outcome == "client_error" or record.excuse not in (None, "too_long"):  # a length can be mended
             raise stops.preflight_excused(record)
         return solo
 
@@ -136,11 +146,24 @@ class Contact:
         self.recorder.log(event)
 
     async def _start(self, job: Job) -> None:
-        if not self.settings.server_cmd:
+        if not self.settings.server_cmd or self._started:
             return
-        if (await self.supervisor.http.try_fetch("/health", timeout=_SQUATTER_S)).status:
+        if await self._port_is_held():
             raise refusals.port_taken(job.target.base)
         self.supervisor.control.start()
+        self._started = True
+
+    async def _port_is_held(self) -> bool:
+        """Whatever keeps a connection holds the port, however slow it is. An idle port forwarder hangs up."""
+        knock = _Knock()
+        try:
+            with anyio.move_on_after(_SQUATTER_S):
+                await self.supervisor.http.send("/health", None, knock)
+        except httpx.DecodingError:  # it speaks something else
+            return True
+        except (httpx.HTTPError, ClientLimit):
+            return bool(knock.status)
+        return bool(knock.status) or (knock.connected and not self.settings.proxy)
 
     async def _may_mend(self, job: Job, solo: Solo) -> bool:
         """Wait, or restart, where that could help. False where it cannot."""
@@ -196,6 +219,7 @@ class Contact:
         control = self.supervisor.control
         await control.check_command()
         after = Aftermath(state="down", server_exit=await control.its_exit(down=True), log_tail=control.log_tail())
+        check_start(after.log_tail)
         death = stops.death_at_start(after.server_exit, last_words(after.log_tail))
         if self._if_broken is IfBroken.MEND:
             raise stops.cannot_start(death)

@@ -72,6 +72,10 @@ async def _protocol(pages: _Pages, quest: Quest) -> Protocol:
     return DEFAULT  # a gateway may pass nothing but the generating route
 
 
+async def tokenize(http: Http, dialect: Dialect, text: str) -> list[int]:
+    return await protocol_named(dialect.api).tokenize(_Pages(http), dialect, text)
+
+
 async def health(http: Http, dialect: Dialect) -> Health:
     """What the health routes say. It is recorded, and decides nothing."""
     paths = protocol_named(dialect.api).health_paths(dialect)

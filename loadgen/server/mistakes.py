@@ -18,6 +18,7 @@ _NO_MODEL = re.compile(
     r"unknown model|model.{0,200}(not exist|not found|is required)|invalid model|no such model", re.I
 )
 _MISSING_INPUT = re.compile("missing required input|expected .* inputs")
+_PORT_IN_USE = re.compile(r"(address|port|socket).{0,60}in use|EADDRINUSE|couldn't bind", re.I)
 _NO_ROUTE = (404, 405, 501, *range(300, 400))
 _TOO_LARGE = 413
 
@@ -30,6 +31,13 @@ def check_address(error: httpx.HTTPError, base: str) -> None:
         raise refusals.not_https(base)
     if isinstance(error, httpx.DecodingError):
         raise refusals.not_http(base)
+
+
+def check_start(log: list[str]) -> None:
+    """Of a server that exited at once. It may need more ports than the one that loadgen knows."""
+    for line in log:
+        if _PORT_IN_USE.search(line):
+            raise refusals.could_not_listen(line)
 
 
 def check_credentials(record: Record) -> None:

@@ -1,5 +1,6 @@
 """Before any load: prove that the request is valid and the idle server works, and learn how it counts."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -7,26 +8,22 @@ from msgspec.structs import replace
 
 from loadgen.model.endpoint import Endpoint
 from loadgen.model.job import Job
-from loadgen.model.record import SILENT
-from loadgen.model.request import Request
-from loadgen.protocols.lengths import falls_short
 from loadgen.protocols.table import protocol_named
-from loadgen.report.words import activity, notices
+from loadgen.report.words import activity, notices, stops
 from loadgen.server import calibrate
-from loadgen.server.agree import agree, limit_notices, model_notices, quest_for
+from loadgen.server.agree import agree, limit_notices, model_notices, quest_for, stated_window
 from loadgen.server.canaries import learn_canaries
 from loadgen.server.contact import Contact
 from loadgen.server.discover import make_quest
-from loadgen.server.mistakes import check_sample
+from loadgen.server.examination import Examination, Lesson
+from loadgen.server.forcing import Forcing, try_forcing
 from loadgen.server.probe import Solo
 from loadgen.store.files import scrubbed
 from loadgen.workload import prompts
 from loadgen.workload.workloads import BODY_COPY, BodyWorkload, Workload
 
 _MODELS_KEPT = 200  # a gateway may list thousands
-# A prompt that the server counts further off than this is worth a notice.
-_MISCOUNT_SHARE = 0.03
-_MISCOUNT_TOKENS = 4
+_MOST_LESSONS = 8  # a server has only a few limits to teach
 
 
 class Proven(NamedTuple):
@@ -38,18 +35,14 @@ async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
     job, workload, plain = await _meet(contact, job, workload)
     contact.progress.doing(activity.SAMPLING)
     job, forced = await _negotiate(contact, job, plain)
-    job = await _measure(contact, job, workload, forced)
-    _save(contact, job, workload)  # a sample may kill the server, and the run must then be one to replay
-    job, workload, full = await _try_samples(contact, job, workload)
-    job = await learn_canaries(contact, job)
-    closing = await contact.send(job, partial(contact.supervisor.prober.control, job))
-    if not closing.ok:
-        await contact.fail(job, "sample", closing)
+    forcing = await try_forcing(contact, job, plain, forced)
+    job, workload, full = await _examine(contact, job, workload, [plain, forced])
     # Lengths are judged only once the workload's own samples have shown that they are honoured.
-    honoured = full and calibrate.honours_length(job.dialect, plain, forced)
-    job = job.calibrated(replace(job.calibration, honours_length=honoured))
-    if not honoured and not isinstance(workload, BodyWorkload):
-        contact.recorder.warn(notices.LENGTHS_NOT_FORCED)
+    honoured = full and forcing is not Forcing.IGNORED
+    job = job.calibrated(replace(job.calibration, honours_length=honoured, may_stop_early=forcing is Forcing.UNSEEN))
+    if not isinstance(workload, BodyWorkload):
+        for notice in _length_notices(job):
+            contact.recorder.warn(notice)
     _save(contact, job, workload)
     contact.progress.note(activity.testing(job.endpoint))
     return Proven(job, workload)
@@ -66,6 +59,8 @@ async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int 
     dialect = replace(known.dialect, model=now.model, root=now.root, server=now.server, version=now.version)
     job = replace(job, endpoint=replace(known, dialect=dialect))
     await contact.control(job, found, quest, adapt=False)
+    if found.loads_late:
+        found = await contact.discover(job, quest)
     job = await learn_canaries(contact, job)
     recorder = contact.recorder
     recorder.save_run(replace(recorder.fold.run, dialect=dialect, calibration=known.calibration))
@@ -76,11 +71,15 @@ async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Wo
     quest = quest_for(contact.settings, workload)
     found = await contact.discover(job, quest)
     endpoint, workload = agree(contact.settings, quest, found, workload)
-    for notice in limit_notices(contact.settings, found, workload):
-        contact.recorder.warn(notice)
-    workload.check_fit(job.seed, endpoint.calibration)
+    if not found.loads_late:
+        workload.check_fit(job.seed, endpoint.calibration)
     job, plain = await contact.control(replace(job, endpoint=endpoint), found, quest)
-    for notice in (*model_notices(found), *workload.notices):
+    job = job.speaking(protocol_named(job.dialect.api).having_read(job.dialect, plain.answer))
+    if found.loads_late:
+        found = await contact.discover(job, quest)
+        if found.window and not stated_window(contact.settings, workload):
+            job = job.calibrated(replace(job.calibration, window=found.window, window_known=True))
+    for notice in (*limit_notices(contact.settings, found, workload), *model_notices(found), *workload.notices):
         contact.recorder.warn(notice)
     return job, workload, plain
 
@@ -90,7 +89,10 @@ async def _negotiate(contact: Contact, job: Job, plain: Solo) -> tuple[Job, Solo
     answer = plain
     for dialect in protocol_named(job.dialect.api).richer(job.dialect):
         richer = job.speaking(dialect)
-        tried = await _send(contact, richer, contact.supervisor.prober.control(richer, calibrate.CONTROL_TOKENS, True))
+        control = partial(contact.supervisor.prober.control, richer, calibrate.CONTROL_TOKENS, True)
+        tried = await contact.send(richer, control)
+        if tried.record.outcome == "server_error" and (await contact.send(richer, control)).ok:
+            await contact.fail(richer, "control", tried)  # so it was not the fields that it failed on
         if calibrate.settles(dialect, tried):
             job = richer
             answer = tried
@@ -100,46 +102,36 @@ async def _negotiate(contact: Contact, job: Job, plain: Solo) -> tuple[Job, Solo
     return job.calibrated(calibrate.with_idle_times(job.calibration, answer)), answer
 
 
-async def _measure(contact: Contact, job: Job, workload: Workload, control: Solo) -> Job:
-    if isinstance(workload, BodyWorkload) or not control.record.counted_by_server:
-        return job
-    lengths = [sample.input_tokens for sample in workload.samples(job.seed, job.endpoint)]
-    if not lengths:
-        return job
-    ruler = await _prove(contact, job, contact.supervisor.prober.ruler(job, max(lengths)))
-    return job.calibrated(calibrate.with_counts(job.calibration, control, ruler))
+async def _examine(contact: Contact, job: Job, workload: Workload, controls: list[Solo]) -> tuple[Job, Workload, bool]:
+    """Begins again with each limit that the server shows. Also gives whether every forced answer was full."""
+    for _ in range(_MOST_LESSONS):
+        job = job.calibrated(replace(job.calibration, margin=max(job.calibration.margin, job.dialect.least_limit)))
+        workload.check_fit(job.seed, job.calibration)
+        examination = Examination(contact, job, workload, controls)
+        try:
+            await examination.measure()
+            _save(contact, examination.job, workload)  # a sample may kill the server, and must then be replayed
+            full = await examination.try_samples()
+            examined = await learn_canaries(contact, examination.job)
+            await examination.prove(contact.supervisor.prober.control(examined), may_be_refused=False)
+            return examined, examination.workload, full
+        except Lesson as lesson:
+            job = lesson.job
+            if lesson.notice:
+                contact.recorder.warn(lesson.notice)
+    raise stops.limits_keep_changing()
 
 
-async def _try_samples(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Workload, bool]:
-    """Also gives whether every forced answer was full."""
-    full = True
-    for sample in workload.samples(job.seed, job.endpoint):
-        request, record, *_ = await _prove(contact, job, sample)
-        counted = record.input_tokens or request.input_tokens
-        if isinstance(workload, BodyWorkload):
-            workload = workload.but(input_tokens=counted)
-        elif abs(counted - request.input_tokens) > _MISCOUNT_SHARE * request.input_tokens + _MISCOUNT_TOKENS:
-            contact.recorder.warn(notices.miscounted(request.input_tokens, counted))
-        if request.forced and falls_short(record.output_tokens or 0, request.answer_tokens, record.counted_by_server):
-            full = False
-    return job, workload, full
-
-
-async def _send(contact: Contact, job: Job, request: Request) -> Solo:
-    return await contact.send(job, lambda: request)
-
-
-async def _prove(contact: Contact, job: Job, request: Request) -> Solo:
-    """A request that is refused by a server which stays well is the user's to mend."""
-    solo = await _send(contact, job, request)
-    if solo.ok:
-        return solo
-    probe = await contact.supervisor.probe(job)
-    if probe.state == "recovered":
-        if solo.record.outcome not in SILENT and (await _send(contact, job, request)).ok:
-            await contact.fail(job, "sample", solo, "chance", probe)
-        check_sample(solo)
-    await contact.fail(job, "sample", solo, "request", probe)
+def _length_notices(job: Job) -> Iterator[str]:
+    calibration = job.calibration
+    if not calibration.window_known:
+        yield notices.window_assumed(calibration.window)
+    if calibration.max_prompt and calibration.max_prompt < calibration.window - 1:
+        yield notices.prompts_capped(calibration.max_prompt)
+    if job.dialect.least_limit:
+        yield notices.answers_raised(job.dialect.least_limit)
+    if not calibration.honours_length:
+        yield notices.LENGTHS_NOT_FORCED
 
 
 def _save(contact: Contact, job: Job, workload: Workload) -> None:

@@ -13,11 +13,12 @@ from loadgen.model.job import Job
 from loadgen.model.record import BROKEN, SILENT, Record
 from loadgen.model.request import CONTROL, Request
 from loadgen.net.client import Http
+from loadgen.protocols.answer import Answer
 from loadgen.protocols.encode import encode
 from loadgen.protocols.table import protocol_named
 from loadgen.workload import prompts
 
-_ASK = "reply with only the word yes"
+_ASK = prompts.CONTROL_ASK
 _OPENING_WORDS = 4  # unlike any other request's, so that no cache answers it
 CONTROL_WORDS = _OPENING_WORDS + len(_ASK.split())
 _PROBE_TOKENS = 4
@@ -30,10 +31,10 @@ _IDLE_TTFTS = 10  # a probe waits at least this many, and a second
 class Solo(NamedTuple):
     request: Request
     record: Record
-    reasoned: bool
     retry_after: float
     heard: Heard
     idle: IdleAnswer
+    answer: Answer
 
     @property
     def ok(self) -> bool:
@@ -76,8 +77,11 @@ class Prober:
 
         Its `input_tokens` are its words.
         """
+        return self.of_words(job, max(CONTROL_WORDS + _RULER_MARGIN, longest // _RULER_SHARE))
+
+    def of_words(self, job: Job, words: int) -> Request:
+        """A prompt that is sent only to be counted."""
         index = next(self._indexes)
-        words = max(CONTROL_WORDS + _RULER_MARGIN, longest // _RULER_SHARE)
         return Request(
             index=index,
             kind="ruler",
@@ -100,7 +104,7 @@ class Prober:
         record.prompt_tokens_in_flight = request.input_tokens
         answer = exchange.reader.answer
         heard = Heard(request, record, exchange.flaws, answer.first.said)
-        return Solo(request, record, answer.reasoned, exchange.retry_after, heard, idle_answer(answer.first))
+        return Solo(request, record, exchange.retry_after, heard, idle_answer(answer.first), answer)
 
 
 def patience(job: Job) -> float:

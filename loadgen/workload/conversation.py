@@ -9,7 +9,7 @@ from loadgen.model.format import Json
 from loadgen.model.record import Record
 from loadgen.model.request import FollowUp, Request
 from loadgen.text import estimate_tokens
-from loadgen.workload.window import answer_room, answer_that_fits, usable_window
+from loadgen.workload.window import answer_room, answer_that_fits, longest_prompt, usable_window
 
 _TURN_OVERHEAD = 12  # role markers around an answer and the next question, at most
 _REREAD_GROWTH = 1.1  # an answer can count longer when it is read back in than it did coming out
@@ -32,7 +32,8 @@ class Conversation:
     def next_turn(self, follow_up: FollowUp, answer: str, record: Record) -> Request:
         window = usable_window(self._calibration)
         self._remember(answer, record)
-        self._forget_beyond(window - follow_up.input_tokens - answer_room(follow_up.output_tokens, window))
+        room = min(window - answer_room(follow_up.output_tokens, window), longest_prompt(self._calibration))
+        self._forget_beyond(room - follow_up.input_tokens)
         asked = {"role": "user", "content": follow_up.text}
         self._question = _Passage([asked], follow_up.input_tokens - self._calibration.overhead)
         input_tokens = follow_up.input_tokens + self._history_tokens()

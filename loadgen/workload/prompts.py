@@ -1,4 +1,4 @@
-"""Prompts of an exact length with no tokenizer: every word in words.txt is one token.
+"""Prompts of an exact length with no tokenizer: in most, every word in words.txt is one token.
 
 A run stores only its seed, so every constant that shapes the text is part of the stored format.
 """
@@ -30,6 +30,10 @@ MIN_WORDS = _NAME_WORDS  # with fewer, two prompts could be the same
 
 _ASK = "start your answer with {} then write one very long story"
 _ASK_WORDS = 10 + _MARKER_WORDS  # the sentence's own words, and the marker in it
+
+CONTROL_ASK = "reply with only the word yes"
+# Every word that a prompt can hold. A server's costs are stored in this order.
+VOCABULARY = [*WORDS, _TAG, *_ASK.format("").split(), *CONTROL_ASK.split()]
 
 _PHRASE_WORDS = 32
 _PHRASE_COUNT = 1024
@@ -127,3 +131,8 @@ def words_for(tokens: int, calibration: Calibration) -> int:
 
 def tokens_for(words: int, calibration: Calibration) -> int:
     return calibration.overhead + round(words * calibration.tokens_per_word)
+
+
+def ask_words(words: list[str]) -> int:
+    """How many of a prompt's last words ask for its marker back."""
+    return _ASK_WORDS if " ".join(words[-_ASK_WORDS:]).startswith(_ASK.partition("{")[0]) else 0

@@ -16,8 +16,9 @@ from loadgen.model.format import Json
 from loadgen.model.request import BLOCK, FollowUp, Request
 from loadgen.text import clip
 from loadgen.workload import prompts
+from loadgen.workload.exact import Sized, sized
 from loadgen.workload.profile import Cancel, Kind, Profile
-from loadgen.workload.window import answer_room, answer_that_fits, usable_window
+from loadgen.workload.window import answer_room, answer_that_fits, longest_prompt, usable_window
 
 _MAX_SAMPLES = 32  # preflight sends them one at a time, before any load
 _LABEL_WIDTH = 40  # a varied value can be a whole schema, and its label goes into every record
@@ -35,11 +36,6 @@ class _Shape(NamedTuple):
     kind: Kind
     input_tokens: int
     varied: Json  # one value for each key of the kind's `vary`
-
-
-class _Prompt(NamedTuple):
-    text: str
-    words: int
 
 
 @dataclass(frozen=True)
@@ -95,6 +91,12 @@ class Synthetic:
         low, needed = kind.input_tokens.bounds(window)
         if kind.input_tokens.skewed:  # its tail is cut to fit, so only the median has to
             needed = low
+        most = self.calibration.max_prompt
+        if most and most < needed < window:
+            raise UsageError(
+                f"Prompts of {needed:,} tokens ({kind.name}) are above this server's limit of {most:,} for a prompt.",
+                f"Use --input-tokens up to {most:,}.",
+            )
         if needed < window:
             return
         which = "the context" if self.calibration.window_known else "the assumed context"
@@ -118,8 +120,7 @@ class Synthetic:
         tokens = shape.input_tokens
         if kind.input_tokens.skewed:  # a long tail is cut where an answer still has room
             tokens = min(tokens, window - answer_room(kind.output_tokens.low_tokens(window), window))
-        prompt = self._prompt(index, kind, self._words(tokens), rng)
-        input_tokens = prompts.tokens_for(prompt.words, self.calibration)
+        prompt = self._prompt(index, kind, min(tokens, longest_prompt(self.calibration)), rng)
         wanted = kind.output_tokens.draw(rng, self.calibration.window)
         return Request(
             index=index,
@@ -127,16 +128,17 @@ class Synthetic:
             varied=_label(shape.varied),
             messages=[{"role": "user", "content": prompt.text}],
             params=_params(kind, shape.varied),
-            input_tokens=input_tokens,
-            output_tokens=answer_that_fits(wanted, input_tokens, window),
+            input_tokens=prompt.tokens,
+            output_tokens=answer_that_fits(wanted, prompt.tokens, window),
             forced=True,
         )
 
-    def _prompt(self, index: int, kind: Kind, words: int, rng: random.Random) -> _Prompt:
+    def _prompt(self, index: int, kind: Kind, tokens: int, rng: random.Random) -> Sized:
         """After any shared prefix there are always a few words of the request's own, which make it unique."""
+        words = prompts.words_for(tokens, self.calibration)
         prefix = kind.shared_prefix
         if prefix is None:
-            return _Prompt(prompts.prompt(self.seed, index, words), words)
+            return sized(prompts.prompt(self.seed, index, words), tokens, self.calibration)
         which = rng.randrange(prefix.pool)
         prefix_rng = random.Random(f"{self.seed} {which}")  # a prefix has one length, whoever draws it
         prefix_tokens = prefix.tokens.draw(prefix_rng, self.calibration.window)
@@ -148,15 +150,18 @@ class Synthetic:
         if shared:
             opening = prompts.filler(shared, self.seed, kind.name, which)
             text = f"{opening} {text}"
-        return _Prompt(text, words)
+        return sized(text, tokens, self.calibration, shared)
 
     def _follow_up(self, index: int, turn: int, kind: Kind, rng: random.Random) -> FollowUp:
         window = self.calibration.window
         drawn = kind.input_tokens.draw(rng, window)
-        words = self._words(drawn - self._prefix_tokens(kind))  # only the first turn has the prefix
+        own = drawn - self._prefix_tokens(kind)  # only the first turn has the prefix
+        tokens = min(own, longest_prompt(self.calibration))
+        text = prompts.prompt(self.seed, index, prompts.words_for(tokens, self.calibration), turn)
+        prompt = sized(text, tokens, self.calibration)
         return FollowUp(
-            text=prompts.prompt(self.seed, index, words, turn),
-            input_tokens=prompts.tokens_for(words, self.calibration),
+            text=prompt.text,
+            input_tokens=prompt.tokens,
             output_tokens=kind.output_tokens.draw(rng, window),
         )
 
@@ -174,10 +179,6 @@ class Synthetic:
         if kind.shared_prefix is None:
             return 0
         return kind.shared_prefix.tokens.low_tokens(self.calibration.window)
-
-    def _words(self, tokens: int) -> int:
-        longest = usable_window(self.calibration) - 1  # the answer needs a token
-        return prompts.words_for(min(tokens, longest), self.calibration)
 
 
 def _varied_at(kind: Kind, place: int) -> Json:

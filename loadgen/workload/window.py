@@ -9,9 +9,20 @@ _ANSWER_PARTS = 4  # a prompt gives up at most a quarter of the window, so that 
 
 
 def usable_window(calibration: Calibration) -> int:
-    if calibration.tokens_per_word == 1:
-        return calibration.window
-    return int(calibration.window * _SAFE_SHARE) - _SAFE_TOKENS
+    return _within(calibration.window, calibration)
+
+
+def longest_prompt(calibration: Calibration) -> int:
+    longest = usable_window(calibration) - 1  # the answer needs a token
+    if calibration.max_prompt:
+        return min(longest, _within(calibration.max_prompt, calibration))
+    return longest
+
+
+def _within(limit: int, calibration: Calibration) -> int:
+    if calibration.tokens_per_word == 1 or calibration.word_costs:
+        return limit - calibration.margin
+    return min(int(limit * _SAFE_SHARE) - _SAFE_TOKENS, limit - calibration.margin)
 
 
 def answer_room(wanted: int, window: int) -> int:

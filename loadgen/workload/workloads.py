@@ -64,6 +64,10 @@ class Workload(ABC):
     def shortest_prompt(self, window: int) -> float:
         return math.inf
 
+    def longest_answer(self, window: int) -> int:
+        """0 where it is not known beforehand."""
+        return 0
+
 
 @dataclass(frozen=True)
 class ProfileWorkload(Workload):
@@ -90,6 +94,9 @@ class ProfileWorkload(Workload):
 
     def shortest_prompt(self, window: int) -> float:
         return min(kind.input_tokens.bounds(window)[0] for kind in self.profile.requests)
+
+    def longest_answer(self, window: int) -> int:
+        return max(kind.output_tokens.longest(window) for kind in self.profile.requests)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Real Triton and llama.cpp, as servers/install.sh leaves them."""
+"""Real Triton, llama.cpp and Ollama, as servers/install.sh leaves them."""
 
 import os
 import shlex
@@ -36,6 +36,17 @@ def llama_command(port, *flags):
     return shlex.join(map(str, words))
 
 
+def tiny_command(port, *flags):
+    words = ["env", "GGML_NO_BACKTRACE=1", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1"]
+    words += [installed("llama/bin/llama-server"), "-m", installed("tiny.gguf"), "--alias", "tiny"]
+    words += ["--host", "127.0.0.1", "--port", port, "--offline", "--no-ui", "-t", 1, *flags]
+    return shlex.join(map(str, words))
+
+
+def ollama_command(port, window):
+    return shlex.join(map(str, [SERVERS / "ollama.sh", installed(), port, window]))
+
+
 def status(url):
     with suppress(httpx.HTTPError):
         return httpx.get(url, trust_env=False).status_code
@@ -70,3 +81,24 @@ def triton(serve):
 @pytest.fixture
 def llama(serve):
     return lambda *flags: serve(llama_command, "/health", *flags)
+
+
+@pytest.fixture
+def tiny(serve):
+    """llama.cpp with the tiny model."""
+    return lambda *flags: serve(tiny_command, "/health", *flags)
+
+
+@pytest.fixture
+def ollama(serve):
+    """Ollama with the tiny model, not yet loaded."""
+
+    def start(window=2048, name="tiny"):
+        url = serve(ollama_command, "/api/version", window)
+        Path("Modelfile").write_text(f"FROM {installed('tiny.gguf')}\nPARAMETER num_thread 1\n")
+        command = [installed("ollama/bin/ollama"), "create", name, "-f", "Modelfile"]
+        environment = os.environ | {"OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1", "HOME": str(Path.cwd())}
+        subprocess.run(command, env=environment, capture_output=True, check=True, timeout=120)
+        return url
+
+    return start

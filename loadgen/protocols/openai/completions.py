@@ -8,5 +8,4 @@ class Completions(OpenAi):
     suffix = "/completions"
     example_path = "/v1/completions"
     prompt_field = "prompt"
-    talks_on = True
     logprob_fields = {"logprobs": 5}

@@ -11,11 +11,11 @@ from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols.discovery import Discovery, Pages, Route
 from loadgen.protocols.messages import flatten
-from loadgen.protocols.openai import models
+from loadgen.protocols.openai import models, tokenizer
 from loadgen.protocols.openai.events import OpenAiAnswer
 from loadgen.protocols.protocol import Protocol
 
-_CANNOT_FORCE = ("tgi", "library", "ollama", "openai")  # these servers drop or refuse the fields
+_FORCE_FIELDS = ("ignore_eos", "min_tokens")
 
 
 class OpenAi(Protocol):
@@ -63,10 +63,12 @@ class OpenAi(Protocol):
             return replace(dialect, limit_field="max_completion_tokens")
         return None
 
+    async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
+        return await tokenizer.tokenize(pages, dialect, text)
+
     def richer(self, dialect: Dialect) -> Iterator[Dialect]:
-        fields = () if dialect.server in _CANNOT_FORCE else ("ignore_eos", "min_tokens")
         if dialect.stream:  # an answer that is not streamed has its counts without asking
-            for field in (*fields, None):
+            for field in (*_FORCE_FIELDS, None):
                 yield replace(dialect, usage_option=True, force_field=field)
-        for field in fields:
+        for field in _FORCE_FIELDS:
             yield replace(dialect, force_field=field)

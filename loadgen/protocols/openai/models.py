@@ -17,7 +17,6 @@ _VERSIONS = {
     "llamacpp": ("/props", "build_info"),
     "vllm": ("/version", "version"),
     "sglang": ("/server_info", "version"),
-    "library": ("/api/version", "version"),
 }
 
 
@@ -42,10 +41,10 @@ async def discover(pages: Pages, route: Route, dialect: Dialect) -> Discovery:
     server = label(entry.get("owned_by"))
     found = Discovery(
         replace(dialect, model=model, server=server, version=await _version(pages, server)),
-        window=_window(entry) or _window(entry.get("meta")),
+        window=_listed_window(entries, model),
         models=names,
         guessed=len(names) > 1 and not dialect.model,
-        unlisted=model not in names,
+        unlisted=model not in names and f"{model}:latest" not in names,  # Ollama's default tag
     )
     return found if found.window else await _ask_elsewhere(pages, found)
 
@@ -61,19 +60,48 @@ async def _version(pages: Pages, server: str | None) -> str | None:
     return label(field((await pages.optional(path)).json(), key))
 
 
+def _listed_window(entries: list[Json], model: str) -> int | None:
+    """An adapter has its parent's. A name that is not listed has one only if all that are listed agree."""
+    windows = {str(entry.get("id")): _window(entry) or _window(entry.get("meta")) for entry in entries}
+    for entry in entries:
+        if entry.get("id") == model:
+            return windows[model] or windows.get(str(entry.get("parent")))
+    sizes = set(windows.values())
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 async def _ask_elsewhere(pages: Pages, found: Discovery) -> Discovery:
-    """Older llama.cpp and TGI tell their window on pages of their own."""
+    """TGI, Ollama and older llama.cpp tell their window on pages of their own."""
+    if told := await _ask_tgi(pages, found) or await _ask_ollama(pages, found):
+        return told
     props = (await pages.optional("/props")).json()
-    info = (await pages.optional("/info")).json()
-    total = field(info, "max_total_tokens")
-    if isinstance(total, int):
-        dialect = replace(found.dialect, server="tgi", version=label(field(info, "version")))
-        return found._replace(dialect=dialect, window=total)
     return found._replace(window=_window(field(props, "default_generation_settings")))
 
 
-def _window(fields: Any) -> int | None:
-    for key in _WINDOW_KEYS:
+async def _ask_tgi(pages: Pages, found: Discovery) -> Discovery | None:
+    info = (await pages.optional("/info")).json()
+    window = _window(info, ("max_total_tokens",))
+    if not window:
+        return None
+    dialect = replace(found.dialect, server="tgi", version=label(field(info, "version")))
+    max_prompt = _window(info, ("max_input_tokens", "max_input_length"))
+    return found._replace(dialect=dialect, window=window, max_prompt=max_prompt)
+
+
+async def _ask_ollama(pages: Pages, found: Discovery) -> Discovery | None:
+    """Its `owned_by` is the namespace of the model, so it is known by its list of loaded models."""
+    loaded = field((await pages.optional("/api/ps")).json(), "models")
+    if not isinstance(loaded, list):
+        return None
+    version = label(field((await pages.optional("/api/version")).json(), "version"))
+    names = (found.dialect.model, f"{found.dialect.model}:latest")
+    window = next((_window(entry) for entry in objects(loaded) if entry.get("name") in names), None)
+    dialect = replace(found.dialect, server="ollama", version=version)
+    return found._replace(dialect=dialect, window=window, loads_late=True)
+
+
+def _window(fields: Any, keys: tuple[str, ...] = _WINDOW_KEYS) -> int | None:
+    for key in keys:
         window = field(fields, key)
         if type(window) is int and window >= _SMALLEST_WINDOW:
             return window

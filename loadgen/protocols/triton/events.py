@@ -2,10 +2,12 @@
 
 import json
 import re
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 
+from loadgen.model.endpoint import Dialect
 from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer
 from loadgen.protocols.faults import find_fault
@@ -15,19 +17,27 @@ _START_TOKENS = re.compile(r"(<[^>]{1,40}>)*\s*")  # such as <s>, before an echo
 _CUMULATIVE_AFTER = 3  # events in a row that each begin with the one before: too many for chance
 _REWRITTEN_CHARACTERS = 4  # cumulative text can shrink this much, when a half character is completed
 _RISING_SHARE = 0.9  # a total rises with nearly every event, and a count for each event seldom does
+_EVENTS_KEPT = 32  # enough to tell how a backend streams
+_HALF_CHARACTER = "\ufffd"
+_END_TOKENS = 2  # a backend may count this many beyond the limit
 
 
 class TritonAnswer(Answer):
     needs_finish = False
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, dialect: Dialect | None = None) -> None:
         super().__init__(request)
+        self._cumulative_text = dialect.cumulative_text if dialect else None
+        self._cumulative_counts = dialect.cumulative_counts if dialect else None
+        self._texts: list[str] = []  # of the first events, as they came
+        self._counts: list[int] = []
         self._body = request.body or b"{}"
         self._prompt: str | None = None
         self._previous = ""
         self._growing = 0  # events in a row that each began with the one before
         self._count_sum = 0
         self._last_count = 0
+        self._highest_count = 0
         self._count_rises = 0
 
     def read(self, data: bytes, at: float) -> bool:
@@ -46,6 +56,8 @@ class TritonAnswer(Answer):
             self.usage = self.usage._replace(input_tokens=counted)
         self._count_output(self.count(_scalar(event.get("num_output_tokens"))))
         whole = str(_scalar(event["text_output"]) or "")
+        if whole and self._cumulative_text is None and len(self._texts) < _EVENTS_KEPT:
+            self._texts.append(whole)
         text = self._without_echo(whole)
         if whole and not text:  # an event that is only the echo carries no token
             return True
@@ -55,6 +67,23 @@ class TritonAnswer(Answer):
             self.add_silent(self.first, at)
         return True
 
+    def repeats_text(self) -> bool | None:
+        """Whether each event held all the text so far. None if this answer does not show it."""
+        steps = list(pairwise(text.rstrip(_HALF_CHARACTER) for text in self._texts))
+        if not all(later.startswith(earlier) for earlier, later in steps):
+            return False
+        growth = sum(len(later) > len(earlier) for earlier, later in steps)
+        return True if growth >= _CUMULATIVE_AFTER else None
+
+    def repeats_counts(self) -> bool | None:
+        """Whether each event's count was the total so far. None if this answer does not show it."""
+        counts = self._counts
+        if len(counts) < 2:
+            return None
+        if sum(counts) > self.limit + _END_TOKENS:
+            return True
+        return False if sum(counts) >= self.limit or counts != sorted(counts) or max(counts) == 1 else None
+
     def _without_echo(self, text: str) -> str:
         """Older backends open with the prompt: in the first event, or in each if the text is cumulative."""
         if self._prompt is None:
@@ -62,12 +91,22 @@ class TritonAnswer(Answer):
         prompt = self._prompt
         if not prompt or len(text) < len(prompt):
             return text
-        if self.chunks and not self._growing:
+        if self.chunks and not (self._growing or self._cumulative_text):
             return text
         return _after(prompt, text)
 
     def _new_part(self, text: str) -> str:
         """BLS and the LLM API model send all the text so far in every event."""
+        if self._cumulative_text is None:
+            return self._guess_new_part(text)
+        if not self._cumulative_text:
+            return text
+        new = text[len(self._previous) :]
+        if new:
+            self._previous = text
+        return new
+
+    def _guess_new_part(self, text: str) -> str:
         previous = self._previous
         self._previous = text
         if self._growing >= _CUMULATIVE_AFTER and len(text) >= len(previous) - _REWRITTEN_CHARACTERS:
@@ -85,11 +124,17 @@ class TritonAnswer(Answer):
         """Backends count for each event, or in total."""
         if count is None:
             return
+        if count and len(self._counts) < _EVENTS_KEPT:
+            self._counts.append(count)
         self._count_sum += count
         self._count_rises += count > self._last_count
         self._last_count = count
-        in_total = count > 0 and self._count_rises >= max(2, _RISING_SHARE * self.chunks)
-        self.usage = self.usage._replace(output_tokens=count if in_total else self._count_sum)
+        self._highest_count = max(self._highest_count, count)
+        in_total = self._cumulative_counts
+        if in_total is None:
+            rising = count > 0 and self._count_rises >= max(2, _RISING_SHARE * self.chunks)
+            in_total = rising and self._count_sum != self.limit
+        self.usage = self.usage._replace(output_tokens=self._highest_count if in_total else self._count_sum)
 
 
 def _after(prompt: str, text: str) -> str:

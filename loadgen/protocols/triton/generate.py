@@ -10,6 +10,7 @@ from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.record import Record
 from loadgen.model.request import Request
+from loadgen.protocols.answer import Answer
 from loadgen.protocols.discovery import Discovery, Pages, Route
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.triton import inputs, models
@@ -60,7 +61,14 @@ class Generate(Protocol):
         return inputs.fill(request, dialect, stream)
 
     def answer(self, request: Request, dialect: Dialect) -> TritonAnswer:
-        return TritonAnswer(request)
+        return TritonAnswer(request, dialect)
+
+    def having_read(self, dialect: Dialect, answer: Answer) -> Dialect:
+        if isinstance(answer, TritonAnswer) and dialect.cumulative_text is None:
+            dialect = replace(dialect, cumulative_text=answer.repeats_text())
+        if isinstance(answer, TritonAnswer) and dialect.cumulative_counts is None:
+            dialect = replace(dialect, cumulative_counts=answer.repeats_counts())
+        return dialect
 
     def greedy(self, body: Json, dialect: Dialect) -> Json:
         return inputs.greedy(body, dialect.inputs)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from loadgen.protocols.discovery import some_of
 from loadgen.report.words.reasons import WORKERS_HINT
+from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
 REPEATS_PROMPT = "--body repeats one prompt, so a prefix cache may make the server look faster."
@@ -50,6 +51,26 @@ def window_assumed(window: int) -> str:
     return f"The server does not tell its context window; assuming {window:,}. Set it with --context-window."
 
 
+def window_learned(window: int) -> str:
+    return f"The server refuses more than {window:,} tokens, so that is taken as its context window."
+
+
+def window_by_cut(window: int) -> str:
+    return f"The server silently cuts prompts to {window:,} tokens, so that is taken as its context window."
+
+
+def prompts_capped(most: int) -> str:
+    return f"The server takes prompts of up to {most:,} tokens; longer ones are lowered to that."
+
+
+def answers_raised(least: int) -> str:
+    return f"The server refuses small limits on an answer; those below {least:,} tokens are raised to that."
+
+
+def failed_by_chance(said: str) -> str:
+    return f"A request failed in preflight, and the run went on because the server still answered: {one_line(said)}"
+
+
 def miscounted(built: int, counted: int) -> str:
     return f"A prompt built for {built:,} tokens was counted as {counted:,} by the server."
 
@@ -74,7 +95,7 @@ def clipped(count: int) -> str:
 
 
 def underestimated(said: str) -> str:
-    return f"Some rows were longer than estimated; their refusals are not counted: {said}"
+    return f"Some requests were too long for the server; their refusals are not counted: {said}"
 
 
 def client_busy(lag_ms: float, cpu: float) -> str:

@@ -28,6 +28,11 @@ def port_taken(base: str) -> UsageError:
     return UsageError(message, "Stop it first, or use another port.")
 
 
+def could_not_listen(said: str) -> UsageError:
+    message = f"--server-cmd could not take its port: {one_line(said, _LONG)}"
+    return UsageError(message, "Stop whatever holds it, or use another port.")
+
+
 def command_not_run(said: str) -> UsageError:
     return UsageError(f"--server-cmd could not be run: {said}", "Check the command in a shell.")
 
@@ -74,6 +79,13 @@ def refused_when_idle(request: Request, said: str, too_long: bool) -> UsageError
     if too_long:
         hint = "Use shorter lengths, or state the real limit with --context-window."
     return UsageError(f"The server refuses this request even when idle ({what}): {one_line(said, _LONG)}", hint)
+
+
+def prompt_cut(built: int, counted: int) -> UsageError:
+    message = (
+        f"The server silently cut a prompt of about {built:,} tokens to {counted:,}, so that length is not tested."
+    )
+    return UsageError(message, "Use shorter prompts, or start the server with a larger context window.")
 
 
 def body_names_model(model: str) -> UsageError:

@@ -46,6 +46,11 @@ def preflight_excused(record: Record) -> Inconclusive:
     return Inconclusive(f"Preflight could not finish: {record.error}", reason=reason)
 
 
+def limits_keep_changing() -> Inconclusive:
+    message = "The server names a smaller limit each time that a request is made to fit."
+    return Inconclusive(message, "State its window with --context-window.", StopReason.TOO_LONG)
+
+
 def still_broken(said: str) -> Inconclusive:
     message = f"The server fails even a minimal request: {one_line(said)}"
     return Inconclusive(message, "Restart it, or pass --server-cmd or --restart-cmd.", StopReason.SERVER_NOT_RECOVERED)

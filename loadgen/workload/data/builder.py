@@ -13,9 +13,10 @@ from loadgen.protocols.messages import content_text, flatten
 from loadgen.text import estimate_tokens
 from loadgen.workload import prompts
 from loadgen.workload.data.row import Row
+from loadgen.workload.exact import sized
 from loadgen.workload.lengths import Length
 from loadgen.workload.synthetic import shape_rng
-from loadgen.workload.window import answer_room, usable_window
+from loadgen.workload.window import answer_room, longest_prompt, usable_window
 
 DEFAULT_OUTPUT = 128  # for a prompt with no length: unbounded, it could run to the end of the window
 _USEFUL_ANSWER = 16  # tokens: enough to time a stream by
@@ -76,7 +77,7 @@ class RequestBuilder:
     def fits(self, row: Row) -> bool:
         most = self._at_most(row, self.tokens(row))
         answer = row.output_tokens or 1
-        return most + answer <= usable_window(self.calibration)
+        return most + answer <= usable_window(self.calibration) and most <= longest_prompt(self.calibration)
 
     def _text_tokens(self, messages: list[Json]) -> int:
         words = estimate_tokens(flatten(messages))
@@ -107,13 +108,13 @@ class RequestBuilder:
     def _prompt(self, row: Row, index: int, lap: int, wanted: int | None) -> _Prompt:
         tokens = self.tokens(row)
         most = self._at_most(row, tokens)
-        room = self._room(most, wanted)
+        room = min(self._room(most, wanted), longest_prompt(self.calibration))
         clipped = room < most
         messages = row.messages
         if not messages:
             words = prompts.words_for(room, self.calibration)
-            messages = [{"role": "user", "content": self._synthetic_text(row, index, lap, words)}]
-            tokens = prompts.tokens_for(words, self.calibration)
+            text, tokens = sized(self._synthetic_text(row, index, lap, words), room, self.calibration)
+            messages = [{"role": "user", "content": text}]
         elif clipped:
             overhead = self.calibration.overhead
             share = (room - overhead) / (most - overhead)

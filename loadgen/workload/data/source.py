@@ -82,7 +82,7 @@ class DataSource:
         if not rows:
             return []
         longest = max(map(builder.tokens, rows))
-        stand_in = Row(input_tokens=longest, output_tokens=_SAMPLE_OUTPUT, params=rows[0].params)
+        stand_in = Row(input_tokens=longest, output_tokens=_SAMPLE_OUTPUT, params=rows[0].params, stream=rows[0].stream)
         request = builder.request(stand_in, first, lap=0, at=0.0)
         request.output_tokens = min(_SAMPLE_OUTPUT, request.output_tokens or _SAMPLE_OUTPUT)
         return [request]

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs Triton, llama.cpp and a small model into $1 (about 2 GB). A finished step is not repeated.
+# Installs Triton, llama.cpp, Ollama and two small models into $1 (about 2 GB). A finished step is not repeated.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
@@ -14,12 +14,15 @@ if [ ! -e triton/done ]; then
 fi
 "$python" "$here/triton_model/make_repo.py" repo
 
-if [ ! -e llama/done ]; then
-  command -v micromamba >/dev/null || { echo "llama.cpp comes from conda-forge: install micromamba first." >&2; exit 1; }
-  rm -rf llama
-  micromamba create -q -y -p "$PWD/llama" --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
-  touch llama/done
-fi
+from_conda_forge() { # FOLDER PACKAGE
+  [ ! -e "$1/done" ] || return 0
+  command -v micromamba >/dev/null || { echo "$2 comes from conda-forge: install micromamba first." >&2; exit 1; }
+  rm -rf "$1"
+  micromamba create -q -y -p "$PWD/$1" --override-channels -c conda-forge "$2"
+  touch "$1/done"
+}
+from_conda_forge llama 'llama.cpp=9222=cpu*'
+from_conda_forge ollama 'ollama=0.24.0=cpu*'
 
 if [ ! -e smol-q8_0.gguf ]; then
   "$python" -m venv hf
@@ -30,4 +33,9 @@ snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_dir="smol", allow
   llama/bin/llama-quantize smol-f16.gguf partial.gguf Q8_0 >quantize.log 2>&1
   mv partial.gguf smol-q8_0.gguf
   rm smol-f16.gguf
+fi
+
+if [ ! -e tiny.gguf ]; then
+  hf/bin/python "$here/tiny_model.py" smol partial.gguf
+  mv partial.gguf tiny.gguf
 fi
