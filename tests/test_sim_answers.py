@@ -95,6 +95,13 @@ def test_a_greedy_answer_follows_from_the_whole_prompt():
     assert {len(text.split()) for text in texts} == {24}
 
 
+def test_one_word_is_the_whole_answer_unless_a_length_is_forced():
+    prompt = "reply with only the word yes"
+    choice = Server().choice(prompt)
+    assert (choice["message"]["content"], choice["finish_reason"]) == (" yes", "stop")
+    assert len(Server().text(prompt, ignore_eos=True).split()) == 24
+
+
 def test_a_long_answer_repeats_no_phrase():
     words = Server().text(max_tokens=4000).split()
     phrases = [tuple(words[start : start + 6]) for start in range(len(words) - 5)]

@@ -24,7 +24,9 @@ _REAL_LIMIT_S = 600
 _ENDING_S = 15  # for a client to save its run and end a real server
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([__name__, "loadgen.api", "loadgen.sim.serve", "uvicorn.lifespan.off"])
+# What would otherwise be imported in every run, when it is first needed.
+_PRELOADED = ["loadgen.api", "loadgen.report.html", "loadgen.sim.serve", "uvicorn.lifespan.off", "uvloop"]
+_forks.set_forkserver_preload([__name__, *_PRELOADED])
 
 
 def run_case(case: Case, seed: int, folder: Path) -> Verdict:

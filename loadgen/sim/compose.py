@@ -55,17 +55,22 @@ def _choice(generation: Generation, context: int, sampler: Sampler) -> Choice:
 
 
 def _draft(generation: Generation, context: int, sampler: Sampler) -> Choice:
-    """An answer uses all of its allowance, except JSON, which more words would spoil."""
+    """An answer uses all of its allowance, except JSON and a single word, which more words would spoil."""
     wishes = generation.wishes
     tool = wishes.tool.name if wishes.tool else None
     thoughts = math.ceil(generation.max_tokens / _THOUGHT_DIVISOR) if generation.manner.thinks else 0
-    tokens = _nonsense(generation, sampler.rng)
-    finish = "length"
-    if tokens is None and wishes.schema is not None:
+    if nonsense := _nonsense(generation, sampler.rng):
+        tokens = nonsense
+        finish = "length"
+    elif wishes.schema is not None:
         tokens = prose(context, thoughts, sampler) + _document(generation, wishes.schema, context, sampler)
         finish = wishes.tool.finish if wishes.tool else "stop"
-    elif tokens is None:
+    elif wishes.only_word and Flaw.DRIFT not in generation.flaws:
+        tokens = [*prose(context, thoughts, sampler), Token(f" {wishes.only_word}")]
+        finish = "stop"
+    else:
         tokens = _free_text(generation, context, sampler)
+        finish = "length"
     leaked = [Token(f" {word}") for word in generation.leaked]
     tokens[thoughts : thoughts + len(leaked)] = leaked
     tokens[:thoughts] = [token._replace(thought=True) for token in tokens[:thoughts]]

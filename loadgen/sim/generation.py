@@ -62,6 +62,7 @@ class Wishes:
     top_logprobs: int | None = None  # None for no logprobs at all
     schema: Schema | None = None  # of the text, or of the tool's arguments
     tool: Tool | None = None
+    only_word: str | None = None  # the whole answer, where the prompt names it and no length is forced
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ def _read_generation(body: Json, chat: bool) -> Generation:
         text = " ".join(str(message["content"]) for message in messages)
     generation = new_generation(text, _max_tokens(body), body, _TEMPLATE_TOKENS * len(messages))
     generation.turns = sum(message["role"] == "user" for message in messages)
-    generation.wishes = openai_wishes(body, chat)
+    generation.wishes = openai_wishes(body, generation.words, chat)
     return generation
 
 

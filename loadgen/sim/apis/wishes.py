@@ -21,12 +21,13 @@ def sampling_wishes(fields: dict[str, Any]) -> Wishes:
     )
 
 
-def openai_wishes(body: dict[str, Any], chat: bool) -> Wishes:
+def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> Wishes:
     wishes = replace(
         sampling_wishes(body),
         choices=_count("n", body.get("n"), 1, _MOST_CHOICES),
         top_logprobs=_top_logprobs(body, chat),
         schema=_schema(body),
+        only_word=_only_word(body, words),
     )
     choice = body.get("tool_choice")
     if not chat or not (choice == "required" or isinstance(choice, dict)):
@@ -37,6 +38,14 @@ def openai_wishes(body: dict[str, Any], chat: bool) -> Wishes:
     else:
         tool = Tool(choice["function"]["name"], finish="stop")  # as OpenAI and vLLM end a call that was named
     return replace(wishes, tool=tool, schema=functions[tool.name].get("parameters") or {"type": "object"})
+
+
+def _only_word(body: dict[str, Any], words: list[str]) -> str | None:
+    """The one instruction that the model follows. Without an answer that ends by itself, forcing could not be seen."""
+    forced = body.get("ignore_eos") or body.get("min_tokens")
+    if not forced and words[-4:-1] == ["only", "the", "word"]:
+        return words[-1]
+    return None
 
 
 def _stops(stop: object) -> tuple[str, ...]:
