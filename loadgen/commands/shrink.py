@@ -5,28 +5,33 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadgen.errors import StopReason
+from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.events import Concluded, Conclusions
 from loadgen.model.failure import Sighting
+from loadgen.model.job import Job
+from loadgen.model.request import CANARY, Source
 from loadgen.model.summary import ShrunkCounts
 from loadgen.protocols.encode import encode
+from loadgen.report.sought import content_check
 from loadgen.report.stories.shrink import ShrinkStory
 from loadgen.report.words import refusals, stops
+from loadgen.report.words.finding import script_missed
 from loadgen.runner.bench import ServerBench
 from loadgen.runner.command import Command, Experiment
 from loadgen.runner.keeper import Keeper
 from loadgen.runner.recording import Recording, join, judged_as_before, read_recording
 from loadgen.runner.session import Session
-from loadgen.search.shrink.case import Suspects, suspects_in, tidy
+from loadgen.search.shrink.case import Case, Suspects, suspects_in, tidy
 from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.reduce import FIRST_TRIES
 from loadgen.search.shrink.shrinker import shrink
 from loadgen.server.contact import IfBroken
 from loadgen.settings import options
 from loadgen.settings.options import Settings
-from loadgen.workload.recorded import only_requests
+from loadgen.workload.recorded import every_turn, only_requests
 
 _MOST_REQUESTS = 20_000  # all of their bodies are held in memory
+_GREEDY = ("temperature",)
 _OF_THE_WHOLE_LOAD = ("max_error_rate", "slo")  # one request that fails the same way is a reproduction
 
 
@@ -48,27 +53,49 @@ def _prepare(settings: Settings) -> Experiment:
 async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> StopReason:
     _log_nothing_shown(session, recording.count, attempts=0)
     job, source = await join(session, recording, IfBroken.MEND)
-    requests = enumerate(only_requests(source, 0))
-    case = tidy(replace(encode(request, job.dialect), index=place) for place, request in requests)
+    case = _case_of(source, job, wanted)
+    if len(case) > _MOST_REQUESTS:
+        raise refusals.too_many_to_shrink(len(case), _MOST_REQUESTS)
     incident = recording.incident
-    result = await shrink(
-        ServerBench(session, job, most_trials=session.settings.max_trials),
-        wanted,
-        suspects_in(incident, case) if incident else Suspects(case),
-        Editor(job.endpoint, job.seed),
-        Keeper(session.recorder, session.progress, job),
-        fresh=not incident,
-    )
+    keeper = Keeper(session, job)
+    # With sampling, the script could take a model's bad luck for the server's fault.
+    keep = _GREEDY if content_check(wanted.failure) else ()
+    try:
+        result = await shrink(
+            ServerBench(session, job, most_trials=session.settings.max_trials),
+            wanted,
+            suspects_in(incident, case) if incident else Suspects(case),
+            Editor(job.endpoint, job.seed, keep),
+            keeper,
+            fresh=not incident,
+        )
+    except Inconclusive as stop:
+        if stop.reason == StopReason.MAX_TRIALS:  # the script is no trial, so the best case so far can have its turn
+            await keeper.confirm()
+        raise
     if not result.best:
         _log_nothing_shown(session, len(case), FIRST_TRIES)
     if not result.confirmed:
         raise stops.not_reproduced(result.other.failure.message if result.other else None, bool(incident))
+    ran = await keeper.confirm()
+    if ran and not ran.reproduced:
+        raise script_missed(ran.said)
     return StopReason.SHRUNK
+
+
+def _case_of(source: Source, job: Job, wanted: Sighting) -> Case:
+    turns = (turn for first in only_requests(source, 0) for turn in every_turn(first, job.calibration))
+    case = []
+    for place, request in enumerate(sorted(turns, key=lambda turn: turn.at)):
+        # Unless a canary's answer is the failure, it is a request like any other.
+        kind = "default" if request.kind == CANARY and wanted.failure.check != "drift" else request.kind
+        case.append(replace(encode(request, job.dialect), index=place, kind=kind))
+    return tidy(case)
 
 
 def _log_nothing_shown(session: Session, requests: int, attempts: int) -> None:
     counts = ShrunkCounts(requests=requests, attempts=attempts, reproduced=0)
-    session.recorder.log(Concluded(values=Conclusions(shrunk=counts)))
+    session.recorder.log(Concluded(values=Conclusions(shrunk=counts, confirmed=False)))
 
 
 SHRINK = Command(

@@ -1,18 +1,20 @@
 """What shrink hands over: repro.py and issue.md."""
 
+import re
 import shlex
 import textwrap
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from loadgen.model.failure import MASK, Failure, signature
+from loadgen.model.failure import MASK, NAMED, Failure
 from loadgen.model.job import Job
-from loadgen.model.record import SPOILT
 from loadgen.model.request import Request
+from loadgen.protocols.encode import encode
 from loadgen.protocols.table import protocol_named
 from loadgen.report.exports.markdown import escaped, fenced
-from loadgen.report.script import probe_source, request_lines
+from loadgen.report.script import FORCED, probe_source, reference_source, request_lines
+from loadgen.report.sought import Sought
 from loadgen.report.words.reasons import AFTER
 from loadgen.store.files import write_atomically
 from loadgen.store.fold import Fold
@@ -22,7 +24,14 @@ from loadgen.version import __version__
 if TYPE_CHECKING:
     import jinja2
 
-_FEWEST_ATTEMPTS = 2  # a script's timing is rougher than loadgen's
+SCRIPT = "repro.py"
+_FEWEST_ATTEMPTS = 3
+_ROUGHNESS = 2  # a script's timing is rougher than loadgen's, so it gets this many times the attempts
+_UNLIMITED_TOKENS = 65_536  # stands in for the limit of a request that has none
+_SHOWN_BY_ANY_REQUEST = ("empty", "garbage", "usage")
+# What each request tells the script's `flaw`.
+_FLAW_ARGUMENTS = {"stop": ("stops",), "usage": ("limit", "prompt"), "drift": ("canary",)}
+_HANG_UP_ARGUMENTS = ("hang_up_tokens", "hang_up_s")
 _FINDING_WIDTH = 95
 _TITLE_WIDTH = 100
 _LOG_LINES = 30
@@ -32,44 +41,69 @@ _LOG_LINES = 30
 class Reproducer:
     case: tuple[Request, ...]
     failure: Failure
+    sought: Sought
     finding: str
-    attempts: int  # that it may take to show
+    repeats: int  # attempts that it may take to show
     log: list[str]
+    probe: Request
+    patience_s: float  # for the probe's answer
+
+    @property
+    def attempts(self) -> int:
+        """The script's. A wrong answer must show twice."""
+        return max(_FEWEST_ATTEMPTS, _ROUGHNESS * self.repeats) * (2 if self.sought.compares else 1)
 
 
-def write_reproducer(fold: Fold, job: Job, reproducer: Reproducer) -> None:
-    write_atomically(fold.folder / "repro.py", _script(job, reproducer))
-    write_atomically(fold.folder / "issue.md", _issue(fold, job, reproducer))
+def write_script(fold: Fold, job: Job, reproducer: Reproducer) -> None:
+    write_atomically(fold.folder / SCRIPT, _script(job, reproducer))
 
 
-def _expected(failure: Failure) -> str:
-    """The message of a spoilt answer is loadgen's, not the server's, so the script looks for the outcome."""
-    if failure.family == "error" and failure.outcome in SPOILT:
-        return failure.outcome
-    return failure.family
+def write_issue(fold: Fold, job: Job, reproducer: Reproducer, confirmed: bool) -> None:
+    write_atomically(fold.folder / "issue.md", _issue(fold, job, reproducer, confirmed))
 
 
 def _script(job: Job, reproducer: Reproducer) -> str:
     case = reproducer.case
-    failure = reproducer.failure
-    expected = _expected(failure)
-    messages = (failure.message, failure.probe_message) if expected == "error" else ()
+    sought = reproducer.sought
+    check = sought.check
+    protocol = protocol_named(job.dialect.api)
+    forced = not check and "truncated" in sought.expected
+    hangs_up = any(request.hang_up_tokens is not None or request.hang_up_s is not None for request in case)
+    flaw_arguments = _FLAW_ARGUMENTS.get(check or "", ())
+    optional = [*flaw_arguments, *(["forced"] if forced else []), *(_HANG_UP_ARGUMENTS if hangs_up else ())]
+    has_reference = check in _SHOWN_BY_ANY_REQUEST
     return _template("repro.py.j2").render(
         finding=textwrap.wrap(f"The failure {reproducer.finding}.", _FINDING_WIDTH, drop_whitespace=False),
-        requests=request_lines(case, job),
-        probe=probe_source(job),
-        expected=expected,
-        errors=sorted({signature(message) for message in messages if message}),
+        requests=request_lines(case, job, FORCED if forced else check),
+        probe=probe_source(job, reproducer.probe, reproducer.patience_s),
+        reference=reference_source(job, reproducer.probe, check) if has_reference else None,
+        expected=sought.expected,
+        errors=bool(sought.errors),
         mask=MASK,
-        attempts=max(_FEWEST_ATTEMPTS, reproducer.attempts),
+        named=NAMED if any(re.search(NAMED, error.partition(": ")[2]) for error in sought.errors) else None,
+        attempts=reproducer.attempts,
         at_once=case[0].ceiling or len(case),
+        most_tokens=max(request.output_tokens or _UNLIMITED_TOKENS for request in case),
         timeouts=job.timeouts,
-        reading=protocol_named(job.dialect.api).script_lines,
-        hangs_up=any(request.hang_up_tokens is not None for request in case),
+        family=protocol.family,
+        needs_finish=protocol.gives_finish_reason,
+        logprob_fields=protocol.logprob_fields,
+        keywords=", ".join(["first_s=FIRST_TOKEN_S", "total_s=TOTAL_S", *(f"{name}=None" for name in optional)]),
+        flaw_arguments="".join(f", {name}" for name in flaw_arguments),
+        check=check,
+        compares=sought.compares,
+        forced=forced,
+        keeps_text=bool(forced or check),
+        malformed="malformed" in sought.expected,
+        streams=any(request.stream for request in (*case, encode(reproducer.probe, job.dialect))),
+        hangs_up=hangs_up,
+        insecure=job.target.insecure,
+        proxy=bool(job.target.proxy),
+        query=bool(job.target.query),
     )
 
 
-def _issue(fold: Fold, job: Job, reproducer: Reproducer) -> str:
+def _issue(fold: Fold, job: Job, reproducer: Reproducer, confirmed: bool) -> str:
     failure = reproducer.failure
     return _template("issue.md.j2").render(
         title=clip(failure.server_said or failure.message or "Failure under load", _TITLE_WIDTH),
@@ -82,6 +116,7 @@ def _issue(fold: Fold, job: Job, reproducer: Reproducer) -> str:
         server_cmd=fold.asked.server_cmd,
         command=shlex.join(["python", "repro.py", fold.asked.url]),
         case=reproducer.case,
+        confirmed=confirmed,
     )
 
 

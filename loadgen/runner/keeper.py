@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
+from itertools import chain
 
 from msgspec.structs import replace
 
 from loadgen.model.events import Concluded, Conclusions, IncidentOpened
+from loadgen.model.failure import Aftermath, Sighting
 from loadgen.model.incident import Witness
 from loadgen.model.job import Job
 from loadgen.model.record import Record
@@ -13,30 +15,41 @@ from loadgen.model.request import Request
 from loadgen.model.result import TrialResult
 from loadgen.model.summary import ShrunkCounts
 from loadgen.model.traffic import Seen
+from loadgen.report.failures import describe_failure
 from loadgen.report.incident import describe_incident
-from loadgen.report.progress import Progress
-from loadgen.report.reproducer import Reproducer, write_reproducer
+from loadgen.report.reproducer import SCRIPT, Reproducer, write_issue, write_script
+from loadgen.report.sought import sought_in
 from loadgen.report.words import activity
 from loadgen.report.words.finding import describe_finding
+from loadgen.runner.confirm import Ran, leave_answering, run_script
+from loadgen.runner.session import Session
 from loadgen.search.reproduce import Likeness
 from loadgen.search.shrink.case import Case
 from loadgen.search.shrink.edits import shape
 from loadgen.search.shrink.shrinker import Best
+from loadgen.server.probe import patience
 from loadgen.store.files import disk_error
 from loadgen.store.flight import Scene
 from loadgen.store.folder import incident_name
 from loadgen.store.incidents import write_incident
-from loadgen.store.recorder import Recorder
 
 _INCIDENT = incident_name(1)
+# The script's limit only guards against one that never ends, so it is generous.
+_SCRIPT_START_S = 30
+_SCRIPT_SLOWER = 3
+_PAUSES_S = 1  # of each attempt
 
 
 class Keeper:
-    def __init__(self, recorder: Recorder, progress: Progress, job: Job) -> None:
-        self._recorder = recorder
-        self._progress = progress
+    def __init__(self, session: Session, job: Job) -> None:
+        self._session = session
+        self._recorder = session.recorder
+        self._progress = session.progress
         self._job = job
+        self._probe = session.supervisor.prober.control(job)
         self._smallest = 0
+        self._kept: Reproducer | None = None
+        self._trial_s = 0.0  # how long the kept case took to fail
 
     def on_trial(self, result: TrialResult, case: Case, how: Likeness) -> None:
         self._progress.step(activity.candidate(result.start.trial, case, how, self._smallest))
@@ -47,8 +60,7 @@ class Keeper:
     def on_best(self, best: Best) -> None:
         fold = self._recorder.fold
         job = self._job
-        sighting = best.proof.sighting
-        assert sighting  # a proof is a trial that failed
+        sighting = _as_wanted(best)
         self._smallest = len(best.case)
         failure = replace(sighting.failure, incident=_INCIDENT, at_s=None)
         scene = _scene(best, failure.message)
@@ -57,9 +69,13 @@ class Keeper:
         log = best.proof.probe.aftermath.log_tail if best.proof.probe else []
         finding = best.finding
         words = describe_finding(finding)
+        sought = sought_in([best.wanted, sighting])
+        self._kept = Reproducer(best.case, failure, sought, words, best.repeats, log, self._probe, patience(job))
+        self._trial_s = fold.trials[best.proof.start.trial].seconds
         try:
             write_incident(fold.folder / _INCIDENT, incident, bodies, log, job.target.secrets)
-            write_reproducer(fold, job, Reproducer(best.case, failure, words, best.repeats, log))
+            write_script(fold, job, self._kept)
+            write_issue(fold, job, self._kept, confirmed=False)
         except OSError as error:
             raise disk_error(error, fold.folder) from None
         if not fold.incidents:
@@ -67,6 +83,38 @@ class Keeper:
         counts = ShrunkCounts(requests=len(best.case), attempts=finding.attempts, reproduced=finding.reproduced)
         found = Conclusions(shrunk=counts, finding=words, failure=failure, minimal=finding.minimal, limit=finding.limit)
         self._recorder.log(Concluded(values=found))
+
+    async def confirm(self) -> Ran | None:
+        """Run the script of the case that is kept. None if there is none."""
+        if not (kept := self._kept):
+            return None
+        fold = self._recorder.fold
+        ran = await run_script(self._session, self._job, fold.folder / SCRIPT, self._script_limit_s(kept))
+        if ran.reproduced:
+            try:
+                write_issue(fold, self._job, kept, confirmed=True)
+            except OSError as error:
+                raise disk_error(error, fold.folder) from None
+            self._recorder.log(Concluded(values=Conclusions(confirmed=True)))
+        await leave_answering(self._session, self._job)
+        return ran
+
+    def _script_limit_s(self, kept: Reproducer) -> float:
+        """Each attempt is a load and a probe. To compare answers, each request is also sent alone."""
+        loads = kept.attempts + (len(kept.case) + kept.attempts if kept.sought.compares else 0)
+        return _SCRIPT_START_S + _SCRIPT_SLOWER * loads * (self._trial_s + _PAUSES_S) + 2 * kept.patience_s
+
+
+def _as_wanted(best: Best) -> Sighting:
+    """The first request to fail may have failed in another way than the one that is sought."""
+    sighting = best.proof.sighting
+    assert sighting  # a proof is a trial that failed
+    after = best.proof.probe.aftermath if best.proof.probe else Aftermath()
+    records = (seen.record for seen in best.proof.ended if seen.record and seen.record.error)
+    for failure in chain([sighting.failure], (describe_failure(record, after) for record in records)):
+        if Sighting(failure).shows(best.wanted):
+            return sighting._replace(failure=failure)
+    return sighting
 
 
 def _scene(best: Best, error: str | None) -> Scene:

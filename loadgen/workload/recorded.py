@@ -10,7 +10,11 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
+from loadgen.model.endpoint import Calibration
+from loadgen.model.record import Record
 from loadgen.model.request import Request, Source
+from loadgen.workload.conversation import Conversation
+from loadgen.workload.prompts import FILLER
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,20 @@ class Retimed:
         if "model" not in fields or fields["model"] != self.old_model:  # an adapter keeps its name
             return request
         return replace(request, body=msgspec.json.encode(fields | {"model": self.new_model}))
+
+
+def every_turn(first: Request, idle: Calibration) -> Iterator[Request]:
+    """A conversation as requests that stand alone. The journal keeps no answers, so filler takes their place."""
+    conversation = Conversation(first, idle)
+    request = first
+    for follow_up in first.follow_ups:
+        yield replace(request, follow_ups=[])
+        tokens = request.answer_tokens
+        end = request.at + idle.idle_ttft_s + tokens * idle.idle_tpot_s
+        record = Record(index=request.index, start_s=request.at, end_s=end, outcome="ok", output_tokens=tokens)
+        answer = (FILLER * int(tokens / idle.tokens_per_word)).strip()
+        request = replace(conversation.next_turn(follow_up, answer, record), at=end + follow_up.delay_s)
+    yield replace(request, follow_ups=[])
 
 
 def only_requests(source: Source, first: int) -> Iterator[Request]:

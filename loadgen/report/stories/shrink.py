@@ -2,33 +2,41 @@
 
 import shlex
 
+from msgspec import UNSET
+
 from loadgen.errors import SIGNAL_EXIT, Exit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary
 from loadgen.report.stories.story import Story, Tile
+from loadgen.text import one_line
 from loadgen.units import plural
+
+_WHY_WIDTH = 600
 
 
 class ShrinkStory(Story):
     measures = False
 
     def exit_code(self, summary: Summary) -> int:
-        if summary.shrunk and summary.shrunk.reproduced:
+        if _has_reproducer(summary):
             return int(Exit.PASSED)
-        if summary.signal:
+        if summary.signal and not summary.finding:
             return SIGNAL_EXIT + summary.signal
         return int(Exit.INCONCLUSIVE)
 
     def headline(self, summary: Summary) -> str:
-        if summary.finding:
+        if not summary.finding:
+            return super().headline(summary)
+        if summary.confirmed is not False:
             return f"The failure {summary.finding}."
-        return super().headline(summary)
+        why = summary.doubt.message if summary.doubt else "The run ended before repro.py had reproduced it."
+        return f"The case is unconfirmed. {one_line(why, _WHY_WIDTH)} In trials, the failure {summary.finding}."
 
     def evidence(self, summary: Summary) -> list[str]:
         return [f"{plural(len(summary.trials), 'trial')} and {plural(summary.restarts, 'restart')}."]
 
     def next_command(self, summary: Summary, run: Run) -> str | None:
-        if summary.finding:
+        if summary.finding and summary.confirmed is not False:
             return shlex.join(["python", f"{summary.run_dir}/repro.py", summary.url])
         return None
 
@@ -39,3 +47,9 @@ class ShrinkStory(Story):
             ("requests needed", f"{counts.requests:,}"),
             ("reproduced", f"{counts.reproduced} of {counts.attempts}"),
         ]
+
+
+def _has_reproducer(summary: Summary) -> bool:
+    if summary.confirmed is UNSET:  # an earlier version's run, which never ran its script
+        return bool(summary.shrunk and summary.shrunk.reproduced)
+    return summary.confirmed

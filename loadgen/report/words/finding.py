@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.finding import Finding, Instead, Threshold, Traits
 from loadgen.text import one_line
 from loadgen.units import plural
@@ -21,6 +22,15 @@ def describe_finding(finding: Finding) -> str:
     if finding.only_worn:
         parts.append("it never showed on a fresh server, so earlier requests may play a part")
     return "; ".join(parts)
+
+
+def script_missed(said: str | None) -> Inconclusive:
+    what = f"It said: {said}" if said is not None else "It did not end in time."
+    return Inconclusive(
+        f"repro.py did not reproduce it. {what}",
+        "Try `loadgen replay` on this folder: its timing is finer than the script's.",
+        StopReason.NOT_REPRODUCED,
+    )
 
 
 def _what_it_needs(finding: Finding) -> list[str]:

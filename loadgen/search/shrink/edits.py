@@ -10,12 +10,11 @@ from msgspec.structs import replace
 
 from loadgen.model.endpoint import Endpoint
 from loadgen.model.format import Json
-from loadgen.model.request import PLAIN, Request
+from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.table import PROTOCOLS
 from loadgen.workload import prompts
 
-CANARY = "canary"  # its answer is known only for the request as it is, so no edit touches it
 _SMALL_WORDS = 8
 _SMALL_OUTPUT = 8  # fewer, and requests may not overlap
 _AFTER_HANG_UP = 48  # tokens: the answer must still be going when the server notices
@@ -26,6 +25,8 @@ _STRUCTURAL = re.compile(r"model|stream(ing|_options)?|return_.*|.*exclude_input
 
 
 class Editor:
+    """A canary's answer is known only for the request as it is, so no edit touches one."""
+
     def __init__(self, endpoint: Endpoint, seed: int, keep: Collection[str] = ()) -> None:
         """`keep`: options that stay, whether the failure needs them or not."""
         self.calibration = endpoint.calibration

@@ -3,9 +3,9 @@
 import json
 
 from loadgen.model.finding import Finding, Limit, Threshold, Timing, Traits
-from loadgen.model.request import PLAIN, Request
+from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.search.shrink.case import Case, is_burst
-from loadgen.search.shrink.edits import CANARY, Editor
+from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.reduce import Reduction
 
 _ROUNDING_TOKENS = 2  # a prompt this little above the smallest is the smallest, counted another way

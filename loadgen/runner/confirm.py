@@ -1,0 +1,67 @@
+"""Nothing is called a reproducer until its own script has reproduced."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import anyio
+
+from loadgen.errors import Exit
+from loadgen.model.endpoint import Target
+from loadgen.model.job import Job
+from loadgen.report.words import activity
+from loadgen.runner.session import Session
+from loadgen.text import one_line
+
+_SHOWED = "Reproduced"
+_SAID = 300
+
+
+class Ran(NamedTuple):
+    reproduced: bool
+    said: str | None  # None if it did not end in time
+
+
+async def run_script(session: Session, job: Job, script: Path, seconds: float) -> Ran:
+    """As its reader will: on a server that has just started, where there is a way, and with no package installed."""
+    supervisor = session.supervisor
+    if not await supervisor.recover(job, fresh=True):
+        raise supervisor.not_recovered()
+    session.progress.doing(activity.RUNNING_SCRIPT)
+    command = [sys.executable, "-I", "-S", str(script.absolute()), _address(session.settings.url, job.target)]
+    with anyio.move_on_after(seconds):
+        done = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False, env=_environment(job.target))
+        said = (done.stdout + done.stderr).decode(errors="replace")
+        # Python exits 1 for an error of its own too.
+        reproduced = done.returncode == Exit.FAILED and said.startswith(_SHOWED)
+        return Ran(reproduced, one_line(session.recorder.redact(said), _SAID))
+    return Ran(False, None)
+
+
+async def leave_answering(session: Session, job: Job) -> None:
+    """The script may have killed a server that outlives this run, and the user will want to run it again."""
+    if not session.settings.server_cmd:
+        await session.supervisor.probe(job, after_failure=False)
+        await session.supervisor.recover(job)
+
+
+def _address(url: str, target: Target) -> str:
+    """The user's own, less the login and the query: other users can read a command line."""
+    url = url.strip().strip("'\"")
+    base = urlsplit(target.base)
+    return f"{base.scheme}://{base.netloc}{urlsplit(url if '://' in url else f'//{url}').path}"
+
+
+def _environment(target: Target) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LOADGEN_")}
+    reach = {
+        "LOADGEN_HEADERS": "\n".join(f"{name}: {value}" for name, value in target.headers.items()),
+        "LOADGEN_QUERY": target.query,
+        "LOADGEN_PROXY": target.proxy,
+        "LOADGEN_INSECURE": "1" if target.insecure else None,
+        "SSL_CERT_FILE": target.cacert,
+    }
+    return environment | {name: value for name, value in reach.items() if value}

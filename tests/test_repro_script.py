@@ -1,0 +1,130 @@
+"""repro.py judges as loadgen does: 1 on the server with the bug, and 0 on a mended one."""
+
+import json
+import re
+import ssl
+import time
+from pathlib import Path
+
+import pytest
+import trustme
+
+import loadgen
+from loadgen.report import reproducer
+from tests.support import TINY, delta, repro, sse
+
+WORD = delta(content=" word")
+
+
+def pings(call):
+    call.begin()
+    for _ in range(40):
+        call.chunk(sse(delta(content="")))
+        call.chunk(b"event: ping\ndata: not json\n\n")
+        time.sleep(0.03)
+
+
+def trickles(call):
+    call.stream(*[part for _ in range(8) for part in (sse(WORD), 0.2)], sse(delta("length")))
+
+
+def drops(call):
+    call.begin()
+    call.chunk(sse(WORD))
+    call.close_connection = True
+
+
+def healthy(call):
+    if not call.body.get("stream"):
+        return call.good()
+    call.stream(b"event: ping\ndata: not json\n\n", b": alive\r\n\r\n", sse(*[WORD] * 8, delta("length"), b"[DONE]"))
+
+
+SECOND = {"choices": [{"index": 1, "delta": {"content": " word"}}]}
+BUGS = {
+    "finish reason": (lambda call: call.stream(sse(WORD, delta("error"))), {}),
+    "no message": (lambda call: call.reply(500, {"error": {"code": 7, "type": "engine"}}), {}),
+    "no body": (lambda call: call.reply(500, b""), {}),
+    "error event": (lambda call: call.stream(sse(WORD), b"event: error\ndata: CUDA error 700\n\n"), {}),
+    "timeout": (trickles, {"timeout": 1}),
+    "stall": (pings, {"stall_timeout": 0.5}),
+    "unfinished choice": (lambda call: call.stream(sse(*[WORD] * 8, SECOND, delta("length"), b"[DONE]")), {}),
+    "another protocol": (lambda call: call.reply(200, {"hello": 1}), {}),
+    "nothing": (lambda call: call.stream(sse(b"[DONE]")), {}),
+    "drop": (drops, {}),
+}
+
+
+def shrunk(url, **options):
+    """One trial is enough for a script, which `shrink` then runs."""
+    reach = {name: options[name] for name in ("api_key", "header", "insecure") if name in options}
+    assert loadgen.run(url, requests=1, out="run", **TINY | options).exit_code == 1
+    return loadgen.shrink("run", url, out="small", max_trials=2, **reach)
+
+
+@pytest.fixture
+def one_attempt(monkeypatch):
+    """On a mended server, each would only wait."""
+    monkeypatch.setattr(reproducer.Reproducer, "attempts", 1)
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_script_shows_each_kind_of_failure(mock, one_attempt, name):
+    bug, options = BUGS[name]
+    summary = shrunk(mock(bug).url, **options)
+    assert (summary.exit_code, summary.confirmed) == (0, True), summary.message
+    assert "Unconfirmed" not in Path("small/issue.md").read_text()
+    assert repro("small", mock(healthy, always=True).url) == 0
+
+
+def test_another_error_code_is_another_failure(mock, one_attempt):
+    shrunk(mock(lambda call: call.reply(500, {"error": "CUDA error 700"})).url)
+    assert repro("small", mock(lambda call: call.reply(500, {"error": "CUDA error 2"})).url) == 2
+
+
+def test_a_case_whose_script_does_not_reproduce_is_unconfirmed(mock, one_attempt):
+    server = mock(lambda call: call.reply(500, {"error": "boom"}) if call.headers["user-agent"] else call.good())
+    loadgen.run(server.url, requests=1, out="run", **TINY)
+    summary = loadgen.shrink("run", server.url, out="small")
+    assert (summary.exit_code, summary.confirmed, summary.next_command) == (3, False, None)
+    assert summary.message.startswith("The case is unconfirmed. repro.py did not reproduce it.")
+    assert "Unconfirmed" in Path("small/issue.md").read_text()
+    assert loadgen.read_run("small").exit_code == 3
+
+
+def test_a_shrink_that_runs_out_of_time_is_unconfirmed(mock):
+    server = mock(lambda call: call.reply(500, {"error": "boom"}) if call.number < 2 else call.hang())
+    loadgen.run(server.url, requests=1, out="run", **TINY)
+    summary = loadgen.shrink("run", server.url, out="small", max_duration=3)
+    assert (summary.exit_code, summary.shrunk["reproduced"], summary.stop_reason) == (3, 1, "max_duration")
+    assert "unconfirmed" in summary.message
+
+
+def test_the_script_is_given_the_secrets_and_holds_none(mock):
+    certificate = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(certificate)
+    secrets = ("key-0123456789", "team-0123456789", "query-0123456789")
+
+    def answer(call):
+        given = call.path + str(call.headers)
+        if not all(secret in given for secret in secrets):
+            return call.reply(401, {"error": "who are you?"})
+        call.reply(500, {"error": "boom"}) if call.server.is_load(call.body) else call.good()
+
+    url = f"{mock(answer, always=True, tls=certificate).url}/v1?key={secrets[2]}"
+    assert shrunk(url, api_key=secrets[0], header=[f"X-Team: {secrets[1]}"], insecure=True).confirmed
+    assert not any(secret in Path("small/repro.py").read_text() for secret in secrets)
+
+
+def test_a_whole_run_keeps_its_later_turns(mock):
+    def answer(call):
+        call.reply(500, {"error": "boom"}) if len(call.body["messages"]) >= 5 else call.good()
+
+    server = mock(answer)
+    loadgen.run(server.url, profile="multi-turn", requests=8, seed=1, out="run")
+    assert loadgen.replay("run", server.url).replay["reproduced"] == 1
+    with Path("run/events.jsonl").open("a") as events:  # so that the whole run is shrunk, and not its incident
+        print(json.dumps({"format": 1, "event": "findings", "t": 9, "values": {"depends_on": "history"}}), file=events)
+    summary = loadgen.shrink("run", server.url)
+    assert summary.exit_code == 0
+    assert re.search("a conversation of [579] messages", summary.finding)
