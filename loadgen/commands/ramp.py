@@ -1,5 +1,7 @@
 """`loadgen ramp`"""
 
+from msgspec.structs import replace
+
 from loadgen.errors import StopReason
 from loadgen.model.events import Concluded, Conclusions
 from loadgen.model.request import Source
@@ -12,7 +14,8 @@ from loadgen.runner.session import Session
 from loadgen.runner.sounding import sound_out
 from loadgen.runner.workloads import asked_workload
 from loadgen.search.bench import Recalling
-from loadgen.search.boundary import Forecast, Ladder, doubling, find_boundary
+from loadgen.search.boundary import Forecast, doubling, find_boundary
+from loadgen.search.trials import Ladder
 from loadgen.settings import options
 from loadgen.settings.options import Settings
 
@@ -31,7 +34,10 @@ async def _ramp(session: Session, bench: ServerBench, source: Source) -> StopRea
             bench.announce(forecast)
 
     conclusion = await find_boundary(recalling, source, _ladder(session.settings), announce)
-    session.recorder.log(Concluded(values=Conclusions(depends_on=conclusion.depends_on)))
+    found = Conclusions(depends_on=conclusion.depends_on)
+    if conclusion.failure:
+        found.failure = replace(conclusion.failure, depends_on=conclusion.depends_on)
+    session.recorder.log(Concluded(values=found))
     await sound_out(session, bench, source)
     return conclusion.stop_reason
 

@@ -35,5 +35,8 @@ class Recalling:
 
     async def run(self, trial: Trial, source: Source) -> TrialResult:
         if self._earlier:
-            return self._earlier.popleft()
+            result = self._earlier.popleft()
+            if (result.start.phase, result.start.concurrency) == (trial.phase.name, trial.concurrency):
+                return result
+            self._earlier.clear()  # the path has forked, as it may in a run that another version began
         return await self._bench.run(trial, source)

@@ -1,66 +1,28 @@
-"""Find the first level at which the server fails, and whether the level is really the cause."""
+"""Find the first level at which the server fails. Whatever does not fit a sharp boundary goes to `diagnose`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from loadgen.errors import StopReason
 from loadgen.model.request import Source
-from loadgen.model.trial import BISECT, CLIMB, CONFIRM, HOLD, RETEST, Phase, Trial, Wear
+from loadgen.model.trial import BISECT, CLIMB, CONFIRM, RETEST
 from loadgen.search.bench import Bench
+from loadgen.search.cause import Conclusion, diagnose, try_suspects
+from loadgen.search.trials import Ladder, Step, Trials
 
-Cause = Literal["load", "history", "chance", "request"]
-
-_FIXED_TRIALS = 3  # beside bisection: the retest, and confirming each side
+_FIXED_RESTARTS = 3  # beside bisection: for the retest, and to confirm each side
+_FIXED_TRIALS = _FIXED_RESTARTS + 1  # the suspects are sent again too
 # A level that passed only because its trial was short must not pose as the safe side. So it gets
 # several times the requests that any failure needed, and more if one came after the opening burst.
 _MARGIN = 3
 _MARGIN_AFTER_BURST = 8
 _FEWEST_TO_CONFIRM = 24
-_FEWEST_TO_HOLD = 16
-_TOLERANT_DISCOUNT = 4  # where errors are allowed, the first of them says less of how soon a trial fails
-_SAME_WEAR_FAILURES = 3  # two could be luck
-_REPEATED = 3  # failures that show load to matter, even where the boundary wavers
-_WEAR_SLACK = 0.15  # preflight and probes wear a server too, and not always alike
-
-
-@dataclass(frozen=True)
-class Ladder:
-    """The levels to climb, and how to hold each."""
-
-    levels: list[int]
-    rounds: int = 3
-    level_duration: float | None = None
-    resolution: int = 1
-    tolerates_errors: bool = False
-
-    def trial(self, phase: Phase, level: int, at_least: int, fresh: bool) -> Trial:
-        trial = Trial(phase=phase, concurrency=level, whole_conversations=True, fresh=fresh, stop_at_failure=True)
-        if self.level_duration and phase != HOLD:
-            trial.duration = self.level_duration
-        elif self.rounds == 1 and phase != HOLD:  # one burst, never a closed loop
-            trial.requests = level
-        else:
-            trial.requests = max(self.rounds * level, at_least)
-        return trial
-
-
-class Conclusion(NamedTuple):
-    stop_reason: StopReason
-    depends_on: Cause | None = None
+_BEYOND_LUCK = 3  # failures
 
 
 class Forecast(NamedTuple):
     trials: int
     restarts: int
-
-
-class _Step(NamedTuple):
-    level: int
-    failed: bool
-    sent: int  # requests of this trial up to its first failure
-    wear: Wear  # at that moment
-    fresh: bool
 
 
 def doubling(top: int) -> list[int]:
@@ -70,99 +32,62 @@ def doubling(top: int) -> list[int]:
 async def find_boundary(
     bench: Bench, source: Source, ladder: Ladder, on_narrowing: Callable[[Forecast], None]
 ) -> Conclusion:
-    search = _Search(bench, source, ladder)
+    trials = Trials(bench, source, ladder)
     low = 0
     for high in ladder.levels:
-        if await search.fails(CLIMB, high):
+        step = await trials.run(CLIMB, high)
+        if step.failed:
             steps = ((high - low - 1) // ladder.resolution).bit_length()
-            on_narrowing(Forecast(trials=steps + _FIXED_TRIALS, restarts=steps // 2 + _FIXED_TRIALS))
-            return await search.narrow(low, high)
+            on_narrowing(Forecast(trials=steps + _FIXED_TRIALS, restarts=steps // 2 + _FIXED_RESTARTS))
+            return await _narrow(trials, low, step)
         low = high
     return Conclusion(StopReason.MAX_CONCURRENCY)
 
 
-class _Search:
-    def __init__(self, bench: Bench, source: Source, ladder: Ladder) -> None:
-        self._bench = bench
-        self._source = source
-        self._ladder = ladder
-        self._failures: list[_Step] = []
-
-    async def fails(self, phase: Phase, level: int, at_least: int = 0, fresh: bool = False) -> bool:
-        step = await self._step(phase, level, at_least, fresh)
-        if step.failed:
-            self._failures.append(step)
-        return step.failed
-
-    async def narrow(self, low: int, first: int) -> Conclusion:
-        """`low` passed and `first` failed. Whatever does not fit a boundary between them goes to `_diagnose`."""
-        if not await self.fails(RETEST, first, fresh=True):
-            return await self._diagnose()
-        low, high = await self._bisect(low, first)
-        if high < first and not await self.fails(CONFIRM, high, fresh=True):
-            return await self._diagnose()
-        if not low:
-            return await self._fails_alone()
-        if await self.fails(CONFIRM, low, at_least=self._enough_to_trust()):
-            return await self._diagnose()
-        return Conclusion(StopReason.BOUNDARY_FOUND, "load")
-
-    async def _step(self, phase: Phase, level: int, at_least: int, fresh: bool) -> _Step:
-        result = (await self._bench.run(self._ladder.trial(phase, level, at_least, fresh), self._source)).decided()
-        sent = result.end.sent
-        if result.judgement.reason == "slo":  # the whole trial decided it, so its length says nothing about luck
-            sent = 0
-        if self._ladder.tolerates_errors:
-            sent //= _TOLERANT_DISCOUNT
-        return _Step(level, result.failed, sent, result.end.wear, result.start.fresh)
-
-    async def _bisect(self, low: int, high: int) -> tuple[int, int]:
-        # Until some level has passed there is no bracket, whatever the resolution.
-        while high - low > (self._ladder.resolution if low else 1):
-            middle = (low + high) // 2
-            if await self.fails(BISECT, middle):
-                high = middle
-            else:
-                low = middle
-        return low, high
-
-    def _enough_to_trust(self) -> int:
-        needed = [step.sent * (_MARGIN_AFTER_BURST if step.sent > step.level else _MARGIN) for step in self._failures]
-        return max(_FEWEST_TO_CONFIRM, *needed)
-
-    async def _fails_alone(self) -> Conclusion:
-        """Every trial sends the same lengths, so a request that fails by itself fails at the same place."""
-        if len({step.sent for step in self._failures if step.level == 1}) == 1:
-            return Conclusion(StopReason.BOUNDARY_FOUND, "request")
-        return await self._diagnose()
-
-    async def _diagnose(self) -> Conclusion:
-        """The level does not decide it alone. See whether a lower one fails too, given as much work."""
-        failures = self._failures
-        level = max(1, min(step.level for step in failures) // 2)
-        requests = max(_FEWEST_TO_HOLD, _MARGIN * max(step.wear.requests for step in failures))
-        holds: list[_Step] = []
-        while True:
-            hold = await self._step(HOLD, level, requests, fresh=True)
-            if not hold.failed and not holds and len(failures) >= _REPEATED:
-                return Conclusion(StopReason.BOUNDARY_UNSTABLE, "load")
-            if not hold.failed or not _fits_history(hold, failures, holds):
-                return Conclusion(StopReason.NOT_REPEATED, "chance")
-            holds.append(hold)
-            if len(holds) + _as_worn(failures[0], hold) >= _SAME_WEAR_FAILURES:
-                return Conclusion(StopReason.HISTORY, "history")
+async def _narrow(trials: Trials, low: int, first: Step) -> Conclusion:
+    """`low` passed and `first` failed."""
+    retest = await trials.run(RETEST, first.level, fresh=True)
+    if conclusion := await try_suspects(trials, first, low):
+        return conclusion
+    if not retest.failed or trials.lowest_failure.level < first.level:
+        return await diagnose(trials)
+    low, high = await _bisect(trials, low, first.level)
+    if high < first.level and not (await trials.run(CONFIRM, high, fresh=True)).failed:
+        return await diagnose(trials)
+    if not low:
+        return await _fails_without_load(trials)
+    if (await trials.run(CONFIRM, low, at_least=_enough_to_trust(trials))).failed:
+        return await diagnose(trials)
+    if _may_be_luck(trials) and not (await trials.run(CONFIRM, high, fresh=True)).failed:
+        return await diagnose(trials)
+    return Conclusion(StopReason.BOUNDARY_FOUND, "load")
 
 
-def _fits_history(hold: _Step, failures: list[_Step], holds: list[_Step]) -> bool:
-    """Wear from before loadgen came is unknown, so only a failure after a known start can be too early."""
-    if not hold.fresh:
-        return False
-    comparable = (step for step in (*failures, *holds) if step.fresh or step.wear.requests > hold.wear.requests)
-    return all(_as_worn(step, hold) for step in comparable)
+async def _bisect(trials: Trials, low: int, high: int) -> tuple[int, int]:
+    # Until some level has passed there is no bracket, whatever the resolution.
+    while high - low > (trials.ladder.resolution if low else 1):
+        middle = (low + high) // 2
+        if (await trials.run(BISECT, middle)).failed:
+            high = middle
+        else:
+            low = middle
+    return low, high
 
 
-def _as_worn(one: _Step, other: _Step) -> bool:
-    """About the same work, in requests or in tokens. A failure shows up to a level's worth of requests late."""
-    higher = max(one, other, key=lambda step: step.wear.requests)
-    slack = _WEAR_SLACK + higher.level / max(1, higher.wear.requests)
-    return any(abs(a - b) <= slack * max(a, b) for a, b in zip(one.wear, other.wear, strict=True))
+def _enough_to_trust(trials: Trials) -> int:
+    needed = [step.needed * (_MARGIN_AFTER_BURST if step.needed > step.level else _MARGIN) for step in trials.failures]
+    return max(_FEWEST_TO_CONFIRM, *needed)
+
+
+def _may_be_luck(trials: Trials) -> bool:
+    """A limit shows in the opening burst. Later failures are what a random fault gives too."""
+    failures = trials.failures
+    return len(failures) < _BEYOND_LUCK and any(step.needed > step.level for step in failures)
+
+
+async def _fails_without_load(trials: Trials) -> Conclusion:
+    """An SLO or an error rate has no suspects. It is the requests' doing if level 1 misses it alike each time."""
+    alone = [step for step in trials.failures if step.level == 1]
+    if not any(step.suspects for step in alone) and len({step.needed for step in alone}) == 1:
+        return Conclusion(StopReason.BOUNDARY_FOUND, "request")
+    return await diagnose(trials)

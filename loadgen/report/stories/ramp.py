@@ -1,9 +1,12 @@
 """The story of a search for the first failing level."""
 
+import math
+
 from loadgen.errors import StopReason
 from loadgen.model.failure import Failure
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
+from loadgen.model.trial import RESEND
 from loadgen.report.stories.story import (
     RESTART_PLACEHOLDER,
     Story,
@@ -28,15 +31,31 @@ class RampStory(Story):
     resumable = True
 
     def complete(self, summary: Summary, fold: Fold) -> None:
-        summary.knee_concurrency = knee(summary.trials)
+        levels = _levels(summary)
+        summary.knee_concurrency = knee(levels)
+        if _no_level_meets_a_floor(summary):  # then no level is to blame, and none is good enough
+            summary.first_failing_concurrency = None
+            summary.highest_passing_concurrency = None
+            return
+        below = summary.first_failing_concurrency or math.inf
+        passing = [trial.concurrency or 0 for trial in levels if trial.verdict == "passed"]
+        summary.highest_passing_concurrency = max((level for level in passing if level < below), default=None)
 
     def passed(self, summary: Summary) -> str:
         level = summary.highest_passing_concurrency
         return f"The server passed every level up to concurrency {level:,}: {requests_passed(summary)}."
 
     def failed(self, summary: Summary, failure: Failure, what: str) -> str:
+        if _no_level_meets_a_floor(summary):
+            top = max(trial.concurrency or 0 for trial in summary.trials)
+            floors = " or ".join(_unmet_floors(summary))
+            return f"No level up to concurrency {top:,} meets {floors}."
         level = summary.first_failing_concurrency or 0
         passed = summary.highest_passing_concurrency
+        if _one_request_fails(summary):
+            return f"The server fails at concurrency 1, on one request of the workload: {what}."
+        if failure.depends_on == "chance":
+            return f"The server fails now and then, and did so at concurrency {level:,}: {what}."
         if failure.depends_on == "history":
             return f"The server wears out with use, and did so at concurrency {level:,}: {what}."
         if passed and passed < level - 1:
@@ -44,8 +63,10 @@ class RampStory(Story):
         return f"The server first fails at concurrency {level:,}: {what}."
 
     def evidence(self, summary: Summary) -> list[str]:
+        if summary.failure and _no_level_meets_a_floor(summary):
+            return [f"Concurrency {summary.failure.concurrency:,} came nearest."]
         passing = ruled_out(summary, f"Level {summary.highest_passing_concurrency or 0:,}")
-        return [*_repeats(summary), *passing, *self.cause(summary.failure), *blamed_kind(summary)]
+        return [*_repeats(summary), *passing, *_floors(summary), *self.cause(summary.failure), *blamed_kind(summary)]
 
     def cause(self, failure: Failure | None) -> list[str]:
         if not failure:
@@ -84,11 +105,50 @@ class RampStory(Story):
         return sorted(trials, key=lambda trial: trial.concurrency or 0)
 
 
+def _one_request_fails(summary: Summary) -> bool:
+    resent = any(trial.phase == RESEND.name and trial.verdict == "failed" for trial in summary.trials)
+    return resent and summary.failure is not None and summary.failure.depends_on == "request"
+
+
 def _level(level: int | None) -> str:
     return f"{level:,}" if level else "none"
 
 
+def _levels(summary: Summary) -> list[TrialSummary]:
+    """The trials that were a fair sample of their level."""
+    return [trial for trial in summary.trials if trial.phase != RESEND.name]
+
+
+def _lowest_to_meet(summary: Summary) -> dict[str, int | None]:
+    """For each floor on throughput, the lowest level that met it."""
+    lowest: dict[str, int | None] = {}
+    for trial in sorted(_levels(summary), key=lambda trial: trial.concurrency or 0):
+        for result in trial.slos:
+            if not result.statistic and not lowest.get(result.slo):
+                lowest[result.slo] = trial.concurrency if result.met else None
+    return lowest
+
+
+def _unmet_floors(summary: Summary) -> list[str]:
+    return [floor for floor, level in _lowest_to_meet(summary).items() if not level]
+
+
+def _no_level_meets_a_floor(summary: Summary) -> bool:
+    """The climb reaches its top only if no level fails, so a failure there is the whole ramp's."""
+    climbed = summary.stop_reason == StopReason.MAX_CONCURRENCY
+    return climbed and summary.verdict == "failed" and bool(_unmet_floors(summary))
+
+
+def _floors(summary: Summary) -> list[str]:
+    return [
+        f"{floor} is first met at concurrency {level:,}." if level else f"No level that was tried met {floor}."
+        for floor, level in _lowest_to_meet(summary).items()
+    ]
+
+
 def _repeats(summary: Summary) -> list[str]:
+    if _one_request_fails(summary):
+        return ["Sent again by itself, that request failed every time."]
     level = summary.first_failing_concurrency
     tried = [trial.verdict for trial in summary.trials if trial.concurrency == level]
     if not level or not tried:
