@@ -73,7 +73,7 @@ def test_failing_alone_is_the_requests_doing():
 
 @given(st.integers(12, 1500))
 def test_wear_never_fakes_a_boundary(lasts):
-    assert search(lambda _, wear: wear > lasts)[0].depends_on == "history"
+    assert search(lambda _, wear: wear > lasts)[0] == ("history", "history")
 
 
 def test_one_round_is_one_burst_at_every_level():

@@ -10,7 +10,7 @@ import loadgen
 from loadgen.model.request import BLOCK
 from loadgen.search.bench import Recalling
 from tests.ramp_model import FAULTS, ModelBench, planted
-from tests.support import TINY, managed, records
+from tests.support import TINY, records
 
 SEEDS = range(8)  # one for each way to fail, to restart and to order the requests
 
@@ -88,9 +88,9 @@ def test_one_bad_row_is_found_alone_and_the_file_keeps_its_order(mock):
 
 
 def test_a_crash_at_the_fifth_hang_up_is_history():
-    server = managed("cancel=5:exit", ttft_ms=20, tpot_ms=2, prefill_ms=0)
-    summary = loadgen.ramp(**server, profile="cancellations", seed=1)
-    assert summary.failure["depends_on"] == "history"
+    for seed in SEEDS:
+        bench = ModelBench(lambda bench, _: bench.worn.hang_ups >= 5, seed, kills=True)
+        assert bench.search().depends_on == "history", seed
 
 
 def test_low_levels_that_miss_only_a_floor_are_no_failure(sim):

@@ -150,7 +150,8 @@ def _repeats(summary: Summary) -> list[str]:
     if _one_request_fails(summary):
         return ["Sent again by itself, that request failed every time."]
     level = summary.first_failing_concurrency
-    tried = [trial.verdict for trial in summary.trials if trial.concurrency == level]
+    telling = [trial for trial in summary.trials if trial.phase != RESEND.name or trial.verdict == "failed"]
+    tried = [trial.verdict for trial in telling if trial.concurrency == level]
     if not level or not tried:
         return []
     return [f"Level {level:,} failed {tried.count('failed')} of {plural(len(tried), 'trial')}."]
