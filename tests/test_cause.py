@@ -9,6 +9,8 @@ import pytest
 import loadgen
 from loadgen.model.request import BLOCK
 from loadgen.search.bench import Recalling
+from loadgen.verdict.ramp import judge_trials
+from tests.journals import add_trial, new_fold, record
 from tests.ramp_model import FAULTS, ModelBench, planted
 from tests.support import TINY, records
 
@@ -106,3 +108,37 @@ def test_a_floor_that_no_level_meets_fails_the_ramp_and_blames_no_level(sim):
     assert (summary.first_failing_concurrency, summary.highest_passing_concurrency) == (None, None)
     assert summary.message == "No level up to concurrency 4 meets requests_per_s>900."
     assert loadgen.read_run(summary.run_dir).message == summary.message
+
+
+def verdicts(fold):
+    return [judgement.verdict for judgement in judge_trials(fold)]
+
+
+def test_a_floor_binds_once_a_lower_level_has_met_it():
+    fold = new_fold("ramp", slo=["requests_per_s>3"])
+    for level, requests in [(1, 1), (2, 4), (4, 2), (1, 1)]:
+        add_trial(fold, [record(in_flight=level) for _ in range(requests)], phase="climb", concurrency=level)
+    assert verdicts(fold) == ["passed", "passed", "failed", "passed"]
+
+
+def test_a_floor_that_is_not_met_yet_hides_no_other_slo():
+    fold = new_fold("ramp", slo=["requests_per_s>3", "ttft.max<50ms"])
+    add_trial(fold, [record()], phase="climb", concurrency=1)
+    assert verdicts(fold) == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "probe", "rules", "verdict"),
+    [
+        ("cancelled", "recovered", {}, "passed"),
+        ("ok", "recovered", {"slo": ["ttft.max<50ms"]}, "passed"),
+        ("server_error", "recovered", {"max_error_rate": 0.1}, "passed"),
+        ("server_error", "recovered", {"allow": ["server_error"]}, "passed"),
+        ("server_error", "recovered", {}, "failed"),
+        ("disconnected", "down", {"max_error_rate": 0.1}, "failed"),
+    ],
+)
+def test_a_resent_suspect_fails_only_by_what_one_request_can_show(outcome, probe, rules, verdict):
+    fold = new_fold("ramp", **rules)
+    add_trial(fold, [record(outcome)], probe=probe, phase="resend", concurrency=2)
+    assert verdicts(fold) == [verdict]
