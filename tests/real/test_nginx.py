@@ -85,6 +85,14 @@ def test_a_read_timeout_that_cuts_streams_is_named(nginx, sim):
     assert "a fixed timeout of 1s" in summary.message
 
 
+def test_a_buffered_stream_cannot_pass_an_slo_on_its_tokens(nginx, sim):
+    rules = "proxy_buffering on; proxy_ignore_headers X-Accel-Buffering; postpone_output 64k;"
+    options = {"requests": 6, "slo": "tpot.p99<15ms", "input_tokens": 24, "output_tokens": 12}
+    summary = loadgen.run(nginx(rules, sim(tpot_ms=22)), **options)
+    print(summary.message)
+    assert (summary.verdict, "buffered" in summary.message) == ("inconclusive", True)
+
+
 def test_a_half_dead_pool_is_one_lasting_state(nginx, sim):
     doomed = sim()
     url = nginx("", sim(), doomed)

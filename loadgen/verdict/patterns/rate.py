@@ -35,7 +35,7 @@ def find_rate_limit(episode: Episode) -> RateLimit | None:
     contested = [at for at in admitted if refused[0] < at < refused[-1]]
     if not any(_predicts(window_s, admitted, contested, refused) for window_s in _WINDOWS_S):
         return None
-    rate = _from_spacing(admitted, contested, refused) or _from_count(spells)
+    rate = _from_spacing(admitted, refused) or _from_count(spells)
     return RateLimit(requests_per_s=float(f"{rate:.2g}"))
 
 
@@ -51,11 +51,11 @@ def _predicts(window_s: float, admitted: list[float], contested: list[float], re
     """A rank test (Mann-Whitney) of the number admitted in the window before each request."""
 
     def before(at: float) -> int:
-        return bisect_left(admitted, at) - bisect_left(admitted, at - window_s)
+        return bisect_right(admitted, at + _TOGETHER_S) - bisect_left(admitted, at - window_s)
 
     if not contested or window_s > (refused[-1] - refused[0]) / 2:
         return False
-    of_served = sorted(map(before, contested))
+    of_served = sorted(before(at) - 1 for at in contested)  # less itself
     of_refused = [before(at) for at in refused]
     ranks = sum(bisect_left(of_served, count) + bisect_right(of_served, count) for count in of_refused) / 2
     pairs = len(contested) * len(refused)
@@ -70,13 +70,13 @@ def _noise(one: list[int], other: list[int]) -> float:
     return math.sqrt(untied * (total + 1) / (12 * len(one) * len(other)))
 
 
-def _from_spacing(admitted: list[float], contested: list[float], refused: list[float]) -> float | None:
+def _from_spacing(admitted: list[float], refused: list[float]) -> float | None:
     """A limiter that allows no burst loses the time until the next request comes, so a count would be too low.
 
     Its interval lies between the longest wait that was refused and the shortest that was not.
     """
     waits = [at - admitted[place - 1] for at in refused if (place := bisect_right(admitted, at + _TOGETHER_S))]
-    gaps = [later - earlier for earlier, later in pairwise(contested)]
+    gaps = [later - earlier for earlier, later in pairwise(admitted)]
     if min(len(waits), len(gaps)) < 2:
         return None
     too_soon_s = quantiles(waits, n=_OUTLIERS, method="inclusive")[-1]
