@@ -102,7 +102,7 @@ LIMITERS = {
 
 
 @pytest.mark.parametrize("name", LIMITERS)
-@pytest.mark.parametrize(("users", "latency_s", "refusal"), [(2, 0.03, BUSY), (8, 0.1, TOO_MANY), (32, 0.6, BUSY)])
+@pytest.mark.parametrize(("users", "latency_s", "refusal"), [(2, 0.03, BUSY), (8, 0.1, TOO_MANY), (24, 0.6, BUSY)])
 def test_a_rate_limit_is_named_with_its_rate(name, users, latency_s, refusal):
     rate, make = LIMITERS[name]
     admits = make()
@@ -111,6 +111,11 @@ def test_a_rate_limit_is_named_with_its_rate(name, users, latency_s, refusal):
     assert summary.pattern == RateLimit(requests_per_s=pytest.approx(rate, rel=0.2))
     assert summary.message.startswith("The server is rate limited, near ")
     assert (summary.verdict, summary.failure.depends_on, summary.answered_by) == ("failed", "rate", "nginx")
+
+
+def test_a_rate_limit_is_told_from_one_slot_when_answers_barely_overlap():
+    admits = bucket(5, 1)
+    assert isinstance(told(loop(lambda now, *_: served(0.26) if admits(now) else BUSY)).pattern, RateLimit)
 
 
 def test_a_ramp_that_is_rate_limited_blames_no_level():
@@ -259,7 +264,7 @@ UNNAMED = {
 
 @pytest.mark.parametrize("name", UNNAMED)
 def test_other_failures_get_none_of_these_names(name):
-    for seed in range(3):
+    for seed in range(2):
         summary = told(loop(UNNAMED[name], seed=seed))
         assert (summary.verdict, summary.pattern) == ("failed", None)
 

@@ -12,6 +12,7 @@ from loadgen.verdict.patterns.rate import find_rate_limit
 from loadgen.verdict.patterns.timeout import find_fixed_timeout
 
 _MOST = 0.8  # of the errors: a pattern that explains fewer would hide the rest
+_REPEATED = 2
 
 
 class Explained(NamedTuple):
@@ -63,7 +64,8 @@ def _turned_away(fold: Fold, errors: list[Record]) -> Explained | None:
     if not episode or not errors:
         return None
     refusals = [record for record in errors if may_be_rate_limited(record)]
-    if len(refusals) >= _MOST * len(errors) and (limit := find_rate_limit(episode)):
+    alone = sum(record.in_flight == 1 for record in refusals) >= _REPEATED
+    if len(refusals) >= _MOST * len(errors) and (limit := find_rate_limit(episode, alone)):
         return Explained(limit, refusals)
     unserved = [record for record in errors if lacks_upstream(record)]
     if len(unserved) >= _MOST * len(errors) and (pool := find_dead_pool(fold, episode)):

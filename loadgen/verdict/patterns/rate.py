@@ -24,13 +24,14 @@ _OUTLIERS = 50  # one wait in this many is put down to a late send
 _OVERLAP = 1.05  # jitter blurs the line between waits that were too short and long enough
 
 
-def find_rate_limit(episode: Episode) -> RateLimit | None:
+def find_rate_limit(episode: Episode, refused_alone: bool) -> RateLimit | None:
+    """`refused_alone`: some other trial has shown already that it refuses with nothing in flight."""
     admitted = sorted(span.start_s for span in episode.served)
     refused = sorted(span.start_s for span in episode.refused.items)
     if len(refused) < _FEWEST_REFUSALS:
         return None
     spells = _spells(admitted, refused)
-    if len(spells) < _FEWEST_SPELLS or not refused_with_room(episode):
+    if len(spells) < _FEWEST_SPELLS or not (refused_alone or refused_with_room(episode)):
         return None
     contested = [at for at in admitted if refused[0] < at < refused[-1]]
     if not any(_predicts(window_s, admitted, contested, refused) for window_s in _WINDOWS_S):
