@@ -1,7 +1,6 @@
 """Settings into run.json, less their secrets, and back again as far as that is safe."""
 
 import json
-import re
 from pathlib import Path
 
 from loadgen.model.format import Json
@@ -15,14 +14,15 @@ from loadgen.settings.options import (
     names_in,
 )
 from loadgen.settings.parse import check_together, parse_values
-from loadgen.text import REDACTED, Redactor
+from loadgen.settings.secrets import screen_settings
+from loadgen.text import Redactor
 from loadgen.workload.workloads import BODY_COPY, DATA_COPY, PROFILE_COPY, as_lines
 
 # What a stored run may never decide: a secret, a command, an address, or a file to read or write.
 _NEVER_INHERITED = {*names_in((TargetOptions, ServerOptions, OutputOptions)), "ray", "resume", "url", "source"}
 INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
 _COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
-_LOGIN = re.compile(r"^(\w+://)?[^/?]*@")
+LOGINS = "logins"  # beside the options: which of the URLs had one
 
 
 def inline_copies(settings: Settings) -> dict[str, bytes]:
@@ -46,15 +46,12 @@ def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor
         if isinstance(getattr(settings, option), dict | list)
     }
     names = {"url", "source", *names_in(groups)}
-    stored: Json = redact.deep(settings.but(**paths).model_dump(mode="json", include=names))
-    stored["header"] = [f"{line.partition(':')[0]}: {REDACTED}" for line in settings.header]
-    for name in ("api_key", "notify"):
-        if stored[name]:
-            stored[name] = REDACTED
-    for name in ("url", "proxy", "metrics_url"):
-        if stored[name]:
-            stored[name] = _LOGIN.sub(r"\1", stored[name].strip(" '\""))
-    return stored
+    screened = screen_settings(settings)
+    stored = settings.but(**paths).model_dump(mode="json", include=names) | screened.shown
+    if screened.logins:
+        stored[LOGINS] = screened.logins
+    without_keys: Json = redact.without_guesses().deep(stored)
+    return without_keys
 
 
 def from_stored(options: Json) -> Settings:

@@ -67,7 +67,7 @@ class Recorder:
     def save_run(self, run: Run) -> None:
         stored = msgspec.to_builtins(run)
         for name in stored.keys() & _FOREIGN:
-            stored[name] = self.redact.deep(stored[name])
+            stored[name] = self.redact.without_guesses().deep(stored[name])
         self.fold.run = msgspec.convert(stored, Run)
         try:
             write_json(self.fold.folder / RUN, self.fold.run)

@@ -1,0 +1,177 @@
+"""Secrets reach no file, requests stay exact, and the commands that are printed in their place run."""
+
+import html
+import json
+import os
+import re
+import subprocess
+from base64 import b64encode
+from pathlib import Path
+from urllib.parse import quote, quote_plus
+
+import pytest
+from typer.testing import CliRunner
+
+import loadgen
+from loadgen.cli import output
+from loadgen.cli.main import build_app
+from loadgen.settings.parse import parse_options, parse_values
+from loadgen.settings.secrets import screen_settings
+from loadgen.store.files import scrubbed
+from loadgen.text import Redactor
+from tests.support import TINY
+
+
+def screened(**options):
+    return screen_settings(parse_values({"url": "h"} | options))
+
+
+@pytest.mark.parametrize("secret", ["Zq7xMadeUp91kT", "swordfishing"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sh -c 'HF_TOKEN=% vllm serve m'",
+        """ssh box "bash -lc 'vllm serve m --api-key %'" """,
+        "curl -H 'Authorization: Bearer %' http://h/restart",
+        "curl -H 'X-Unheard-Of: %' http://h/restart",
+        "curl -u me:% http://h/restart",
+        "curl -b 'a=1; b=%' 'http://h/restart?what=%'",
+        "litellm --db postgresql://me:%@db:5432/x",
+        "vllm serve m --api-key first-key % --port 1",
+        "vllm serve m --api-key=first-key,%",
+        """serve --config '{"a": [{"whatever": "%"}], "n": 1}'""",
+        "docker run -e UNHEARD_OF=% image",
+        "docker run --env=DB_PASS=% image",
+        "./start.sh %",
+        "serve --unheard-of %",
+        "mysql -p%",
+        """python -c 'serve(key="%")'""",
+        "serve --password 'two %",
+    ],
+)
+def test_a_secret_anywhere_in_a_command_is_hidden_there_and_in_the_log(command, secret):
+    found = screened(server_cmd=command.replace("%", secret))
+    assert secret not in found.shown["server_cmd"]
+    assert found.shown["server_cmd"].split()[0] == command.split()[0]
+    assert secret not in Redactor(found.secrets)(f"got {secret}.")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "CUDA_VISIBLE_DEVICES=0,1 vllm serve meta-llama/Llama-3.1-8B-Instruct --dtype bfloat16 --max-model-len 8k",
+        "python3 -m sglang.launch_server --model-path Qwen/Qwen2.5-7B --host 0.0.0.0 --tool-call-parser hermes",
+        "llama-server -m SmolLM2-135M-Q4_K_M.gguf -c 2048 -np 2 -ngl 99 --api-key $KEY > server.log 2>&1",
+        "docker run --rm --gpus all -p 8000:8000 -v ~/.cache:/root/.cache vllm/vllm-openai:v0.6.3 --max-token 4096",
+        "sh -c 'cd /opt/llm && exec ./start.sh --port=8000'",
+        """vllm serve gpt2 --rope-scaling '{"type":"yarn","factor":4.0}'""",
+        "/usr/bin/python -P -m loadgen sim --port 20 --fault in-flight=2:exit --fault tokens=24000:exit",
+        "OLLAMA_HOST=127.0.0.1:11434 ollama serve",
+        "sudo systemctl restart llm; docker compose up -d llm; curl -X POST http://localhost:9000/admin/restart",
+    ],
+)
+def test_a_command_with_no_secret_is_shown_whole(command):
+    found = screened(restart_cmd=command)
+    assert (found.shown["restart_cmd"], found.secrets) == (command, [])
+
+
+def test_a_query_shows_only_what_is_known_to_be_safe():
+    found = screened(url="h/v1?api-version=2024-10-21&jwt=made.up.jwt&odd=made-up-too&MadeUpBare==&n=2")
+    assert found.shown["url"] == "h/v1?api-version=2024-10-21&jwt=[redacted]&odd=[redacted]&[redacted]&n=2"
+
+
+KEY = 'made/up+key="1"&<2>'
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        json.dumps(KEY)[1:-1].replace("/", "\\/"),
+        json.dumps(json.dumps(KEY).replace("/", "\\/"))[3:-3],
+        "".join(f"\\u{ord(character):04X}" for character in KEY),
+        quote(KEY),
+        quote(quote_plus(KEY)).lower(),
+        html.escape(KEY),
+        b64encode(KEY.encode()).decode().rstrip("="),
+        "made-up-cookie",
+    ],
+)
+def test_a_secret_is_hidden_in_any_spelling(echo):
+    redact = Redactor(screened(api_key=KEY, header="Cookie: theme=dark; sid=made-up-cookie").secrets)
+    assert redact(f"bad {echo} in the dark") == "bad [redacted] in the dark"
+
+
+def test_a_body_loses_only_a_true_key():
+    secrets = screened(api_key=KEY, header="X-Team: observability").secrets
+    assert scrubbed(json.dumps(["observability", KEY]).encode(), secrets) == b'["observability", "[redacted]"]'
+
+
+def failing(mock, said=lambda call: "boom"):
+    server = mock(lambda call: call.reply(500, {"error": said(call)}))
+    server.pages["/v1/models"] = {"data": [{"id": "my-model-7b", "max_model_len": 8192}]}
+    return server
+
+
+@pytest.mark.parametrize("model", ["my-model-7b", None])
+def test_stored_bodies_are_exact_when_a_header_repeats_the_model_or_a_prompt(mock, model):
+    server = failing(mock)
+    headers = {"X-Route": "my-model-7b", "X-Team": "observability"}
+    loadgen.run(server.url, model=model, header=headers, data=["On observability"], output_tokens=4, out="run")
+    stored = [path.read_bytes() for path in Path("run/incidents").rglob("bodies/*")]
+    assert stored
+    assert set(stored) <= {call.raw for call in server.calls}
+    assert json.loads(Path("run/run.json").read_text())["dialect"]["model"] == "my-model-7b"
+
+
+def printed_commands(summary):
+    page = Path(summary.report).read_text()
+    blocks = [html.unescape(text) for text in re.findall(r">(loadgen (?:run|ramp|soak|replay|shrink) [^<·]*)<", page)]
+    lines = {*blocks, summary.next_command or ""}
+    assert blocks or summary.command == "shrink"
+    return {line for line in lines if line.startswith("loadgen ")}
+
+
+def as_pasted(line, environment, monkeypatch):
+    """The settings that the line comes to, through a real shell, the real parser and the command's own checks."""
+    script = f"""loadgen() {{ printf '%s\\0' "$@"; }}; {line}"""
+    shell = subprocess.run(["sh", "-c", script], env=os.environ | environment, capture_output=True, text=True)
+    assert shell.returncode == 0, shell.stderr
+    words = shell.stdout.split("\0")[:-1]
+    prepared = []
+
+    def prepare(command, url, options, _progress, source, _notices):
+        prepared.append(command.prepare(parse_options(command.name, command.options, url, options, source)))
+        raise SystemExit(0)
+
+    monkeypatch.setattr(output, "execute", prepare)
+    done = CliRunner().invoke(build_app(words[0]), words, catch_exceptions=False)
+    assert done.exit_code == 0, (line, done.output)
+    return prepared[0].settings
+
+
+def test_every_printed_command_runs_and_holds_no_secret(mock, monkeypatch):
+    def echoing():
+        return failing(mock, lambda call: f"{call.path} {call.headers['Cookie'][9:]} {call.headers['Authorization']}")
+
+    restart = 'true --config \'{"x": "MadeUp-3"}\''
+    cookie = "a=1; sid=MadeUp-2"
+    reach = {"api_key": "MadeUp-1", "header": {"Cookie": cookie}, "restart_cmd": restart, "insecure": False}
+    lengths = {"input_tokens": {"median": 24, "p99": 30}, "output_tokens": 4}
+    good, bad, other = (server.url.replace("//", "//me:MadeUp-5@") for server in (mock(), echoing(), echoing()))
+    bad += "?jwt=MadeUp-4"
+    runs = [
+        (good, loadgen.ramp(good, max_concurrency=1, max_error_rate=1e-7, **lengths, **reach)),
+        (other, loadgen.soak(other, requests=2, on_failure="stop", check_content=False, **TINY, **reach)),
+        (bad, loadgen.run(bad, requests=1, out="run", **lengths, **reach)),
+        (bad, loadgen.replay("run/incidents/001", bad, **reach)),
+        (bad, loadgen.shrink("run", bad, max_trials=1, max_restarts=0, **reach)),
+        (good, loadgen.replay("run", good, **reach)),
+    ]
+    variables = {"LOADGEN_API_KEY": "MadeUp-1", "LOADGEN_HEADER_COOKIE": cookie, "LOADGEN_RESTART_CMD": restart}
+    for url, summary in runs:
+        for line in printed_commands(summary):
+            settings = as_pasted(line, variables | {"LOADGEN_URL": url}, monkeypatch)
+            if line == summary.next_command or " --" in line:
+                assert (settings.url, settings.api_key, settings.restart_cmd) == (url, "MadeUp-1", restart), line
+                assert settings.header == [f"Cookie: {cookie}"]
+    assert [path for path in Path().rglob("*") if path.is_file() and b"MadeUp" in path.read_bytes()] == []
