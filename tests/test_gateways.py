@@ -186,6 +186,12 @@ def test_a_fixed_timeout_is_named(answer, seconds, clock, words):
     assert words in summary.message
 
 
+def test_a_few_times_that_were_measured_short_or_long_do_not_move_the_figure():
+    times_ms = [955, 960, 1001, 1002, 1003, 1004, 1006, 1008, 1060, 1075]
+    made = [record("server_error", status=504, latency_ms=each) for each in times_ms]
+    assert told(made).pattern.seconds == 1
+
+
 def test_a_crash_is_not_hidden_behind_the_timeouts_before_it():
     fold = new_fold()
     add_trial(fold, loop(read_timeout), probe="down", concurrency=8)

@@ -79,14 +79,14 @@ def test_a_read_timeout_is_named_and_its_request_ids_match_the_log(nginx, sim):
 
 
 def test_a_read_timeout_that_cuts_streams_is_named(nginx, sim):
-    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=1000"))
+    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=1000", ttft_ms=0, prefill_ms=0))
     summary = loadgen.run(url, concurrency=8, requests=24, **TINY)
     print(summary.message)
-    assert "a fixed timeout of 1s" in summary.message
+    assert "a fixed timeout of 1s, behind nginx" in summary.message
 
 
 def test_a_buffered_stream_cannot_pass_an_slo_on_its_tokens(nginx, sim):
-    rules = "proxy_buffering on; proxy_ignore_headers X-Accel-Buffering; postpone_output 64k;"
+    rules = "proxy_http_version 1.0; proxy_buffering on; proxy_buffer_size 16k; proxy_buffers 8 16k;"
     options = {"requests": 6, "slo": "tpot.p99<15ms", "input_tokens": 24, "output_tokens": 12}
     summary = loadgen.run(nginx(rules, sim(tpot_ms=22)), **options)
     print(summary.message)

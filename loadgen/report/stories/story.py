@@ -63,7 +63,7 @@ class Story:
         if pattern := summary.pattern:
             what = patterns.in_headline(pattern, failure, summary)
         elif summary.answered_by and not failure.server_exit:
-            what += f" (HTTP {failure.status} from {summary.answered_by})"
+            what += f", with HTTP {failure.status} from {summary.answered_by}"
         if isinstance(pattern, RateLimit):  # the level is not the cause, so none is named
             return f"The server is {what}{_share_failed(summary)}."
         if isinstance(pattern, DeadPool) and self.by_level:

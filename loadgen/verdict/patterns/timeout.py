@@ -11,6 +11,7 @@ _SHORTEST_S = 0.15  # anything quicker failed at once
 # How far the failures may lie from their median: the jitter of a busy machine, or of a coarse timer.
 _SPREAD_S = 0.05
 _SPREAD_SHARE = 0.03
+_WHEN_DECLARED = 2  # times as far, for errors that call themselves timeouts
 _MOST_OUTLASTING = 0.05  # of served requests; loadgen may have read a few late
 _MOST_NEARBY = 0.25  # with more served in just that time, it is how long the work takes
 _MANY = 5
@@ -20,6 +21,7 @@ _ROUNDER_S = 0.5
 _EARLY_S = 0.005
 _LATE_S = 0.015
 _LATE_SHARE = 0.005
+_LATEST_SHARE = 0.045  # so that 1.05s is not shown as 1s
 _WITH_A_TOKEN_S = 0.003
 _NO_REASON_GIVEN = (None, 200, 502, 503)
 
@@ -29,16 +31,17 @@ def find_fixed_timeout(errors: list[Record], served: list[Record]) -> tuple[Fixe
     errors = [record for record in errors if record.latency_ms and record.outcome not in SILENT]
     if not errors:
         return None
+    declared = 2 * sum(says_timeout(record.status, record.said) for record in errors) >= len(errors)
     for clock in _CLOCKS:
         usual_s = median(_lasted_s(record, clock) for record in errors)
-        spread_s = max(_SPREAD_S, _SPREAD_SHARE * usual_s)
+        spread_s = max(_SPREAD_S, _SPREAD_SHARE * usual_s) * (_WHEN_DECLARED if declared else 1)
         alike = [record for record in errors if abs(_lasted_s(record, clock) - usual_s) <= spread_s]
         waits = [_longest_wait_s(record, clock) for record in served]
         if len(alike) < 2 or usual_s < _SHORTEST_S or _share_above(waits, usual_s) > _MOST_OUTLASTING:
             continue
-        declared = 2 * sum(says_timeout(record.status, record.said) for record in alike) >= len(alike)
         apart = _share_above(waits, usual_s - spread_s) <= _MOST_NEARBY
-        least_s = min(_lasted_s(record, clock) for record in alike)
+        # Delays only add to a time, but a few are measured short. So it is the lower quartile, not the least.
+        least_s = sorted(_lasted_s(record, clock) for record in alike)[len(alike) // 4]
         if declared or (apart and _set_by_a_timer(alike, least_s, spread_s)):
             return FixedTimeout(seconds=_as_set(least_s, spread_s), clock=clock), alike
     return None
@@ -85,9 +88,9 @@ def _at_one_token(alike: list[Record]) -> bool:
 
 
 def _as_set(least_s: float, spread_s: float) -> float:
-    """The roundest figure that the quickest failure came just after."""
+    """The roundest figure that the quicker failures came just after."""
     for step_s in (1, _ROUNDER_S, _ROUND_S, _SPREAD_S):
         seconds = round(least_s / step_s) * step_s
-        if -_LATE_S <= least_s - seconds <= spread_s / 2:
+        if -_LATE_S <= least_s - seconds <= min(spread_s, _LATEST_SHARE * least_s):
             return round(seconds, 2)
     return round(least_s, 2)
