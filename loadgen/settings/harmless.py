@@ -21,6 +21,7 @@ _HARMLESS_ENDINGS = """
 _HARMLESS_NAME = re.compile(rf"(?!.*user)(.*_)?({'|'.join(_HARMLESS_ENDINGS.split())}|model_id|cache_type_[kv])")
 _COMMON_WORDS = """
     true false yes no on off none null auto all default host localhost cpu gpu cuda debug info warning error
+    f16 f32 bf16 fp8 fp16 fp32 int4 int8 q4_0 q8_0 half float16 bfloat16
     term int hup kill exit get post put delete
 """
 _COMMON = frozenset(_COMMON_WORDS.split())
@@ -28,9 +29,9 @@ _COMMON = frozenset(_COMMON_WORDS.split())
 # Up to eight digits, with a unit; and lists, ranges and addresses of such.
 _NUMBER = re.compile(r"-?\d{1,8}([.,:x/-]\d{1,8}){0,15}(e-?\d{1,2})?([kmgt]i?b?|m?s|h|%)?", re.I)
 _REFERENCE = re.compile(r"\$([A-Z_][A-Z_0-9]*|\{\w+\}|[\d@*$!?]|\(cat [\w~./-]+\))?")
-_PATH = re.compile(r"(~|\.{1,2}|\$\w+|\$\{\w+\}|/[a-z_.-]+|/Users)/[\w .,:@~*/-]*|/[a-z]*|\.{1,2}")
+_PATH = re.compile(r"(~|\.{1,2}|\$\w+|\$\{\w+\}|/[a-z_.-]+|/Users)/[\w.,:~*/-]*|/[a-z]*|\.{1,2}")
 _FILE = re.compile(r".+\.(py|sh|js|gguf|bin|safetensors|onnx|pt|ya?ml|json|toml|jinja|conf|txt|log|pid|pem|crt)")
-_SEPARATORS = re.compile(r"[-_./:=@, ]")
+_SEPARATORS = re.compile(r"[-_./:=@,]")
 # As in Llama, SmolLM2, Q4, 8x7B or TheBloke. A random key changes between letters and digits more often.
 _NAME_PART = re.compile(r"[A-Z]{0,5}[a-z]{0,20}([A-Z][a-z]{2,12}){0,3}[A-Z]{0,4}(\d{1,5}[A-Za-z]{0,2}){0,2}|\d{1,8}")
 _KEY_PREFIX = re.compile(r"(sk|pk|hf|gh[pousr]|xox.|nvapi|glpat)[-_]")
@@ -63,6 +64,7 @@ def is_harmless(name: str, value: str) -> bool:
     """By its own shape, or because it is a name and stands where names do."""
     if not value or value.lower() in _COMMON or _NUMBER.fullmatch(value) or is_reference(value) or is_path(value):
         return True
-    if re.search(r":.*@", value) or not is_name(value):  # the first is a login
+    has_login = re.search(":.*@", value)
+    if has_login or not is_name(value) or any(map(names_a_secret, re.findall(r"([\w-]+)[=:]", value))):
         return False
     return bool("/" in value or _FILE.fullmatch(value) or _HARMLESS_NAME.fullmatch(_plain(name)))

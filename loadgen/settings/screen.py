@@ -16,6 +16,7 @@ _URL = re.compile(
 _QUERY_PART = re.compile(r"(?<=[?&#])(?:([^&#=]*)=(?!=*(?:$|[&#])))?([^&#]*)")
 _SHORTEST_KEY = 8  # a value of no known purpose is looked for in other text once it is long enough to be a key
 _KEY_LIKE = re.compile(r"[\w+/~-]{8,}=*")
+_PASSWORD = re.compile(r":([^\s:/]+)@")
 _ASSIGNED = re.compile(r"""([\w-]+)["']?\s*[=:]\s*["']?([^\s"',;&)}]+)""")
 
 
@@ -40,6 +41,7 @@ class Screen:
             self.guesses.add(value)
         # The rest of a phrase or a script may be just what the server's log should say.
         self.guesses.update(word for word in _KEY_LIKE.findall(value) if not is_name(word) or _is_mixed(word))
+        self.guesses.update(_PASSWORD.findall(value))
         for name, assigned in _ASSIGNED.findall(value):
             if names_a_secret(name) and not is_reference(assigned):
                 self.guesses.add(assigned)
@@ -56,8 +58,7 @@ class Screen:
         if re.fullmatch(r"[\w+.:-]+://\S*", text):
             return self._foreign_url(text)
         if (pair := re.fullmatch(r"([\w.-]+)=([^=].*)", text, re.S)) and is_name(pair[1]):
-            inherits = is_harmless(name, text) and not names_a_secret(pair[1])
-            return text if inherits else f"{pair[1]}={self.value(pair[1], pair[2])}"
+            return text if is_harmless(name, text) else f"{pair[1]}={self.value(pair[1], pair[2])}"
         return text if is_harmless(name, text) else self.guess(text)
 
     def header(self, line: str) -> str:

@@ -13,7 +13,9 @@ _TOKEN = re.compile(
     r"""|(?P<redirect><<+|[<>]+&?)|(?P<end>[;&|()`\n])|(?P<unclosed>['"\\].*)""",
     re.S,
 )
-_FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z]{0,3}|--?|-\d")
+_FLAG = re.compile(
+    r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z]{0,3}|-[a-z]+(-[a-z]+)+|-(model|config|listen|token|secret|password|apikey)|--?|-\d"
+)
 _ASSIGNMENT = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=(.*)", re.S)
 _HEADER = re.compile(r"[A-Za-z][\w-]*:.*", re.S)
 # The next word is a program too.
@@ -33,6 +35,13 @@ def screen_command(screen: Screen, command: str, depth: int = 0) -> str:
     if depth > _DEEPEST:
         return screen.guess(command)
     return _TOKEN.sub(_Reader(screen, depth).token, command)
+
+
+def _quoted(word: str) -> str:
+    """A variable's name must stay outside the quotes."""
+    if pair := _ASSIGNMENT.fullmatch(word):
+        return f"{pair[1]}={pair[2] if pair[2] == REDACTED else shlex.quote(pair[2])}"
+    return word if word == REDACTED else shlex.quote(word)
 
 
 class _Reader:
@@ -57,7 +66,7 @@ class _Reader:
             shown = self._word(word)
             self._before.append(PurePath(word).name)
             if shown != word:
-                return shown if shown == REDACTED else shlex.quote(shown)
+                return _quoted(shown)
         return written
 
     def _word(self, word: str) -> str:
@@ -65,7 +74,7 @@ class _Reader:
         if _FLAG.fullmatch(word) and (is_name(word) or not names_a_secret(flag)):
             self._flag = word
             return word
-        if names_a_secret(flag):  # it may take several
+        if names_a_secret(flag) and not word.startswith("--"):  # it may take several
             return self._screen.value(flag, word)
         self._flag = ""
         if self._is_script(flag, word):
@@ -82,6 +91,8 @@ class _Reader:
     def _is_script(self, flag: str, word: str) -> bool:
         if re.fullmatch("-[a-z]*c", flag) and _SHELLS.intersection(self._before):
             return True
+        if re.match(r"[\w~./-]+ (.* )?--?[a-z]", word):  # a program and its flags, for whatever runs them
+            return True
         return " " in word and not flag and not {"ssh", "eval", "trap", "tmux"}.isdisjoint(self._before)
 
     def _value(self, flag: str, word: str) -> str:
@@ -96,7 +107,9 @@ class _Reader:
         if (flag in ("-H", "--header") or ": " in word) and _HEADER.fullmatch(word):
             return screen.header(word) if flag else screen.guess(word)
         if re.fullmatch(r"-[A-Za-z]\S+", word) and not is_harmless("", word[2:]):  # a value joined to its flag
-            return word if re.fullmatch("(-[a-z]+){2,}", word) else word[:2] + screen.guess(word[2:])
-        if (not flag or flag in _SWITCHES) and any(map(_TAKES_NAMES.fullmatch, self._before)):
+            return word[:2] + screen.guess(word[2:])
+        is_argument = (not flag or flag in _SWITCHES) and any(map(_TAKES_NAMES.fullmatch, self._before))
+        is_own_flag = "loadgen" in self._before and not names_a_secret(flag)
+        if is_argument or is_own_flag:
             flag = "name"
         return screen.value(flag, word)
