@@ -90,10 +90,6 @@ class Answer:
         """Take one event or a whole body. False if it is JSON of some other protocol."""
         raise NotImplementedError
 
-    @property
-    def reasoned(self) -> bool:
-        return any(choice.thoughts for choice in self.choices.values())
-
     def choice(self, index: int) -> Choice:
         index = min(abs(index), _MOST_CHOICES)
         if index not in self.choices:

@@ -124,7 +124,8 @@ class Reader:
         elif not cut:
             self._flush()
         if fault := answer.fault:
-            return Ending(outcome_of(fault, self.status), fault.message or f"HTTP {self.status} with no body")
+            begun = any(choice.stamps for choice in answer.choices.values())
+            return Ending(outcome_of(fault, self.status, begun), fault.message or f"HTTP {self.status} with no body")
         if self._malformed:
             return Ending("malformed", self._malformed)
         if cut:

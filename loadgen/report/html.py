@@ -19,7 +19,7 @@ from loadgen.report.charts.timelines import timeline_charts
 from loadgen.report.comparison import Contender
 from loadgen.report.facts import comparison_facts, facts
 from loadgen.report.stories.story import Story, recording_of
-from loadgen.report.words.commandline import flags, loadgen_line
+from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.store.fold import Fold
 from loadgen.store.folder import incident_in
 from loadgen.store.incidents import read_manifest
@@ -132,7 +132,7 @@ def _reproduce(fold: Fold, summary: Summary) -> str:
     if summary.finding:
         return str(summary.next_command)
     if failure and failure.incident and failure.reason != "decay":
-        return loadgen_line("replay", recording_of(summary, failure), summary.url)
+        return loadgen_line("replay", recording_of(summary, failure), summary.url, *flags(fold.run, REACH))
     return _command_line(fold)
 
 

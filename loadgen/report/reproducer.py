@@ -1,7 +1,6 @@
 """What shrink hands over: repro.py and issue.md."""
 
 import re
-import shlex
 import textwrap
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +14,7 @@ from loadgen.protocols.table import protocol_named
 from loadgen.report.exports.markdown import escaped, fenced
 from loadgen.report.script import FORCED, probe_source, reference_source, request_lines
 from loadgen.report.sought import Sought
+from loadgen.report.words.commandline import script_line
 from loadgen.report.words.reasons import AFTER
 from loadgen.store.files import write_atomically
 from loadgen.store.fold import Fold
@@ -114,7 +114,7 @@ def _issue(fold: Fold, job: Job, reproducer: Reproducer, confirmed: bool) -> str
         version=__version__,
         log="\n".join(reproducer.log[-_LOG_LINES:]),
         server_cmd=fold.asked.server_cmd,
-        command=shlex.join(["python", "repro.py", fold.asked.url]),
+        command=script_line("repro.py", fold.run),
         case=reproducer.case,
         confirmed=confirmed,
     )

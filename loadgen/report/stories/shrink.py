@@ -1,13 +1,12 @@
 """The story of a failure that was cut down. Here a failure is the goal."""
 
-import shlex
-
 from msgspec import UNSET
 
 from loadgen.errors import SIGNAL_EXIT, Exit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary
 from loadgen.report.stories.story import Story, Tile
+from loadgen.report.words.commandline import script_line
 from loadgen.text import one_line
 from loadgen.units import plural
 
@@ -37,7 +36,7 @@ class ShrinkStory(Story):
 
     def next_command(self, summary: Summary, run: Run) -> str | None:
         if summary.finding and summary.confirmed is not False:
-            return shlex.join(["python", f"{summary.run_dir}/repro.py", summary.url])
+            return script_line(f"{summary.run_dir}/repro.py", run)
         return None
 
     def tiles(self, summary: Summary) -> list[Tile]:

@@ -7,7 +7,7 @@ from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
 from loadgen.report.cells import load_text
 from loadgen.report.words import answers, patterns
-from loadgen.report.words.commandline import REACH, flags, loadgen_line
+from loadgen.report.words.commandline import REACH, Variable, flags, loadgen_line
 from loadgen.report.words.reasons import WHAT
 from loadgen.store.fold import Fold
 from loadgen.text import one_line
@@ -29,7 +29,7 @@ _CAUSES = {
 }
 _UNENDED: dict[str, str] = {StopReason.RUNNING: "The run is still going", StopReason.KILLED: "The run was killed"}
 _NOT_SHRINKABLE = ("startup", "control", "slo", "decay")
-RESTART_PLACEHOLDER = ("--restart-cmd", "COMMAND THAT RESTARTS THE SERVER")
+RESTART_PLACEHOLDER = ("--restart-cmd", Variable.of("restart_cmd"))
 
 
 class Story:
