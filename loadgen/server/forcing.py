@@ -11,7 +11,6 @@ from loadgen.server.contact import Contact
 from loadgen.server.probe import Solo
 
 _BEYOND_TOKENS = 6  # past the answer's own end: more than a miscount, and quick
-_SIMULATOR = "loadgen"  # it fills every answer, forced or not
 
 
 class Forcing(Enum):
@@ -24,7 +23,7 @@ async def try_forcing(contact: Contact, job: Job, plain: Solo, forced: Solo) -> 
     """`plain` and `forced` were sampled, so they can differ by chance. One greedy prompt, sent both ways, cannot."""
     if not (job.dialect.force_field and is_full(forced)):
         return Forcing.IGNORED
-    if job.dialect.inputs or job.dialect.server == _SIMULATOR:  # the model itself declares the field
+    if job.dialect.inputs:  # the model itself declares the field
         return Forcing.WORKS
     control = contact.supervisor.prober.control(job, CONTROL_TOKENS)
     greedy = replace(control, params=control.params | {"temperature": 0})
