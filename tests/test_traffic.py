@@ -102,7 +102,7 @@ def test_turns_carry_the_real_answers_and_stay_inside_the_window(mock):
     server = mock(lambda call: call.good(text=f" answer{call.number}"), window=300)
     summary = loadgen.run(server.url, profile=profile(input_tokens=50, output_tokens=20, turns=8), requests=8)
     assert [record["turn"] for record in records(summary)] == list(range(8))
-    bodies = [call.body for call in server.calls[-9:-1]]
+    bodies = [call.body for call in server.calls if call.body["max_tokens"] == 20][1:9]  # the first is the sample
     for number, body in enumerate(bodies[1:]):
         assert body["messages"][-2] == {"role": "assistant", "content": f" answer{number}" * 20}
         assert sum(len(message["content"].split()) for message in body["messages"]) + body["max_tokens"] <= 300
