@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 
 from loadgen.model.events import TrialEnd, TrialStart
-from loadgen.model.judgement import Judgement
+from loadgen.model.judgement import Judgement, SloMissed
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request
 from loadgen.model.result import TrialResult
@@ -43,9 +43,13 @@ class Worn:
 
 
 class ModelBench:
-    """`fault(bench, request)` is asked as each request arrives. A fault that `kills` fails all in flight."""
+    """`fault(bench, request)` is asked as each request arrives. A fault that `kills` fails all in flight.
 
-    def __init__(self, fault, seed=0, kills=False, can_restart=True, in_order=False):
+    With an `slo`, the fault only makes that request miss it.
+    """
+
+    def __init__(self, fault, seed=0, kills=False, can_restart=True, in_order=False, slo=None):
+        self.slo = slo
         self.fault = fault
         self.kills = kills
         self.can_restart = can_restart
@@ -81,6 +85,8 @@ class ModelBench:
         )
         end = TrialEnd(trial=number, wear=Wear(self.worn.requests, self.worn.tokens), sent=len(sent))
         judgement = Judgement("failed", "errors", record=failed) if failed else Judgement("passed")
+        if self.slo and (slowest := max(seen.record.ttft_ms for seen in sent)):
+            judgement = Judgement("failed", "slo", SloMissed(self.slo, slowest))
         self.results.append(TrialResult(start, end, None, judgement, sighting() if failed else None, sent))
         return self.results[-1]
 
@@ -99,7 +105,9 @@ class ModelBench:
             sent.append(Seen(request, now, record))
             heapq.heappush(self.open, (ends, len(sent), sent[-1]))
             self._wear(request, now)
-            if not failed and self.fault(self, request):
+            if self.slo:
+                record.ttft_ms = 2 * self.slo.limit * self.fault(self, request)
+            elif not failed and self.fault(self, request):
                 failed = self.rng.choice(self.open)[2].record if self.kills else record
                 failed.end_s = now + 0.01
         self.worn.seconds = max(self.open)[0]

@@ -8,6 +8,7 @@ import pytest
 
 import loadgen
 from loadgen.model.request import BLOCK
+from loadgen.model.slo import parse_slo
 from loadgen.search.bench import Recalling
 from loadgen.verdict.ramp import judge_trials
 from tests.journals import add_trial, new_fold, record
@@ -53,6 +54,18 @@ def test_a_bad_request_does_not_pose_as_a_boundary_between_single_bursts():
 def test_a_server_too_worn_for_any_long_request_does_not_get_a_request_blamed():
     bench = ModelBench(lambda bench, _: bench.worn.requests > 40, can_restart=False)
     assert bench.search().depends_on == "history"
+
+
+@pytest.mark.parametrize(
+    ("is_slow", "cause"),
+    [
+        (lambda bench, _: bench.worn.requests > 40, "history"),
+        (lambda _, request: request.index % BLOCK == 20, "request"),
+        (lambda bench, _: len(bench.open) > 5, "load"),
+    ],
+)
+def test_a_missed_slo_has_a_cause_too(is_slow, cause):
+    assert ModelBench(is_slow, slo=parse_slo("ttft.max<100ms")).search().depends_on == cause
 
 
 def test_a_sharp_limit_costs_only_one_short_trial_more():

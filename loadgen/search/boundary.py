@@ -56,9 +56,9 @@ async def _narrow(trials: Trials, low: int, first: Step) -> Conclusion:
         return await diagnose(trials)
     if not low:
         return await _fails_without_load(trials)
-    if (await trials.run(CONFIRM, low, at_least=_enough_to_trust(trials))).failed:
-        return await diagnose(trials)
     if _may_be_luck(trials) and not (await trials.run(CONFIRM, high, fresh=True)).failed:
+        return await diagnose(trials)
+    if (await trials.run(CONFIRM, low, at_least=_enough_to_trust(trials))).failed:
         return await diagnose(trials)
     return Conclusion(StopReason.BOUNDARY_FOUND, "load")
 

@@ -107,18 +107,27 @@ async def _blame_request(trials: Trials) -> Conclusion:
 
 async def _explain_hold(trials: Trials, hold: Step, requests: int) -> Conclusion | None:
     """A request, or a mix of them, also fails at the same place each time. But it needs nothing before it."""
-    if hold.suspects:
-        resent = await trials.resend(hold.suspects, hold.level, fresh=True)
-        if conclusion := await _single_out(trials, resent):
-            return conclusion
-        if resent.failed and hold.level > 1:
-            return None
-    elif not any(not step.failed and step.level >= hold.level for step in trials.steps):
+    if not hold.suspects:
+        return await _explain_miss(trials, hold, requests)
+    resent = await trials.resend(hold.suspects, hold.level, fresh=True)
+    if conclusion := await _single_out(trials, resent):
+        return conclusion
+    if resent.failed and hold.level > 1:
         return None
-    return _HISTORY if await _wears_out(trials, hold, requests) else None
+    return _HISTORY if await _fails_alike(trials, hold, requests) else None
 
 
-async def _wears_out(trials: Trials, hold: Step, requests: int) -> bool:
+async def _explain_miss(trials: Trials, hold: Step, requests: int) -> Conclusion | None:
+    """An SLO or an error rate was missed. A worn server starts well and stays bad; a bad request comes and goes."""
+    started_well = any(not step.failed and step.level >= hold.level for step in trials.steps)
+    if started_well and not hold.ended_well:
+        return _HISTORY if await _fails_alike(trials, hold, requests) else None
+    if hold.level == 1 and await _fails_alike(trials, hold, requests):
+        return Conclusion(StopReason.BOUNDARY_FOUND, "request")
+    return None
+
+
+async def _fails_alike(trials: Trials, hold: Step, requests: int) -> bool:
     """Whatever wear is counted in, the same sequence at the same level uses up a fresh server at the same place."""
     places = [hold.sent] if hold.fresh else []
     while len(places) < _MOST_HOLDS:

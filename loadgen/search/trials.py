@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from loadgen.model.judgement import SloMissed
+from loadgen.model.record import BLAMELESS
 from loadgen.model.request import BLOCK, Source
 from loadgen.model.result import TrialResult
 from loadgen.model.trial import HOLD, RESEND, Phase, Trial
@@ -9,6 +11,7 @@ from loadgen.search.bench import Bench
 from loadgen.search.suspects import Picked, Rewound, suspects_of
 
 _TOLERANT_DISCOUNT = 4  # where errors are allowed, the first of them says less of how soon a trial fails
+_LAST_REQUESTS = 5  # enough that one bad request among them is not the most
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Step:
     needed: int  # how many it takes to fail like this; 0 where the trial failed as a whole
     wear: int  # requests since the server started, at the same moment
     suspects: tuple[int, ...]  # none where no single request can be to blame
+    ended_well: bool  # most of its last requests were good, whatever came before
 
 
 class Trials:
@@ -93,6 +97,7 @@ class Trials:
             needed=self._needed(result),
             wear=result.end.wear.requests,
             suspects=suspects_of(result, source) if self._has_suspects(result) else (),
+            ended_well=_ended_well(result),
         )
         self.steps.append(step)
         return step
@@ -107,3 +112,14 @@ class Trials:
         if not result.failed or result.judgement.reason == "slo":
             return False
         return not self.ladder.tolerates_errors or bool(result.probe and result.probe.failed)
+
+
+def _ended_well(result: TrialResult) -> bool:
+    """False where that is not known: after a resume, or for a throughput, which no single request has."""
+    detail = result.judgement.detail
+    slo = detail.slo if isinstance(detail, SloMissed) else None
+    if slo and not slo.statistic:
+        return False
+    last = [seen.record for seen in result.ended[-_LAST_REQUESTS:] if seen.record]
+    good = [record for record in last if record.outcome in BLAMELESS and (not slo or slo.met_by(record))]
+    return len(good) > len(last) / 2
