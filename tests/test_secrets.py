@@ -15,6 +15,8 @@ from typer.testing import CliRunner
 import loadgen
 from loadgen.cli import output
 from loadgen.cli.main import build_app
+from loadgen.model.run import Run
+from loadgen.report.words.commandline import script_line
 from loadgen.settings.parse import parse_options, parse_values
 from loadgen.settings.secrets import screen_settings
 from loadgen.store.files import scrubbed
@@ -125,6 +127,12 @@ def test_stored_bodies_are_exact_when_a_header_repeats_the_model_or_a_prompt(moc
     assert stored
     assert set(stored) <= {call.raw for call in server.calls}
     assert json.loads(Path("run/run.json").read_text())["dialect"]["model"] == "my-model-7b"
+
+
+def test_the_line_for_a_reproducer_asks_the_shell_for_what_was_hidden():
+    run = Run(command="shrink", settings=screened(url="h?jwt=MadeUp", header="X-Api-Key: MadeUp").shown)
+    expected = 'LOADGEN_HEADERS="${LOADGEN_HEADERS:?}" python repro.py "${LOADGEN_URL:?}"'
+    assert script_line("repro.py", run) == expected
 
 
 def printed_commands(summary):

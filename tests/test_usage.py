@@ -163,7 +163,8 @@ def everything_written(*outputs):
 
 
 def test_secrets_reach_no_file_and_no_output(mock, monkeypatch):
-    server = mock(lambda call: call.reply(500, {"error": f"{call.path} {call.headers}"}))
+    opening = "it broke " * 25  # repro.py knows the failure by this, since its own headers differ from loadgen's
+    server = mock(lambda call: call.reply(500, {"error": f"{opening} {call.path} {call.headers}"}))
     hook = mock()
     monkeypatch.setenv("LOADGEN_API_KEY", "sk-SECRET-1")
     url = server.url.replace("//", "//me:SECRET-2@") + "/v1?api-key=SECRET-3"

@@ -97,6 +97,8 @@ class _Reader:
 
     def _value(self, flag: str, word: str) -> str:
         screen = self._screen
+        if not flag and word.isalpha() and is_name(word) and {"echo", "printf"}.intersection(self._before):
+            return REDACTED  # it is not looked for in the log: a plain word that is printed was meant to be read there
         if any(_PASSWORD_FLAGS.get(earlier) == flag for earlier in self._before):
             return screen.key(word)
         if flag in ("-u", "--user", "--proxy-user") and ":" in word and not is_harmless(flag, word):

@@ -67,10 +67,11 @@ def loadgen_line(command: str, *words: str) -> str:
 def script_line(script: str, run: Run) -> str:
     """The command that runs a reproducer."""
     url = str(run.settings["url"])
-    line = _joined(["python", script, _URL if REDACTED in url or "url" in _logins(run) else url])
-    if run.settings.get("api_key"):
-        return f"LOADGEN_API_KEY={Variable.of('api_key')} {line}"
-    return line
+    words = ["python", script, _URL if REDACTED in url or "url" in _logins(run) else url]
+    # The script reads these by itself. Naming them makes the shell ask for one that is missing.
+    needed = {"api_key": run.settings.get("api_key"), "headers": REDACTED in str(run.settings.get("header"))}
+    variables = [f"LOADGEN_{name.upper()}={Variable.of(name)}" for name, used in needed.items() if used]
+    return " ".join([*variables, _joined(words)])
 
 
 def _logins(run: Run) -> list[str]:
