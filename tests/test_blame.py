@@ -53,6 +53,13 @@ def test_a_crash_after_tolerated_errors_has_an_incident_of_its_own(mock):
     incident = json.loads(Path(summary.run_dir, "incidents/002/incident.json").read_text())
     assert [each["outcome"] for each in incident["requests"] if each["role"] == "failed"] == ["disconnected"]
     assert "now and then" not in incident["signatures"]
+    assert summary.failure.incident == "incidents/002"
+    assert "incidents/002" in summary.next_command
+
+
+def test_in_a_soak_the_outage_takes_the_blame_from_tolerated_errors(mock):
+    summary = loadgen.soak(mock(crashing).url, duration=2, max_error_rate="20%", check_content=False, **TINY)
+    assert (summary.failure.outcome, summary.failure.incident) == ("disconnected", "incidents/002")
 
 
 @pytest.mark.parametrize(

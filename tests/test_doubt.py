@@ -1,11 +1,12 @@
 """Figures that the client's own lag, a buffering proxy or a few samples put in doubt."""
 
 import random
+import time
 
 import pytest
 
+import loadgen
 from loadgen.load.timing import is_bunched
-from loadgen.model.endpoint import Calibration
 from loadgen.model.events import ClientPulse, End
 from loadgen.model.request import Request
 from loadgen.report.comparison import Contender, compare_runs
@@ -125,39 +126,32 @@ def test_tokens_that_a_paused_client_found_waiting_were_not_buffered():
     assert not any("buffered" in warning for warning in summary.warnings)
 
 
-def idle(ttft_s, tpot_s=0.00001):
-    return Calibration(honours_length=True, idle_ttft_s=ttft_s, idle_tpot_s=tpot_s)
+ARRIVALS = {
+    "held to its end": ([1.4] * 64, True),
+    "held in blocks": ([0.35 * (1 + token // 16) for token in range(64)], True),
+    "streamed": ([0.1 + 0.022 * token for token in range(64)], False),
+    "a long prefill, then fast tokens": ([5 + 0.001 * token for token in range(64)], False),
+    "a few tokens a step": ([0.1 * (1 + token // 4) for token in range(64)], False),
+    "short": ([1.4] * 3, False),
+    "instant": ([0.002] * 64, False),
+}
 
 
-@pytest.mark.parametrize(
-    ("stamps", "calibration", "expected"),
-    [
-        ([1.4] * 64, idle(0.35), True),
-        ([0.18] * 8, idle(0.35), True),
-        ([0.35 * (1 + token // 16) for token in range(64)], idle(0.35), True),
-        ([0.1 + 0.022 * token for token in range(64)], idle(0.1, 0.022), False),
-        ([5 + 0.001 * token for token in range(64)], idle(0.1, 0.001), False),
-        ([0.1 * (1 + token // 4) for token in range(64)], idle(0.1, 0.025), False),
-        ([1.4] * 3, idle(0.35), False),
-        ([0.002] * 64, Calibration(), False),
-        ([1.4] * 64, idle(0.002), False),
-        ([0.51] * 64, idle(0.5), False),
-    ],
-    ids=[
-        "held to its end",
-        "shorter than preflight's",
-        "held in blocks",
-        "streamed",
-        "long prefill, fast tokens",
-        "a few tokens a step",
-        "short",
-        "instant",
-        "instant, after a queue",
-        "instant, after a fixed wait",
-    ],
-)
-def test_which_answers_arrived_together(stamps, calibration, expected):
+@pytest.mark.parametrize("name", ARRIVALS)
+def test_which_answers_arrived_together(name):
+    stamps, expected = ARRIVALS[name]
     answer = reader_for("chat", Request(index=0)).answer
     for at in stamps:
         answer.add(answer.first, "a", at)
-    assert is_bunched(record(latency_ms=stamps[-1] * 1000), answer, calibration) == expected
+    assert is_bunched(record(latency_ms=stamps[-1] * 1000), answer) == expected
+
+
+@pytest.mark.parametrize(("token_s", "fixed_s", "expected"), [(0.008, 0.0, "buffered"), (0.0, 0.15, "completed")])
+def test_a_wait_that_does_not_grow_with_the_answer_is_not_buffering(mock, token_s, fixed_s, expected):
+    def all_at_once(call):
+        time.sleep(fixed_s + token_s * (call.body.get("max_tokens") or call.body["max_completion_tokens"]))
+        call.good()
+
+    server = mock(all_at_once, always=True)
+    summary = loadgen.run(server.url, requests=2, input_tokens=24, output_tokens=64, slo="tpot.p99<5ms")
+    assert summary.stop_reason == expected

@@ -68,7 +68,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     _time(record, reader, course, end)
     if job.dialect.decoupled and record.stream and reader.streamed:  # only a stream shows when its tokens came
         time_tokens(record, reader.answer, course.start)
-        record.bunched = outcome == "ok" and is_bunched(record, reader.answer, job.calibration)
+        record.bunched = outcome == "ok" and is_bunched(record, reader.answer)
     return record
 
 

@@ -2,16 +2,13 @@
 
 from itertools import pairwise
 
-from loadgen.model.endpoint import Calibration
-from loadgen.model.record import LONG_STREAM, Record
+from loadgen.model.record import LONG_STREAM, QUICKEST_TOKEN_MS, Record
 from loadgen.protocols.answer import Answer, Choice
 
 _TOGETHER_S = 0.0002  # chunks this close were not made one after the other
 _CHUNKS_LOOKED_AT = 32  # so that a long answer costs no more than a short one
 _CHUNKS_PER_BREAK = 12  # a proxy's buffer holds more than this, and an engine's step makes fewer
-_QUICKEST_TOKEN_S = 0.001  # a shorter wait for each token hides nothing worth measuring
-_SHORTEST_HOLD_S = 0.03  # below this, a wait may be only the machine's scheduling
-_IDLE_TOKENS = 16  # of the answer that preflight timed
+_SHORTEST_HOLD_MS = 30  # below this, a wait may be only the machine's scheduling
 
 
 def time_tokens(record: Record, answer: Answer, start: float) -> None:
@@ -30,7 +27,7 @@ def token_gaps(answer: Answer) -> list[float]:
     ]
 
 
-def is_bunched(record: Record, answer: Answer, idle: Calibration) -> bool:
+def is_bunched(record: Record, answer: Answer) -> bool:
     """Whether its tokens arrived together, after a wait in which they could have been made."""
     stamps = answer.first.stamps[:_CHUNKS_LOOKED_AT]
     if len(stamps) < LONG_STREAM:
@@ -38,17 +35,7 @@ def is_bunched(record: Record, answer: Answer, idle: Calibration) -> bool:
     breaks = sum(later - earlier > _TOGETHER_S for earlier, later in pairwise(stamps))
     if breaks > len(stamps) // _CHUNKS_PER_BREAK:
         return False
-    tokens = len(answer.first.stamps)
-    waited_s = (record.latency_ms or 0.0) / 1000
-    return waited_s >= max(_SHORTEST_HOLD_S, tokens * _QUICKEST_TOKEN_S) and not _is_instant(idle, tokens, waited_s)
-
-
-def _is_instant(idle: Calibration, tokens: int, waited_s: float) -> bool:
-    """Whether the server's tokens take no time: the idle answer came at once, or in the same time as this one."""
-    if not idle.honours_length or idle.idle_tpot_s >= _QUICKEST_TOKEN_S:
-        return False
-    same_wait = abs(waited_s - idle.idle_ttft_s) < abs(tokens - _IDLE_TOKENS) * _QUICKEST_TOKEN_S
-    return idle.idle_ttft_s < _SHORTEST_HOLD_S or same_wait
+    return (record.latency_ms or 0.0) >= max(_SHORTEST_HOLD_MS, len(answer.first.stamps) * QUICKEST_TOKEN_MS)
 
 
 def _tpot_ms(choices: list[Choice], tokens: int, reasoning_tokens: int) -> float | None:

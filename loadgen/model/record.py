@@ -11,6 +11,7 @@ REFUSED = frozenset({"throttled", "rejected", "server_error"})  # the server sai
 SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loadgen noticed
 FAILURES = BROKEN | SILENT | REFUSED | SPOILT
 LONG_STREAM = 8  # tokens. Fewer may arrive together by chance.
+QUICKEST_TOKEN_MS = 1.0  # a shorter wait for each token hides nothing worth measuring
 
 
 class Record(Struct, kw_only=True, gc=False):

@@ -17,6 +17,7 @@ from loadgen.runner.hangups import HangUps
 from loadgen.runner.remand import Remand
 from loadgen.runner.session import Session
 from loadgen.runner.stopping import StopRule
+from loadgen.verdict.buffering import tokens_take_no_time
 
 # Beside the stop reasons, why a trial may not have sent all of its load.
 DOUBT = "doubt"  # a request failed in a way that is not the server's, so more would show nothing
@@ -48,6 +49,7 @@ class Sending:
         self._tally = session.recorder.fold.trials[trial.number]
         self._stopped: str | None = None
         self._at_first_failure: TrialEnd | None = None
+        self._is_instant = tokens_take_no_time(session.recorder.fold.preflight_records)
         self._hang_ups = HangUps(session.recorder, job, trial.number, self._take)
         http = session.supervisor.http
         self._sender: Engine | Shift
@@ -107,6 +109,8 @@ class Sending:
 
     def _take_ended(self, ended: Ended) -> None:
         self.ended += 1
+        if self._is_instant:
+            ended.record.bunched = False
         if self._remand.holds(self._recorder.flight.end(ended).request, ended):
             self._at_first_suspect = self._at_first_suspect or self._so_far()
             self._tally.service.add(ended.record)  # right or wrong, it shows that the server was at work
