@@ -340,3 +340,14 @@ def test_a_soak_goes_on_after_one_error_in_preflight(mock, unlucky):
 def test_a_soak_whose_sample_always_fails_ends_in_preflight(mock):
     server = mock(lambda call: call.reply(500, b"no") if "top_k" in call.body else call.good(), always=True)
     assert loadgen.soak(server.url, requests=5, param={"top_k": 1}, **TINY).stop_reason == "preflight_failed"
+
+
+def test_one_error_does_not_keep_a_soak_from_being_resumed(mock):
+    server = mock()
+    loadgen.soak(server.url, requests=2, max_decay=ANY_SPEED[1], check_content=False, out="soak", **TINY)
+    events = Path("soak/events.jsonl")
+    events.write_text(events.read_text().partition('{"event":"trial_end"')[0])
+    numbers = count()
+    server.always = True
+    server.handler = lambda call: call.good() if next(numbers) else call.reply(500, b"a fluke")
+    assert loadgen.soak(server.url, resume="soak").stop_reason == "completed"

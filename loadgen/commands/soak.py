@@ -14,11 +14,11 @@ _USUAL_DURATION_S = 3600.0
 
 def _prepare(settings: Settings) -> Experiment:
     if settings.resume:
-        return resumed(SOAK.name, settings, endure)
+        return resumed(SOAK.name, settings, endure, endures=True)
     if not (settings.duration or settings.requests):
         settings = settings.but(duration=_USUAL_DURATION_S)
     workload = with_extent(settings, asked_workload(settings))
-    return from_scratch(settings, workload, endure, endures=settings.on_failure != "stop")
+    return from_scratch(settings, workload, endure, endures=True)
 
 
 SOAK = Command(

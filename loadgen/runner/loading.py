@@ -29,7 +29,8 @@ def from_scratch(
     quest_for(settings, workload)  # refuses what cannot agree, before anything is made
 
     async def perform(session: Session) -> StopReason:
-        proven = await _prove(session, session.contact(if_broken), workload, _ENDURED_FAILURES if endures else 0)
+        failures = _ENDURED_FAILURES if endures and settings.on_failure != "stop" else 0
+        proven = await _prove(session, session.contact(if_broken), workload, failures)
         return await under_load(session, proven.job, proven.workload, routine)
 
     return Experiment(settings, perform)

@@ -18,13 +18,13 @@ from loadgen.store.fold import Fold, load_fold
 _MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure"}  # no verdict rests on them
 
 
-def resumed(command: str, asked: Settings, routine: Routine) -> Experiment:
+def resumed(command: str, asked: Settings, routine: Routine, endures: bool = False) -> Experiment:
     fold = load_fold(Path(str(asked.resume)))
     _check_unfinished(command, fold)
     settings = _as_before(asked, fold)
     known = fold.run.endpoint
     if not known or not fold.trials:  # it was killed in preflight
-        return from_scratch(settings, asked_workload(settings), routine)
+        return from_scratch(settings, asked_workload(settings), routine, endures=endures)
     workload = stored_workload(settings, fold.run, fold.folder)
 
     async def perform(session: Session) -> StopReason:

@@ -73,6 +73,7 @@ class Contact:
         self._since = monotonic()
         self._restarted = False
         self._started = False
+        self._tried_again = False
 
     async def discover(self, job: Job, quest: Quest) -> Discovery:
         await self._start(job)
@@ -174,7 +175,12 @@ class Contact:
             return True
         if loading:
             raise self._never_ready(job, said)
-        return self._if_broken is not IfBroken.FAIL and await self._restart()
+        if self._if_broken is not IfBroken.FAIL and await self._restart():
+            return True
+        # Where the error is never a result, one that came by chance should not end the run.
+        again = self._if_broken is IfBroken.MEND and solo.state == "erroring" and not self._tried_again
+        self._tried_again = True
+        return again
 
     async def _give_up(self, job: Job, solo: Solo) -> NoReturn:
         if solo.record.status == httpx.codes.TOO_MANY_REQUESTS:

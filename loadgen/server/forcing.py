@@ -27,13 +27,16 @@ async def try_forcing(contact: Contact, job: Job, plain: Solo, forced: Solo) -> 
         return Forcing.WORKS
     control = contact.supervisor.prober.control(job, CONTROL_TOKENS)
     greedy = replace(control, params=control.params | {"temperature": 0})
+    by_samples = Forcing.UNSEEN if is_full(plain) else Forcing.WORKS  # for a server that refuses the greedy pair
     free = await _ask(contact, job, greedy)
-    if not free.ok:  # it takes no temperature, so the first pair is all there is
-        return Forcing.UNSEEN if is_full(plain) else Forcing.WORKS
+    if not free.ok:
+        return by_samples
     if is_full(free):
         return Forcing.UNSEEN
     limit = (free.record.output_tokens or 0) + _BEYOND_TOKENS
     held = await _ask(contact, job, replace(greedy, forced=True, output_tokens=limit))
+    if not held.ok:
+        return by_samples
     went_on = (held.record.output_tokens or 0) > limit - _BEYOND_TOKENS / 2
     return Forcing.WORKS if went_on else Forcing.IGNORED
 

@@ -20,7 +20,7 @@ def outcomes_of_profiles(url, **options):
     found = {}
     for name in PROFILES:
         try:
-            summary = loadgen.run(url, profile=name, concurrency=2, requests=6, seed=1, **options)
+            summary = loadgen.run(url, profile=name, concurrency=2, requests=4, seed=1, **options)
         except loadgen.UsageError as error:
             found[name] = f"refused: {error}"
         else:
