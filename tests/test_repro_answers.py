@@ -1,0 +1,64 @@
+"""A wrong answer is shrunk like any other failure, and its script blames no habit."""
+
+import pytest
+
+import loadgen
+from loadgen.report import reproducer
+from tests.support import TOGETHER_FOR_SHRINK, repro
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+AS_JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
+# What a healthy server may do that looks like the fault.
+HABITS = {
+    "empty": "mute",
+    "garbage": "loops",
+    "schema": "ignores-schema",
+    "choices": "ignores-n",
+    "logprobs": "no-logprobs",
+    "drift": "ties",
+}
+# By the simulator's effect: the check, and what the requests must ask for.
+FAULTS = {
+    "empty": ("empty", {}),
+    "garbage": ("garbage", {}),
+    "salad": ("garbage", {}),
+    "schema": ("schema", {"param": {"response_format": AS_JSON}}),
+    "choices": ("choices", {"param": {"n": 2}}),
+    "logprobs": ("logprobs", {"param": {"logprobs": True}}),
+    "nan": ("logprobs", {"param": {"logprobs": True}}),
+    "stop": ("stop", {"param": {"stop": ["e"]}}),
+    "usage": ("usage", {}),
+    "drift": ("drift", {"check_content": True, "requests": 60}),
+}
+
+
+@pytest.fixture(autouse=True)
+def two_attempts(monkeypatch):
+    """On a mended server, more would only wait."""
+    monkeypatch.setattr(reproducer.Reproducer, "attempts", 2)
+
+
+def failed_run(url, **options):
+    load = {"concurrency": 4, "requests": 4, "input_tokens": 24, "output_tokens": 32} | options
+    return loadgen.run(url, out="run", seed=1, **load)
+
+
+@pytest.mark.parametrize("effect", FAULTS)
+def test_a_wrong_answer_has_a_working_reproducer(sim, effect):
+    check, options = FAULTS[effect]
+    url = sim(f"in-flight=2:{effect}", **TOGETHER_FOR_SHRINK).url
+    assert failed_run(url, **options).failure["check"] == check
+    whole_search = effect == "drift"  # for the others, the script of the first case will do
+    summary = loadgen.shrink("run", url, out="small", max_trials=400 if whole_search else 1)
+    assert (summary.exit_code, summary.failure["check"]) == (0, check), summary.message
+    assert not whole_search or summary.shrunk["requests"] == 3
+    habit = HABITS.get(check, "pings")
+    assert repro("small", sim(habit=habit, **TOGETHER_FOR_SHRINK).url) == 0
+
+
+def test_an_answer_that_is_wrong_alone_from_the_start_is_a_habit(sim):
+    url = sim("in-flight=2:garbage", **TOGETHER_FOR_SHRINK).url
+    failed_run(url)
+    loadgen.shrink("run", url, out="small", max_trials=1)
+    servers = [sim(f"in-flight={fault}", **TOGETHER_FOR_SHRINK) for fault in ("0:garbage", "2:poison")]
+    assert [repro("small", server.url) for server in servers] == [0, 1]
