@@ -11,7 +11,7 @@ import trustme
 
 import loadgen
 from loadgen.report import reproducer
-from tests.support import TINY, delta, repro, sse
+from tests.support import TINY, delta, repro, shell, sse
 
 WORD = delta(content=" word")
 
@@ -112,7 +112,10 @@ def test_the_script_is_given_the_secrets_and_holds_none(mock):
         call.reply(500, {"error": "boom"}) if call.server.is_load(call.body) else call.good()
 
     url = f"{mock(answer, always=True, tls=certificate).url}/v1?key={secrets[2]}"
-    assert shrunk(url, api_key=secrets[0], header=[f"X-Team: {secrets[1]}"], insecure=True).confirmed
+    summary = shrunk(url, api_key=secrets[0], header=[f"X-Team: {secrets[1]}"], insecure=True)
+    assert summary.confirmed
+    done = shell(summary.next_command, LOADGEN_API_KEY=secrets[0], LOADGEN_HEADER_X_TEAM=secrets[1], LOADGEN_URL=url)
+    assert (done.returncode, done.stdout[:10]) == (1, "Reproduced")
     assert not any(secret in Path("small/repro.py").read_text() for secret in secrets)
 
 
@@ -128,3 +131,24 @@ def test_a_whole_run_keeps_its_later_turns(mock):
     summary = loadgen.shrink("run", server.url)
     assert summary.exit_code == 0
     assert re.search("a conversation of [579] messages", summary.finding)
+
+
+def test_a_triton_model_that_needs_a_parameter_is_replayed_and_shrunk(mock):
+    def answer(call):
+        if "tenant" not in call.body:
+            return call.reply(400, {"error": "expected 3 inputs but got 2 inputs for model 'm'"})
+        if call.server.is_load(call.body):
+            return call.reply(500, {"error": "boom"})
+        event = {"model_name": "m", "text_output": " word" * call.body["max_tokens"]}
+        call.stream(sse(event)) if call.path.endswith("stream") else call.reply(200, event)
+
+    server = mock(answer, always=True)
+    inputs = [{"name": name, "optional": False} for name in ("text_input", "max_tokens", "tenant")]
+    server.pages = {
+        "/v2": {"name": "triton"},
+        "/v2/models/m": {"name": "m", "inputs": inputs},
+        "/v2/models/m/config": {"name": "m", "input": inputs},
+    }
+    summary = shrunk(server.url, api="triton", model="m", param={"tenant": "a"})
+    assert (summary.exit_code, summary.confirmed) == (0, True), summary.message
+    assert loadgen.replay("small", server.url).replay["reproduced"] == 1

@@ -14,8 +14,8 @@ from loadgen.protocols.table import protocol_named
 from loadgen.report.exports.markdown import escaped, fenced
 from loadgen.report.script import FORCED, probe_source, reference_source, request_lines
 from loadgen.report.sought import Sought
-from loadgen.report.words.commandline import script_line
 from loadgen.report.words.reasons import AFTER
+from loadgen.report.words.script_command import script_command
 from loadgen.store.files import write_atomically
 from loadgen.store.fold import Fold
 from loadgen.text import clip
@@ -97,6 +97,10 @@ def _script(job: Job, reproducer: Reproducer) -> str:
         malformed="malformed" in sought.expected,
         streams=any(request.stream for request in (*case, encode(reproducer.probe, job.dialect))),
         hangs_up=hangs_up,
+        calibration=job.calibration,
+        cumulative=job.dialect.cumulative_text,
+        headers=bool(job.target.headers),
+        login=job.target.headers.get("authorization", "").startswith("Basic "),
         insecure=job.target.insecure,
         proxy=bool(job.target.proxy),
         query=bool(job.target.query),
@@ -114,7 +118,7 @@ def _issue(fold: Fold, job: Job, reproducer: Reproducer, confirmed: bool) -> str
         version=__version__,
         log="\n".join(reproducer.log[-_LOG_LINES:]),
         server_cmd=fold.asked.server_cmd,
-        command=script_line("repro.py", fold.run),
+        command=script_command(SCRIPT, fold.run),
         case=reproducer.case,
         confirmed=confirmed,
     )

@@ -6,7 +6,7 @@ from loadgen.errors import SIGNAL_EXIT, Exit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary
 from loadgen.report.stories.story import Story, Tile
-from loadgen.report.words.commandline import script_line
+from loadgen.report.words.script_command import script_command
 from loadgen.text import one_line
 from loadgen.units import plural
 
@@ -36,7 +36,7 @@ class ShrinkStory(Story):
 
     def next_command(self, summary: Summary, run: Run) -> str | None:
         if summary.finding and summary.confirmed is not False:
-            return script_line(f"{summary.run_dir}/repro.py", run)
+            return script_command(f"{summary.run_dir}/repro.py", run)
         return None
 
     def tiles(self, summary: Summary) -> list[Tile]:
