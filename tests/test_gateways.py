@@ -344,3 +344,17 @@ def test_a_soak_goes_on_through_a_half_dead_pool_and_keeps_the_request_ids(mock)
     assert "x-request-id: id-60" in shown
     assert "&lt;center&gt;" not in shown
     assert loadgen.read_run(summary.run_dir).pattern == summary.pattern
+
+
+@pytest.mark.parametrize("requests", [20, 21])
+def test_probes_that_keep_step_with_a_rotation_are_no_outage(mock, requests):
+    turns = count()
+
+    def balance(call):
+        call.server.always = True
+        return call.reply(502, b"Bad Gateway") if next(turns) % 2 else call.good()
+
+    server = mock(balance)
+    server.pages["/health"] = lambda: (502 if server.always and next(turns) % 2 else 200, b"")
+    summary = loadgen.soak(server.url, requests=requests, check_content=False, **TINY)
+    assert (summary.verdict, summary.outages) == ("failed", [])

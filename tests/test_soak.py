@@ -96,7 +96,7 @@ def test_during_an_outage_only_one_probe_is_in_flight_and_even_an_allowed_one_fa
 
 
 def test_a_server_that_never_comes_back_is_an_outage_to_the_end(sim):
-    summary = loadgen.soak(sim("work=8:exit").url, duration=2, **TINY)
+    summary = loadgen.soak(sim("work=24:exit").url, concurrency=8, duration=2, **TINY)
     assert (summary.exit_code, [outage["recovered"] for outage in summary.outages]) == (1, [False])
 
 

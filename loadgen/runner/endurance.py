@@ -108,12 +108,15 @@ class _Endurance:
 
     async def _probe_the_pool(self, probe: Probe | None, no_upstream: bool) -> None:
         """A gateway may have given the probe to a dead server. It is an outage only if no other answers."""
-        for _ in range(_POOL_PROBES):
+        job = self._bench.job
+        for attempt in range(_POOL_PROBES):
             if not probe or probe.state not in ("erroring", "throttled") or probe.server_exit:
                 return
             if not (no_upstream or says_no_upstream(None, probe.message or "")):
                 return
-            probe = await self._supervisor.probe(self._bench.job, _TRIAL)
+            if attempt % 2 == 0:  # a probe and its health check are a whole round of a pool of two, so break step
+                await self._supervisor.alone(job, lambda: self._supervisor.prober.control(job))
+            probe = await self._supervisor.probe(job, _TRIAL)
 
     async def _goes_on(self, result: TrialResult, out: bool) -> bool:
         if result.end.stopped is None or (out and not await self._sit_out()):

@@ -15,7 +15,7 @@ from tests.support import TINY, has_lines, records, wait_for
 CONFIG = """
 daemon off;
 master_process off;
-pid nginx.pid;
+pid nginx-{port}.pid;
 events {{}}
 http {{
   log_format ids '$request_id $status';
@@ -44,9 +44,10 @@ http {{
 @pytest.fixture
 def nginx(serve):
     def command(port, rules, upstreams):
-        servers = " ".join(f"server {each.url.removeprefix('http://')} max_fails=0;" for each in upstreams)
-        Path("nginx.conf").write_text(CONFIG.format(port=port, rules=rules, servers=servers))
-        return shlex.join([installed("nginx/nginx"), "-p", str(Path.cwd()), "-c", "nginx.conf", "-e", "stderr"])
+        servers = " ".join(f"server {url.removeprefix('http://')} max_fails=0;" for url in upstreams)
+        config = Path(f"nginx-{port}.conf")
+        config.write_text(CONFIG.format(port=port, rules=rules, servers=servers))
+        return shlex.join([installed("nginx/nginx"), "-p", str(Path.cwd()), "-c", config.name, "-e", "stderr"])
 
     return lambda rules, *upstreams: serve(command, "/up", rules, upstreams)
 
@@ -55,7 +56,7 @@ def nginx(serve):
     "rules", ["limit_req zone=five;", "limit_req zone=five burst=5 nodelay; limit_req_status 429;"]
 )
 def test_a_ramp_names_a_rate_limit(nginx, sim, rules):
-    summary = loadgen.ramp(nginx(rules, sim()), **TINY)
+    summary = loadgen.ramp(nginx(rules, sim().url), **TINY)
     print(summary.message, summary.evidence)
     assert summary.pattern == {"kind": "rate_limit", "requests_per_s": pytest.approx(5, rel=0.2)}
     assert re.match(r"The server is rate limited, near [\d.]+ requests/s, answered by nginx", summary.message)
@@ -63,13 +64,13 @@ def test_a_ramp_names_a_rate_limit(nginx, sim, rules):
 
 
 def test_a_limit_on_connections_is_no_rate_limit(nginx, sim):
-    summary = loadgen.run(nginx("limit_conn slots 3;", sim(ttft_ms=100)), concurrency=8, duration=2, **TINY)
+    summary = loadgen.run(nginx("limit_conn slots 3;", sim(ttft_ms=100).url), concurrency=8, duration=2, **TINY)
     print(summary.message)
     assert (summary.verdict, summary.pattern, summary.answered_by) == ("failed", None, "nginx")
 
 
 def test_a_read_timeout_is_named_and_its_request_ids_match_the_log(nginx, sim):
-    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=100"))
+    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=100").url)
     summary = loadgen.run(url, concurrency=8, requests=24, stream=False, **TINY)
     print(summary.message)
     assert "a fixed timeout of 1s, answered by nginx" in summary.message
@@ -79,23 +80,24 @@ def test_a_read_timeout_is_named_and_its_request_ids_match_the_log(nginx, sim):
 
 
 def test_a_read_timeout_that_cuts_streams_is_named(nginx, sim):
-    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=1000", ttft_ms=0, prefill_ms=0))
+    url = nginx("proxy_read_timeout 1s;", sim("in-flight=3:slow=1000", ttft_ms=0, prefill_ms=0).url)
     summary = loadgen.run(url, concurrency=8, requests=24, **TINY)
     print(summary.message)
     assert "a fixed timeout of 1s, behind nginx" in summary.message
 
 
 def test_a_buffered_stream_cannot_pass_an_slo_on_its_tokens(nginx, sim):
+    # nginx holds a stream that comes unchunked. The simulator always chunks, so a second nginx undoes that.
     rules = "proxy_http_version 1.0; proxy_buffering on; proxy_buffer_size 16k; proxy_buffers 8 16k;"
     options = {"requests": 6, "slo": "tpot.p99<15ms", "input_tokens": 24, "output_tokens": 12}
-    summary = loadgen.run(nginx(rules, sim(tpot_ms=22)), **options)
+    summary = loadgen.run(nginx(rules, nginx("", sim(tpot_ms=22).url)), **options)
     print(summary.message)
     assert (summary.verdict, "buffered" in summary.message) == ("inconclusive", True)
 
 
 def test_a_half_dead_pool_is_one_lasting_state(nginx, sim):
     doomed = sim()
-    url = nginx("", sim(), doomed)
+    url = nginx("", sim().url, doomed.url)
 
     def stop_one():
         wait_for(has_lines(doomed.log, 80))
