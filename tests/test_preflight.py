@@ -202,6 +202,7 @@ def test_a_request_for_the_edge_of_the_window_never_passes_it(mock, route):
     totals = {record["input_tokens"] + record["output_tokens"] for record in records(summary)}
     assert summary.totals["outcomes"] == {"ok": 5}
     assert totals == {2048} if route else min(totals) > 1700
+    assert any("clear of its window" in warning for warning in summary.warnings) == (route is None)
     assert sum(call.path == "/tokenize" for call in server.calls) <= 2
     sent = {call.raw for call in server.calls}
     server.calls.clear()
@@ -301,6 +302,20 @@ def test_a_triton_model_that_needs_a_parameter_can_be_replayed(mock):
 
 
 # Whose mistake it is.
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"message": "top_k must be at least 1", "type": "BadRequestError", "code": 400},
+        {"message": "Input validation error: `top_k` must be strictly positive", "http_status_code": 422},
+    ],
+)
+def test_a_refusal_in_a_stream_is_the_users_to_mend(mock, error):
+    server = mock(lambda call: call.stream(sse({"error": error})) if "top_k" in call.body else call.good(), always=True)
+    with pytest.raises(loadgen.UsageError, match="top_k"):
+        loadgen.run(server.url, param={"top_k": 0}, **TINY)
+    assert read("chat", forced(8), [delta(content="a"), {"error": error}]).outcome(None).outcome == "server_error"
 
 
 def test_a_port_that_is_held_by_something_slow_is_refused():

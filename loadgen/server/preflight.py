@@ -23,6 +23,7 @@ from loadgen.workload import prompts
 from loadgen.workload.workloads import BODY_COPY, BodyWorkload, Workload
 
 _MODELS_KEPT = 200  # a gateway may list thousands
+_NOTABLE_MARGIN = 0.02  # of the window
 _MOST_LESSONS = 8  # a server has only a few limits to teach
 
 
@@ -128,6 +129,8 @@ def _length_notices(job: Job) -> Iterator[str]:
         yield notices.window_assumed(calibration.window)
     if calibration.max_prompt and calibration.max_prompt < calibration.window - 1:
         yield notices.prompts_capped(calibration.max_prompt)
+    if calibration.margin > max(job.dialect.least_limit, _NOTABLE_MARGIN * calibration.window):
+        yield notices.edge_kept_clear(calibration.margin)
     if job.dialect.least_limit:
         yield notices.answers_raised(job.dialect.least_limit)
     if not calibration.honours_length:

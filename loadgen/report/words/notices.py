@@ -59,6 +59,10 @@ def window_by_cut(window: int) -> str:
     return f"The server silently cuts prompts to {window:,} tokens, so that is taken as its context window."
 
 
+def edge_kept_clear(margin: int) -> str:
+    return f"Prompts cannot be counted exactly on this server, so requests keep {margin:,} tokens clear of its window."
+
+
 def prompts_capped(most: int) -> str:
     return f"The server takes prompts of up to {most:,} tokens; longer ones are lowered to that."
 
