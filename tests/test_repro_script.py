@@ -59,7 +59,7 @@ def shrunk(url, **options):
     """One trial is enough for a script, which `shrink` then runs."""
     reach = {name: options[name] for name in ("api_key", "header", "insecure") if name in options}
     assert loadgen.run(url, requests=1, out="run", **TINY | options).exit_code == 1
-    return loadgen.shrink("run", url, out="small", max_trials=2, **reach)
+    return loadgen.shrink("run", url, out="small", max_trials=1, **reach)
 
 
 @pytest.fixture
@@ -109,13 +109,13 @@ def test_the_script_is_given_the_secrets_and_holds_none(mock):
         given = call.path + str(call.headers)
         if not all(secret in given for secret in secrets):
             return call.reply(401, {"error": "who are you?"})
-        call.reply(500, {"error": "boom"}) if call.server.is_load(call.body) else call.good()
+        call.reply(500, {"error": f"no room for {secrets[0]}"}) if call.server.is_load(call.body) else call.good()
 
     url = f"{mock(answer, always=True, tls=certificate).url}/v1?key={secrets[2]}"
     summary = shrunk(url, api_key=secrets[0], header=[f"X-Team: {secrets[1]}"], insecure=True)
     assert summary.confirmed
     done = shell(summary.next_command, LOADGEN_API_KEY=secrets[0], LOADGEN_HEADER_X_TEAM=secrets[1], LOADGEN_URL=url)
-    assert (done.returncode, done.stdout[:10]) == (1, "Reproduced")
+    assert (done.returncode, done.stdout[:10]) == (1, "Reproduced"), done.stderr
     assert not any(secret in Path("small/repro.py").read_text() for secret in secrets)
 
 

@@ -79,6 +79,7 @@ def _script(job: Job, reproducer: Reproducer) -> str:
         reference=reference_source(job, reproducer.probe, check) if has_reference else None,
         expected=sought.expected,
         errors=bool(sought.errors),
+        gapped=sought.gapped,
         mask=MASK,
         named=NAMED if any(re.search(NAMED, error.partition(": ")[2]) for error in sought.errors) else None,
         attempts=reproducer.attempts,

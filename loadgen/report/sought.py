@@ -1,12 +1,15 @@
 """What repro.py looks for, in the words that it uses."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from loadgen.model.failure import Failure, Sighting, signature
 from loadgen.model.record import SPOILT
+from loadgen.text import REDACTED
 
 _ERROR = "error: "
+_AFTER_A_SECRET = 40  # characters. A signature is cut at a length, so a secret moves its end.
 _WRONG = "wrong answer"
 
 
@@ -18,6 +21,16 @@ class Sought:
     @property
     def errors(self) -> list[str]:
         return [each for each in self.expected if each.startswith(_ERROR)]
+
+    @property
+    def gapped(self) -> str:
+        """A pattern for the errors that echo a secret, which the script sees and must not hold."""
+        patterns = []
+        for error in self.errors:
+            *pieces, last = error.split(REDACTED)
+            if pieces:
+                patterns.append(".*".join(map(re.escape, [*pieces, last[:_AFTER_A_SECRET]])))
+        return "|".join(patterns)
 
     @property
     def compares(self) -> bool:
