@@ -112,9 +112,10 @@ def test_the_script_is_given_the_secrets_and_holds_none(mock):
         call.reply(500, {"error": f"no room for {secrets[0]}"}) if call.server.is_load(call.body) else call.good()
 
     url = f"{mock(answer, always=True, tls=certificate).url}/v1?key={secrets[2]}"
-    summary = shrunk(url, api_key=secrets[0], header=[f"X-Team: {secrets[1]}"], insecure=True)
+    header = f"X-Team: {secrets[1]}"
+    summary = shrunk(url, api_key=secrets[0], header=[header], insecure=True)
     assert summary.confirmed
-    done = shell(summary.next_command, LOADGEN_API_KEY=secrets[0], LOADGEN_HEADER_X_TEAM=secrets[1], LOADGEN_URL=url)
+    done = shell(summary.next_command, LOADGEN_API_KEY=secrets[0], LOADGEN_HEADERS=header, LOADGEN_URL=url)
     assert (done.returncode, done.stdout[:10]) == (1, "Reproduced"), done.stderr
     assert not any(secret in Path("small/repro.py").read_text() for secret in secrets)
 

@@ -58,11 +58,10 @@ def _address(url: str, target: Target) -> str:
 def _environment(target: Target) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LOADGEN_")}
     reach = {
+        "LOADGEN_HEADERS": "\n".join(f"{name}: {value}" for name, value in target.headers.items()),
         "LOADGEN_QUERY": target.query,
         "LOADGEN_PROXY": target.proxy,
         "LOADGEN_INSECURE": "1" if target.insecure else None,
         "SSL_CERT_FILE": target.cacert,
     }
-    for number, (name, value) in enumerate(target.headers.items(), 1):
-        reach[f"LOADGEN_HEADER_{number}"] = f"{name}: {value}"
     return environment | {name: value for name, value in reach.items() if value}

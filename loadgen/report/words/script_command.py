@@ -9,8 +9,10 @@ from loadgen.settings.options import as_flag
 
 
 def script_command(script: str, run: Run) -> str:
-    words = [f"LOADGEN_HEADER_{number}={header}" for number, header in enumerate(_values(run, "header"), 1)]
-    words += [f"SSL_CERT_FILE={path}" for path in _values(run, "cacert")]
+    words = [f"SSL_CERT_FILE={path}" for path in _values(run, "cacert")]
+    headers = _values(run, "header")
+    if headers and not any(isinstance(header, Variable) for header in headers):  # `script_line` asks for hidden ones
+        words.append("LOADGEN_HEADERS=" + "'\n'".join(headers))
     words += [f"LOADGEN_PROXY={proxy}" for proxy in _values(run, "proxy")]
     if run.settings.get("insecure"):
         words.append("LOADGEN_INSECURE=1")
