@@ -183,7 +183,6 @@ def test_every_printed_command_runs_and_holds_no_secret(mock, monkeypatch):
     for url, summary in runs:
         for line in printed_commands(summary):
             settings = as_pasted(line, variables | {"LOADGEN_URL": url}, monkeypatch)
-            if line == summary.next_command or " --" in line:
-                assert (settings.url, settings.api_key, settings.restart_cmd) == (url, "MadeUp-1", restart), line
-                assert settings.header == [f"Cookie: {cookie}"]
+            assert (settings.url, settings.api_key, settings.restart_cmd) == (url, "MadeUp-1", restart), line
+            assert settings.header == [f"Cookie: {cookie}"]
     assert [path for path in Path().rglob("*") if path.is_file() and b"MadeUp" in path.read_bytes()] == []
