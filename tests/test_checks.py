@@ -51,6 +51,8 @@ def steps(*rivals):
         ("empty", {}, says(None, finish_reason="length")),
         ("garbage", {}, says("!" * 16)),
         ("garbage", {}, says(PROSE + " the" * 20)),
+        ("garbage", {}, says(PROSE + "!" * 8)),
+        ("garbage", {}, says(PROSE * 8 + "ed中文 приWidget 한국 الtion ไทย日本")),
         ("garbage", {}, {"message": {"content": PROSE, "reasoning_content": "<unk>" * 8}}),
         ("garbage", TOOLS, calls("count", "0" * 40) | {"finish_reason": "length"}),
         ("garbage", {}, says("ed中文 приWidget 한국 ال\ufffdtion ไทย日本")),
@@ -77,7 +79,7 @@ def test_a_wrong_answer_is_found(check, options, choice):
     ("options", "choice"),
     [
         ({}, says(PROSE * 8)),
-        ({}, says(f"{PROSE}\n----------")),
+        ({}, says(f"{PROSE}\n---")),
         ({}, says("It cost 1000000")),
         ({}, says("東京タワーは、1958年にできたTVの塔です。")),
         ({}, says("In Russian it is привет, in Greek γειά, in Arabic مرحبا, and each of them is a greeting.")),

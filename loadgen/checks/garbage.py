@@ -8,10 +8,10 @@ from loadgen.checks.check import Answered
 
 _TAIL = 400  # characters. Numbers that have gone bad stay so, and the end is enough.
 _LONGEST_TOKEN = 24
-# Prose has rules and dots, so a run must fill a short answer, or be a long one.
+# Prose has dots and round numbers, so a short run counts only where it fills the answer.
 _FEWEST_REPEATS = 6
-_LONG_REPEATS = 12
-_LONG_RUN = 24  # characters
+_LONG_REPEATS = 8
+_NEAR = 48  # characters: a salad that began late is not diluted by what came before
 _FILLED_SHARE = 0.75
 _RUN = re.compile(rf"(.{{1,{_LONGEST_TOKEN}}}?)\1{{{_FEWEST_REPEATS - 1},}}", re.S)
 # A few replacement characters are only tokens that split a character.
@@ -26,14 +26,14 @@ _WRITTEN_TOGETHER = {"HIRAGANA": "CJK", "KATAKANA": "CJK", "KATAKANA-HIRAGANA": 
 def find(answered: Answered) -> str | None:
     for text in answered.texts():
         tail = text[-_TAIL:]
-        if _ends_in_a_run(tail) or _is_salad(tail):
+        if _ends_in_a_run(tail) or _is_salad(tail) or _is_salad(tail[-_NEAR:]):
             return tail
     return None
 
 
 def opens_as_garbage(text: str) -> bool:
     """A word may be cut in two at its start."""
-    return any(_RUN.match(text, start) for start in range(_FEWEST_REPEATS)) or _is_salad(text[: 2 * _LONG_RUN])
+    return any(_RUN.match(text, start) for start in range(_FEWEST_REPEATS)) or _is_salad(text[:_NEAR])
 
 
 def _ends_in_a_run(text: str) -> bool:
@@ -44,7 +44,7 @@ def _ends_in_a_run(text: str) -> bool:
     length = run.end()
     if length >= _FILLED_SHARE * len(text):
         return True
-    return length >= max(_LONG_RUN, _LONG_REPEATS * len(run[1]))
+    return length >= _LONG_REPEATS * len(run[1])
 
 
 def _is_salad(text: str) -> bool:
