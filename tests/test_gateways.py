@@ -130,6 +130,7 @@ def test_a_ramp_that_is_rate_limited_blames_no_level():
     summary = summarize(fold, RampStory())
     assert summary.message.startswith("The server is rate limited, near ")
     assert "concurrency" not in summary.message
+    assert summary.first_failing_concurrency is None
     assert "without any load" not in summary.evidence
     assert summary.next_command is None
 

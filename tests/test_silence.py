@@ -101,3 +101,4 @@ def test_users_that_hung_before_the_grace_ended_fail_the_soak(mock, monkeypatch,
     assert (summary.exit_code, summary.failure.outcome) == (1, "timeout")
     assert summary.totals.outcomes == {"ok": 6, "timeout": 2}
     assert summary.failure.incident in summary.next_command
+    assert summary.availability < 0.9

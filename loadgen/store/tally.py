@@ -6,7 +6,7 @@ from collections import Counter
 from fastdigest import TDigest
 
 from loadgen.model.events import ClientPulse, FirstFailure, Probe, TrialEnd, TrialStart
-from loadgen.model.record import BLAMELESS, Record
+from loadgen.model.record import BLAMELESS, SILENT, Record
 from loadgen.model.trial import Phase, phase_named
 from loadgen.store.lags import Lags
 from loadgen.store.service import Service
@@ -44,6 +44,8 @@ class Tally:
         self.longest_overdue: Record | None = None
         self.first_s = math.inf
         self.last_s = 0.0
+        self.last_ok_s = 0.0
+        self.last_hang_s = 0.0  # when the last request that failed by its silence was given up
         self.pauses: list[tuple[float, float]] = []  # from and to, for an inquest
         self.lateness = TDigest(_LATENESS_CENTROIDS)
         self.skipped: Counter[str] = Counter()
@@ -82,6 +84,10 @@ class Tally:
             self._add_overdue(record)
         self.first_s = min(self.first_s, record.start_s)
         self.last_s = max(self.last_s, record.end_s)
+        if record.outcome == "ok":
+            self.last_ok_s = max(self.last_ok_s, record.end_s)
+        elif failed and record.outcome in SILENT:
+            self.last_hang_s = max(self.last_hang_s, record.end_s)
         if record.intended_s is not None and record.latency_ms is not None:
             self.lateness.update(max(0.0, record.start_s - record.intended_s) * 1000)
 

@@ -33,7 +33,8 @@ class RampStory(Story):
     def complete(self, summary: Summary, fold: Fold) -> None:
         levels = _levels(summary)
         summary.knee_concurrency = knee(levels)
-        if _no_level_meets_a_floor(summary):  # then no level is to blame, and none is good enough
+        rate_limited = summary.failure is not None and summary.failure.depends_on == "rate"
+        if rate_limited or _no_level_meets_a_floor(summary):  # then no level is to blame, and none is good enough
             summary.first_failing_concurrency = None
             summary.highest_passing_concurrency = None
             return
@@ -65,7 +66,8 @@ class RampStory(Story):
     def evidence(self, summary: Summary) -> list[str]:
         if summary.failure and _no_level_meets_a_floor(summary):
             return [f"Concurrency {summary.failure.concurrency:,} came nearest."]
-        passing = ruled_out(summary, f"Level {summary.highest_passing_concurrency or 0:,}")
+        level = summary.highest_passing_concurrency
+        passing = ruled_out(summary, f"Level {level:,}") if level else []
         return [*_repeats(summary), *passing, *_floors(summary), *self.cause(summary.failure), *blamed_kind(summary)]
 
     def cause(self, failure: Failure | None) -> list[str]:

@@ -19,7 +19,7 @@ class SoakStory(Story):
         if summary.failure:
             summary.time_to_first_failure_s = round(max(0.0, (summary.failure.at_s or 0) - start_s), 3)
         if fold.now_s > start_s:
-            down_s = sum(outage.length_s for outage in summary.outages)
+            down_s = sum(outage.length_s for outage in summary.outages) + _hung_s(summary, fold)
             if isinstance(pool := summary.pattern, DeadPool):
                 down_s += pool.share * pool.length_s
             summary.availability = round(max(0.0, 1 - down_s / (fold.now_s - start_s)), 6)
@@ -41,3 +41,10 @@ class SoakStory(Story):
         if summary.availability is not None:
             tiles.append(("available", f"{summary.availability:.1%}"))
         return tiles
+
+
+def _hung_s(summary: Summary, fold: Fold) -> float:
+    """At the end every user may hang while a probe still gets through. That is no outage, and no service either."""
+    served_s = max([tally.last_ok_s for tally in fold.tallies] + [outage.end_s for outage in summary.outages])
+    hung_s = max(tally.last_hang_s for tally in fold.tallies)
+    return max(0.0, hung_s - max(served_s, fold.windows.start if fold.windows else 0.0))
