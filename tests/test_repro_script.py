@@ -86,7 +86,8 @@ def test_a_case_whose_script_does_not_reproduce_is_unconfirmed(mock, one_attempt
     server = mock(lambda call: call.reply(500, {"error": "boom"}) if call.headers["user-agent"] else call.good())
     loadgen.run(server.url, requests=1, out="run", **TINY)
     summary = loadgen.shrink("run", server.url, out="small")
-    assert (summary.exit_code, summary.confirmed, summary.next_command) == (3, False, None)
+    assert (summary.exit_code, summary.confirmed) == (3, False)
+    assert summary.next_command.startswith("loadgen replay")
     assert summary.message.startswith("The case is unconfirmed. repro.py did not reproduce it.")
     assert "Unconfirmed" in Path("small/issue.md").read_text()
     assert loadgen.read_run("small").exit_code == 3

@@ -6,6 +6,7 @@ from loadgen.errors import SIGNAL_EXIT, Exit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary
 from loadgen.report.stories.story import Story, Tile
+from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.report.words.script_command import script_command
 from loadgen.text import one_line
 from loadgen.units import plural
@@ -35,9 +36,11 @@ class ShrinkStory(Story):
         return [f"{plural(len(summary.trials), 'trial')} and {plural(summary.restarts, 'restart')}."]
 
     def next_command(self, summary: Summary, run: Run) -> str | None:
-        if summary.finding and summary.confirmed is not False:
-            return script_command(f"{summary.run_dir}/repro.py", run)
-        return None
+        if not summary.finding:
+            return None
+        if summary.confirmed is False:
+            return loadgen_line("replay", summary.run_dir, summary.url, *flags(run, REACH))
+        return script_command(f"{summary.run_dir}/repro.py", run)
 
     def tiles(self, summary: Summary) -> list[Tile]:
         if not (counts := summary.shrunk):
