@@ -107,6 +107,7 @@ def test_a_healthy_answer_is_not(options, choice):
         ({"completion_tokens": 90, "completion_tokens_details": {"reasoning_tokens": 78}}, False),
         ({"completion_tokens": 64}, True),
         ({"completion_tokens": 0}, True),
+        ({"completion_tokens": 1}, True),
         ({"prompt_tokens": 200}, True),
         ({"prompt_tokens": 800}, True),
         ({"prompt_tokens": 400, "prompt_tokens_details": {"cached_tokens": 512}}, True),

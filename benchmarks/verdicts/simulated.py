@@ -80,7 +80,7 @@ _OTHER_CAUSES = [
     Case("chance-error", exact("chance=0.05:error"), "ramp", RAMP | {"rounds": 6}, fails("chance")),
     Case("chance-cut", exact("chance=0.05:cut"), "ramp", RAMP | {"rounds": 6}, fails("chance")),
     Case("soak-exit", paced("work=60:exit"), "soak", SOAK | {"requests": 80, "duration": 20}, fails()),
-    Case("soak-stall", paced("in-flight=1,every=10:stall"), "soak", SOAK | {"grace": 3}, fails()),
+    Case("soak-stall", paced("in-flight=1,every=10:stall"), "soak", SOAK | {"grace": 5}, fails()),
 ]
 _WRONG_ANSWERS = [
     Case("answer-empty", exact("in-flight=5:empty"), "ramp", RAMP, fails("load", 6, "empty")),

@@ -27,9 +27,10 @@ def _of_output(answered: Answered, answer: Answer) -> str | None:
     allowed = answered.request.answer_tokens * len(choices)
     if allowed and shown > allowed + _SLACK_TOKENS * len(choices):
         return f"{counted} tokens were counted, where {allowed} were allowed"
-    chunks = sum(len(choice.stamps) for choice in choices)
+    # A chunk takes a token, and so does a word.
+    chunks = sum(max(len(choice.stamps), len(choice.text.split())) for choice in choices)
     if chunks and (not counted or counted < _FEWEST_COUNTED * chunks - _SLACK_TOKENS):
-        return f"{counted} tokens were counted, and {chunks} chunks came"
+        return f"{counted} tokens were counted, and at least {chunks} came"
     size = answer.chunks + sum(len(text.encode()) for text in answered.texts())
     if chunks and shown > _MOST_TOKENS_A_BYTE * size + _TEMPLATE_TOKENS:
         return f"{counted} tokens were counted, far more than the text holds"

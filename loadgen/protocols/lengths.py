@@ -43,7 +43,9 @@ def lacks_tokens(request: Request, answer: Answer, calibration: Calibration) -> 
     """Whether it is clearly below its limit, with room left in the window."""
     asked = request.answer_tokens
     if counted := answer.usage.output_tokens:
-        return falls_short(counted, asked, counted=True) and not _fills_window(answer, calibration)
+        # Every word takes a token, so a count below the words is a wrong count, and no sign of a short answer.
+        seen = max(counted, len(answer.first.text.split()))
+        return falls_short(seen, asked, counted=True) and not _fills_window(answer, calibration)
     tokens = output_tokens(answer)
     # More words than events would mean that the server has begun to join tokens, as some do under load.
     if calibration.event_is_token and request.stream and tokens == answer.chunks:

@@ -125,9 +125,12 @@ class Remand:
 
     def _first_short(self, case: _Case, outcome: Outcome) -> Heard | None:
         """No luck makes an answer fall short of a length that the server forces, so once is enough."""
-        for suspect in case.suspects:
+        calibration = self._job.calibration
+        if not calibration.honours_length or calibration.may_stop_early:
+            return None
+        for suspect in case.suspects[:TRIED_ALONE]:
             request, record, *_ = suspect
-            owed = request.forced and self._job.calibration.honours_length and suspect not in outcome.habitual
+            owed = request.forced and suspect not in outcome.habitual
             if owed and not record.output_tokens and falls_short(0, request.answer_tokens, record.counted_by_server):
                 return suspect
         return None
