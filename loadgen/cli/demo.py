@@ -47,6 +47,6 @@ def demo(
             result = output.perform(SHRINK, url, {**server, "out": folder / "shrunk"}, folder, quiet=quiet)
     if result.signal:
         raise typer.Exit(SIGNAL_EXIT + result.signal)
-    if not result.finding:
+    if not result.has_reproducer:
         raise activity.demo_failed(folder)
     say(activity.demo_closing(folder / "shrunk", simulator))

@@ -212,3 +212,8 @@ class Summary(Struct, kw_only=True):
     evidence: str = ""
     next_command: str | None = None
     report: str | None = None
+
+    @property
+    def has_reproducer(self) -> bool:
+        """Runs from before scripts were tried have a finding alone."""
+        return bool(self.finding) and self.confirmed is not False

@@ -18,7 +18,6 @@ class Protocol(ABC):
     prompt_field: str  # a body that has this field was written for this protocol
     limit_fields: tuple[str, ...]  # those that may cap the answer, the strongest first
     minimum_fields: tuple[str, ...]
-    script_lines: tuple[str, ...]  # how repro.py reads `piece`, `finish` and `counted` from an `event`
     logprob_fields: Json = {}  # those that ask for each token's likeliest rivals
     has_roles = False  # a prompt is a list of messages
     gives_finish_reason = True

@@ -52,7 +52,7 @@ def run_page(fold: Fold, summary: Summary, story: Story) -> str:
         "run.html",
         sections,
         result=summary,
-        reproduced=bool(summary.finding),
+        reproduced=summary.has_reproducer,
         facts=facts(summary, story, _FACT_WIDTH),
         tiles=story.tiles(summary),
         reproduce=_reproduce(fold, summary),
@@ -129,7 +129,7 @@ def _command_line(fold: Fold) -> str:
 
 def _reproduce(fold: Fold, summary: Summary) -> str:
     failure = summary.failure
-    if summary.finding:
+    if summary.has_reproducer:
         return str(summary.next_command)
     if failure and failure.incident and failure.reason != "decay":
         return loadgen_line("replay", recording_of(summary, failure), summary.url, *flags(fold.run, REACH))

@@ -35,7 +35,9 @@ def console_for(out: TextIO) -> Console:
 
 
 def print_verdict(console: Console, result: Summary | Comparison) -> None:
-    verdict = "REPRODUCED" if isinstance(result, Summary) and result.finding else result.verdict.upper()
+    verdict = result.verdict.upper()
+    if isinstance(result, Summary) and result.finding:
+        verdict = "REPRODUCED" if result.has_reproducer else "UNCONFIRMED"
     style = _STYLES.get(result.verdict, "yellow")
     console.print(Text.assemble((verdict, f"bold {style}"), "  ", (one_line(result.message, _HEADLINE_WIDTH), "bold")))
 

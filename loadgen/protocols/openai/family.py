@@ -23,11 +23,6 @@ class OpenAi(Protocol):
     family = "openai"
     limit_fields = ("max_completion_tokens", "max_tokens")
     minimum_fields = ("min_tokens",)
-    script_lines = (
-        'choice, counted = (event.get("choices") or [{}])[0], (event.get("usage") or {}).get("completion_tokens")',
-        'delta, finish = choice.get("delta") or choice.get("message") or choice, choice.get("finish_reason") or finish',
-        'piece = next(filter(None, map(delta.get, ("content", "text", "reasoning", "reasoning_content"))), None)',
-    )
 
     def read_path(self, path: str) -> Route | None:
         found = re.fullmatch(rf"(.*?)(/v1)?({self.suffix}|/models)?", path)

@@ -33,9 +33,6 @@ class Generate(Protocol):
     prompt_field = "text_input"
     limit_fields = ("max_tokens", "sampling_param_max_tokens", "max_new_tokens")
     minimum_fields = inputs.MINIMUMS
-    script_lines = (
-        'piece, finish = event.get("text_output"), "abort" if event.get("finish_reason") == "abort" else "stop"',
-    )
     gives_finish_reason = False
     streams_by_route = True
 
