@@ -228,7 +228,7 @@ def test_a_bad_row_in_memory_is_named(rows, said):
         (jsonl({"url": "/v1/embeddings", "body": {"input": "a"}}), "/v1/embeddings is not a chat or completions"),
         (jsonl({"text": "a", "image": "cat.png"}), "images"),
         ('[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not JSON"),
-        (gzip.compress(AZURE.encode() * 999)[:-30], "damaged gzip"),
+        (gzip.compress(AZURE.encode() * 9)[:-30], "damaged gzip"),
         (b"PK\x03\x04....", "workbook"),
         ("requests:\n  - input_tokens: 4\n", "--profile"),
         ("\n", "is empty"),

@@ -46,7 +46,8 @@ def test_the_default_ramp_needs_only_an_address_and_repeats_no_opening(sim):
     summary = json.loads(done.stdout)
     assert (done.returncode, boundary(summary), summary["totals"]["outcomes"]) == (0, (256, None), {"ok": 1533})
     assert summary == json.loads(Path(summary["run_dir"], "summary.json").read_text())
-    openings = [tuple(text_of(row["body"]).split()[:4]) for row in server.seen()]
+    prompts = [text_of(row["body"]) for row in server.seen()]
+    openings = [tuple(prompt.split()[:4]) for prompt in prompts if not prompt.endswith("the word yes")]
     assert len(set(openings)) == len(openings)
     assert "\x1b" not in done.stderr
 

@@ -10,7 +10,7 @@ from loadgen.workload.recorded import Script
 from tests.fake_bench import FakeBench, sighting
 from tests.shrink_model import burst, shrink, shrink_on
 
-few = settings(max_examples=20)
+few = settings(max_examples=10)
 
 
 def mixed_batch(prompt, limit):

@@ -168,13 +168,14 @@ def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, spawn):
         loadgen.soak(server.url, resume="run", concurrency=5)
     summary = loadgen.soak(server.url, resume="run", concurrency=4)
     assert Path("run/requests.jsonl").read_text().splitlines()[: len(kept)] == kept
-    assert (summary.totals["outcomes"], len({r["index"] for r in records(summary)}), len(summary.gaps)) == (
+    assert (summary.totals["outcomes"], len({(r["index"], r["turn"]) for r in records(summary)}), len(summary.gaps)) == (
         {"ok": 900},
         900,
         3,
     )
     assert summary.failure is None or summary.failure["outcome"] == "decay"
-    prompts = [text_of(row["body"]) for row in server.seen()]
+    # Canaries, and preflight's test of forcing, are greedy and repeat on purpose.
+    prompts = [text_of(row["body"]) for row in server.seen() if "temperature" not in row["body"]]
     assert len(set(prompts)) == len(prompts)
     with pytest.raises(loadgen.UsageError, match="already finished"):
         loadgen.soak(server.url, resume="run")

@@ -74,7 +74,7 @@ def test_a_lost_worker_is_never_the_servers_failure(sim, spawn):
 
 
 def test_an_interrupt_collects_what_the_workers_had_in_flight(sim, spawn):
-    process, _ = busy(spawn, sim("work=20:hang").url)
+    process, _ = busy(spawn, sim("work=40:hang").url)
     wait_for(has_lines("run/requests.jsonl", 12))
     time.sleep(0.5)
     process.terminate()

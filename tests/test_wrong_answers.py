@@ -66,7 +66,7 @@ def test_what_is_wrong_from_the_start_costs_no_traffic(sim):
     server = sim("always:garbage", **QUICK)
     summary = loadgen.run(server.url, concurrency=2, requests=20, **TINY)
     assert (summary.verdict, states(summary)["garbage"]["habit_of"]) == ("passed", ["default"])
-    assert not any("temperature" in row["body"] for row in server.seen())
+    assert '"inquest"' not in Path(summary.run_dir, "events.jsonl").read_text()
 
 
 def test_answers_that_go_wrong_for_good_fail_and_replay_while_the_server_stays_so(sim):

@@ -47,7 +47,7 @@ def test_cron_and_systemd_keep_a_baseline_of_the_last_good_night(sim):
     ]
     assert shell(shortened(f"{SCHEDULED}/{commands[0]}", sim().url)).returncode == 0
     baseline = Path("runs/baseline").resolve()
-    assert shell(shortened(f"sleep 1; {SCHEDULED}/{commands[1]}", sim("work=20:error").url)).returncode == 1
+    assert shell(shortened(f"sleep 1; {SCHEDULED}/{commands[1]}", sim("work=40:error").url)).returncode == 1
     assert Path("runs/baseline").resolve() == baseline
     assert len(list(Path("runs").glob("2*/junit.xml"))) == 2
 
