@@ -168,7 +168,11 @@ def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, spawn):
         loadgen.soak(server.url, resume="run", concurrency=5)
     summary = loadgen.soak(server.url, resume="run", concurrency=4)
     assert Path("run/requests.jsonl").read_text().splitlines()[: len(kept)] == kept
-    assert (summary.totals["outcomes"], len({(r["index"], r["turn"]) for r in records(summary)}), len(summary.gaps)) == (
+    assert (
+        summary.totals["outcomes"],
+        len({(r["index"], r["turn"]) for r in records(summary)}),
+        len(summary.gaps),
+    ) == (
         {"ok": 900},
         900,
         3,

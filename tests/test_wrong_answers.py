@@ -78,6 +78,16 @@ def test_answers_that_go_wrong_for_good_fail_and_replay_while_the_server_stays_s
     assert loadgen.replay(incident, sim(**QUICK).url).passed
 
 
+@pytest.mark.parametrize("habits", [[], ["no-logprobs"]])
+def test_drift_for_good_fails_and_comes_back_in_a_replay_of_the_run(sim, habits):
+    def worn():
+        return sim("work=30:drift", habit=habits, **QUICK).url
+
+    summary = loadgen.run(worn(), requests=40, check_content=True, seed=1, **TINY)
+    assert (summary.failure.check, summary.failure.server_after) == ("drift", "erroring")
+    assert loadgen.replay(summary.run_dir, worn()).replay.reproduced == 1
+
+
 def test_a_soak_restarts_a_server_whose_answers_stay_wrong(monkeypatch):
     monkeypatch.setattr(remand, "_LONGEST_HOLD_S", 0)
     summary = loadgen.soak(**managed("work=60:poison", **QUICK), requests=80, max_decay=ANY_SPEED[1], **TINY)

@@ -5,10 +5,8 @@ from itertools import cycle
 from msgspec.structs import replace
 
 from loadgen.model.answers import Canary
-from loadgen.model.request import Request
+from loadgen.model.request import CANARY_EVERY, Request
 from loadgen.model.trial import Trial
-
-_EVERY = 16  # requests: few enough to leave the load as it is
 
 
 class Canaries:
@@ -21,6 +19,6 @@ class Canaries:
 
     def after(self, request: Request) -> Request | None:
         self._ended += 1
-        if self._on and (self._ended <= self._opening or self._ended % _EVERY == 0):
+        if self._on and (self._ended <= self._opening or self._ended % CANARY_EVERY == 0):
             return replace(next(self._requests), index=request.index)
         return None

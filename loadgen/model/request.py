@@ -16,6 +16,7 @@ CONTROL = "control"  # a minimal request, in preflight or as a probe
 BODY = "body"  # the user's own bytes
 CANARY = "canary"  # its answer on the idle server is known
 PLAIN = "plain"  # its text has been replaced by filler
+CANARY_EVERY = 16  # requests: few enough to leave the load as it is
 CANARY_TURN = -1  # a canary has the index of the request that it follows
 
 

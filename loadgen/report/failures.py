@@ -33,6 +33,15 @@ def describe_failure(record: Record | None, after: Aftermath) -> Failure:
     if not record:
         return failure
     return replace(
+        with_error_of(record, failure),
+        at_s=round(record.onset_s, 3),
+        in_flight=record.in_flight,
+        prompt_tokens_in_flight=record.prompt_tokens_in_flight,
+    )
+
+
+def with_error_of(record: Record, failure: Failure) -> Failure:
+    return replace(
         failure,
         outcome=record.outcome,
         message=record.error,
@@ -42,9 +51,6 @@ def describe_failure(record: Record | None, after: Aftermath) -> Failure:
         headers=record.headers,
         kind=record.kind,
         varied=record.varied,
-        at_s=round(record.onset_s, 3),
-        in_flight=record.in_flight,
-        prompt_tokens_in_flight=record.prompt_tokens_in_flight,
     )
 
 

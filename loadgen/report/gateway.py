@@ -7,6 +7,7 @@ from loadgen.model.pattern import DeadPool, RateLimit
 from loadgen.model.record import Record
 from loadgen.model.summary import Summary
 from loadgen.protocols.gateways import is_gateways_own, page_text, who_answered
+from loadgen.report.failures import with_error_of
 from loadgen.store.fold import Fold
 from loadgen.verdict.patterns.find import Explained, explain_errors
 
@@ -47,18 +48,7 @@ def _told_by(explained: Explained, failure: Failure, fold: Fold) -> Failure | No
 
 def _with_request(failure: Failure, record: Record, fold: Fold) -> Failure:
     own = (incident.folder for incident in fold.incidents if incident.signature == signature(record.error))
-    return replace(
-        failure,
-        outcome=record.outcome,
-        message=record.error,
-        check=record.check,
-        excerpt=record.excerpt,
-        status=record.status,
-        headers=record.headers,
-        kind=record.kind,
-        varied=record.varied,
-        incident=next(own, failure.incident),
-    )
+    return replace(with_error_of(record, failure), incident=next(own, failure.incident))
 
 
 def _text(error: str | None) -> str | None:

@@ -14,7 +14,7 @@ from loadgen.model.format import Json
 from loadgen.model.incident import Incident
 from loadgen.model.job import Job
 from loadgen.model.record import Record
-from loadgen.model.request import BLOCK, Request, Source
+from loadgen.model.request import BLOCK, CANARY, Request, Source
 from loadgen.protocols.encode import encode
 from loadgen.report.failures import run_failure
 from loadgen.report.words import notices, refusals
@@ -30,7 +30,7 @@ from loadgen.store.fold import Fold, load_fold
 from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
 from loadgen.store.incidents import MANIFEST, read_incident
 from loadgen.verdict.run import judge_run
-from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, only_requests
+from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, WithCanaries, only_requests
 
 _OVERRUN = 10  # a failed run is replayed for this part more, since wear varies
 _LONGEST_SKIP = 10**6  # no run skips more positions, so such a line is damaged
@@ -90,8 +90,11 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
         session.recorder.warn(notices.REPLAYS_OWN_PROMPTS)
     if recording.wanted and (check := recording.wanted.failure.check):
         session.supervisor.docket.vouch(check, _fine_alone(recording, job))
+    source = recording.source
+    if job.canaries and not recording.incident and recording.wanted and recording.wanted.failure.kind == CANARY:
+        source = WithCanaries(source, tuple(canary.request for canary in job.canaries))
     settings = session.settings
-    return job, Retimed(recording.source, settings.speed, settings.max_gap, known.dialect.model, job.dialect.model)
+    return job, Retimed(source, settings.speed, settings.max_gap, known.dialect.model, job.dialect.model)
 
 
 def _fine_alone(recording: Recording, job: Job) -> list[Request]:

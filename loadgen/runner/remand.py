@@ -1,5 +1,6 @@
 """Holds back the records of suspect answers, since a line of the journal cannot be changed once it is written."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -113,15 +114,25 @@ class Remand:
 
     def _charge(self, check: str, case: _Case) -> Charge:
         witnesses = case.scene.witnesses
+        kind = case.suspects[0].request.kind
+        dossier = self._docket.for_inquest(check, kind)
+        canaries = [canary.request for canary in self._job.canaries if kind == CANARY]
+        if canaries:
+            dossier = dataclasses.replace(dossier, references=self._telling(case) or canaries)
         return Charge(
             check=BY_NAME[check],
             suspects=case.suspects,
             answers=self._answers,
             overlap=[seen.request for seen, role in witnesses if role != "lead_up"],
             lead_up=[seen.request for seen, role in witnesses if role == "lead_up"],
-            companions=[canary.request for canary in self._job.canaries if case.suspects[0].request.kind == CANARY],
-            dossier=self._docket.for_inquest(check, case.suspects[0].request.kind),
+            companions=canaries,
+            dossier=dossier,
         )
+
+    def _telling(self, case: _Case) -> list[Request]:
+        """The suspect canaries whose logprobs are known. Any of those shows by itself that the server has changed."""
+        bodies = {suspect.request.body for suspect in case.suspects[:TRIED_ALONE]}
+        return [canary.request for canary in self._job.canaries if canary.idle.known and canary.request.body in bodies]
 
     def _first_short(self, case: _Case, outcome: Outcome) -> Heard | None:
         """No luck makes an answer fall short of a length that the server forces, so once is enough."""

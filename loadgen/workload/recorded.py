@@ -5,14 +5,14 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import cycle, islice
 
 import msgspec
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.record import Record
-from loadgen.model.request import Request, Source
+from loadgen.model.request import CANARY_EVERY, Request, Source
 from loadgen.workload.conversation import Conversation
 from loadgen.workload.prompts import FILLER
 
@@ -88,6 +88,23 @@ class Retimed:
         if "model" not in fields or fields["model"] != self.old_model:  # an adapter keeps its name
             return request
         return replace(request, body=msgspec.json.encode(fields | {"model": self.new_model}))
+
+
+@dataclass(frozen=True)
+class WithCanaries:
+    """A run's canaries are no part of its workload, so they are mixed in again, and all come once more at the end."""
+
+    source: Source
+    canaries: tuple[Request, ...]
+
+    def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
+        turns = cycle(self.canaries)
+        for place, request in enumerate(only_requests(self.source, first), 1):
+            yield request
+            if place % CANARY_EVERY == 0:
+                yield replace(next(turns), index=request.index, at=request.at, ceiling=request.ceiling)
+        for later, canary in enumerate(self.canaries, 1):
+            yield replace(canary, index=request.index + later, at=request.at, ceiling=request.ceiling)
 
 
 def every_turn(first: Request, idle: Calibration) -> Iterator[Request]:
