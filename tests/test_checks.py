@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loadgen.checks.check import Answered
+from loadgen.checks.check import Answered, title_of
 from loadgen.checks.departure import idle_answer, is_beyond_rounding
 from loadgen.checks.table import CHECKS, flaws_in
 from loadgen.model.request import Request
@@ -28,7 +28,7 @@ def answer_to(options, choice, usage=None):
 
 
 def found(options, choice, usage=None):
-    return list(flaws_in(answer_to(options, choice, usage), CHECKS, Redactor()))
+    return list(map(title_of, flaws_in(answer_to(options, choice, usage), CHECKS, Redactor())))
 
 
 def says(text, **more):

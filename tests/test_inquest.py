@@ -41,7 +41,7 @@ class FakeLab:
         text = f"so {draws.random()} it went" + " on" * 20 * (draws.random() < self.loops)
         if self.broken or (loaded and self.luck.random() < self.fault):
             text = "!" * 20
-        flaws = {"garbage": text} if text.endswith((" on", "!")) else {}
+        flaws = {"garbage/loop": text} if text.endswith((" on", "!")) else {}
         return Heard(request, Record(index=0, start_s=0, end_s=0, outcome="ok", in_flight=LEVEL), flaws, text)
 
     async def alone(self, request):
@@ -67,8 +67,8 @@ async def ruling(lab, breaks_at=None):
             docket.clear(heard)
     if not suspects:
         return None
-    dossier = docket.for_inquest("garbage", "default")
-    charge = Charge(BY_NAME["garbage"], suspects, 48, requests[1 : LEVEL + 1], requests[LEVEL + 1 :], dossier)
+    dossier = docket.for_inquest("garbage/loop", "default")
+    charge = Charge(BY_NAME["garbage/loop"], suspects, 48, requests[1 : LEVEL + 1], requests[LEVEL + 1 :], dossier)
     return (await hold_inquest(lab, charge)).ruling
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import loadgen
 from loadgen.runner import remand
-from tests.support import ANY_SPEED, TINY, TOGETHER, managed, records
+from tests.support import ANY_SPEED, TINY, TOGETHER, managed, records, text_of
 
 QUICK = {"ttft_ms": 0, "prefill_ms": 0, "tpot_ms": 0}
 SHORT = {"input_tokens": 24, "output_tokens": 24}
@@ -60,6 +60,31 @@ def test_a_fault_shows_beside_a_habit(sim):
     server = sim("in-flight=4:garbage", habit="loops", **TOGETHER)
     summary = loadgen.run(server.url, concurrency=8, requests=48, seed=2, **SHORT)
     assert (summary.verdict, summary.failure.check) == ("failed", "garbage")
+
+
+def test_one_form_of_garbage_is_no_excuse_for_another(mock):
+    server = mock(lambda call: call.good(text="!"))  # and in preflight, one word over and over
+    assert loadgen.run(server.url, requests=2, **SHORT).failure.message == "the answer is one mark over and over"
+
+
+def test_a_prompt_that_was_cut_keeps_its_true_length_in_the_incident(mock):
+    def handler(call):
+        call.server.count = lambda text: 10
+        call.good()
+
+    server = mock(handler)
+    summary = loadgen.run(server.url, requests=2, input_tokens=200, output_tokens=4)
+    incident = json.loads(Path(summary.run_dir, summary.failure.incident, "incident.json").read_text())
+    assert (summary.failure.check, incident["requests"][0]["input_tokens"]) == ("usage", 200)
+
+
+def test_a_server_that_a_sample_of_preflight_spoils_has_no_mere_habit(mock):
+    def handler(call):
+        spoilt = any(len(text_of(each.body).split()) > 20 for each in call.server.calls)
+        call.good(text="!") if spoilt else call.good(1, "stop")
+
+    summary = loadgen.run(mock(handler, always=True).url, requests=4, **SHORT)
+    assert (summary.stop_reason, summary.failure.check) == ("preflight_failed", "garbage")
 
 
 def test_what_is_wrong_from_the_start_costs_no_traffic(sim):

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from loadgen.checks.check import title_of
 from loadgen.model.answers import Flaws, Heard
 from loadgen.model.request import Request
 
@@ -89,12 +90,15 @@ class Docket:
         """Its flaws are not held against the server. The record keeps the first as a warning."""
         for check, excerpt in heard.flaws.items():
             self.dossier(check, heard.request.kind).cleared += 1
-            heard.record.warning = heard.record.warning or f"{check}: {excerpt}"
+            heard.record.warning = heard.record.warning or f"{title_of(check)}: {excerpt}"
 
     def vouch(self, check: str, requests: list[Request]) -> None:
         """An earlier run showed that these are fine alone, so a replay on a server that is still broken fails."""
         self.proven.add(check)
         self._vouched[check] = Dossier(_VOUCHED, requests)
+
+    def has_cleared(self, check: str) -> bool:
+        return any(dossiers[check].cleared for dossiers in self._dossiers.values() if check in dossiers)
 
     def for_inquest(self, check: str, kind: str) -> Dossier:
         return self._vouched.get(check) or self.dossier(check, kind)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from itertools import pairwise
 
 from loadgen.checks.check import Answered
@@ -14,6 +15,7 @@ _LONG_REPEATS = 8
 _NEAR = 48  # characters: a salad that began late is not diluted by what came before
 _FILLED_SHARE = 0.75
 _RUN = re.compile(rf"(.{{1,{_LONGEST_TOKEN}}}?)\1{{{_FEWEST_REPEATS - 1},}}", re.S)
+_NO_WORD = re.compile(r"[\W\d_]+|\s*<.*>")
 # A few replacement characters are only tokens that split a character.
 _FEWEST_BROKEN = 4
 _BROKEN_SHARE = 0.1
@@ -23,12 +25,21 @@ _CHARACTERS_A_CHANGE = 12
 _WRITTEN_TOGETHER = {"HIRAGANA": "CJK", "KATAKANA": "CJK", "KATAKANA-HIRAGANA": "CJK", "FULLWIDTH": "CJK"}
 
 
-def find(answered: Answered) -> str | None:
-    for text in answered.texts():
-        tail = text[-_TAIL:]
-        if _ends_in_a_run(tail) or _is_salad(tail) or _is_salad(tail[-_NEAR:]):
-            return tail
-    return None
+def find_marks(answered: Answered) -> str | None:
+    """NaN logits pick the first token of the vocabulary, which is a mark such as "!" or <unk>."""
+    return _first(answered, lambda tail: _NO_WORD.fullmatch(_repeated_at_end(tail)))
+
+
+def find_loop(answered: Answered) -> str | None:
+    return _first(answered, lambda tail: (token := _repeated_at_end(tail)) and not _NO_WORD.fullmatch(token))
+
+
+def find_salad(answered: Answered) -> str | None:
+    return _first(answered, lambda tail: _is_salad(tail) or _is_salad(tail[-_NEAR:]))
+
+
+def _first(answered: Answered, is_garbage: Callable[[str], object]) -> str | None:
+    return next(filter(is_garbage, (text[-_TAIL:] for text in answered.texts)), None)
 
 
 def opens_as_garbage(text: str) -> bool:
@@ -36,15 +47,12 @@ def opens_as_garbage(text: str) -> bool:
     return any(_RUN.match(text, start) for start in range(_FEWEST_REPEATS)) or _is_salad(text[:_NEAR])
 
 
-def _ends_in_a_run(text: str) -> bool:
-    backwards = text[::-1]
-    run = _RUN.match(backwards)
-    if not run:
-        return False
-    length = run.end()
-    if length >= _FILLED_SHARE * len(text):
-        return True
-    return length >= _LONG_REPEATS * len(run[1])
+def _repeated_at_end(text: str) -> str:
+    """The token, or nothing."""
+    run = _RUN.match(text[::-1])
+    if run and run.end() >= min(_FILLED_SHARE * len(text), _LONG_REPEATS * len(run[1])):
+        return run[1][::-1]
+    return ""
 
 
 def _is_salad(text: str) -> bool:

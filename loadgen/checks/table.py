@@ -1,7 +1,7 @@
 """Every check."""
 
 from loadgen.checks import choices, crosstalk, drift, empty, garbage, logprobs, schema, stop, usage
-from loadgen.checks.check import Answered, Check
+from loadgen.checks.check import Answered, Check, title_of
 from loadgen.model.answers import Flaws
 from loadgen.model.job import Job
 from loadgen.model.record import Record
@@ -15,7 +15,9 @@ CHECKS = (
         "crosstalk", crosstalk.find, 'the answer holds another request\'s marker "{}"', certain=True, on_request=True
     ),
     Check("empty", empty.find, "the answer has no text", outcome="empty", tied=True),
-    Check("garbage", garbage.find, "the answer is garbage", tied=True),
+    Check("garbage/marks", garbage.find_marks, "the answer is one mark over and over", tied=True),
+    Check("garbage/salad", garbage.find_salad, "the answer is a salad of scripts or broken characters", tied=True),
+    Check("garbage/loop", garbage.find_loop, "the answer is one word over and over", tied=True),
     Check("choices", choices.find, "the answer has fewer choices than were asked for", "truncated", sampled=False),
     Check("schema", schema.find, "the answer breaks its schema"),
     Check("logprobs", logprobs.find, "the answer lacks its logprobs, or has NaN among them", sampled=False),
@@ -41,5 +43,5 @@ def flaws_in(answered: Answered, checks: tuple[Check, ...], redact: Redactor) ->
 def convict(record: Record, check: Check, excerpt: str) -> None:
     record.outcome = check.outcome
     record.error = check.error.format(excerpt)
-    record.check = check.name
+    record.check = title_of(check.name)
     record.excerpt = excerpt

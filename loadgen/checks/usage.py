@@ -31,7 +31,7 @@ def _of_output(answered: Answered, answer: Answer) -> str | None:
     chunks = sum(max(len(choice.stamps), len(choice.text.split())) for choice in choices)
     if chunks and (not counted or counted < _FEWEST_COUNTED * chunks - _SLACK_TOKENS):
         return f"{counted} tokens were counted, and at least {chunks} came"
-    size = answer.chunks + sum(len(text.encode()) for text in answered.texts())
+    size = answer.chunks + sum(len(text.encode()) for text in answered.texts)
     if chunks and shown > _MOST_TOKENS_A_BYTE * size + _TEMPLATE_TOKENS:
         return f"{counted} tokens were counted, far more than the text holds"
     return None

@@ -1,6 +1,6 @@
 """The summary's `checks`: which were on, and why any was not."""
 
-from loadgen.checks.check import Check
+from loadgen.checks.check import Check, title_of
 from loadgen.checks.table import CHECKS
 from loadgen.model.summary import CheckState
 from loadgen.report.words.answers import WHY_OFF
@@ -9,10 +9,10 @@ from loadgen.store.fold import Fold
 
 def check_states(fold: Fold) -> list[CheckState]:
     states = []
-    for check in CHECKS:
+    for title, check in {title_of(check.name): check for check in CHECKS}.items():
         why = _why_off(check, fold)
-        habits = sorted(fold.habits.get(check.name, ()))
-        states.append(CheckState(check=check.name, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
+        habits = sorted(fold.habits.get(title, ()))
+        states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
     return states
 
 

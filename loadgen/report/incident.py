@@ -19,7 +19,7 @@ def describe_incident(
     run: Run, job: Job, scene: Scene, failure: Failure, signatures: Collection[str], concurrency: int | None
 ) -> Incident:
     origin_s = scene.witnesses[0].seen.start_s
-    requests = [_request(witness, origin_s) for witness in scene.witnesses]
+    requests = [_request(witness, origin_s, trusts_counts=failure.check != "usage") for witness in scene.witnesses]
     own_prompts = any(request.own_text for request in requests)
     return Incident(
         loadgen=__version__,
@@ -38,7 +38,7 @@ def describe_incident(
     )
 
 
-def _request(witness: Witness, origin_s: float) -> IncidentRequest:
+def _request(witness: Witness, origin_s: float, trusts_counts: bool) -> IncidentRequest:
     request = witness.seen.request
     stored = IncidentRequest(
         body="",  # named when it is written
@@ -54,7 +54,8 @@ def _request(witness: Witness, origin_s: float) -> IncidentRequest:
         hang_up_s=request.hang_up_s,
     )
     if record := witness.seen.record:
-        stored.input_tokens = record.input_tokens or request.input_tokens
+        if trusts_counts and record.input_tokens:
+            stored.input_tokens = record.input_tokens
         stored.outcome = record.outcome
         stored.error = record.error
         stored.ttft_ms = record.ttft_ms

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from loadgen.checks.table import CHECKS
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Endpoint
 from loadgen.model.events import TrialStart
@@ -88,8 +89,9 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
         raise refusals.window_shrank(recording.longest, window)
     if recording.incident and recording.incident.holds_user_prompts:
         session.recorder.warn(notices.REPLAYS_OWN_PROMPTS)
-    if recording.wanted and (check := recording.wanted.failure.check):
-        session.supervisor.docket.vouch(check, _fine_alone(recording, job))
+    for check in CHECKS:
+        if recording.wanted and recording.wanted.failure.message == check.error:
+            session.supervisor.docket.vouch(check.name, _fine_alone(recording, job))
     source = recording.source
     if job.canaries and not recording.incident and recording.wanted and recording.wanted.failure.kind == CANARY:
         source = WithCanaries(source, tuple(canary.request for canary in job.canaries))

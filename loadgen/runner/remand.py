@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from loadgen.checks.check import title_of
 from loadgen.checks.docket import Docket
 from loadgen.checks.table import BY_NAME, CHECKS, convict
 from loadgen.model.answers import GUILTY, Heard
@@ -148,7 +149,9 @@ class Remand:
 
     def _log(self, check: str, case: _Case, outcome: Outcome, requests: int) -> None:
         kinds = sorted({suspect.request.kind for suspect in case.suspects})
-        event = Inquest(trial=self._trial.number, check=check, kinds=kinds, ruling=outcome.ruling, requests=requests)
+        event = Inquest(
+            trial=self._trial.number, check=title_of(check), kinds=kinds, ruling=outcome.ruling, requests=requests
+        )
         self._session.recorder.log(event)
 
     def _convict(self, name: str, case: _Case, outcome: Outcome, lab: ServerLab) -> None:

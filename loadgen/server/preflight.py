@@ -18,6 +18,7 @@ from loadgen.server.discover import make_quest
 from loadgen.server.examination import Examination, Lesson
 from loadgen.server.forcing import Forcing, try_forcing
 from loadgen.server.probe import Solo
+from loadgen.server.spoilage import check_unspoilt
 from loadgen.store.files import scrubbed
 from loadgen.workload import prompts
 from loadgen.workload.workloads import BODY_COPY, BodyWorkload, Workload
@@ -114,6 +115,7 @@ async def _examine(contact: Contact, job: Job, workload: Workload, controls: lis
             _save(contact, examination.job, workload)  # a sample may kill the server, and must then be replayed
             full = await examination.try_samples()
             examined = await learn_canaries(contact, examination.job)
+            await check_unspoilt(contact, examined, controls)
             await examination.prove(contact.supervisor.prober.control(examined), may_be_refused=False)
             return examined, examination.workload, full
         except Lesson as lesson:

@@ -96,7 +96,7 @@ class Prober:
         if timeout:
             job = replace(job, timeouts=replace(job.timeouts, total=timeout, defaults=frozenset()))
         if request.kind == CONTROL:  # it asks only whether the server answers
-            job = replace(job.calibrated(replace(job.calibration, honours_length=False)), checks=False)
+            job = replace(job.calibrated(replace(job.calibration, honours_length=False)), check_content=False)
         request = encode(replace(request, hang_up_tokens=None, hang_up_s=None), job.dialect)
         exchange = Exchange(Sender(job, self._http, lambda event: None), request)
         record = await exchange.run()
