@@ -62,3 +62,13 @@ def test_an_answer_that_is_wrong_alone_from_the_start_is_a_habit(sim):
     loadgen.shrink("run", url, out="small", max_trials=1)
     servers = [sim(f"in-flight={fault}", **TOGETHER_FOR_SHRINK) for fault in ("0:garbage", "2:poison")]
     assert [repro("small", server.url) for server in servers] == [0, 1]
+
+
+def test_a_server_that_is_still_wrong_for_good_is_not_taken_for_mended(sim):
+    def worn():
+        return sim("in-flight=2:poison", **TOGETHER_FOR_SHRINK).url
+
+    broken = worn()
+    failed_run(broken, output_tokens=8)
+    loadgen.shrink("run", worn(), out="small", max_trials=1, recovery_timeout=0.1)
+    assert repro("small", broken) == 2

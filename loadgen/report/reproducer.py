@@ -93,6 +93,7 @@ def _script(job: Job, reproducer: Reproducer) -> str:
         flaw_arguments="".join(f", {name}" for name in flaw_arguments),
         check=check,
         compares=sought.compares,
+        lasting=reproducer.failure.lasting,
         forced=forced,
         keeps_text=bool(forced or check),
         malformed="malformed" in sought.expected,
