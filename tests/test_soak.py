@@ -138,7 +138,9 @@ def test_cross_talk_is_corrupted_in_a_soak_and_with_the_flag(sim):
 
 
 def test_an_answer_that_repeats_its_own_prompt_is_fine(mock):
-    assert loadgen.soak(mock(lambda call: call.good(text=" " + text_of(call.body))).url, requests=4, **TINY).passed
+    assert loadgen.soak(
+        mock(lambda call: call.good(text=" " + text_of(call.body)), always=True).url, requests=4, **TINY
+    ).passed
 
 
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
