@@ -43,14 +43,14 @@ def free_port():
             return port
 
 
-def cli(*arguments, **options):
-    """With options for `subprocess.run` it is a new interpreter. Otherwise it is a fork, which saves a second."""
+def cli(*arguments, env=None, **options):
+    """With other options for `subprocess.run` it is a new interpreter. Otherwise it is a fork, which saves a second."""
     words = list(map(str, arguments))
     if options:
-        return subprocess.run([*LOADGEN, *words], capture_output=True, text=True, **{"timeout": 140} | options)
+        return subprocess.run([*LOADGEN, *words], capture_output=True, text=True, env=env, **{"timeout": 140} | options)
     with tempfile.TemporaryDirectory() as folder:
         outputs = Path(folder, "out"), Path(folder, "err")
-        process = _forks.Process(target=_run_main, args=[words, dict(os.environ), *outputs])
+        process = _forks.Process(target=_run_main, args=[words, dict(env or os.environ), *outputs])
         process.start()
         try:
             process.join(140)
