@@ -61,6 +61,7 @@ def steps(*rivals):
         ("schema", AS_JSON, says('{"n": "one"}')),
         ("schema", {"response_format": {"type": "json_object"}}, says(PROSE)),
         ("schema", {"guided_json": json.dumps(SCHEMA)}, says("{}")),
+        ("schema", AS_JSON, says(PROSE, finish_reason="length")),
         ("schema", TOOLS, calls("count", "{}")),
         ("schema", TOOLS, calls("other", '{"n": 1}')),
         ("choices", {"n": 2}, says(PROSE)),

@@ -26,6 +26,7 @@ class FakeLab:
     flips: bool = False  # a batch sends a greedy answer another way, the same each time
     fault: float = 0.0  # the share of a batch's answers that turn to garbage
     broken: bool = False
+    terse: bool = False  # every good answer is the same, so nothing shows that it samples
 
     def __post_init__(self):
         self.luck = random.Random(self.seed)
@@ -38,7 +39,7 @@ class FakeLab:
         if self.obeys and request.body.endswith(b"greedy"):
             path = f"{self.seed} {request.index} {loaded and self.flips}"
         draws = random.Random(path)
-        text = f"so {draws.random()} it went" + " on" * 20 * (draws.random() < self.loops)
+        text = f"so {self.terse or draws.random()} it went" + " on" * 20 * (draws.random() < self.loops)
         if self.broken or (loaded and self.luck.random() < self.fault):
             text = "!" * 20
         flaws = {"garbage/loop": text} if text.endswith((" on", "!")) else {}
@@ -47,6 +48,9 @@ class FakeLab:
     async def alone(self, request):
         heard = self.answer(request, loaded=False)
         return Alone(heard, IdleAnswer(heard.text))
+
+    async def obeys_temperature(self):
+        return self.obeys or self.terse
 
     async def together(self, requests, level):
         return [self.answer(request, loaded=True) for request in requests]
@@ -83,6 +87,10 @@ def rulings(breaks_at=None, **traits):
 @pytest.mark.parametrize("traits", [{}, {"obeys": False}, {"flips": True}])
 def test_a_model_that_loops_is_not_blamed(loops, traits):
     assert [found for found in rulings(loops=loops, **traits) if found in GUILTY] == []
+
+
+def test_nor_is_one_whose_good_answers_are_all_alike():
+    assert [found for found in rulings(loops=0.3, obeys=False, terse=True) if found in GUILTY] == []
 
 
 @pytest.mark.parametrize("traits", [{"fault": 0.2}, {"fault": 0.6, "obeys": False}])

@@ -8,7 +8,7 @@ from loadgen.model.answers import Flaws, Heard
 from loadgen.model.request import Request
 
 RISK = 1e-3  # of blaming the server for a run of bad luck
-_LONGEST_STREAK = 48  # evidence that would take more requests than this is too weak to be worth them
+LONGEST_STREAK = 48  # evidence that would take more requests than this is too weak to be worth them
 _FREE_INQUESTS = 3  # that find nothing and hold up the load. After those, it takes a streak.
 _PATIENCE = 10  # each further one makes the next this many times rarer
 _VOUCHED = 100  # clean answers that an earlier run's inquest stands for
@@ -21,7 +21,7 @@ def unlikely_streak(like: int, unlike: int, risk: float = RISK) -> int | None:
     It is Laplace's rule of succession, which allows for a rate that few answers have yet shown.
     """
     chance = 1.0
-    for more in range(1, _LONGEST_STREAK + 1):
+    for more in range(1, LONGEST_STREAK + 1):
         chance *= (like + more) / (like + unlike + 1 + more)
         if chance <= risk:
             return more

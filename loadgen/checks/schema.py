@@ -1,6 +1,7 @@
 """An answer or a tool call that was to follow a JSON Schema, and does not."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -11,18 +12,28 @@ from loadgen.protocols.discovery import field, objects
 
 _SCHEMAS_KEPT = 64
 _ANY_JSON: Json = {}
+_OPENING = re.compile(r'[\[{"\d-]|true|false|null')
 
 
 def find(answered: Answered) -> str | None:
-    """One that ran into its limit or a stop string is rightly unfinished."""
+    """One that ran into its limit or a stop string is rightly unfinished, as long as it began as JSON."""
     options = answered.options
     schema = _wanted(options)
     if options.get("stop") or (schema is None and not options.get("tools")):
         return None
     for choice in answered.choices:
-        if choice.finish != "length" and (problem := _in_choice(choice, schema, options)):
+        problem = _in_opening(choice, schema) if choice.finish == "length" else _in_choice(choice, schema, options)
+        if problem:
             return problem
     return None
+
+
+def _in_opening(choice: Choice, schema: Any) -> str | None:
+    """A grammar that was dropped leaves prose, which runs to the limit."""
+    text = choice.text.decode(errors="replace").lstrip()
+    if schema is None or not text or _OPENING.match(text):
+        return None
+    return f"not JSON: {text}"
 
 
 def _in_choice(choice: Choice, schema: Any, options: Json) -> str | None:

@@ -11,6 +11,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, LoadEvent, Sent
 from loadgen.model.trial import RERUN, Trial
+from loadgen.protocols.encode import encode
 from loadgen.protocols.greedy import greedy
 from loadgen.search.inquest import Alone
 from loadgen.server.supervisor import Supervisor
@@ -19,6 +20,9 @@ from loadgen.workload.recorded import Script
 
 # Greedy decoding and logprobs are loadgen's own additions, and a server may turn them down.
 _HARMLESS = ("ok", "cancelled", "rejected", "throttled")
+# Random words leave a model many ways to go on, so a sampled answer of this length never comes twice.
+_PROSE_WORDS = 16
+_PROSE_TOKENS = 16
 
 
 class Adjourned(Exception):
@@ -36,6 +40,7 @@ class ServerLab:
         self._job = job
         self._spend = spend
         self._flight = Flight()
+        self._obeys: bool | None = None
 
     def greedy(self, request: Request, logprobs: bool = False) -> Request:
         return greedy(request, self._job.dialect, logprobs)
@@ -48,6 +53,15 @@ class ServerLab:
         if record.outcome not in _HARMLESS and not (record.outcome == "server_error" and not record.output_tokens):
             raise Adjourned(request, record)
         return Alone(solo.heard, solo.idle)
+
+    async def obeys_temperature(self) -> bool:
+        """The first answer is left out, since the later ones may come from a cache and round another way."""
+        if self._obeys is None:
+            prose = self._supervisor.prober.of_words(self._job, _PROSE_WORDS)
+            request = self.greedy(encode(replace(prose, output_tokens=_PROSE_TOKENS), self._job.dialect))
+            _, second, third = [(await self.alone(request)).heard.text for _ in range(3)]
+            self._obeys = second == third
+        return self._obeys
 
     async def together(self, requests: Sequence[Request], level: int) -> list[Heard]:
         for request in requests:

@@ -94,8 +94,6 @@ class Remand:
                     outcome = await hold_inquest(lab, self._charge(check.name, case))
                 except Adjourned as error:
                     return self._adjourn(error)
-                if outcome.ruling == "not_repeated" and (short := self._first_short(case, outcome)):
-                    outcome = Outcome("under_load", short, outcome.habitual)
                 self._log(check.name, case, outcome, lab.sent)
                 if outcome.ruling in GUILTY:
                     return self._convict(check.name, case, outcome, lab)
@@ -126,6 +124,8 @@ class Remand:
             answers=self._answers,
             overlap=[seen.request for seen, role in witnesses if role != "lead_up"],
             lead_up=[seen.request for seen, role in witnesses if role == "lead_up"],
+            proven=check in self._docket.proven,
+            owed=list(filter(self._is_owed, case.suspects[:TRIED_ALONE])),
             companions=canaries,
             dossier=dossier,
         )
@@ -135,17 +135,12 @@ class Remand:
         bodies = {suspect.request.body for suspect in case.suspects[:TRIED_ALONE]}
         return [canary.request for canary in self._job.canaries if canary.idle.known and canary.request.body in bodies]
 
-    def _first_short(self, case: _Case, outcome: Outcome) -> Heard | None:
-        """No luck makes an answer fall short of a length that the server forces, so once is enough."""
+    def _is_owed(self, suspect: Heard) -> bool:
+        """It has no tokens, though the server forces lengths."""
         calibration = self._job.calibration
-        if not calibration.honours_length or calibration.may_stop_early:
-            return None
-        for suspect in case.suspects[:TRIED_ALONE]:
-            request, record, *_ = suspect
-            owed = request.forced and suspect not in outcome.habitual
-            if owed and not record.output_tokens and falls_short(0, request.answer_tokens, record.counted_by_server):
-                return suspect
-        return None
+        request, record, *_ = suspect
+        forced = request.forced and calibration.honours_length and not calibration.may_stop_early
+        return forced and not record.output_tokens and falls_short(0, request.answer_tokens, record.counted_by_server)
 
     def _log(self, check: str, case: _Case, outcome: Outcome, requests: int) -> None:
         kinds = sorted({suspect.request.kind for suspect in case.suspects})

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from loadgen.checks.check import Check
 from loadgen.checks.departure import is_beyond_rounding
-from loadgen.checks.docket import Dossier, unlikely_streak
+from loadgen.checks.docket import LONGEST_STREAK, Dossier, unlikely_streak
 from loadgen.model.answers import Heard, IdleAnswer, Ruling
 from loadgen.model.request import CANARY, Request
 
@@ -36,6 +36,9 @@ class Lab(Protocol):
     async def alone(self, request: Request) -> Alone:
         """One that is not ok was refused. Any other error ends the inquest."""
 
+    async def obeys_temperature(self) -> bool:
+        """Whether a greedy request for free text gets the same answer twice."""
+
     async def together(self, requests: Sequence[Request], level: int) -> list[Heard]:
         """Those that got a complete answer."""
 
@@ -48,6 +51,8 @@ class Charge:
     overlap: list[Request]  # the first suspect, and what was in flight with it
     lead_up: list[Request]
     dossier: Dossier
+    proven: bool = False  # this check has failed the server before
+    owed: Sequence[Heard] = ()  # suspects that fell short of a length that the server forces
     companions: Sequence[Request] = ()  # others that the check can judge, where few requests are
 
 
@@ -81,7 +86,7 @@ class _Inquest:
         if len(habitual) == len(self._charge.suspects[:TRIED_ALONE]):
             lasting = await self._wrong_for_good()
             return Outcome("for_good", lasting) if lasting else Outcome("habit", habitual=habitual)
-        witness = await self._wrong_again() or await self._wrong_too_often()
+        witness = await self._wrong_again() or await self._wrong_too_often() or await self._still_owed(habitual)
         return Outcome("under_load" if witness else "not_repeated", witness, habitual)
 
     def _is_fine(self, alone: Alone) -> bool:
@@ -144,21 +149,51 @@ class _Inquest:
     async def _is_witness(self, wrong: Heard) -> bool:
         request = wrong.request
         first = await self._send(request)
-        if not self._is_fine(first):
+        if not (self._repeats_itself and self._is_fine(first)):
             return False
-        if not self._check.sampled:
-            return self._is_fine(await self._lab.alone(request))
+        if self._check.sampled and not await self._is_beyond_luck(wrong, first):
+            return False
+        return await self._stays_fine(request)
+
+    async def _is_beyond_luck(self, wrong: Heard, first: Alone) -> bool:
+        """Neither sampling nor a flipped tie explains it."""
+        request = wrong.request
         if self._lab.greedy(request).body != request.body:
             return False
         second = await self._with_logprobs(request)
-        if second.heard.text != first.heard.text:
+        # A short answer can be the same twice by chance, so the server is tried on free text too.
+        if second.heard.text != first.heard.text or not await self._lab.obeys_temperature():
             self._repeats_itself = False
             return False
         if not self._check.tied:
-            return self._is_fine(second)
+            return True
         if request.kind == CANARY and not second.idle.known and self._drifted() < _GROSS_CANARIES:
             return False
         return is_beyond_rounding(second.idle, wrong.text)
+
+    async def _stays_fine(self, request: Request) -> bool:
+        """Before the first blame, it is sent alone until the rate under load would have shown there too."""
+        wrong = len(self._wrong_among(self._loaded))
+        times = 1 if self._charge.proven else unlikely_streak(len(self._loaded) - wrong, wrong) or LONGEST_STREAK
+        if await self._is_ever_wrong(request, times):
+            self._repeats_itself = False
+        return self._repeats_itself
+
+    async def _is_ever_wrong(self, request: Request, times: int) -> bool:
+        for _ in range(times):
+            if not self._is_fine(await self._lab.alone(request)):
+                return True
+        return False
+
+    async def _still_owed(self, habitual: list[Heard]) -> Heard | None:
+        """A forced length is a promise, so one breach is enough. Only a habit of sampling alone excuses it."""
+        suspect = next((owed for owed in self._charge.owed if owed not in habitual), None)
+        if not suspect:
+            return None
+        greedy_too = any(self._lab.greedy(heard.request) == heard.request for heard in self._wrong_among(self._loaded))
+        if greedy_too or not await self._is_ever_wrong(suspect.request, LONGEST_STREAK):
+            return suspect
+        return None
 
     async def _with_logprobs(self, request: Request) -> Alone:
         if self._check.tied:

@@ -59,7 +59,9 @@ class _Reader:
         if token["unclosed"]:
             return self._screen.key(written) if names_a_secret(self._flag) else self._screen.guess(written)
         if token["end"]:
-            self._before, self._wants_program, self._flag = [], True, ""
+            self._before = []
+            self._wants_program = True
+            self._flag = ""
         elif token["redirect"]:
             self._flag = "" if written.startswith("<<") else "file"
         elif word := "".join(shlex.split(written)).strip():

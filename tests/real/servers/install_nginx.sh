@@ -10,7 +10,7 @@ if command -v nginx >/dev/null; then
   exit 0
 fi
 command -v apt-get >/dev/null || { echo "The gateway tests need nginx on the PATH." >&2; exit 1; }
-apt-get download -qq nginx
+apt-get download -qq nginx || { apt-get update -qq && apt-get download -qq nginx; }
 dpkg -x nginx_*.deb package
 rm nginx_*.deb
 ln -sf package/usr/sbin/nginx nginx
