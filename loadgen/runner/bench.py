@@ -91,7 +91,8 @@ class ServerBench:
 
     async def _is_worth_examining(self, trial: Trial) -> bool:
         """Not where the trial has its result already, or the server is in no state to tell."""
-        if trial.stop_at_failure and failure_is_certain(self._fold.trials[trial.number], self._fold.rules):
+        one_is_enough = trial.stop_at_failure or trial.phase.recorded
+        if one_is_enough and failure_is_certain(self._fold.trials[trial.number], self._fold.rules):
             return False
         return not (await self._supervisor.probe(self.job, after_failure=False)).failed
 
