@@ -28,7 +28,7 @@ FAULTS = {
     "nan": ("logprobs", {"param": {"logprobs": True}}),
     "stop": ("stop", {"param": {"stop": ["e"]}}),
     "usage": ("usage", {}),
-    "drift": ("drift", {"check_content": True, "requests": 60}),
+    "drift": ("drift", {"check_content": True, "concurrency": 12, "requests": 100, "output_tokens": "16..64"}),
 }
 
 
@@ -47,7 +47,9 @@ def failed_run(url, **options):
 def test_a_wrong_answer_has_a_working_reproducer(sim, effect):
     check, options = FAULTS[effect]
     url = sim(f"in-flight=2:{effect}", **TOGETHER_FOR_SHRINK).url
-    assert failed_run(url, **options).failure["check"] == check
+    # A canary must arrive in a full batch, so there the requests take time, and fall out of step.
+    first_url = sim("in-flight=2:drift", tpot_ms=1, ttft_ms=5).url if effect == "drift" else url
+    assert failed_run(first_url, **options).failure["check"] == check
     whole_search = effect == "drift"  # for the others, the script of the first case will do
     summary = loadgen.shrink("run", url, out="small", max_trials=400 if whole_search else 1)
     assert (summary.exit_code, summary.failure["check"]) == (0, check), summary.message

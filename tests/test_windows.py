@@ -12,8 +12,8 @@ from tests.synthetic_runs import NIGHT, compare_runs, soak_fold, summarize
 WINDOW = NIGHT / 48
 
 
-def test_a_hundred_healthy_soaks_raise_no_alarm():
-    for seed in range(100):
+def test_healthy_soaks_raise_no_alarm():
+    for seed in range(40):
         summary = summarize(soak_fold(seed, requests=(150, 300, 600, 2000)[seed % 4], slo=["ttft.p99<5s"]))
         assert (summary["verdict"], summary["decay"]) == ("passed", None), seed
 

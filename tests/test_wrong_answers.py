@@ -29,7 +29,6 @@ def states(summary):
         ("nan", "logprobs", "corrupted", {"param": {"logprobs": True}}),
         ("stop", "stop", "corrupted", {"param": {"stop": ["friend"]}}),
         ("usage", "usage", "corrupted", {}),
-        ("drift", "drift", "corrupted", {"check_content": True}),
     ],
 )
 def test_a_ramp_finds_the_level_at_which_answers_go_wrong(sim, effect, check, outcome, options):
@@ -51,9 +50,12 @@ def test_habits_are_noticed_and_never_blamed(sim, habits):
     assert len([warning for warning in summary.warnings if "looped" in warning]) == 1
 
 
-def test_drift_is_found_without_logprobs(sim):
-    server = sim("in-flight=2:drift", habit="no-logprobs", **TOGETHER | {"tpot_ms": 0.5})
-    assert loadgen.ramp(server.url, levels=[1, 4], check_content=True, seed=1, **SHORT).failure.check == "drift"
+@pytest.mark.parametrize("habits", [[], ["no-logprobs"]])
+def test_drift_under_load_is_found(sim, habits):
+    # Far above the limit, and out of step, so that canaries always arrive in a full batch.
+    server = sim("in-flight=1:drift", habit=habits, **TOGETHER | {"tpot_ms": 1})
+    load = {"concurrency": 12, "requests": 150, "input_tokens": 24, "output_tokens": "16..64"}
+    assert loadgen.run(server.url, check_content=True, seed=1, **load).failure.check == "drift"
 
 
 def test_a_fault_shows_beside_a_habit(sim):
@@ -103,10 +105,9 @@ def test_answers_that_go_wrong_for_good_fail_and_replay_while_the_server_stays_s
     assert loadgen.replay(incident, sim(**QUICK).url).passed
 
 
-@pytest.mark.parametrize("habits", [[], ["no-logprobs"]])
-def test_drift_for_good_fails_and_comes_back_in_a_replay_of_the_run(sim, habits):
+def test_drift_for_good_fails_and_comes_back_in_a_replay_of_the_run(sim):
     def worn():
-        return sim("work=30:drift", habit=habits, **QUICK).url
+        return sim("work=30:drift", **QUICK).url
 
     summary = loadgen.run(worn(), requests=40, check_content=True, seed=1, **TINY)
     assert (summary.failure.check, summary.failure.server_after) == ("drift", "erroring")

@@ -31,7 +31,8 @@ def test_capacity8_goes_from_ramp_to_a_reproducer(triton):
 
 def test_a_full_queue_is_throttling(triton):
     summary = loadgen.ramp(triton("queue_full"), rounds=1, **LENGTHS)
-    assert (summary.first_failing_concurrency, summary.failure["outcome"]) == (4, "throttled")
+    # One runs and two wait. Now and then the third comes before Triton has taken the first off its queue.
+    assert (summary.first_failing_concurrency, summary.failure["outcome"]) in [(4, "throttled"), (3, "throttled")]
 
 
 @pytest.mark.parametrize(("model", "stream"), [("ensemble", True), ("ensemble_plain", False)])
