@@ -58,6 +58,12 @@ def test_drift_under_load_is_found(sim, habits):
     assert loadgen.run(server.url, check_content=True, seed=1, **load).failure.check == "drift"
 
 
+def test_a_canary_that_loops_when_idle_is_no_evidence(sim):
+    summary = loadgen.ramp(sim(habit="loops", **QUICK).url, levels=[1, 2], check_content=True, seed=4, **SHORT)
+    assert summary.passed
+    assert "canary" in states(summary)["garbage"]["habit_of"]
+
+
 def test_a_fault_shows_beside_a_habit(sim):
     server = sim("in-flight=4:garbage", habit="loops", **TOGETHER)
     summary = loadgen.run(server.url, concurrency=8, requests=48, seed=2, **SHORT)

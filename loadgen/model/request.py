@@ -13,6 +13,7 @@ BLOCK = 10**9
 
 # The kinds that loadgen gives a meaning. A profile names its own.
 CONTROL = "control"  # a minimal request, in preflight or as a probe
+RULER = "ruler"  # sent only to be counted, so its `input_tokens` are its words
 BODY = "body"  # the user's own bytes
 CANARY = "canary"  # its answer on the idle server is known
 PLAIN = "plain"  # its text has been replaced by filler

@@ -115,7 +115,8 @@ class Remand:
         witnesses = case.scene.witnesses
         kind = case.suspects[0].request.kind
         dossier = self._docket.for_inquest(check, kind)
-        canaries = [canary.request for canary in self._job.canaries if kind == CANARY]
+        # Only for drift is every canary known to have been fine. One may well loop, even on the idle server.
+        canaries = [canary.request for canary in self._job.canaries if check == "drift"]
         if canaries:
             dossier = dataclasses.replace(dossier, references=self._telling(case) or canaries)
         return Charge(

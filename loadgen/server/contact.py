@@ -15,7 +15,7 @@ from loadgen.model.events import Preflight, PreflightFailed, Probe
 from loadgen.model.failure import Aftermath
 from loadgen.model.job import Job
 from loadgen.model.record import Record
-from loadgen.model.request import CONTROL, Request
+from loadgen.model.request import CONTROL, RULER, Request
 from loadgen.net.client import Page
 from loadgen.net.transport import ClientLimit
 from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Unauthorized
@@ -111,7 +111,7 @@ class Contact:
     async def send(self, job: Job, make: Callable[[], Request]) -> Solo:
         solo = await self.supervisor.alone(job, make)
         record = solo.record
-        if solo.ok and solo.request.kind != CONTROL:
+        if solo.ok and solo.request.kind not in (CONTROL, RULER):
             self.supervisor.docket.note_idle(solo.heard)
         self.recorder.log(Preflight(record=record))
         check_credentials(record)

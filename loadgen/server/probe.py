@@ -11,7 +11,7 @@ from loadgen.load.sender import Sender
 from loadgen.model.answers import Heard, IdleAnswer
 from loadgen.model.job import Job
 from loadgen.model.record import BROKEN, SILENT, Record
-from loadgen.model.request import CONTROL, Request
+from loadgen.model.request import CONTROL, RULER, Request
 from loadgen.net.client import Http
 from loadgen.protocols.answer import Answer
 from loadgen.protocols.encode import encode
@@ -84,7 +84,7 @@ class Prober:
         index = next(self._indexes)
         return Request(
             index=index,
-            kind="ruler",
+            kind=RULER,
             messages=[{"role": "user", "content": prompts.prompt(job.seed, index, words)}],
             input_tokens=words,
             output_tokens=_RULER_TOKENS,
