@@ -6,6 +6,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Health, Metrics
+from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
+from loadgen.model.recipe import Trail
 from loadgen.model.record import Record
 from loadgen.model.summary import ReplayCounts, ShrunkCounts
 from loadgen.model.trial import Wear
@@ -172,6 +174,49 @@ class Concluded(Stamped, kw_only=True, tag="findings"):
     values: Conclusions
 
 
+class Surveyed(Stamped, kw_only=True, tag="survey"):
+    features: list[str]
+    unsupported: dict[str, str]  # with the server's words, or loadgen's reason
+    skipped: list[str]
+
+
+class Hunted(Stamped, kw_only=True, tag="hunted"):
+    """What a hunt has sent since the last of these."""
+
+    episodes: int = 0
+    outcomes: dict[str, int] = {}
+    input_tokens: int = 0
+    output_tokens: int = 0
+    pairs: list[tuple[str, str]] = []  # of features that met for the first time
+    steered: list[str] = []  # all so far
+    investigating_s: float = 0.0  # spent on confirming and shrinking
+
+
+class Found(Stamped, kw_only=True, tag="found"):
+    """A later one with the same id replaces it."""
+
+    finding: HuntFinding
+    failure: Failure
+    trail: Trail
+
+
+class Suspected(Stamped, kw_only=True, tag="suspected"):
+    unconfirmed: Unconfirmed
+    failure: Failure
+    trail: Trail
+
+
+class Withdrawn(Stamped, kw_only=True, tag="withdrawn"):
+    """What was suspected has become a finding, or has been explained."""
+
+    id: int
+
+
+class Rechecked(Stamped, kw_only=True, tag="rechecked"):
+    known: KnownFinding
+    trail: Trail
+
+
 class Resumed(Stamped, kw_only=True, tag="resume"):
     gap_s: float
 
@@ -204,6 +249,12 @@ Event = (
     | OutageEnd
     | Workers
     | Concluded
+    | Surveyed
+    | Hunted
+    | Found
+    | Suspected
+    | Withdrawn
+    | Rechecked
     | Resumed
     | End
 )

@@ -45,12 +45,16 @@ class Request(Struct, kw_only=True):
     output_tokens: int | None = None
     forced: bool = False  # the answer should reach output_tokens
     own_text: bool = False  # the user's text, so input_tokens is an estimate
+    estimated: bool = False  # loadgen's own, with tools, images or turns that make input_tokens an estimate
     clipped: bool = False
+    api: str | None = None  # another protocol of the same family than the run's
+    read_pause_s: float | None = None  # its client stops reading for this long once the answer has begun
     hang_up_tokens: int | None = None
     hang_up_s: float | None = None
     follow_ups: list[FollowUp] = []
     at: float = 0.0  # seconds into a timed trial
     ceiling: int | None = None  # in a timed trial, wait while this many are in flight
+    waits: bool = False  # it opens a wave: all before it end first, and later times count from then
 
     @property
     def answer_tokens(self) -> int:

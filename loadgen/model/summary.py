@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Metrics
+from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Unconfirmed
 from loadgen.model.pattern import Pattern
 
 Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
@@ -208,6 +209,10 @@ class Summary(Struct, kw_only=True):
     minimal: bool | UnsetType = UNSET
     confirmed: bool | UnsetType = UNSET
     limit: str | UnsetType | None = UNSET
+    findings: list[HuntFinding] | UnsetType = UNSET
+    unconfirmed: list[Unconfirmed] | UnsetType = UNSET
+    known: list[KnownFinding] | UnsetType = UNSET
+    coverage: Coverage | UnsetType = UNSET
     exit_code: int = 0
     evidence: str = ""
     next_command: str | None = None

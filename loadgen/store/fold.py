@@ -26,6 +26,7 @@ from loadgen.store import journal
 from loadgen.store.files import damaged, read_json
 from loadgen.store.folder import RUN, find_run
 from loadgen.store.groups import Groups
+from loadgen.store.hunt import HuntLog
 from loadgen.store.rules import Rules
 from loadgen.store.samples import Samples
 from loadgen.store.stats import Stats
@@ -73,6 +74,7 @@ class Fold:
         self.incidents: list[events.IncidentOpened] = []
         self.metrics: Metrics = {}
         self.conclusions = events.Conclusions()
+        self.hunt = HuntLog()
         self.end: events.End | None = None
         self.now_s = 0.0
         self.blocks = 0  # index blocks used
@@ -243,6 +245,12 @@ _TAKERS: dict[type, Callable[[Fold, Any], None]] = {
     events.OutageStart: Fold._outage_start,
     events.OutageEnd: Fold._outage_end,
     events.Concluded: Fold._concluded,
+    events.Surveyed: lambda fold, event: fold.hunt.add_survey(event),
+    events.Hunted: lambda fold, event: fold.hunt.add_progress(event),
+    events.Found: lambda fold, event: fold.hunt.add_finding(event),
+    events.Suspected: lambda fold, event: fold.hunt.add_suspect(event),
+    events.Withdrawn: lambda fold, event: fold.hunt.drop_suspect(event),
+    events.Rechecked: lambda fold, event: fold.hunt.add_known(event),
     events.Resumed: Fold._resumed,
     events.End: Fold._end,
 }

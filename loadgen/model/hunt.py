@@ -1,0 +1,61 @@
+"""What a hunt's summary says."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Status = Literal["shows", "mended", "untried"]
+
+
+class Sighted(Struct, kw_only=True):
+    """A failure that a hunt has met."""
+
+    id: int
+    title: str
+    outcome: str
+    check: str | None
+    message: str | None
+    features: list[str]
+    requests: int
+    folder: str  # within the run. It is an incident.
+    lasting: bool  # the server stayed broken
+    seen: int = 1  # episodes in which it showed
+    found_s: float
+
+
+class Unconfirmed(Sighted, kw_only=True):
+    why: str  # not_repeated, no_restart or no_time
+
+    @property
+    def fails(self) -> bool:
+        """One stray error fails no hunt. A server that was lost does, and so does an error that keeps coming."""
+        return self.lasting or self.seen > 1
+
+
+class HuntFinding(Sighted, kw_only=True):
+    attempts: int
+    reproduced: int
+    needs: str  # reads on from "The failure"
+    minimal: bool  # shrinking came to its end
+    script: bool  # repro.py has been seen to reproduce it
+
+
+class KnownFinding(Struct, kw_only=True):
+    """One of the hunt that --known names."""
+
+    id: int  # its place in this list
+    title: str
+    status: Status
+    folder: str  # in the run that found it
+
+
+class Coverage(Struct, kw_only=True):
+    features: list[str]  # those that the server takes
+    unsupported: list[str]
+    pairs_tried: int
+    pairs_total: int
+    why_unsupported: dict[str, str]
+    skipped: list[str]  # by --only or --skip
+    steered: list[str]  # left out, wholly or in some combinations, because of a finding
+    untried_pairs: list[tuple[str, str]]
+    episodes: int

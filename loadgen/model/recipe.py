@@ -1,0 +1,81 @@
+"""A hunt's requests before they have words. The same recipe can be sent again with a prompt that no cache has seen."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+
+class Touch(Struct, frozen=True, order=True):
+    """What a feature does to one request."""
+
+    feature: str
+    way: str  # one of the feature's ways, such as top_k among those of sampling
+    value: str = "null"  # as JSON
+
+
+class Recipe(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    prompt: int  # tokens
+    answer: int
+    touches: tuple[Touch, ...] = ()
+    at: float = 0.0  # seconds into its wave
+    plain: bool = False  # its prompt is one word over and over, which is short to write down
+
+
+Wave = tuple[Recipe, ...]  # sent together, once the wave before it has ended
+
+
+class Plan(Struct, frozen=True):
+    """An episode, or a smaller case that is tried in its place."""
+
+    waves: tuple[Wave, ...]
+    times: int = 1  # all of it over again, with new prompts
+
+    @property
+    def recipes(self) -> Iterator[Recipe]:
+        return (recipe for wave in self.waves for recipe in wave)
+
+    @property
+    def size(self) -> int:
+        return self.times * sum(map(len, self.waves))
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.waves), default=0)
+
+
+class Need(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """What some of a failure's requests could not do without."""
+
+    count: int = 1
+    ways: tuple[tuple[str, str], ...] = ()  # each a feature and its way. An empty way is any.
+    prompt: int = 0  # at least
+    longest_prompt: int | None = None
+    answer: int = 0  # at least
+    longest_answer: int | None = None
+
+
+class Hazard(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """The smallest combination that shows a failure. Later episodes are steered round it."""
+
+    needs: tuple[Need, ...]
+    together: bool = True  # in one wave. Otherwise they add up from the server's start.
+    tokens: int = 0  # a budget on the tokens in one wave, however they are spread
+
+
+class Symptom(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """How a failure shows, without what varies from one time to the next."""
+
+    family: str  # crash, hang, drop, error, refusal or answer
+    words: str = ""  # the signature of the server's own, or for an answer the name of the check
+    lasting: bool = False  # the server stayed broken
+    sentinel: Recipe | None = None  # where answers go wrong for good, a request that shows it afterwards
+
+
+class Trail(Struct, kw_only=True, frozen=True):
+    """All that a later hunt needs to know a finding again, to try it, and to steer round it."""
+
+    symptom: Symptom
+    plan: Plan
+    hazards: tuple[Hazard, ...] = ()
+    tries: int = 1  # of the plan, that it may take to show
+    finished: bool = False  # it has had its turn at being shrunk

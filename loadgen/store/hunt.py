@@ -1,0 +1,69 @@
+"""All that the journal holds of a hunt. It keeps counts in place of records, so that a night fills no disk."""
+
+from collections import Counter
+
+from loadgen.model import events
+
+_MOST_POINTS = 400  # more than a chart can show
+
+
+class HuntLog:
+    def __init__(self) -> None:
+        self.survey: events.Surveyed | None = None
+        self.findings: dict[int, events.Found] = {}
+        self.unconfirmed: dict[int, events.Suspected] = {}
+        self.known: dict[int, events.Rechecked] = {}
+        self.pairs: set[tuple[str, str]] = set()  # each in alphabetical order
+        self.steered: list[str] = []
+        self.episodes = 0
+        self.outcomes: Counter[str] = Counter()
+        self.input_tokens = 0
+        self.output_tokens = 0
+        self.points: list[events.Hunted] = []  # neighbours are added up as the hunt grows long
+        self._stride = 1
+        self._in_last = 0
+
+    def add_survey(self, event: events.Surveyed) -> None:
+        self.survey = event
+
+    def add_finding(self, event: events.Found) -> None:
+        self.findings[event.finding.id] = event
+
+    def add_known(self, event: events.Rechecked) -> None:
+        self.known[event.known.id] = event
+
+    def add_suspect(self, event: events.Suspected) -> None:
+        self.unconfirmed[event.unconfirmed.id] = event
+
+    def drop_suspect(self, event: events.Withdrawn) -> None:
+        self.unconfirmed.pop(event.id, None)
+
+    def add_progress(self, event: events.Hunted) -> None:
+        self.episodes += event.episodes
+        self.outcomes.update(event.outcomes)
+        self.input_tokens += event.input_tokens
+        self.output_tokens += event.output_tokens
+        self.pairs.update(event.pairs)
+        self.steered = event.steered
+        if self.points and self._in_last < self._stride:
+            self.points[-1] = _joined(self.points[-1], event)
+            self._in_last += 1
+            return
+        if len(self.points) == _MOST_POINTS:
+            self.points = list(map(_joined, self.points[::2], self.points[1::2]))
+            self._stride *= 2
+        self.points.append(event)
+        self._in_last = 1
+
+
+def _joined(earlier: events.Hunted, later: events.Hunted) -> events.Hunted:
+    return events.Hunted(
+        t=later.t,
+        episodes=earlier.episodes + later.episodes,
+        outcomes=dict(Counter(earlier.outcomes) + Counter(later.outcomes)),
+        input_tokens=earlier.input_tokens + later.input_tokens,
+        output_tokens=earlier.output_tokens + later.output_tokens,
+        pairs=earlier.pairs + later.pairs,
+        steered=later.steered,
+        investigating_s=earlier.investigating_s + later.investigating_s,
+    )
