@@ -17,16 +17,24 @@ EVENTS = "events.jsonl"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 SERVER_LOG = "server.log"
-_OWN = (RUN, REQUESTS, EVENTS, SUMMARY, "incidents", REPORT)
+_OWN = (RUN, REQUESTS, EVENTS, SUMMARY, "incidents", "findings", "unconfirmed", REPORT)
 
 
 def incident_name(number: int) -> str:
     return f"incidents/{number:03}"
 
 
+def finding_name(number: int) -> str:
+    return f"findings/{number:03}"
+
+
+def unconfirmed_name(number: int) -> str:
+    return f"unconfirmed/{number:03}"
+
+
 def incident_in(folder: Path, name: str | None) -> Path | None:
     """The name comes from a stored file, so it may lead nowhere else."""
-    if name and re.fullmatch(r"incidents/\d+", name):
+    if name and re.fullmatch(r"(?:incidents|findings|unconfirmed)/\d+", name):
         return folder / name
     return None
 

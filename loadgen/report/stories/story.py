@@ -56,7 +56,10 @@ class Story:
         if summary.doubt:
             return one_line(summary.doubt.message, _DOUBT_WIDTH) + so_far
         how = _UNENDED.get(summary.stop_reason, "The run was stopped")
-        return f"{how}, with no failure in {plural(summary.totals.requests, 'request')}.{so_far}"
+        return f"{how}, with {self.unended(summary)}.{so_far}"
+
+    def unended(self, summary: Summary) -> str:
+        return f"no failure in {plural(summary.totals.requests, 'request')}"
 
     def _failure_headline(self, summary: Summary, failure: Failure) -> str:
         what = _what_happened(failure)
@@ -92,7 +95,7 @@ class Story:
         return []
 
     def next_command(self, summary: Summary, run: Run) -> str | None:
-        if self.resumable and _can_go_on(summary):
+        if self.resumable and can_go_on(summary):
             return loadgen_line(summary.command, summary.url, "--resume", summary.run_dir, *flags(run, REACH))
         failure = summary.failure
         if not failure:
@@ -141,7 +144,7 @@ def _what_happened(failure: Failure) -> str:
     return WHAT.get(failure.outcome or "", "it failed")
 
 
-def _can_go_on(summary: Summary) -> bool:
+def can_go_on(summary: Summary) -> bool:
     if summary.stop_reason in (StopReason.UNREACHABLE, StopReason.NEVER_READY):
         return bool(summary.gaps)  # it was a resume that found no server
     return summary.stop_reason in (StopReason.KILLED, StopReason.INTERRUPTED)

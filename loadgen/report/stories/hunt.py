@@ -1,0 +1,131 @@
+"""The story of a hunt. It has no trials: its verdict rests on what it found."""
+
+from msgspec.structs import replace
+
+from loadgen.errors import StopReason
+from loadgen.model.failure import Failure
+from loadgen.model.record import FAILURES
+from loadgen.model.run import Run
+from loadgen.model.summary import Summary, Totals
+from loadgen.report.coverage import coverage_of
+from loadgen.report.gateway import add_gateway
+from loadgen.report.stories.story import RESTART_PLACEHOLDER, Story, Tile, can_go_on, needs_restart
+from loadgen.report.words import findings as words
+from loadgen.report.words.commandline import REACH, flags, loadgen_line
+from loadgen.report.words.script_command import script_command
+from loadgen.store.fold import Fold
+from loadgen.store.hunt import HuntLog
+from loadgen.units import plural, show_duration
+
+_COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, and a server may say no
+
+
+class HuntStory(Story):
+    measures = False
+    resumable = True
+
+    def complete(self, summary: Summary, fold: Fold) -> None:
+        hunt = fold.hunt
+        summary.findings = [found.finding for _, found in sorted(hunt.findings.items())]
+        summary.unconfirmed = [suspected.unconfirmed for _, suspected in sorted(hunt.unconfirmed.items())]
+        summary.known = [rechecked.known for _, rechecked in sorted(hunt.known.items())]
+        summary.coverage = coverage_of(hunt)
+        summary.totals = _totals(summary.totals, hunt)
+        if failure := _first_failure(hunt):
+            summary.verdict = "failed"
+            summary.failure = failure
+            add_gateway(summary, fold)
+        elif summary.stop_reason == StopReason.COMPLETED and not summary.failure and not summary.doubt:
+            _judge_empty_handed(summary, hunt)
+
+    def headline(self, summary: Summary) -> str:
+        found = len(summary.findings or ())
+        failing = sum(suspect.fails for suspect in summary.unconfirmed or ())
+        if not found and not failing:
+            return super().headline(summary)
+        parts = []
+        if found:
+            parts.append(plural(found, "new finding" if summary.known else "finding"))
+        if failing:
+            parts.append(plural(failing, "unconfirmed failure"))
+        return f"The hunt has {' and '.join(parts)} after {_length(summary)}."
+
+    def passed(self, summary: Summary) -> str:
+        nothing = "nothing new" if summary.known else "nothing"
+        tried = f", having tried {words.pairs(summary.coverage)}" if summary.coverage else ""
+        return f"The hunt found {nothing} in {_length(summary)}{tried}."
+
+    def unended(self, summary: Summary) -> str:
+        nothing = "no new finding" if summary.known else "no finding"
+        return f"{nothing} in {plural(summary.totals.requests, 'request')}"
+
+    def evidence(self, summary: Summary) -> list[str]:
+        if not summary.coverage or not summary.totals.requests:
+            return []
+        sent = f"{plural(summary.totals.requests, 'request')} in {plural(summary.coverage.episodes, 'episode')}"
+        parts = [f"{sent}, with {plural(summary.restarts, 'restart')}."]
+        if strays := sum(not suspect.fails for suspect in summary.unconfirmed or ()):
+            parts.append(f"{plural(strays, 'error')} showed only once.")
+        if summary.known:
+            parts.append(words.known_counts(summary.known))
+        return parts
+
+    def next_command(self, summary: Summary, run: Run) -> str | None:
+        failure = summary.failure
+        if can_go_on(summary) or not failure or not (summary.findings or summary.unconfirmed):
+            return super().next_command(summary, run)
+        for finding in summary.findings or ():
+            if finding.script:
+                return script_command(f"{summary.run_dir}/{finding.folder}/repro.py", run)
+        restart = RESTART_PLACEHOLDER if needs_restart(run, failure) else ()
+        return loadgen_line(
+            "shrink", f"{summary.run_dir}/{failure.incident}", summary.url, *flags(run, REACH), *restart
+        )
+
+    def tiles(self, summary: Summary) -> list[Tile]:
+        coverage = summary.coverage
+        if not coverage or not summary.totals.requests:
+            return []
+        return [
+            ("new findings" if summary.known else "findings", f"{len(summary.findings or ()):,}"),
+            ("feature pairs", f"{coverage.pairs_tried:,} of {coverage.pairs_total:,}"),
+            ("episodes", f"{coverage.episodes:,}"),
+            ("requests", f"{summary.totals.requests:,}"),
+            ("restarts", f"{summary.restarts:,}"),
+        ]
+
+
+def _totals(empty: Totals, hunt: HuntLog) -> Totals:
+    """No timings: episodes differ too much for a percentile to mean anything."""
+    return replace(
+        empty,
+        requests=hunt.outcomes.total(),
+        outcomes=dict(hunt.outcomes.most_common()),
+        failures=sum(hunt.outcomes[outcome] for outcome in _COUNTED),
+        input_tokens=hunt.input_tokens,
+        output_tokens=hunt.output_tokens,
+    )
+
+
+def _first_failure(hunt: HuntLog) -> Failure | None:
+    for _, found in sorted(hunt.findings.items()):
+        return replace(found.failure, incident=found.finding.folder)
+    for _, suspected in sorted(hunt.unconfirmed.items()):
+        if suspected.unconfirmed.fails:
+            return replace(suspected.failure, incident=suspected.unconfirmed.folder)
+    return None
+
+
+def _judge_empty_handed(summary: Summary, hunt: HuntLog) -> None:
+    """Finding nothing is a pass only if the server was really tried."""
+    if not hunt.episodes:
+        summary.doubt = words.NO_EPISODE
+    elif not summary.totals.ok:
+        summary.doubt = words.NO_ANSWER
+        summary.stop_reason = StopReason.NO_OK_REQUEST
+    else:
+        summary.verdict = "passed"
+
+
+def _length(summary: Summary) -> str:
+    return show_duration(max(1, round(summary.duration_s)))
