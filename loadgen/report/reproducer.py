@@ -2,8 +2,10 @@
 
 import re
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loadgen.model.failure import MASK, NAMED, Failure
@@ -16,7 +18,7 @@ from loadgen.report.script import FORCED, probe_source, reference_source, reques
 from loadgen.report.sought import Sought
 from loadgen.report.words.reasons import AFTER
 from loadgen.report.words.script_command import script_command
-from loadgen.store.files import write_atomically
+from loadgen.store.files import disk_error, write_atomically
 from loadgen.store.fold import Fold
 from loadgen.text import clip
 from loadgen.version import __version__
@@ -47,6 +49,10 @@ class Reproducer:
     log: list[str]
     probe: Request
     patience_s: float  # for the probe's answer
+    trial_s: float = 0.0  # how long the case took to fail
+    witness: int | None = None  # for a wrong answer, the place of a request that went wrong and is fine alone
+    irrelevant: tuple[str, ...] = ()  # what was tried and found not to matter
+    title: str | None = None
 
     @property
     def attempts(self) -> int:
@@ -54,12 +60,14 @@ class Reproducer:
         return max(_FEWEST_ATTEMPTS, _ROUGHNESS * self.repeats) * (2 if self.sought.compares else 1)
 
 
-def write_script(fold: Fold, job: Job, reproducer: Reproducer) -> None:
-    write_atomically(fold.folder / SCRIPT, _script(job, reproducer))
-
-
-def write_issue(fold: Fold, job: Job, reproducer: Reproducer, confirmed: bool) -> None:
-    write_atomically(fold.folder / "issue.md", _issue(fold, job, reproducer, confirmed))
+def write_reproducer(folder: Path, fold: Fold, job: Job, reproducer: Reproducer, seen: Collection[str] = ()) -> None:
+    """`seen` names the scripts that have been seen to reproduce."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / SCRIPT, _script(job, reproducer))
+        write_atomically(folder / "issue.md", _issue(fold, job, reproducer, SCRIPT in seen))
+    except OSError as error:
+        raise disk_error(error, folder) from None
 
 
 def _script(job: Job, reproducer: Reproducer) -> str:
@@ -112,7 +120,7 @@ def _script(job: Job, reproducer: Reproducer) -> str:
 def _issue(fold: Fold, job: Job, reproducer: Reproducer, confirmed: bool) -> str:
     failure = reproducer.failure
     return _template("issue.md.j2").render(
-        title=clip(failure.server_said or failure.message or "Failure under load", _TITLE_WIDTH),
+        title=clip(reproducer.title or failure.server_said or failure.message or "Failure under load", _TITLE_WIDTH),
         finding=reproducer.finding,
         dialect=job.dialect,
         failure=failure,

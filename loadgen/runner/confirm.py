@@ -12,12 +12,17 @@ import anyio
 from loadgen.errors import Exit
 from loadgen.model.endpoint import Target
 from loadgen.model.job import Job
+from loadgen.report.reproducer import SCRIPT, Reproducer, write_reproducer
 from loadgen.report.words import activity
 from loadgen.runner.session import Session
 from loadgen.text import one_line
 
 _SHOWED = "Reproduced"
 _SAID = 300
+# A script's limit only guards against one that never ends, so it is generous.
+_START_S = 30
+_SLOWER = 3
+_PAUSES_S = 1  # of each attempt
 
 
 class Ran(NamedTuple):
@@ -25,11 +30,26 @@ class Ran(NamedTuple):
     said: str | None  # None if it did not end in time
 
 
-async def run_script(session: Session, job: Job, script: Path, seconds: float) -> Ran:
+async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproducer) -> Ran:
+    """Run the repro.py in `folder`, and have its issue.md say so if it reproduces."""
+    ran = await _run_script(session, job, folder / SCRIPT, time_limit_s(reproducer))
+    if ran.reproduced:
+        write_reproducer(folder, session.recorder.fold, job, reproducer, seen=[SCRIPT])
+    return ran
+
+
+def time_limit_s(reproducer: Reproducer) -> float:
+    """Each attempt is a load and a probe. To compare answers, each request is also sent alone."""
+    loads = reproducer.attempts + (len(reproducer.case) + reproducer.attempts if reproducer.sought.compares else 0)
+    return _START_S + _SLOWER * loads * (reproducer.trial_s + _PAUSES_S) + 2 * reproducer.patience_s
+
+
+async def _run_script(session: Session, job: Job, script: Path, seconds: float) -> Ran:
     """As its reader will: on a server that has just started, where there is a way, and with no package installed."""
     supervisor = session.supervisor
     if not await supervisor.recover(job, fresh=True):
         raise supervisor.not_recovered()
+    supervisor.begin_trial()  # it is fresh no longer
     session.progress.doing(activity.RUNNING_SCRIPT)
     command = [sys.executable, "-I", "-S", str(script.absolute()), _address(session.settings.url, job.target)]
     with anyio.move_on_after(seconds):

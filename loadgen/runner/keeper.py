@@ -17,11 +17,11 @@ from loadgen.model.summary import ShrunkCounts
 from loadgen.model.traffic import Seen
 from loadgen.report.failures import describe_failure
 from loadgen.report.incident import describe_incident
-from loadgen.report.reproducer import SCRIPT, Reproducer, write_issue, write_script
+from loadgen.report.reproducer import Reproducer, write_reproducer
 from loadgen.report.sought import sought_in
 from loadgen.report.words import activity
 from loadgen.report.words.finding import describe_finding
-from loadgen.runner.confirm import Ran, leave_answering, run_script
+from loadgen.runner.confirm import Ran, confirm, leave_answering
 from loadgen.runner.session import Session
 from loadgen.search.reproduce import Likeness
 from loadgen.search.shrink.case import Case
@@ -34,10 +34,6 @@ from loadgen.store.folder import incident_name
 from loadgen.store.incidents import write_incident
 
 _INCIDENT = incident_name(1)
-# The script's limit only guards against one that never ends, so it is generous.
-_SCRIPT_START_S = 30
-_SCRIPT_SLOWER = 3
-_PAUSES_S = 1  # of each attempt
 
 
 class Keeper:
@@ -49,7 +45,6 @@ class Keeper:
         self._probe = session.supervisor.prober.control(job)
         self._smallest = 0
         self._kept: Reproducer | None = None
-        self._trial_s = 0.0  # how long the kept case took to fail
 
     def on_trial(self, result: TrialResult, case: Case, how: Likeness) -> None:
         self._progress.step(activity.candidate(result.start.trial, case, how, self._smallest))
@@ -70,14 +65,22 @@ class Keeper:
         finding = best.finding
         words = describe_finding(finding)
         sought = sought_in([best.wanted, sighting])
-        self._kept = Reproducer(best.case, failure, sought, words, best.repeats, log, self._probe, patience(job))
-        self._trial_s = fold.trials[best.proof.start.trial].seconds
+        self._kept = Reproducer(
+            case=best.case,
+            failure=failure,
+            sought=sought,
+            finding=words,
+            repeats=best.repeats,
+            log=log,
+            probe=self._probe,
+            patience_s=patience(job),
+            trial_s=fold.trials[best.proof.start.trial].seconds,
+        )
         try:
             write_incident(fold.folder / _INCIDENT, incident, bodies, log, job.target.secrets)
-            write_script(fold, job, self._kept)
-            write_issue(fold, job, self._kept, confirmed=False)
         except OSError as error:
             raise disk_error(error, fold.folder) from None
+        write_reproducer(fold.folder, fold, job, self._kept)
         if not fold.incidents:
             self._recorder.log(IncidentOpened(folder=_INCIDENT, trial=0, outcome=failure.outcome))
         counts = ShrunkCounts(requests=len(best.case), attempts=finding.attempts, reproduced=finding.reproduced)
@@ -88,21 +91,11 @@ class Keeper:
         """Run the script of the case that is kept. None if there is none."""
         if not (kept := self._kept):
             return None
-        fold = self._recorder.fold
-        ran = await run_script(self._session, self._job, fold.folder / SCRIPT, self._script_limit_s(kept))
+        ran = await confirm(self._session, self._job, self._recorder.fold.folder, kept)
         if ran.reproduced:
-            try:
-                write_issue(fold, self._job, kept, confirmed=True)
-            except OSError as error:
-                raise disk_error(error, fold.folder) from None
             self._recorder.log(Concluded(values=Conclusions(confirmed=True)))
         await leave_answering(self._session, self._job)
         return ran
-
-    def _script_limit_s(self, kept: Reproducer) -> float:
-        """Each attempt is a load and a probe. To compare answers, each request is also sent alone."""
-        loads = kept.attempts + (len(kept.case) + kept.attempts if kept.sought.compares else 0)
-        return _SCRIPT_START_S + _SCRIPT_SLOWER * loads * (self._trial_s + _PAUSES_S) + 2 * kept.patience_s
 
 
 def _as_wanted(best: Best) -> Sighting:
