@@ -42,7 +42,8 @@ def _of_input(request: Request, usage: Usage) -> str | None:
     if counted is None:
         return None
     built = request.input_tokens
-    guessed = request.own_text or request.turn or request.kind == BODY
+    guessed = request.own_text or request.estimated or request.turn or request.kind == BODY
+    guessed = guessed or request.api is not None  # only one protocol's template was measured
     factor = _GUESSED_FACTOR if guessed else _PROMPT_FACTOR
     too_few = counted < built / factor - _TEMPLATE_TOKENS
     too_many = not guessed and counted > built * factor + _TEMPLATE_TOKENS  # a user's own may hold images or tools

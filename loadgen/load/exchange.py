@@ -17,8 +17,9 @@ from loadgen.model.answers import Flaws
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, Sent
+from loadgen.net.slow import SlowReader
 from loadgen.net.transport import ClientLimit
-from loadgen.protocols.encode import route
+from loadgen.protocols.encode import route_of
 from loadgen.protocols.reader import EVENT_LIMIT, UNFINISHED, Ending, Reader
 from loadgen.units import show_duration
 
@@ -27,6 +28,7 @@ _RETRY_AFTER_LIMIT_S = 600.0  # a server that asks for longer would stop the tes
 _LOOK_AGAIN_S = 5.0  # an answer's end brings its deadline forward, and no token resets the timer
 _SHORTEST_WAIT_S = 0.001  # the event loop's clock is no finer
 _LAST_READ_S = 0.02  # long enough for one pass of the event loop
+_PAUSES_EXCUSED = 2  # a slow reader's own, and as long again for which TCP may have backed off meanwhile
 # Memory for unfinished events is shared out, on top of what an honest answer can need.
 _BUFFER_BUDGET = 256 << 20
 _LEAST_BUFFER = 1 << 20
@@ -57,6 +59,7 @@ class Exchange:
         self._slow = False
         self._scope = anyio.CancelScope()
         self._timer: asyncio.Handle | None = None
+        self._read_on_at = 0.0  # when a slow reader's pause was over, if it came to one
 
     async def run(self) -> Record:
         sender = self.sender
@@ -71,11 +74,13 @@ class Exchange:
             self.intended, self.start, self._last_read, self.sent, self._reused, self._resent, self._cut, self._slow
         )
         record = make_record(sender, self.reader, course)
+        if self._read_on_at:
+            self._discount_pause(record)
         self.flaws = check_answer(record, self.reader, sender)
         if record.outcome == "ok":
             sender.last_ok_at = self._last_read
         if self.sent:
-            timed = record.outcome == "ok" and record.ttft_ms is not None
+            timed = record.outcome == "ok" and record.ttft_ms is not None and not self._read_on_at
             gaps = token_gaps(self.reader.answer) if timed else []
             sender.emit(Ended(record, gaps, flaws=self.flaws, text=self.reader.text() if self.flaws else ""))
         elif record.outcome != "cancelled":
@@ -83,10 +88,12 @@ class Exchange:
         return record
 
     async def _send(self) -> None:
-        path = route(self.sender.job.dialect, bool(self.request.stream))
+        path = route_of(self.request, self.sender.job.dialect)
+        pause_s = self.request.read_pause_s
+        slow_reader = SlowReader(self, pause_s, self._has_begun) if pause_s else None
         try:
             with self._scope:
-                await self.sender.http.send(path, self.request.body, self)
+                await self.sender.http.send(path, self.request.body, slow_reader or self)
         except ClientLimit as error:
             self._cut = Ending("client_error", str(error))
         except httpx.ConnectError as error:
@@ -95,6 +102,19 @@ class Exchange:
             self._cut = Ending("malformed", str(error))
         except httpx.HTTPError as error:
             self._cut = self._cut or Ending("disconnected", str(error) or "the connection broke")
+        if slow_reader:
+            self._read_on_at = slow_reader.resumes_at
+
+    def _has_begun(self) -> bool:
+        """A stream may open long before its first token."""
+        return self.reader.answer.progress_at is not None or not self.request.stream
+
+    def _discount_pause(self, record: Record) -> None:
+        """The times of tokens that waited in a buffer say nothing of the server."""
+        record.tpot_ms = None
+        record.bunched = False
+        if record.silent_s:
+            record.silent_s = min(record.silent_s, round(max(0.0, monotonic() - self._read_on_at), 3))
 
     def hang_up(self, outcome: str = "cancelled", why: str | None = None) -> None:
         if not self._cut:
@@ -143,6 +163,8 @@ class Exchange:
             limits.append((answer.progress_at + timeouts.stall, "stall"))
         elif self.request.stream or "first_token" not in timeouts.defaults:
             limits.append((self.start + timeouts.first_token, "first_token"))
+        if pause_s := self.request.read_pause_s:
+            limits = [(at + _PAUSES_EXCUSED * pause_s, name) for at, name in limits]
         if self.request.hang_up_s is not None:
             limits.append((self.start + self.request.hang_up_s, "hang_up"))
         return min(limits)

@@ -24,7 +24,7 @@ def _was_too_long(request: Request, error: str, calibration: Calibration) -> boo
     """An error that cites a limit which this request keeps is not excused: the mixed-batch bug looks like that."""
     if not is_too_long(error):
         return False
-    if request.own_text:
+    if request.own_text or request.estimated:
         return _was_underestimated(request, error, calibration)
     if calibration.window_known:
         may_be_off = calibration.margin > 0 and not calibration.word_costs
@@ -44,7 +44,7 @@ def overshoot(request: Request, error: str, calibration: Calibration) -> int:
 
 
 def _was_underestimated(request: Request, error: str, calibration: Calibration) -> bool:
-    """The length of a user's own text is a guess."""
+    """The length of a user's own text is a guess, as is that of tools and images."""
     if not calibration.window_known:
         return True
     most = len(request.body or b"")  # no token is shorter than a byte

@@ -31,7 +31,10 @@ _LONGEST_SLEEP_S = 0.1  # so that a stop is noticed during a long gap
 
 
 class Schedule:
-    """One task builds requests ahead of their time into a queue, and another releases them."""
+    """One task builds requests ahead of their time into a queue, and another releases them.
+
+    Both start afresh for each wave, so nothing of a later wave is connected before the one before it has ended.
+    """
 
     def __init__(
         self,
@@ -58,6 +61,9 @@ class Schedule:
         self._built = 0  # a worker's indexes go up in strides, so they cannot serve as a count
         self._preparing = True
         self._held_back = False
+        self._wave_s: float | None = 0.0  # seconds into the trial at which this wave began. None until it has.
+        self._built_before_wave = 0
+        self._unfinished = 0
 
     async def prepare(self) -> list[Ticket]:
         """Build the requests that are due at the very start."""
@@ -66,12 +72,47 @@ class Schedule:
         return list(self._queue)
 
     async def run(self) -> None:
+        await self._run_wave()
+        while await self._open_wave():
+            await self._run_wave()
+
+    async def _open_wave(self) -> bool:
+        """Wait for all that was sent, and connect the next wave's opening burst. False if there is none to send."""
+        if self._upcoming is None:
+            return False
+        while self._unfinished and not self._clock.stopping:
+            await asyncio.sleep(_SHORTEST_SLEEP_S)
+        if self._clock.stopping or self._elapsed() + self._upcoming.at >= self._duration:
+            return False
+        self._wave_s = None
+        self._built_before_wave = self._built
+        await self._fill_queue()
+        for ticket in self._queue:
+            await ticket.ready.wait()
+        self._wave_s = self._elapsed()
+        return True
+
+    def _elapsed(self) -> float:
+        return monotonic() - self._clock.start
+
+    def _due(self, at: float) -> float:
+        """A time in this wave, on the monotonic clock."""
+        return self._clock.start + (self._wave_s or 0.0) + at
+
+    def _next_in_wave(self) -> Request | None:
+        request = self._upcoming
+        if request is not None and request.waits and self._built > self._built_before_wave:
+            return None
+        return request
+
+    async def _run_wave(self) -> None:
+        self._preparing = True
         self._tasks.start_soon(self._keep_preparing)
         while (self._preparing or self._queue) and not self._clock.stopping:
             if not self._queue:
                 await asyncio.sleep(_EMPTY_QUEUE_S)
                 continue
-            wait = self._clock.start + self._queue[0].at - monotonic()
+            wait = self._due(self._queue[0].at) - monotonic()
             if wait > _DUE_WITHIN_S:
                 await asyncio.sleep(min(max(wait, _SHORTEST_SLEEP_S), _LONGEST_SLEEP_S))
             else:
@@ -83,22 +124,23 @@ class Schedule:
             return None
         if self._times is not None:
             request.at = next(self._times)
-        if request.at < self._duration:
+            request.waits = False
+        if (self._wave_s or 0.0) + request.at < self._duration:
             return request
         return None
 
     def _horizon(self) -> float:
-        """Requests due up to this many seconds into the trial should be built by now."""
-        if not self._clock.started:
+        """Requests due up to this many seconds into the wave should be built by now."""
+        if not self._clock.started or self._wave_s is None:
             return _LEAD_S
         if self._held_back:
             return _NOTHING_DUE
-        return monotonic() - self._clock.start + _LEAD_S
+        return monotonic() - self._due(0) + _LEAD_S
 
     async def _keep_preparing(self) -> None:
         while True:
             await self._fill_queue()
-            if self._upcoming is None:
+            if self._next_in_wave() is None:
                 break
             await self._clock.pause(_PREPARE_EVERY_S)
             if self._clock.stopping:
@@ -107,8 +149,7 @@ class Schedule:
 
     async def _fill_queue(self) -> None:
         """Building one request in each pass of the loop holds up reads the least, but cannot catch up."""
-        while self._upcoming is not None and len(self._queue) < self._queue_limit:
-            request = self._upcoming
+        while (request := self._next_in_wave()) is not None and len(self._queue) < self._queue_limit:
             horizon = self._horizon()
             if request.at > horizon:
                 return
@@ -116,6 +157,7 @@ class Schedule:
             self._queue.append(ticket)
             self._tasks.start_soon(self._send, request, ticket)
             self._built += 1
+            self._unfinished += 1
             in_good_time = request.at > horizon - _BEHIND_S
             if in_good_time or self._built % _CATCH_UP_BATCH == 0:
                 await asyncio.sleep(0)
@@ -126,6 +168,7 @@ class Schedule:
             await self._converse(request, ticket)
         finally:
             self._in_flight.discard(ticket)
+            self._unfinished -= 1
 
     async def _release(self, ticket: Ticket) -> None:
         if ticket.ceiling:
@@ -139,7 +182,7 @@ class Schedule:
             ticket.exchange.hang_up()
             return
         self._in_flight.add(ticket)
-        ticket.exchange.intended = self._clock.start + ticket.at
+        ticket.exchange.intended = self._due(ticket.at)
         ticket.released.set()
 
     async def _wait_for_room(self, ceiling: int, at: float) -> None:
@@ -147,7 +190,7 @@ class Schedule:
         while len(self._in_flight) >= ceiling and not self._clock.stopping:
             self._held_back = True
             await asyncio.sleep(_SHORTEST_SLEEP_S)
-            self._clock.start = max(self._clock.start, monotonic() - at)
+            self._clock.start += max(0.0, monotonic() - self._due(at))
         self._held_back = False
 
 

@@ -23,7 +23,9 @@ class Witness(NamedTuple):
 
 class IncidentRequest(Struct, kw_only=True):
     body: str  # a file in the incident's folder
-    offset_s: _Time
+    offset_s: _Time  # from the start of its wave, where there are several
+    waits: bool = False
+    api: str | None = None
     role: str = "overlap"
     kind: str = "default"
     stream: bool = False
@@ -31,6 +33,8 @@ class IncidentRequest(Struct, kw_only=True):
     output_tokens: _Count | None = None
     forced: bool = False
     own_text: bool = False
+    estimated: bool = False
+    read_pause_s: _Time | None = None
     hang_up_tokens: _Count | None = None
     hang_up_s: _Time | None = None
     outcome: str | None = None  # null while it is still in flight

@@ -13,6 +13,7 @@ import httpx
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Target
 from loadgen.net.connection import Listener
+from loadgen.net.slow import SlowReader
 from loadgen.net.transport import CONNECT_TIMEOUT_S, NO_BODY, ClientLimit, Transport
 from loadgen.version import __version__
 
@@ -118,6 +119,7 @@ class Http:
                 listener.on_sent(monotonic(), False, False)
 
         request.extensions["trace"] = trace
+        slow = listener if isinstance(listener, SlowReader) else None
         # A client each: one shared pool costs time that grows with the square of its size.
         client = _Client(
             transport=httpx.AsyncHTTPTransport(verify=self._tls or True, proxy=self.target.proxy),
@@ -132,6 +134,8 @@ class Http:
             listener.on_head(response.status_code, headers)
             async for chunk in response.aiter_bytes():
                 listener.on_body(chunk, monotonic())
+                if slow and slow.resumes_at > monotonic():  # httpx reads no more than it is asked for
+                    await anyio.sleep(slow.resumes_at - monotonic())
         except httpx.ProxyError as error:
             if not str(error).startswith("5"):  # only a 5xx says that the proxy could not reach the server
                 raise ClientLimit(f"the proxy refused the connection: {error}") from None

@@ -49,6 +49,16 @@ class Connection(asyncio.Protocol):
         self._unexplained = 0
         self._transport.writelines((head, body))
 
+    def pause(self, seconds: float) -> None:
+        """Leave what comes in the kernel's buffer for that long."""
+        if not self.closed:
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(seconds, self._resume)
+
+    def _resume(self) -> None:
+        if not self.closed:
+            self._transport.resume_reading()
+
     def close(self) -> None:
         self._listener = None
         if not self.closed:

@@ -10,6 +10,7 @@ from time import monotonic
 import httpx
 
 from loadgen.net.connection import Connection, Listener
+from loadgen.net.slow import SlowReader, narrow_socket
 
 IDLE_LIMIT_S = 2.0  # servers close idle connections at 5 s
 CONNECT_TIMEOUT_S = 30.0  # outlasts several lost SYNs at a full listen backlog
@@ -42,15 +43,16 @@ class Transport(httpx.AsyncBaseTransport):
         listener: Listener = request.extensions["listener"]
         body: bytes | None = request.extensions["body"]
         head = self._head(request, body)
-        connection = self._take_idle()
+        slow = listener if isinstance(listener, SlowReader) else None  # it gets a connection of its own
+        connection = None if slow else self._take_idle()
         if connection is None:
-            connection = await self._connect(request.url)
+            connection = await self._connect(request.url, slow)
         resent = False
         try:
             await listener.ready()
             while True:
                 if connection.closed:
-                    connection = await self._connect(request.url)
+                    connection = await self._connect(request.url, slow)
                 start = monotonic()
                 reused = _may_be_stale(connection, start)
                 listener.on_sent(start, reused, resent)
@@ -67,7 +69,10 @@ class Transport(httpx.AsyncBaseTransport):
             if resent:
                 _raise_if_died(connection, error)
             raise
-        self._put_back(connection)
+        if self.reuse and not slow:
+            self._idle.append(connection)
+        else:
+            connection.close()
         return httpx.Response(connection.status, stream=NO_BODY)
 
     def _head(self, request: httpx.Request, body: bytes | None) -> bytes:
@@ -114,19 +119,15 @@ class Transport(httpx.AsyncBaseTransport):
             connection.close()
         return None
 
-    def _put_back(self, connection: Connection) -> None:
-        if self.reuse:
-            self._idle.append(connection)
-        else:
-            connection.close()
-
-    async def _connect(self, url: httpx.URL) -> Connection:
+    async def _connect(self, url: httpx.URL, slow: SlowReader | None) -> Connection:
         default_port = 443 if self._tls else 80
         try:
             async with self._dialling, asyncio.timeout(CONNECT_TIMEOUT_S):
                 start = monotonic()
-                connection = await self._dial(url.raw_host.decode(), url.port or default_port)
+                connection = await self._dial(url.raw_host.decode(), url.port or default_port, narrow=bool(slow))
                 self._round_trip_s = min(monotonic() - start, _LONGEST_ROUND_TRIP_S)
+                if slow:
+                    slow.connection = connection
                 return connection
         except OSError as error:
             self._peer = None
@@ -137,15 +138,18 @@ class Transport(httpx.AsyncBaseTransport):
             why = error.strerror or "closed at once"
             raise httpx.ConnectError(f"could not connect: {why}") from error
 
-    async def _dial(self, host: str, port: int) -> Connection:
+    async def _dial(self, host: str, port: int, narrow: bool) -> Connection:
         loop = asyncio.get_running_loop()
         tls_name = host if self._tls else None
         errors: list[OSError] = []
         for peer in await self._addresses(host, port):
             try:
-                _, connection = await loop.create_connection(
-                    Connection, peer, port, ssl=self._tls, server_hostname=tls_name
-                )
+                if narrow:
+                    sock = await narrow_socket(peer, port)
+                    opening = loop.create_connection(Connection, sock=sock, ssl=self._tls, server_hostname=tls_name)
+                else:
+                    opening = loop.create_connection(Connection, peer, port, ssl=self._tls, server_hostname=tls_name)
+                _, connection = await opening
             except OSError as error:
                 errors.append(error)
             else:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from loadgen.model.endpoint import Calibration, Dialect
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
-from loadgen.protocols.table import protocol_named
+from loadgen.protocols.table import dialect_for, protocol_named
 
 # With any of these the answer may rightly end early, or the user has chosen its length.
 _ENDS_EARLY = frozenset(
@@ -21,10 +21,16 @@ def route(dialect: Dialect, stream: bool) -> str:
     return protocol_named(dialect.api).path(dialect, stream)
 
 
+def route_of(request: Request, dialect: Dialect) -> str:
+    """Where an encoded request goes."""
+    return route(dialect_for(request, dialect), bool(request.stream))
+
+
 def encode(request: Request, dialect: Dialect) -> Request:
     """The request with its `body`. One that already has a body is left as it is."""
     if request.body is not None:
         return request
+    dialect = dialect_for(request, dialect)
     params = dict(request.params)
     usual = dialect.stream if request.stream is None else request.stream
     stream = bool(params.pop("stream", usual))

@@ -10,7 +10,7 @@ from loadgen.protocols import bodies
 from loadgen.protocols.faults import fault_in_body, is_quota, outcome_of
 from loadgen.protocols.lengths import is_short, output_tokens
 from loadgen.protocols.sse import Event, SseDecoder
-from loadgen.protocols.table import protocol_named
+from loadgen.protocols.table import dialect_for, protocol_named
 
 EVENT_LIMIT = 32 << 20  # far above any honest event or body
 _ERROR_KEPT = 64 << 10  # a gateway's error page may be endless too
@@ -39,7 +39,8 @@ class Reader:
 
     def __init__(self, endpoint: Endpoint, request: Request, event_limit: int = EVENT_LIMIT) -> None:
         self.request = request
-        self.answer = protocol_named(endpoint.dialect.api).answer(request, endpoint.dialect)
+        dialect = dialect_for(request, endpoint.dialect)
+        self.answer = protocol_named(dialect.api).answer(request, dialect)
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         self.streamed = False

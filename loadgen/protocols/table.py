@@ -1,7 +1,11 @@
 """Every protocol. Nothing outside its own file knows one by name."""
 
+from msgspec.structs import replace
+
 from loadgen.errors import UsageError
+from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
+from loadgen.model.request import Request
 from loadgen.protocols.openai.chat import Chat
 from loadgen.protocols.openai.completions import Completions
 from loadgen.protocols.protocol import Protocol
@@ -24,6 +28,13 @@ def protocol_named(name: str) -> Protocol:
     if name not in _BY_NAME:
         raise UsageError(f"This loadgen does not speak the {name} API.", "Upgrade loadgen.")
     return _BY_NAME[name]
+
+
+def dialect_for(request: Request, dialect: Dialect) -> Dialect:
+    """The run's, unless the request names another protocol. That gets the limit's name that all of a family take."""
+    if request.api is None or request.api == dialect.api:
+        return dialect
+    return replace(dialect, api=request.api, limit_field=protocol_named(request.api).limit_fields[-1])
 
 
 def protocol_of(body: Json) -> Protocol | None:

@@ -9,6 +9,7 @@ from loadgen.model.incident import Incident, IncidentFailure, IncidentRequest, W
 from loadgen.model.job import Job
 from loadgen.model.request import BODY
 from loadgen.model.run import Run
+from loadgen.model.waves import has_waves
 from loadgen.report.words import notices
 from loadgen.settings.stored import judging_of
 from loadgen.store.flight import Scene
@@ -19,7 +20,11 @@ def describe_incident(
     run: Run, job: Job, scene: Scene, failure: Failure, signatures: Collection[str], concurrency: int | None
 ) -> Incident:
     origin_s = scene.witnesses[0].seen.start_s
-    requests = [_request(witness, origin_s, trusts_counts=failure.check != "usage") for witness in scene.witnesses]
+    in_waves = has_waves(witness.seen.request for witness in scene.witnesses)
+    requests = []
+    for witness in scene.witnesses:
+        offset_s = witness.seen.request.at if in_waves else witness.seen.start_s - origin_s
+        requests.append(_request(witness, offset_s, trusts_counts=failure.check != "usage"))
     own_prompts = any(request.own_text for request in requests)
     return Incident(
         loadgen=__version__,
@@ -38,11 +43,13 @@ def describe_incident(
     )
 
 
-def _request(witness: Witness, origin_s: float, trusts_counts: bool) -> IncidentRequest:
+def _request(witness: Witness, offset_s: float, trusts_counts: bool) -> IncidentRequest:
     request = witness.seen.request
     stored = IncidentRequest(
         body="",  # named when it is written
-        offset_s=round(max(0.0, witness.seen.start_s - origin_s), 4),
+        offset_s=round(max(0.0, offset_s), 4),
+        waits=request.waits,
+        api=request.api,
         role=witness.role,
         kind=request.kind,
         stream=bool(request.stream),
@@ -50,6 +57,8 @@ def _request(witness: Witness, origin_s: float, trusts_counts: bool) -> Incident
         output_tokens=request.output_tokens,
         forced=request.forced,
         own_text=request.own_text or request.kind == BODY,
+        estimated=request.estimated,
+        read_pause_s=request.read_pause_s,
         hang_up_tokens=request.hang_up_tokens,
         hang_up_s=request.hang_up_s,
     )

@@ -3,6 +3,7 @@
 import json
 import re
 from hashlib import blake2b
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from loadgen.errors import UsageError
@@ -45,16 +46,29 @@ def read_manifest(folder: Path) -> Incident:
 
 def read_incident(folder: Path) -> tuple[Incident, list[Request]]:
     incident = read_manifest(folder)
-    protocol_named(incident.dialect.api)
+    family = protocol_named(incident.dialect.api).family
+    for stored in incident.requests:
+        if stored.api is not None and protocol_named(stored.api).family != family:
+            raise damaged(folder, f"it mixes the {stored.api} API with {incident.dialect.api}")
     if not incident.failure.outcome:
         raise damaged(folder, "it names no failure")
-    incident.requests.sort(key=lambda stored: stored.offset_s)
+    incident.requests = _in_order(incident.requests)
     contents = {name: _read_body(folder, name) for name in dict.fromkeys(stored.body for stored in incident.requests)}
     requests = [
         _request(stored, index, contents[stored.body], incident.concurrency)
         for index, stored in enumerate(incident.requests)
     ]
     return incident, requests
+
+
+def _in_order(requests: list[IncidentRequest]) -> list[IncidentRequest]:
+    """Wave by wave, and by their times within each. The one that then opens a wave waits."""
+    waves = accumulate(int(stored.waits) for stored in requests)
+    numbered = sorted(zip(waves, requests, strict=True), key=lambda pair: (pair[0], pair[1].offset_s))
+    numbered[0][1].waits = False
+    for (earlier, _), (wave, stored) in pairwise(numbered):
+        stored.waits = wave != earlier
+    return [stored for _, stored in numbered]
 
 
 def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | None) -> Request:
@@ -67,10 +81,14 @@ def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | No
         output_tokens=stored.output_tokens,
         forced=stored.forced,
         own_text=stored.own_text,
+        estimated=stored.estimated,
+        api=stored.api,
+        read_pause_s=stored.read_pause_s,
         hang_up_tokens=stored.hang_up_tokens,
         hang_up_s=stored.hang_up_s,
         at=stored.offset_s,
         ceiling=ceiling,
+        waits=stored.waits,
     )
 
 

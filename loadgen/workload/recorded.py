@@ -76,7 +76,9 @@ class Retimed:
         for request in only_requests(self.source, first):
             if latest is None:
                 latest = request.at
-            elif request.at > latest:
+            elif request.waits:  # its wave has a time zero of its own
+                at = latest = 0.0
+            if request.at > latest:
                 at += min((request.at - latest) / self.speed, self.max_gap)
                 latest = request.at
             yield self._renamed(replace(request, at=at))

@@ -12,7 +12,7 @@ from loadgen.model.endpoint import Endpoint
 from loadgen.model.format import Json
 from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols import bodies
-from loadgen.protocols.table import PROTOCOLS
+from loadgen.protocols.table import PROTOCOLS, protocol_named
 from loadgen.workload import prompts
 
 _SMALL_WORDS = 8
@@ -22,6 +22,8 @@ _LONGEST_WORD = 20  # text with fewer spaces than this is in a script that has n
 _FILLER_TURN = -1  # no real request has it, so no filler opens like one
 # These make a request well-formed or its length exact, so they stay.
 _STRUCTURAL = re.compile(r"model|stream(ing|_options)?|return_.*|.*exclude_input.*|.*ignore_eos")
+# Servers refuse each of these without the option that it refines.
+_REFINES = {"top_logprobs": "logprobs", "tool_choice": "tools", "parallel_tool_calls": "tools"}
 
 
 class Editor:
@@ -32,6 +34,7 @@ class Editor:
         self.calibration = endpoint.calibration
         self.small_input = prompts.tokens_for(_SMALL_WORDS, endpoint.calibration)
         self._model = endpoint.dialect.model
+        self._protocol = protocol_named(endpoint.dialect.api)
         self._seed = seed
         required = [name for name, needed in endpoint.dialect.inputs.items() if needed]
         self._fixed = {*bodies.LIMITS, *bodies.MINIMUMS, *required, *keep}
@@ -63,7 +66,18 @@ class Editor:
         dropped = self.options(request).keys() & names
         if not dropped:
             return request
+        dropped |= {name for name, refined in _REFINES.items() if refined in dropped}
         return _with_options(request, lambda place: {name: place[name] for name in place if name not in dropped})
+
+    def on_usual_route(self, request: Request) -> Request:
+        """In the run's own protocol. Only bare filler means the same in both."""
+        if request.api is None or request.kind != PLAIN or self.options(request):
+            return request
+        fields = {name: value for name, value in _fields(request).items() if name not in bodies.PROMPTS}
+        if not fields.keys().isdisjoint(self._protocol.limit_fields[:-1]):  # not every protocol takes those
+            return request
+        moved = _with_fields(replace(request, api=None), fields | {self._protocol.prompt_field: ""})
+        return self.plain(moved, request.input_tokens, request.index)
 
     def plain(self, request: Request, tokens: int, index: int) -> Request:
         """That length in filler, which is short to write down and gives away nobody's text."""
@@ -119,7 +133,8 @@ def shape(request: Request) -> Hashable:
     if request.kind == PLAIN:
         content = json.dumps(bodies.options(_fields(request)), sort_keys=True)
     hang_up = request.hang_up_tokens, request.hang_up_s
-    return request.at, request.ceiling, request.input_tokens, request.stream, hang_up, content
+    timing = request.at, request.ceiling, request.waits
+    return timing, request.api, request.input_tokens, request.stream, hang_up, request.read_pause_s, content
 
 
 def _fields(request: Request) -> Json:

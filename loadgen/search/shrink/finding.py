@@ -63,6 +63,10 @@ def _traits(request: Request, state: Reduction, editor: Editor) -> Traits:
     options = editor.options(request)
     if adapter := editor.adapter(request):
         options["model"] = adapter
+    if request.api:
+        options["api"] = request.api
+    if request.read_pause_s:
+        options["read_pause_s"] = request.read_pause_s
     return Traits(
         prompt=prompt,
         answer=answer,

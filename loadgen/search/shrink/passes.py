@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loadgen.model.finding import Below
 from loadgen.model.request import PLAIN, Request
-from loadgen.search.shrink.case import Case, Suspects, is_burst, tidy, together
+from loadgen.search.shrink.case import Case, Suspects, is_burst, tidy, together, without
 from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.oracle import Oracle
 
@@ -54,7 +54,7 @@ class Passes:
         hang_ups = [request for request in self.best if request.hang_up_tokens is not None]
         guesses = [failed, hang_ups[-1:], _longest_and_greediest(suspects.in_flight or self.best), suspects.in_flight]
         for guess in guesses:
-            if 0 < len(guess) < len(self.best) and await self.offer(together(guess)):
+            if 0 < len(guess) < len(self.best) and await self.offer(together(map(_unwaiting, guess))):
                 return
 
     async def simplify(self) -> None:
@@ -76,7 +76,8 @@ class Passes:
 
     async def is_sequential(self) -> bool:
         """Whether it fails one request at a time: history, not load."""
-        return len(self.best) > 1 and await self.offer(replace(request, at=0.0, ceiling=1) for request in self.best)
+        one_by_one = (replace(request, at=0.0, ceiling=1, waits=False) for request in self.best)
+        return len(self.best) > 1 and await self.offer(one_by_one)
 
     async def _each(self, edit: Edit) -> bool:
         """Try an edit on every request at once, and among a few, on each by itself."""
@@ -120,7 +121,7 @@ class Passes:
         while chunk and len(self.best) > 1:
             start = 0
             while start < len(self.best):
-                if not await self.offer(self.best[:start] + self.best[start + chunk :]):
+                if not await self.offer(without(self.best, range(start, start + chunk))):
                     start += chunk
             chunk //= 2
 
@@ -130,7 +131,8 @@ class Passes:
         calibration = self._editor.calibration
         tokens = request.input_tokens
         # The length of a user's text is a guess, so filler keeps clear of the window, unless that is one too.
-        if request.own_text and (calibration.window_known or request.tokens <= calibration.window):
+        guessed = request.own_text or request.estimated
+        if guessed and (calibration.window_known or request.tokens <= calibration.window):
             tokens = min(tokens, calibration.window - request.answer_tokens - _TEMPLATE_ROOM)
         return self._editor.plain(request, tokens, request.index)
 
@@ -138,10 +140,12 @@ class Passes:
         editor = self._editor
         if not await self._each(_without_hang_up):
             await self._each(_with_early_hang_up)
+        await self._each(_without_pause)
         names = {"model"}.union(*map(editor.options, self.best))
         if not await self.offer(editor.without(request, names) for request in self.best):
             for name in sorted(names):
                 await self._each(partial(editor.without, names={name}))
+        await self._each(editor.on_usual_route)
 
     async def _even_out(self) -> None:
         """If only the sum matters, equal requests are interchangeable, and their lengths one number to tune."""
@@ -207,6 +211,14 @@ def _longest_and_greediest(pool: Case) -> list[Request]:
 
 def _without_hang_up(request: Request) -> Request:
     return replace(request, hang_up_tokens=None, hang_up_s=None)
+
+
+def _without_pause(request: Request) -> Request:
+    return replace(request, read_pause_s=None)
+
+
+def _unwaiting(request: Request) -> Request:
+    return replace(request, waits=False)
 
 
 def _with_early_hang_up(request: Request) -> Request:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from loadgen.model.finding import Below, Instead
 from loadgen.model.request import PLAIN, Request
-from loadgen.search.shrink.case import Case, Suspects, is_burst, repeated, tidy
+from loadgen.search.shrink.case import Case, Suspects, is_burst, repeated, tidy, without
 from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.oracle import Oracle, Score
 from loadgen.search.shrink.passes import Passes
@@ -158,7 +158,7 @@ class Reducer:
         """From the trials that the search has made. None if it made none."""
         if len(case) == 1 or not is_burst(case):
             return None
-        scores = (self._oracle.score(tidy(case[:place] + case[place + 1 :])) for place in range(len(case)))
+        scores = (self._oracle.score(tidy(without(case, range(place, place + 1)))) for place in range(len(case)))
         return next((score.instead for score in scores if score.attempts and not score.reproduced), None)
 
     async def _under_token_budget(self, case: Case) -> Instead | None:
