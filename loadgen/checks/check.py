@@ -41,6 +41,7 @@ class Check(NamedTuple):
     tied: bool = False  # so could a near tie that batching flipped
     certain: bool = False  # nothing healthy could, so it needs no inquest
     on_request: bool = False  # it is on only with --check-content
+    judges_canaries: bool = False  # every canary passes it when idle. One may well fail another check, by looping.
 
 
 def title_of(name: str) -> str:

@@ -22,7 +22,14 @@ CHECKS = (
     Check("schema", schema.find, "the answer breaks its schema"),
     Check("logprobs", logprobs.find, "the answer lacks its logprobs, or has NaN among them", sampled=False),
     Check("stop", stop.find, "the answer runs past a stop string"),
-    Check("drift", drift.find, "a canary's answer is not what the idle server gave", tied=True, on_request=True),
+    Check(
+        "drift",
+        drift.find,
+        "a canary's answer is not what the idle server gave",
+        tied=True,
+        on_request=True,
+        judges_canaries=True,
+    ),
     Check("usage", usage.find, "the answer's token counts are wrong"),
 )
 BY_NAME = {check.name: check for check in CHECKS}
