@@ -61,6 +61,7 @@ class Dossier:
 class Docket:
     def __init__(self) -> None:
         self.proven: set[str] = set()  # checks that have failed the server in this run
+        self.obeys_temperature: bool | None = None  # learned by the first inquest that needs it
         self._vouched: dict[str, Dossier] = {}
         self._unflawed: dict[str, Dossier] = defaultdict(Dossier)  # by kind: as for a check that found nothing yet
         self._dossiers: dict[str, dict[str, Dossier]] = defaultdict(dict)

@@ -40,7 +40,6 @@ class ServerLab:
         self._job = job
         self._spend = spend
         self._flight = Flight()
-        self._obeys: bool | None = None
 
     def greedy(self, request: Request, logprobs: bool = False) -> Request:
         return greedy(request, self._job.dialect, logprobs)
@@ -56,12 +55,13 @@ class ServerLab:
 
     async def obeys_temperature(self) -> bool:
         """The first answer is left out, since the later ones may come from a cache and round another way."""
-        if self._obeys is None:
+        docket = self._supervisor.docket
+        if docket.obeys_temperature is None:
             prose = self._supervisor.prober.of_words(self._job, _PROSE_WORDS)
             request = self.greedy(encode(replace(prose, output_tokens=_PROSE_TOKENS), self._job.dialect))
             _, second, third = [(await self.alone(request)).heard.text for _ in range(3)]
-            self._obeys = second == third
-        return self._obeys
+            docket.obeys_temperature = second == third
+        return docket.obeys_temperature
 
     async def together(self, requests: Sequence[Request], level: int) -> list[Heard]:
         for request in requests:
