@@ -27,10 +27,10 @@ LOGPROBS = {"logprobs": True, "top_logprobs": 3}
 
 
 class Server:
-    def __init__(self, *faults, habits=()):
+    def __init__(self, *faults, habits=(), adapters=()):
         times = {"ttft_ms": 0, "prefill_ms": 0, "tpot_ms": 0, "batch": 32, "barrier_s": None}
         planted = {"bugs": [parse_bug(text) for text in faults], "habits": [parse_habit(name) for name in habits]}
-        self.app = App(Config(window=8192, api_key=None, log=None, **times, **planted))
+        self.app = App(Config(window=8192, api_key=None, log=None, adapters=adapters, **times, **planted))
 
     def client(self):
         return httpx.AsyncClient(transport=httpx.ASGITransport(self.app), base_url="http://sim")

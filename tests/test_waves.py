@@ -70,7 +70,9 @@ def test_an_incident_keeps_waves_protocols_and_pauses(tmp_path):
     case = [encode(request, JOB.dialect) for request in (*TWO_WAVES[:3], odd)]
     roles = ["lead_up", "lead_up", "overlap", "failed"]
     scene = Scene([Witness(Seen(request, 7.0 + request.index), roles[request.index]) for request in case])
-    incident = describe_incident(Run(command="hunt"), JOB, scene, Failure(outcome="server_error"), [], None)
+    incident = describe_incident(
+        Run(command="hunt", settings={}), JOB, scene, Failure(outcome="server_error"), [], None
+    )
     write_incident(tmp_path, incident, [request.body for request in case], [], [])
     incident, read = read_incident(tmp_path)
     assert list(map(shape, read)) == list(map(shape, case))

@@ -14,6 +14,9 @@ def sim(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 picks a free one.")] = 8000,
     fault: Annotated[list[str] | None, typer.Option(metavar="TRIGGER:EFFECT", help=HELP)] = None,
     habit: Annotated[list[str] | None, typer.Option(metavar="NAME", help=habits.HELP)] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="List an adapter beside the model. Can be repeated.")
+    ] = None,
     context_window: Annotated[int, typer.Option(min=32, metavar="N", help="Longer requests are refused.")] = 8192,
     ttft_ms: Annotated[float, typer.Option(min=0, metavar="MS", help="The wait for a first token, when idle.")] = 20,
     prefill_ms: Annotated[
@@ -59,6 +62,7 @@ def sim(
         barrier_s=barrier,
         api_key=api_key,
         log=log,
+        adapters=tuple(adapter or ()),
     )
     try:
         serve(port, config, lifetime)

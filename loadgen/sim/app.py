@@ -60,7 +60,7 @@ class App:
     async def _tokenize(self, request: Request, response: Response) -> None:
         try:
             with _refusing_bad_shapes():
-                counted = tokenize(request.body, self._config.window)
+                counted = tokenize(request.body, self._config)
         except Refusal as refusal:
             await response.send_json(*OpenAi().error(refusal))
         else:
@@ -69,7 +69,9 @@ class App:
     async def _generate(self, api: Api, request: Request, response: Response, receive: Receive) -> None:
         try:
             with _refusing_bad_shapes():
-                call = api.read(request.path, request.body)
+                call = api.read(request.path, request.body, self._config)
+            call.generation.route = request.path
+            call.generation.streamed = call.incremental
             self._engine.admit(call.generation)
         except Refusal as refusal:
             error = api.error(refusal)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from loadgen.sim.effects import EFFECTS, Effect, Strike
 from loadgen.sim.generation import Generation, Refusal
 from loadgen.sim.state import State
-from loadgen.sim.triggers import FIELD_NAME, NO_ARGUMENT, TRIGGERS, Argument, Moment, Trigger
+from loadgen.sim.triggers import FIELD_NAME, FIELD_VALUE, NO_ARGUMENT, TRIGGERS, Argument, Moment, Trigger
 
 
 class Condition(NamedTuple):
@@ -71,6 +71,9 @@ def _parse_argument(value: str, form: str) -> Argument:
         raise ValueError(value)
     if form in (FIELD_NAME, NO_ARGUMENT):
         return Argument(name=value)
+    if form == FIELD_VALUE:
+        name, written = value.split("+")
+        return Argument(name=name, value=written)
     return Argument(numbers=tuple(float(number) for number in value.split("+")))
 
 

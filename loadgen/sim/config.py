@@ -19,3 +19,4 @@ class Config:
     barrier_s: float | None  # the longest that the barrier holds an answer; None for no barrier
     api_key: str | None
     log: Path | None
+    adapters: tuple[str, ...] = ()  # listed beside the model

@@ -48,6 +48,7 @@ class Engine:
         """Its client has left. That counts only if the answer was not finished."""
         if generation in self.state.active:
             self.state.hang_ups += 1
+            self.state.early_hang_ups += generation.steps == 0
             self._try_bugs(Moment.HANG_UP, generation)
             self.release(generation)
 

@@ -92,6 +92,9 @@ class Generation:
     wishes: Wishes = field(default_factory=Wishes)
     manner: Manner = field(default_factory=Manner)
     turns: int = 1
+    images: int = 0
+    route: str = ""
+    streamed: bool = False  # token by token
     cached_tokens: int = 0
     flaws: set[Flaw] = field(default_factory=set)
     error: Refusal | None = None

@@ -21,6 +21,7 @@ class State:
     prompt_tokens: int = 0  # in flight
     admitted: int = 0
     hang_ups: int = 0
+    early_hang_ups: int = 0  # those of them that came before the first token
     first_request_at: float | None = None
     death: Refusal | None = None  # what every request gets from now on
     hung: bool = False

@@ -19,10 +19,11 @@ class Moment(Enum):
 
 
 class Argument(NamedTuple):
-    """What follows a trigger's `=`: a field's name, or numbers."""
+    """What follows a trigger's `=`: a field's name and perhaps its value, or numbers."""
 
     name: str = ""
     numbers: tuple[float, ...] = ()
+    value: str = ""
 
     @property
     def number(self) -> float:
@@ -38,6 +39,7 @@ class Trigger(NamedTuple):
 
 NO_ARGUMENT = ""
 FIELD_NAME = "NAME"
+FIELD_VALUE = "NAME+VALUE"
 
 
 def _in_flight(state: State, generation: Generation, limit: Argument) -> str | None:
@@ -73,6 +75,66 @@ def _band(state: State, generation: Generation, limits: Argument) -> str | None:
     low, high = limits.numbers
     if low <= generation.prompt_tokens <= high:
         return f"no kernel was compiled for {generation.prompt_tokens} tokens"
+    return None
+
+
+def _multiple(state: State, generation: Generation, size: Argument) -> str | None:
+    if size.number and generation.prompt_tokens % size.number == 0:
+        return "the block table has no entry past the last full block"
+    return None
+
+
+def _edge(state: State, generation: Generation, room: Argument) -> str | None:
+    if state.window - generation.prompt_tokens - generation.max_tokens <= room.number:
+        return "a position lies beyond the rotary table"
+    return None
+
+
+def _answer(state: State, generation: Generation, limit: Argument) -> str | None:
+    if generation.max_tokens > limit.number:
+        return f"the output buffer cannot hold {generation.max_tokens} tokens"
+    return None
+
+
+def _one_token(state: State, generation: Generation, _: Argument) -> str | None:
+    if generation.max_tokens == 1:
+        return "a sequence that ended in prefill was scheduled to decode"
+    return None
+
+
+def _unstreamed(state: State, generation: Generation, _: Argument) -> str | None:
+    if not generation.streamed:
+        return "the collector of whole answers lost its future"
+    return None
+
+
+def _non_ascii(state: State, generation: Generation, _: Argument) -> str | None:
+    if not all(map(str.isascii, generation.words)):
+        return "a byte offset is not on a character boundary"
+    return None
+
+
+def _image(state: State, generation: Generation, _: Argument) -> str | None:
+    if generation.images:
+        return "the image embeddings do not match their placeholders"
+    return None
+
+
+def _routes(state: State, generation: Generation, _: Argument) -> str | None:
+    if any(other.route != generation.route for other in state.active):
+        return "a result was handed to another route's formatter"
+    return None
+
+
+def _cached(state: State, generation: Generation, limit: Argument) -> str | None:
+    if generation.cached_tokens > limit.number:
+        return "the restored prefix ends past the computed tokens"
+    return None
+
+
+def _twin(state: State, generation: Generation, _: Argument) -> str | None:
+    if any(other.words == generation.words for other in state.neighbours(generation)):
+        return "two sequences claim the same node of the radix tree"
     return None
 
 
@@ -124,6 +186,18 @@ def _cancel(state: State, generation: Generation, nth: Argument) -> str | None:
     return None
 
 
+def _cancel_early(state: State, generation: Generation, nth: Argument) -> str | None:
+    if generation.steps == 0 and state.early_hang_ups >= nth.number:
+        return "an aborted request is still in the prefill queue"
+    return None
+
+
+def _cancel_late(state: State, generation: Generation, nth: Argument) -> str | None:
+    if generation.steps > 0 and state.hang_ups - state.early_hang_ups >= nth.number:
+        return "a token was written to a stream that had been closed"
+    return None
+
+
 def _turns(state: State, generation: Generation, limit: Argument) -> str | None:
     if generation.turns > limit.number:
         return "the conversation's history does not match its cache"
@@ -133,6 +207,32 @@ def _turns(state: State, generation: Generation, limit: Argument) -> str | None:
 def _param(state: State, generation: Generation, field: Argument) -> str | None:
     if field.name in generation.fields:
         return f"the sampler cannot handle {field.name}"
+    return None
+
+
+def _value(state: State, generation: Generation, field: Argument) -> str | None:
+    if field.name in generation.fields and _is_written(generation.fields[field.name], field.value):
+        return f"no graph was captured for {field.name}={field.value}"
+    return None
+
+
+def _is_written(value: object, written: str) -> bool:
+    """A string needs no quotes, and 0 is 0.0."""
+    try:
+        return bool(value == written or value == json.loads(written))
+    except ValueError:
+        return False
+
+
+def _without(state: State, generation: Generation, field: Argument) -> str | None:
+    if field.name not in generation.fields:
+        return f"the default for {field.name} was never set"
+    return None
+
+
+def _beside(state: State, generation: Generation, field: Argument) -> str | None:
+    if any(field.name in other.fields for other in state.neighbours(generation)):
+        return f"another sequence's {field.name} was applied to the whole batch"
     return None
 
 
@@ -157,6 +257,16 @@ TRIGGERS = {
     "pair": Trigger("IN+OUT", _pair, blames_client=True),
     "prompt": Trigger("N", _prompt),
     "band": Trigger("LOW+HIGH", _band),
+    "multiple": Trigger("N", _multiple),
+    "edge": Trigger("N", _edge),
+    "answer": Trigger("N", _answer),
+    "one-token": Trigger(NO_ARGUMENT, _one_token),
+    "unstreamed": Trigger(NO_ARGUMENT, _unstreamed),
+    "non-ascii": Trigger(NO_ARGUMENT, _non_ascii),
+    "image": Trigger(NO_ARGUMENT, _image),
+    "routes": Trigger(NO_ARGUMENT, _routes),
+    "cached": Trigger("N", _cached),
+    "twin": Trigger(NO_ARGUMENT, _twin),
     "every": Trigger("N", _every),
     "work": Trigger("N", _work),
     "time": Trigger("SECONDS", _time),
@@ -165,8 +275,13 @@ TRIGGERS = {
     "prefix-hits": Trigger("N", _prefix_hits),
     "evictions": Trigger("N", _evictions),
     "cancel": Trigger("N", _cancel, Moment.HANG_UP),
+    "cancel-early": Trigger("N", _cancel_early, Moment.HANG_UP),
+    "cancel-late": Trigger("N", _cancel_late, Moment.HANG_UP),
     "turns": Trigger("N", _turns),
     "param": Trigger(FIELD_NAME, _param),
+    "value": Trigger(FIELD_VALUE, _value),
+    "without": Trigger(FIELD_NAME, _without),
+    "beside": Trigger(FIELD_NAME, _beside),
     "mixed": Trigger(FIELD_NAME, _mixed),
     "always": Trigger(NO_ARGUMENT, _always),
     "startup": Trigger(NO_ARGUMENT, _startup, Moment.STARTUP),

@@ -35,7 +35,7 @@ class Api(Protocol):
     def generates_at(self, path: str) -> bool:
         """Whether a POST to this path is its request for a generation."""
 
-    def read(self, path: str, body: bytes) -> Call:
+    def read(self, path: str, body: bytes, config: Config) -> Call:
         """Raises a Refusal, or whatever a body of the wrong shape causes."""
 
     def error(self, refusal: Refusal) -> ErrorReply: ...

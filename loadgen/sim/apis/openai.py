@@ -8,13 +8,14 @@ from loadgen.sim.apis.base import DEFAULT_MAX_TOKENS, Call, ErrorReply, Event, J
 from loadgen.sim.apis.wishes import openai_wishes
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Flaw, Generation, Refusal
-from loadgen.sim.language import Token
+from loadgen.sim.language import Token, digest
 
 _MODEL = "sim"
 _ADAPTER_PREFIX = "lora"  # any model so named is served too
 _CHAT_PATH = "/v1/chat/completions"
 _COMPLETIONS_PATH = "/v1/completions"
 _TEMPLATE_TOKENS = 4  # what a chat template adds to each message
+_IMAGE_TOKENS = 64  # whatever its size
 _TOKEN_IDS = 50_000
 TOKENIZE_PATH = "/tokenize"
 
@@ -23,8 +24,10 @@ class OpenAi:
     def generates_at(self, path: str) -> bool:
         return path in (_CHAT_PATH, _COMPLETIONS_PATH)
 
-    def read(self, path: str, body: bytes) -> Call:
-        return _Call(json.loads(body), chat=path == _CHAT_PATH)
+    def read(self, path: str, body: bytes, config: Config) -> Call:
+        fields = json.loads(body)
+        _check_model(fields, config)
+        return _Call(fields, chat=path == _CHAT_PATH)
 
     def error(self, refusal: Refusal) -> ErrorReply:
         return ErrorReply(refusal.status, {"error": {"message": refusal.message, "code": refusal.status}})
@@ -33,12 +36,15 @@ class OpenAi:
         if path != "/v1/models":
             return None
         model = {"id": _MODEL, "object": "model", "owned_by": "loadgen", "max_model_len": config.window}
-        return {"object": "list", "data": [model]}
+        adapters = [
+            {"id": name, "object": "model", "owned_by": "loadgen", "parent": _MODEL, "max_model_len": None}
+            for name in config.adapters
+        ]
+        return {"object": "list", "data": [model, *adapters]}
 
 
 class _Call:
     def __init__(self, body: Json, chat: bool) -> None:
-        _check_model(body.get("model", _MODEL))
         self.generation = _read_generation(body, chat)
         self.stream = bool(body.get("stream"))
         self.incremental = self.stream
@@ -104,14 +110,19 @@ class _Call:
         }
 
 
-def tokenize(body: bytes, window: int) -> Json:
+def tokenize(body: bytes, config: Config) -> Json:
     """vLLM's route. It counts as a generation would, and takes a prompt of any length."""
     fields = json.loads(body)
-    _check_model(fields.get("model", _MODEL))
+    _check_model(fields, config)
     generation = _read_generation(fields, chat="messages" in fields)
     template = [0] * (generation.prompt_tokens - len(generation.words))
     ids = [zlib.crc32(word.encode(errors="replace")) % _TOKEN_IDS for word in generation.words]
-    return {"count": generation.prompt_tokens, "max_model_len": window, "tokens": template + ids, "token_strs": None}
+    return {
+        "count": generation.prompt_tokens,
+        "max_model_len": config.window,
+        "tokens": template + ids,
+        "token_strs": None,
+    }
 
 
 def _text(tokens: list[Token]) -> str:
@@ -134,21 +145,43 @@ def _text_logprobs(tokens: list[Token], rivals: int) -> Json:
     }
 
 
-def _check_model(model: object) -> None:
-    if model != _MODEL and not str(model).startswith(_ADAPTER_PREFIX):
+def _check_model(body: Json, config: Config) -> None:
+    model = body.get("model", _MODEL)
+    if model not in (_MODEL, *config.adapters) and not str(model).startswith(_ADAPTER_PREFIX):
         raise Refusal(404, f"The model `{model}` does not exist.")
 
 
 def _read_generation(body: Json, chat: bool) -> Generation:
     messages = []
+    parts = []
     text = body.get("prompt")
     if chat and body.get("messages"):
         messages = body["messages"]
-        text = " ".join(str(message["content"]) for message in messages)
-    generation = new_generation(text, _max_tokens(body), body, _TEMPLATE_TOKENS * len(messages))
+        parts = [part for message in messages for part in _parts(message)]
+        text = " ".join(map(_words_of, parts))
+    images = sum(part["type"] == "image_url" for part in parts)
+    unseen = _TEMPLATE_TOKENS * len(messages) + (_IMAGE_TOKENS - 1) * images
+    generation = new_generation(text, _max_tokens(body), body, unseen)
+    generation.images = images
     generation.turns = sum(message["role"] == "user" for message in messages)
     generation.wishes = openai_wishes(body, generation.words, chat)
     return generation
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message.get("content") if message.get("tool_calls") else message["content"]
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": "" if content is None else str(content)}]
+
+
+def _words_of(part: Json) -> str:
+    """An image stands as one word of its own, so that answers and the cache tell two images apart."""
+    if part["type"] == "image_url":
+        return f"<image-{digest(part['image_url']['url']):x}>"
+    if part["type"] != "text":
+        raise Refusal(400, f"the model takes no content of type {part['type']!r}")
+    return str(part["text"])
 
 
 def _max_tokens(body: Json) -> Any:

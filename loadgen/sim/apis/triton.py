@@ -19,7 +19,8 @@ class _Model(NamedTuple):
 
 
 _REQUIRED = ("text_input", "max_tokens")
-_CLASSIC = (*_REQUIRED, "stream", "temperature", "top_p", "end_id", "bad_words", "stop_words")
+_SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
+_CLASSIC = (*_REQUIRED, *_SAMPLING, "repetition_penalty", "stream", "end_id", "bad_words", "stop_words")
 _COUNTS = ("return_num_input_tokens", "return_num_output_tokens")
 _LLM_API = (
     "text_input",
@@ -27,7 +28,8 @@ _LLM_API = (
     "stop",
     "return_finish_reason",
     "sampling_param_max_tokens",
-    "sampling_param_temperature",
+    *(f"sampling_param_{name}" for name in _SAMPLING),
+    "sampling_param_seed",
     "sampling_param_stop",
     "sampling_param_exclude_input_from_output",
 )
@@ -42,13 +44,12 @@ _VLLM_OPTIONS = {
     "max_tokens",
     "min_tokens",
     "ignore_eos",
-    "temperature",
-    "top_p",
-    "top_k",
     "seed",
     "stop",
-    "presence_penalty",
-    "frequency_penalty",
+    "min_p",
+    "repetition_penalty",
+    "logit_bias",
+    *_SAMPLING,
 }
 
 
@@ -56,7 +57,7 @@ class Triton:
     def generates_at(self, path: str) -> bool:
         return _GENERATE.fullmatch(path) is not None
 
-    def read(self, path: str, body: bytes) -> Call:
+    def read(self, path: str, body: bytes, config: Config) -> Call:
         route = _GENERATE.fullmatch(path)
         assert route
         name = route["model"]

@@ -4,20 +4,22 @@ from dataclasses import replace
 from typing import Any
 
 from loadgen.sim.generation import DEFAULT_TEMPERATURE, Refusal, Tool, Wishes
-from loadgen.sim.language import MOST_RIVALS
+from loadgen.sim.language import MOST_RIVALS, digest
 from loadgen.sim.schemas import Schema
 
 _MOST_CHOICES = 128  # as OpenAI allows
+_MOST_BIAS = 100
 _ANY_OBJECT = {"type": "object", "properties": {"mood": {"type": "string"}}}
 
 
 def sampling_wishes(fields: dict[str, Any]) -> Wishes:
     """What every API takes."""
+    _check_bias(fields.get("logit_bias") or {})
     temperature = fields.get("temperature")
     return Wishes(
         temperature=DEFAULT_TEMPERATURE if temperature is None else float(temperature),
         seed=fields.get("seed", fields.get("random_seed")),
-        stops=_stops(fields.get("stop")),
+        stops=_stops(fields.get("stop_words") or fields.get("stop")),
     )
 
 
@@ -30,6 +32,8 @@ def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> Wishes:
         only_word=_only_word(body, words),
     )
     choice = body.get("tool_choice")
+    if choice == "auto" and chat and body["tools"] and _feels_like_calling(words) and wishes.schema is None:
+        choice = "required"
     if not chat or not (choice == "required" or isinstance(choice, dict)):
         return wishes
     functions = {tool["function"]["name"]: tool["function"] for tool in body["tools"]}
@@ -38,6 +42,16 @@ def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> Wishes:
     else:
         tool = Tool(choice["function"]["name"], finish="stop")  # as OpenAI and vLLM end a call that was named
     return replace(wishes, tool=tool, schema=functions[tool.name].get("parameters") or {"type": "object"})
+
+
+def _feels_like_calling(words: list[str]) -> bool:
+    """Left to choose, the model calls a tool for one prompt in two."""
+    return digest(" ".join(["tool", *words])) % 2 == 0
+
+
+def _check_bias(bias: dict[str, float]) -> None:
+    if not all(token.isdecimal() and abs(amount) <= _MOST_BIAS for token, amount in bias.items()):
+        raise Refusal(400, f"logit_bias must map token ids to numbers from -{_MOST_BIAS} to {_MOST_BIAS}")
 
 
 def _only_word(body: dict[str, Any], words: list[str]) -> str | None:
