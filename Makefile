@@ -25,7 +25,7 @@ test-real: .venv/.real
 	tests/real/servers/install_nginx.sh $(CACHE)/loadgen-real
 	LOADGEN_REAL=$(CACHE)/loadgen-real $(BIN)/pytest -q -rs --timeout 900 tests/real
 
-# Linux, with a C compiler. ARGS names the benchmarks, or adds --peers, --against REV or --repeats N.
+# Linux, with a C compiler. ARGS names the benchmarks, or adds --peers, --against REV, --repeats N or --parts NAME.
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks --cache $(CACHE)/loadgen-bench $(ARGS)
 

@@ -10,7 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import checkout, finding, size, streams
+from benchmarks.hunts import benchmark as hunts
 from benchmarks.verdicts import benchmark as verdicts
+from loadgen.units import parse_duration
 
 BENCHMARKS: dict[str, Callable[[], None]] = {
     "accuracy": streams.accuracy,
@@ -22,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[], None]] = {
     "shrink": finding.shrink,
     "soak": finding.soak,
     "verdicts": verdicts.verdicts,
+    "hunts": hunts.hunts,
 }
 DEFAULT = ["accuracy", "scale", "open-loop"]
 
@@ -29,6 +32,11 @@ DEFAULT = ["accuracy", "scale", "open-loop"]
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"all, or some of: {', '.join(BENCHMARKS)}. Default: the first three.")
+    parser.add_argument(
+        "--seeds",
+        type=seeds,
+        help=f"Such as 7, 1..20 or 3,5. Default: 1..{verdicts.SEEDS[-1]} for verdicts, 1..{hunts.SEEDS[-1]} for hunts.",
+    )
     accuracy = parser.add_argument_group("accuracy")
     accuracy.add_argument("--against", metavar="REV", help="Measure this commit too, in turns with the checkout.")
     accuracy.add_argument(
@@ -41,13 +49,17 @@ def make_parser() -> argparse.ArgumentParser:
     judging = parser.add_argument_group("verdicts", "With LOADGEN_REAL set, real servers are among the cases.")
     judging.add_argument("--cases", metavar="TEXT,...", default="", help="Only those whose name holds one of these.")
     judging.add_argument(
-        "--seeds",
-        type=seeds,
-        default=verdicts.SEEDS,
-        help=f"Such as 7, 1..20 or 3,5. Default: {verdicts.SEEDS[0]}..{verdicts.SEEDS[-1]}.",
-    )
-    judging.add_argument(
         "--jobs", metavar="N", type=int, default=verdicts.JOBS, help="Simulated runs at once. Default: %(default)s."
+    )
+    hunting = parser.add_argument_group("hunts", "All of it takes two hours.")
+    hunting.add_argument(
+        "--parts",
+        metavar="NAME,...",
+        default=",".join(hunts.PARTS),
+        help="Sets of planted bugs, and hunts of the healthy simulator. Default: %(default)s.",
+    )
+    hunting.add_argument(
+        "--duration", type=parse_duration, help="Of each hunt. Default: 5m for a set, 3m for coverage, 1h for healthy."
     )
     return parser
 
@@ -91,7 +103,15 @@ def verdicts_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentPa
     cases = verdicts.cases_named([part for part in arguments.cases.split(",") if part])
     if not cases:
         parser.error(f"--cases: no case's name holds {arguments.cases!r}")
-    return partial(verdicts.verdicts, cases, arguments.seeds, arguments.jobs)
+    return partial(verdicts.verdicts, cases, arguments.seeds or verdicts.SEEDS, arguments.jobs)
+
+
+def hunts_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Callable[[], None]:
+    parts = list(dict.fromkeys(arguments.parts.split(",")))
+    for part in parts:
+        if part not in hunts.PARTS:
+            parser.error(f"--parts: there is no {part!r}; choose from {', '.join(hunts.PARTS)}")
+    return partial(hunts.hunts, parts, arguments.seeds or hunts.SEEDS, arguments.duration)
 
 
 def main() -> None:
@@ -103,6 +123,7 @@ def main() -> None:
     benchmarks = BENCHMARKS | {
         "accuracy": accuracy_as_asked(arguments, parser),
         "verdicts": verdicts_as_asked(arguments, parser),
+        "hunts": hunts_as_asked(arguments, parser),
     }
 
     print(f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}")

@@ -1,0 +1,1 @@
+"""How many planted bugs a hunt finds, how much it covers, and whether it leaves a healthy server alone."""

@@ -1,0 +1,92 @@
+"""Hunt each set of planted bugs with every seed, then the healthy simulator."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks import checkout
+from benchmarks.harness import table
+from benchmarks.hunts.attribution import Grade, graded
+from benchmarks.hunts.planted import SETS
+from benchmarks.hunts.running import hunt
+from loadgen.sim.habits import HABITS
+
+SEEDS = range(1, 6)
+COVERAGE = "coverage"
+HEALTHY = "healthy"
+PARTS = (*SETS, COVERAGE, HEALTHY)
+_PLANTED_S = 300
+_COVERAGE_S = 180
+_HEALTHY_S = 3600
+_QUARTERS = 4  # memory is compared between the first of these and the last
+
+
+def hunts(parts: Sequence[str] = PARTS, seeds: Sequence[int] = SEEDS, duration_s: float | None = None) -> None:
+    """One hunt at a time, since each is judged by what it gets done. The healthy simulator gets only the first seed."""
+    folder = checkout.ROOT / "runs" / time.strftime("hunts-%Y%m%d-%H%M%S")
+    for part in parts:
+        if part == COVERAGE:
+            _coverage(folder / part, seeds[0], duration_s or _COVERAGE_S)
+        elif part == HEALTHY:
+            _healthy(folder / part, seeds[0], duration_s or _HEALTHY_S)
+        else:
+            _planted(folder, part, seeds, duration_s or _PLANTED_S)
+    print(f"\nThe runs are in {folder}.")
+
+
+def _planted(folder: Path, name: str, seeds: Sequence[int], duration_s: float) -> None:
+    bugs = SETS[name]
+    wrong: list[list[object]] = []
+
+    def rows() -> Iterator[list[object]]:
+        for seed in seeds:
+            done = hunt(folder / f"{name}-{seed}", seed, duration_s, bugs)
+            findings = graded(done.summary.get("findings") or [], done.folder, bugs)
+            for finding, grade, bug in findings:
+                if grade is not Grade.FOUND:
+                    wrong.append([seed, finding["folder"], grade.value, bug.name if bug else "", finding["title"]])
+            grades = Counter(one.grade for one in findings)
+            found = {one.bug for one in findings}
+            missed = ", ".join(bug.name for bug in bugs if bug not in found)
+            unconfirmed = len(done.summary.get("unconfirmed") or [])
+            yield [seed, *(grades[grade] for grade in Grade), unconfirmed, f"{done.seconds:.0f}", missed]
+
+    header = ["Seed", "Bugs found", "Duplicates", "False", "Bad scripts", "Unconfirmed", "Seconds", "Missed"]
+    table(f"Hunts of {duration_s:g} s, with the {len(bugs)} bugs of the set {name}", header, rows())
+    if wrong:
+        table("Wrong findings", ["Seed", "Folder", "Grade", "Bug", "Title"], wrong)
+
+
+def _coverage(folder: Path, seed: int, duration_s: float) -> None:
+    summary = hunt(folder, seed, duration_s).summary
+    coverage = summary["coverage"]
+    tried = coverage["pairs_tried"]
+    total = coverage["pairs_total"]
+    row = [
+        len(coverage["features"]),
+        ", ".join(coverage["unsupported"]),
+        f"{tried} of {total} ({tried / max(total, 1):.1%})",
+        coverage["episodes"],
+        len(summary["findings"]),
+    ]
+    header = ["Features", "Unsupported", "Pairs tried", "Episodes", "Findings"]
+    table(f"Coverage in {duration_s:g} s, on the healthy simulator", header, [row])
+
+
+def _healthy(folder: Path, seed: int, duration_s: float) -> None:
+    done = hunt(folder, seed, duration_s, habits=HABITS)
+    summary = done.summary
+    quarter = max(1, len(done.resident_mb) // _QUARTERS)
+    disk = sum(path.stat().st_size for path in done.folder.rglob("*") if path.is_file())
+    row = [
+        summary["verdict"],
+        len(summary["findings"]),
+        len(summary["unconfirmed"]),
+        summary["coverage"]["episodes"],
+        f"{max(done.resident_mb[:quarter]):.0f}",
+        f"{max(done.resident_mb[-quarter:]):.0f}",
+        f"{disk / 2**20:.1f}",
+    ]
+    header = ["Verdict", "Findings", "Unconfirmed", "Episodes", "Peak MB, first quarter", "Last quarter", "Disk MB"]
+    table(f"A hunt of {duration_s:g} s, on the healthy simulator with every habit", header, [row])

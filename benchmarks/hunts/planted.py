@@ -1,0 +1,46 @@
+"""Sets of bugs to plant at once. Each can be set off without any other of its set, and none shows in preflight."""
+
+from typing import NamedTuple
+
+ADAPTERS = ("lora-a", "lora-b")
+
+
+class Bug(NamedTuple):
+    name: str
+    fault: str  # for `loadgen sim --fault`
+    clues: tuple[str, ...]  # words that its finding may hold. They choose only which bug is tried first.
+
+
+# After the failures that are most often reported. Two crash, two give errors, and five only spoil answers.
+REPORTED = (
+    Bug("token-budget", "tokens=40000:exit", ("max_num_tokens", "disconnected", "long-prompt")),
+    Bug("fifth-hang-up", "cancel=5:exit", ("had been freed", "disconnected", "cancel")),
+    Bug("mixed-lengths", "pair=3000+500:batch-error", ("maximum input length", "rejected", "long-answer")),
+    Bug("cache-hit", "cached=128:error", ("restored prefix", "server_error", "shared-prefix", "same-prompt")),
+    Bug("batched-image", "image,in-flight=1:error", ("image embeddings", "server_error", "images")),
+    Bug("mixed-top-k", "mixed=top_k:dead", ("disagree on top_k", "server_error", "sampling")),
+    Bug("mixed-adapters", "mixed=model:hang", ("timeout", "stalled", "models")),
+    Bug("plain-beside-schema", "beside=response_format,without=response_format:garbage", ("garbage", "schema")),
+    Bug("crowded-leak", "in-flight=15:leak", ("crosstalk", "burst")),
+    Bug("batched-logprobs", "param=logprobs,in-flight=3:nan", ("logprobs", "nan")),
+    Bug("lost-choice", "param=n,in-flight=2:choices", ("choices",)),
+    Bug("cut-penalty", "param=presence_penalty,in-flight=1:cut", ("truncated", "penalties")),
+)
+
+# In the corners that the first set leaves out. Two crash, two fall silent, and four only spoil answers.
+CORNERS = (
+    Bug("window-edge", "edge=1:exit", ("rotary table", "disconnected", "window-edge")),
+    Bug("one-token", "one-token,in-flight=3:exit", ("ended in prefill", "disconnected", "one-token")),
+    Bug("twin-prompts", "twin,prompt=100:dead", ("radix tree", "server_error", "same-prompt")),
+    Bug("third-early-hang-up", "cancel-early=3:hang", ("timeout", "stalled", "cancel")),
+    Bug("seed-beside-tools", "beside=tools,param=seed:stall", ("timeout", "tools", "seed")),
+    Bug("two-routes", "routes:batch-error", ("formatter", "server_error", "apis")),
+    Bug("batched-history", "turns=1,in-flight=1:error", ("conversation's history", "server_error", "multi-turn")),
+    Bug("unstreamed-bias", "param=logit_bias,unstreamed:drop", ("disconnected", "logit-bias", "unstreamed")),
+    Bug("batched-schema", "param=response_format,in-flight=3:schema", ("schema", "json")),
+    Bug("missed-stop", "param=stop,in-flight=2:stop", ("stop",)),
+    Bug("crowded-adapter", "value=model+lora-b,in-flight=7:garbage", ("garbage", "models")),
+    Bug("full-block", "multiple=128,in-flight=1:usage", ("usage", "block-edge")),
+)
+
+SETS = {"reported": REPORTED, "corners": CORNERS}
