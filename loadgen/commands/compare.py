@@ -36,4 +36,7 @@ def compare(before: Path, after: Path, tolerance: float | str, out: str | None, 
 
 def _contender(path: Path) -> Contender:
     fold = load_fold(path)
-    return Contender(fold, story_of(fold))
+    story = story_of(fold)
+    if not story.has_trials:
+        raise refusals.hunts_do_not_compare(fold.folder)
+    return Contender(fold, story)

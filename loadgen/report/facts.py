@@ -1,5 +1,6 @@
 """What stands under the verdict, in every format."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,9 +8,10 @@ from loadgen.model.comparison import Comparison
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import Outage, Summary, Totals
+from loadgen.report.catch import failure_is_listed
 from loadgen.report.cells import metrics_text, not_ok, number, percentile
 from loadgen.report.stories.story import Story
-from loadgen.report.words import patterns
+from loadgen.report.words import findings, patterns
 from loadgen.report.words.reasons import AFTER, show_change
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
@@ -19,6 +21,8 @@ _COMPARED_WIDTH = 400
 _OUTAGES_LISTED = 4
 _REGRESSIONS_LISTED = 3  # the last ones, which are at the highest load
 _NEW_ERRORS_LISTED = 5
+_PAIRS_LISTED = 4
+_WHY_WIDTH = 200
 
 
 class Fact(NamedTuple):
@@ -40,6 +44,39 @@ def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
     return [fact for fact in found if fact.text]
 
 
+def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
+    """What a hunt tried, and what it could not. Empty for any other command, and before the survey."""
+    coverage = summary.coverage
+    if not coverage or not (coverage.features or coverage.unsupported):
+        return []
+    untried = [" + ".join(pair) for pair in coverage.untried_pairs]
+    unsupported = _by_reason(coverage.why_unsupported, why_width)
+    unchecked = _by_reason({state.check: state.why for state in summary.checks if state.why}, why_width)
+    found = [
+        Fact("Covered", f"{plural(len(coverage.features), 'feature')}; {findings.pairs(coverage)}"),
+        Fact("Not tried", findings.some_of(untried, _PAIRS_LISTED)),
+        Fact(
+            "Left out", f"{', '.join(coverage.steered)}: steered round, wholly or in part" if coverage.steered else ""
+        ),
+        Fact("Skipped", ", ".join(coverage.skipped)),
+        *under_one_label("Unsupported", unsupported),
+        *under_one_label("Not checked", unchecked),
+        Fact("Not ok", not_ok(summary.totals.outcomes)),
+    ]
+    return [Fact(label, one_line(text, _WIDTH)) for label, text in found if text]
+
+
+def _by_reason(reasons: dict[str, str], width: int) -> list[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, why in reasons.items():
+        names[one_line(why, width)].append(name)
+    return [f"{', '.join(alike)}: {why}" for why, alike in names.items()]
+
+
+def under_one_label(label: str, lines: list[str]) -> list[Fact]:
+    return [Fact("" if place else label, line) for place, line in enumerate(lines)]
+
+
 def comparison_facts(comparison: Comparison) -> list[Fact]:
     sides = {"Before": comparison.before, "After": comparison.after}
     found = [Fact(label, f"{side.message} ({side.run_dir})") for label, side in sides.items()]
@@ -55,7 +92,8 @@ def _pattern(summary: Summary) -> Iterator[Fact]:
 
 
 def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
-    if not (failure := summary.failure):
+    failure = summary.failure
+    if not failure or failure_is_listed(summary):
         return
     status = f", HTTP {failure.status}" if failure.status else ""
     yield Fact("Error", f"{failure.message} ({failure.outcome}{status})")

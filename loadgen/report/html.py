@@ -12,14 +12,18 @@ from loadgen.model.comparison import Comparison
 from loadgen.model.incident import Incident
 from loadgen.model.summary import Summary
 from loadgen.report import cells, tables
+from loadgen.report.cards import finding_cards, pair_matrix, unconfirmed_cards
+from loadgen.report.catch import failure_is_listed
+from loadgen.report.charts.hunt import hunt_charts
 from loadgen.report.charts.incident import incident_charts
 from loadgen.report.charts.levels import Mark, level_charts
 from loadgen.report.charts.parts import DEFINITIONS, Chart
 from loadgen.report.charts.timelines import timeline_charts
 from loadgen.report.comparison import Contender
-from loadgen.report.facts import comparison_facts, facts
+from loadgen.report.facts import comparison_facts, coverage_facts, facts
 from loadgen.report.stories.story import Story, recording_of
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
+from loadgen.report.words.findings import STATUS
 from loadgen.store.fold import Fold
 from loadgen.store.folder import incident_in
 from loadgen.store.incidents import read_manifest
@@ -45,17 +49,25 @@ _environment = jinja2.Environment(
 def run_page(fold: Fold, summary: Summary, story: Story) -> str:
     sections = _load_charts(fold, summary, story)
     left_out = 0
-    if incident := _incident(fold, summary):
+    listed = failure_is_listed(summary)
+    incident = None if listed else _incident(fold, summary)
+    if incident:
         sections["incident"], left_out = incident_charts(incident)
     shown = [tables.outages_table(summary), tables.trials_table(summary, story), tables.kinds_table(summary)]
     return _render(
-        "run.html",
+        story.page,
         sections,
         result=summary,
         reproduced=summary.has_reproducer,
         facts=facts(summary, story, _FACT_WIDTH),
         tiles=story.tiles(summary),
-        reproduce=_reproduce(fold, summary),
+        listed=listed,
+        reproduce=_command_line(fold) if listed else _reproduce(fold, summary),
+        finding_cards=finding_cards(fold),
+        unconfirmed_cards=unconfirmed_cards(fold),
+        statuses=STATUS,
+        coverage_facts=coverage_facts(summary),
+        matrix=pair_matrix(summary.coverage, summary.findings or []) if summary.coverage else {},
         incident=incident,
         left_out=left_out,
         tables=[table for table in shown if table.rows],
@@ -106,6 +118,8 @@ def _render(template: str, sections: Sections, **values: object) -> str:
 
 
 def _load_charts(fold: Fold, summary: Summary, story: Story) -> Sections:
+    if not story.has_trials:
+        return {"hunt": hunt_charts(fold)}
     if story.by_level and summary.trials:
         marks = [Mark(summary.first_failing_concurrency, "fails"), Mark(summary.knee_concurrency, "knee", "@muted")]
         return {"levels": level_charts({"": by_level(fold)}, fold.rules.slos, marks)}

@@ -4,6 +4,7 @@ from typing import NamedTuple, TextIO
 
 from loadgen.model.summary import TrialSummary
 from loadgen.report import cells
+from loadgen.report.stories.story import Standing, Story
 from loadgen.report.tables import totals_cells
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
@@ -38,7 +39,7 @@ class Progress:
     def step(self, text: str) -> None: ...
     def doing(self, activity: str) -> None: ...
     def trial(self, trial: TrialSummary) -> None: ...
-    def refresh(self, fold: Fold, now_s: float, in_flight: int) -> None: ...
+    def refresh(self, fold: Fold, story: Story, now_s: float, in_flight: int) -> None: ...
     def close(self) -> None: ...
 
 
@@ -50,6 +51,7 @@ class Lines(Progress):
         self._out = out
         self._activity = "starting"
         self._headed = False
+        self._told: set[str] = set()
         self._now_s = 0.0
         self._spoke_s = 0.0
 
@@ -79,12 +81,23 @@ class Lines(Progress):
         line = _ROW.format(*opening, shown.requests, shown.ttft_p50, shown.tpot_p50, shown.rate, errors)
         self.write(line.rstrip(), _STYLES.get(trial.verdict, "yellow"))
 
-    def refresh(self, fold: Fold, now_s: float, in_flight: int) -> None:
+    def refresh(self, fold: Fold, story: Story, now_s: float, in_flight: int) -> None:
         self._now_s = now_s
+        standing = story.standing(fold, now_s)
+        self.tell_news(standing)
         length_s = fold.asked.duration or max(_USUAL_RUN_S, _AGES_TO_COME * now_s)
         every_s = min(_LONGEST_SILENCE_S, max(_SHORTEST_SILENCE_S, length_s / _STATUS_LINES))
         if now_s - self._spoke_s >= every_s:
-            self.write(f"[{show_duration(round(now_s))}] {self.status(fold, now_s, in_flight).text}")
+            text = self.status(fold, now_s, in_flight).text
+            if standing:
+                text = f"{standing.text}; {text}"
+            self.write(f"[{show_duration(round(now_s))}] {text}")
+
+    def tell_news(self, standing: Standing | None) -> None:
+        for text in standing.settled if standing else ():
+            if text not in self._told:
+                self._told.add(text)
+                self.write(text, "red")
 
     def status(self, fold: Fold, now_s: float, in_flight: int) -> Status:
         tally = fold.trials.get(max(fold.trials, default=0))

@@ -11,7 +11,8 @@ from loadgen.model.comparison import Comparison
 from loadgen.model.failure import Failure
 from loadgen.model.summary import Summary
 from loadgen.report import tables
-from loadgen.report.facts import Fact, comparison_facts, facts
+from loadgen.report.catch import Entry, entries, failure_is_listed
+from loadgen.report.facts import Fact, comparison_facts, coverage_facts, facts, under_one_label
 from loadgen.report.stories.story import Story
 from loadgen.text import one_line, printable
 
@@ -28,6 +29,8 @@ _LOG = "Server log"
 _LOG_LINES = 4
 _LOG_WIDTH = 160
 _MOST_NOTES = 6
+_MOST_STRAYS = 3
+_WHY_WIDTH = 100
 
 
 def console_for(out: TextIO) -> Console:
@@ -70,8 +73,10 @@ def print_summary(console: Console, summary: Summary, story: Story, already_note
     console.print()
     print_verdict(console, summary)
     console.print()
+    _print_catch(console, entries(summary))
+    _print_facts(console, coverage_facts(summary, _WHY_WIDTH))
     shown = facts(summary, story, _FACT_WIDTH)
-    if summary.failure:
+    if summary.failure and not failure_is_listed(summary):
         shown = _with_log(shown, summary.failure)
     notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings if text not in already_noted]
     _print_facts(console, shown + notes[:_MOST_NOTES])
@@ -92,6 +97,22 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     _print_facts(console, shown)
 
 
+def _print_catch(console: Console, catch: list[Entry]) -> None:
+    strays = [entry for entry in catch if entry.sort == "unconfirmed" and entry.weight != "fails"]
+    left_out = strays[_MOST_STRAYS:]
+    known = [entry for entry in catch if entry.sort == "known"]
+    for entry in catch:
+        if entry.sort != "known" and entry not in left_out:
+            label = f"Finding {entry.id}" if entry.sort == "finding" else "Unconfirmed"
+            _print_facts(console, [Fact(label, entry.title)], "bold" if entry.weight == "fails" else "")
+            _print_facts(console, [Fact("", one_line(detail, _FACT_WIDTH)) for detail in entry.details])
+    if left_out:
+        _print_facts(console, [Fact("Unconfirmed", f"and {len(left_out):,} more that showed once, in the report")])
+    _print_facts(console, [Fact(f"Known {entry.id}", f"{entry.details[0]}: {entry.title}") for entry in known])
+    if catch:
+        console.print()
+
+
 def _with_log(shown: list[Fact], failure: Failure) -> list[Fact]:
     """A dead server's last lines replace its fatal line, unless that came before them."""
     if failure.server_after != "down" and not failure.server_exit:
@@ -101,16 +122,14 @@ def _with_log(shown: list[Fact], failure: Failure) -> list[Fact]:
     fatal_shown = len(others) + 1 < len(shown)
     if fatal_shown and one_line(str(failure.server_said), _LOG_WIDTH) not in tail:
         return shown
-    return [error, *_under_one_label(_LOG, tail), *others]
+    return [error, *under_one_label(_LOG, tail), *others]
 
 
-def _under_one_label(label: str, lines: list[str]) -> list[Fact]:
-    return [Fact("" if place else label, line) for place, line in enumerate(lines)]
-
-
-def _print_facts(console: Console, shown: list[Fact]) -> None:
+def _print_facts(console: Console, shown: list[Fact], style: str = "") -> None:
     for label, text in shown:
-        for line in Text(text).wrap(console, max(_NARROWEST, console.width - _INDENT), overflow="fold"):
+        for line in Text.assemble((text, style)).wrap(
+            console, max(_NARROWEST, console.width - _INDENT), overflow="fold"
+        ):
             line.rstrip()
             _print_line(console, label, line)
             label = ""

@@ -33,7 +33,7 @@ async def keep_view(session: Session) -> None:
     recorder = session.recorder
     warned = False
     while True:
-        session.progress.refresh(recorder.fold, recorder.now(), len(recorder.flight.open))
+        session.progress.refresh(recorder.fold, session.story, recorder.now(), len(recorder.flight.open))
         session.capture.settle()
         if not warned and any(tally.busy_s >= LONG_BUSY_S for tally in recorder.fold.trials.values()):
             session.progress.note(activity.CORE_FULL)

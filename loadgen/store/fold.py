@@ -223,6 +223,7 @@ class Fold:
 
     def _end(self, event: events.End) -> None:
         self.end = event
+        self.hunt.add_end()
 
 
 # The other events are only for people who read the journal.

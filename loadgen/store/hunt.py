@@ -20,6 +20,9 @@ class HuntLog:
         self.input_tokens = 0
         self.output_tokens = 0
         self.points: list[events.Hunted] = []  # neighbours are added up as the hunt grows long
+        # What a resume must not announce again: it was complete, or the hunt had ended once with it.
+        self.settled: set[int] = set()
+        self.ended_with_suspect = False
         self._stride = 1
         self._in_last = 0
 
@@ -28,6 +31,8 @@ class HuntLog:
 
     def add_finding(self, event: events.Found) -> None:
         self.findings[event.finding.id] = event
+        if event.trail.finished:
+            self.settled.add(event.finding.id)
 
     def add_known(self, event: events.Rechecked) -> None:
         self.known[event.known.id] = event
@@ -37,6 +42,10 @@ class HuntLog:
 
     def drop_suspect(self, event: events.Withdrawn) -> None:
         self.unconfirmed.pop(event.id, None)
+
+    def add_end(self) -> None:
+        self.settled.update(self.findings)
+        self.ended_with_suspect |= any(suspected.unconfirmed.fails for suspected in self.unconfirmed.values())
 
     def add_progress(self, event: events.Hunted) -> None:
         self.episodes += event.episodes

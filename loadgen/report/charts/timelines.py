@@ -35,13 +35,13 @@ _MOST_RESUMES = 50
 _MOST_LABELS = 6
 
 
-class _Unit(NamedTuple):
+class Unit(NamedTuple):
     seconds: int
     name: str
     beyond_s: int  # the length of run from which it is used
 
 
-_UNITS = (_Unit(3600, "hours", 7200), _Unit(60, "minutes", 300), _Unit(1, "seconds", -1))
+_UNITS = (Unit(3600, "hours", 7200), Unit(60, "minutes", 300), Unit(1, "seconds", -1))
 
 
 class _Curve(NamedTuple):
@@ -53,7 +53,7 @@ class _Curve(NamedTuple):
 def timeline_charts(runs: dict[str, Fold], summary: Summary | None) -> list[Chart]:
     """`summary` adds one run's outages, restarts and decay."""
     end_s = max(fold.now_s for fold in runs.values())
-    unit = next(unit for unit in _UNITS if end_s > unit.beyond_s)
+    unit = unit_for(end_s)
     with_lag = summary is not None and summary.client.saturated
     panels: dict[Panel, list[Plot]] = {}
     for (name, fold), style in zip(runs.items(), _STYLES, strict=False):
@@ -61,7 +61,7 @@ def timeline_charts(runs: dict[str, Fold], summary: Summary | None) -> list[Char
             panels.setdefault(panel, []).append(trace)
     charts: list[Chart] = []
     for panel, traces in panels.items():
-        layout: Plot = {"xaxis": {"range": [0, end_s / unit.seconds], "title": {"text": unit.name}}, "barmode": "stack"}
+        layout: Plot = {"xaxis": time_axis(end_s, unit), "barmode": "stack"}
         if summary:
             layout["shapes"] = _shapes(next(iter(runs.values())), summary, unit, panel, not charts)
         if panel.id.startswith("errors"):
@@ -70,10 +70,33 @@ def timeline_charts(runs: dict[str, Fold], summary: Summary | None) -> list[Char
     return charts
 
 
-def _traces(run: str, fold: Fold, style: tuple[str, str], unit: _Unit, with_lag: bool) -> Iterator[tuple[Panel, Plot]]:
+def unit_for(end_s: float) -> Unit:
+    return next(unit for unit in _UNITS if end_s > unit.beyond_s)
+
+
+def time_axis(end_s: float, unit: Unit) -> Plot:
+    return {"range": [0, end_s / unit.seconds], "title": {"text": unit.name}}
+
+
+def resume_marks(fold: Fold, unit: Unit) -> list[Plot]:
+    return [upright(gap.start_s / unit.seconds, "", "@muted", "dot") for gap in fold.gaps[:_MOST_RESUMES]]
+
+
+def server_traces(fold: Fold, unit: Unit) -> Iterator[tuple[Panel, Plot]]:
+    buckets = fold.timeline.buckets
+    x = _middles(len(buckets), fold.timeline.width, unit)
+    for panel, name, y in _server_curves(buckets):
+        yield panel, line(name, x, y, "@one", connectgaps=True, mode="lines")
+
+
+def _middles(count: int, width: float, unit: Unit) -> list[float]:
+    return [round((place + 1 / 2) * width / unit.seconds, 4) for place in range(count)]
+
+
+def _traces(run: str, fold: Fold, style: tuple[str, str], unit: Unit, with_lag: bool) -> Iterator[tuple[Panel, Plot]]:
     colour, dash = style
     buckets, width = _buckets(fold)
-    x = [round((place + 1 / 2) * width / unit.seconds, 4) for place in range(len(buckets))]
+    x = _middles(len(buckets), width, unit)
     errors = Panel(joined("-", "errors", run), joined(", ", "Requests that were not ok", run), DEFINITIONS["not ok"])
     for bar in outcome_bars(x, buckets, with_ok=False, width=width / unit.seconds):
         yield errors, bar
@@ -127,7 +150,7 @@ def _scale(metric: str) -> tuple[float, str]:
     return 1, ""
 
 
-def _shapes(fold: Fold, summary: Summary, unit: _Unit, panel: Panel, is_top: bool) -> list[Plot]:
+def _shapes(fold: Fold, summary: Summary, unit: Unit, panel: Panel, is_top: bool) -> list[Plot]:
     shapes = []
     for outage in summary.outages[:_MOST_SHAPES]:
         end_s = outage.start_s + max(outage.length_s, fold.now_s * _NARROWEST_BAND)

@@ -1,30 +1,36 @@
-"""JUnit XML: one case for the verdict, and where trials are tests in themselves, one for each."""
+"""JUnit XML: a case for the verdict, for each trial that is a test in itself, and for each of a hunt's catch."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
 from loadgen.model.summary import DECIDED, Summary, TrialSummary, Verdict
+from loadgen.report.catch import Entry, Weight, entries
 from loadgen.report.cells import not_ok, trial_name
-from loadgen.report.facts import facts
+from loadgen.report.facts import coverage_facts, facts
 from loadgen.report.stories.story import Story
 from loadgen.text import one_line, printable
 
 _MESSAGE_WIDTH = 1000
+_Result = Verdict | Literal["skipped"]
+_RESULTS: dict[Weight, _Result] = {"fails": "failed", "excused": "skipped", "fine": "passed"}
+_TAGS = {"failed": "failure", "skipped": "skipped"}  # any other that did not pass is an error
 
 
 class _Case(NamedTuple):
     name: str
-    verdict: Verdict
+    verdict: _Result
     seconds: float
     message: str
     details: str
 
 
 def as_junit(summary: Summary, story: Story) -> bytes:
-    details = "\n".join(f"{label}: {text}" for label, text in facts(summary, story))
+    shown = coverage_facts(summary) + facts(summary, story)
+    details = "\n".join(f"{label}: {text}" if label else f"  {text}" for label, text in shown)
     cases = [_Case("verdict", summary.verdict, summary.duration_s, summary.message, details)]
     if story.tests_each_trial:
         cases += [_trial_case(trial) for trial in summary.trials if trial.verdict in DECIDED]
+    cases += map(_catch_case, entries(summary))
     name = f"loadgen.{summary.command}"
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -32,7 +38,8 @@ def as_junit(summary: Summary, story: Story) -> bytes:
         "testsuite",
         tests=str(len(cases)),
         failures=str(sum(case.verdict == "failed" for case in cases)),
-        errors=str(sum(case.verdict not in DECIDED for case in cases)),
+        errors=str(sum(case.verdict not in (*DECIDED, "skipped") for case in cases)),
+        skipped=str(sum(case.verdict == "skipped" for case in cases)),
         name=name,
         time=str(summary.duration_s),
     )
@@ -47,12 +54,18 @@ def _trial_case(trial: TrialSummary) -> _Case:
     return _Case(name, trial.verdict, trial.duration_s, trial.error or "", not_ok(trial.outcomes))
 
 
+def _catch_case(entry: Entry) -> _Case:
+    name = f"{entry.sort} {entry.id}: {entry.title}"
+    details = "\n".join([*entry.details, entry.said]).strip()
+    return _Case(name, _RESULTS[entry.weight], 0.0, entry.details[0], details)
+
+
 def _add(suite: ElementTree.Element, classname: str, case: _Case) -> None:
     element = ElementTree.SubElement(
         suite, "testcase", classname=classname, name=printable(case.name), time=str(case.seconds)
     )
     if case.verdict != "passed":
-        tag = "failure" if case.verdict == "failed" else "error"
+        tag = _TAGS.get(case.verdict, "error")
         problem = ElementTree.SubElement(
             element, tag, message=one_line(case.message, _MESSAGE_WIDTH), type=case.verdict
         )

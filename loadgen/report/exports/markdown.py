@@ -5,10 +5,11 @@ import re
 
 from loadgen.model.summary import Summary
 from loadgen.report import tables
+from loadgen.report.catch import Entry, entries
 from loadgen.report.cells import FEW_SAMPLES, result_text
-from loadgen.report.facts import Fact, facts
+from loadgen.report.facts import Fact, coverage_facts, facts
 from loadgen.report.stories.story import Story
-from loadgen.text import one_line, printable
+from loadgen.text import clip, one_line, printable
 
 _WIDTH = 2000
 _SHORTEST_FENCE = 3
@@ -31,6 +32,9 @@ def as_markdown(summary: Summary, story: Story) -> str:
     if len(summary.kinds) > 1:
         shown.append(tables.kinds_table(summary))
     parts = [f"## {result_text(summary.verdict)}: {escaped(summary.message)}", _facts(summary, story)]
+    parts += map(_entry, entries(summary))
+    if covered := coverage_facts(summary):
+        parts += ["### Coverage", _list(covered)]
     parts += [_table(table) for table in shown if table.rows]
     if summary.trials:
         parts.append(escaped(FEW_SAMPLES))
@@ -42,7 +46,19 @@ def as_markdown(summary: Summary, story: Story) -> str:
 def _facts(summary: Summary, story: Story) -> str:
     target = Fact("Target", " ".join(filter(None, (summary.url, summary.model))))
     notes = [Fact("Note", text) for text in summary.warnings]
-    return "\n".join(f"- **{label}:** {escaped(text)}" for label, text in (target, *facts(summary, story), *notes))
+    return _list([target, *facts(summary, story), *notes])
+
+
+def _list(shown: list[Fact]) -> str:
+    return "\n".join(f"- **{label}:** {escaped(text)}" if label else f"  - {escaped(text)}" for label, text in shown)
+
+
+def _entry(entry: Entry) -> str:
+    parts = [f"### {entry.sort.capitalize()} {entry.id}: {escaped(entry.title)}"]
+    parts.append("\n".join(f"- {escaped(detail)}" for detail in entry.details))
+    if entry.said:
+        parts.append(fenced(clip(entry.said, _WIDTH)))
+    return "\n\n".join(parts)
 
 
 def _table(table: tables.Table) -> str:

@@ -1,11 +1,13 @@
-"""CSV, with a row for each trial."""
+"""CSV, with a row for each trial, or for each of a hunt's catch."""
 
 import csv
 import io
 import re
 
+from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
 from loadgen.model.record import FAILURES
 from loadgen.model.summary import Figures, Summary, TrialSummary
+from loadgen.report.catch import entries
 from loadgen.store.stats import MEASURES
 from loadgen.text import one_line
 
@@ -17,21 +19,44 @@ _PLAIN = (
 _OUTCOMES = ("ok", "cancelled", *sorted(FAILURES), "client_error")
 _TIMINGS = [(measure, name) for measure in MEASURES for name in Figures.__struct_fields__]
 _HEADER = [*_PLAIN, *_OUTCOMES, *(f"{measure}_{name}" for measure, name in _TIMINGS), "model", "error"]
+_CATCH_HEADER = [
+    *("sort", "id", "title", "status", "why", "outcome", "check", "features", "needs"),
+    *("requests", "attempts", "reproduced", "seen", "found_s", "folder", "message"),
+]
 
 
 def as_csv(summary: Summary) -> str:
+    if summary.coverage and (summary.totals.requests or entries(summary)):
+        return _written(_CATCH_HEADER, _catch_rows(summary))
     rows = [_row(trial) for trial in summary.trials]
     if not rows:
         rows.append({"phase": "preflight", "verdict": summary.verdict, **dict.fromkeys(_OUTCOMES, 0)})
-    out = io.StringIO()
-    writer = csv.DictWriter(out, _HEADER, lineterminator="\n")
-    writer.writeheader()
     for row in rows:
         row["model"] = summary.model
         if summary.failure and row["verdict"] == "failed" and not row.get("error"):
             row["error"] = summary.failure.message
-        writer.writerow({name: _cell(value) for name, value in row.items()})
+    return _written(_HEADER, rows)
+
+
+def _written(header: list[str], rows: list[dict[str, object]]) -> str:
+    out = io.StringIO()
+    writer = csv.DictWriter(out, header, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     return out.getvalue()
+
+
+def _catch_rows(summary: Summary) -> list[dict[str, object]]:
+    return [
+        *(_catch_row("finding", finding) for finding in summary.findings or ()),
+        *(_catch_row("unconfirmed", suspect) for suspect in summary.unconfirmed or ()),
+        *(_catch_row("known", known) for known in summary.known or ()),
+    ]
+
+
+def _catch_row(sort: str, caught: HuntFinding | Unconfirmed | KnownFinding) -> dict[str, object]:
+    row = {name: getattr(caught, name, None) for name in _CATCH_HEADER}
+    return row | {"sort": sort, "features": " ".join(row["features"] or ())}
 
 
 def _row(trial: TrialSummary) -> dict[str, object]:

@@ -7,9 +7,9 @@ from loadgen.model.failure import Failure
 from loadgen.model.record import FAILURES
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, Totals
-from loadgen.report.coverage import coverage_of
+from loadgen.report.coverage import coverage_of, supported_pairs
 from loadgen.report.gateway import add_gateway
-from loadgen.report.stories.story import RESTART_PLACEHOLDER, Story, Tile, can_go_on, needs_restart
+from loadgen.report.stories.story import RESTART_PLACEHOLDER, Standing, Story, Tile, can_go_on, needs_restart
 from loadgen.report.words import findings as words
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.report.words.script_command import script_command
@@ -18,11 +18,18 @@ from loadgen.store.hunt import HuntLog
 from loadgen.units import plural, show_duration
 
 _COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, and a server may say no
+_ENDINGS: dict[str, str] = {
+    StopReason.COMPLETED: "ended",
+    StopReason.RUNNING: "is still going",
+    StopReason.KILLED: "was killed",
+}
 
 
 class HuntStory(Story):
+    has_trials = False
     measures = False
     resumable = True
+    page = "hunt.html"
 
     def complete(self, summary: Summary, fold: Fold) -> None:
         hunt = fold.hunt
@@ -38,6 +45,23 @@ class HuntStory(Story):
         elif summary.stop_reason == StopReason.COMPLETED and not summary.failure and not summary.doubt:
             _judge_empty_handed(summary, hunt)
 
+    def standing(self, fold: Fold, now_s: float) -> Standing:
+        hunt = fold.hunt
+        parts = []
+        done = None
+        if duration := fold.asked.duration:
+            left_s = round(duration - now_s)
+            parts.append(f"{show_duration(left_s)} left" if left_s > 0 else "time is up")
+            done = min(1.0, now_s / duration)
+        if pairs := supported_pairs(hunt):
+            parts += [plural(hunt.episodes, "episode"), f"{len(pairs & hunt.pairs):,} of {len(pairs):,} pairs"]
+        elif hunt.episodes:
+            parts.append(plural(hunt.episodes, "episode"))
+        parts += [plural(len(fold.restarts), "restart"), plural(len(hunt.findings), "finding")]
+        settled = [words.numbered(found.finding) for found in hunt.findings.values() if found.trail.finished]
+        unshrunk = [words.numbered(found.finding) for found in hunt.findings.values() if not found.trail.finished]
+        return Standing(", ".join(parts), done, settled, unshrunk)
+
     def headline(self, summary: Summary) -> str:
         found = len(summary.findings or ())
         failing = sum(suspect.fails for suspect in summary.unconfirmed or ())
@@ -48,7 +72,8 @@ class HuntStory(Story):
             parts.append(plural(found, "new finding" if summary.known else "finding"))
         if failing:
             parts.append(plural(failing, "unconfirmed failure"))
-        return f"The hunt has {' and '.join(parts)} after {_length(summary)}."
+        how = _ENDINGS.get(summary.stop_reason, "was stopped")
+        return f"The hunt {how} after {_length(summary)}, with {' and '.join(parts)}."
 
     def passed(self, summary: Summary) -> str:
         nothing = "nothing new" if summary.known else "nothing"

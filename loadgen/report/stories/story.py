@@ -1,5 +1,7 @@
 """The story of one load. A command whose runs differ overrides what differs."""
 
+from typing import NamedTuple
+
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool, RateLimit
@@ -32,14 +34,29 @@ _NOT_SHRINKABLE = ("startup", "control", "slo", "decay")
 RESTART_PLACEHOLDER = ("--restart-cmd", Variable.of("restart_cmd"))
 
 
+class Standing(NamedTuple):
+    """How far a run without trials has come."""
+
+    text: str
+    done: float | None  # the share of its time, if that is known
+    settled: list[str]  # news, of which each line is shown once
+    open: list[str]  # what is still being worked on
+
+
 class Story:
+    has_trials = True  # otherwise there is no load to compare with another run's
     by_level = False  # its trials are levels, and are charted and compared as such
     measures = True  # its trials are loads worth a table and a chart, not steps of a search for something else
     tests_each_trial = False  # JUnit gets a case for each
     resumable = False
+    page = "run.html"  # its template
 
     def complete(self, summary: Summary, fold: Fold) -> None:
         """Set the keys that only this command has."""
+
+    def standing(self, fold: Fold, now_s: float) -> Standing | None:
+        """For the live view and the log. None where the current trial says it all."""
+        return None
 
     def exit_code(self, summary: Summary) -> int:
         if summary.verdict == "interrupted":

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Sighted, Unconfirmed
 from loadgen.model.summary import Doubt
+from loadgen.protocols.gateways import page_text
 from loadgen.text import one_line
 from loadgen.units import plural
 
@@ -11,9 +12,9 @@ NO_EPISODE = Doubt("The hunt ended before its first episode.", "Give it a longer
 NO_ANSWER = Doubt("No request of the hunt got a complete answer.", "If it was throttled, lower --max-concurrency.")
 STATUS = {"shows": "still shows", "mended": "mended", "untried": "not tried"}
 _WHY_UNCONFIRMED = {
-    "not_repeated": "it did not come back when its requests were sent again",
-    "no_restart": "the server could not be restarted to try it again",
-    "no_time": "the hunt ended before it was tried again",
+    "not_repeated": "It did not come back when its requests were sent again",
+    "no_restart": "The server could not be restarted to try it again",
+    "no_time": "The hunt ended before it was tried again",
 }
 _TITLE_WIDTH = 200
 
@@ -22,8 +23,16 @@ def title(sighted: Sighted | KnownFinding) -> str:
     return one_line(sighted.title, _TITLE_WIDTH)
 
 
+def numbered(finding: HuntFinding) -> str:
+    return f"Finding {finding.id}: {title(finding)}"
+
+
+def said(sighted: Sighted) -> str:
+    return page_text(sighted.message) if sighted.message else ""
+
+
 def needs(finding: HuntFinding) -> str:
-    return f"It {finding.needs.rstrip('.')}." if finding.needs else ""
+    return f"It {finding.needs.rstrip('.')}."
 
 
 def reproduced(finding: HuntFinding) -> str:
@@ -39,8 +48,8 @@ def reproduced(finding: HuntFinding) -> str:
 def why_unconfirmed(suspect: Unconfirmed) -> str:
     seen = "once" if suspect.seen == 1 else f"in {plural(suspect.seen, 'episode')}"
     lost = ", and the server stayed broken" if suspect.lasting else ""
-    weight = "It fails the hunt." if suspect.fails else "It does not fail the hunt."
-    return f"Seen {seen}{lost}; {_WHY_UNCONFIRMED.get(suspect.why, suspect.why)}. {weight}"
+    weight = "That fails the hunt." if suspect.fails else "That does not fail the hunt."
+    return f"It showed {seen}{lost}. {_WHY_UNCONFIRMED.get(suspect.why, suspect.why)}. {weight}"
 
 
 def known_counts(known: Sequence[KnownFinding]) -> str:

@@ -1,5 +1,6 @@
 """What the user must mend, once options and files have been read. Each of these is exit 2."""
 
+import shlex
 from pathlib import Path
 
 from loadgen.errors import UsageError
@@ -202,3 +203,16 @@ def differs_on_resume(option: str) -> UsageError:
 
 def bad_tolerance(error: ValueError) -> UsageError:
     return UsageError(f"--tolerance: {error}.")
+
+
+def hunts_do_not_compare(folder: Path) -> UsageError:
+    return UsageError(
+        f"{folder} is a hunt, which has no levels or timings to compare.",
+        f"To see which of its findings still show, run `loadgen hunt URL --known {shlex.quote(str(folder))}`.",
+    )
+
+
+def hunt_is_no_recording(folder: Path) -> UsageError:
+    kept = [*sorted(folder.glob("findings/*")), *sorted(folder.glob("unconfirmed/*"))]
+    hint = f"Give one of its failures, such as {kept[0]}." if kept else "It met no failure, so it kept none."
+    return UsageError(f"{folder} is a hunt, which keeps only the requests of its failures.", hint)
