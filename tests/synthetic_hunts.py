@@ -1,0 +1,77 @@
+"""Hunts' journals, made without a server."""
+
+from pathlib import Path
+
+from loadgen.model import events
+from loadgen.model.failure import Failure
+from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
+from loadgen.model.recipe import Plan, Symptom, Trail
+from loadgen.store.files import write_json
+from loadgen.store.journal import Journal
+from tests.journals import new_fold
+
+SURVEY = events.Surveyed(features=["stop", "cancel", "seed"], unsupported={"images": "no vision"}, skipped=["tools"])
+EPISODES = events.Hunted(
+    t=30,
+    episodes=4,
+    outcomes={"ok": 90, "cancelled": 5, "throttled": 3, "server_error": 2},
+    pairs=[("cancel", "stop"), ("cancel", "seed"), ("images", "stop")],
+    investigating_s=6,
+)
+COMPLETED = events.End(t=60, stop_reason="completed")
+
+
+def _trail(finished=True):
+    return Trail(symptom=Symptom(family="error"), plan=Plan(()), finished=finished)
+
+
+def _sighting(number, folder, fields):
+    usual = {
+        "id": number,
+        "title": f"Bug {number}",
+        "outcome": "server_error",
+        "check": None,
+        "message": f"error {number}",
+        "features": ["cancel", "stop"],
+        "requests": 2,
+        "folder": f"{folder}/{number:03}",
+        "lasting": False,
+        "found_s": 10.0,
+    }
+    fields = usual | fields
+    return fields, Failure(outcome=fields["outcome"], message=fields["message"])
+
+
+def found(number=1, finished=True, **fields):
+    usual = {"attempts": 5, "reproduced": 4, "needs": "needs 2 requests", "minimal": finished, "script": finished}
+    fields, failure = _sighting(number, "findings", usual | fields)
+    return events.Found(finding=HuntFinding(**fields), failure=failure, trail=_trail(finished))
+
+
+def suspected(number=1, **fields):
+    fields, failure = _sighting(number, "unconfirmed", {"why": "not_repeated", "title": f"Stray {number}"} | fields)
+    return events.Suspected(unconfirmed=Unconfirmed(**fields), failure=failure, trail=_trail())
+
+
+def rechecked(number, status):
+    known = KnownFinding(id=number, title=f"Old {number}", status=status, folder=f"last/findings/{number:03}")
+    return events.Rechecked(known=known, trail=_trail())
+
+
+def hunt_fold(*happenings, duration=60):
+    fold = new_fold("hunt", duration=duration)
+    for event in happenings:
+        fold.add_event(event)
+    return fold
+
+
+def stored_hunt(name, *happenings, duration=60):
+    fold = hunt_fold(*happenings, duration=duration)
+    fold.folder = Path(name)
+    fold.folder.mkdir()
+    write_json(fold.folder / "run.json", fold.run)
+    journal = Journal(fold.folder)
+    for event in happenings:
+        journal.event(event)
+    journal.close()
+    return fold

@@ -1,0 +1,246 @@
+"""What a user reads of a hunt, from its journal alone."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+from loadgen import UsageError
+from loadgen.commands import compare
+from loadgen.model import events
+from loadgen.report.cards import pair_matrix
+from loadgen.report.charts.hunt import hunt_charts
+from loadgen.report.exports.junit import as_junit
+from loadgen.report.exports.markdown import as_markdown
+from loadgen.report.exports.spreadsheet import as_csv
+from loadgen.report.html import run_page
+from loadgen.report.live import LiveView
+from loadgen.report.progress import Lines
+from loadgen.report.stories.hunt import HuntStory
+from loadgen.report.summary import summarize
+from loadgen.report.terminal import print_report
+from loadgen.store.fold import load_fold
+from tests.journals import record
+from tests.synthetic_hunts import COMPLETED, EPISODES, SURVEY, found, hunt_fold, rechecked, stored_hunt, suspected
+
+STORY = HuntStory()
+INTERRUPTED = events.End(t=40, stop_reason="interrupted", signal=15)
+LOST = events.End(t=40, stop_reason="server_not_recovered", message="It died.", hint="Pass --restart-cmd.")
+DEAD_AT_ONCE = events.PreflightFailed(state="down", reason="control", record=record("disconnected"))
+THROTTLED = events.Hunted(episodes=1, outcomes={"throttled": 9})
+HOSTILE = "=cmd </script><img src=x> \x1b[2J [bold]![a](http://x) ```"
+
+
+def summary_of(*happenings):
+    return summarize(hunt_fold(SURVEY, *happenings), STORY)
+
+
+def screen(summary):
+    console = Console(file=io.StringIO(), width=80, markup=False)
+    print_report(console, summary, STORY)
+    return console.file.getvalue()
+
+
+def page_of(fold):
+    """Without its scripts."""
+    return run_page(fold, summarize(fold, STORY), STORY).partition("</main>")[0]
+
+
+@pytest.mark.parametrize(
+    ("happenings", "verdict", "code", "incident"),
+    [
+        ([EPISODES, COMPLETED], "passed", 0, None),
+        ([EPISODES, suspected(), rechecked(1, "shows"), COMPLETED], "passed", 0, None),
+        ([EPISODES, suspected(lasting=True), events.Withdrawn(id=1), COMPLETED], "passed", 0, None),
+        ([EPISODES, suspected(lasting=True), found(2), found(1), COMPLETED], "failed", 1, "findings/001"),
+        ([EPISODES, suspected(1), suspected(2, seen=2), COMPLETED], "failed", 1, "unconfirmed/002"),
+        ([suspected(lasting=True), LOST], "failed", 1, "unconfirmed/001"),
+        ([found(), INTERRUPTED], "failed", 1, "findings/001"),
+        ([DEAD_AT_ONCE, events.End(stop_reason="preflight_failed")], "failed", 1, None),
+        ([COMPLETED], "inconclusive", 3, None),
+        ([THROTTLED, COMPLETED], "inconclusive", 3, None),
+        ([EPISODES, rechecked(1, "shows"), LOST], "inconclusive", 3, None),
+        ([EPISODES, INTERRUPTED], "interrupted", 143, None),
+        ([EPISODES], "interrupted", 130, None),
+    ],
+)
+def test_the_verdict(happenings, verdict, code, incident):
+    summary = summary_of(*happenings)
+    assert (summary.verdict, summary.exit_code) == (verdict, code)
+    assert (summary.failure and summary.failure.incident) == incident
+    assert verdict.upper() in screen(summary)
+
+
+def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
+    steered = events.Hunted(steered=["seed"])
+    summary = summary_of(EPISODES, steered, suspected(), rechecked(1, "shows"), rechecked(2, "mended"), COMPLETED)
+    coverage = summary.coverage
+    assert (coverage.pairs_tried, coverage.pairs_total, coverage.untried_pairs) == (2, 3, [("seed", "stop")])
+    assert (summary.totals.requests, summary.totals.failures, summary.totals.latency_ms) == (100, 2, None)
+    shown = " ".join(screen(summary).split())
+    for part in (
+        "found nothing new in 1m, having tried 2 of 3 feature pairs",
+        "Not tried seed + stop",
+        "seed: steered round",
+        "Skipped tools",
+        "images: no vision",
+        "1 error showed only once",
+        "still shows: Old 1",
+        "mended: Old 2",
+    ):
+        assert part in shown
+
+
+def test_the_screen_leads_with_findings_and_says_why_the_hunt_stopped():
+    shown = screen(summary_of(EPISODES, rechecked(1, "shows"), suspected(lasting=True), found(), LOST))
+    order = [
+        "Bug 1",
+        "It needs 2 requests",
+        "findings/001",
+        "Stray 1",
+        "Old 1",
+        "Covered",
+        "It died. Pass --restart-cmd.",
+    ]
+    assert sorted(order, key=shown.index) == order
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("happenings", "command"),
+    [
+        ([found(1, script=False), found(2), COMPLETED], "python ./findings/002/repro.py server"),
+        ([found(script=False), COMPLETED], "loadgen shrink ./findings/001 server"),
+        ([suspected(lasting=True), LOST], "loadgen shrink ./unconfirmed/001 server"),
+        ([found(), INTERRUPTED], "loadgen hunt server --resume ."),
+        ([suspected(), COMPLETED], None),
+    ],
+)
+def test_the_next_command(happenings, command):
+    assert summary_of(EPISODES, *happenings).next_command == command
+
+
+def test_a_killed_hunt_keeps_its_findings():
+    stored_hunt("night", SURVEY, EPISODES, found(finished=False), found(title="Shrunk"))
+    summary = summarize(load_fold(Path("night")), STORY)
+    assert summary.message == "The hunt was killed after 30s, with 1 finding."
+    assert [finding.title for finding in summary.findings] == ["Shrunk"]
+
+
+def test_hunts_are_not_compared(monkeypatch):
+    stored_hunt("night", SURVEY, EPISODES, COMPLETED)
+    monkeypatch.setattr(compare, "story_of", lambda fold: STORY)
+    with pytest.raises(UsageError, match="--known night"):
+        compare.compare(Path("night"), Path("night"), "10%", None, draw=False)
+
+
+def test_the_log_gives_each_finding_once_and_the_time_left():
+    fold = hunt_fold(SURVEY, EPISODES, events.Restart(), found(1), found(2, finished=False))
+    out = io.StringIO()
+    lines = Lines(out)
+    lines.doing("episode 5")
+    for now_s in (30, 31, 40):
+        lines.refresh(fold, STORY, now_s, 0)
+    assert out.getvalue().splitlines() == [
+        "Finding 1: Bug 1",
+        "[40s] 20s left, 4 episodes, 2 of 3 pairs, 1 restart, 2 findings; episode 5",
+    ]
+
+
+def test_the_live_view_shows_a_finding_that_is_still_being_shrunk(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    out = io.StringIO()
+    view = LiveView(out)
+    view.doing("shrinking")
+    view.refresh(hunt_fold(SURVEY, EPISODES, found(finished=False)), STORY, 30, 0)
+    view.close()
+    assert all(part in out.getvalue() for part in ("━" * 8 + "─" * 8, "shrinking", "30s left", "Finding 1: Bug 1"))
+
+
+def test_the_page_leads_with_findings_and_links_only_what_is_there():
+    elsewhere = found(2, folder="../night/findings/001")
+    fold = stored_hunt("night", SURVEY, EPISODES, found(), elsewhere, suspected(), rechecked(1, "mended"), COMPLETED)
+    Path("night/findings/001").mkdir(parents=True)
+    Path("night/findings/001/repro.py").touch()
+    page = page_of(fold)
+    assert re.findall("<h2>(.*?)<", page) == [
+        "Findings",
+        "Unconfirmed",
+        "Known findings",
+        "Coverage",
+        "Over time",
+        "Settings",
+    ]
+    assert re.findall('<a href="([^#].*?)"', page) == ["findings/001/repro.py"]
+
+
+def test_a_page_has_no_empty_section():
+    assert re.findall("<h2>(.*?)<", page_of(hunt_fold(SURVEY, EPISODES, COMPLETED))) == [
+        "Coverage",
+        "Over time",
+        "Settings",
+    ]
+    assert re.findall("<h2>(.*?)<", page_of(hunt_fold(DEAD_AT_ONCE))) == ["Settings"]
+
+
+def test_the_matrix_marks_pairs_and_features_that_fail_alone():
+    summary = summary_of(EPISODES, found(1), found(2, features=["seed"]))
+    matrix = pair_matrix(summary.coverage, summary.findings)
+    assert {name: [cell.findings or cell.state for cell in row] for name, row in matrix.items()} == {
+        "stop": ["same", [1], "untried"],
+        "cancel": [[1], "same", "tried"],
+        "seed": ["untried", "tried", [2]],
+    }
+
+
+def test_the_timeline():
+    later = events.Hunted(t=40, outcomes={"ok": 20}, pairs=[("cancel", "stop"), ("seed", "stop")], investigating_s=1)
+    charts = {
+        chart.id: chart.data for chart in hunt_charts(hunt_fold(SURVEY, EPISODES, later, found(), events.Restart(t=12)))
+    }
+    assert [(row["name"], row["x"]) for row in charts["hunt-marks"]] == [("restart", [12]), ("finding", [10])]
+    assert charts["hunt-requests"][0]["y"][1:] == [3.333, 2]
+    assert charts["hunt-pairs"][0]["y"] == [0, 2, 3]
+    assert charts["hunt-investigating"][0]["y"] == [0, 6, 7]
+
+
+def test_a_night_keeps_few_points_and_loses_no_count():
+    hunt = hunt_fold(*(events.Hunted(t=t, episodes=1, outcomes={"ok": 2}) for t in range(2001))).hunt
+    assert len(hunt.points) <= 400
+    assert (sum(point.outcomes["ok"] for point in hunt.points), hunt.points[-1].t) == (4002, 2000)
+
+
+def test_junit_has_a_case_for_each():
+    catch = found(), suspected(1, seen=3), suspected(2), rechecked(1, "shows"), rechecked(2, "mended")
+    [suite] = ElementTree.fromstring(as_junit(summary_of(EPISODES, *catch, COMPLETED), STORY))
+    assert {case.get("name"): [child.tag for child in case] for case in suite} == {
+        "verdict": ["failure"],
+        "finding 1: Bug 1": ["failure"],
+        "unconfirmed 1: Stray 1": ["failure"],
+        "unconfirmed 2: Stray 2": ["skipped"],
+        "known 1: Old 1": ["skipped"],
+        "known 2: Old 2": [],
+    }
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["6", "3", "0", "2"]
+
+
+def test_hostile_text_stays_text_in_a_hunt():
+    survey = events.Surveyed(features=[HOSTILE, "seed"], unsupported={"images": HOSTILE}, skipped=[])
+    texts = {"title": HOSTILE, "message": HOSTILE, "features": [HOSTILE]}
+    fold = hunt_fold(survey, EPISODES, found(needs=HOSTILE, **texts), suspected(**texts), COMPLETED)
+    summary = summarize(fold, STORY)
+    page = run_page(fold, summary, STORY)
+    markdown = MarkdownIt().render(as_markdown(summary, STORY))
+    assert all("&lt;img src=x" in text and "<img src=x" not in text for text in (page, markdown))
+    assert "<a " not in markdown
+    assert "\\x1b[2J [bold]" in screen(summary)
+    assert "\x1b" not in screen(summary) + markdown + page_of(fold)
+    assert "<img src=x>" in ElementTree.fromstring(as_junit(summary, STORY))[0][1].get("name")
+    rows = [(row["sort"], row["title"][:5]) for row in csv.DictReader(io.StringIO(as_csv(summary)))]
+    assert rows == [("finding", "'=cmd"), ("unconfirmed", "'=cmd")]
