@@ -86,7 +86,8 @@ def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
     for part in (
         "found nothing new in 1m, having tried 2 of 3 feature pairs",
         "Not tried seed + stop",
-        "seed: steered round",
+        "Steered round seed",
+        "Not ok 3 throttled, 2 server_error",
         "Skipped tools",
         "images: no vision",
         "1 error showed only once",

@@ -50,18 +50,18 @@ def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
     if not coverage or not (coverage.features or coverage.unsupported):
         return []
     untried = [" + ".join(pair) for pair in coverage.untried_pairs]
+    steered = ", ".join(coverage.steered)
+    unplanned = {outcome: count for outcome, count in summary.totals.outcomes.items() if outcome != "cancelled"}
     unsupported = _by_reason(coverage.why_unsupported, why_width)
     unchecked = _by_reason({state.check: state.why for state in summary.checks if state.why}, why_width)
     found = [
         Fact("Covered", f"{plural(len(coverage.features), 'feature')}; {findings.pairs(coverage)}"),
         Fact("Not tried", findings.some_of(untried, _PAIRS_LISTED)),
-        Fact(
-            "Left out", f"{', '.join(coverage.steered)}: steered round, wholly or in part" if coverage.steered else ""
-        ),
+        Fact("Steered", steered and f"round {steered}, wholly or in part"),
         Fact("Skipped", ", ".join(coverage.skipped)),
         *under_one_label("Unsupported", unsupported),
         *under_one_label("Not checked", unchecked),
-        Fact("Not ok", not_ok(summary.totals.outcomes)),
+        Fact("Not ok", not_ok(unplanned)),
     ]
     return [Fact(label, one_line(text, _WIDTH)) for label, text in found if text]
 

@@ -13,7 +13,10 @@ _MARKS = Panel("marks", "Findings and restarts", "Each finding stands where it f
 _REQUESTS = Panel("requests", "Requests a second", "Requests that ended, however they did.")
 _PAIRS = Panel("pairs", "Feature pairs tried", "Pairs of supported features that have met in an episode.")
 _MOST_RESTARTS = 1000  # more would be a solid line
+_MOST_ROWS = 16  # of findings. Later ones begin again at the bottom.
 _MARK_SIZE = 9
+_ROW_HEIGHT = 13
+_FRAME_HEIGHT = 105  # pixels, for the legend and the axis
 
 
 def hunt_charts(fold: Fold) -> list[Chart]:
@@ -21,8 +24,7 @@ def hunt_charts(fold: Fold) -> list[Chart]:
     layout = {"xaxis": time_axis(fold.now_s, unit), "shapes": resume_marks(fold, unit), "showlegend": False}
     charts = []
     if marks := _marks(fold, unit):
-        rows = {"visible": False, "range": [-0.7, len(marks)]}
-        charts.append(_chart(_MARKS, marks, layout | {"yaxis": rows, "hovermode": "closest", "showlegend": True}))
+        charts.append(_chart(_MARKS, marks, layout | _marks_layout(marks)))
     if fold.hunt.points:
         curves = [*_progress(fold, unit), *server_traces(fold, unit)]
         charts += [_chart(panel, [trace], layout) for panel, trace in curves if any(trace["y"])]
@@ -60,24 +62,38 @@ def _pairs_so_far(fold: Fold) -> Iterator[int]:
 
 
 def _marks(fold: Fold, unit: Unit) -> list[Plot]:
-    """A row for each sort that there is, from the bottom."""
+    """From the bottom: restarts, unconfirmed failures, and a row for each finding, since most come early and close."""
     hunt = fold.hunt
-    restarts = _row("restart", fold.restarts[:_MOST_RESTARTS], unit, "@muted", "line-ns-open")
     suspects = [suspected.unconfirmed for suspected in hunt.unconfirmed.values()]
     findings = [found.finding for found in hunt.findings.values()]
-    rows = [
-        restarts | {"hoverinfo": "x+name"},
-        _sightings("unconfirmed", suspects, unit, "@warn", "circle-open"),
-        _sightings("finding", findings, unit, "@bad", "diamond") | {"mode": "markers+text"},
-    ]
-    shown = [row for row in rows if row["x"]]
-    return [row | {"y": [height] * len(row["x"])} for height, row in enumerate(shown)]
+    marks: list[Plot] = []
+    if restarts := fold.restarts[:_MOST_RESTARTS]:
+        row = _row("restart", restarts, unit, "@muted", "line-ns-open")
+        marks.append(row | {"y": [0] * len(restarts), "hoverinfo": "x+name"})
+    if suspects:
+        row = _sightings("unconfirmed", suspects, unit, "@warn", "circle-open")
+        marks.append(row | {"y": [len(marks)] * len(suspects)})
+    if findings:
+        row = _sightings("finding", findings, unit, "@bad", "diamond")
+        heights = [len(marks) + place % _MOST_ROWS for place in range(len(findings))]
+        marks.append(row | {"y": heights, "mode": "markers+text"})
+    return marks
+
+
+def _marks_layout(marks: list[Plot]) -> Plot:
+    rows = max(marks[-1]["y"]) + 1
+    return {
+        "height": _FRAME_HEIGHT + rows * _ROW_HEIGHT,
+        "yaxis": {"visible": False, "range": [-1, rows]},
+        "hovermode": "closest",
+        "showlegend": True,
+    }
 
 
 def _sightings(name: str, sighted: Sequence[Sighted], unit: Unit, colour: str, symbol: str) -> Plot:
     return _row(name, [each.found_s for each in sighted], unit, colour, symbol) | {
         "text": [str(each.id) for each in sighted],
-        "textposition": "top center",
+        "textposition": "middle right",
         "hovertext": [label(f"{each.id}. {each.title}") for each in sighted],
         "hoverinfo": "text",
     }

@@ -88,7 +88,7 @@ class HuntStory(Story):
         if not summary.coverage or not summary.totals.requests:
             return []
         sent = f"{plural(summary.totals.requests, 'request')} in {plural(summary.coverage.episodes, 'episode')}"
-        parts = [f"{sent}, with {plural(summary.restarts, 'restart')}."]
+        parts = [f"{sent}, with {plural(summary.restarts, 'restart')}." if summary.restarts else f"{sent}."]
         if strays := sum(not suspect.fails for suspect in summary.unconfirmed or ()):
             parts.append(f"{plural(strays, 'error')} showed only once.")
         if summary.known:
