@@ -48,15 +48,39 @@ def cli(*arguments, env=None, **options):
     words = list(map(str, arguments))
     if options:
         return subprocess.run([*LOADGEN, *words], capture_output=True, text=True, env=env, **{"timeout": 140} | options)
-    with tempfile.TemporaryDirectory() as folder:
-        outputs = Path(folder, "out"), Path(folder, "err")
-        process = _forks.Process(target=_run_main, args=[words, dict(env or os.environ), *outputs])
-        process.start()
-        try:
-            process.join(140)
-        finally:
-            process.kill()
-        return subprocess.CompletedProcess(words, process.exitcode, *(path.read_text() for path in outputs))
+    with Fork(words, env) as process:
+        code = process.wait(140)
+        return subprocess.CompletedProcess(words, code, *(path.read_text() for path in process.outputs))
+
+
+class Fork:
+    """loadgen in a process of its own, with no new interpreter to wait for. Its methods are those of `Popen`."""
+
+    def __init__(self, arguments, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self.outputs = Path(self._folder.name, "out"), Path(self._folder.name, "err")
+        words = list(map(str, arguments))
+        self._process = _forks.Process(target=_run_main, args=[words, dict(env or os.environ), *self.outputs])
+        self._process.start()
+        self.pid = self._process.pid
+        self.kill = self._process.kill
+        self.terminate = self._process.terminate
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.wait()
+        self._folder.cleanup()
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        assert self.poll() is not None, "loadgen did not end in time"
+        return self.poll()
 
 
 def _run_main(words, environment, out, err):
@@ -123,8 +147,7 @@ def managed(*faults, **flags):
 
 # A new interpreter for each of a hundred simulators would double the time that the tests take.
 _forks = multiprocessing.get_context("forkserver")
-_SLOW_IMPORTS = ["cli.main", "cli.load", "cli.inspection", "cli.demo", "commands.table", "report.html", "sim.serve"]
-_forks.set_forkserver_preload(["__main__", "tests.support", *(f"loadgen.{name}" for name in _SLOW_IMPORTS)])
+_forks.set_forkserver_preload(["__main__", "tests.support", "tests.warm"])
 
 
 def _serve(words):

@@ -16,7 +16,7 @@ def manifest(folder="run/incidents/001"):
     return json.loads(Path(folder, "incident.json").read_text())
 
 
-def test_it_is_written_at_the_failure_with_every_request_that_overlapped(mock, spawn):
+def test_it_is_written_at_the_failure_with_every_request_that_overlapped(mock, fork):
     release = threading.Event()
 
     def answer(call):
@@ -25,7 +25,7 @@ def test_it_is_written_at_the_failure_with_every_request_that_overlapped(mock, s
         call.reply(500, b"boom") if call.number == 8 else call.good()
 
     server = mock(answer)
-    process = spawn("run", server.url, "-c", 4, "-n", 9, "--out", "run", *TINY_FLAGS)
+    process = fork("run", server.url, "-c", 4, "-n", 9, "--out", "run", *TINY_FLAGS)
     wait_for(Path("run/incidents/001/incident.json").exists)
     early = [(entry["role"], entry["outcome"]) for entry in manifest()["requests"]]
     assert sorted(early, key=str) == [("failed", "server_error"), *[("lead_up", "ok")] * 5, *[("overlap", None)] * 3]

@@ -6,6 +6,7 @@ import pty
 import resource
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -44,10 +45,10 @@ def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
     wait_for(lambda: all(map(is_gone, family)), 15)
 
 
-def test_a_found_failure_stays_failed_when_interrupted(sim, spawn):
-    process = spawn("ramp", sim("in-flight=1:exit", **TOGETHER).url, "--out", "run", *TINY_FLAGS)
+def test_a_found_failure_stays_failed_when_interrupted(sim, fork):
+    process = fork("ramp", sim("in-flight=1:exit", **TOGETHER).url, "--out", "run", *TINY_FLAGS)
     wait_for(lambda: Path("run/events.jsonl").exists() and '"state":"down"' in Path("run/events.jsonl").read_text())
-    process.send_signal(signal.SIGINT)
+    os.kill(process.pid, signal.SIGINT)
     assert process.wait(20) == 1
 
 
@@ -87,7 +88,11 @@ def test_a_broken_pipe_does_not_end_a_run(sim, spawn):
 
 
 def test_the_live_view_shows_errors_as_text_and_outlives_its_terminal(mock, spawn):
-    server = mock(lambda call: call.good() if call.number % 2 else call.reply(500, b"\x1b]0;owned\x07[red]boom"))
+    def answer(call):
+        time.sleep(0.02)  # or the soak takes a whole core
+        call.good() if call.number % 2 else call.reply(500, b"\x1b]0;owned\x07[red]boom")
+
+    server = mock(answer)
     ours, theirs = pty.openpty()
     options = {
         "stdout": theirs,
@@ -109,8 +114,8 @@ def test_the_live_view_shows_errors_as_text_and_outlives_its_terminal(mock, spaw
     assert process.wait(60) == 0
 
 
-def test_report_reads_a_run_that_is_still_going(sim, spawn):
-    process = spawn("soak", sim().url, "--duration", "100s", "--out", "run", *TINY_FLAGS)
+def test_report_reads_a_run_that_is_still_going(sim, fork):
+    process = fork("soak", sim().url, "--duration", "100s", "--out", "run", *TINY_FLAGS)
     wait_for(has_lines("run/requests.jsonl", 3))
     summary = loadgen.read_run("run")
     assert (summary.stop_reason, summary.verdict) == ("running", "inconclusive")

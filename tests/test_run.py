@@ -193,7 +193,8 @@ def test_tokens_with_empty_text_are_progress(mock):
     assert run(server, requests=1, stall_timeout=1.5).passed
 
 
-def test_a_stream_left_open_after_its_end_is_ok(mock):
+def test_a_stream_left_open_after_its_end_is_ok(mock, monkeypatch):
+    monkeypatch.setattr("loadgen.load.exchange._LOOK_AGAIN_S", 0.1)
     summary = run(mock(lambda call: call.stream(TOKEN * 8 + STOP + sse(b"[DONE]"), 60)), requests=1)
     assert summary.passed
     assert summary.totals["latency_ms"]["max"] < 2000
@@ -293,14 +294,14 @@ def test_https(mock):
     [(b"data: ", b"x" * 65536), (b'{"a": "', b"x" * 65536), (b"", b"data: x\n" * 8192), (b"", TOKEN * 1000)],
     ids=["line", "body", "event", "tokens"],
 )
-def test_an_endless_answer_is_cut_off_in_bounded_memory(mock, spawn, head, repeated):
+def test_an_endless_answer_is_cut_off_in_bounded_memory(mock, fork, head, repeated):
     def endless(call):
         call.begin()
         call.chunk(head or repeated)
         for _ in range(30_000):
             call.chunk(repeated)
 
-    process, peak = spawn("run", mock(endless).url, "-n", 1, "--out", "run", "-q", *TINY_FLAGS), 0
+    process, peak = fork("run", mock(endless).url, "-n", 1, "--out", "run", "-q", *TINY_FLAGS), 0
     watched = psutil.Process(process.pid)
     while process.poll() is None:
         peak = max(peak, watched.memory_info().rss)

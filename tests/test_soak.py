@@ -71,7 +71,8 @@ def test_a_hang_begins_when_the_tokens_stopped_not_when_it_was_noticed(sim):
     assert summary.outages[0]["start_s"] == pytest.approx(last_ok, abs=0.75)
 
 
-def test_during_an_outage_only_one_probe_is_in_flight_and_even_an_allowed_one_fails(mock):
+def test_during_an_outage_only_one_probe_is_in_flight_and_even_an_allowed_one_fails(mock, monkeypatch):
+    monkeypatch.setattr("loadgen.server.supervisor._FIRST_RETRY_S", 0.002)
     probes, at_once = [], []
 
     def ailing(call):
@@ -109,8 +110,8 @@ def without_pulses(summary):
 
 
 def test_a_step_is_caught_on_a_real_clock(sim):
-    # From 10 ms to 200 ms: far more than a busy machine adds to either side.
-    server = sim("time=3:slow=20", ttft_ms=10, tpot_ms=0, batch=1000)
+    # From 20 ms to 200 ms: far more than a busy machine adds to either side.
+    server = sim("time=3:slow=10", ttft_ms=20, tpot_ms=0, batch=1000)
     live = loadgen.soak(server.url, concurrency=16, duration=6, **TINY)
 
     # Load can only lengthen a wait, so the last quick answer marks the step.
@@ -152,11 +153,11 @@ def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monke
     assert len(list(Path(summary.run_dir, "incidents").iterdir())) == 20
 
 
-def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, spawn):
+def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, fork):
     server, rng, kept = sim(ttft_ms=10, tpot_ms=0), random.Random(0), []
     arguments = ["--out", "run", "-c", 4, "-n", 900, *TINY_FLAGS]
     for _ in range(3):
-        process = spawn("soak", server.url, *arguments)
+        process = fork("soak", server.url, *arguments)
         wait_for(has_lines("run/requests.jsonl", len(kept) + rng.randint(1, 60)))
         if not kept:
             with pytest.raises(loadgen.UsageError, match="Another loadgen is writing"):
@@ -187,10 +188,10 @@ def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, spawn):
         loadgen.soak(server.url, resume="run")
 
 
-def test_a_killed_ramp_resumes_where_it_was(sim, spawn):
+def test_a_killed_ramp_resumes_where_it_was(sim, fork):
     # At 8 the errors come at once and the other answers never end, so the kill falls inside that trial.
     stuck = sim("in-flight=5:error", "in-flight=5:slow=1000000", **TOGETHER | {"tpot_ms": 1})
-    process = spawn("ramp", stuck.url, "--out", "run", *TINY_FLAGS)
+    process = fork("ramp", stuck.url, "--out", "run", *TINY_FLAGS)
     wait_for(has_lines("run/requests.jsonl", 22))
     process.kill()
     process.wait()

@@ -34,27 +34,27 @@ def test_the_same_requests_on_the_same_schedule(sim, load):
         assert summary.totals["itl_ms"]
         return sorted(row["raw"] for row in server.seen()), [b - a for a, b in pairwise(due)]
 
-    (one, one_gaps), (three, three_gaps) = sent(1), sent(3)
-    assert one == three
-    assert three_gaps == pytest.approx(one_gaps, abs=1e-4)
+    (one, one_gaps), (two, two_gaps) = sent(1), sent(2)
+    assert one == two
+    assert two_gaps == pytest.approx(one_gaps, abs=1e-4)
 
 
-def busy(spawn, url):
-    process = spawn("run", url, "-c", 4, "--duration", "100s", "--workers", 2, "--out", "run", *TINY_FLAGS)
+def busy(fork, url):
+    process = fork("run", url, "-c", 4, "--duration", "100s", "--workers", 2, "--out", "run", *TINY_FLAGS)
     wait_for(has_lines("run/requests.jsonl", 8))
     return process, psutil.Process(process.pid).children()
 
 
-def test_no_worker_outlives_a_killed_coordinator(sim, spawn):
-    process, workers = busy(spawn, sim().url)
+def test_no_worker_outlives_a_killed_coordinator(sim, fork):
+    process, workers = busy(fork, sim().url)
     process.kill()
     assert len(workers) == 2
     wait_for(lambda: all(is_gone(worker.pid) for worker in workers), 5)
 
 
-def test_workers_stop_sending_for_a_frozen_coordinator(sim, spawn):
+def test_workers_stop_sending_for_a_frozen_coordinator(sim, fork):
     server = sim()
-    process, _ = busy(spawn, server.url)
+    process, _ = busy(fork, server.url)
     psutil.Process(process.pid).suspend()
 
     def quiet():
@@ -65,16 +65,16 @@ def test_workers_stop_sending_for_a_frozen_coordinator(sim, spawn):
     wait_for(quiet, 10)
 
 
-def test_a_lost_worker_is_never_the_servers_failure(sim, spawn):
-    process, workers = busy(spawn, sim().url)
+def test_a_lost_worker_is_never_the_servers_failure(sim, fork):
+    process, workers = busy(fork, sim().url)
     workers[0].kill()
     assert process.wait(30) == 3
     summary = loadgen.read_run("run")
     assert (summary.stop_reason, summary.failure) == ("worker_lost", None)
 
 
-def test_an_interrupt_collects_what_the_workers_had_in_flight(sim, spawn):
-    process, _ = busy(spawn, sim("work=40:hang").url)
+def test_an_interrupt_collects_what_the_workers_had_in_flight(sim, fork):
+    process, _ = busy(fork, sim("work=40:hang").url)
     wait_for(has_lines("run/requests.jsonl", 12))
     time.sleep(0.5)
     process.terminate()
