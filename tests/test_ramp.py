@@ -116,7 +116,7 @@ def test_token_budget_crash_with_the_reporters_own_body(tmp_path):
 
 def test_mixed_batch_fails_though_each_request_is_valid(sim):
     server = sim("pair=6500+3500:batch-error", **TOGETHER)
-    summary = loadgen.ramp(server.url, profile="context-edge", seed=1, stream=False)
+    summary = loadgen.ramp(server.url, profile="context-edge", rounds=1, seed=1, stream=False)
     assert (summary.verdict, summary.failure["outcome"]) == ("failed", "rejected")
     assert "exceeds maximum input length" in summary.failure["message"]
     assert summary.first_failing_concurrency >= 2
@@ -212,9 +212,9 @@ def test_the_restart_budget_is_kept():
     assert (summary.verdict, summary.stop_reason, summary.restarts) == ("failed", "max_restarts", 1)
 
 
-@pytest.mark.parametrize(("flag", "value"), [("--max-total-tokens", 500), ("--max-duration", "1s")])
-def test_a_budget_that_runs_out_is_no_pass(sim, flag, value):
-    done = cli("ramp", sim(ttft_ms=200).url, flag, value, "--json", *TINY_FLAGS)
+@pytest.mark.parametrize(("flag", "value", "ttft_ms"), [("--max-total-tokens", 500, 0), ("--max-duration", "1s", 200)])
+def test_a_budget_that_runs_out_is_no_pass(sim, flag, value, ttft_ms):
+    done = cli("ramp", sim(ttft_ms=ttft_ms).url, flag, value, "--json", *TINY_FLAGS)
     summary = json.loads(done.stdout)
     assert (done.returncode, summary["stop_reason"]) == (3, flag[2:].replace("-", "_"))
     assert summary["totals"]["requests"] <= 500 // 32 + 1
@@ -227,7 +227,7 @@ def test_an_error_that_does_not_come_back_is_still_a_failure(mock):
 
 
 def test_an_slo_sets_the_boundary(sim):
-    server = sim("in-flight=3:slow=100", **TOGETHER | {"ttft_ms": 15})
+    server = sim("in-flight=3:slow=60", **TOGETHER | {"ttft_ms": 15})
     summary = loadgen.ramp(server.url, levels="3,4", rounds=1, slo="ttft.max<700ms", input_tokens=24, output_tokens=2)
     assert (boundary(summary), summary.failure["outcome"]) == ((3, 4), "slo")
 

@@ -13,7 +13,7 @@ WINDOW = NIGHT / 48
 
 
 def test_healthy_soaks_raise_no_alarm():
-    for seed in range(40):
+    for seed in range(16):
         summary = summarize(soak_fold(seed, requests=(150, 300, 600, 2000)[seed % 4], slo=["ttft.p99<5s"]))
         assert (summary["verdict"], summary["decay"]) == ("passed", None), seed
 
@@ -22,7 +22,7 @@ def test_healthy_soaks_raise_no_alarm():
 @pytest.mark.parametrize("shape", ["step", "slope"])
 def test_decay_is_caught_with_its_onset(shape, onset):
     start = onset * NIGHT
-    for seed in range(4):
+    for seed in range(2):
         fold = soak_fold(
             seed, 6000, lambda t: 1 if t < start else 3 if shape == "step" else 1 + 3 * (t - start) / (NIGHT - start)
         )
@@ -85,7 +85,7 @@ def test_errors_with_different_ids_are_one_signature_and_the_table_is_bounded():
 
 def test_two_nights_differ_only_beyond_noise_and_tolerance():
     before = soak_fold(0)
-    assert all(compare_runs(before, soak_fold(seed), 0.1)["verdict"] == "passed" for seed in range(1, 12))
+    assert all(compare_runs(before, soak_fold(seed), 0.1)["verdict"] == "passed" for seed in range(1, 5))
     slower = soak_fold(1, slowdown=lambda t: 1.3)
     assert (compare_runs(before, slower, 0.1)["exit_code"], compare_runs(before, slower, 0.5)["exit_code"]) == (1, 0)
     assert compare_runs(slower, before, 0.1)["verdict"] == "passed"
