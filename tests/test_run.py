@@ -124,7 +124,7 @@ def test_short_requests_do_not_wait_for_a_long_one(mock):
 
 def test_a_blocked_client_says_so_and_blames_nobody(sim):
     class Blocking(Progress):
-        def refresh(self, fold, now_s, in_flight):
+        def refresh(self, fold, story, now_s, in_flight):
             time.sleep(0.6 * bool(in_flight))
 
     options = TINY | {"concurrency": 4, "duration": 1, "slo": "latency.max<500ms", "stall_timeout": 0.5}
