@@ -32,8 +32,8 @@ def states(summary):
     ],
 )
 def test_a_ramp_finds_the_level_at_which_answers_go_wrong(sim, effect, check, outcome, options):
-    server = sim(f"in-flight=2:{effect}", **TOGETHER | {"tpot_ms": 0.5})
-    summary = loadgen.ramp(server.url, max_concurrency=4, seed=1, **SHORT, **options)
+    server = sim(f"in-flight=2:{effect}", **TOGETHER)
+    summary = loadgen.ramp(server.url, levels=[2, 3], rounds=1, seed=1, **SHORT, **options)
     assert (summary.first_failing_concurrency, summary.highest_passing_concurrency) == (3, 2)
     assert (summary.failure.check, summary.failure.outcome, summary.failure.depends_on) == (check, outcome, "load")
     assert summary.failure.excerpt
