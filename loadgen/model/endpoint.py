@@ -74,6 +74,7 @@ class Endpoint(Struct, kw_only=True, frozen=True):
     dialect: Dialect
     calibration: Calibration = Calibration()
     models: tuple[str, ...] = ()  # all that the server lists
+    adapters: tuple[str, ...] = ()  # those of them that share the model's weights
 
     @property
     def required(self) -> Json:

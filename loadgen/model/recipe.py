@@ -18,6 +18,7 @@ class Recipe(Struct, kw_only=True, frozen=True, omit_defaults=True):
     answer: int
     touches: tuple[Touch, ...] = ()
     at: float = 0.0  # seconds into its wave
+    brief: bool = False  # it asks for one word, so a high limit on the answer costs no time
     plain: bool = False  # its prompt is one word over and over, which is short to write down
 
 
@@ -51,7 +52,6 @@ class Need(Struct, kw_only=True, frozen=True, omit_defaults=True):
     prompt: int = 0  # at least
     longest_prompt: int | None = None
     answer: int = 0  # at least
-    longest_answer: int | None = None
 
 
 class Hazard(Struct, kw_only=True, frozen=True, omit_defaults=True):
@@ -65,7 +65,7 @@ class Hazard(Struct, kw_only=True, frozen=True, omit_defaults=True):
 class Symptom(Struct, kw_only=True, frozen=True, omit_defaults=True):
     """How a failure shows, without what varies from one time to the next."""
 
-    family: str  # crash, hang, drop, error, refusal or answer
+    family: str  # crash, hang, drop, error or answer; or else the outcome
     words: str = ""  # the signature of the server's own, or for an answer the name of the check
     lasting: bool = False  # the server stayed broken
     sentinel: Recipe | None = None  # where answers go wrong for good, a request that shows it afterwards
@@ -75,6 +75,7 @@ class Trail(Struct, kw_only=True, frozen=True):
     """All that a later hunt needs to know a finding again, to try it, and to steer round it."""
 
     symptom: Symptom
+    aliases: tuple[Symptom, ...] = ()  # others under which it has shown
     plan: Plan
     hazards: tuple[Hazard, ...] = ()
     tries: int = 1  # of the plan, that it may take to show

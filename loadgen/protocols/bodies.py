@@ -88,6 +88,11 @@ def options_in(body: bytes | None) -> Json:
         return {}
 
 
+def fields_in(body: bytes | None) -> set[str]:
+    """The names at the top of an encoded body."""
+    return set(_split(body or b"{}"))
+
+
 def choices_wanted(body: bytes | None) -> int:
     wanted = options_in(body).get("n")
     return wanted if type(wanted) is int else 1

@@ -42,6 +42,7 @@ class Discovery(NamedTuple):
     dialect: Dialect
     window: int | None = None
     models: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
     recognised: bool = True  # the pages were this protocol's, so the port and the path are right
     guessed: bool = False  # the model is one of several, and nobody named it
     unlisted: bool = False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from loadgen.model.endpoint import Endpoint
+from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
 from loadgen.protocols.faults import fault_in_body, is_quota, outcome_of
@@ -21,6 +22,7 @@ _CHUNKS_PER_TOKEN = 16
 _FEWEST_ENDLESS = 50_000
 _BOM = b"\xef\xbb\xbf"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_FORCED = "forced tokens"
 _ABORTS = ("abort", "cancel", "timeout", "timed_out")
 
 
@@ -32,6 +34,11 @@ class Ending(NamedTuple):
 
 UNFINISHED = Ending("truncated", "the answer ended with no finish reason")
 _CHOICE_UNFINISHED = Ending("truncated", "one of the answer's choices never finished", "choices")
+
+
+def is_forced_short(record: Record) -> bool:
+    """It ended in good order, and only its length was wrong."""
+    return record.outcome == "truncated" and record.said.endswith(_FORCED)
 
 
 class Reader:
@@ -169,7 +176,7 @@ class Reader:
         if is_short(self.request, answer, self._calibration):
             made = output_tokens(answer)
             silent = None if answer.first.stamps else "empty"
-            return Ending("truncated", f"the answer has {made} of {self.request.output_tokens} forced tokens", silent)
+            return Ending("truncated", f"the answer has {made} of {self.request.output_tokens} {_FORCED}", silent)
         return Ending("ok")
 
     def _nothing(self) -> Ending:

@@ -43,10 +43,19 @@ async def discover(pages: Pages, route: Route, dialect: Dialect) -> Discovery:
         replace(dialect, model=model, server=server, version=await _version(pages, server)),
         window=_listed_window(entries, model),
         models=names,
+        adapters=_kin(entries, entry),
         guessed=len(names) > 1 and not dialect.model,
         unlisted=model not in names and f"{model}:latest" not in names,  # Ollama's default tag
     )
     return found if found.window else await _ask_elsewhere(pages, found)
+
+
+def _kin(entries: list[Json], own: Json) -> tuple[str, ...]:
+    """An adapter names its base model as its parent. Any other model may have to be loaded in this one's place."""
+    base = own.get("parent") or own.get("id")
+    return tuple(
+        str(entry.get("id")) for entry in entries if entry is not own and base in (entry.get("parent"), entry.get("id"))
+    )
 
 
 def _likeliest(names: tuple[str, ...]) -> str:

@@ -1,0 +1,1 @@
+"""Find failures untold: survey, send episodes, and confirm, shrink and steer round whatever shows."""

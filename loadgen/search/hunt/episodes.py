@@ -1,0 +1,216 @@
+"""Draw episodes. Each has few features, since a bug that needs two of them rarely shows when all are on."""
+
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import combinations, cycle, islice
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from loadgen.model.format import Metrics
+from loadgen.model.recipe import Plan, Recipe, Touch, Wave
+from loadgen.search.hunt.scout import MOST_TOKENS, Attempt, Scout
+from loadgen.search.hunt.survey import Menu
+from loadgen.workload.features.bases import canary_recipe, own_recipe
+from loadgen.workload.features.clients import BURST
+from loadgen.workload.features.feature import Feature, between
+from loadgen.workload.features.lengths import FORCED_LENGTH
+from loadgen.workload.features.recipes import SMALLEST_BURST, draft_of, features_in, with_touches
+from loadgen.workload.features.sampling import GREEDY
+from loadgen.workload.features.table import BY_NAME, FEATURES
+
+Pair = tuple[str, str]
+
+_FEATURES = (2, 5)  # in one episode
+_KINDS = (1, 4)  # of request in one episode
+_WAVES = (1, 1, 2, 3)
+_EXTRA_WORDS = 48  # in an ordinary prompt, at most. From about half of that, it asks for its marker back.
+# The shares of episodes that have what makes a wrong answer show.
+_GREEDY = 0.7
+_FORCED = 0.4
+_CANARIES = 0.6
+_CANARY_EVERY = 4  # requests
+_MOST_CANARIES = 4  # in a wave: one of each
+_PRIMED = 0.3  # begin with one request of each kind, which a cache then holds
+_FULL_WIDTH = 0.15
+_FROM_NOVEL = 0.2  # vary an episode that brought something new
+_NOVEL_KEPT = 32
+_NEWS_KEPT = 10_000
+_SPREAD = (0.3, 3)  # of a wave's starts, in the times that a small request takes
+_USUAL_TIMES = 12  # an episode takes this many times as long as a small request, and one in n takes n times that
+_SHORTEST_S = 0.6
+
+
+class _Shape(NamedTuple):
+    waves: int
+    burst: bool
+    primed: bool
+    canaries: bool
+
+
+class Composer:
+    def __init__(self, scout: Scout, menu: Menu, widest: int, longest_s: float, rng: Random) -> None:
+        self.met: set[Pair] = set()
+        self._scout = scout
+        self._menu = menu
+        self._widest = widest
+        self._longest_s = longest_s
+        self._rng = rng
+        self._names = sorted(menu.touches)
+        # Counted when drawn, since steering may never let a pair meet.
+        self._drawn = Counter(dict.fromkeys(combinations(self._names, 2), 0))
+        self._chosen: list[str] = []
+        self._novel: deque[list[str]] = deque(maxlen=_NOVEL_KEPT)
+        self._news: set[Hashable] = set()
+
+    def draw(self) -> Plan:
+        rng = self._rng
+        self._chosen = self._choose()
+        self._drawn.update(combinations(sorted(self._chosen), 2))
+        kinds = self._kinds([BY_NAME[name] for name in self._chosen])
+        burst = BURST.name in self._chosen
+        width = between(rng, max(len(kinds), SMALLEST_BURST * burst), self._widest)
+        if rng.random() < _FULL_WIDTH:
+            width = self._widest
+        shape = _Shape(rng.choice(_WAVES), burst, rng.random() < _PRIMED, rng.random() < _CANARIES)
+        return self._affordable(kinds, min(width, self._widest), shape)
+
+    def note(self, attempt: Attempt, metrics: Metrics) -> list[Pair]:
+        """Gives the pairs that have met for the first time."""
+        scope = self._scout.scope
+        pairs = {pair for wave in attempt.plan.waves for pair in combinations(sorted(features_in(wave, scope)), 2)}
+        new = sorted(pairs - self.met)
+        self.met.update(new)
+        news = set(self._signals(attempt, metrics)) - self._news
+        if news and len(self._news) < _NEWS_KEPT:
+            self._news |= news
+            self._novel.append(self._chosen)
+        return new
+
+    def _signals(self, attempt: Attempt, metrics: Metrics) -> Iterator[Hashable]:
+        """Numbers count by their order of magnitude."""
+        for shot in attempt.shots:
+            yield shot.record.outcome, shot.record.status, shot.record.finish_reason, *shot.flaws
+        yield "slowness", int(attempt.seconds / self._scout.pace.plan_s(attempt.plan)).bit_length()
+        for name, value in metrics.items():
+            yield name, f"{value:.0e}"[-3:]
+
+    def _choose(self) -> list[str]:
+        rng = self._rng
+        size = min(rng.randint(*_FEATURES), len(self._names))
+        if not self._drawn:
+            return self._names[:size]
+        if self._novel and rng.random() < _FROM_NOVEL:
+            earlier = rng.choice(self._novel)
+            chosen = rng.sample(earlier, min(len(earlier), size - 1))
+        else:
+            chosen = list(min(self._drawn, key=lambda pair: self._staleness([pair])))
+        while len(chosen) < size:
+            others = [name for name in self._names if name not in chosen]
+            chosen.append(min(others, key=lambda name: self._staleness((name, other) for other in chosen)))
+        return chosen
+
+    def _staleness(self, pairs: Iterable[Pair]) -> float:
+        ordered = [(min(pair), max(pair)) for pair in pairs]
+        return sum(self._drawn[pair] + 2 * (pair in self.met) for pair in ordered) + self._rng.random()
+
+    def _kinds(self, chosen: list[Feature]) -> list[Recipe]:
+        """Each takes a part of the features, so that they meet both within a request and within a batch."""
+        rng = self._rng
+        parts: list[list[Feature]] = [[] for _ in range(min(rng.randint(*_KINDS), self._widest))]
+        for feature in chosen:
+            free = [part for part in parts if not any(_clash(feature, other) for other in part)]
+            if not free:
+                parts.append([])
+                free = parts[-1:]
+            for part in rng.sample(free, rng.randint(1, max(1, len(free) - 1))):
+                part.append(feature)
+        greedy = rng.random() < _GREEDY and self._menu.takes_greedy
+        forced = rng.random() < _FORCED and FORCED_LENGTH.name in self._menu.touches
+        return [self._recipe(part, greedy, forced) for part in parts]
+
+    def _recipe(self, part: list[Feature], greedy: bool, forced: bool) -> Recipe:
+        scope = self._scout.scope
+        names = {name for feature in part for name in (feature.name, feature.brings, feature.requires)}
+        recipe = replace(scope.small, prompt=scope.small.prompt + self._rng.randint(0, _EXTRA_WORDS))
+        if scope.own:
+            recipe = own_recipe(scope, self._rng.randrange(len(scope.own)))
+        if greedy:
+            recipe = with_touches(recipe, [GREEDY])
+        for feature in FEATURES:
+            if feature.name in names:
+                recipe = feature.resize(with_touches(recipe, self._touches(feature)), self._rng, scope)
+        if forced and not recipe.brief and not any(_clash(FORCED_LENGTH, feature) for feature in part):
+            recipe = with_touches(recipe, self._touches(FORCED_LENGTH))
+        return recipe
+
+    def _touches(self, feature: Feature) -> list[Touch]:
+        touches = self._menu.touches.get(feature.name)
+        if touches is None:  # it was left out by a flag, and one that requires it was not
+            touches = feature.touches(self._scout.scope) if _is_required(feature) else []
+        count = self._rng.randint(1, len(touches)) if feature.combines and touches else 1
+        return self._rng.sample(touches, min(count, len(touches)))
+
+    def _affordable(self, kinds: list[Recipe], width: int, shape: _Shape) -> Plan:
+        """Most episodes are short. Fewer requests come before shorter ones, since a length may be what matters."""
+        pace = self._scout.pace
+        scope = self._scout.scope
+        usual_s = max(_SHORTEST_S, _USUAL_TIMES * pace.wave_s((scope.small,)))
+        allowed_s = min(usual_s / (1 - self._rng.random()), max(usual_s, self._longest_s), self._scout.left_s / 2)
+        fewest = min(width, max(len(kinds), SMALLEST_BURST * shape.burst))
+        while True:
+            plan = self._arrange(kinds, width, shape)
+            tokens = sum(draft_of(recipe, scope).prompt for recipe in plan.recipes)
+            if pace.plan_s(plan) <= allowed_s and tokens <= MOST_TOKENS / 2:
+                return plan
+            slowest = max(kinds, key=lambda kind: pace.wave_s((kind,)))
+            shorter = self._shorter(slowest)
+            if shape.waves > 1 or shape.primed:
+                shape = _Shape(1, shape.burst, False, shape.canaries)
+            elif shorter != slowest and (pace.wave_s((slowest,)) > allowed_s / 2 or width == fewest):
+                kinds = [shorter if kind == slowest else kind for kind in kinds]
+            elif width > fewest:
+                width = max(fewest, width * 2 // 3)
+            else:
+                return plan
+
+    def _shorter(self, kind: Recipe) -> Recipe:
+        """In whatever takes it longer, and never so far that a length is no longer long."""
+        scope = self._scout.scope
+        halved = (
+            replace(kind, prompt=min(kind.prompt, max(scope.long_prompt, kind.prompt // 2))),
+            replace(kind, answer=min(kind.answer, max(scope.long_answer, kind.answer // 2))),
+        )
+        return min((kind, *halved), key=lambda each: self._scout.pace.wave_s((each,)))
+
+    def _arrange(self, kinds: list[Recipe], width: int, shape: _Shape) -> Plan:
+        waves = [self._wave(kinds, width, shape) for _ in range(shape.waves)]
+        primers = [(kind,) for kind in kinds] if shape.primed else []
+        return Plan((*primers, *waves))
+
+    def _wave(self, kinds: list[Recipe], width: int, shape: _Shape) -> Wave:
+        """Any start of it has every kind, since steering may cut it short."""
+        rng = self._rng
+        scope = self._scout.scope
+        opening = rng.sample(kinds, len(kinds))
+        recipes = [*opening, *rng.choices(kinds, [rng.random() for _ in kinds], k=width)][:width]
+        if shape.canaries and scope.canaries and width > len(kinds):
+            count = min(_MOST_CANARIES, max(1, width // _CANARY_EVERY), width - len(kinds))
+            for place in rng.sample(range(len(kinds), width), count):
+                recipes[place] = canary_recipe(scope)
+        if shape.burst or width == 1:
+            return tuple(recipes)
+        spread_s = self._scout.pace.wave_s((scope.small,)) * rng.uniform(*_SPREAD)
+        starts = [0.0, *sorted(round(rng.uniform(0, spread_s), 3) for _ in recipes[1:])]
+        if rng.getrandbits(1):  # in twos, so that neighbours also arrive at the same moment
+            starts = [start for start in starts[::2] for _ in range(2)]
+        return tuple(replace(recipe, at=at) for recipe, at in zip(recipes, starts, strict=False))
+
+
+def _clash(one: Feature, other: Feature) -> bool:
+    return one.name in other.clashes or other.name in one.clashes
+
+
+def _is_required(feature: Feature) -> bool:
+    return any(other.requires == feature.name for other in FEATURES)

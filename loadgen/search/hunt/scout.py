@@ -1,0 +1,140 @@
+"""Sends a plan, with new words each time, and remembers what the server has had since it started."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Plan, Recipe, Wave
+from loadgen.model.record import BROKEN, SILENT
+from loadgen.model.request import Request
+from loadgen.search.hunt.grounds import Grounds, Remains
+from loadgen.search.hunt.pace import Pace
+from loadgen.search.hunt.symptoms import Shot, Shown, symptoms_of
+from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.recipes import draft_of
+from loadgen.workload.features.writing import Place, write
+
+# A history is sent again whole, and stored whole, so it is bounded.
+LONGEST_HISTORY = 20_000  # requests
+MOST_TOKENS = 4_000_000
+CLEAR_HANG_S = 5.0  # a healthy server may pause for a few seconds, to collect garbage or to compile
+_CLOSING_S = 2.0  # for a probe and the reports, after the last wait
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan  # as far as it was sent
+    shots: list[Shot]
+    remains: Remains | None  # None if there was no need to probe
+    shown: list[Shown]
+    fresh: bool  # the server had just started
+    seconds: float
+
+
+class History:
+    """The latest waves that this server has had."""
+
+    def __init__(self, scope: Scope, since_s: float) -> None:
+        self.since_s = since_s
+        self.requests = 0  # also those that have been forgotten
+        self.waves: deque[Wave] = deque()
+        self._scope = scope
+        self._kept = 0
+        self._tokens = 0
+
+    def add(self, wave: Wave) -> None:
+        self.requests += len(wave)
+        self.waves.append(wave)
+        self._count(wave, 1)
+        while len(self.waves) > 1 and (self._kept > LONGEST_HISTORY or self._tokens > MOST_TOKENS):
+            self._count(self.waves.popleft(), -1)
+
+    def _count(self, wave: Wave, sign: int) -> None:
+        self._kept += sign * len(wave)
+        self._tokens += sign * sum(draft_of(recipe, self._scope).prompt for recipe in wave)
+
+
+class Scout:
+    def __init__(self, grounds: Grounds, scope: Scope, first_index: int, hang_s: float, end_s: float) -> None:
+        """`hang_s`: the silence that is a hang, on a server with nothing to do."""
+        self.grounds = grounds
+        self.scope = scope
+        self.pace = Pace(scope)
+        self.history = History(scope, grounds.now())
+        self.end_s = end_s
+        self.on_wave: Callable[[Wave], None] = lambda wave: None
+        self.on_fresh: Callable[[], None] = lambda: None
+        self._hang_s = hang_s
+        self._indexes = count(first_index)
+
+    @property
+    def left_s(self) -> float:
+        return self.end_s - self.grounds.now()
+
+    async def ready(self, fresh: bool = False) -> bool:
+        if started := await self.grounds.ready(fresh):
+            self.history = History(self.scope, self.grounds.now())
+            self.on_fresh()
+        return started
+
+    async def attempt(self, plan: Plan, fresh: bool = False, quick: bool = False, probed: bool = True) -> Attempt:
+        """Once, whatever its `times`. `quick`: a hang is known already. Unless `probed`, a good answer will do."""
+        started = await self.ready(fresh)
+        began_s = self.grounds.now()
+        group = next(self._indexes)
+        shots: list[Shot] = []
+        waves = []
+        for wave in plan.waves:
+            requests = [write(draft_of(recipe, self.scope), Place(next(self._indexes), group)) for recipe in wave]
+            requests[0] = replace(requests[0], waits=bool(waves))
+            last = await self._send(wave, requests, quick)
+            shots += last
+            waves.append(wave)
+            if self._may_be_lost(last):
+                break
+        seconds = self.grounds.now() - began_s
+        remains = None
+        if probed or any(shot.record.outcome != "ok" for shot in last):
+            remains = await self._probe(shots, quick)
+        shown = symptoms_of(shots, remains, self.grounds.counts)
+        return Attempt(Plan(tuple(waves)), shots, remains, shown, started, seconds)
+
+    async def alone(self, recipe: Recipe) -> Attempt:
+        return await self.attempt(Plan(((replace(recipe, at=0.0),),)), probed=False)
+
+    async def again(self, shot: Shot) -> Shot | None:
+        """The very same bytes, by themselves. None if they got no answer to judge."""
+        await self.ready()
+        request = replace(shot.heard.request, at=0.0, waits=False)
+        shots = await self._send((replace(shot.recipe, at=0.0),), [request], quick=False)
+        if shots and (shots[0].record.outcome == "ok" or shots[0].is_doubtful):
+            return shots[0]
+        await self._probe(shots, quick=True)
+        return None
+
+    async def _send(self, wave: Wave, requests: list[Request], quick: bool) -> list[Shot]:
+        self.history.add(wave)
+        self.on_wave(wave)
+        answers = await self.grounds.send(requests, self.pace.patience(wave, self._sure_s, quick))
+        recipes = {request.index: recipe for request, recipe in zip(requests, wave, strict=True)}
+        shots = [Shot(recipes[heard.request.index], heard) for heard in answers.heard]
+        if all(shot.record.outcome in ("ok", "cancelled") for shot in shots):
+            self.pace.learn(wave, answers)
+        return shots
+
+    async def _probe(self, shots: list[Shot], quick: bool) -> Remains:
+        hung = any(shot.record.outcome in SILENT for shot in shots)  # then the long wait has been made
+        abandoned = [shot.heard.request for shot in shots if shot.record.outcome == "cancelled"]
+        return await self.grounds.probe(self.pace.wait_s(self.pace.backlog_s(abandoned), self._sure_s, quick or hung))
+
+    def _may_be_lost(self, shots: list[Shot]) -> bool:
+        failed = [shot.record for shot in shots if self.grounds.counts(shot.record) and not shot.is_doubtful]
+        return len(failed) == len(shots) or any(record.outcome in BROKEN | SILENT for record in failed)
+
+    @property
+    def _sure_s(self) -> float:
+        """A hang in the last seconds must not pass for want of time to wait."""
+        return min(self._hang_s, max(CLEAR_HANG_S, self.left_s - _CLOSING_S))

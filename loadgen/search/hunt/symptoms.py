@@ -1,0 +1,142 @@
+"""What an attempt showed, and when two failures look alike."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from loadgen.model.answers import Heard
+from loadgen.model.failure import signature
+from loadgen.model.recipe import Recipe, Symptom
+from loadgen.model.record import BROKEN, REFUSED, SILENT, Record
+from loadgen.protocols.faults import is_too_long
+from loadgen.protocols.reader import is_forced_short
+from loadgen.search.hunt.grounds import Remains
+from loadgen.workload.features.table import BY_NAME
+
+ANSWER = "answer"  # the family that a healthy model may cause too
+SHORT = "short"  # stands for a check: the answer fell short of its forced length
+_UNSUPPORTED = re.compile(
+    r"not (yet )?(support|implement|enabled|available)|unsupported|(does|do)n.t support|requires? (the )?--", re.I
+)
+# Any bug could be reported in these words.
+_GENERIC = set(
+    """a aborted an and assertion bad be body cause code connection core could dead detail died down dumped
+    during encountered engine enginecore enginedeaderror err error exception failed failure fatal fault for gateway
+    generate generation happened has http id in inference internal internalservererror is issue later log logs loop
+    message no not occurred of on please process processing request response retry root runtime runtimeerror see
+    segmentation server service something stack stopped the to trace try type unavailable unexpected unknown upstream
+    was went while with worker wrong again above your queue""".split()
+)
+_FEWEST_TELLING = 2  # words
+_SHORTEST_STEM = 20  # characters
+
+
+class Shot(NamedTuple):
+    """One request of an attempt."""
+
+    recipe: Recipe
+    heard: Heard
+
+    @property
+    def record(self) -> Record:
+        return self.heard.record
+
+    @property
+    def flaws(self) -> list[str]:
+        """What a healthy model might do too. The first is the likeliest cause of the others."""
+        found = list(self.heard.flaws)
+        if self.record.outcome == "empty":
+            found = ["empty"]
+        elif is_forced_short(self.record):
+            found = [SHORT]
+        excused = {check for touch in self.recipe.touches for check in BY_NAME[touch.feature].excuses}
+        return [check for check in found if check not in excused]
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Its outcome is a failure, but of a sort that only a comparison can hold against the server."""
+        return self.record.outcome == "empty" or is_forced_short(self.record)
+
+
+class Shown(NamedTuple):
+    symptom: Symptom
+    shot: Shot | None  # None where only the probe showed it
+
+
+def symptoms_of(shots: list[Shot], remains: Remains | None, counts: Callable[[Record], bool]) -> list[Shown]:
+    """Each with the first request to show it. A server that was lost explains all else."""
+    in_order = sorted(shots, key=lambda shot: shot.record.onset_s)
+    failed = [shot for shot in in_order if counts(shot.record) and not shot.is_doubtful]
+    if remains and remains.after.state != "recovered":
+        return [_loss(failed, remains)]
+    shown: dict[Symptom, Shown] = {}
+    for each in (*_errors(failed), *_flaws(in_order)):
+        shown.setdefault(each.symptom, each)
+    return list(shown.values())
+
+
+def _loss(failed: list[Shot], remains: Remains) -> Shown:
+    after = remains.after
+    silent = next((shot for shot in failed if shot.record.outcome in SILENT), None)
+    if after.state == "hung" or (silent and after.state == "down"):  # giving up on a hang may be what killed it
+        return Shown(Symptom(family="hang", lasting=True), silent)
+    if after.state == "down":
+        broken = next((shot for shot in failed if shot.record.outcome in BROKEN), None)
+        return Shown(Symptom(family="crash", words=signature(remains.last_words), lasting=True), broken)
+    # A dead engine words its first error in many ways, and the later ones alike.
+    words = signature(after.message) if after.outcome in REFUSED else ""
+    alike = next((shot for shot in failed if shot.record.outcome == after.outcome), None)
+    return Shown(Symptom(family="error", words=words, lasting=True), alike)
+
+
+def _errors(failed: list[Shot]) -> Iterator[Shown]:
+    for shot in failed:
+        record = shot.record
+        if record.outcome in SILENT:
+            yield Shown(Symptom(family="hang"), shot)
+        elif record.outcome in BROKEN:
+            yield Shown(Symptom(family="drop"), shot)
+        elif record.outcome not in REFUSED:
+            yield Shown(Symptom(family=record.outcome), shot)
+        elif record.outcome != "throttled":
+            yield Shown(Symptom(family="error", words=signature(record.error)), shot)
+
+
+def _flaws(shots: list[Shot]) -> Iterator[Shown]:
+    for shot in shots:
+        if flaws := shot.flaws:
+            yield Shown(Symptom(family=ANSWER, words=flaws[0]), shot)
+
+
+def looks_like(seen: Symptom, wanted: Symptom) -> bool:
+    if (seen.family, seen.lasting) != (wanted.family, wanted.lasting):
+        return False
+    if seen.family == "crash" and not (seen.words and wanted.words):  # a log is not always there, or flushed
+        return True
+    return seen.words == wanted.words or (len(wanted.words) >= _SHORTEST_STEM and seen.words.startswith(wanted.words))
+
+
+def common_stem(one: Symptom, other: Symptom) -> Symptom | None:
+    """For an error that goes on to quote the prompt or the answer."""
+    stem = os.path.commonprefix([one.words, other.words]).rpartition(" ")[0]
+    if (one.family, one.lasting) != (other.family, other.lasting) or len(stem) < _SHORTEST_STEM:
+        return None
+    return replace(one, words=stem)
+
+
+def is_telling(symptom: Symptom) -> bool:
+    """Whether its words name one bug, so that it is that bug wherever it shows."""
+    if symptom.family == ANSWER:
+        return False
+    own = set(re.findall("[a-z]{2,}", symptom.words.lower())) - _GENERIC
+    return len(own) >= _FEWEST_TELLING
+
+
+def is_refusal(record: Record) -> bool:
+    """Of a request by itself: the server will not do that, and says so. Some say it with a 500."""
+    if record.outcome == "server_error" and not record.output_tokens:
+        return bool(_UNSUPPORTED.search(record.said)) or is_too_long(record.said)
+    return record.outcome == "rejected"

@@ -1,0 +1,45 @@
+"""What features are laid over, where that is not filler. They come and go as features do, and have no name in flags."""
+
+import json
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Recipe, Touch
+from loadgen.workload.features.feature import Draft, Feature, Scope
+from loadgen.workload.features.sampling import GREEDY
+
+OWN_TEXT = "own text"
+
+
+def _lay_own(draft: Draft, way: str, place: int) -> None:
+    """The touch holds only the request's place, so no stored file holds a user's words twice."""
+    if not (own := draft.scope.own):
+        return
+    request = own[place % len(own)]
+    if way == OWN_TEXT:
+        draft.own = request
+        draft.prompt = max(draft.prompt, request.input_tokens)
+    elif way in request.params:
+        draft.params[way] = request.params[way]
+
+
+def _make_canary(draft: Draft, way: str, value: None) -> None:
+    draft.canary = bool(draft.scope.canaries)
+
+
+WORKLOAD = Feature("workload", lay=_lay_own)
+CANARY = Feature("canary", lay=_make_canary, requires=GREEDY.feature)
+
+
+def own_recipe(scope: Scope, place: int) -> Recipe:
+    """Its text and each of its fields can be taken away by itself."""
+    request = scope.own[place]
+    ways = [name for name in request.params if name not in scope.fixed]
+    if request.own_text:
+        ways.append(OWN_TEXT)
+    touches = tuple(Touch(WORKLOAD.name, way, json.dumps(place)) for way in sorted(ways))
+    return Recipe(prompt=request.input_tokens, answer=request.output_tokens or scope.small.answer, touches=touches)
+
+
+def canary_recipe(scope: Scope) -> Recipe:
+    return replace(scope.small, touches=(Touch(CANARY.name, CANARY.name), GREEDY))

@@ -1,0 +1,49 @@
+"""How clients behave."""
+
+from loadgen.workload.features.feature import Draft, Feature, Scope, Variant
+
+_AT_ONCE_S = 0.002  # the request is on the wire, and the engine has hardly seen it
+_AFTER_HANG_UP = 40  # tokens: the answer must still be going when the server notices
+_PAUSES_S = (0.1, 0.4)
+
+
+def _hang_ups(scope: Scope) -> list[Variant]:
+    """Each value is the tokens that it waits for, or their time."""
+    return [("queued", 0), ("prefill", 0), ("mid-stream", 1), ("mid-stream", 8), ("together", 4)]
+
+
+def _hang_up(draft: Draft, way: str, tokens: int) -> None:
+    idle = draft.scope.endpoint.calibration
+    draft.answer = max(draft.answer, min(tokens + _AFTER_HANG_UP, draft.scope.long_answer - 1))
+    draft.brief = False
+    if way == "together":  # at one moment of the wave, whenever each was sent
+        moment_s = 2 * (idle.idle_ttft_s + tokens * idle.idle_tpot_s)
+        draft.hang_up_s = round(max(_AT_ONCE_S, moment_s - draft.at), 4)
+        return
+    draft.hang_up_tokens = tokens
+    if way == "queued":
+        draft.hang_up_s = _AT_ONCE_S
+
+
+def _pause(draft: Draft, way: str, seconds: float) -> None:
+    draft.read_pause_s = seconds
+
+
+def _unstream(draft: Draft, way: str, value: None) -> None:
+    draft.stream = False
+
+
+def _if_streaming(scope: Scope, variants: list[Variant]) -> list[Variant]:
+    return variants if scope.endpoint.dialect.stream else []
+
+
+CANCEL = Feature("cancel", _hang_ups, _hang_up)
+SLOW_READER = Feature(
+    "slow-reader",
+    lambda scope: _if_streaming(scope, [("pause", seconds) for seconds in _PAUSES_S]),
+    _pause,
+    clashes=("unstreamed",),
+)
+UNSTREAMED = Feature("unstreamed", lambda scope: _if_streaming(scope, [("unstreamed", None)]), _unstream)
+# A whole wave has it, and no single request.
+BURST = Feature("burst", shows_in=lambda recipe, scope: False)

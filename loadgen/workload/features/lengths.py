@@ -1,0 +1,94 @@
+"""Lengths, and the edges at which servers count wrongly."""
+
+import math
+from collections.abc import Iterator
+from random import Random
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Recipe
+from loadgen.workload.features.feature import Draft, Feature, Scope, Variant, between
+from loadgen.workload.window import longest_prompt
+
+BLOCKS = (16, 32, 64, 128, 256)  # tokens in a page of a cache, in the engines in use
+_SIDES = {"under": -1, "exact": 0, "over": 1}
+CLEAR_OF_EDGE = 0.97  # of the window: the longest that a request is by chance
+
+
+def _length(rng: Random, low: int, high: int) -> int:
+    """Half by order of magnitude, which finds a low limit, and half evenly, which finds a high one."""
+    return between(rng, low, high) if rng.getrandbits(1) else rng.randint(low, max(low, high))
+
+
+def _room(scope: Scope, taken: int) -> int:
+    return int(CLEAR_OF_EDGE * scope.window) - taken
+
+
+def _long_prompt(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
+    return replace(recipe, prompt=_length(rng, scope.long_prompt, _room(scope, recipe.answer)))
+
+
+def _long_answer(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
+    """A server plans by the limit, so one that is high and not used tests it too, and takes no time."""
+    answer = _length(rng, scope.long_answer, _room(scope, recipe.prompt))
+    return replace(recipe, answer=answer, brief=bool(rng.getrandbits(1)))
+
+
+def _nearly_full(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
+    """So that the prompt is still long when only the edge is taken away."""
+    return replace(recipe, prompt=max(scope.small.prompt, _room(scope, recipe.answer)))
+
+
+def _window_gaps(scope: Scope) -> Iterator[Variant]:
+    if scope.endpoint.calibration.window_known:
+        yield from (("gap", 0), ("gap", 1))
+
+
+def _fill_window(draft: Draft, way: str, gap: int) -> None:
+    draft.prompt = min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration)) - gap
+    draft.exact = True
+
+
+def _block_edges(scope: Scope) -> list[Variant]:
+    return [(side, block) for side in _SIDES for block in BLOCKS if 2 * block < scope.window]
+
+
+def _round_to_block(draft: Draft, side: str, block: int) -> None:
+    blocks = min(math.ceil((draft.prompt + 1) / block), (draft.scope.window - draft.answer - 1) // block)
+    if blocks:
+        draft.prompt = blocks * block + _SIDES[side]
+        draft.exact = True
+
+
+def _one_token(draft: Draft, way: str, value: None) -> None:
+    draft.answer = 1
+
+
+def _force(draft: Draft, way: str, value: None) -> None:
+    draft.forced = True
+    draft.brief = False
+
+
+_UNCOUNTED = ("tools", "images", "non-ascii", "multi-turn")  # with these, a prompt's length is only an estimate
+
+LONG_PROMPT = Feature(
+    "long-prompt", resize=_long_prompt, shows_in=lambda recipe, scope: recipe.prompt >= scope.long_prompt
+)
+LONG_ANSWER = Feature(
+    "long-answer", resize=_long_answer, shows_in=lambda recipe, scope: recipe.answer >= scope.long_answer
+)
+WINDOW_EDGE = Feature("window-edge", _window_gaps, _fill_window, _nearly_full, clashes=("block-edge", *_UNCOUNTED))
+BLOCK_EDGE = Feature("block-edge", _block_edges, _round_to_block, clashes=_UNCOUNTED)
+ONE_TOKEN = Feature(
+    "one-token",
+    lambda scope: [] if scope.endpoint.dialect.least_limit else [("one-token", None)],
+    _one_token,
+    clashes=("long-answer", "cancel"),
+    excuses=("empty",),  # it may be a space, or half a character
+)
+FORCED_LENGTH = Feature(
+    "forced-length",
+    lambda scope: [("forced-length", None)] if scope.endpoint.dialect.force_field else [],
+    _force,
+    clashes=("stop", "schema", "tools"),
+)

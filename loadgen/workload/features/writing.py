@@ -1,0 +1,104 @@
+"""Give a draft its words. They follow from the seed and the index, so a new index makes a prompt that is new."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from loadgen.model.format import Json
+from loadgen.model.request import PLAIN, Request
+from loadgen.protocols.encode import encode
+from loadgen.workload import exact, prompts
+from loadgen.workload.features.feature import Draft
+from loadgen.workload.features.reuse import TURN_WORDS
+from loadgen.workload.images import data_url
+
+_OWN_WORDS = 7  # after a shared opening: a marker
+_OPENINGS = -1000  # in place of a turn, so that no common opening is any request's own
+
+
+class Place(NamedTuple):
+    index: int  # this request's
+    group: int  # the same for all that may share an opening
+
+
+def write(draft: Draft, place: Place) -> Request:
+    scope = draft.scope
+    if draft.canary:
+        canary = scope.canaries[place.index % len(scope.canaries)]
+        return replace(canary.request, index=place.index, at=draft.at)
+    index = place.group if draft.identical else place.index
+    text = _text(draft, index, place.group)
+    rerouted = draft.protocol is not scope.protocol
+    request = Request(
+        index=place.index,
+        kind=PLAIN if draft.plain else "default",
+        messages=_messages(draft, text.text, index, place.group),
+        params=draft.params,
+        stream=draft.stream,
+        input_tokens=text.tokens + (draft.own.input_tokens if draft.own else 0),
+        output_tokens=draft.answer,
+        forced=draft.forced,
+        own_text=bool(draft.own),
+        estimated=bool(draft.extra) or rerouted,
+        api=draft.protocol.name if rerouted else None,
+        hang_up_tokens=draft.hang_up_tokens,
+        hang_up_s=draft.hang_up_s,
+        read_pause_s=draft.read_pause_s,
+        at=draft.at,
+    )
+    return encode(request, scope.endpoint.dialect)
+
+
+def _text(draft: Draft, index: int, group: int) -> exact.Sized:
+    """Before a user's own text, it is only what makes up the length."""
+    scope = draft.scope
+    calibration = scope.endpoint.calibration
+    ask = prompts.CONTROL_ASK.split() if draft.brief else []
+    asking = exact.count(["the", *ask], calibration) - exact.count(["the"], calibration)
+    tokens = max(scope.small.prompt, draft.prompt - asking - (draft.own.input_tokens if draft.own else 0))
+    words = prompts.words_for(tokens, calibration)
+    shared = 0 if draft.shared is None else max(0, words - _OWN_WORDS)
+    opening = _words(draft, group, _OPENINGS - (draft.shared or 0), shared).split()
+    own = _words(draft, index, 0, words - shared)
+    if not (shared or draft.plain or draft.brief):
+        own = prompts.prompt(scope.seed, index, words)  # it asks for its marker back, which shows cross-talk
+    text = exact.sized(" ".join([*opening, own]), tokens, calibration, shared)
+    return exact.Sized(" ".join([text.text, *ask]), text.tokens + asking)
+
+
+def _words(draft: Draft, index: int, turn: int, count: int) -> str:
+    """A shorter text is the start of a longer one."""
+    seed = draft.scope.seed
+    marker = prompts.marker(seed, index, turn)[:count]
+    rest = count - len(marker)
+    filler = prompts.FILLER * rest if draft.plain else f" {prompts.filler(rest, seed, index, turn)}"
+    return (" ".join(marker) + filler).rstrip()
+
+
+def _messages(draft: Draft, text: str, index: int, group: int) -> list[Json]:
+    messages = _prefixed(draft.own.messages, text) if draft.own else [{"role": "user", "content": text}]
+    speaker = index if draft.shared is None else group
+    for turn in range(1, draft.turns):
+        messages.append({"role": "assistant", "content": _words(draft, speaker, -turn, TURN_WORDS)})
+        messages.append({"role": "user", "content": _words(draft, speaker, turn, TURN_WORDS)})
+    last = messages[-1]["content"]
+    if draft.postscript:
+        last = _joined(last, draft.postscript)
+    if draft.image_side:
+        last = [*_parts(last), {"type": "image_url", "image_url": {"url": data_url(draft.image_side, index)}}]
+    return [*messages[:-1], messages[-1] | {"content": last}]
+
+
+def _prefixed(messages: list[Json], text: str) -> list[Json]:
+    first, *rest = messages
+    return [first | {"content": _joined(text, first.get("content") or "")}, *rest]
+
+
+def _joined(one: str | list[Json], other: str | list[Json]) -> str | list[Json]:
+    if isinstance(one, str) and isinstance(other, str):
+        return f"{one} {other}"
+    return _parts(one) + _parts(other)
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
