@@ -79,4 +79,5 @@ class Trail(Struct, kw_only=True, frozen=True):
     plan: Plan
     hazards: tuple[Hazard, ...] = ()
     tries: int = 1  # of the plan, that it may take to show
-    finished: bool = False  # it has had its turn at being shrunk
+    minimal: bool = False  # shrinking came to its end
+    finished: bool = False  # nothing more is to be done with it

@@ -38,6 +38,7 @@ def agree(settings: Settings, quest: Quest, found: Discovery, workload: Workload
         dialect=replace(dialect, stream=dialect.decoupled if stream is None else stream, required=required),
         calibration=replace(calibration_for(window), max_prompt=found.max_prompt),
         models=found.models,
+        adapters=found.adapters,
     )
     return endpoint, workload
 

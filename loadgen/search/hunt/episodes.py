@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import combinations, cycle, islice
+from itertools import combinations
 from random import Random
 from typing import NamedTuple
 

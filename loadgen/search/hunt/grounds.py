@@ -51,7 +51,7 @@ class Grounds(Protocol):
 
     async def probe(self, patience_s: float) -> Remains: ...
 
-    def distrust(self, request: Request, check: str) -> None:
-        """Its answers have gone wrong for good, so it is not ready until this request passes that check."""
+    def spoil(self) -> None:
+        """Its answers have gone wrong for good, which no probe shows. Only a restart makes it ready."""
 
     async def learn_canaries(self, with_logprobs: bool) -> tuple[Canary, ...]: ...

@@ -110,10 +110,17 @@ class Scout:
         await self.ready()
         request = replace(shot.heard.request, at=0.0, waits=False)
         shots = await self._send((replace(shot.recipe, at=0.0),), [request], quick=False)
-        if shots and (shots[0].record.outcome == "ok" or shots[0].is_doubtful):
+        if shots and shots[0].is_answered:
             return shots[0]
         await self._probe(shots, quick=True)
         return None
+
+    async def after_others(self, plan: Plan) -> None:
+        """A script has sent this, and may have left the server in any state."""
+        for wave in plan.waves * plan.times:
+            self.history.add(wave)
+            self.on_wave(wave)
+        await self._probe([], quick=True)
 
     async def _send(self, wave: Wave, requests: list[Request], quick: bool) -> list[Shot]:
         self.history.add(wave)

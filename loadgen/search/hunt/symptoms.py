@@ -23,12 +23,97 @@ _UNSUPPORTED = re.compile(
 )
 # Any bug could be reported in these words.
 _GENERIC = set(
-    """a aborted an and assertion bad be body cause code connection core could dead detail died down dumped
-    during encountered engine enginecore enginedeaderror err error exception failed failure fatal fault for gateway
-    generate generation happened has http id in inference internal internalservererror is issue later log logs loop
-    message no not occurred of on please process processing request response retry root runtime runtimeerror see
-    segmentation server service something stack stopped the to trace try type unavailable unexpected unknown upstream
-    was went while with worker wrong again above your queue""".split()
+    [
+        "a",
+        "aborted",
+        "an",
+        "and",
+        "assertion",
+        "bad",
+        "be",
+        "body",
+        "cause",
+        "code",
+        "connection",
+        "core",
+        "could",
+        "dead",
+        "detail",
+        "died",
+        "down",
+        "dumped",
+        "during",
+        "encountered",
+        "engine",
+        "enginecore",
+        "enginedeaderror",
+        "err",
+        "error",
+        "exception",
+        "failed",
+        "failure",
+        "fatal",
+        "fault",
+        "for",
+        "gateway",
+        "generate",
+        "generation",
+        "happened",
+        "has",
+        "http",
+        "id",
+        "in",
+        "inference",
+        "internal",
+        "internalservererror",
+        "is",
+        "issue",
+        "later",
+        "log",
+        "logs",
+        "loop",
+        "message",
+        "no",
+        "not",
+        "occurred",
+        "of",
+        "on",
+        "please",
+        "process",
+        "processing",
+        "request",
+        "response",
+        "retry",
+        "root",
+        "runtime",
+        "runtimeerror",
+        "see",
+        "segmentation",
+        "server",
+        "service",
+        "something",
+        "stack",
+        "stopped",
+        "the",
+        "to",
+        "trace",
+        "try",
+        "type",
+        "unavailable",
+        "unexpected",
+        "unknown",
+        "upstream",
+        "was",
+        "went",
+        "while",
+        "with",
+        "worker",
+        "wrong",
+        "again",
+        "above",
+        "your",
+        "queue",
+    ]
 )
 _FEWEST_TELLING = 2  # words
 _SHORTEST_STEM = 20  # characters
@@ -54,6 +139,10 @@ class Shot(NamedTuple):
             found = [SHORT]
         excused = {check for touch in self.recipe.touches for check in BY_NAME[touch.feature].excuses}
         return [check for check in found if check not in excused]
+
+    @property
+    def is_answered(self) -> bool:
+        return self.record.outcome == "ok" or self.is_doubtful
 
     @property
     def is_doubtful(self) -> bool:

@@ -24,7 +24,7 @@ def _lay_own(draft: Draft, way: str, place: int) -> None:
 
 
 def _make_canary(draft: Draft, way: str, value: None) -> None:
-    draft.canary = bool(draft.scope.canaries)
+    draft.canary = True
 
 
 WORKLOAD = Feature("workload", lay=_lay_own)

@@ -64,7 +64,10 @@ def _in_chat(scope: Scope, variants: list[Variant]) -> list[Variant]:
 
 SCHEMA = Feature("schema", _formats, _ask_json, clashes=("tools",))
 TOOLS = Feature(
-    "tools", lambda scope: _in_chat(scope, [("tools", choice) for choice in _TOOL_CHOICES]), _offer_tool, clashes=("apis",)
+    "tools",
+    lambda scope: _in_chat(scope, [("tools", choice) for choice in _TOOL_CHOICES]),
+    _offer_tool,
+    clashes=("apis",),
 )
 IMAGES = Feature(
     "images", lambda scope: _in_chat(scope, [("image", side) for side in _IMAGE_SIDES]), _add_image, clashes=("apis",)

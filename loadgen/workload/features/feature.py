@@ -35,7 +35,7 @@ class Scope:
     seed: int
     fixed: Json = field(default_factory=dict)  # fields of every request
     own: tuple[Request, ...] = ()  # the user's workload, which features are laid over
-    canaries: tuple[Canary, ...] = ()
+    canaries: list[Canary] = field(default_factory=list)  # learned after the survey
 
     @cached_property
     def protocol(self) -> Protocol:

@@ -5,8 +5,8 @@ from typing import Any
 
 from loadgen.model.recipe import Touch
 from loadgen.model.request import Request
-from loadgen.protocols.encode import encode
 from loadgen.protocols.bodies import fields_in
+from loadgen.protocols.encode import encode
 from loadgen.workload.features.feature import Draft, Feature, Scope, Variant, takes_any_field
 
 # Most requests have it, so that luck explains no wrong answer. It does not count as trying `sampling`.

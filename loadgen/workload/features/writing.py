@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 def write(draft: Draft, place: Place) -> Request:
     scope = draft.scope
-    if draft.canary:
+    if draft.canary and scope.canaries:
         canary = scope.canaries[place.index % len(scope.canaries)]
         return replace(canary.request, index=place.index, at=draft.at)
     index = place.group if draft.identical else place.index

@@ -1,0 +1,72 @@
+"""Ways to make a plan smaller."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Plan, Recipe
+from loadgen.workload.features.recipes import Way, keeping, kind_of, ways_of
+
+Edit = Callable[[Recipe], Recipe]
+
+
+def kinds_in(plan: Plan) -> Counter[Recipe]:
+    return Counter(map(kind_of, plan.recipes))
+
+
+def ways_in(plan: Plan) -> list[Way]:
+    return sorted(set().union(*map(ways_of, plan.recipes)))
+
+
+def tidy(waves: Iterable[Iterable[Recipe]]) -> Plan:
+    """With no empty wave, and each starting at zero."""
+    tidied = []
+    for wave in filter(None, map(tuple, waves)):
+        tidied.append(tuple(replace(recipe, at=round(recipe.at - wave[0].at, 3)) for recipe in wave))
+    return Plan(tuple(tidied))
+
+
+def edited(plan: Plan, edit: Edit, kind: Recipe | None = None) -> Plan:
+    """Every request, or those of one kind."""
+    return tidy([edit(recipe) if kind in (None, kind_of(recipe)) else recipe for recipe in wave] for wave in plan.waves)
+
+
+def together(plan: Plan) -> Plan:
+    return edited(plan, kind_of)
+
+
+def in_sequence(plan: Plan) -> Plan:
+    return tidy([recipe] for recipe in plan.recipes)
+
+
+def with_only(ways: Collection[Way]) -> Edit:
+    return lambda recipe: keeping(recipe, lambda touch: (touch.feature, touch.way) in ways)
+
+
+def without(way: Way) -> Edit:
+    return lambda recipe: keeping(recipe, lambda touch: (touch.feature, touch.way) != way)
+
+
+def prompt_up_to(tokens: int) -> Edit:
+    return lambda recipe: replace(recipe, prompt=min(recipe.prompt, tokens))
+
+
+def answer_up_to(tokens: int, smallest: int) -> Edit:
+    """One that is small is no longer asked to be brief, or it would hardly overlap another."""
+    return lambda recipe: replace(recipe, answer=min(recipe.answer, tokens), brief=recipe.brief and tokens > smallest)
+
+
+def with_count(plan: Plan, kind: Recipe, count: int) -> Plan:
+    """The last ones stay: a limit strikes the request that passes it."""
+    surplus = kinds_in(plan)[kind] - count
+    waves = []
+    for wave in plan.waves:
+        kept = []
+        for recipe in wave:
+            if surplus > 0 and kind_of(recipe) == kind:
+                surplus -= 1
+            else:
+                kept.append(recipe)
+        waves.append(kept)
+    return tidy(waves)

@@ -1,0 +1,229 @@
+"""What becomes of a failure that shows: it is known already, or a habit, or unconfirmed, or a finding."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from loadgen.errors import Inconclusive
+from loadgen.model.recipe import Plan, Symptom, Trail
+from loadgen.search.hunt.habits import Habits
+from loadgen.search.hunt.investigation import Investigation, Lead
+from loadgen.search.hunt.keeper import Keeper
+from loadgen.search.hunt.ledger import Bug, Ledger
+from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
+from loadgen.search.hunt.scout import Attempt, Scout
+from loadgen.search.hunt.steering import runs_into
+from loadgen.search.hunt.symptoms import ANSWER, is_refusal, looks_like
+
+_MOST_LEADS = 8  # waiting. A failure that is dropped will show again.
+MOST_ENTRIES = 100  # of each standing, so that the disk is bounded whatever the server does
+# One investigation gets this share of the hunt, but time for some restarts, and never more than the last share.
+_SHARE = 1 / 7
+_RESTARTS = 15
+_SHORTEST_S = 20.0
+_LARGEST_SHARE = 1 / 2
+_SCRIPT_RESTARTS = 2  # and a second: kept back at the hunt's end, for running the script
+_RECHECKS = 3  # times the tries that a known finding took
+
+
+class FollowUp:
+    def __init__(self, scout: Scout, habits: Habits, ledger: Ledger, keeper: Keeper, widest: int) -> None:
+        self.takes_greedy = False
+        self._scout = scout
+        self._habits = habits
+        self._ledger = ledger
+        self._keeper = keeper
+        self._widest = widest
+        self._leads: deque[Lead] = deque()
+
+    async def follow(self, attempt: Attempt) -> None:
+        self._leads += self._leads_in(attempt)[:_MOST_LEADS]
+        while self._leads:
+            lead = self._leads.popleft()
+            began_s = self._scout.grounds.now()
+            if not self._is_known(lead):
+                try:
+                    await self._look_into(lead)
+                finally:
+                    self._keeper.on_investigated(self._scout.grounds.now() - began_s)
+
+    async def recheck(self, bug: Bug) -> None:
+        """One of an earlier hunt's. Without a restart, trying one that ends the server would end this hunt."""
+        trail = bug.trail
+        if trail.symptom.lasting and not self._scout.grounds.can_restart:
+            return
+        self._keeper.on_investigating(trail.symptom)
+        effort = Effort(_RECHECKS * trail.tries * trail.plan.size)
+        with suppress(OutOfTime):
+            shows = await self._oracle(trail.symptom).attempt(replace(trail.plan, times=1), effort)
+            bug.standing = "known" if shows else "mended"
+            self._keeper.rechecked(bug, "shows" if shows else "mended")
+
+    async def take_up(self, suspect: Bug) -> None:
+        """One that a hunt was looking into when it was killed."""
+        proof = Proof(suspect.trail.plan, [], None, None, fresh=False, seconds=0.0)
+        await self._investigate(Lead(suspect.trail.symptom, proof, wear=suspect.trail.plan.size), suspect)
+
+    def _leads_in(self, attempt: Attempt) -> list[Lead]:
+        history = self._scout.history
+        waves = tuple(history.waves) if attempt.shown else ()
+        leads = []
+        for shown in attempt.shown:
+            symptom = shown.symptom
+            if symptom.family == ANSWER:
+                suspects = (shot for shot in attempt.shots if self._habits.suspects(symptom.words, shot))
+                shown = shown._replace(shot=next(suspects, None))
+            if shown.shot or symptom.family != ANSWER:
+                leads.append(Lead(symptom, Proof.of(attempt, shown), waves, history.requests))
+        return leads
+
+    def _note_others(self, attempt: Attempt) -> None:
+        """Failures that an investigation meets. It waits too briefly to call a hang, and leaves answers to episodes."""
+        for lead in self._leads_in(attempt):
+            waiting = any(looks_like(lead.symptom, other.symptom) for other in self._leads)
+            if lead.symptom.family not in ("hang", ANSWER) and not waiting and len(self._leads) < _MOST_LEADS:
+                self._leads.append(lead)
+
+    def _is_known(self, lead: Lead) -> bool:
+        if bug := self._ledger.recurrence(lead.symptom, lead.proof.plan, lead.wear):
+            self._recurred(bug)
+        return bool(bug) or self._ledger.may_follow(lead.symptom, lead.proof.plan)
+
+    def _recurred(self, bug: Bug) -> None:
+        bug.seen += 1
+        if bug.standing == "mended":
+            bug.standing = "known"
+        if bug.standing != "refusal":
+            self._keeper.recurred(bug)
+
+    async def _look_into(self, lead: Lead) -> None:
+        witness = lead.proof.witness
+        if lead.symptom.family == ANSWER:
+            return await self._look_into_answer(lead)
+        # A refusal is nothing until it is shown to need other requests.
+        if witness and is_refusal(witness.record) and not lead.symptom.lasting:
+            await self._investigate(lead, None)
+        else:
+            await self._suspect(lead)
+
+    async def _look_into_answer(self, lead: Lead) -> None:
+        check = lead.symptom.words
+        assert lead.proof.witness
+        every_one = all(check in shot.flaws for shot in lead.proof.shots[-len(lead.proof.plan.waves[-1]) :])
+        if not (every_one or self._habits.has_time_for(check)):
+            return
+        began_s = self._scout.grounds.now()
+        symptom = await self._habits.triage(check, lead.proof.witness)
+        if symptom and symptom.lasting:
+            lead = dataclasses.replace(lead, symptom=symptom)
+            return None if self._is_known(lead) else await self._suspect(lead)
+        if not (symptom and self._habits.has_time_for(check) and await self._investigate(lead, None)):
+            self._habits.waste(check, self._scout.grounds.now() - began_s)
+        if check in self._habits.habitual:
+            self._keeper.on_habit(check)
+
+    async def _suspect(self, lead: Lead) -> None:
+        """It is written down first, in case the hunt is killed. One that keeps coming is tried less and less often."""
+        if suspect := self._ledger.suspect_like(lead.symptom):
+            suspect.seen += 1
+            if suspect.seen.bit_count() > 1:
+                return self._keeper.recurred(suspect)
+            suspect.trail = Trail(symptom=lead.symptom, plan=lead.proof.plan)
+        elif len(self._ledger.of("suspect")) < MOST_ENTRIES:
+            suspect = Bug(Trail(symptom=lead.symptom, plan=lead.proof.plan), "suspect")
+            self._ledger.bugs.append(suspect)
+        else:
+            return
+        self._keeper.suspect(suspect, lead.proof, "no_time")
+        await self._investigate(lead, suspect)
+
+    async def _investigate(self, lead: Lead, suspect: Bug | None) -> bool:
+        """Whether it came to something."""
+        self._keeper.on_investigating(lead.symptom)
+        oracle = self._oracle(lead.symptom)
+        investigation = Investigation(self._scout, self._habits, oracle, lead, self._safety_of(lead), self._widest)
+        try:
+            await investigation.run()
+        except Inconclusive:
+            if investigation.case and suspect:
+                self._enter(investigation, suspect)
+            elif suspect:
+                self._keeper.suspect(suspect, lead.proof, "no_restart")
+            raise
+        if not (investigation.case and await investigation.is_true(oracle.until_s + self._budget_s() / 2)):
+            if suspect:
+                in_time = self._scout.grounds.now() < self._scout.end_s - self._closing_s()
+                self._keeper.suspect(suspect, lead.proof, "not_repeated" if in_time else "no_time")
+            return False
+        if bug := self._enter(investigation, suspect):
+            oracle.until_s = self._scout.grounds.now() + self._budget_s() / 2
+            await self._hand_over(bug, investigation)
+        return True
+
+    def _enter(self, investigation: Investigation, suspect: Bug | None) -> Bug | None:
+        """Gives the finding, if it is a new one."""
+        case = investigation.case
+        assert case
+        ledger = self._ledger
+        bug = None
+        if investigation.is_refusal:
+            if len(ledger.of("refusal")) < MOST_ENTRIES:
+                ledger.bugs.append(Bug(case.trail, "refusal"))
+        elif twin := ledger.twin_of(case.trail):
+            ledger.merge(twin, case.trail)
+            self._recurred(twin)
+        elif len(ledger.of("finding")) < MOST_ENTRIES:
+            bug = Bug(case.trail, "finding", seen=suspect.seen if suspect else 1)
+            ledger.bugs.append(bug)
+            self._keeper.found(bug, case)
+        if suspect:
+            ledger.bugs.remove(suspect)
+            self._keeper.withdraw(suspect)
+        return bug
+
+    async def _hand_over(self, bug: Bug, investigation: Investigation) -> None:
+        try:
+            with suppress(OutOfTime):
+                await investigation.dress(self.takes_greedy)
+            if not await self._script_shows(bug, investigation):
+                with suppress(OutOfTime):
+                    if await investigation.try_harder():
+                        await self._script_shows(bug, investigation)
+        finally:
+            bug.trail = replace(bug.trail, finished=True)
+            self._keeper.recurred(bug)
+
+    async def _script_shows(self, bug: Bug, investigation: Investigation) -> bool:
+        assert investigation.case
+        bug.trail = investigation.case.trail
+        self._keeper.found(bug, investigation.case)
+        await self._scout.ready(fresh=True)
+        shows = await self._keeper.run_script(bug)
+        if shows and bug.trail.symptom.sentinel:
+            self._scout.grounds.spoil()
+        await self._scout.after_others(bug.trail.plan)
+        return shows
+
+    def _safety_of(self, lead: Lead) -> Callable[[Plan], bool]:
+        scope = self._scout.scope
+        bugs = self._ledger.of("finding", "known", "refusal")
+        in_the_way = [bug for bug in bugs if not bug.is_harmless or bug.looks_like(lead.symptom)]
+        hazards = [hazard for bug in in_the_way for hazard in bug.trail.hazards if hazard.together]
+        hazards = [hazard for hazard in hazards if not runs_into(lead.proof.plan, hazard, scope)]
+        return lambda plan: not any(runs_into(plan, hazard, scope) for hazard in hazards)
+
+    def _oracle(self, symptom: Symptom) -> Oracle:
+        until_s = min(self._scout.grounds.now() + self._budget_s(), self._scout.end_s - self._closing_s())
+        return Oracle(self._scout, self._habits, symptom, until_s, self._note_others)
+
+    def _budget_s(self) -> float:
+        whole_s = self._scout.end_s
+        return min(
+            _LARGEST_SHARE * whole_s, max(_SHARE * whole_s, _SHORTEST_S, _RESTARTS * self._scout.grounds.restart_s)
+        )
+
+    def _closing_s(self) -> float:
+        return 1 + _SCRIPT_RESTARTS * self._scout.grounds.restart_s

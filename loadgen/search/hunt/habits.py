@@ -1,0 +1,170 @@
+"""Healthy models loop, say nothing and ignore a schema. This tells such a habit from what other requests cause.
+
+An inquest sends a suspect's own bytes again, which a cache then answers, so it cannot see a fault in the cache.
+A hunt can give the same request new words, and so compares like with like.
+"""
+
+import math
+from collections import Counter, defaultdict
+
+from loadgen.checks.docket import unlikely_streak
+from loadgen.model.recipe import Plan, Recipe, Symptom
+from loadgen.search.hunt.scout import Scout
+from loadgen.search.hunt.symptoms import ANSWER, Shot
+from loadgen.workload.features.bases import CANARY
+from loadgen.workload.features.recipes import draft_of, features_of, kind_of
+
+_ALWAYS = 8  # wrong answers in a row, after which a kind of request is taken never to be right
+_ALWAYS_WITH_NO_HABIT = 3
+_SPOILT_RISK = 1e-6  # it is asked thousands of times in a night
+_CANARY_ANSWERS = 8  # that were fine when the canaries were learned
+# Looking into one check's habits may take this long, and this share of the hunt.
+_FREE_S = 3.0
+_WASTED_SHARE = 0.03
+# The first comparison blames by luck this often, the second a quarter as often, and so on: the sum is bounded.
+_RISK = 2e-4
+_MOST_ROUNDS = 80
+_ENOUGH_TO_ACQUIT = 10  # wrong answers on both sides together
+_LEAST_EXCESS = 1.5  # times as many in company as alone
+_BARREN_ROUNDS = 8
+_GROSS_CANARIES = 3  # with no logprobs, one or two may have flipped a tie in their first word
+
+
+class Habits:
+    def __init__(self, scout: Scout) -> None:
+        self.habitual: set[str] = set()  # checks that a request has failed by itself
+        self._scout = scout
+        self._blind: dict[str, list[set[str]]] = defaultdict(list)  # by check, features with which it always fails
+        self._plain_answers = 0
+        self._plain_flaws: Counter[str] = Counter()
+        self._wasted_s: dict[str, float] = defaultdict(float)
+        self._comparisons = 0
+
+    def note_alone(self, shot: Shot) -> None:
+        self.habitual.update(shot.flaws)
+        if shot.recipe == self._scout.scope.small:
+            self._plain_answers += 1
+            self._plain_flaws.update(shot.flaws)
+
+    def suspects(self, check: str, shot: Shot) -> bool:
+        """Whether it fails the check, and such a request does not always."""
+        if check not in shot.flaws:
+            return False
+        features = features_of(shot.recipe, self._scout.scope)
+        return not any(blinding <= features for blinding in self._blind[check])
+
+    def has_time_for(self, check: str) -> bool:
+        return self._wasted_s[check] < _FREE_S + _WASTED_SHARE * self._scout.grounds.now()
+
+    def waste(self, check: str, seconds: float) -> None:
+        self._wasted_s[check] += seconds
+
+    async def triage(self, check: str, suspect: Shot) -> Symptom | None:
+        """What to look for, or None where the request by itself explains it."""
+        kind = kind_of(suspect.recipe)
+        was_habitual = check in self.habitual
+        wrong = await self._streak(kind, check, _ALWAYS)
+        if wrong == _ALWAYS:
+            if spoilt := await self._spoilt(check, kind, was_habitual):
+                return spoilt
+            self._blind[check].append(features_of(kind, self._scout.scope))
+        if wrong:
+            self.habitual.add(check)
+        if wrong == _ALWAYS or not await self.is_fine_alone(check, suspect):
+            return None
+        return Symptom(family=ANSWER, words=check)
+
+    async def is_fine_alone(self, check: str, shot: Shot) -> bool:
+        """Asked only where there is a habit, and no cache to be suspected: it would answer the same bytes."""
+        if not self._can_resend(check, shot.recipe):
+            return True
+        again = await self._scout.again(shot)
+        return bool(again and check not in again.flaws)
+
+    async def spoilt_sentinel(self, symptom: Symptom) -> Shot | None:
+        """Its last answer, if they are now always wrong."""
+        assert symptom.sentinel
+        for _ in range(_ALWAYS if symptom.words in self.habitual else _ALWAYS_WITH_NO_HABIT):
+            shot = await self._answer(symptom.sentinel)
+            if not shot or symptom.words not in shot.flaws:
+                return None
+        self._scout.grounds.spoil()
+        return shot
+
+    async def is_caused(self, check: str, plan: Plan, victim: Recipe, until_s: float) -> bool:
+        """A sign test. With no fault, an answer is as likely to be wrong only alone as only in company."""
+        self._comparisons += 1
+        risk = _RISK / self._comparisons**2
+        in_company: list[Shot] = []
+        alone = 0
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            for shot in await self._victims(plan, victim):
+                twin = await self._twin(check, shot)
+                if twin and check in shot.flaws and check not in twin.flaws:
+                    in_company.append(shot)
+                alone += bool(twin and check in twin.flaws and check not in shot.flaws)
+                if _luck(len(in_company), alone) <= risk:
+                    return self._is_beyond_ties(in_company)
+            acquitted = len(in_company) + alone >= _ENOUGH_TO_ACQUIT and len(in_company) < _LEAST_EXCESS * alone
+            if acquitted or rounds >= _BARREN_ROUNDS * (1 + len(in_company)) or self._scout.grounds.now() > until_s:
+                break
+        return False
+
+    async def _victims(self, plan: Plan, victim: Recipe) -> list[Shot]:
+        shots = [shot for _ in range(plan.times) for shot in (await self._scout.attempt(plan, probed=False)).shots]
+        return [shot for shot in shots if kind_of(shot.recipe) == victim and shot.is_answered]
+
+    async def _twin(self, check: str, shot: Shot) -> Shot | None:
+        """The same bytes tell more, since a habit follows the prompt. New ones are as fair."""
+        if self._can_resend(check, shot.recipe):
+            return await self._scout.again(shot)
+        return await self._answer(shot.recipe)
+
+    def _can_resend(self, check: str, recipe: Recipe) -> bool:
+        return check in self.habitual and draft_of(recipe, self._scout.scope).shared is None
+
+    def _is_beyond_ties(self, wrong: list[Shot]) -> bool:
+        """A canary is the same each time, so its one tie may flip in every batch."""
+        bodies = {shot.heard.request.body for shot in wrong}
+        drifted = [canary for canary in self._scout.scope.canaries if canary.request.body in bodies]
+        if not drifted or len(drifted) >= _GROSS_CANARIES:
+            return True
+        return all(canary.idle.known for canary in drifted) and all("drift" in shot.flaws for shot in wrong)
+
+    async def _answer(self, recipe: Recipe) -> Shot | None:
+        return next((shot for shot in (await self._scout.alone(recipe)).shots if shot.is_answered), None)
+
+    async def _streak(self, recipe: Recipe, check: str, most: int) -> int:
+        for wrong in range(most):
+            shot = await self._answer(recipe)
+            if not shot or check not in shot.flaws:
+                return wrong
+        return most
+
+    async def _spoilt(self, check: str, kind: Recipe, was_habitual: bool) -> Symptom | None:
+        """It is always wrong now. That is a fault if it was not always so."""
+        scout = self._scout
+        if check == "drift" and any(touch.feature == CANARY.name for touch in kind.touches):
+            sentinel = kind
+            needed = unlikely_streak(0, _CANARY_ANSWERS, _SPOILT_RISK)
+        else:
+            sentinel = scout.scope.small
+            wrong = self._plain_flaws[check]
+            needed = unlikely_streak(wrong, self._plain_answers - wrong, _SPOILT_RISK)
+        if not (needed and await self._streak(sentinel, check, needed) == needed):
+            # Only a fresh server can say what this kind used to get. That is worth one restart for each check.
+            if was_habitual or not scout.grounds.can_restart:
+                return None
+            sentinel = kind
+            await scout.ready(fresh=True)
+            if any([await self._streak(kind, check, 1) for _ in range(_ALWAYS)]):
+                return None
+        else:
+            scout.grounds.spoil()
+        return Symptom(family=ANSWER, words=check, lasting=True, sentinel=sentinel)
+
+
+def _luck(heads: int, tails: int) -> float:
+    """How often a fair coin gives at least so many heads."""
+    tosses = heads + tails
+    return sum(math.comb(tosses, count) for count in range(heads, tosses + 1)) / (1 << tosses)

@@ -1,0 +1,237 @@
+"""From a sighting to the smallest plan that shows it: confirm, shrink, and count how often it shows."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Plan, Recipe, Symptom, Trail, Wave
+from loadgen.search.hunt import edits
+from loadgen.search.hunt.habits import Habits
+from loadgen.search.hunt.hazards import hazard_of, is_token_budget
+from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
+from loadgen.search.hunt.reducer import Reducer
+from loadgen.search.hunt.scout import Scout
+from loadgen.search.hunt.symptoms import ANSWER, common_stem, is_refusal
+from loadgen.workload.features.recipes import kind_of, with_touches
+from loadgen.workload.features.sampling import GREEDY
+
+_FIRST_TRIES = 10  # a failure that shows one time in three is missed twice in a hundred
+_WEAR_TIMES = 2  # the requests that the server had had
+_REPEATING_SHARE = 0.3  # of the time that is left, for sending one plan over and over
+_COUNTS = 5  # attempts of the smallest plan
+_COUNTS_WITH_RESTARTS = 3
+_ALIKE = 0.7  # counts this near each other come from history, not from luck
+_MOST_TRIES = 20  # a rarer failure is written down as so many copies
+_TRIES_MARGIN = 3
+_CROWD = 4  # from this many requests on, a few more make as many more wrong answers to compare
+_MORE_VICTIMS = 12
+_PADDING = 4  # times the answers' length, so that a script's rougher timing overlaps too
+
+
+@dataclass(frozen=True)
+class Lead:
+    symptom: Symptom
+    proof: Proof
+    history: tuple[Wave, ...] = ()  # since the server started, with its own waves
+    wear: int = 0  # requests
+
+
+@dataclass
+class Case:
+    """Kept up to date, so that an investigation that is cut short still has something true to hand over."""
+
+    trail: Trail
+    proof: Proof
+    original: Plan
+    counts: list[int] = field(default_factory=list)  # how often the plan had to be sent, each time that it showed
+    misses: int = 0
+
+    @property
+    def reproduced(self) -> int:
+        return max(1, len(self.counts))
+
+    @property
+    def attempts(self) -> int:
+        return self.misses + max(1, sum(math.ceil(count / self.trail.plan.times) for count in self.counts))
+
+
+class Investigation:
+    def __init__(
+        self, scout: Scout, habits: Habits, oracle: Oracle, lead: Lead, is_safe: Callable[[Plan], bool], widest: int
+    ) -> None:
+        self.case: Case | None = None  # once it is confirmed
+        self._scout = scout
+        self._habits = habits
+        self._oracle = oracle
+        self._lead = lead
+        self._is_safe = is_safe
+        self._widest = widest
+        self._reducer: Reducer | None = None
+
+    @property
+    def is_refusal(self) -> bool:
+        case = self.case
+        witness = case and case.proof.witness
+        alone = bool(case and case.trail.plan.size == 1 and not case.trail.symptom.lasting)
+        return alone and bool(witness and is_refusal(witness.record))
+
+    @property
+    def _doubtful(self) -> bool:
+        """A healthy model could have given such an answer."""
+        return self._lead.symptom.family == ANSWER and not self._lead.symptom.lasting
+
+    async def run(self) -> None:
+        """Whatever ends it, `case` is the best that it has."""
+        try:
+            if proof := await self._confirm():
+                await self._shrink(proof)
+        except OutOfTime:
+            pass
+        finally:
+            if self._reducer and not (self.case and self.case.trail.minimal):
+                self._conclude(self._reducer, [], minimal=False, budget=False)
+
+    async def is_true(self, until_s: float) -> bool:
+        """A wrong answer must be shown to come from the other requests."""
+        assert self.case
+        plan = self.case.trail.plan
+        witness = self.case.proof.witness
+        if not (self._doubtful and witness):
+            return True
+        victim = kind_of(witness.recipe)
+        if plan.size == 1:
+            self._habits.habitual.add(self._lead.symptom.words)
+            return False
+        if len(plan.waves) == 1 and plan.width >= _CROWD:
+            more = (victim,) * min(_MORE_VICTIMS, self._widest - plan.width)
+            crowds = (replace(plan, waves=(plan.waves[0] + more[:count],)) for count in range(len(more), -1, -1))
+            plan = next(filter(self._is_safe, crowds), plan)
+        return await self._habits.is_caused(self._lead.symptom.words, plan, victim, until_s)
+
+    async def dress(self, takes_greedy: bool) -> None:
+        """For the script: greedy where it reads answers, and with prompts that are short to write down."""
+        case = self.case
+        assert case
+        scope = self._scout.scope
+        plan = replace(case.trail.plan, times=1)
+        reads_answers = case.trail.symptom.family == ANSWER
+        if reads_answers and takes_greedy and not case.trail.symptom.lasting:
+            plan = await self._wear(edits.edited(plan, lambda recipe: with_touches(recipe, [GREEDY]))) or plan
+        # A model may well loop on one word repeated, so a short prompt stays as it is where answers are read.
+        longest = max(recipe.prompt for recipe in plan.recipes)
+        wordy = longest >= scope.long_prompt if reads_answers else longest > scope.small.prompt
+        if wordy or (case.trail.plan.size >= _CROWD and not reads_answers):
+            await self._wear(edits.edited(plan, lambda recipe: replace(recipe, plain=True)))
+
+    async def try_harder(self) -> bool:
+        """After its script has missed. False if there is nothing new for another."""
+        case = self.case
+        assert case
+        plan = replace(case.trail.plan, times=1)
+        if await self._oracle.attempt(plan, self._oracle.effort, fresh=True):
+            return bool(await self._wear(edits.edited(plan, self._padded)))
+        if self._oracle.fresh or not self._scout.grounds.can_restart:
+            return False
+        self._oracle.fresh = True  # earlier trials had done part of the work
+        self._oracle.change(Effort())
+        await self.run()
+        return self.case is not case
+
+    def _padded(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, answer=max(recipe.answer, _PADDING * self._scout.scope.small.answer))
+
+    async def _wear(self, plan: Plan) -> Plan | None:
+        """Take it as the case's plan, if it shows the failure too."""
+        case = self.case
+        assert case
+        if plan == replace(case.trail.plan, times=1):
+            return plan
+        if not (self._is_safe(plan) and (proof := await self._oracle.attempt(plan, self._oracle.effort))):
+            return None
+        self._hold(proof, case.trail.plan.times)
+        return plan
+
+    def _hold(self, proof: Proof, times: int) -> None:
+        case = self.case
+        assert case
+        last_copy = proof.shots[(proof.plan.times - 1) * proof.once.size :]
+        case.proof = proof if times > 1 else dataclasses.replace(proof, plan=proof.once, shots=last_copy)
+        case.trail = replace(case.trail, plan=case.proof.plan)
+
+    async def _confirm(self) -> Proof | None:
+        oracle = self._oracle
+        lead = self._lead
+        episode = lead.proof.once
+        if proof := await oracle.attempt(episode, Effort()):
+            return proof
+        if stem := next(filter(None, (common_stem(lead.symptom, other) for other in oracle.others)), None):
+            oracle.symptom = stem
+        if not (proof := await oracle.attempt(episode, self._long_effort(episode))):
+            return await self._replay_history()
+        oracle.change(Effort.like(dataclasses.replace(proof, plan=replace(episode, times=proof.plan.times + 1))))
+        return proof
+
+    def _long_effort(self, plan: Plan) -> Effort:
+        requests = max(_FIRST_TRIES * plan.size, 0 if self._doubtful else _WEAR_TIMES * self._lead.wear)
+        return Effort(requests, _REPEATING_SHARE * (self._oracle.until_s - self._scout.grounds.now()))
+
+    async def _replay_history(self) -> Proof | None:
+        history = Plan(self._lead.history)
+        if self._doubtful or history.size <= self._lead.proof.plan.size or not self._scout.grounds.can_restart:
+            return None
+        self._oracle.fresh = True
+        return await self._oracle.attempt(history, Effort())
+
+    async def _shrink(self, proof: Proof) -> None:
+        oracle = self._oracle
+        reducer = self._reducer = Reducer(self._scout, oracle, proof, self._is_safe)
+        if self._doubtful and self._lead.symptom.words in self._habits.habitual:
+            reducer.kept = {(GREEDY.feature, GREEDY.way)}  # sampling would add luck to the habit
+        await reducer.reduce()
+        proofs = await self._count(reducer.best)
+        if not proofs and self._scout.grounds.can_restart and not oracle.fresh:
+            oracle.fresh = True  # trials that passed had done part of the work of the one that failed
+            oracle.change(oracle.effort)
+            return await self._shrink(proof)
+        slowest = max(proofs, key=lambda each: each.plan.times, default=reducer.proof)
+        if slowest.plan.times > 1 and not oracle.effort.requests:  # so some plans were given up too soon
+            oracle.change(Effort.like(slowest))
+            return await self._shrink(slowest)
+        reducer.proof = slowest
+        budget = await is_token_budget(reducer, self._scout.scope, self._widest)
+        self._conclude(reducer, [each.plan.times for each in proofs], minimal=True, budget=budget)
+
+    async def _count(self, plan: Plan) -> list[Proof]:
+        """Afresh, since the trial that made it the best is a biased sample."""
+        lasting = self._oracle.symptom.lasting or self._oracle.fresh
+        proofs: list[Proof] = []
+        while len(proofs) < (_COUNTS_WITH_RESTARTS if lasting else _COUNTS):
+            effort = max(self._oracle.effort, self._long_effort(plan))
+            if not (proof := await self._oracle.attempt(plan, effort, fresh=lasting)):
+                break
+            proofs.append(proof)
+            counts = [each.plan.times for each in proofs]
+            if lasting and (counts == [1] or _is_history(counts)):
+                break
+        return proofs
+
+    def _conclude(self, reducer: Reducer, counts: list[int], minimal: bool, budget: bool) -> None:
+        proof = reducer.proof
+        usual = fmean(counts or [proof.plan.times])
+        times = proof.plan.times if _is_history(counts) or usual > _MOST_TRIES else 1
+        tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
+        plan = replace(proof.plan, times=times)
+        hazard = hazard_of(plan, reducer, self._scout.scope, minimal, tries, budget)
+        trail = Trail(
+            symptom=self._oracle.symptom, plan=plan, hazards=(hazard,) if hazard else (), tries=tries, minimal=minimal
+        )
+        self.case = Case(trail, proof, self._lead.proof.plan, counts)
+        self._hold(proof, times)
+
+
+def _is_history(counts: list[int]) -> bool:
+    return len(counts) > 1 and min(counts) > 1 and min(counts) >= _ALIKE * max(counts)

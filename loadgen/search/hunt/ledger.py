@@ -1,0 +1,175 @@
+"""What a hunt knows. One bug is one entry, however many ways it shows, and two with the same outcome are two."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Hazard, Plan, Symptom, Trail
+from loadgen.search.hunt.steering import is_broad, looser, runs_into
+from loadgen.search.hunt.symptoms import ANSWER, SHORT, is_telling, looks_like
+from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.recipes import features_of
+
+# A refusal is the server's right, and is only steered round. A mended one is known, and is not.
+Standing = Literal["suspect", "finding", "known", "mended", "refusal"]
+
+_MOST_INVESTIGATIONS = 5  # of one bug, each for another way in which it shows
+_MOST_HAZARDS = 12  # of one bug
+# The share of episodes that are let into a failure that the server survives, since others may lie behind it.
+_UNSTEERED = 0.2
+_UNSTEERED_IF_BROAD = 0.5
+_ALIKE_IN_SIZE = 0.8
+# A feature without which the check sees nothing, and which is so no part of the cause.
+_LENSES = {SHORT: {"forced-length"}, "schema": {"schema", "tools"}}
+# One change to an answer's text can fail these checks too, depending on what was asked.
+_FOLLOWING = ("drift", "schema", SHORT)
+_CHANGES_TEXT = ("garbage", "empty", SHORT, "corrupted", "truncated")
+
+
+@dataclass(eq=False)
+class Bug:
+    trail: Trail
+    standing: Standing
+    number: int = 0  # among those of its standing, once it has been written down
+    seen: int = 1
+    investigations: int = 1
+
+    @property
+    def is_harmless(self) -> bool:
+        """Meeting it costs neither a restart nor a wait."""
+        symptom = self.trail.symptom
+        return not symptom.lasting and symptom.family != "hang"
+
+    def looks_like(self, symptom: Symptom) -> bool:
+        return any(looks_like(symptom, own) for own in (self.trail.symptom, *self.trail.aliases))
+
+    def is_named_by(self, symptom: Symptom) -> bool:
+        """A refusal's words prove nothing: the mixed-batch bug borrows them."""
+        own = (self.trail.symptom, *self.trail.aliases)
+        named = any(is_telling(each) and is_telling(symptom) and looks_like(symptom, each) for each in own)
+        return named and self.standing != "refusal"
+
+
+class Ledger:
+    def __init__(self, scope: Scope, bugs: list[Bug]) -> None:
+        self.bugs = bugs
+        self._scope = scope
+
+    def of(self, *standings: Standing) -> list[Bug]:
+        return [bug for bug in self.bugs if bug.standing in standings]
+
+    @property
+    def hazards(self) -> list[Hazard]:
+        return [hazard for bug in self._steered() for hazard in bug.trail.hazards]
+
+    def hazards_for_episode(self, rng: Random) -> list[Hazard]:
+        hazards = []
+        for bug in self._steered():
+            share = _UNSTEERED_IF_BROAD if any(map(is_broad, bug.trail.hazards)) else _UNSTEERED
+            if not bug.is_harmless or bug.standing == "refusal" or rng.random() > share:
+                hazards += bug.trail.hazards
+        return hazards
+
+    def met_by(self, plan: Plan) -> list[Bug]:
+        """Those that it is bound to show."""
+        return [bug for bug in self._steered() if self._holds(plan, bug.trail.hazards)]
+
+    def suspect_like(self, symptom: Symptom) -> Bug | None:
+        return next((bug for bug in self.of("suspect") if bug.looks_like(symptom)), None)
+
+    def recurrence(self, symptom: Symptom, plan: Plan, wear: int) -> Bug | None:
+        """The bug that this sighting is, where it takes no investigation to tell, or another would not help."""
+        for bug in self.met_by(plan):
+            if bug.looks_like(symptom):
+                return bug
+        for bug in self.of("finding", "known", "mended"):
+            if bug.is_named_by(symptom):
+                if self._loosen(bug, plan) or bug.investigations >= _MOST_INVESTIGATIONS or self._is_due(bug, wear):
+                    return bug
+            elif bug.looks_like(symptom) and bug.standing != "mended" and self._is_due(bug, wear):
+                return bug
+        return None
+
+    def may_follow(self, symptom: Symptom, plan: Plan) -> bool:
+        """Whether a known bug in this plan could be its cause. If it is not, it will show again without that."""
+        if is_telling(symptom):
+            return False
+        return any(not (symptom.lasting and bug.is_harmless) for bug in self.met_by(plan))
+
+    def twin_of(self, trail: Trail) -> Bug | None:
+        """The bug that a shrunk failure turns out to be."""
+        bugs = self.of("finding", "known", "mended")
+        named = (bug for bug in bugs if bug.is_named_by(trail.symptom))
+        return next(named, None) or next((bug for bug in bugs if self._is_same(bug, trail)), None)
+
+    def merge(self, bug: Bug, trail: Trail) -> None:
+        own = bug.trail
+        aliases = own.aliases if bug.looks_like(trail.symptom) else (*own.aliases, trail.symptom)
+        hazards = tuple(dict.fromkeys((*own.hazards, *trail.hazards)))[-_MOST_HAZARDS:]
+        bug.trail = replace(own, aliases=aliases, hazards=hazards)
+        bug.investigations += 1
+        if bug.investigations > 2:  # it has more ways than are worth finding one by one
+            self._loosen(bug, trail.plan)
+
+    def _steered(self) -> list[Bug]:
+        return self.of("finding", "known", "refusal")
+
+    def _holds(self, plan: Plan, hazards: tuple[Hazard, ...]) -> bool:
+        return any(hazard.together and runs_into(plan, hazard, self._scope) for hazard in hazards)
+
+    @staticmethod
+    def _is_due(bug: Bug, wear: int) -> bool:
+        """One that cannot be steered round comes with the work done. Much sooner, it may be another."""
+        return not bug.trail.hazards and 2 * wear >= bug.trail.plan.size
+
+    def _loosen(self, bug: Bug, plan: Plan) -> bool:
+        """Whether a hazard a little wider would have kept this plan out. If so, it is the bug's from now on."""
+        hazards = bug.trail.hazards
+        for any_way in (False, True):
+            for hazard in hazards:
+                wider = looser(hazard, any_way)
+                if wider not in hazards and len(hazards) < _MOST_HAZARDS and runs_into(plan, wider, self._scope):
+                    bug.trail = replace(bug.trail, hazards=(*hazards, wider))
+                    return True
+        return False
+
+    def _is_same(self, bug: Bug, trail: Trail) -> bool:
+        """Where words do not tell, the cause does."""
+        own = bug.trail
+        mine = self._cause(own)
+        theirs = self._cause(trail)
+        if (own.plan.size == 1) != (trail.plan.size == 1):
+            return False
+        sizes = sorted((own.plan.size, trail.plan.size))
+        alike_in_size = sizes[0] >= _ALIKE_IN_SIZE * sizes[1]
+        if bug.looks_like(trail.symptom):
+            if not (mine or theirs):
+                return _is_history(own) == _is_history(trail)
+            loose = not (own.minimal and trail.minimal) and bool(mine and theirs)
+            return mine == theirs or (loose and (mine < theirs or theirs < mine))
+        if mine != theirs or not (mine or alike_in_size):
+            return False
+        wider = tuple(looser(hazard, any_way=False) for hazard in trail.hazards)
+        same_trigger = self._holds(trail.plan, own.hazards) and self._holds(own.plan, wider)
+        return same_trigger or _one_follows(own.symptom, trail.symptom) or _one_follows(trail.symptom, own.symptom)
+
+    def _cause(self, trail: Trail) -> set[str]:
+        features = set().union(*(features_of(recipe, self._scope) for recipe in trail.plan.recipes))
+        return features - _LENSES.get(_check_of(trail.symptom), set())
+
+
+def _is_history(trail: Trail) -> bool:
+    return not any(hazard.together for hazard in trail.hazards)
+
+
+def _check_of(symptom: Symptom) -> str:
+    return symptom.words.partition("/")[0] if symptom.family == ANSWER else symptom.family
+
+
+def _one_follows(cause: Symptom, effect: Symptom) -> bool:
+    if cause.lasting != effect.lasting:
+        return False
+    forms_of_one = cause.family == ANSWER and _check_of(cause) == _check_of(effect)
+    return forms_of_one or (_check_of(cause) in _CHANGES_TEXT and _check_of(effect) in _FOLLOWING)

@@ -1,0 +1,210 @@
+"""Make a plan as small as it can be. A trial that fails may cost a restart and one that passes does not.
+
+So where `shrink` cuts down from a failing case, this guesses upwards from the smallest.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import combinations, product
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Plan, Recipe
+from loadgen.search.hunt import edits
+from loadgen.search.hunt.edits import Edit, edited, kinds_in, tidy
+from loadgen.search.hunt.oracle import Effort, Oracle, Proof
+from loadgen.search.hunt.scout import Scout
+from loadgen.search.hunt.symptoms import ANSWER
+from loadgen.workload.features.lengths import CLEAR_OF_EDGE
+from loadgen.workload.features.recipes import Way, kind_of, ways_of
+
+PRECISION = 1.1  # a length is found to within this factor
+_GUESSING = 3  # times what a failure costs, may go into guesses that pass
+_FREE_GUESSES = 2
+_LEAST_STEP = 0.1  # of the way from what passes to what fails
+_FEW_KINDS = 6  # more are not tuned one by one
+_LONGEST_SEQUENCE = 40  # requests that are tried one at a time
+
+
+class Reducer:
+    """Always holds the smallest plan that has shown the failure."""
+
+    def __init__(self, scout: Scout, oracle: Oracle, proof: Proof, is_safe: Callable[[Plan], bool]) -> None:
+        """`is_safe`: the plan keeps clear of known failures, which could pass for this one or get in its way."""
+        self.proof = proof
+        self.kept: set[Way] = set()  # whether it needs them or not
+        self.longest_prompt: int | None = None  # where only a band of lengths shows it
+        self._scout = scout
+        self._oracle = oracle
+        self._is_safe = is_safe
+        self._small = scout.scope.small
+
+    @property
+    def best(self) -> Plan:
+        return self.proof.once
+
+    async def reduce(self) -> None:
+        await self._fewer_waves()
+        await self._guess(self._shapes())
+        await self._guess(self._simplest())
+        await self.offer(edits.together(self.best))
+        await self._simplify(None)
+        await self._fewer_requests()
+        for _ in range(2):  # kinds that become alike can lose more
+            await self._each_kind(self._simplify)
+            await self._fewer_requests()
+        if 1 < self.best.size <= _LONGEST_SEQUENCE:
+            await self.offer(edits.in_sequence(self.best))
+        await self._each_kind(self._shortest_prompt)
+        await self._each_kind(self._shortest_answer)
+        await self._find_band()
+
+    async def offer(self, plan: Plan) -> bool:
+        if plan == self.best:
+            return True
+        if not (proof := await self.shows(plan)):
+            return False
+        self.proof = proof
+        if self._oracle.effort.requests:
+            self._oracle.effort = max(self._oracle.effort, Effort.like(proof))
+        return True
+
+    async def shows(self, plan: Plan) -> Proof | None:
+        return await self._oracle.shows(plan) if plan.waves and self._is_safe(plan) else None
+
+    @property
+    def _failure_s(self) -> float:
+        """What a failing trial costs beyond a passing one."""
+        return self._oracle.failure_s + (self._scout.grounds.restart_s if self._oracle.symptom.lasting else 0.0)
+
+    async def _guess(self, plans: Iterable[Plan]) -> None:
+        """Take the first that fails, if that comes before the guesses have cost more than they could save."""
+        until_s = self._scout.grounds.now() + _GUESSING * self._failure_s
+        for place, plan in enumerate(plans):
+            if (place >= _FREE_GUESSES and self._scout.grounds.now() > until_s) or await self.offer(plan):
+                return
+
+    def _shapes(self) -> Iterator[Plan]:
+        """Nearly every public report needs one request or two."""
+        kinds = sorted(kinds_in(self.best), key=lambda kind: self._scout.pace.wave_s((kind,)))
+        if witness := self.proof.witness:
+            kinds.sort(key=lambda kind: kind != kind_of(witness.recipe))
+        if self._oracle.symptom.family != ANSWER or self._oracle.symptom.lasting:  # or it is known to be fine alone
+            yield from (tidy([[kind]]) for kind in kinds)
+        if self.best.size > 2:
+            yield from (tidy([[first, second]]) for second, first in product(kinds, kinds))
+
+    def _simplest(self) -> Iterator[Plan]:
+        ways = [way for way in edits.ways_in(self.best) if way not in self.kept]
+        burst = edits.together(self.best)
+        short = edited(edited(burst, edits.prompt_up_to(self._small.prompt)), self._answer_up_to(self._small.answer))
+        for size in range(min(2, len(ways)) + 1):
+            for plan, chosen in product((short, burst), combinations(ways, size)):
+                yield edited(plan, edits.with_only({*chosen, *self.kept}))
+
+    async def _fewer_waves(self) -> None:
+        """The end of a history first, since the last wave is most often all that matters."""
+        length = 1
+        while length < len(self.best.waves) and not await self.offer(Plan(self.best.waves[-length:])):
+            length *= 2
+        chunk = len(self.best.waves) // 2
+        while chunk:
+            start = 0
+            while start < len(self.best.waves):
+                waves = self.best.waves
+                if not await self.offer(Plan(waves[:start] + waves[start + chunk :])):
+                    start += chunk
+            chunk //= 2
+
+    async def _each_kind(self, simplify: Callable[[Recipe], Awaitable[None]]) -> None:
+        for kind in list(kinds_in(self.best))[:_FEW_KINDS]:
+            if kind in kinds_in(self.best):
+                await simplify(kind)
+
+    async def _simplify(self, kind: Recipe | None) -> None:
+        """Of one kind, or of all."""
+        ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
+        shorter = [self._answer_up_to(self._small.answer), edits.prompt_up_to(self._small.prompt)]
+        steps = [*shorter, *(edits.without(way) for way in ways if way not in self.kept), *shorter]
+        if await self.offer(edited(self.best, self._bare, kind)):
+            return
+        for step in steps:
+            if await self.offer(edited(self.best, step, kind)) and kind:
+                kind = step(kind)
+
+    def _bare(self, recipe: Recipe) -> Recipe:
+        return replace(self._small, touches=edits.with_only(self.kept)(recipe).touches, at=recipe.at)
+
+    async def _fewer_requests(self) -> None:
+        if self._oracle.effort.requests:  # then it is sent over anyway, and each try that passes is long
+            for count in (1, 2):
+                if await self.offer(tidy([[kind for kind in kinds_in(self.best) for _ in range(count)]])):
+                    break
+        else:
+            await self._one_of_each_in_a_crowd()
+        await self._each_kind(self._fewest)
+
+    async def _one_of_each_in_a_crowd(self) -> None:
+        kinds = kinds_in(self.best)
+        telling = [kind for kind in kinds if kind != self._bare(kind)]
+        if len(self.best.waves) == 1 and any(kinds[kind] > 1 for kind in telling) and len(telling) <= _FEW_KINDS:
+            crowd = [self._bare(kind_of(next(self.best.recipes)))] * (self.best.size - len(telling))
+            await self.offer(tidy([crowd + telling]))
+
+    async def _fewest(self, kind: Recipe) -> None:
+        plan = self.best
+        count = kinds_in(plan)[kind]
+
+        async def shows(fewer: int) -> bool:
+            return await self.offer(edits.with_count(plan, kind, fewer))
+
+        if await shows(0) or count == 1 or await shows(1):
+            return
+        low = 1
+        while count - low > 1 and not self._oracle.effort.requests:
+            middle = low + max(1, int(self._step * (count - low)))
+            if await shows(middle):
+                count = middle
+            else:
+                low = middle
+
+    async def _shortest_prompt(self, kind: Recipe) -> None:
+        await self._shortest(kind, edits.prompt_up_to, self._small.prompt, kind.prompt)
+
+    async def _shortest_answer(self, kind: Recipe) -> None:
+        await self._shortest(kind, self._answer_up_to, self._small.answer, kind.answer)
+
+    async def _shortest(self, kind: Recipe, up_to: Callable[[int], Edit], low: float, high: float) -> None:
+        plan = self.best
+        while high > max(low + 2, low * PRECISION):
+            middle = max(low * PRECISION, low * (high / low) ** self._step)
+            if await self.offer(edited(plan, up_to(int(middle)), kind)):
+                high = middle
+            else:
+                low = middle
+
+    async def _find_band(self) -> None:
+        """A failure at one range of lengths must not bar all the longer ones."""
+        scope = self._scout.scope
+        long = [kind for kind in kinds_in(self.best) if kind.prompt >= scope.long_prompt]
+        if self.best.size > 1 or not long:
+            return
+        failing = float(long[0].prompt)
+        passing = CLEAR_OF_EDGE * scope.window - long[0].answer
+        middle = passing
+        while passing > failing * PRECISION:
+            if await self.shows(edited(self.best, lambda recipe: replace(recipe, prompt=int(middle)))):  # noqa: B023
+                failing = middle
+            else:
+                passing = middle
+                self.longest_prompt = int(passing)
+            middle = passing * (failing / passing) ** max(self._step, math.log(PRECISION, max(2, passing / failing)))
+
+    def _answer_up_to(self, tokens: int) -> Edit:
+        return edits.answer_up_to(tokens, self._small.answer)
+
+    @property
+    def _step(self) -> float:
+        """Halfway where both outcomes cost the same, and nearer to what passes where failing is dear."""
+        trial_s = self._scout.pace.plan_s(self.proof.plan)
+        return max(_LEAST_STEP, math.sqrt(trial_s / (trial_s + self._failure_s)) / 2)

@@ -1,0 +1,116 @@
+"""Try each feature alone, to learn what the server takes and how long it takes over it."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from loadgen.model.recipe import Plan, Recipe, Touch
+from loadgen.search.hunt.habits import Habits
+from loadgen.search.hunt.scout import Attempt, Scout
+from loadgen.search.hunt.symptoms import ANSWER, Shot, is_refusal
+from loadgen.workload.features.feature import Feature
+from loadgen.workload.features.lengths import CLEAR_OF_EDGE, LONG_PROMPT, WINDOW_EDGE
+from loadgen.workload.features.recipes import draft_of, with_touches
+from loadgen.workload.features.sampling import GREEDY
+from loadgen.workload.features.table import FEATURES
+
+_PLAIN_REQUESTS = 12  # enough to tell later that answers have gone wrong for good
+_GROWTH = 3  # of each long prompt over the last, so that none takes far longer than expected
+_ENDED_EARLY = 0.5  # of its limit
+
+
+@dataclass
+class Menu:
+    touches: dict[str, list[Touch]] = field(default_factory=dict)  # by feature, the variants that the server takes
+    unsupported: dict[str, str | None] = field(default_factory=dict)  # with the server's words, where it was asked
+    takes_greedy: bool = False
+
+
+class Survey:
+    def __init__(
+        self,
+        scout: Scout,
+        habits: Habits,
+        longest_s: float,
+        is_safe: Callable[[Plan], bool],
+        follow: Callable[[Attempt], Awaitable[None]],
+    ) -> None:
+        """`follow` looks into a failure. `longest_s`: no request is sent that should take longer."""
+        self._scout = scout
+        self._habits = habits
+        self._longest_s = longest_s
+        self._is_safe = is_safe
+        self._follow = follow
+        self._small = scout.scope.small
+
+    async def run(self, wanted: Collection[str]) -> Menu:
+        menu = Menu()
+        for _ in range(_PLAIN_REQUESTS):
+            await self._send(self._small)
+        menu.takes_greedy = await self._refusal(GREEDY) is None and self._is_safe(_single(self._with(GREEDY)))
+        await self._time_answers()
+        await self._time_prompts(whole_window=LONG_PROMPT.name in wanted or WINDOW_EDGE.name in wanted)
+        for feature in FEATURES:
+            if feature.name in wanted:
+                await self._try(feature, menu)
+        return menu
+
+    async def _try(self, feature: Feature, menu: Menu) -> None:
+        refusals = {touch: await self._refusal(touch) for touch in feature.touches(self._scout.scope)}
+        taken = [touch for touch, refusal in refusals.items() if refusal is None]
+        if taken or feature.shows_in:
+            menu.touches[feature.name] = taken
+        else:
+            menu.unsupported[feature.name] = next(iter(refusals.values()), None)
+
+    def _with(self, touch: Touch) -> Recipe:
+        return with_touches(self._small, [touch])
+
+    async def _refusal(self, touch: Touch) -> str | None:
+        shot = await self._send(self._with(touch))
+        return shot.record.said if shot and is_refusal(shot.record) else None
+
+    async def _time_answers(self) -> None:
+        pace = self._scout.pace
+        long = replace(self._small, answer=self._scout.scope.long_answer, brief=True)
+        if shot := await self._answered(long):
+            pace.ends_briefly = (shot.record.output_tokens or 0) < _ENDED_EARLY * long.answer
+
+    async def _time_prompts(self, whole_window: bool) -> None:
+        scope = self._scout.scope
+        pace = self._scout.pace
+        longest = int(CLEAR_OF_EDGE * scope.window) - self._small.answer if whole_window else scope.long_prompt - 1
+        tokens = self._small.prompt
+        while tokens < longest:
+            tokens = min(longest, _GROWTH * tokens)
+            shot = await self._answered(replace(self._small, prompt=tokens))
+            if not shot:
+                return
+            record = shot.record
+            decode_ms = 0 if record.ttft_ms else 1000 * pace.token_s * (record.output_tokens or 0)
+            waited_s = (record.ttft_ms or (record.latency_ms or 0) - decode_ms) / 1000
+            pace.prompt_token_s = max(0.0, waited_s - pace.first_s / 2) / draft_of(shot.recipe, scope).prompt
+
+    async def _answered(self, recipe: Recipe) -> Shot | None:
+        shot = await self._send(recipe)
+        return shot if shot and shot.record.outcome == "ok" else None
+
+    async def _send(self, recipe: Recipe) -> Shot | None:
+        """None if it was left out."""
+        plan = _single(recipe)
+        if not self._is_safe(plan) or (recipe != self._small and self._scout.pace.plan_s(plan) > self._longest_s):
+            return None
+        attempt = await self._scout.alone(recipe)
+        shot = next(iter(attempt.shots), None)
+        failures = [shown for shown in attempt.shown if shown.symptom.family != ANSWER]
+        if any(shown.symptom.lasting or not (shot and is_refusal(shot.record)) for shown in failures):
+            await self._follow(attempt)
+            return None
+        if shot:
+            self._habits.note_alone(shot)
+        return shot
+
+
+def _single(recipe: Recipe) -> Plan:
+    return Plan(((recipe,),))
