@@ -6,7 +6,7 @@ from loadgen.errors import LoadgenError, UsageError
 from loadgen.version import __version__
 
 if TYPE_CHECKING:
-    from loadgen.api import Summary, compare, ramp, read_run, replay, run, shrink, soak
+    from loadgen.api import Summary, compare, hunt, ramp, read_run, replay, run, shrink, soak
 
 __all__ = [
     "LoadgenError",
@@ -14,6 +14,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "compare",
+    "hunt",
     "ramp",
     "read_run",
     "replay",

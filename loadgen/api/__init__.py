@@ -11,6 +11,7 @@ from loadgen.api.keywords import Rows, Where, with_keywords
 from loadgen.api.summary import Summary, as_dict
 from loadgen.commands import compare as comparing
 from loadgen.commands.execute import execute
+from loadgen.commands.hunt import HUNT
 from loadgen.commands.ramp import RAMP
 from loadgen.commands.replay import REPLAY
 from loadgen.commands.report import report
@@ -20,7 +21,13 @@ from loadgen.commands.soak import SOAK
 from loadgen.report.progress import Progress
 from loadgen.runner.command import Command
 
-__all__ = ["Summary", "compare", "ramp", "read_run", "replay", "run", "shrink", "soak"]
+__all__ = ["Summary", "compare", "hunt", "ramp", "read_run", "replay", "run", "shrink", "soak"]
+
+
+@with_keywords
+def hunt(url: str, **options: Unpack[keywords.Hunt]) -> Summary:
+    """Look for load bugs untold, and write a reproducer for each."""
+    return _call(HUNT, url, options)
 
 
 @with_keywords

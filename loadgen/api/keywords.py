@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
-from loadgen.settings.options import Settings
+from loadgen.commands.table import COMMANDS
+from loadgen.settings.options import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 Where = str | os.PathLike[str]
@@ -54,6 +55,9 @@ class _Requests(TypedDict, total=False):
     seed: int | None
     too_long: Literal["clip", "skip"] | None
     skip_bad_rows: bool | None
+
+
+class _Scale(TypedDict, total=False):
     workers: int | None
     ray: str | None
 
@@ -72,7 +76,7 @@ class _Extent(TypedDict, total=False):
     max_in_flight: Count | None
 
 
-class Ramp(_Workload, _Requests, _Everywhere, total=False):
+class Ramp(_Workload, _Requests, _Scale, _Everywhere, total=False):
     max_concurrency: Count | None
     levels: str | Sequence[int] | None
     rounds: Count | None
@@ -81,7 +85,7 @@ class Ramp(_Workload, _Requests, _Everywhere, total=False):
     resume: Where | None
 
 
-class Run(_Workload, _Extent, _Requests, _Everywhere, total=False):
+class Run(_Workload, _Extent, _Requests, _Scale, _Everywhere, total=False):
     concurrency: Count | None
     rate: float | None
     arrivals: Literal["poisson", "constant", "bursty"] | None
@@ -93,7 +97,16 @@ class Soak(Run, total=False):
     resume: Where | None
 
 
-class Replay(_Extent, _Requests, _Everywhere, total=False):
+class Hunt(_Workload, _Requests, _Everywhere, total=False):
+    duration: Duration | None
+    max_concurrency: Count | None
+    only: Texts | None
+    skip: Texts | None
+    known: Where | None
+    resume: Where | None
+
+
+class Replay(_Extent, _Requests, _Scale, _Everywhere, total=False):
     attempts: Count | None
     speed: float | None
     max_gap: Duration | None
@@ -114,6 +127,9 @@ def with_keywords(function: F) -> F:
         for name, annotation in keywords.__annotations__.items()
     ]
     vars(function)["__signature__"] = signature.replace(parameters=[*arguments, *spelt_out])
-    described = [f"{name}: {Settings.describe(name)}" for name in keywords.__annotations__]
+    fields = {
+        name: field for group in COMMANDS[function.__name__].options for name, field in group.model_fields.items()
+    }
+    described = [f"{name}: {describe(fields[name])}" for name in keywords.__annotations__]
     function.__doc__ = "\n".join([str(function.__doc__), "", *described])
     return function

@@ -33,7 +33,7 @@ def as_dict(result: msgspec.Struct) -> Summary:
 def _sections(value: Any) -> Any:
     if isinstance(value, dict):
         return Section({key: _sections(item) for key, item in value.items()})
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_sections(item) for item in value]
     return value
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from loadgen.settings.options import Groups, Settings, Spelling, as_flag
+from loadgen.settings.options import Groups, Spelling, as_flag, describe
 
 
 def parameters(groups: Groups) -> list[Parameter]:
@@ -22,7 +22,7 @@ def _parameter(name: str, field: FieldInfo, panel: str) -> Parameter:
         names.append(as_flag(name))
     declared: Any = names
     option = typer.Option(
-        *declared, help=Settings.describe(name), metavar=spelling.metavar, show_default=False, rich_help_panel=panel
+        *declared, help=describe(field), metavar=spelling.metavar, show_default=False, rich_help_panel=panel
     )
     kind = _kind(field, spelling)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])

@@ -1,5 +1,6 @@
 """Every command that sends load."""
 
+from loadgen.commands.hunt import HUNT
 from loadgen.commands.ramp import RAMP
 from loadgen.commands.replay import REPLAY
 from loadgen.commands.run import RUN
@@ -8,7 +9,7 @@ from loadgen.commands.soak import SOAK
 from loadgen.report.stories.story import Story
 from loadgen.store.fold import Fold
 
-COMMANDS = {command.name: command for command in (RAMP, RUN, SOAK, REPLAY, SHRINK)}
+COMMANDS = {command.name: command for command in (HUNT, RAMP, RUN, SOAK, REPLAY, SHRINK)}
 
 
 def story_of(fold: Fold) -> Story:

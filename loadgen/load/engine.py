@@ -67,6 +67,10 @@ class Engine:
         for exchange in self._sender.open:
             exchange.hang_up()
 
+    def advanced_at(self) -> float:
+        """When any request last got a token."""
+        return self._sender.advanced_at()
+
     async def run(self, start: Callable[[], Awaitable[float]] | None = None) -> None:
         """`start` is awaited once the opening burst is built and connected, and gives the time zero."""
         raise_descriptor_limit(self._width)

@@ -55,7 +55,7 @@ async def conduct(
                 group.cancel_scope.cancel()
     finally:
         recorder.close()
-    if not recorder.fold.trials and not settings.resume:
+    if not (recorder.fold.trials or recorder.fold.hunt.has_begun) and not settings.resume:
         remove_run(recorder.fold.folder, whole=not folder_existed)
     raise refusal
 

@@ -25,28 +25,28 @@ _ENDURED_FAILURES = 2  # a third in a row is no chance
 def from_scratch(
     settings: Settings, workload: Workload, routine: Routine, if_broken: IfBroken = IfBroken.FAIL, endures: bool = False
 ) -> Experiment:
-    """`endures`: a failure in preflight is recorded, and ends the run only if it repeats or the server stays down."""
     quest_for(settings, workload)  # refuses what cannot agree, before anything is made
 
     async def perform(session: Session) -> StopReason:
-        failures = _ENDURED_FAILURES if endures and settings.on_failure != "stop" else 0
-        proven = await _prove(session, session.contact(if_broken), workload, failures)
+        proven = await prove(session, session.contact(if_broken), session.job, workload, endures)
         return await under_load(session, proven.job, proven.workload, routine)
 
     return Experiment(settings, perform)
 
 
-async def _prove(session: Session, contact: Contact, workload: Workload, failures: int) -> Proven:
+async def prove(session: Session, contact: Contact, job: Job, workload: Workload, endures: bool) -> Proven:
+    """`endures`: a failure is recorded, and ends the run only if it repeats or the server stays down."""
+    failures = _ENDURED_FAILURES if endures and session.settings.on_failure != "stop" else 0
     for _ in range(failures):
         try:
-            return await preflight(contact, session.job, workload)
+            return await preflight(contact, job, workload)
         except ServerFailed as failure:
             solo = failure.solo
             if not solo or failure.aftermath.state != "recovered":
                 raise
             session.capture.of_preflight(failure.job, solo.request, solo.record, failure.aftermath)
             session.recorder.warn(notices.failed_by_chance(solo.record.said))
-    return await preflight(contact, session.job, workload)
+    return await preflight(contact, job, workload)
 
 
 async def under_load(session: Session, job: Job, workload: Workload, routine: Routine) -> StopReason:

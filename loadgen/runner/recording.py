@@ -122,6 +122,8 @@ def _from_incident(folder: Path) -> Recording:
 
 
 def _from_run(fold: Fold, prefer_incident: bool) -> Recording:
+    if fold.hunt.has_begun:
+        raise refusals.hunt_is_no_recording(fold.folder)
     failure = fold.conclusions.failure or run_failure(fold, judge_run(fold))
     if failure and (incident := incident_in(fold.folder, failure.incident)):
         # Preflight's requests are not in the journal, and a shrunk or replayed run has no workload.

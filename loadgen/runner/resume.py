@@ -19,9 +19,7 @@ _MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "o
 
 
 def resumed(command: str, asked: Settings, routine: Routine, endures: bool = False) -> Experiment:
-    fold = load_fold(Path(str(asked.resume)))
-    _check_unfinished(command, fold)
-    settings = _as_before(asked, fold)
+    settings, fold = taken_up(command, asked)
     known = fold.run.endpoint
     if not known or not fold.trials:  # it was killed in preflight
         return from_scratch(settings, asked_workload(settings), routine, endures=endures)
@@ -32,6 +30,13 @@ def resumed(command: str, asked: Settings, routine: Routine, endures: bool = Fal
         return await under_load(session, job, workload, routine)
 
     return Experiment(settings, perform)
+
+
+def taken_up(command: str, asked: Settings) -> tuple[Settings, Fold]:
+    """The settings to go on with, and the run so far."""
+    fold = load_fold(Path(str(asked.resume)))
+    _check_unfinished(command, fold)
+    return _as_before(asked, fold), fold
 
 
 def _check_unfinished(command: str, fold: Fold) -> None:

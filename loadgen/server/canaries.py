@@ -25,7 +25,7 @@ _TOKENS = 16
 _FEWEST = 3  # that must repeat. One may hold a tie that even a cache hit flips.
 
 
-async def learn_canaries(contact: Contact, job: Job) -> Job:
+async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True) -> Job:
     if not job.check_content:
         return job
     canaries = []
@@ -34,7 +34,7 @@ async def learn_canaries(contact: Contact, job: Job) -> Job:
         first = await _send(contact, job, request)
         if not (first.ok and first.heard.text.strip()):
             return _without(contact, job, "no_answer")
-        second = await _send(contact, job, greedy(request, job.dialect, logprobs=True))
+        second = await _send(contact, job, greedy(request, job.dialect, logprobs=with_logprobs))
         if not second.ok:
             second = await _send(contact, job, request)
         if second.heard.text == first.heard.text:

@@ -72,6 +72,11 @@ class Supervisor:
         return self._state == "recovered"
 
     @property
+    def is_fresh(self) -> bool:
+        """It has had no trial since it started."""
+        return self._fresh
+
+    @property
     def wear(self) -> Wear:
         return self._wear
 
@@ -135,18 +140,27 @@ class Supervisor:
     ) -> Probe:
         """One small generation says what is left of the server. Behind a `backlog` it may take as long as any."""
         self._progress.doing(activity.PROBING)
-        solo = await self.alone(job, lambda: self.prober.control(job), None if backlog else patience(job))
-        solo = await self._with_content(job, solo)
-        record = solo.record
+        solo = await self.look(job, None if backlog else patience(job))
+        probe = await self.describe(job, solo, in_full=after_failure or not solo.ok)
+        probe.trial = trial
+        return self._recorder.log(probe)
+
+    async def look(self, job: Job, timeout: float | None) -> Solo:
+        solo = await self._with_content(job, await self.alone(job, lambda: self.prober.control(job), timeout))
         self._state = solo.state
-        probe = Probe(trial=trial, state=solo.state, outcome=record.outcome, message=record.error)
+        return solo
+
+    async def describe(self, job: Job, solo: Solo, in_full: bool) -> Probe:
+        """`in_full`: with the server's exit, its log and what its health routes say."""
+        record = solo.record
+        probe = Probe(state=solo.state, outcome=record.outcome, message=record.error)
         probe.excuse = "client" if record.outcome == "client_error" else record.excuse
-        if after_failure or not solo.ok:
+        if in_full:
             probe.server_exit = await self.control.its_exit(down=solo.state == "down")
             probe.log_tail = self.control.log_tail()
             probe.health = await health(self.http, job.dialect)
         self.http.close_idle()
-        return self._recorder.log(probe)
+        return probe
 
     async def restart(self) -> None:
         self._progress.doing(activity.RESTARTING)

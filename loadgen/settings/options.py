@@ -10,9 +10,11 @@ from loadgen.protocols.table import LISTED
 from loadgen.settings import values
 from loadgen.settings.values import File, FileOrContent, Level, Seconds, Wait, WebUrl
 from loadgen.units import show_duration
+from loadgen.workload.features.table import NAMES as FEATURES
 from loadgen.workload.profile import Count, Strict, Tokens, Window
 
 _MOST_WORKERS = 1024
+HUNT_CONCURRENCY = 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,18 @@ def flag(default: Any, metavar: str, text: str, alias: str = "", negatable: bool
 
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def describe(field: FieldInfo) -> str:
+    """An option's help, with its default."""
+    default = field.default
+    if type(default) not in (int, float, str):
+        return str(field.description)
+    if Spelling.of(field).metavar == "T":
+        default = show_duration(default)
+    elif isinstance(default, float):
+        default = f"{default:g}"
+    return f"{field.description} Default: {default}."
 
 
 class Options(Strict):
@@ -105,6 +119,15 @@ class SoakOptions(Options):
     max_decay: values.Growth = flag(1.0, "PERCENT", "Fail if the server gets this much slower. 1.0 is 100%.")
 
 
+class HuntOptions(Options):
+    panel = "Hunt"
+    duration: Seconds | None = flag(None, "T", "Hunt for this long, shrinking included: 5m, 8h. Default: 1h.")
+    max_concurrency: Level = flag(HUNT_CONCURRENCY, "N", "The most requests to have in flight.")
+    only: values.Features = flag([], "FEATURE,...", f"Hunt with only these of: {', '.join(sorted(FEATURES))}.")
+    skip: values.Features = flag([], "FEATURE,...", "Leave these features out.")
+    known: File | None = flag(None, "RUN", "An earlier hunt. Its findings are tried again, and fail this one no more.")
+
+
 class ResumeOptions(Options):
     panel = "Resuming"
     resume: File | None = flag(None, "RUN", "Continue a run that was killed, with its stored settings.")
@@ -146,7 +169,7 @@ class JudgingOptions(Options):
     check_content: bool | None = flag(
         None,
         "",
-        "Add canaries and look for cross-talk (default in soak), or turn off every check of answers.",
+        "Add canaries and look for cross-talk (default in soak and hunt), or turn off every check of answers.",
         negatable=True,
     )
 
@@ -165,7 +188,7 @@ class OutputOptions(Options):
     panel = "Output"
     out: File | None = flag(None, "DIR", "Where to keep the run. Default: a dated folder under runs/.")
     junit: File | None = flag(None, "FILE", "Also write the result as JUnit XML.")
-    notify: WebUrl | None = flag(None, "URL", "POST JSON here at the first failure and at the end.")
+    notify: WebUrl | None = flag(None, "URL", "POST JSON here at the first failure, for each finding, and at the end.")
 
 
 Groups = tuple[type[Options], ...]
@@ -186,6 +209,7 @@ class Settings(
     PaceOptions,
     ExtentOptions,
     SoakOptions,
+    HuntOptions,
     ResumeOptions,
     ReplayOptions,
     ShrinkOptions,
@@ -199,19 +223,6 @@ class Settings(
 
     url: str
     source: FileOrContent | None = None  # a command's first argument, where it has two
-
-    @classmethod
-    def describe(cls, name: str) -> str:
-        """An option's help, with its default."""
-        field = cls.model_fields[name]
-        default = field.default
-        if type(default) not in (int, float, str):
-            return str(field.description)
-        if Spelling.of(field).metavar == "T":
-            default = show_duration(default)
-        elif isinstance(default, float):
-            default = f"{default:g}"
-        return f"{field.description} Default: {default}."
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set."""

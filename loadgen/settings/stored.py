@@ -19,7 +19,7 @@ from loadgen.text import Redactor
 from loadgen.workload.workloads import BODY_COPY, DATA_COPY, PROFILE_COPY, as_lines
 
 # What a stored run may never decide: a secret, a command, an address, or a file to read or write.
-_NEVER_INHERITED = {*names_in((TargetOptions, ServerOptions, OutputOptions)), "ray", "resume", "url", "source"}
+_NEVER_INHERITED = {*names_in((TargetOptions, ServerOptions, OutputOptions)), "ray", "resume", "known", "url", "source"}
 INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
 _COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
 LOGINS = "logins"  # beside the options: which of the URLs had one

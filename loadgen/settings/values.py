@@ -14,6 +14,7 @@ from loadgen.model.record import FAILURES
 from loadgen.model.slo import parse_slo
 from loadgen.protocols.table import LISTED, NAMES
 from loadgen.units import LARGEST_COUNT, LONGEST_S, parse_duration, within
+from loadgen.workload.features.table import NAMES as FEATURES
 from loadgen.workload.profile import BodyValue, Count, Fraction
 
 _MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
@@ -141,6 +142,16 @@ def _outcomes_or_text(text: str) -> list[str]:
     return parts if FAILURES.issuperset(parts) else [text]
 
 
+def _features(texts: list[str]) -> list[str]:
+    names = [name.replace("_", "-") for text in texts for name in re.findall(r"[^,\s]+", text.lower())]
+    for name in names:
+        if name not in FEATURES:
+            close = difflib.get_close_matches(name, FEATURES, 1)
+            hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(sorted(FEATURES))}"
+            raise ValueError(f"there is no feature {name!r}; {hint}")
+    return list(dict.fromkeys(names))
+
+
 def _slos(texts: list[str]) -> list[str]:
     slos = [parse_slo(text) for text in texts]
     for slo in slos:
@@ -169,6 +180,7 @@ FileOrContent = Annotated[str | Json | list[object], PlainValidator(_file_or_con
 WebUrl = Annotated[str, AfterValidator(_web_url)]
 _Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
 Allowed = Annotated[_Texts, AfterValidator(_allowed)]
+Features = Annotated[_Texts, AfterValidator(_features)]
 Slos = Annotated[_Texts, AfterValidator(_slos)]
 Level = Annotated[Count, Field(le=_MOST_IN_FLIGHT)]
 Levels = Annotated[

@@ -26,6 +26,10 @@ class HuntLog:
         self._stride = 1
         self._in_last = 0
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.points or self.findings or self.unconfirmed)
+
     def add_survey(self, event: events.Surveyed) -> None:
         self.survey = event
 

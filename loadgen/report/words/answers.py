@@ -40,6 +40,10 @@ _WARNED = {
 _EXAMPLE = 120
 
 
+def looked(check: str) -> str:
+    return _LOOKED.get(check, "fell short of their forced length")
+
+
 def not_blamed(check: str, count: int, example: str, habit: bool) -> str:
     if check not in _LOOKED:
         return f"{plural(count, 'answer')} {_WARNED.get(check, f'flagged by the {check} check')}, such as: {example}"

@@ -64,7 +64,7 @@ class FollowUp:
 
     async def take_up(self, suspect: Bug) -> None:
         """One that a hunt was looking into when it was killed."""
-        proof = Proof(suspect.trail.plan, [], None, None, fresh=False, seconds=0.0)
+        proof = Proof(suspect.trail.plan, [], None, None, seconds=0.0, silent_s=0.0)
         await self._investigate(Lead(suspect.trail.symptom, proof, wear=suspect.trail.plan.size), suspect)
 
     def _leads_in(self, attempt: Attempt) -> list[Lead]:

@@ -65,7 +65,7 @@ class Ledger:
         return [hazard for bug in self._steered() for hazard in bug.trail.hazards]
 
     def hazards_for_episode(self, rng: Random) -> list[Hazard]:
-        hazards = []
+        hazards: list[Hazard] = []
         for bug in self._steered():
             share = _UNSTEERED_IF_BROAD if any(map(is_broad, bug.trail.hazards)) else _UNSTEERED
             if not bug.is_harmless or bug.standing == "refusal" or rng.random() > share:

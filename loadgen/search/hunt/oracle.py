@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loadgen.model.answers import Heard
 from loadgen.model.recipe import Plan, Symptom
 from loadgen.search.hunt.grounds import Remains
 from loadgen.search.hunt.habits import Habits
@@ -33,12 +32,12 @@ class Proof:
     shots: list[Shot]
     witness: Shot | None  # None where only the probe showed it
     remains: Remains | None
-    fresh: bool
     seconds: float
+    silent_s: float  # the longest that a healthy server might keep these requests waiting
 
     @classmethod
     def of(cls, attempt: Attempt, shown: Shown) -> "Proof":
-        return cls(attempt.plan, attempt.shots, shown.shot, attempt.remains, attempt.fresh, attempt.seconds)
+        return cls(attempt.plan, attempt.shots, shown.shot, attempt.remains, attempt.seconds, attempt.silent_s)
 
     @property
     def once(self) -> Plan:
@@ -95,20 +94,18 @@ class Oracle:
         most = max(1, min(math.ceil(effort.requests / plan.size), LONGEST_HISTORY // plan.size, MOST_TOKENS // tokens))
         shots: list[Shot] = []
         seconds = 0.0
-        started = False
         for times in range(1, most + 1):
             if scout.grounds.now() > self.until_s:
                 raise OutOfTime
             last = times == most or seconds > effort.seconds
             attempt = await scout.attempt(plan, fresh and times == 1, quick=True, probed=last)
-            started |= attempt.fresh
-            shots += attempt.shots
+            shots += _after_all(attempt.shots) if shots else attempt.shots
             seconds += attempt.seconds
             if shown := await self._sought_in(attempt):
                 self.failure_s = max(0.0, attempt.seconds - scout.pace.plan_s(plan))
-                if shown.shot and shown.shot not in attempt.shots:  # a sentinel, which the script must send too
-                    shots.append(shown.shot._replace(heard=_after_all(shown.shot.heard)))
-                return Proof(replace(plan, times=times), shots, shown.shot, attempt.remains, started, seconds)
+                if shown.shot and self.symptom.sentinel:  # the script must send it too
+                    shots += _after_all([shown.shot])
+                return Proof(replace(plan, times=times), shots, shown.shot, attempt.remains, seconds, attempt.silent_s)
             self.others = [shown.symptom for shown in attempt.shown]
             self._on_other(attempt)
             if last or any(other.lasting for other in self.others):
@@ -143,5 +140,7 @@ class Oracle:
         )
 
 
-def _after_all(heard: Heard) -> Heard:
-    return heard._replace(request=replace(heard.request, waits=True))
+def _after_all(shots: list[Shot]) -> list[Shot]:
+    """As a later wave."""
+    first, *rest = shots
+    return [first._replace(heard=first.heard._replace(request=replace(first.heard.request, waits=True))), *rest]

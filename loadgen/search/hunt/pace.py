@@ -51,7 +51,7 @@ class Pace:
         """From a wave that ended well."""
         drafts = [draft_of(recipe, self._scope) for recipe in wave]
         times = [self.alone_s(draft) for draft in drafts]
-        unexplained_s = answers.longest_silence_s - self._silent_work_s([heard.request for heard in answers.heard])
+        unexplained_s = answers.longest_silence_s - self.silent_work_s([heard.request for heard in answers.heard])
         self._longest_silence_s = max(self._longest_silence_s, unexplained_s)
         others_s = sum(times) - max(times)
         if others_s > max(times):
@@ -62,7 +62,7 @@ class Pace:
         """`hang_s`: the silence that is a hang on a server with nothing to do."""
 
         def silence_s(waiting: Sequence[Request]) -> float:
-            return self.wait_s(self._silent_work_s(waiting), hang_s, quick)
+            return self.wait_s(self.silent_work_s(waiting), hang_s, quick)
 
         return Patience(silence_s, 2 * hang_s + _TOTAL_TIMES * self.wave_s(wave))
 
@@ -75,7 +75,7 @@ class Pace:
             return min(hang_s, QUICKEST_S + _SILENCE_TIMES * self._longest_silence_s) + _QUICK_SHARE * work_s
         return max(hang_s, _SILENCE_TIMES * self._longest_silence_s) + work_s
 
-    def _silent_work_s(self, waiting: Sequence[Request]) -> float:
+    def silent_work_s(self, waiting: Sequence[Request]) -> float:
         pause_s = max((request.read_pause_s or 0 for request in waiting), default=0)
         return pause_s + self._work_s(waiting, decoded=[request for request in waiting if not request.stream])
 

@@ -30,8 +30,8 @@ class Attempt:
     shots: list[Shot]
     remains: Remains | None  # None if there was no need to probe
     shown: list[Shown]
-    fresh: bool  # the server had just started
     seconds: float
+    silent_s: float  # the longest that a healthy server might keep these requests waiting
 
 
 class History:
@@ -74,25 +74,26 @@ class Scout:
     def left_s(self) -> float:
         return self.end_s - self.grounds.now()
 
-    async def ready(self, fresh: bool = False) -> bool:
-        if started := await self.grounds.ready(fresh):
+    async def ready(self, fresh: bool = False) -> None:
+        if await self.grounds.ready(fresh):
             self.history = History(self.scope, self.grounds.now())
             self.on_fresh()
-        return started
 
     async def attempt(self, plan: Plan, fresh: bool = False, quick: bool = False, probed: bool = True) -> Attempt:
         """Once, whatever its `times`. `quick`: a hang is known already. Unless `probed`, a good answer will do."""
-        started = await self.ready(fresh)
+        await self.ready(fresh)
         began_s = self.grounds.now()
         group = next(self._indexes)
         shots: list[Shot] = []
-        waves = []
+        waves: list[Wave] = []
+        silent_s = 0.0
         for wave in plan.waves:
             requests = [write(draft_of(recipe, self.scope), Place(next(self._indexes), group)) for recipe in wave]
             requests[0] = replace(requests[0], waits=bool(waves))
             last = await self._send(wave, requests, quick)
             shots += last
             waves.append(wave)
+            silent_s = max(silent_s, self.pace.silent_work_s(requests))
             if self._may_be_lost(last):
                 break
         seconds = self.grounds.now() - began_s
@@ -100,7 +101,7 @@ class Scout:
         if probed or any(shot.record.outcome != "ok" for shot in last):
             remains = await self._probe(shots, quick)
         shown = symptoms_of(shots, remains, self.grounds.counts)
-        return Attempt(Plan(tuple(waves)), shots, remains, shown, started, seconds)
+        return Attempt(Plan(tuple(waves)), shots, remains, shown, seconds, silent_s)
 
     async def alone(self, recipe: Recipe) -> Attempt:
         return await self.attempt(Plan(((replace(recipe, at=0.0),),)), probed=False)

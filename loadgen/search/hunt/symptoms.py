@@ -1,8 +1,8 @@
 """What an attempt showed, and when two failures look alike."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -22,99 +22,15 @@ _UNSUPPORTED = re.compile(
     r"not (yet )?(support|implement|enabled|available)|unsupported|(does|do)n.t support|requires? (the )?--", re.I
 )
 # Any bug could be reported in these words.
-_GENERIC = set(
-    [
-        "a",
-        "aborted",
-        "an",
-        "and",
-        "assertion",
-        "bad",
-        "be",
-        "body",
-        "cause",
-        "code",
-        "connection",
-        "core",
-        "could",
-        "dead",
-        "detail",
-        "died",
-        "down",
-        "dumped",
-        "during",
-        "encountered",
-        "engine",
-        "enginecore",
-        "enginedeaderror",
-        "err",
-        "error",
-        "exception",
-        "failed",
-        "failure",
-        "fatal",
-        "fault",
-        "for",
-        "gateway",
-        "generate",
-        "generation",
-        "happened",
-        "has",
-        "http",
-        "id",
-        "in",
-        "inference",
-        "internal",
-        "internalservererror",
-        "is",
-        "issue",
-        "later",
-        "log",
-        "logs",
-        "loop",
-        "message",
-        "no",
-        "not",
-        "occurred",
-        "of",
-        "on",
-        "please",
-        "process",
-        "processing",
-        "request",
-        "response",
-        "retry",
-        "root",
-        "runtime",
-        "runtimeerror",
-        "see",
-        "segmentation",
-        "server",
-        "service",
-        "something",
-        "stack",
-        "stopped",
-        "the",
-        "to",
-        "trace",
-        "try",
-        "type",
-        "unavailable",
-        "unexpected",
-        "unknown",
-        "upstream",
-        "was",
-        "went",
-        "while",
-        "with",
-        "worker",
-        "wrong",
-        "again",
-        "above",
-        "your",
-        "queue",
-    ]
-)
+_GENERIC_WORDS = """
+a aborted above again an and assertion bad be body cause code connection core could dead detail died down dumped during
+encountered engine enginecore enginedeaderror err error exception failed failure fatal fault for gateway generate
+generation happened has http id in inference internal internalservererror is issue later log logs loop message no not
+occurred of on please process processing queue request response retry root runtime runtimeerror see segmentation server
+service something stack stopped the to trace try type unavailable unexpected unknown upstream was went while with worker
+wrong your
+"""
+_GENERIC = frozenset(_GENERIC_WORDS.split())
 _FEWEST_TELLING = 2  # words
 _SHORTEST_STEM = 20  # characters
 
@@ -210,7 +126,8 @@ def looks_like(seen: Symptom, wanted: Symptom) -> bool:
 
 def common_stem(one: Symptom, other: Symptom) -> Symptom | None:
     """For an error that goes on to quote the prompt or the answer."""
-    stem = os.path.commonprefix([one.words, other.words]).rpartition(" ")[0]
+    pairs = zip(one.words.split(), other.words.split(), strict=False)
+    stem = " ".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     if (one.family, one.lasting) != (other.family, other.lasting) or len(stem) < _SHORTEST_STEM:
         return None
     return replace(one, words=stem)

@@ -129,7 +129,7 @@ class Feature(NamedTuple):
 
 def between(rng: Random, low: float, high: float) -> int:
     """Every order of magnitude is as likely as any other."""
-    return round(low * (max(low, high) / low) ** rng.random())
+    return round(low * math.pow(max(low, high) / low, rng.random()))
 
 
 def takes_any_field(scope: Scope) -> bool:

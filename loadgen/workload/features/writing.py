@@ -17,20 +17,20 @@ _OPENINGS = -1000  # in place of a turn, so that no common opening is any reques
 
 
 class Place(NamedTuple):
-    index: int  # this request's
+    own: int  # this request's index
     group: int  # the same for all that may share an opening
 
 
 def write(draft: Draft, place: Place) -> Request:
     scope = draft.scope
     if draft.canary and scope.canaries:
-        canary = scope.canaries[place.index % len(scope.canaries)]
-        return replace(canary.request, index=place.index, at=draft.at)
-    index = place.group if draft.identical else place.index
+        canary = scope.canaries[place.own % len(scope.canaries)]
+        return replace(canary.request, index=place.own, at=draft.at)
+    index = place.group if draft.identical else place.own
     text = _text(draft, index, place.group)
     rerouted = draft.protocol is not scope.protocol
     request = Request(
-        index=place.index,
+        index=place.own,
         kind=PLAIN if draft.plain else "default",
         messages=_messages(draft, text.text, index, place.group),
         params=draft.params,

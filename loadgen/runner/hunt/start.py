@@ -1,0 +1,124 @@
+"""What a hunt starts from: its options, its workload, and what this run or an earlier one has found."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from loadgen.model.events import Rechecked
+from loadgen.model.format import Json
+from loadgen.model.hunt import KnownFinding
+from loadgen.model.job import Job
+from loadgen.model.request import BLOCK, Request
+from loadgen.protocols import bodies
+from loadgen.protocols.table import protocol_named
+from loadgen.report.words import hunting
+from loadgen.runner.session import Session
+from loadgen.runner.workloads import asked_workload
+from loadgen.search.hunt.hunter import Brief
+from loadgen.search.hunt.ledger import Bug
+from loadgen.settings.options import Settings
+from loadgen.store.fold import load_fold
+from loadgen.workload.features.clients import BURST
+from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.recipes import SMALLEST_BURST
+from loadgen.workload.features.table import NAMES
+from loadgen.workload.recorded import only_requests
+from loadgen.workload.workloads import BodyWorkload, ProfileWorkload, Workload
+
+_OWN_WORKLOAD = ("profile", "body", "data", "input_tokens", "output_tokens")
+# Preflight needs a workload. Anything less plain is the survey's to try, which a crash does not end.
+_PLAIN = {"input_tokens": 64, "output_tokens": 8}
+_OWN_REQUESTS = 200  # of a workload, which are held in memory
+# With no timeout given, a silence is a hang after this share of the hunt, but after at least this long.
+_HANG_SHARE = 1 / 30
+_SHORTEST_HANG_S = 10.0
+_WRITTEN = ("model", "stream", "streaming", "stream_options", *bodies.LIMITS)  # by loadgen, for each request
+
+
+def wanted_features(settings: Settings) -> tuple[str, ...]:
+    left_out = {*settings.skip, *([BURST.name] if settings.max_concurrency < SMALLEST_BURST else ())}
+    features = tuple(name for name in settings.only or NAMES if name not in left_out)
+    if not features:
+        raise hunting.no_features()
+    return features
+
+
+def workload_of(settings: Settings) -> Workload:
+    return asked_workload(settings if settings.given(*_OWN_WORKLOAD) else settings.but(**_PLAIN))
+
+
+def read_known(path: str) -> list[Rechecked]:
+    """An earlier hunt's findings, with those that it knew itself and that still showed."""
+    fold = load_fold(Path(path))
+    if fold.run.command != "hunt":
+        raise hunting.not_a_hunt(fold.folder, fold.run.command)
+    entries = [(each.known.title, each.known.folder, each.trail) for each in fold.hunt.known.values()]
+    for found in fold.hunt.findings.values():
+        entries.append((found.finding.title, str(fold.folder / found.finding.folder), found.trail))
+    mended = {each.known.folder for each in fold.hunt.known.values() if each.known.status == "mended"}
+    unmended = (entry for entry in entries if entry[1] not in mended)
+    return [
+        Rechecked(known=KnownFinding(id=number, title=title, status="untried", folder=folder), trail=trail)
+        for number, (title, folder, trail) in enumerate(unmended, 1)
+    ]
+
+
+def scope_of(settings: Settings, job: Job, workload: Workload) -> Scope:
+    own: tuple[Request, ...] = ()
+    if isinstance(workload, BodyWorkload):
+        own = (_of_body(workload.request, workload.fields, job),)
+    elif settings.given(*_OWN_WORKLOAD):
+        requests = islice(only_requests(workload.source(job.seed, job.endpoint), BLOCK), _OWN_REQUESTS)
+        own = tuple(_row(request, job, isinstance(workload, ProfileWorkload)) for request in requests)
+    return Scope(job.endpoint, job.seed, job.endpoint.required | settings.param, own)
+
+
+def _row(request: Request, job: Job, synthetic: bool) -> Request:
+    """Of a profile's, only lengths and fields count: turns, prefixes and hang-ups are features."""
+    if request.body:
+        return _of_body(request, json.loads(request.body), job)
+    return replace(request, messages=[] if synthetic else request.messages, follow_ups=[])
+
+
+def _of_body(request: Request, fields: Json, job: Job) -> Request:
+    protocol = protocol_named(job.dialect.api)
+    messages = fields.get(protocol.prompt_field) if protocol.has_roles else None
+    params = {name: value for name, value in bodies.options(fields).items() if name not in _WRITTEN}
+    messages = messages or [{"role": "user", "content": bodies.prompt_text(fields)}]
+    return replace(request, body=None, messages=messages, params=params, own_text=True)
+
+
+def brief_of(session: Session, job: Job) -> Brief:
+    settings = session.settings
+    fold = session.recorder.fold
+    log = fold.hunt
+    assert settings.duration
+    findings = [Bug(each.trail, "finding", number, each.finding.seen) for number, each in log.findings.items()]
+    suspects = {
+        number: Bug(each.trail, "suspect", number, each.unconfirmed.seen) for number, each in log.unconfirmed.items()
+    }
+    known = {
+        number: Bug(each.trail, "mended" if each.known.status == "mended" else "known", number)
+        for number, each in log.known.items()
+    }
+    return Brief(
+        features=wanted_features(settings),
+        widest=settings.max_concurrency,
+        end_s=settings.duration,
+        hang_s=_hang_s(job, settings.duration),
+        first_index=(len(fold.gaps) + 1) * BLOCK,
+        bugs=[*findings, *suspects.values(), *known.values()],
+        unchecked=[bug for number, bug in known.items() if log.known[number].known.status == "untried"],
+        interrupted=[
+            bug for number, bug in suspects.items() if log.unconfirmed[number].unconfirmed.why != "not_repeated"
+        ],
+        met=frozenset(log.pairs),
+    )
+
+
+def _hang_s(job: Job, duration_s: float) -> float:
+    timeouts = job.timeouts
+    given = [getattr(timeouts, name) for name in ("stall", "first_token") if name not in timeouts.defaults]
+    return max(given, default=min(timeouts.stall, max(_SHORTEST_HANG_S, _HANG_SHARE * duration_s)))
