@@ -57,7 +57,7 @@ async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> S
     if len(case) > _MOST_REQUESTS:
         raise refusals.too_many_to_shrink(len(case), _MOST_REQUESTS)
     incident = recording.incident
-    keeper = Keeper(session, job)
+    keeper = Keeper(session, job, case)
     # With sampling, the script could take a model's bad luck for the server's fault.
     keep = _GREEDY if content_check(wanted.failure) else ()
     try:

@@ -11,7 +11,6 @@ from loadgen.model.record import BROKEN, SILENT
 
 Family = Literal["crash", "hang", "drop", "error", "slo", "decay"]
 
-# repro.py embeds these patterns, so they must mean the same to any Python 3.
 MASK = (
     r'(?<=marker ")[a-z ]+'
     r"|(?:\b(?:id|ID)[=:] ?|cmpl-|\breq[-_])[\w<>-]+"

@@ -1,8 +1,10 @@
 """Nothing is called a reproducer until its own script has reproduced."""
 
 import os
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -12,7 +14,7 @@ import anyio
 from loadgen.errors import Exit
 from loadgen.model.endpoint import Target
 from loadgen.model.job import Job
-from loadgen.report.reproducer import SCRIPT, Reproducer, write_reproducer
+from loadgen.report.reproducer import SCRIPT, SHELL_SCRIPT, Reproducer, write_reproducer
 from loadgen.report.words import activity
 from loadgen.runner.session import Session
 from loadgen.text import one_line
@@ -31,27 +33,55 @@ class Ran(NamedTuple):
 
 
 async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproducer) -> Ran:
-    """Run the repro.py in `folder`, and have its issue.md say so if it reproduces."""
-    ran = await _run_script(session, job, folder / SCRIPT, time_limit_s(reproducer))
-    if ran.reproduced:
-        write_reproducer(folder, session.recorder.fold, job, reproducer, seen=[SCRIPT])
+    """Run the scripts in `folder`, and have its issue.md say which of them reproduced."""
+    fold = session.recorder.fold
+    seconds = time_limit_s(reproducer)
+    python = [sys.executable, "-I", "-S", str((folder / SCRIPT).absolute())]  # with no package installed
+    await _start_afresh(session, job)
+    ran = await _run(session, job, python, seconds)
+    if not ran.reproduced and _may_be_hidden(reproducer):
+        reproducer = replace(reproducer, trusts_witness=True)
+        write_reproducer(folder, fold, job, reproducer)
+        await _start_afresh(session, job)
+        ran = await _run(session, job, python, seconds)
+    if not ran.reproduced:
+        return ran
+    write_reproducer(folder, fold, job, reproducer, seen=[SCRIPT])
+    if (folder / SHELL_SCRIPT).exists() and _is_cheap(reproducer) and shutil.which("curl"):
+        shown = (await _run(session, job, ["sh", str((folder / SHELL_SCRIPT).absolute())], seconds)).reproduced
+        write_reproducer(folder, fold, job, reproducer, [SCRIPT, SHELL_SCRIPT], with_shell=shown)
     return ran
 
 
 def time_limit_s(reproducer: Reproducer) -> float:
-    """Each attempt is a load and a probe. To compare answers, each request is also sent alone."""
+    """Each attempt is a load and a probe. To compare answers, requests are also sent alone."""
     loads = reproducer.attempts + (len(reproducer.case) + reproducer.attempts if reproducer.sought.compares else 0)
     return _START_S + _SLOWER * loads * (reproducer.trial_s + _PAUSES_S) + 2 * reproducer.patience_s
 
 
-async def _run_script(session: Session, job: Job, script: Path, seconds: float) -> Ran:
-    """As its reader will: on a server that has just started, where there is a way, and with no package installed."""
+def _may_be_hidden(reproducer: Reproducer) -> bool:
+    """Trying the witness alone leaves it in the server's cache. Only drift has no other way to know what is right."""
+    sought = reproducer.sought
+    return reproducer.witness is not None and sought.compares and sought.check != "drift"
+
+
+def _is_cheap(reproducer: Reproducer) -> bool:
+    """To show it again takes no restart and no long wait: the server survives it, and has no history to forget."""
+    failure = reproducer.failure
+    return failure.lasting is False and failure.family != "hang" and len(reproducer.waves) == 1
+
+
+async def _start_afresh(session: Session, job: Job) -> None:
+    """As a script's reader will, where there is a way."""
     supervisor = session.supervisor
     if not await supervisor.recover(job, fresh=True):
         raise supervisor.not_recovered()
     supervisor.begin_trial()  # it is fresh no longer
+
+
+async def _run(session: Session, job: Job, script: list[str], seconds: float) -> Ran:
     session.progress.doing(activity.RUNNING_SCRIPT)
-    command = [sys.executable, "-I", "-S", str(script.absolute()), _address(session.settings.url, job.target)]
+    command = [*script, _address(session.settings.url, job.target)]
     with anyio.move_on_after(seconds):
         done = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False, env=_environment(job.target))
         said = (done.stdout + done.stderr).decode(errors="replace")

@@ -17,6 +17,8 @@ from loadgen.model.summary import ShrunkCounts
 from loadgen.model.traffic import Seen
 from loadgen.report.failures import describe_failure
 from loadgen.report.incident import describe_incident
+from loadgen.report.repro.irrelevant import taken_away
+from loadgen.report.repro.log import lines_since
 from loadgen.report.reproducer import Reproducer, write_reproducer
 from loadgen.report.sought import sought_in
 from loadgen.report.words import activity
@@ -37,7 +39,8 @@ _INCIDENT = incident_name(1)
 
 
 class Keeper:
-    def __init__(self, session: Session, job: Job) -> None:
+    def __init__(self, session: Session, job: Job, original: Case) -> None:
+        self._original = original
         self._session = session
         self._recorder = session.recorder
         self._progress = session.progress
@@ -45,8 +48,14 @@ class Keeper:
         self._probe = session.supervisor.prober.control(job)
         self._smallest = 0
         self._kept: Reproducer | None = None
+        self._log_so_far: list[str] = []
+        self._logs: dict[int, list[str]] = {}  # what the server wrote during each trial that failed
 
     def on_trial(self, result: TrialResult, case: Case, how: Likeness) -> None:
+        log = self._session.supervisor.control.log_tail()
+        if result.failed:
+            self._logs[result.start.trial] = log if result.start.fresh else lines_since(self._log_so_far, log)
+        self._log_so_far = log
         self._progress.step(activity.candidate(result.start.trial, case, how, self._smallest))
 
     def on_starting_afresh(self) -> None:
@@ -71,10 +80,11 @@ class Keeper:
             sought=sought,
             finding=words,
             repeats=best.repeats,
-            log=log,
+            log=self._logs.get(best.proof.start.trial, log),
             probe=self._probe,
             patience_s=patience(job),
             trial_s=fold.trials[best.proof.start.trial].seconds,
+            irrelevant=taken_away(self._original, best.case),
         )
         try:
             write_incident(fold.folder / _INCIDENT, incident, bodies, log, job.target.secrets)

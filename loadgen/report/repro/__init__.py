@@ -1,0 +1,1 @@
+"""The parts of a reproducer: its two scripts and its bug report."""

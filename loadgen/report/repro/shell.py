@@ -1,0 +1,145 @@
+"""repro.sh, for the failures that curl can show as they are."""
+
+import json
+import shlex
+from typing import Any
+
+from loadgen.model.job import Job
+from loadgen.model.request import Request
+from loadgen.report.repro.calls import Call, Calls
+from loadgen.report.repro.case import Reproducer
+from loadgen.report.repro.outline import Filler, Loop, NewWave, Opening, Step, Text, as_written, loops_in
+from loadgen.report.repro.python import is_overdue, wait_s
+from loadgen.report.repro.templates import template
+
+_SPAWN_S = 0.005  # from one curl to the next
+_WIDEST = 64  # processes at once
+_LINES_AN_EVENT = 2
+_INDENT = "    "
+
+Piece = str | Filler | Opening
+
+
+def shell_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[Step]) -> str | None:
+    """None where it could not be faithful."""
+    if not (_can_judge(reproducer) and _can_send(job, reproducer, calls, steps)):
+        return None
+    lines = _commands(steps[1:] if steps[0] == NewWave() else steps, calls.route, "")  # at first, none is running
+    return template("repro.sh.j2").render(
+        commands=lines,
+        fills=any("$(the " in line for line in lines),
+        openings=any("$(opening " in line for line in lines),
+        route=calls.route,
+        probe_route=calls.probe.extras.get("route"),
+        probe=_word(pieces_of(as_written(calls.probe).body)),
+        sought=reproducer.sought,
+        errors="|".join(reproducer.sought.errors),
+        attempts=reproducer.attempts,
+        wait_s=round(_whole_answer_s(job, reproducer), 1),
+        patience_s=round(reproducer.patience_s, 1),
+        prefix=bool(job.target.base.partition("//")[2].partition("/")[2]),
+        headers=bool(job.target.headers),
+        insecure=job.target.insecure,
+    )
+
+
+def _can_judge(reproducer: Reproducer) -> bool:
+    """It reads no JSON, and its patterns cannot tell an error in another script from its escapes."""
+    sought = reproducer.sought
+    return not sought.flaw and (reproducer.failure.message or "").isascii()
+
+
+def _can_send(job: Job, reproducer: Reproducer, calls: Calls, steps: list[Step]) -> bool:
+    target = job.target
+    if target.proxy or target.query or target.headers.get("authorization", "").startswith("Basic "):
+        return False  # other users can read curl's command line
+    if reproducer.ceiling or "pause_s" in calls.extras or any(loop.shared for loop in loops_in(steps)):
+        return False
+    looped = (step for loop in loops_in(steps) for step in loop.steps if isinstance(step, Call))
+    if any(pieces_of(call.body).count(Opening()) > 1 for call in looped):
+        return False
+    return all(_overlaps(wave, job) for wave in reproducer.waves)
+
+
+def _overlaps(wave: list[Request], job: Job) -> bool:
+    """Whether the last curl has started before the quickest answer could end."""
+    quickest_s = min(_idle_s(request, job) for request in wave)
+    return len(wave) == 1 or (len(wave) <= _WIDEST and len(wave) * _SPAWN_S <= quickest_s)
+
+
+def _idle_s(request: Request, job: Job) -> float:
+    tokens = request.answer_tokens if request.hang_up_tokens is None else request.hang_up_tokens
+    return job.calibration.idle_ttft_s + tokens * job.calibration.idle_tpot_s
+
+
+def _whole_answer_s(job: Job, reproducer: Reproducer) -> float:
+    """curl can only limit the whole. So a hang is the wait, beyond twice a wave's idle times added up."""
+    if "hang" not in reproducer.sought.families or is_overdue(reproducer):
+        return job.timeouts.total
+    silence_s = job.timeouts.stall if reproducer.failure.outcome == "stalled" else wait_s(job, reproducer)
+    return silence_s + 2 * max(sum(_idle_s(request, job) for request in wave) for wave in reproducer.waves)
+
+
+def _commands(steps: list[Step], usual_route: str, indent: str) -> list[str]:
+    lines = []
+    for step in steps:
+        if isinstance(step, NewWave):
+            lines.append(f"{indent}wait")
+        elif isinstance(step, Loop):
+            inner = _commands(step.steps, usual_route, indent + _INDENT)
+            lines += [f"{indent}for _ in $(seq {step.rounds}); do", *inner, f"{indent}done"]
+        else:
+            if Opening() in pieces_of(step.body):
+                lines.append(f"{indent}n=$((n + 1))")
+            lines.append(indent + _command(step, usual_route))
+    return lines
+
+
+def _command(call: Call, usual_route: str) -> str:
+    extras = call.extras
+    command = f"post {_word(pieces_of(call.body))}"
+    if "route" in extras:
+        command = f"ROUTE={shlex.quote(extras['route'])} {command}"
+    if "hang_up_s" in extras:  # to curl, 0 is no limit
+        command += f" --max-time {max(extras['hang_up_s'], _SPAWN_S):g} >/dev/null"
+    elif "hang_up_tokens" in extras:
+        command += f" | head -n {_LINES_AN_EVENT * (extras['hang_up_tokens'] + 1)} >/dev/null"
+    else:
+        command += " | problem"
+    return f"sleep {extras['at']:g} && {command} &" if "at" in extras else f"{command} &"
+
+
+def pieces_of(body: Any) -> list[Piece]:
+    """Its JSON, in which filler and made-up openings stand as they are."""
+    joined: list[Piece] = []
+    for piece in _json(body):
+        if isinstance(piece, str) and joined and isinstance(joined[-1], str):
+            joined[-1] += piece
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _json(value: Any) -> list[Piece]:
+    if isinstance(value, Text):
+        return ['"', *(json.dumps(part)[1:-1] if isinstance(part, str) else part for part in value.parts), '"']
+    if isinstance(value, dict):
+        return ["{", *_separated([[f"{json.dumps(key)}: ", *_json(item)] for key, item in value.items()]), "}"]
+    if isinstance(value, list):
+        return ["[", *_separated([_json(item) for item in value]), "]"]
+    return [json.dumps(value)]
+
+
+def _separated(members: list[list[Piece]]) -> list[Piece]:
+    return [piece for member in members for piece in (", ", *member)][1:]
+
+
+def _word(pieces: list[Piece]) -> str:
+    """One word for the shell, in which only loadgen's own parts are expanded."""
+    return "".join(map(_quoted, pieces))
+
+
+def _quoted(piece: Piece) -> str:
+    if isinstance(piece, Filler):
+        return f'"$(the {piece.words})"'
+    return '"$(opening $n)"' if isinstance(piece, Opening) else shlex.quote(piece)

@@ -1,0 +1,148 @@
+"""The scripts of a hunt's cases: waves, history, other routes and hang-ups. Each is run for real."""
+
+import json
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from loadgen.model.endpoint import Dialect, Endpoint, Target
+from loadgen.model.failure import Failure, Sighting
+from loadgen.model.job import Job, Timeouts
+from loadgen.model.request import CONTROL, PLAIN, Request
+from loadgen.protocols.encode import encode
+from loadgen.report.repro.log import at_the_failure, lines_since
+from loadgen.report.reproducer import Reproducer, write_reproducer
+from loadgen.report.sought import sought_in
+from loadgen.workload.prompts import marker
+from tests.support import TOGETHER, repro, text_of
+
+DIALECT = Dialect(api="chat", model="sim", server="vLLM", version="0.9")
+JOB = Job(target=Target(base="http://host"), endpoint=Endpoint(dialect=DIALECT), timeouts=Timeouts(first_token=20))
+RUN = SimpleNamespace(command="run", settings={"url": "host"}, given_options={})
+FOLD = SimpleNamespace(asked=SimpleNamespace(server_cmd="serve --fast"), run=RUN)
+BOOM = Failure(outcome="server_error", message="slot 3 went boom", status=500, server_after="recovered")
+CRASH = Failure(outcome="disconnected", message="reset", server_after="down")
+GARBAGE = Failure(outcome="corrupted", message="a loop", check="garbage", excerpt="a a a", server_after="recovered")
+HOSTILE = "'\"; touch pwned; $(touch pwned) `touch pwned` \\ \n é 😀 %s"
+
+
+def ask(number, filler=9, ending="", **fields):
+    text = " ".join(marker(0, number)) + " the" * filler + ending
+    fields = {"kind": PLAIN, "output_tokens": 8, "params": {"temperature": 0}} | fields
+    return encode(Request(index=number, messages=[{"role": "user", "content": text}], **fields), DIALECT)
+
+
+def write(case, failure, job=JOB, **more):
+    probe = Request(index=0, kind=CONTROL, output_tokens=4)
+    sought = sought_in([Sighting(failure)])
+    fields = {"finding": "needs little", "repeats": 1, "log": [], "probe": probe, "patience_s": 20} | more
+    write_reproducer(Path("found"), FOLD, job, Reproducer(tuple(case), failure, sought, **fields))
+    return Path("found/repro.py").read_text()
+
+
+def curl(folder, url):
+    done = subprocess.run(["sh", f"{folder}/repro.sh", url], capture_output=True, text=True, timeout=120)
+    print(done.stdout)
+    assert (done.stderr, done.stdout.startswith("Reproduced")) == ("", done.returncode == 1)
+    return done.returncode
+
+
+@pytest.fixture(autouse=True)
+def one_attempt(monkeypatch):
+    monkeypatch.setattr(Reproducer, "attempts", 1)
+
+
+def sent_by(run, mock):
+    server = mock(always=True)
+    assert run("found", server.url) == 0
+    return [call for call in server.calls if not text_of(call.body).endswith("the word yes")]
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_bodies_arrive_as_they_were(mock, run):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "of the the the theme", "x": [image]}}]
+    case = [
+        ask(1, 40_000, HOSTILE, params={"tools": tools}),
+        ask(2, stream=False, waits=True),
+        ask(3, waits=True, at=0.01, params={"user": HOSTILE}),
+    ]
+    assert len(write(case, BOOM)) < 4000
+    assert [call.body for call in sent_by(run, mock)] == [json.loads(request.body) for request in case]
+    assert not Path("pwned").exists()
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_a_request_goes_to_its_own_route(sim, run):
+    write([ask(1), ask(2, api="completions", waits=True)], BOOM)
+    assert run("found", sim(**TOGETHER).url) == 0  # on the wrong route it would be refused
+
+
+def test_a_long_history_is_a_loop_that_keeps_what_prompts_share(mock):
+    def round_of(number):
+        others = [ask(1000 + 10 * number + place, 20) for place in range(4)]
+        return [ask(number, 30, waits=True), ask(number, 50, waits=True), ask(9999, 5), *others]
+
+    assert len(write([request for number in range(10) for request in round_of(number)], BOOM).splitlines()) < 80
+    texts = [text_of(call.body).split() for call in sent_by(repro, mock)]
+    openings = {n: [" ".join(text[:4]) for text in texts if len(text) == 7 + n] for n in (30, 50, 5, 20)}
+    assert openings[30] == openings[50]
+    assert [len(set(each)) for each in openings.values()] == [10, 10, 1, 40]
+    assert len({opening for each in openings.values() for opening in each}) == 51
+
+
+def test_thousands_alike_make_a_short_script():
+    assert len(write([ask(number, 500, ceiling=1) for number in range(3000)], CRASH).splitlines()) < 60
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_only_its_own_error_is_a_reproduction(mock, run):
+    write([ask(number, waits=True) for number in range(3)], BOOM)
+    servers = [mock(lambda call, said=said: call.reply(500, {"error": said})) for said in ("slot 12 went boom", "full")]
+    assert [run("found", server.url) for server in servers] == [1, 2]
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_a_crash_needs_all_its_hang_ups(sim, run):
+    early = ask(1, output_tokens=2000, hang_up_tokens=0, hang_up_s=0.2)
+    write([early, ask(2, output_tokens=2000, hang_up_tokens=2, waits=True)], CRASH)
+    url = sim("cancel=2:exit", ttft_ms=0, tpot_ms=5).url
+    assert (run("found", url), run("found", url)) == (1, 2)
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_a_hang_is_waited_for_as_long_as_the_job_says(mock, run):
+    job = Job(target=JOB.target, endpoint=JOB.endpoint, timeouts=Timeouts(first_token=0.2))
+    write([ask(1, output_tokens=1)], Failure(outcome="timeout", message="no first token within 0.2 s"), job)
+    assert run("found", mock(lambda call: call.hang()).url) == 1
+
+
+def test_an_answer_that_is_wrong_only_from_the_cache_is_no_habit(sim):
+    write([ask(1, 200), ask(1, 220, waits=True)], GARBAGE, witness=1)
+    servers = [sim("prefix-hits=0:garbage", **TOGETHER), sim("always:garbage", **TOGETHER)]
+    assert [repro("found", server.url) for server in servers] == [1, 0]
+
+
+def test_there_is_no_shell_script_where_curl_would_be_unfaithful():
+    write([ask(1)], BOOM)
+    assert Path("found/repro.sh").exists()
+    write([ask(1, read_pause_s=1)], BOOM)
+    assert not Path("found/repro.sh").exists()
+    assert "repro.sh" not in Path("found/issue.md").read_text()
+
+
+def test_the_issue_tells_a_maintainer_what_to_do():
+    log = ["ERROR no GPU 1", "Uvicorn running on :80", "batching", "ERROR slot 7 went boom", *["probe ok"] * 99, "end"]
+    write([ask(number, 500) for number in range(20)], BOOM, log=log, title="Boom", irrelevant=("streaming",))
+    issue = Path("found/issue.md").read_text()
+    assert issue.startswith("# Boom")
+    told = ("vLLM 0.9", "serve --fast", "20 times", "' the' 503 times", "- streaming", "batching\nERROR slot 7")
+    assert [words for words in told if words not in issue] == []
+    assert (issue.count('"messages"'), "no GPU" in issue, "\nend" in issue) == (1, False, False)
+
+
+def test_the_log_of_a_trial_leaves_out_the_trials_before():
+    log = lines_since(["a", "ERROR old", "b"], ["ERROR old", "b", "c", "FATAL new"])
+    assert at_the_failure(log, CRASH).lines == ["c", "FATAL new"]
