@@ -8,8 +8,9 @@ from loadgen.model.recipe import Plan, Recipe, Touch, Trail
 from loadgen.text import one_line
 from loadgen.units import plural
 from loadgen.workload.features.feature import Scope
-from loadgen.workload.features.recipes import draft_of, features_in, kind_of
+from loadgen.workload.features.recipes import draft_of, features_in
 from loadgen.workload.features.sampling import GREEDY
+from loadgen.workload.features.table import BY_NAME
 
 _KINDS_LISTED = 4
 _VALUE_WIDTH = 50
@@ -36,7 +37,7 @@ _TOUCHES = {
     "cancel queued": "a hang-up as soon as it is sent",
     "cancel prefill": "a hang-up before the first token",
     "cancel mid-stream": "a hang-up at token {value}",
-    "cancel together": "a hang-up at the same moment as the others",
+    "cancel together": "a hang-up at a set moment",
     "slow-reader": "a client that stops reading for {value} s",
     "unstreamed": "no streaming",
     "shared-prefix": "a shared opening",
@@ -94,9 +95,9 @@ def needs(trail: Trail, scope: Scope) -> str:
     """Reads on from "The failure"."""
     plan = trail.plan
     if plan.size == 1:
-        said = f"needs no load, as one request is enough: {_groups(plan, scope)}"
+        said = f"needs no load, as one request is enough: {_groups(trail, scope)}"
     else:
-        said = f"needs {plan.size:,} requests {_timing(plan)}: {_groups(plan, scope)}"
+        said = f"needs {plan.size:,} requests {_timing(plan)}: {_groups(trail, scope)}"
     if any(hazard.tokens for hazard in trail.hazards):
         said += "; it is a budget of tokens in flight, however they are spread"
     if trail.symptom.sentinel:
@@ -114,8 +115,9 @@ def _timing(plan: Plan) -> str:
     return "a moment apart" if any(recipe.at for recipe in plan.recipes) else "at once"
 
 
-def _groups(plan: Plan, scope: Scope) -> str:
-    counts = Counter(" and ".join(_traits(kind_of(recipe), scope)) for recipe in plan.recipes)
+def _groups(trail: Trail, scope: Scope) -> str:
+    plan = trail.plan
+    counts = Counter(" and ".join(_traits(recipe, trail, scope)) for recipe in plan.recipes)
     groups = [_group(traits, count * plan.times) for traits, count in counts.items()]
     if len(groups) > _KINDS_LISTED:
         groups[_KINDS_LISTED:] = ["others"]
@@ -128,9 +130,14 @@ def _group(traits: str, count: int) -> str:
     return f"{count:,} with {traits}" if traits else f"{count:,} small ones"
 
 
-def _traits(recipe: Recipe, scope: Scope) -> list[str]:
+def _traits(recipe: Recipe, trail: Trail, scope: Scope) -> list[str]:
+    """Where answers are read, requests are greedy whether the failure needs that or not."""
     draft = draft_of(recipe, scope)
-    traits = [_touch(touch) for touch in recipe.touches if not (draft.canary and touch == GREEDY)]
+    needed = {way for hazard in trail.hazards for need in hazard.needs for way in need.ways}
+    needs_greedy = (GREEDY.feature, GREEDY.way) in needed and not draft.canary
+    touches = [touch for touch in recipe.touches if touch != GREEDY or needs_greedy]
+    required = {BY_NAME[touch.feature].requires for touch in touches}
+    traits = [_touch(touch) for touch in touches if touch.feature not in required]
     if recipe.prompt > scope.small.prompt:
         traits.append(f"a prompt of {draft.prompt:,} tokens")
     if recipe.answer > scope.small.answer:

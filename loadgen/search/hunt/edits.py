@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from itertools import count
 
 from msgspec.structs import replace
 
@@ -32,6 +33,12 @@ def edited(plan: Plan, edit: Edit, kind: Recipe | None = None) -> Plan:
     return tidy([edit(recipe) if kind in (None, kind_of(recipe)) else recipe for recipe in wave] for wave in plan.waves)
 
 
+def edited_once(plan: Plan, edit: Edit, kind: Recipe, place: int) -> Plan:
+    """The request of that kind at that place among them."""
+    places = count()
+    return edited(plan, lambda recipe: edit(recipe) if next(places) == place else recipe, kind)
+
+
 def together(plan: Plan) -> Plan:
     return edited(plan, kind_of)
 
@@ -57,9 +64,9 @@ def answer_up_to(tokens: int, smallest: int) -> Edit:
     return lambda recipe: replace(recipe, answer=min(recipe.answer, tokens), brief=recipe.brief and tokens > smallest)
 
 
-def with_count(plan: Plan, kind: Recipe, count: int) -> Plan:
+def with_count(plan: Plan, kind: Recipe, left: int) -> Plan:
     """The last ones stay: a limit strikes the request that passes it."""
-    surplus = kinds_in(plan)[kind] - count
+    surplus = kinds_in(plan)[kind] - left
     waves = []
     for wave in plan.waves:
         kept = []

@@ -23,7 +23,7 @@ MOST_ENTRIES = 100  # of each standing, so that the disk is bounded whatever the
 # One investigation gets this share of the hunt, but time for some restarts, and never more than the last share.
 _SHARE = 1 / 7
 _RESTARTS = 15
-_SHORTEST_S = 20.0
+_SHORTEST_S = 40.0
 _LARGEST_SHARE = 1 / 2
 _SCRIPT_RESTARTS = 2  # and a second: kept back at the hunt's end, for running the script
 _RECHECKS = 3  # times the tries that a known finding took
@@ -164,7 +164,7 @@ class FollowUp:
         return True
 
     def _enter(self, investigation: Investigation, suspect: Bug | None) -> Bug | None:
-        """Gives the finding, if it is a new one."""
+        """Gives the finding, if it is new or has got a better case."""
         case = investigation.case
         assert case
         ledger = self._ledger
@@ -175,6 +175,8 @@ class FollowUp:
         elif twin := ledger.twin_of(case.trail):
             ledger.merge(twin, case.trail)
             self._recurred(twin)
+            if twin.standing == "finding" and case.trail.minimal and not twin.trail.minimal:
+                bug = twin  # this time it was shrunk to the end
         elif len(ledger.of("finding")) < MOST_ENTRIES:
             bug = Bug(case.trail, "finding", seen=suspect.seen if suspect else 1)
             ledger.bugs.append(bug)
@@ -198,7 +200,9 @@ class FollowUp:
 
     async def _script_shows(self, bug: Bug, investigation: Investigation) -> bool:
         assert investigation.case
-        bug.trail = investigation.case.trail
+        trail = investigation.case.trail
+        hazards = tuple(dict.fromkeys((*bug.trail.hazards, *trail.hazards)))
+        bug.trail = replace(trail, aliases=bug.trail.aliases, hazards=hazards, finished=bug.trail.finished)
         self._keeper.found(bug, investigation.case)
         await self._scout.ready(fresh=True)
         shows = await self._keeper.run_script(bug)
@@ -221,9 +225,8 @@ class FollowUp:
 
     def _budget_s(self) -> float:
         whole_s = self._scout.end_s
-        return min(
-            _LARGEST_SHARE * whole_s, max(_SHARE * whole_s, _SHORTEST_S, _RESTARTS * self._scout.grounds.restart_s)
-        )
+        restarts_s = _RESTARTS * self._scout.grounds.restart_s
+        return min(_LARGEST_SHARE * whole_s, max(_SHARE * whole_s, _SHORTEST_S, restarts_s))
 
     def _closing_s(self) -> float:
         return 1 + _SCRIPT_RESTARTS * self._scout.grounds.restart_s

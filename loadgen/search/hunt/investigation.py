@@ -192,7 +192,7 @@ class Investigation:
         if self._doubtful and self._lead.symptom.words in self._habits.habitual:
             reducer.kept = {(GREEDY.feature, GREEDY.way)}  # sampling would add luck to the habit
         await reducer.reduce()
-        proofs = await self._count(reducer.best)
+        proofs = await self._count(reducer.proof)
         if not proofs and self._scout.grounds.can_restart and not oracle.fresh:
             oracle.fresh = True  # trials that passed had done part of the work of the one that failed
             oracle.change(oracle.effort)
@@ -205,18 +205,19 @@ class Investigation:
         budget = await is_token_budget(reducer, self._scout.scope, self._widest)
         self._conclude(reducer, [each.plan.times for each in proofs], minimal=True, budget=budget)
 
-    async def _count(self, plan: Plan) -> list[Proof]:
-        """Afresh, since the trial that made it the best is a biased sample."""
-        lasting = self._oracle.symptom.lasting or self._oracle.fresh
-        proofs: list[Proof] = []
-        while len(proofs) < (_COUNTS_WITH_RESTARTS if lasting else _COUNTS):
+    async def _count(self, best: Proof) -> list[Proof]:
+        """Afresh, since the trial that made it the best is a biased sample. Only restarts are too dear for that."""
+        plan = best.once
+        dear = self._oracle.symptom.lasting or self._oracle.fresh
+        proofs = [best] if dear and best.fresh else []
+        while len(proofs) < (_COUNTS_WITH_RESTARTS if dear else _COUNTS):
+            counts = [each.plan.times for each in proofs]
+            if dear and (counts == [1] or _is_history(counts)):
+                break
             effort = max(self._oracle.effort, self._long_effort(plan))
-            if not (proof := await self._oracle.attempt(plan, effort, fresh=lasting)):
+            if not (proof := await self._oracle.attempt(plan, effort, fresh=dear)):
                 break
             proofs.append(proof)
-            counts = [each.plan.times for each in proofs]
-            if lasting and (counts == [1] or _is_history(counts)):
-                break
         return proofs
 
     def _conclude(self, reducer: Reducer, counts: list[int], minimal: bool, budget: bool) -> None:

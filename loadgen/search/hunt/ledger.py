@@ -147,8 +147,7 @@ class Ledger:
         if bug.looks_like(trail.symptom):
             if not (mine or theirs):
                 return _is_history(own) == _is_history(trail)
-            loose = not (own.minimal and trail.minimal) and bool(mine and theirs)
-            return mine == theirs or (loose and (mine < theirs or theirs < mine))
+            return mine == theirs or (not (own.minimal and trail.minimal) and bool(mine & theirs))
         if mine != theirs or not (mine or alike_in_size):
             return False
         wider = tuple(looser(hazard, any_way=False) for hazard in trail.hazards)

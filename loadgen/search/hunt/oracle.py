@@ -34,6 +34,7 @@ class Proof:
     remains: Remains | None
     seconds: float
     silent_s: float  # the longest that a healthy server might keep these requests waiting
+    fresh: bool = False  # the server had had nothing else
 
     @classmethod
     def of(cls, attempt: Attempt, shown: Shown) -> "Proof":
@@ -90,22 +91,29 @@ class Oracle:
 
     async def _persist(self, plan: Plan, effort: Effort, fresh: bool) -> Proof | None:
         scout = self._scout
+        if scout.grounds.now() > self.until_s:
+            raise OutOfTime
         tokens = sum(draft_of(recipe, scout.scope).prompt for recipe in plan.recipes)
         most = max(1, min(math.ceil(effort.requests / plan.size), LONGEST_HISTORY // plan.size, MOST_TOKENS // tokens))
         shots: list[Shot] = []
         seconds = 0.0
+        await scout.ready(fresh)
+        unworn = not scout.history.requests and scout.grounds.can_restart
         for times in range(1, most + 1):
             if scout.grounds.now() > self.until_s:
                 raise OutOfTime
+            began_s = scout.grounds.now()
             last = times == most or seconds > effort.seconds
-            attempt = await scout.attempt(plan, fresh and times == 1, quick=True, probed=last)
+            attempt = await scout.attempt(plan, quick=True, probed=last)
             shots += _after_all(attempt.shots) if shots else attempt.shots
-            seconds += attempt.seconds
+            seconds += min(attempt.seconds, _SLOWER * scout.pace.plan_s(plan))  # a wait for a hang is no work
             if shown := await self._sought_in(attempt):
-                self.failure_s = max(0.0, attempt.seconds - scout.pace.plan_s(plan))
+                self.failure_s = max(0.0, scout.grounds.now() - began_s - scout.pace.plan_s(plan))
                 if shown.shot and self.symptom.sentinel:  # the script must send it too
                     shots += _after_all([shown.shot])
-                return Proof(replace(plan, times=times), shots, shown.shot, attempt.remains, seconds, attempt.silent_s)
+                return Proof(
+                    replace(plan, times=times), shots, shown.shot, attempt.remains, seconds, attempt.silent_s, unworn
+                )
             self.others = [shown.symptom for shown in attempt.shown]
             self._on_other(attempt)
             if last or any(other.lasting for other in self.others):

@@ -14,8 +14,9 @@ _PREFILL_TIMES = 4
 _DECODE_TIMES = 10
 _QUICK_SHARE = 0.3  # of that allowance, where a hang is known and only sought again
 _SILENCE_TIMES = 2  # the longest that ended well
-_TOTAL_TIMES = 20
-_LEARNING = 0.2  # the weight of the newest wave
+_TOTAL_TIMES = 10
+_FIRST_WEIGHT = 3.0  # of what the first wave shows, against the guess
+_LEARNING = 0.2  # the weight of the newest wave, once there have been a few
 _LEAST_CROWDING = 0.01
 _BRIEF_TOKENS = 4
 
@@ -29,6 +30,7 @@ class Pace:
         self.prompt_token_s = calibration.idle_ttft_s / scope.small.prompt  # at worst, until it has been measured
         self.ends_briefly = False  # asked for one word, the model gives no more
         self._crowding = 1.0  # the share of its own time that each further request adds to a wave. 1 is a queue.
+        self._weight = _FIRST_WEIGHT
         self._longest_silence_s = 0.0
 
     def alone_s(self, draft: Draft) -> float:
@@ -56,7 +58,8 @@ class Pace:
         others_s = sum(times) - max(times)
         if others_s > max(times):
             crowding = (answers.seconds - max(times) - max(draft.at for draft in drafts)) / others_s
-            self._crowding += _LEARNING * (max(_LEAST_CROWDING, crowding) - self._crowding)
+            self._weight = max(_LEARNING, self._weight / (1 + self._weight))
+            self._crowding += self._weight * (max(_LEAST_CROWDING, crowding) - self._crowding)
 
     def patience(self, wave: Wave, hang_s: float, quick: bool) -> Patience:
         """`hang_s`: the silence that is a hang on a server with nothing to do."""
@@ -64,7 +67,7 @@ class Pace:
         def silence_s(waiting: Sequence[Request]) -> float:
             return self.wait_s(self.silent_work_s(waiting), hang_s, quick)
 
-        return Patience(silence_s, 2 * hang_s + _TOTAL_TIMES * self.wave_s(wave))
+        return Patience(silence_s, hang_s + _TOTAL_TIMES * self.wave_s(wave))
 
     def backlog_s(self, abandoned: Sequence[Request]) -> float:
         """Some servers finish work that was hung up on, and a probe waits behind it."""

@@ -17,9 +17,11 @@ from loadgen.search.hunt.scout import Scout
 from loadgen.search.hunt.symptoms import ANSWER
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
 from loadgen.workload.features.recipes import Way, kind_of, ways_of
+from loadgen.workload.features.table import BY_NAME
 
 PRECISION = 1.1  # a length is found to within this factor
 _GUESSING = 3  # times what a failure costs, may go into guesses that pass
+_WEAR_TIMES = 3  # the requests of the plan that failed, which may have had few that wear
 _FREE_GUESSES = 2
 _LEAST_STEP = 0.1  # of the way from what passes to what fails
 _FEW_KINDS = 6  # more are not tuned one by one
@@ -44,6 +46,7 @@ class Reducer:
         return self.proof.once
 
     async def reduce(self) -> None:
+        await self._wear_alone()
         await self._fewer_waves()
         await self._guess(self._shapes())
         await self._guess(self._simplest())
@@ -53,6 +56,7 @@ class Reducer:
         for _ in range(2):  # kinds that become alike can lose more
             await self._each_kind(self._simplify)
             await self._fewer_requests()
+        await self._tell_apart()
         if 1 < self.best.size <= _LONGEST_SEQUENCE:
             await self.offer(edits.in_sequence(self.best))
         await self._each_kind(self._shortest_prompt)
@@ -83,6 +87,21 @@ class Reducer:
         for place, plan in enumerate(plans):
             if (place >= _FREE_GUESSES and self._scout.grounds.now() > until_s) or await self.offer(plan):
                 return
+
+    async def _wear_alone(self) -> None:
+        """Trials that pass would add up to such a failure, and the last would take the blame. So it is tried first."""
+        oracle = self._oracle
+        if self.best.size == 1 or not oracle.symptom.lasting:
+            return
+        wearing = {(touch.feature, touch.way): kind for kind in kinds_in(self.best) for touch in kind.touches}
+        for way, kind in wearing.items():
+            if count := BY_NAME[way[0]].wears:
+                bare = edits.with_only({way})(replace(self._small, touches=kind.touches))
+                plan = tidy([[replace(bare, prompt=kind.prompt) if count > 1 else bare]] * count)
+                effort = Effort(_WEAR_TIMES * self.proof.plan.size, _GUESSING * self._failure_s)
+                if self._is_safe(plan) and (proof := await oracle.attempt(plan, max(effort, oracle.effort))):
+                    self.proof = proof
+                    return oracle.change(Effort.like(proof) if proof.plan.times > 1 else oracle.effort)
 
     def _shapes(self) -> Iterator[Plan]:
         """Nearly every public report needs one request or two."""
@@ -123,14 +142,24 @@ class Reducer:
 
     async def _simplify(self, kind: Recipe | None) -> None:
         """Of one kind, or of all."""
-        ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
-        shorter = [self._answer_up_to(self._small.answer), edits.prompt_up_to(self._small.prompt)]
-        steps = [*shorter, *(edits.without(way) for way in ways if way not in self.kept), *shorter]
         if await self.offer(edited(self.best, self._bare, kind)):
             return
-        for step in steps:
+        for step in self._steps(kind):
             if await self.offer(edited(self.best, step, kind)) and kind:
                 kind = step(kind)
+
+    async def _tell_apart(self) -> None:
+        """Of two that are alike, each may need only a part of what both have."""
+        for kind, count in kinds_in(self.best).items():
+            if count == 2:
+                for place, step in product((0, 1), self._steps(kind)):
+                    if step(kind) != kind and await self.offer(edits.edited_once(self.best, step, kind, place)):
+                        return await self._each_kind(self._simplify)
+
+    def _steps(self, kind: Recipe | None) -> list[Edit]:
+        ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
+        shorter = [self._answer_up_to(self._small.answer), edits.prompt_up_to(self._small.prompt)]
+        return [*shorter, *(edits.without(way) for way in ways if way not in self.kept), *shorter]
 
     def _bare(self, recipe: Recipe) -> Recipe:
         return replace(self._small, touches=edits.with_only(self.kept)(recipe).touches, at=recipe.at)

@@ -79,9 +79,9 @@ class Scout:
             self.history = History(self.scope, self.grounds.now())
             self.on_fresh()
 
-    async def attempt(self, plan: Plan, fresh: bool = False, quick: bool = False, probed: bool = True) -> Attempt:
+    async def attempt(self, plan: Plan, quick: bool = False, probed: bool = True) -> Attempt:
         """Once, whatever its `times`. `quick`: a hang is known already. Unless `probed`, a good answer will do."""
-        await self.ready(fresh)
+        await self.ready()
         began_s = self.grounds.now()
         group = next(self._indexes)
         shots: list[Shot] = []
@@ -135,7 +135,7 @@ class Scout:
 
     async def _probe(self, shots: list[Shot], quick: bool) -> Remains:
         hung = any(shot.record.outcome in SILENT for shot in shots)  # then the long wait has been made
-        abandoned = [shot.heard.request for shot in shots if shot.record.outcome == "cancelled"]
+        abandoned = [shot.heard.request for shot in shots if shot.record.outcome == "cancelled" and not hung]
         return await self.grounds.probe(self.pace.wait_s(self.pace.backlog_s(abandoned), self._sure_s, quick or hung))
 
     def _may_be_lost(self, shots: list[Shot]) -> bool:

@@ -37,7 +37,7 @@ def _if_streaming(scope: Scope, variants: list[Variant]) -> list[Variant]:
     return variants if scope.endpoint.dialect.stream else []
 
 
-CANCEL = Feature("cancel", _hang_ups, _hang_up)
+CANCEL = Feature("cancel", _hang_ups, _hang_up, wears=1)
 SLOW_READER = Feature(
     "slow-reader",
     lambda scope: _if_streaming(scope, [("pause", seconds) for seconds in _PAUSES_S]),

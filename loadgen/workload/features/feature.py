@@ -118,6 +118,7 @@ class Feature(NamedTuple):
     resize: Callable[[Recipe, Random, Scope], Recipe] = _keep  # draws the lengths that it needs
     shows_in: Callable[[Recipe, Scope], bool] | None = None  # for one that is no touch, only a length
     combines: bool = False  # a request may have several of its ways
+    wears: int = 0  # so many requests with it leave something behind in the server, which adds up
     brings: str = ""  # a feature that comes with it
     requires: str = ""  # one that it is nothing without
     clashes: tuple[str, ...] = ()  # those that one request cannot have beside it

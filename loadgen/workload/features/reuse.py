@@ -31,7 +31,7 @@ def _converse(draft: Draft, way: str, turns: int) -> None:
     draft.extra += _TURN_TOKENS * (turns - 1)
 
 
-SHARED_PREFIX = Feature("shared-prefix", lambda scope: [("shared-prefix", 0)], _share, _fill_blocks)
+SHARED_PREFIX = Feature("shared-prefix", lambda scope: [("shared-prefix", 0)], _share, _fill_blocks, wears=2)
 SAME_PROMPT = Feature("same-prompt", lambda scope: [("same-prompt", None)], _repeat, requires=SHARED_PREFIX.name)
 MULTI_TURN = Feature(
     "multi-turn",

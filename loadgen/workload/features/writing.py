@@ -63,7 +63,7 @@ def _text(draft: Draft, index: int, group: int) -> exact.Sized:
     if not (shared or draft.plain or draft.brief):
         own = prompts.prompt(scope.seed, index, words)  # it asks for its marker back, which shows cross-talk
     text = exact.sized(" ".join([*opening, own]), tokens, calibration, shared)
-    return exact.Sized(" ".join([text.text, *ask]), text.tokens + asking)
+    return exact.Sized(text.text, text.tokens + asking)
 
 
 def _words(draft: Draft, index: int, turn: int, count: int) -> str:
@@ -84,8 +84,10 @@ def _messages(draft: Draft, text: str, index: int, group: int) -> list[Json]:
     last = messages[-1]["content"]
     if draft.postscript:
         last = _joined(last, draft.postscript)
+    if draft.brief:
+        last = _joined(last, prompts.CONTROL_ASK)
     if draft.image_side:
-        last = [*_parts(last), {"type": "image_url", "image_url": {"url": data_url(draft.image_side, index)}}]
+        last = [{"type": "image_url", "image_url": {"url": data_url(draft.image_side, index)}}, *_parts(last)]
     return [*messages[:-1], messages[-1] | {"content": last}]
 
 
