@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from loadgen.model.endpoint import Dialect, Endpoint, Target
 from loadgen.model.failure import Failure, Sighting
@@ -146,3 +147,15 @@ def test_the_issue_tells_a_maintainer_what_to_do():
 def test_the_log_of_a_trial_leaves_out_the_trials_before():
     log = lines_since(["a", "ERROR old", "b"], ["ERROR old", "b", "c", "FATAL new"])
     assert at_the_failure(log, CRASH).lines == ["c", "FATAL new"]
+
+
+def test_answers_that_go_wrong_for_good_are_told_from_a_habit(sim):
+    case = [ask(1, params={"top_k": 5}), ask(2, waits=True)]
+    write(case, replace(GARBAGE, server_after="erroring"), witness=1)
+    buggy = sim("param=top_k:poison", **TOGETHER).url
+    assert [repro("found", url) for url in (buggy, buggy, sim(habit="loops", **TOGETHER).url)] == [1, 2, 0]
+
+
+def test_a_ceiling_and_a_slow_reader_still_send_everything(mock):
+    write([ask(number, ceiling=2, read_pause_s=0.01, at=0.01) for number in range(5)], BOOM)
+    assert len(sent_by(repro, mock)) == 5

@@ -23,6 +23,10 @@ def listing(steps: list[Step], in_waves: bool, wrapped: bool) -> str:
     """The statements that build REQUESTS, or WAVES. `wrapped`: a request is more than its body."""
     if in_waves:
         return "\n".join(["WAVES = []", *_statements(steps, "WAVES[-1]", wrapped, "")])
+    match steps:
+        case [NewWave(), Loop(rounds, [Call() as call], [])]:
+            request = _laid_out(_value(call, wrapped), len(_INDENT))
+            return f"REQUESTS = [\n{_INDENT}{request}\n{_INDENT}for _ in range({rounds})\n]"
     first, *rest = _statements(steps[1:], "REQUESTS", wrapped, "")
     opening = ["REQUESTS = []", first] if first.startswith("for") else [first.replace("+=", "=", 1)]
     return "\n".join([*opening, *rest])

@@ -1,6 +1,7 @@
 """repro.py, which holds only what its failure needs."""
 
 import textwrap
+from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from loadgen.model.job import Job
@@ -17,6 +18,7 @@ _NEED_THREADS = {"hang_up_s", "hang_up_tokens", "pause_s"}
 _BUFFERED_TOKENS = 256  # a socket holds an answer of this length until the script comes to read it
 _UNLIMITED_TOKENS = 65_536  # stands in for the limit of a request that has none
 _EVENTS_A_TOKEN = 2  # a parser may split one
+_SHORT_ERROR = 300  # characters. Even with all of them escaped, it fits the end that a script keeps.
 _PATTERN_WIDTH = WIDTH - len('    r""')
 
 
@@ -41,6 +43,7 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         sought=sought,
         flaw=sought.flaw,
         salad=sought.check == "garbage" and "salad" in (reproducer.failure.message or ""),
+        finds_error=_is_buried(reproducer),
         attempts=reproducer.attempts,
         strikes=reproducer.strikes,
         lasting=reproducer.failure.lasting,
@@ -82,6 +85,13 @@ def is_overdue(reproducer: Reproducer) -> bool:
     """An answer that kept coming, and ran out of time."""
     failure = reproducer.failure
     return failure.outcome == "timeout" and "first token" not in (failure.message or "")
+
+
+def _is_buried(reproducer: Reproducer) -> bool:
+    """Whether the end of an answer may not be enough to know the error by: it came in a stream, or it is long."""
+    failure = reproducer.failure
+    is_plain = (failure.status or 0) >= HTTPStatus.BAD_REQUEST and len(failure.message or "") <= _SHORT_ERROR
+    return bool(reproducer.sought.errors) and not is_plain
 
 
 def _most_events(request: Request) -> int:
