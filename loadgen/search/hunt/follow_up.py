@@ -26,6 +26,7 @@ _RESTARTS = 15
 _SHORTEST_S = 40.0
 _LARGEST_SHARE = 1 / 2
 _SCRIPT_RESTARTS = 2  # and a second: kept back at the hunt's end, for running the script
+_SPARE_SHARE = 0.3  # while investigations have taken less, one may go to another way of a harmless bug
 _RECHECKS = 3  # times the tries that a known finding took
 
 
@@ -38,6 +39,7 @@ class FollowUp:
         self._keeper = keeper
         self._widest = widest
         self._leads: deque[Lead] = deque()
+        self._spent_s = 0.0
 
     async def follow(self, attempt: Attempt) -> None:
         self._leads += self._leads_in(attempt)[:_MOST_LEADS]
@@ -48,7 +50,9 @@ class FollowUp:
                 try:
                     await self._look_into(lead)
                 finally:
-                    self._keeper.on_investigated(self._scout.grounds.now() - began_s)
+                    seconds = self._scout.grounds.now() - began_s
+                    self._spent_s += seconds
+                    self._keeper.on_investigated(seconds)
 
     async def recheck(self, bug: Bug) -> None:
         """One of an earlier hunt's. Without a restart, trying one that ends the server would end this hunt."""
@@ -70,6 +74,7 @@ class FollowUp:
     def _leads_in(self, attempt: Attempt) -> list[Lead]:
         history = self._scout.history
         waves = tuple(history.waves) if attempt.shown else ()
+        beside = tuple(shown.symptom for shown in attempt.shown)
         leads = []
         for shown in attempt.shown:
             symptom = shown.symptom
@@ -77,7 +82,7 @@ class FollowUp:
                 suspects = (shot for shot in attempt.shots if self._habits.suspects(symptom.words, shot))
                 shown = shown._replace(shot=next(suspects, None))
             if shown.shot or symptom.family != ANSWER:
-                leads.append(Lead(symptom, Proof.of(attempt, shown), waves, history.requests))
+                leads.append(Lead(symptom, Proof.of(attempt, shown), waves, history.requests, beside))
         return leads
 
     def _note_others(self, attempt: Attempt) -> None:
@@ -88,9 +93,10 @@ class FollowUp:
                 self._leads.append(lead)
 
     def _is_known(self, lead: Lead) -> bool:
-        if bug := self._ledger.recurrence(lead.symptom, lead.proof.plan, lead.wear):
+        has_time = self._spent_s < _SPARE_SHARE * self._scout.grounds.now()
+        if bug := self._ledger.recurrence(lead.symptom, lead.proof.plan, lead.wear, has_time):
             self._recurred(bug)
-        return bool(bug) or self._ledger.may_follow(lead.symptom, lead.proof.plan)
+        return bool(bug) or self._ledger.may_follow(lead.symptom, lead.proof.plan, lead.beside)
 
     def _recurred(self, bug: Bug) -> None:
         bug.seen += 1

@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 
 from loadgen.checks.docket import unlikely_streak
-from loadgen.model.recipe import Plan, Recipe, Symptom
+from loadgen.model.recipe import Plan, Recipe, Symptom, Touch
 from loadgen.search.hunt.scout import Scout
 from loadgen.search.hunt.symptoms import ANSWER, Shot
 from loadgen.workload.features.bases import CANARY
@@ -16,6 +16,7 @@ from loadgen.workload.features.recipes import draft_of, features_of, kind_of
 
 _ALWAYS = 8  # wrong answers in a row, after which a kind of request is taken never to be right
 _ALWAYS_WITH_NO_HABIT = 3
+_AGAIN = _ALWAYS_WITH_NO_HABIT - 1
 _SPOILT_RISK = 1e-6  # it is asked thousands of times in a night
 _CANARY_ANSWERS = 8  # that were fine when the canaries were learned
 # Looking into one check's habits may take this long, and this share of the hunt.
@@ -34,24 +35,28 @@ class Habits:
     def __init__(self, scout: Scout) -> None:
         self.habitual: set[str] = set()  # checks that a request has failed by itself
         self._scout = scout
-        self._blind: dict[str, list[set[str]]] = defaultdict(list)  # by check, features with which it always fails
+        self._blind: dict[str, list[set[str | Touch]]] = defaultdict(list)  # by check, what it always fails with
         self._plain_answers = 0
         self._plain_flaws: Counter[str] = Counter()
         self._wasted_s: dict[str, float] = defaultdict(float)
         self._comparisons = 0
 
-    def note_alone(self, shot: Shot) -> None:
+    async def note_alone(self, shot: Shot) -> None:
+        """From the survey, where a request has one touch at most."""
         self.habitual.update(shot.flaws)
         if shot.recipe == self._scout.scope.small:
             self._plain_answers += 1
             self._plain_flaws.update(shot.flaws)
+        for check in shot.flaws if shot.recipe.touches else ():
+            if not self._plain_flaws[check] and await self._streak(shot.recipe, check, _AGAIN) == _AGAIN:
+                self._blind[check].append({*shot.recipe.touches})
 
     def suspects(self, check: str, shot: Shot) -> bool:
         """Whether it fails the check, and such a request does not always."""
         if check not in shot.flaws:
             return False
-        features = features_of(shot.recipe, self._scout.scope)
-        return not any(blinding <= features for blinding in self._blind[check])
+        marks = {*features_of(shot.recipe, self._scout.scope), *shot.recipe.touches}
+        return not any(blinding <= marks for blinding in self._blind[check])
 
     def has_time_for(self, check: str) -> bool:
         return self._wasted_s[check] < _FREE_S + _WASTED_SHARE * self._scout.grounds.now()
@@ -67,7 +72,7 @@ class Habits:
         if wrong == _ALWAYS:
             if spoilt := await self._spoilt(check, kind, was_habitual):
                 return spoilt
-            self._blind[check].append(features_of(kind, self._scout.scope))
+            self._blind[check].append({*features_of(kind, self._scout.scope)})
         if wrong:
             self.habitual.add(check)
         if wrong == _ALWAYS or not await self.is_fine_alone(check, suspect):

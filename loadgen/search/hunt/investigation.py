@@ -24,6 +24,7 @@ _WEAR_TIMES = 2  # the requests that the server had had
 _REPEATING_SHARE = 0.3  # of the time that is left, for sending one plan over and over
 _COUNTS = 5  # attempts of the smallest plan
 _COUNTS_WITH_RESTARTS = 3
+_COUNTING_S = 2.0  # a plan that has not yet missed is not counted for longer
 _ALIKE = 0.7  # counts this near each other come from history, not from luck
 _MOST_TRIES = 20  # a rarer failure is written down as so many copies
 _TRIES_MARGIN = 3
@@ -38,6 +39,7 @@ class Lead:
     proof: Proof
     history: tuple[Wave, ...] = ()  # since the server started, with its own waves
     wear: int = 0  # requests
+    beside: tuple[Symptom, ...] = ()  # all that showed with it
 
 
 @dataclass
@@ -83,6 +85,11 @@ class Investigation:
     def _doubtful(self) -> bool:
         """A healthy model could have given such an answer."""
         return self._lead.symptom.family == ANSWER and not self._lead.symptom.lasting
+
+    @property
+    def _is_noisy(self) -> bool:
+        """And it has, so a plan may seem to fail by luck."""
+        return self._doubtful and self._lead.symptom.words in self._habits.habitual
 
     async def run(self) -> None:
         """Whatever ends it, `case` is the best that it has."""
@@ -189,11 +196,11 @@ class Investigation:
     async def _shrink(self, proof: Proof) -> None:
         oracle = self._oracle
         reducer = self._reducer = Reducer(self._scout, oracle, proof, self._is_safe)
-        if self._doubtful and self._lead.symptom.words in self._habits.habitual:
+        if self._is_noisy:
             reducer.kept = {(GREEDY.feature, GREEDY.way)}  # sampling would add luck to the habit
         await reducer.reduce()
         proofs = await self._count(reducer.proof)
-        if not proofs and self._scout.grounds.can_restart and not oracle.fresh:
+        if not (proofs or oracle.fresh or self._is_noisy) and self._scout.grounds.can_restart:
             oracle.fresh = True  # trials that passed had done part of the work of the one that failed
             oracle.change(oracle.effort)
             return await self._shrink(proof)
@@ -212,7 +219,8 @@ class Investigation:
         proofs = [best] if dear and best.fresh else []
         while len(proofs) < (_COUNTS_WITH_RESTARTS if dear else _COUNTS):
             counts = [each.plan.times for each in proofs]
-            if dear and (counts == [1] or _is_history(counts)):
+            enough = dear or sum(each.seconds for each in proofs) > _COUNTING_S
+            if enough and (set(counts) == {1} or _is_history(counts)):
                 break
             effort = max(self._oracle.effort, self._long_effort(plan))
             if not (proof := await self._oracle.attempt(plan, effort, fresh=dear)):

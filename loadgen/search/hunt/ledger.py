@@ -1,5 +1,6 @@
 """What a hunt knows. One bug is one entry, however many ways it shows, and two with the same outcome are two."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from random import Random
 from typing import Literal
@@ -42,6 +43,10 @@ class Bug:
         symptom = self.trail.symptom
         return not symptom.lasting and symptom.family != "hang"
 
+    @property
+    def is_broad(self) -> bool:
+        return any(map(is_broad, self.trail.hazards))
+
     def looks_like(self, symptom: Symptom) -> bool:
         return any(looks_like(symptom, own) for own in (self.trail.symptom, *self.trail.aliases))
 
@@ -67,7 +72,7 @@ class Ledger:
     def hazards_for_episode(self, rng: Random) -> list[Hazard]:
         hazards: list[Hazard] = []
         for bug in self._steered():
-            share = _UNSTEERED_IF_BROAD if any(map(is_broad, bug.trail.hazards)) else _UNSTEERED
+            share = _UNSTEERED_IF_BROAD if bug.is_broad else _UNSTEERED
             if not bug.is_harmless or bug.standing == "refusal" or rng.random() > share:
                 hazards += bug.trail.hazards
         return hazards
@@ -79,24 +84,27 @@ class Ledger:
     def suspect_like(self, symptom: Symptom) -> Bug | None:
         return next((bug for bug in self.of("suspect") if bug.looks_like(symptom)), None)
 
-    def recurrence(self, symptom: Symptom, plan: Plan, wear: int) -> Bug | None:
+    def recurrence(self, symptom: Symptom, plan: Plan, wear: int, has_time: bool) -> Bug | None:
         """The bug that this sighting is, where it takes no investigation to tell, or another would not help."""
         for bug in self.met_by(plan):
             if bug.looks_like(symptom):
                 return bug
         for bug in self.of("finding", "known", "mended"):
             if bug.is_named_by(symptom):
-                if self._loosen(bug, plan) or bug.investigations >= _MOST_INVESTIGATIONS or self._is_due(bug, wear):
+                enough = bug.investigations >= _MOST_INVESTIGATIONS or (bug.is_harmless and not has_time)
+                if self._loosen(bug, plan) or enough or self._is_due(bug, wear):
                     return bug
             elif bug.looks_like(symptom) and bug.standing != "mended" and self._is_due(bug, wear):
                 return bug
         return None
 
-    def may_follow(self, symptom: Symptom, plan: Plan) -> bool:
+    def may_follow(self, symptom: Symptom, plan: Plan, beside: Iterable[Symptom]) -> bool:
         """Whether a known bug in this plan could be its cause. If it is not, it will show again without that."""
-        if is_telling(symptom):
-            return False
-        return any(not (symptom.lasting and bug.is_harmless) for bug in self.met_by(plan))
+        met = [bug for bug in self.met_by(plan) if not (symptom.lasting and bug.is_harmless)]
+        if not is_telling(symptom):
+            return bool(met)
+        alike = [other for other in beside if other.family == symptom.family]
+        return any(bug.looks_like(other) and not bug.is_broad for bug in met for other in alike)
 
     def twin_of(self, trail: Trail) -> Bug | None:
         """The bug that a shrunk failure turns out to be."""

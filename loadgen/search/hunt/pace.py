@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from loadgen.model.recipe import Plan, Wave
+from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.search.hunt.grounds import Answers, Patience
 from loadgen.workload.features.feature import Draft, Scope
@@ -25,9 +26,10 @@ class Pace:
     def __init__(self, scope: Scope) -> None:
         calibration = scope.endpoint.calibration
         self._scope = scope
-        self.first_s = calibration.idle_ttft_s
-        self.token_s = calibration.idle_tpot_s
-        self.prompt_token_s = calibration.idle_ttft_s / scope.small.prompt  # at worst, until it has been measured
+        self._first_s = calibration.idle_ttft_s
+        self._token_s = calibration.idle_tpot_s
+        self._prompt_token_s = calibration.idle_ttft_s / scope.small.prompt  # at worst, until it has been measured
+        self._context_s = 0.0  # what each token of context adds to the time of every later one
         self.ends_briefly = False  # asked for one word, the model gives no more
         self._crowding = 1.0  # the share of its own time that each further request adds to a wave. 1 is a queue.
         self._weight = _FIRST_WEIGHT
@@ -39,7 +41,7 @@ class Pace:
             tokens = _BRIEF_TOKENS
         elif draft.hang_up_tokens is not None or draft.hang_up_s is not None:
             tokens = min(tokens, self._scope.long_answer)
-        return self.first_s + draft.prompt * self.prompt_token_s + tokens * self.token_s
+        return self._first_s + draft.prompt * self._prompt_token_s + self._decode_s(draft.prompt, tokens)
 
     def wave_s(self, wave: Wave) -> float:
         drafts = [draft_of(recipe, self._scope) for recipe in wave]
@@ -48,6 +50,15 @@ class Pace:
 
     def plan_s(self, plan: Plan) -> float:
         return plan.times * sum(map(self.wave_s, plan.waves))
+
+    def learn_alone(self, record: Record) -> None:
+        """From ever longer prompts on the idle server."""
+        prompt = record.asked_input_tokens
+        decode_s = self._token_s * (record.output_tokens or 0)
+        waited_s = record.ttft_ms / 1000 if record.ttft_ms else (record.latency_ms or 0) / 1000 - decode_s
+        self._prompt_token_s = max(0.0, waited_s - self._first_s / 2) / prompt
+        if record.tpot_ms and prompt >= self._scope.long_prompt:
+            self._context_s = max(0.0, record.tpot_ms / 1000 - self._token_s) / prompt
 
     def learn(self, wave: Wave, answers: Answers) -> None:
         """From a wave that ended well."""
@@ -84,9 +95,12 @@ class Pace:
 
     def _work_s(self, prefilled: Sequence[Request], decoded: Sequence[Request]) -> float:
         """Prefills never overlap for free, however well tokens do."""
-        prefill_s = self.prompt_token_s * sum(request.input_tokens for request in prefilled)
-        decode_s = self._together_s(request.answer_tokens * self.token_s for request in decoded)
-        return _PREFILL_TIMES * prefill_s + _DECODE_TIMES * (self.first_s + decode_s)
+        prefill_s = self._prompt_token_s * sum(request.input_tokens for request in prefilled)
+        decode_s = self._together_s(self._decode_s(request.input_tokens, request.answer_tokens) for request in decoded)
+        return _PREFILL_TIMES * prefill_s + _DECODE_TIMES * (self._first_s + decode_s)
+
+    def _decode_s(self, prompt: int, tokens: int) -> float:
+        return tokens * (self._token_s + self._context_s * (prompt + tokens / 2))
 
     def _together_s(self, alone_s: Iterable[float]) -> float:
         times = list(alone_s)

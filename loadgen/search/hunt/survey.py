@@ -11,7 +11,7 @@ from loadgen.search.hunt.scout import Attempt, Scout
 from loadgen.search.hunt.symptoms import ANSWER, Shot, is_refusal
 from loadgen.workload.features.feature import Feature
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE, LONG_PROMPT, WINDOW_EDGE
-from loadgen.workload.features.recipes import draft_of, with_touches
+from loadgen.workload.features.recipes import with_touches
 from loadgen.workload.features.sampling import GREEDY
 from loadgen.workload.features.table import FEATURES
 
@@ -87,10 +87,7 @@ class Survey:
             shot = await self._answered(replace(self._small, prompt=tokens))
             if not shot:
                 return
-            record = shot.record
-            decode_ms = 0 if record.ttft_ms else 1000 * pace.token_s * (record.output_tokens or 0)
-            waited_s = (record.ttft_ms or (record.latency_ms or 0) - decode_ms) / 1000
-            pace.prompt_token_s = max(0.0, waited_s - pace.first_s / 2) / draft_of(shot.recipe, scope).prompt
+            pace.learn_alone(shot.record)
 
     async def _answered(self, recipe: Recipe) -> Shot | None:
         shot = await self._send(recipe)
@@ -108,7 +105,7 @@ class Survey:
             await self._follow(attempt)
             return None
         if shot:
-            self._habits.note_alone(shot)
+            await self._habits.note_alone(shot)
         return shot
 
 

@@ -1,6 +1,7 @@
 """What an attempt showed, and when two failures look alike."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
@@ -72,15 +73,17 @@ class Shown(NamedTuple):
 
 
 def symptoms_of(shots: list[Shot], remains: Remains | None, counts: Callable[[Record], bool]) -> list[Shown]:
-    """Each with the first request to show it. A server that was lost explains all else."""
+    """Each with the first request to show it, the commonest error first. A server that was lost explains all else."""
     in_order = sorted(shots, key=lambda shot: shot.record.onset_s)
     failed = [shot for shot in in_order if counts(shot.record) and not shot.is_doubtful]
     if remains and remains.after.state != "recovered":
         return [_loss(failed, remains)]
     shown: dict[Symptom, Shown] = {}
-    for each in (*_errors(failed), *_flaws(in_order)):
+    errors = list(_errors(failed))
+    for each in (*errors, *_flaws(in_order)):
         shown.setdefault(each.symptom, each)
-    return list(shown.values())
+    often = Counter(each.symptom for each in errors)
+    return sorted(shown.values(), key=lambda each: -often[each.symptom])
 
 
 def _loss(failed: list[Shot], remains: Remains) -> Shown:
