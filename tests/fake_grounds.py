@@ -1,0 +1,559 @@
+"""Grounds with no socket: a small model server on a clock of its own, on which a test plants bugs."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+import anyio
+import msgspec
+
+from loadgen.errors import Inconclusive
+from loadgen.model.answers import Canary, Heard, IdleAnswer
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint
+from loadgen.model.failure import Aftermath
+from loadgen.model.recipe import Trail
+from loadgen.model.record import BLAMELESS, Record
+from loadgen.model.request import BLOCK, CANARY, CONTROL, Request
+from loadgen.protocols import bodies
+from loadgen.protocols.encode import encode, hang_up_delay
+from loadgen.search.hunt.grounds import Answers, Patience, Remains
+from loadgen.search.hunt.hunter import Brief, Hunter
+from loadgen.search.hunt.ledger import Bug
+from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.recipes import features_of
+from loadgen.workload.features.table import NAMES
+
+CHAT = Endpoint(
+    dialect=Dialect(api="chat", model="base", force_field="ignore_eos"),
+    calibration=Calibration(window=4096, window_known=True, overhead=10, idle_ttft_s=0.04, idle_tpot_s=0.02),
+    adapters=("red", "blue"),
+)
+_PREFILL_S = 1e-4  # for a token
+_CROWDING = 0.02  # each neighbour slows a request by this share
+_USUAL_ANSWER = 150  # tokens, after which the model ends by itself
+_CACHE_BLOCK = 32  # words
+_THINKING_S = 0.005  # between two waves, so that a hunt that sends nothing still comes to its end
+_UNNOTICED_S = 0.1
+_LINGER_S = 120.0  # in which a bug that is not steered round would come again
+
+
+class Seen:
+    """One request, as the server has it."""
+
+    def __init__(self, request, calibration):
+        self.request = request
+        self.body = msgspec.json.decode(request.body)
+        self.text = bodies.prompt_text(self.body)
+        self.prompt = calibration.overhead + self.text.count(" ") + self.text.count("\n") + 1
+        self.limit = request.output_tokens
+        self.hangs_up = request.hang_up_tokens is not None or request.hang_up_s is not None
+        self.cached = False
+        self.start = self.first = self.end = request.at
+        self.made = 0
+        self.outcome = "ok"
+        self.error = None
+        self.flaws = {}
+
+    def has(self, name):
+        return name in self.body
+
+    def fail(self, at, outcome, error):
+        self.first = min(self.first, at)
+        self.end = at
+        self.outcome = outcome
+        self.error = error
+
+
+@dataclass
+class Past:
+    """What the server has had since it started."""
+
+    requests: int = 0
+    tokens: int = 0
+    hang_ups: int = 0
+    fields: Counter = field(default_factory=Counter)  # requests, by the fields in their bodies
+    cache: set = field(default_factory=set)
+
+
+class Moment(NamedTuple):
+    new: Seen  # it has just arrived, or hung up
+    batch: list[Seen]  # all that are in flight, with it
+    past: Past
+    rng: Random
+    at: float  # seconds into the wave
+    age_s: float
+
+    def pair(self, one, other):
+        """Whether two different requests in flight are like that."""
+        ones = list(filter(one, self.batch))
+        return bool(ones) and any(other(seen) and ones != [seen] for seen in self.batch)
+
+
+class Plant(NamedTuple):
+    when: Callable[[Moment], bool]
+    does: Callable[["Server", Moment], None]
+    at_hang_up: bool = False  # and not at an arrival
+
+
+def crashes(last_words=None):
+    def does(server, now):
+        server.state = "down"
+        server.words = last_words
+        for seen in now.batch:
+            seen.fail(now.at, "disconnected", "the connection was reset")
+
+    return does
+
+
+def wedges(server, now):
+    server.state = "hung"
+    for seen in now.batch:
+        seen.fail(math.inf, "timeout", None)
+
+
+def breaks_engine(message):
+    def does(server, now):
+        server.state = "erroring"
+        server.words = message
+        for seen in now.batch:
+            seen.fail(now.at, "server_error", message)
+
+    return does
+
+
+def fails(message, outcome="server_error", whole_batch=False):
+    def does(server, now):
+        for seen in now.batch if whole_batch else [now.new]:
+            seen.fail(now.at, outcome, message)
+
+    return does
+
+
+def stalls(server, now):
+    now.new.first = math.inf
+    now.new.fail(math.inf, "timeout", None)
+
+
+def slows(times):
+    def does(server, now):
+        now.new.end += (times - 1) * (now.new.end - now.new.first)
+
+    return does
+
+
+def garbles(check, victim=None):
+    """The newcomer's answer, or those of the batch that are `victim`s."""
+
+    def does(server, now):
+        for seen in filter(victim, now.batch) if victim else [now.new]:
+            seen.flaws[check] = "wrong"
+
+    return does
+
+
+def garbles_for_good(check):
+    def does(server, now):
+        server.flaw = check
+
+    return does
+
+
+def by_habit(share):
+    """A greedy answer follows from the prompt, and any other from luck."""
+
+    def when(now):
+        greedy = now.new.body.get("temperature") == 0
+        luck = Random(zlib.crc32(now.new.text.encode())) if greedy else now.rng
+        return now.new.request.kind != CANARY and luck.random() < share
+
+    return when
+
+
+class Server:
+    """One life of it. `bugs` are plants by name, and `quirks` are those that a healthy server may have."""
+
+    def __init__(self, bugs, quirks, calibration, rng, born_s=0.0):
+        self.state = "recovered"
+        self.words = None
+        self.flaw = None
+        self.past = Past()
+        self.struck = Counter()
+        self._plants = [*((None, quirk) for quirk in quirks), *bugs.items()]
+        self._calibration = calibration
+        self._rng = rng
+        self._born_s = born_s
+
+    def serve(self, requests, clock_s):
+        wave = [Seen(request, self._calibration) for request in requests]
+        batch = []
+        for new in sorted(wave, key=lambda seen: seen.start):
+            batch = self._until(new.start, batch, clock_s)
+            if self._admit(new, len(batch)):
+                batch.append(new)
+                self._strike(new, batch, new.start, clock_s, at_hang_up=False)
+        self._until(math.inf, batch, clock_s)
+        return wave
+
+    def _until(self, at, batch, clock_s):
+        """Gives those that are then still in flight."""
+        for gone in sorted((seen for seen in batch if seen.outcome == "cancelled"), key=lambda seen: seen.end):
+            if gone.end <= at and gone.outcome == "cancelled":
+                self.past.hang_ups += 1
+                self._strike(gone, [seen for seen in batch if seen.end > gone.end], gone.end, clock_s, at_hang_up=True)
+        return [seen for seen in batch if seen.end > at]
+
+    def _admit(self, new, neighbours):
+        if self.state == "hung":
+            new.first = math.inf
+            new.fail(math.inf, "timeout", None)
+        elif self.state == "down":
+            new.fail(new.start, "unreachable", "connection refused")
+        elif self.state == "erroring":
+            new.fail(new.start, "server_error", self.words)
+        else:
+            self._remember(new)
+            self._schedule(new, neighbours)
+        return self.state == "recovered"
+
+    def _remember(self, new):
+        past = self.past
+        past.requests += 1
+        past.tokens += new.prompt
+        past.fields.update(new.body.keys())
+        *opening, _ = new.text.split(" ", _CACHE_BLOCK)
+        if len(opening) == _CACHE_BLOCK:
+            block = hash(tuple(opening))
+            new.cached = block in past.cache
+            past.cache.add(block)
+
+    def _schedule(self, new, neighbours):
+        request = new.request
+        idle = self._calibration
+        token_s = idle.idle_tpot_s * (1 + _CROWDING * neighbours)
+        natural = 2 if new.text.endswith("only the word yes") else _USUAL_ANSWER
+        new.made = new.limit if request.forced else min(new.limit, natural)
+        new.first = new.start + idle.idle_ttft_s + _PREFILL_S * new.prompt
+        new.end = new.first + token_s * new.made + (request.read_pause_s or 0)
+        if self.flaw:
+            new.flaws[self.flaw] = "wrong"
+        if new.hangs_up:
+            delay_s = hang_up_delay(request, idle)
+            at = new.first + token_s * request.hang_up_tokens if delay_s is None else new.start + delay_s
+            if at < new.end:
+                new.fail(at, "cancelled", None)
+
+    def _strike(self, new, batch, at, clock_s, at_hang_up):
+        now = Moment(new, batch, self.past, self._rng, at, clock_s + at - self._born_s)
+        for name, plant in self._plants:
+            served = self.state == "recovered" and (at_hang_up or new.outcome in BLAMELESS)
+            if served and plant.at_hang_up == at_hang_up and plant.when(now):
+                plant.does(self, now)
+                if name:
+                    self.struck[name] += 1
+
+
+class _Unlucky:
+    def random(self):
+        return 0.0
+
+
+class TimeUp(BaseException):
+    """As the cancellation that ends a real hunt."""
+
+
+class FakeGrounds:
+    def __init__(self, bugs, quirks, endpoint, seed, restart_s, until_s):
+        """With `restart_s` None, there is no way to restart it."""
+        self.can_restart = restart_s is not None
+        self.restart_s = 0.0
+        self.metrics = {}
+        self.clock_s = 0.0
+        self.restarts = 0
+        self.requests = 0
+        self.widest = 0
+        self.strikes = []  # each the time and the name of a bug
+        self._bugs = bugs
+        self._quirks = quirks
+        self._endpoint = endpoint
+        self._rng = Random(seed)
+        self._restart_takes_s = restart_s
+        self.until_s = until_s
+        self._server = self._new_server(self._rng)
+        self._fresh = False
+        self._lost = False
+
+    def now(self):
+        return self.clock_s
+
+    def counts(self, record):
+        return record.outcome not in BLAMELESS
+
+    def spoil(self):
+        self._lost = True
+
+    async def ready(self, fresh):
+        self._spend(_THINKING_S)
+        if self._lost and not self.can_restart:
+            raise Inconclusive("The server did not come back.")
+        if self._lost or (fresh and self.can_restart and not self._fresh):
+            self.restarts += 1
+            self._spend(self._restart_takes_s)
+            self.restart_s = self._restart_takes_s
+            self._server = self._new_server(self._rng)
+            self._fresh = True
+            self._lost = False
+        return self._fresh
+
+    async def send(self, wave, patience):
+        self._fresh = False
+        self.requests += len(wave)
+        self.widest = max(self.widest, len(wave))
+        return self._exchange(wave, patience)
+
+    async def probe(self, patience_s):
+        control = self._short(CONTROL, "reply with only the word yes")
+        for _ in range(2):  # one error may be its own bad luck
+            [heard] = self._exchange([control], Patience(lambda waiting: patience_s, math.inf)).heard
+            if heard.record.outcome in ("ok", "timeout"):
+                break
+        state = self._server.state
+        self._lost = state != "recovered"
+        after = Aftermath(state=state, outcome=heard.record.outcome, message=heard.record.error)
+        return Remains(after, self._server.words if state == "down" else None)
+
+    async def learn_canaries(self, with_logprobs):
+        requests = [self._short(CANARY, f"go on counting from {number}") for number in range(4)]
+        return tuple(Canary(request, IdleAnswer("text", known=4 * with_logprobs)) for request in requests)
+
+    async def run_script(self, waves, tries):
+        """Whether a bug struck."""
+        await self.ready(fresh=True)
+        before = len(self.strikes)
+        for _ in range(tries):
+            for wave in waves:
+                await self.send(wave, Patience(lambda waiting: 10.0, math.inf))
+            if len(self.strikes) > before:
+                return True
+        return False
+
+    def causes(self, waves, tries):
+        """The bugs that these requests can meet on a new server, at no cost to the hunt."""
+        server = self._new_server(_Unlucky())
+        for _ in range(tries):
+            for wave in waves:
+                server.serve(wave, self.clock_s)
+            if server.struck:
+                break
+        return set(server.struck)
+
+    def _new_server(self, rng):
+        return Server(self._bugs, self._quirks, self._endpoint.calibration, rng, self.clock_s)
+
+    def _short(self, kind, text):
+        messages = [{"role": "user", "content": text}]
+        params = {"temperature": 0} if kind == CANARY else {}
+        request = Request(index=0, kind=kind, messages=messages, params=params, input_tokens=16, output_tokens=16)
+        return encode(request, self._endpoint.dialect)
+
+    def _spend(self, seconds):
+        self.clock_s = min(self.clock_s + seconds, self.until_s)
+        if self.clock_s == self.until_s:
+            raise TimeUp
+
+    def _exchange(self, requests, patience):
+        server = self._server
+        server.struck.clear()
+        wave = server.serve(requests, self.clock_s)
+        self.strikes += [(self.clock_s, name) for name in server.struck]
+        seconds, silence_s, hung = _watch(wave, patience)
+        heard = [_heard(seen, self.clock_s, seconds, hung) for seen in wave if seen.start <= seconds]
+        self._spend(seconds)
+        return Answers(heard, seconds, silence_s)
+
+
+def _watch(wave, patience):
+    """How long the client stays, the longest silence, and whether it left because of one."""
+    signs = [(seen.start, seen.start) for seen in wave]
+    for seen in wave:
+        if seen.end == math.inf or not seen.request.stream:
+            signs.append((seen.end, seen.end))
+        else:
+            signs.append((seen.first, seen.end))
+    at = longest_s = 0.0
+    for begins, ends in sorted(signs):
+        if begins - at > _UNNOTICED_S and (waiting := [seen.request for seen in wave if seen.start <= at < seen.end]):
+            allowed_s = patience.silence_s(waiting)
+            if begins - at > allowed_s:
+                return at + allowed_s, allowed_s, True
+            longest_s = max(longest_s, begins - at)
+        if ends > patience.total_s:
+            return max(begins, patience.total_s), longest_s, False
+        at = max(at, ends)
+    return at, longest_s, False
+
+
+def _heard(seen, clock_s, seconds, hung):
+    if seen.end > seconds and hung:
+        seen.fail(seconds, "timeout", "no answer for far longer than the work could take")
+    elif seen.end > seconds:
+        seen.fail(seconds, "cancelled", None)
+    record = Record(
+        index=seen.request.index,
+        start_s=clock_s + seen.start,
+        end_s=clock_s + seen.end,
+        outcome=seen.outcome,
+        error=seen.error,
+        asked_input_tokens=seen.request.input_tokens,
+    )
+    if seen.outcome != "ok":
+        return Heard(seen.request, record, {}, "")
+    record.output_tokens = seen.made
+    record.ttft_ms = 1000 * (seen.first - seen.start)
+    record.latency_ms = 1000 * (seen.end - seen.start)
+    record.tpot_ms = 1000 * (seen.end - seen.first) / seen.made
+    flaws = seen.flaws
+    if flaws and seen.request.kind == CANARY:
+        flaws = flaws | {"drift": "wrong"}
+    return Heard(seen.request, record, flaws, "text")
+
+
+@dataclass
+class Finding:
+    trail: Trail
+    waves: list[list[Request]]  # of its script
+    features: set[str]
+    causes: set[str]  # the names of the bugs that its script meets
+    at_s: float
+    script: bool = False
+
+    @property
+    def requests(self):
+        return [request for wave in self.waves for request in wave]
+
+
+class FakeKeeper:
+    def __init__(self, grounds, scope, enough):
+        self.menu = None
+        self.episodes = []
+        self.pairs = set()
+        self.steered = set()
+        self.habits = set()
+        self.unconfirmed = {}  # why, by bug
+        self.statuses = {}  # of known bugs, by number
+        self.investigating_s = 0.0
+        self.stopped = False  # before its time, for want of a server
+        self.grounds = grounds
+        self._scope = scope
+        self._enough = enough
+        self._findings = {}
+
+    @property
+    def findings(self):
+        return list(self._findings.values())
+
+    @property
+    def causes(self):
+        return sorted("+".join(sorted(finding.causes)) for finding in self.findings)
+
+    def on_surveying(self):
+        pass
+
+    def on_survey(self, menu):
+        self.menu = menu
+
+    def on_episode(self, plan):
+        self.episodes.append(plan)
+        if len(self._findings) >= self._enough:
+            self.grounds.until_s = min(self.grounds.until_s, self.grounds.now() + _LINGER_S)
+
+    def on_sent(self, new_pairs, steered):
+        self.pairs.update(new_pairs)
+        self.steered.update(steered)
+
+    def on_investigating(self, symptom):
+        pass
+
+    def on_investigated(self, seconds):
+        self.investigating_s += seconds
+
+    def on_habit(self, check):
+        self.habits.add(check)
+
+    def suspect(self, bug, proof, why):
+        self.unconfirmed[bug] = why
+
+    def withdraw(self, bug):
+        del self.unconfirmed[bug]
+
+    def rechecked(self, bug, status):
+        self.statuses[bug.number] = status
+
+    def recurred(self, bug):
+        if bug.standing == "known":
+            self.statuses[bug.number] = "shows"
+        elif bug.standing == "finding":
+            self._findings[bug].trail = bug.trail
+
+    def found(self, bug, case):
+        waves = []
+        for shot in case.proof.shots:
+            if shot.heard.request.waits or not waves:
+                waves.append([])
+            waves[-1].append(shot.heard.request)
+        features = set().union(*(features_of(recipe, self._scope) for recipe in bug.trail.plan.recipes))
+        at_s = self._findings[bug].at_s if bug in self._findings else self.grounds.now()
+        self._findings[bug] = Finding(bug.trail, waves, features, self.grounds.causes(waves, case.trail.tries), at_s)
+
+    async def run_script(self, bug):
+        finding = self._findings[bug]
+        finding.script = await self.grounds.run_script(finding.waves, finding.trail.tries)
+        return finding.script
+
+
+def hunt(
+    bugs,
+    quirks=(),
+    *,
+    seed=1,
+    duration_s=1200,
+    restart_s=1.0,
+    features=NAMES,
+    widest=32,
+    known=(),
+    endpoint=CHAT,
+    grace_s=0,
+    enough=math.inf,
+):
+    """Gives the keeper. `known` are the trails of an earlier hunt.
+
+    It is cut off `grace_s` after its time, or a while after it has `enough` findings.
+    """
+    scope = Scope(endpoint, seed)
+    grounds = FakeGrounds(bugs, quirks, endpoint, seed, restart_s, duration_s + grace_s)
+    keeper = FakeKeeper(grounds, scope, enough)
+    earlier = [Bug(trail, "known", number) for number, trail in enumerate(known, 1)]
+    brief = Brief(
+        features=tuple(features),
+        widest=widest,
+        end_s=duration_s,
+        hang_s=min(60, max(10, duration_s / 30)),
+        first_index=BLOCK,
+        bugs=list(earlier),
+        unchecked=earlier,
+        interrupted=[],
+    )
+
+    async def run():
+        try:
+            with suppress(TimeUp):
+                await Hunter(grounds, scope, keeper, brief).hunt()
+        except Inconclusive:
+            keeper.stopped = True
+
+    anyio.run(run)
+    return keeper

@@ -1,0 +1,272 @@
+"""Whole hunts, without sockets. To be quick, most have few features and end soon after their bugs are found."""
+
+from functools import cache
+from itertools import combinations
+
+import pytest
+
+from loadgen.workload.features.table import NAMES
+from tests.fake_grounds import (
+    Plant,
+    breaks_engine,
+    by_habit,
+    crashes,
+    fails,
+    garbles,
+    garbles_for_good,
+    hunt,
+    slows,
+    wedges,
+)
+
+VAGUE = "Internal Server Error"
+BYSTANDERS = ("sampling", "logprobs", "unstreamed", "burst")
+
+
+def short_hunt(bugs, *features, quirks=(), **options):
+    usual = {"duration_s": 1200 if bugs else 200, "enough": len(bugs) or 1, "widest": 16}
+    return hunt(bugs, quirks, features=(*features, *BYSTANDERS), **usual | options)
+
+
+def has(name):
+    return lambda seen: seen.has(name)
+
+
+def beside(one, other, does):
+    return Plant(lambda now: now.pair(has(one), has(other)), does)
+
+
+def in_company(field, does):
+    return Plant(lambda now: now.pair(has(field), lambda seen: True), does)
+
+
+def strikes_after(found, at_s):
+    return sum(when > at_s for when, _ in found.grounds.strikes)
+
+
+SEED_BESIDE_STOP = beside("seed", "stop", crashes())
+
+
+@pytest.mark.parametrize("does", [crashes(), wedges, breaks_engine("engine is dead"), fails(VAGUE), garbles("usage")])
+def test_a_pair_bug_shrinks_to_two_small_requests_with_a_feature_each(does):
+    found = short_hunt({"pair": beside("seed", "stop", does)}, "seed", "stop", "long-prompt")
+    [finding] = found.findings
+    [wave] = finding.waves
+    assert sorted(sorted(set(request.params) - {"temperature"}) for request in wave) == [["seed"], ["stop"]]
+    assert max(request.tokens for request in wave) < 50
+    assert finding.script
+    assert finding.trail.minimal
+    assert not found.unconfirmed
+
+
+def test_a_request_that_fails_alone_is_found_by_the_survey():
+    found = short_hunt({"alone": Plant(lambda now: now.new.has("min_p"), crashes())}, duration_s=100)
+    [finding] = found.findings
+    assert [set(request.params) for request in finding.requests] == [{"min_p"}]
+    assert strikes_after(found, 50) == 0
+
+
+def test_one_bug_in_many_ways_is_one_finding():
+    def penalised(now):
+        return now.pair(lambda seen: any("penalty" in name for name in seen.body), lambda seen: True)
+
+    found = short_hunt({"penalties": Plant(penalised, crashes())}, "penalties")
+    assert [finding.features for finding in found.findings] == [{"penalties"}]
+
+
+def test_one_assertion_that_two_features_reach_is_one_finding():
+    does = crashes("Assertion failed: grammar bitmask overflows")
+    bugs = {"schema": in_company("response_format", does), "tools": in_company("tools", does)}
+    found = short_hunt(bugs, "schema", "tools", enough=1)
+    assert {name for _, name in found.grounds.strikes} == set(bugs)
+    assert len(found.findings) == 1
+
+
+@pytest.mark.parametrize("does", [crashes(), fails(VAGUE)])
+def test_two_bugs_with_one_outcome_are_two_findings(does):
+    bugs = {"bias": in_company("logit_bias", does), "pair": beside("seed", "stop", does)}
+    assert short_hunt(bugs, "seed", "stop", "logit-bias").causes == ["bias", "pair"]
+
+
+def test_a_limit_in_flight_shrinks_to_that_many_plain_requests():
+    [finding] = short_hunt({"count": Plant(lambda now: len(now.batch) >= 11, crashes())}).findings
+    assert [len(wave) for wave in finding.waves] == [11]
+    assert not any(request.params for request in finding.requests)
+
+
+def test_a_token_budget_is_one_finding_however_the_tokens_are_spread():
+    budget = Plant(lambda now: sum(seen.prompt for seen in now.batch) > 6000, crashes())
+    found = short_hunt({"budget": budget}, "long-prompt")
+    [finding] = found.findings
+    assert 6000 < sum(request.input_tokens for request in finding.requests) < 7500
+    assert finding.features == {"long-prompt"}
+    assert strikes_after(found, finding.at_s + 60) == 0
+
+
+def test_a_band_of_lengths_does_not_hide_a_bug_in_longer_prompts():
+    bugs = {
+        "band": Plant(lambda now: 400 <= now.new.prompt <= 1000, crashes("chunk table is misaligned")),
+        "longer": Plant(lambda now: now.new.prompt > 2000 and now.new.has("seed"), fails(VAGUE)),
+    }
+    found = short_hunt(bugs, "long-prompt", "seed")
+    assert found.causes == ["band", "longer"]
+    band, longer = (request.input_tokens for finding in found.findings for request in finding.requests)
+    assert 400 <= band < 480
+    assert 2000 < longer < 2400
+
+
+def test_a_fifth_hang_up_keeps_the_four_before_it():
+    fifth = Plant(lambda now: now.past.hang_ups >= 5, crashes(), at_hang_up=True)
+    [finding] = short_hunt({"fifth": fifth}, "cancel").findings
+    assert len(finding.requests) == 5
+    assert finding.features == {"cancel"}
+    assert finding.causes == {"fifth"}
+    assert finding.script
+
+
+def test_a_cache_hit_keeps_the_request_that_filled_the_cache():
+    [finding] = short_hunt({"hit": Plant(lambda now: now.new.cached, crashes())}, "shared-prefix").findings
+    assert [len(wave) for wave in finding.waves] == [1, 1]
+    assert finding.features == {"shared-prefix"}
+    assert finding.causes == {"hit"}
+
+
+def test_a_bug_that_shows_one_time_in_three_still_shrinks():
+    def sometimes(now):
+        return now.new.has("seed") and len(now.batch) > 1 and now.rng.random() < 1 / 3
+
+    [finding] = short_hunt({"flaky": Plant(sometimes, fails(VAGUE))}, "seed").findings
+    assert finding.features == {"seed"}
+    assert finding.trail.plan.width == 2
+
+
+def test_answers_that_go_wrong_for_good_are_traced_to_the_request_that_spoilt_them():
+    poison = Plant(lambda now: now.new.has("seed") and now.new.has("stop"), garbles_for_good("garbage/marks"))
+    found = short_hunt({"poison": poison}, "seed", "stop")
+    assert found.findings[0].features == {"seed", "stop"}
+    assert found.findings[0].trail.symptom.lasting
+
+
+def test_a_crash_that_never_comes_again_is_unconfirmed():
+    left = [True]
+    found = short_hunt(
+        {"once": Plant(lambda now: len(now.batch) > 3 and left and left.pop(), crashes())}, duration_s=300
+    )
+    assert not found.findings
+    assert [(bug.trail.symptom.family, why) for bug, why in found.unconfirmed.items()] == [("crash", "not_repeated")]
+
+
+def test_with_no_way_to_restart_a_crash_ends_the_hunt_and_is_kept():
+    found = short_hunt({"pair": SEED_BESIDE_STOP}, "seed", "stop", restart_s=None)
+    assert found.stopped
+    assert list(found.unconfirmed.values()) == ["no_restart"]
+
+
+HEALTHY = {
+    "throttling": Plant(lambda now: len(now.batch) > 4, fails("too many requests", "throttled")),
+    "slowness": Plant(lambda now: len(now.batch) > 4, slows(30)),
+    "a refused field": Plant(lambda now: now.new.has("seed"), fails("no seed, please", "rejected")),
+    "a refused mix": Plant(lambda now: now.new.has("seed") and now.new.has("logprobs"), fails("no", "rejected")),
+    "a refusal by a 500": Plant(lambda now: now.new.has("seed"), fails("seed is not supported")),
+    "a rare loop": Plant(by_habit(0.03), garbles("garbage/loop")),
+    "a usual loop": Plant(by_habit(0.6), garbles("garbage/loop")),
+    "an ignored schema": Plant(lambda now: now.new.has("response_format"), garbles("schema")),
+}
+
+
+@pytest.mark.parametrize("quirk", HEALTHY.values(), ids=HEALTHY)
+def test_a_healthy_server_gives_no_finding(quirk):
+    met = []
+    noted = quirk._replace(does=lambda server, now: met.append(quirk.does(server, now)))
+    found = short_hunt({}, "seed", "schema", quirks=[noted])
+    assert met
+    assert not found.findings
+    assert not found.unconfirmed
+    assert found.investigating_s < 70
+
+
+def test_what_is_refused_alone_is_unsupported_and_never_sent_again():
+    found = short_hunt({}, "seed", quirks=[HEALTHY["a refused field"]], duration_s=100)
+    assert found.menu.unsupported == {"seed": "no seed, please"}
+    assert found.pairs == set(combinations(sorted(BYSTANDERS), 2))
+
+
+def test_a_habit_is_named():
+    assert short_hunt({}, quirks=[HEALTHY["a usual loop"]], duration_s=60).habits == {"garbage/loop"}
+
+
+def test_a_4xx_that_needs_other_requests_is_a_finding():
+    found = short_hunt({"mix": beside("seed", "stop", fails("the prompt is too long", "rejected"))}, "seed", "stop")
+    assert found.causes == ["mix"]
+
+
+def test_a_shallow_bug_does_not_hide_a_deeper_one():
+    bugs = {
+        "shallow": Plant(lambda now: len(now.batch) >= 6, crashes()),
+        "deep": Plant(lambda now: now.pair(lambda seen: seen.has("seed") and seen.has("stop"), has("n")), crashes()),
+    }
+    assert short_hunt(bugs, "seed", "stop", "choices").causes == ["deep", "shallow"]
+
+
+def test_restarts_are_few_when_they_take_minutes():
+    found = short_hunt({"pair": SEED_BESIDE_STOP}, "seed", "stop", restart_s=120, duration_s=8 * 3600)
+    [finding] = found.findings
+    assert len(finding.requests) == 2
+    assert finding.script
+    assert found.grounds.restarts <= 18
+
+
+@pytest.mark.parametrize(
+    "bugs",
+    [{}, {"hang": beside("seed", "stop", wedges)}, {"any": Plant(lambda now: now.rng.random() < 0.02, crashes())}],
+    ids=["healthy", "hanging", "crashing at random"],
+)
+def test_a_hunt_uses_its_time_and_ends_by_itself(bugs):
+    found = short_hunt(bugs, "seed", "stop", "long-answer", duration_s=120, grace_s=1000)
+    assert 110 < found.grounds.now() < 130
+
+
+def test_a_shrink_that_is_cut_short_still_gives_a_true_finding():
+    count = Plant(lambda now: len(now.batch) >= 7, crashes())
+    [finding] = short_hunt({"count": count}, restart_s=30, duration_s=200).findings
+    assert not finding.trail.minimal
+    assert finding.causes == {"count"}
+
+
+KNOWN = {"bias": in_company("logit_bias", crashes()), "pair": SEED_BESIDE_STOP}
+
+
+@cache
+def earlier_trails():
+    found = short_hunt(KNOWN, "seed", "stop", "logit-bias")
+    trails = {name: finding.trail for finding in found.findings for name in finding.causes}
+    return [trails[name] for name in KNOWN]
+
+
+def test_known_bugs_are_said_to_show_and_are_steered_round():
+    found = short_hunt(KNOWN, "seed", "stop", "logit-bias", known=earlier_trails(), seed=2, duration_s=200)
+    assert found.statuses == {1: "shows", 2: "shows"}
+    assert not found.findings
+    assert strikes_after(found, 30) == 0
+    assert found.steered == {"logit-bias", "seed", "stop"}
+
+
+def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
+    bugs = {"bias": KNOWN["bias"], "new": beside("n", "stop", crashes())}
+    found = short_hunt(bugs, "seed", "stop", "logit-bias", "choices", known=earlier_trails(), seed=2, enough=1)
+    assert found.statuses == {1: "shows", 2: "mended"}
+    assert found.causes == ["new"]
+    assert ("seed", "stop") in found.pairs
+
+
+def test_nearly_every_pair_of_features_meets_within_the_limit_in_flight():
+    found = hunt({}, duration_s=400, widest=12)
+    assert set(found.menu.touches) == set(NAMES)
+    assert len(found.pairs) >= 0.95 * len(list(combinations(NAMES, 2)))
+    assert found.grounds.widest == 12
+    assert found.grounds.restarts == 0
+
+
+def test_the_seed_decides_the_episodes():
+    first, again, other = (hunt({}, duration_s=80, widest=8, seed=seed).episodes for seed in (1, 1, 2))
+    assert first == again != other
