@@ -14,7 +14,7 @@ from loadgen.search.hunt.scout import MOST_TOKENS, Attempt, Scout
 from loadgen.search.hunt.survey import Menu
 from loadgen.workload.features.bases import canary_recipe, own_recipe
 from loadgen.workload.features.clients import BURST
-from loadgen.workload.features.feature import Feature, between
+from loadgen.workload.features.feature import Feature, between, clash
 from loadgen.workload.features.lengths import FORCED_LENGTH
 from loadgen.workload.features.recipes import SMALLEST_BURST, draft_of, features_in, with_touches
 from loadgen.workload.features.sampling import GREEDY
@@ -40,6 +40,11 @@ _NEWS_KEPT = 10_000
 _SPREAD = (0.3, 3)  # of a wave's starts, in the times that a small request takes
 _USUAL_TIMES = 12  # an episode takes this many times as long as a small request, and one in n takes n times that
 _SHORTEST_S = 0.6
+# Two fields that cannot share a request are the cheapest bug to find, so a hunt begins with many processions.
+_FIELDS = 4  # in one of their requests. With more, one hides what two others would do.
+_EARLY_ROUNDS = 4  # times that each pair is sent, with any of its values, while every second episode is one
+_LATER_PROCESSIONS = 0.03
+_QUICK_TIMES = 4  # a field makes a small request take at most this many times as long, which leaves room for JSON
 
 
 class _Shape(NamedTuple):
@@ -63,8 +68,16 @@ class Composer:
         self._chosen: list[str] = []
         self._novel: deque[list[str]] = deque(maxlen=_NOVEL_KEPT)
         self._news: set[Hashable] = set()
+        self._fields = [name for name in self._names if self._is_field(BY_NAME[name])]
+        joinable = (pair for pair in combinations(self._fields, 2) if not clash(*map(BY_NAME.__getitem__, pair)))
+        self._joined = Counter(dict.fromkeys(joinable, 0))  # in one request of a procession
+        self._in_procession = False
 
     def draw(self) -> Plan:
+        self._in_procession = self._wants_procession()
+        return self._procession() if self._in_procession else self._batches()
+
+    def _batches(self) -> Plan:
         rng = self._rng
         self._chosen = self._choose()
         self._drawn.update(combinations(sorted(self._chosen), 2))
@@ -78,6 +91,8 @@ class Composer:
 
     def note(self, attempt: Attempt, metrics: Metrics) -> list[Pair]:
         """Gives the pairs that have met for the first time."""
+        if self._in_procession:  # its pairs have yet to meet under load
+            return []
         scope = self._scout.scope
         pairs = {pair for wave in attempt.plan.waves for pair in combinations(sorted(features_in(wave, scope)), 2)}
         new = sorted(pairs - self.met)
@@ -87,6 +102,49 @@ class Composer:
             self._news |= news
             self._novel.append(self._chosen)
         return new
+
+    def _is_field(self, feature: Feature) -> bool:
+        """It changes one request, costs no time, and leaves nothing behind."""
+        if feature.wears or feature.brings or feature.requires or feature.shows_in:
+            return False
+        small = self._scout.scope.small
+        wave_s = self._scout.pace.wave_s
+        slowest_s = max(wave_s((with_touches(small, [touch]),)) for touch in self._menu.touches[feature.name])
+        return slowest_s <= _QUICK_TIMES * wave_s((small,))
+
+    def _wants_procession(self) -> bool:
+        if self._in_procession or not self._joined or not self._chosen:
+            return False
+        return min(self._joined.values()) < _EARLY_ROUNDS or self._rng.random() < _LATER_PROCESSIONS
+
+    def _procession(self) -> Plan:
+        """Requests one after another, each with fields that have seldom shared one."""
+        allowed_s = min(self._usual_s, self._scout.left_s / 2)
+        waves: list[Wave] = []
+        for _ in range(min(_USUAL_TIMES, len(self._joined))):
+            greedy = self._rng.random() < _GREEDY and self._menu.takes_greedy
+            wave = (self._recipe(self._join(), greedy, forced=False),)
+            if waves and self._scout.pace.plan_s(Plan((*waves, wave))) > allowed_s:
+                break
+            waves.append(wave)
+        return Plan(tuple(waves))
+
+    def _join(self) -> list[Feature]:
+        joined = self._joined
+        rng = self._rng
+        names = list(min(joined, key=lambda pair: joined[pair] + rng.random()))
+        while len(names) < _FIELDS:
+            added = {name: [_pair(name, other) for other in names] for name in self._fields}
+            free = {name: pairs for name, pairs in added.items() if all(pair in joined for pair in pairs)}
+            if not free:
+                break
+            names.append(min(free, key=lambda name: sum(joined[pair] for pair in free[name]) + rng.random()))
+        joined.update(combinations(sorted(names), 2))
+        return [BY_NAME[name] for name in names]
+
+    @property
+    def _usual_s(self) -> float:
+        return max(_SHORTEST_S, _USUAL_TIMES * self._scout.pace.wave_s((self._scout.scope.small,)))
 
     def _signals(self, attempt: Attempt, metrics: Metrics) -> Iterator[Hashable]:
         """Numbers count by their order of magnitude."""
@@ -112,7 +170,7 @@ class Composer:
         return chosen
 
     def _staleness(self, pairs: Iterable[Pair]) -> float:
-        ordered = [(min(pair), max(pair)) for pair in pairs]
+        ordered = [_pair(*pair) for pair in pairs]
         return sum(self._drawn[pair] + 2 * (pair in self.met) for pair in ordered) + self._rng.random()
 
     def _kinds(self, chosen: list[Feature]) -> list[Recipe]:
@@ -120,7 +178,7 @@ class Composer:
         rng = self._rng
         parts: list[list[Feature]] = [[] for _ in range(min(rng.randint(*_KINDS), self._widest))]
         for feature in chosen:
-            free = [part for part in parts if not any(_clash(feature, other) for other in part)]
+            free = [part for part in parts if not any(clash(feature, other) for other in part)]
             if not free:
                 parts.append([])
                 free = parts[-1:]
@@ -141,7 +199,7 @@ class Composer:
         for feature in FEATURES:
             if feature.name in names:
                 recipe = feature.resize(with_touches(recipe, self._touches(feature)), self._rng, scope)
-        if forced and not recipe.brief and not any(_clash(FORCED_LENGTH, feature) for feature in part):
+        if forced and not recipe.brief and not any(feature.ends_answer for feature in part):
             recipe = with_touches(recipe, self._touches(FORCED_LENGTH))
         return recipe
 
@@ -156,7 +214,7 @@ class Composer:
         """Most episodes are short. Fewer requests come before shorter ones, since a length may be what matters."""
         pace = self._scout.pace
         scope = self._scout.scope
-        usual_s = max(_SHORTEST_S, _USUAL_TIMES * pace.wave_s((scope.small,)))
+        usual_s = self._usual_s
         allowed_s = min(usual_s / (1 - self._rng.random()), max(usual_s, self._longest_s), self._scout.left_s / 2)
         fewest = min(width, max(len(kinds), SMALLEST_BURST * shape.burst))
         while True:
@@ -208,8 +266,8 @@ class Composer:
         return tuple(replace(recipe, at=at) for recipe, at in zip(recipes, starts, strict=False))
 
 
-def _clash(one: Feature, other: Feature) -> bool:
-    return one.name in other.clashes or other.name in one.clashes
+def _pair(one: str, other: str) -> Pair:
+    return min(one, other), max(one, other)
 
 
 def _is_required(feature: Feature) -> bool:

@@ -12,12 +12,15 @@ from loadgen.model.recipe import Plan, Recipe, Symptom, Touch
 from loadgen.search.hunt.scout import Scout
 from loadgen.search.hunt.symptoms import ANSWER, Shot
 from loadgen.workload.features.bases import CANARY
-from loadgen.workload.features.recipes import draft_of, features_of, kind_of
+from loadgen.workload.features.recipes import draft_of, features_of, kind_of, ways_of
+from loadgen.workload.features.sampling import GREEDY
 
 _ALWAYS = 8  # wrong answers in a row, after which a kind of request is taken never to be right
 _ALWAYS_WITH_NO_HABIT = 3
 _AGAIN = _ALWAYS_WITH_NO_HABIT - 1
 _SPOILT_RISK = 1e-6  # it is asked thousands of times in a night
+_RARE_HABIT_TRIES = 12  # they show a habit of one answer in six, nine times in ten
+_RARE_HABIT_S = 2.0
 _CANARY_ANSWERS = 8  # that were fine when the canaries were learned
 # Looking into one check's habits may take this long, and this share of the hunt.
 _FREE_S = 3.0
@@ -40,10 +43,12 @@ class Habits:
         self._plain_flaws: Counter[str] = Counter()
         self._wasted_s: dict[str, float] = defaultdict(float)
         self._comparisons = 0
+        self._takes_greedy = False
 
     async def note_alone(self, shot: Shot) -> None:
         """From the survey, where a request has one touch at most."""
         self.habitual.update(shot.flaws)
+        self._takes_greedy |= GREEDY in shot.recipe.touches and shot.is_answered
         if shot.recipe == self._scout.scope.small:
             self._plain_answers += 1
             self._plain_flaws.update(shot.flaws)
@@ -77,7 +82,26 @@ class Habits:
             self.habitual.add(check)
         if wrong == _ALWAYS or not await self.is_fine_alone(check, suspect):
             return None
+        is_settled = self._can_resend(check, kind) and GREEDY in kind.touches
+        if not is_settled and (wrong or self._is_left_to_greedy(check, kind) or await self._is_rare_habit(check, kind)):
+            return None
         return Symptom(family=ANSWER, words=check)
+
+    def _is_left_to_greedy(self, check: str, kind: Recipe) -> bool:
+        """Sampling gives any habit now and then. A true fault will show when this kind comes with a temperature."""
+        is_default = (GREEDY.feature, GREEDY.way) not in ways_of(kind)
+        return is_default and self._takes_greedy and check in self.habitual
+
+    async def _is_rare_habit(self, check: str, kind: Recipe) -> bool:
+        """One good answer does not rule a habit out, and shrinking one would take far longer than asking again."""
+        until_s = self._scout.grounds.now() + _RARE_HABIT_S
+        for _ in range(_RARE_HABIT_TRIES):
+            if await self._streak(kind, check, 1):
+                self.habitual.add(check)
+                return True
+            if self._scout.grounds.now() > until_s:
+                break
+        return False
 
     async def is_fine_alone(self, check: str, shot: Shot) -> bool:
         """Asked only where there is a habit, and no cache to be suspected: it would answer the same bytes."""

@@ -15,24 +15,30 @@ from loadgen.model.record import BROKEN, REFUSED, SILENT, Record
 from loadgen.protocols.faults import is_too_long
 from loadgen.protocols.reader import is_forced_short
 from loadgen.search.hunt.grounds import Remains
+from loadgen.workload.features.recipes import is_overdriven
 from loadgen.workload.features.table import BY_NAME
 
 ANSWER = "answer"  # the family that a healthy model may cause too
 SHORT = "short"  # stands for a check: the answer fell short of its forced length
+# After its JSON has closed, an answer that may not end holds padding, or end tokens that are counted and not shown.
+_PAST_THE_END = frozenset({"garbage/marks", "garbage/loop", "schema", "usage"})
 _UNSUPPORTED = re.compile(
     r"not (yet )?(support|implement|enabled|available)|unsupported|(does|do)n.t support|requires? (the )?--", re.I
 )
 # Any bug could be reported in these words.
 _GENERIC_WORDS = """
-a aborted above again an and assertion bad be body cause code connection core could dead detail died down dumped during
-encountered engine enginecore enginedeaderror err error exception failed failure fatal fault for gateway generate
-generation happened has http id in inference internal internalservererror is issue later log logs loop message no not
-occurred of on please process processing queue request response retry root runtime runtimeerror see segmentation server
-service something stack stopped the to trace try type unavailable unexpected unknown upstream was went while with worker
-wrong your
+a aborted above after again an and assertion bad be body called cause code connection core could dead detail died down
+dumped during encountered engine enginecore enginedeaderror err error exception failed failure fatal fault for gateway
+generate generation happened has http id in inference instance internal internalservererror is issue later log logs loop
+message no not occurred of on please process processing queue request response retry root runtime runtimeerror see
+segmentation server service something stack std stopped terminate the throwing to trace try type unavailable unexpected
+unknown upstream was went what while with worker wrong your
 """
 _GENERIC = frozenset(_GENERIC_WORDS.split())
 _FEWEST_TELLING = 2  # words
+_FEWEST_IN_SENTENCE = 4
+# A colon, then a token and its masked id. A word that stands alone there may well be an exception's name.
+_QUOTING = re.compile(r"(.*?):(?: \S+)? \(#\)")
 _SHORTEST_STEM = 20  # characters
 
 
@@ -55,6 +61,8 @@ class Shot(NamedTuple):
         elif is_forced_short(self.record):
             found = [SHORT]
         excused = {check for touch in self.recipe.touches for check in BY_NAME[touch.feature].excuses}
+        if is_overdriven(self.recipe):
+            excused |= _PAST_THE_END
         return [check for check in found if check not in excused]
 
     @property
@@ -124,7 +132,19 @@ def looks_like(seen: Symptom, wanted: Symptom) -> bool:
         return False
     if seen.family == "crash" and not (seen.words and wanted.words):  # a log is not always there, or flushed
         return True
-    return seen.words == wanted.words or (len(wanted.words) >= _SHORTEST_STEM and seen.words.startswith(wanted.words))
+    if len(wanted.words) >= _SHORTEST_STEM and seen.words.startswith(wanted.words):
+        return True
+    return _unquoted(seen.words) == _unquoted(wanted.words)
+
+
+def _unquoted(words: str) -> str:
+    """A whole sentence may end on the token that it choked on. After a mere label, the end is the error itself."""
+    quoting = _QUOTING.fullmatch(words)
+    return quoting[1] if quoting and len(_own_words(quoting[1])) >= _FEWEST_IN_SENTENCE else words
+
+
+def _own_words(words: str) -> set[str]:
+    return set(re.findall("[a-z]{2,}", words.lower())) - _GENERIC
 
 
 def common_stem(one: Symptom, other: Symptom) -> Symptom | None:
@@ -140,8 +160,7 @@ def is_telling(symptom: Symptom) -> bool:
     """Whether its words name one bug, so that it is that bug wherever it shows."""
     if symptom.family == ANSWER:
         return False
-    own = set(re.findall("[a-z]{2,}", symptom.words.lower())) - _GENERIC
-    return len(own) >= _FEWEST_TELLING
+    return len(_own_words(symptom.words)) >= _FEWEST_TELLING
 
 
 def is_refusal(record: Record) -> bool:

@@ -62,12 +62,13 @@ def _in_chat(scope: Scope, variants: list[Variant]) -> list[Variant]:
     return variants if scope.protocol.has_roles else []
 
 
-SCHEMA = Feature("schema", _formats, _ask_json, clashes=("tools",))
+SCHEMA = Feature("schema", _formats, _ask_json, clashes=("tools",), ends_answer=True)
 TOOLS = Feature(
     "tools",
     lambda scope: _in_chat(scope, [("tools", choice) for choice in _TOOL_CHOICES]),
     _offer_tool,
     clashes=("apis",),
+    ends_answer=True,
 )
 IMAGES = Feature(
     "images", lambda scope: _in_chat(scope, [("image", side) for side in _IMAGE_SIDES]), _add_image, clashes=("apis",)

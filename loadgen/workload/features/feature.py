@@ -122,10 +122,15 @@ class Feature(NamedTuple):
     brings: str = ""  # a feature that comes with it
     requires: str = ""  # one that it is nothing without
     clashes: tuple[str, ...] = ()  # those that one request cannot have beside it
+    ends_answer: bool = False  # it may end an answer before its limit, even one whose length is forced
     excuses: tuple[str, ...] = ()  # checks that its answers may rightly fail
 
     def touches(self, scope: Scope) -> list[Touch]:
         return [Touch(self.name, way, json.dumps(value)) for way, value in self.variants(scope)]
+
+
+def clash(one: Feature, other: Feature) -> bool:
+    return one.name in other.clashes or other.name in one.clashes
 
 
 def between(rng: Random, low: float, high: float) -> int:

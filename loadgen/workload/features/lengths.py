@@ -84,11 +84,10 @@ ONE_TOKEN = Feature(
     lambda scope: [] if scope.endpoint.dialect.least_limit else [("one-token", None)],
     _one_token,
     clashes=("long-answer", "cancel"),
-    excuses=("empty",),  # it may be a space, or half a character
+    excuses=("empty", "garbage/marks", "garbage/loop"),  # it may be a space, half a character, or a row of dashes
 )
 FORCED_LENGTH = Feature(
     "forced-length",
     lambda scope: [("forced-length", None)] if scope.endpoint.dialect.force_field else [],
     _force,
-    clashes=("stop", "schema", "tools"),
 )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from loadgen.model.recipe import Recipe, Touch, Wave
 from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Draft, Scope
-from loadgen.workload.features.lengths import BLOCKS
+from loadgen.workload.features.lengths import BLOCKS, FORCED_LENGTH
 from loadgen.workload.features.sampling import GREEDY
 from loadgen.workload.features.table import BY_NAME, FEATURES, NAMES
 from loadgen.workload.window import longest_prompt
@@ -41,6 +41,12 @@ def keeping(recipe: Recipe, keeps: Callable[[Touch], bool]) -> Recipe:
     kept = [touch for touch in recipe.touches if keeps(touch)]
     left = {"", *(touch.feature for touch in kept)}
     return replace(recipe, touches=tuple(touch for touch in kept if BY_NAME[touch.feature].requires in left))
+
+
+def is_overdriven(recipe: Recipe) -> bool:
+    """Its answer is forced to go on past what would end it."""
+    features = [BY_NAME[touch.feature] for touch in recipe.touches]
+    return FORCED_LENGTH in features and any(feature.ends_answer for feature in features)
 
 
 def features_of(recipe: Recipe, scope: Scope) -> set[str]:

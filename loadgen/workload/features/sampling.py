@@ -66,5 +66,6 @@ STOP = Feature(
     "stop",
     _fields(stop=[[" the"], ["\n", ".", " and"], ["THE END"]]),
     _set,
+    ends_answer=True,
     excuses=("empty",),  # the answer may open with one
 )

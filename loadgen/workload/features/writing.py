@@ -1,5 +1,6 @@
 """Give a draft its words. They follow from the seed and the index, so a new index makes a prompt that is new."""
 
+import json
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from loadgen.model.format import Json
 from loadgen.model.request import PLAIN, Request
 from loadgen.protocols.encode import encode
 from loadgen.workload import exact, prompts
-from loadgen.workload.features.feature import Draft
+from loadgen.workload.features.feature import Draft, Scope
 from loadgen.workload.features.reuse import TURN_WORDS
 from loadgen.workload.images import data_url
 
@@ -46,7 +47,18 @@ def write(draft: Draft, place: Place) -> Request:
         read_pause_s=draft.read_pause_s,
         at=draft.at,
     )
-    return encode(request, scope.endpoint.dialect)
+    encoded = encode(request, scope.endpoint.dialect)
+    if draft.forced and not encoded.forced:
+        return encode(replace(request, params=_forcing(encoded, scope) | draft.params), scope.endpoint.dialect)
+    return encoded
+
+
+def _forcing(request: Request, scope: Scope) -> Json:
+    """Beside a stop string or a grammar, the field promises no length. The server must still settle the conflict."""
+    dialect = scope.endpoint.dialect
+    bare = Request(index=0, api=request.api, output_tokens=request.output_tokens, forced=True)
+    fields = json.loads(encode(bare, dialect).body or b"{}")
+    return {name: value for name, value in fields.items() if name == dialect.force_field}
 
 
 def _text(draft: Draft, index: int, group: int) -> exact.Sized:

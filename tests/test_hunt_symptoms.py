@@ -1,0 +1,150 @@
+"""What real servers ask of a hunt: fields that conflict, errors that quote a token, and habits that are rare."""
+
+import json
+from itertools import combinations, cycle
+from random import Random
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from loadgen.model.answers import Heard
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint
+from loadgen.model.failure import signature
+from loadgen.model.recipe import Symptom, Touch
+from loadgen.model.record import Record
+from loadgen.search.hunt.episodes import Composer
+from loadgen.search.hunt.habits import Habits
+from loadgen.search.hunt.pace import Pace
+from loadgen.search.hunt.survey import Menu
+from loadgen.search.hunt.symptoms import Shot, is_telling, looks_like
+from loadgen.workload.features.feature import Scope, clash
+from loadgen.workload.features.recipes import draft_of, features_of, with_touches
+from loadgen.workload.features.sampling import GREEDY
+from loadgen.workload.features.table import BY_NAME, FEATURES
+from loadgen.workload.features.writing import Place, write
+
+LOOP = "garbage/loop"
+WARM = Touch("sampling", "temperature", "0.7")
+
+
+def scope_with(force_field="ignore_eos", **fixed):
+    dialect = Dialect(api="chat", model="m", force_field=force_field)
+    calibration = Calibration(window=8192, window_known=True, honours_length=True)
+    return Scope(Endpoint(dialect=dialect, calibration=calibration), seed=1, fixed=fixed)
+
+
+SCOPE = scope_with()
+
+
+def recipe_with(*names):
+    return with_touches(SCOPE.small, [BY_NAME[name].touches(SCOPE)[0] for name in names])
+
+
+def request_for(recipe, scope=SCOPE):
+    return write(draft_of(recipe, scope), Place(1, 0))
+
+
+def shot(recipe, *flaws):
+    record = Record(index=1, start_s=0, end_s=1, outcome="ok")
+    return Shot(recipe, Heard(request_for(recipe), record, dict.fromkeys(flaws, ""), ""))
+
+
+@pytest.mark.parametrize("ending", ["schema", "tools", "stop"])
+def test_a_length_is_forced_beside_what_ends_an_answer_but_is_not_expected(ending):
+    request = request_for(recipe_with("forced-length", ending))
+    assert json.loads(request.body)["ignore_eos"] is True
+    assert not request.forced
+    assert "ignore_eos" not in json.loads(request_for(recipe_with(ending)).body)
+
+
+def test_a_forced_minimum_keeps_to_the_limit():
+    request = request_for(recipe_with("forced-length", "schema", "one-token"), scope_with("min_tokens"))
+    body = json.loads(request.body)
+    assert (body["min_tokens"], body["max_tokens"]) == (1, 1)
+
+
+def test_a_users_own_field_is_not_overruled():
+    request = request_for(recipe_with("forced-length"), scope_with(ignore_eos=False))
+    assert json.loads(request.body)["ignore_eos"] is False
+
+
+@pytest.mark.parametrize(
+    ("features", "check", "counts"),
+    [
+        (["schema"], "schema", True),
+        (["forced-length"], "garbage/marks", True),
+        (["forced-length", "schema"], "schema", False),
+        (["forced-length", "tools"], "garbage/marks", False),
+        (["forced-length", "schema"], "crosstalk", True),
+        (["one-token"], "garbage/marks", False),
+        (["one-token"], "logprobs", True),
+    ],
+)
+def test_a_flaw_that_was_asked_for_does_not_count(features, check, counts):
+    assert shot(recipe_with(*features), check).flaws == [check] * counts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_two_fields_soon_share_a_request(seed):
+    menu = Menu({feature.name: feature.touches(SCOPE) for feature in FEATURES if feature.name != "models"})
+    scout = SimpleNamespace(scope=SCOPE, pace=Pace(SCOPE), left_s=3600)
+    composer = Composer(scout, menu, widest=8, longest_s=10, rng=Random(seed))
+    shared = set()
+    for _ in range(16):
+        for recipe in composer.draw().recipes:
+            shared.update(combinations(sorted(features_of(recipe, SCOPE)), 2))
+    fields = ["apis", "choices", "forced-length", "logit-bias", "logprobs", "schema", "stop", "tools", "unstreamed"]
+    for pair in combinations(fields, 2):
+        assert (pair in shared) != clash(*map(BY_NAME.get, pair)), pair
+
+
+def crash(line):
+    return Symptom(family="crash", words=signature(line), lasting=True)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "alike"),
+    [
+        ("empty grammar stack after accepting piece: . (30)", "empty grammar stack after accepting piece: a (8)", True),
+        ("empty grammar stack after accepting piece: . (30)", "empty grammar stack after accepting piece: (19)", True),
+        ("CUDA error: busy (46)", "CUDA error: unknown (999)", False),
+        ("model instance tiny raised in execute: KeyError", "model instance tiny raised in execute: OSError", False),
+    ],
+)
+def test_a_quoted_token_does_not_make_another_bug(one, other, alike):
+    assert looks_like(crash(one), crash(other)) == alike
+
+
+def test_an_uncaught_exception_does_not_name_a_bug():
+    assert not is_telling(crash("terminate called after throwing an instance of 'std::runtime_error'"))
+
+
+def triage(recipe, loops_alone, habitual=False):
+    """`loops_alone`: for each request in turn. The same bytes, sent again, are fine."""
+    answers = cycle(loops_alone)
+
+    async def alone(kind):
+        return SimpleNamespace(shots=[shot(kind, *[LOOP] * next(answers))])
+
+    async def again(suspect):
+        return shot(suspect.recipe)
+
+    async def run():
+        habits = Habits(SimpleNamespace(scope=SCOPE, alone=alone, again=again, grounds=SimpleNamespace(now=float)))
+        await habits.note_alone(shot(with_touches(SCOPE.small, [GREEDY])))
+        await habits.note_alone(shot(SCOPE.small, *[LOOP] * habitual))
+        return await habits.triage(LOOP, shot(recipe, LOOP))
+
+    return anyio.run(run)
+
+
+def test_a_rare_habit_is_not_investigated():
+    assert triage(SCOPE.small, [False] * 7 + [True]) is None
+    assert triage(SCOPE.small, [False]) is not None
+
+
+def test_a_known_habit_is_investigated_only_where_the_request_chose_its_temperature():
+    assert triage(SCOPE.small, [False], habitual=True) is None
+    for touch in (GREEDY, WARM):
+        assert triage(with_touches(SCOPE.small, [touch]), [False], habitual=True) is not None
