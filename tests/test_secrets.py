@@ -72,6 +72,8 @@ def test_a_secret_anywhere_in_a_command_is_hidden_there_and_in_the_log(command, 
         "sh -c 'cd /opt/llm && exec ./start.sh --port=8000'",
         """vllm serve gpt2 --rope-scaling '{"type":"yarn","factor":4.0}'""",
         "/usr/bin/python -P -m loadgen sim --port 20 --fault in-flight=2:exit --fault tokens=24000:exit",
+        "loadgen sim --fault value=model+lora-b:exit --fault pair=900+64,chance=0.3:slow=2 --fault one-token:error",
+        "docker run vllm/vllm-openai:v0.6.3+cu121",
         "OLLAMA_HOST=127.0.0.1:11434 ollama serve",
         "sudo systemctl restart llm; docker compose up -d llm; curl -X POST http://localhost:9000/admin/restart",
     ],
@@ -79,6 +81,20 @@ def test_a_secret_anywhere_in_a_command_is_hidden_there_and_in_the_log(command, 
 def test_a_command_with_no_secret_is_shown_whole(command):
     found = screened(restart_cmd=command)
     assert (found.shown["restart_cmd"], found.secrets) == (command, [])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "loadgen sim --fault value=api_key+swordfish:exit",
+        "loadgen sim --fault value=user+sk-swordfish:exit",
+        "serve --unheard-of a+swordfish",
+        "serve --unheard-of a/b+swordfish",
+        "serve --model Zq7xMadeUp91kT+swordfish",
+    ],
+)
+def test_a_plus_joins_only_names_that_stand_where_names_do(command):
+    assert "swordfish" not in screened(server_cmd=command).shown["server_cmd"]
 
 
 def test_a_query_shows_only_what_is_known_to_be_safe():

@@ -10,7 +10,7 @@ _SECRET_NAME = re.compile(
 # A key or a token in another sense: of a route or a cache, or in a vocabulary.
 _OTHER_SENSE = re.compile(
     r"(.*_)?(routing|route|cache|idempotency|partition|shard|affinity|model)_key"
-    r"|(.*_)?(max|min|num|per|eos|bos|pad|stop)_token"
+    r"|(.*_)?(max|min|num|per|one|eos|bos|pad|stop)_token"
 )
 _HARMLESS_ENDINGS = """
     model models name alias tokenizer revision adapter adapters modules lora repo repository hf m
@@ -65,6 +65,8 @@ def is_harmless(name: str, value: str) -> bool:
     if not value or value.lower() in _COMMON or _NUMBER.fullmatch(value) or is_reference(value) or is_path(value):
         return True
     has_login = re.search(":.*@", value)
-    if has_login or not is_name(value) or any(map(names_a_secret, re.findall(r"([\w-]+)[=:]", value))):
+    if has_login or any(map(names_a_secret, re.findall(r"([\w-]+)[=:+]", value))):
         return False
-    return bool("/" in value or _FILE.fullmatch(value) or _HARMLESS_NAME.fullmatch(_plain(name)))
+    if _HARMLESS_NAME.fullmatch(_plain(name)):
+        return all(map(is_name, value.split("+")))  # elsewhere a plus is more likely part of a key in base64
+    return is_name(value) and bool("/" in value or _FILE.fullmatch(value))
