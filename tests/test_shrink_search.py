@@ -6,9 +6,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from loadgen.report.words.finding import describe_finding
+from loadgen.search.shrink.edits import Editor
+from loadgen.search.shrink.finding import finding_of
+from loadgen.search.shrink.reduce import Reduction
 from loadgen.workload.recorded import Script
 from tests.fake_bench import FakeBench, sighting
-from tests.shrink_model import burst, shrink, shrink_on
+from tests.shrink_model import ENDPOINT, burst, shrink, shrink_on
 
 few = settings(max_examples=10)
 
@@ -167,3 +170,12 @@ def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
 
     finding = shrink_on(FakeBench(behave), burst("short", 8), sighting("stalled", after="hung"))[0].best.finding
     assert (len(finding.requests), finding.reproduced, finding.attempts) == (3, 5, 5)
+
+
+@pytest.mark.parametrize(("count", "timing"), [(2, "one after another"), (3, "in waves")])
+def test_waves_and_a_timed_hang_up_are_put_into_words(count, timing):
+    first, *later = burst("chat", count)
+    case = (*later, replace(first, waits=True, hang_up_s=0.02))
+    words = describe_finding(finding_of(Reduction(case, finished=True), Editor(ENDPOINT, 0)))
+    assert f"needs {count} requests {timing}" in words
+    assert "a hang-up at a set moment" in words

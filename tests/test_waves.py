@@ -9,12 +9,14 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
+from loadgen.commands.shrink import _case_of
 from loadgen.errors import UsageError
 from loadgen.load.exchange import Exchange
 from loadgen.load.sender import Sender
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.model.failure import Failure
+from loadgen.model.failure import Failure, Sighting
 from loadgen.model.incident import Witness
+from loadgen.model.request import PLAIN
 from loadgen.model.run import Run
 from loadgen.model.traffic import Seen
 from loadgen.model.waves import in_order, waves_of
@@ -52,6 +54,13 @@ def test_no_wave_opens_after_a_stop_or_past_the_duration():
 def test_a_wave_follows_one_that_could_not_connect():
     done = run(Rows(*TWO_WAVES), lambda index: Reply(refused=index < 3))
     assert done.outcomes == {"unreachable": 3, "ok": 1}
+
+
+def test_shrink_takes_a_recording_in_its_waves_and_trusts_no_filler_to_be_replaceable():
+    recorded = Script(tuple(replace(request, kind=PLAIN) for request in TWO_WAVES))
+    case = _case_of(recorded, JOB, Sighting(Failure(outcome="server_error")))
+    assert times(case) == [[0, 0.5], [0, 0.25]]
+    assert PLAIN not in {request.kind for request in case}
 
 
 def test_waves_outlast_retiming_and_every_cut():

@@ -9,8 +9,9 @@ from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.events import Concluded, Conclusions
 from loadgen.model.failure import Sighting
 from loadgen.model.job import Job
-from loadgen.model.request import CANARY, Source
+from loadgen.model.request import CANARY, PLAIN, Request, Source
 from loadgen.model.summary import ShrunkCounts
+from loadgen.model.waves import in_order
 from loadgen.protocols.encode import encode
 from loadgen.report.sought import content_check
 from loadgen.report.stories.shrink import ShrinkStory
@@ -86,11 +87,17 @@ async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> S
 def _case_of(source: Source, job: Job, wanted: Sighting) -> Case:
     turns = (turn for first in only_requests(source, 0) for turn in every_turn(first, job.calibration))
     case = []
-    for place, request in enumerate(sorted(turns, key=lambda turn: turn.at)):
-        # Unless a canary's answer is the failure, it is a request like any other.
-        kind = "default" if request.kind == CANARY and wanted.failure.check != "drift" else request.kind
-        case.append(replace(encode(request, job.dialect), index=place, kind=kind))
+    for place, request in enumerate(in_order(turns)):
+        case.append(replace(encode(request, job.dialect), index=place, kind=_kind_of(request, wanted)))
     return tidy(case)
+
+
+def _kind_of(request: Request, wanted: Sighting) -> str:
+    if request.kind == PLAIN:  # a hunt's filler may share an opening, so only a trial shows that any other will do
+        return "default"
+    if request.kind == CANARY and wanted.failure.check != "drift":  # then it is a request like any other
+        return "default"
+    return request.kind
 
 
 def _log_nothing_shown(session: Session, requests: int, attempts: int) -> None:

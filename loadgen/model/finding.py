@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Limit = Literal["requests", "tokens"]
-Timing = Literal["burst", "sequence", "recorded"]
+Timing = Literal["burst", "sequence", "waves", "recorded"]
 Instead = Literal["pass", "other"]  # what a smaller case did: it passed, or failed in a different way
 
 
@@ -31,6 +31,7 @@ class Traits:
     options: tuple[tuple[str, str], ...] = ()  # each name, and its value as JSON
     own_messages: int | None = None  # set where filler would not do
     hang_up_tokens: int | None = None
+    hangs_up_on_time: bool = False  # at a set moment, whatever has come by then
     canary: bool = False
 
 

@@ -9,7 +9,12 @@ from loadgen.units import plural
 
 _KINDS_LISTED = 4
 _OPTION_WIDTH = 60
-_TIMINGS = {"burst": "at once", "sequence": "one after another", "recorded": "on their recorded timing"}
+_TIMINGS = {
+    "burst": "at once",
+    "sequence": "one after another",
+    "waves": "in waves, each after the last has ended",
+    "recorded": "on their recorded timing",
+}
 _ALONE = {"pass": "each passes alone", "other": "alone, one of them fails in another way"}
 
 
@@ -85,6 +90,8 @@ def _needs(traits: Traits) -> list[str]:
         needs.append(f"a conversation of {messages} messages" if messages > 1 else "its own text")
     if (after := traits.hang_up_tokens) is not None:
         needs.append(f"a hang-up after {plural(after, 'token')}" if after else "a hang-up before the first token")
+    elif traits.hangs_up_on_time:
+        needs.append("a hang-up at a set moment")
     return needs
 
 

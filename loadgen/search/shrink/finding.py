@@ -4,6 +4,7 @@ import json
 
 from loadgen.model.finding import Finding, Limit, Threshold, Timing, Traits
 from loadgen.model.request import CANARY, PLAIN, Request
+from loadgen.model.waves import waves_of
 from loadgen.search.shrink.case import Case, is_burst
 from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.reduce import Reduction
@@ -32,7 +33,10 @@ def finding_of(state: Reduction, editor: Editor) -> Finding:
 def _timing(case: Case) -> Timing:
     if is_burst(case):
         return "burst"
-    return "sequence" if case[0].ceiling == 1 else "recorded"
+    waves = waves_of(case)
+    if case[0].ceiling == 1 or len(waves) == len(case):
+        return "sequence"
+    return "waves" if len(waves) > 1 else "recorded"
 
 
 def _limit(state: Reduction, traits: tuple[Traits, ...], editor: Editor) -> Limit | None:
@@ -73,4 +77,5 @@ def _traits(request: Request, state: Reduction, editor: Editor) -> Traits:
         options=tuple((name, json.dumps(value)) for name, value in options.items()),
         own_messages=None if request.kind == PLAIN else editor.messages(request),
         hang_up_tokens=request.hang_up_tokens,
+        hangs_up_on_time=request.hang_up_s is not None,
     )
