@@ -35,7 +35,7 @@ def hook(monkeypatch):
 def announce(hook, fold, *happenings, end=COMPLETED, apart_s=1):
     """One session of a hunt. Without an end, it is killed."""
     session = SimpleNamespace(
-        recorder=SimpleNamespace(fold=fold, warn=hook.warnings.append),
+        recorder=SimpleNamespace(fold=fold, log=fold.add_event, warn=hook.warnings.append),
         settings=SimpleNamespace(notify="hook", proxy=None),
         story=HuntStory(),
     )
@@ -77,6 +77,12 @@ def test_nothing_is_announced_twice_across_a_resume(hook, end):
     announce(hook, fold, found(2), found(3))
     assert sorted(set(told(hook)) - {"end"}) == sorted(notice for notice in told(hook) if notice != "end")
     assert set(told(hook)) == {"finding: Bug 1", "finding: Bug 2", "finding: Bug 3", "first_failure: Stray 1", "end"}
+
+
+def test_a_notice_that_a_kill_held_back_is_posted_on_resume(hook):
+    fold = hunt_fold(found(1), suspected(lasting=True), RESUMED)
+    announce(hook, fold, found(2))
+    assert told(hook) == ["finding: Bug 1", "finding: Bug 2", "first_failure: Stray 1", "end"]
 
 
 def test_only_a_failure_that_is_no_finding_is_a_first_failure(hook):

@@ -217,6 +217,12 @@ class Rechecked(Stamped, kw_only=True, tag="rechecked"):
     trail: Trail
 
 
+class Announced(Stamped, kw_only=True, tag="announced"):
+    """--notify has had its turn with this, so a resume leaves it alone."""
+
+    finding: int | None  # None for the hunt's first unconfirmed failure
+
+
 class Resumed(Stamped, kw_only=True, tag="resume"):
     gap_s: float
 
@@ -254,6 +260,7 @@ Event = (
     | Found
     | Suspected
     | Withdrawn
+    | Announced
     | Rechecked
     | Resumed
     | End

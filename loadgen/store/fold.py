@@ -252,6 +252,7 @@ _TAKERS: dict[type, Callable[[Fold, Any], None]] = {
     events.Suspected: lambda fold, event: fold.hunt.add_suspect(event),
     events.Withdrawn: lambda fold, event: fold.hunt.drop_suspect(event),
     events.Rechecked: lambda fold, event: fold.hunt.add_known(event),
+    events.Announced: lambda fold, event: fold.hunt.announced.add(event.finding),
     events.Resumed: Fold._resumed,
     events.End: Fold._end,
 }

@@ -20,9 +20,8 @@ class HuntLog:
         self.input_tokens = 0
         self.output_tokens = 0
         self.points: list[events.Hunted] = []  # neighbours are added up as the hunt grows long
-        # What a resume must not announce again: it was complete, or the hunt had ended once with it.
-        self.settled: set[int] = set()
-        self.ended_with_suspect = False
+        self.settled: set[int] = set()  # findings that are due a notice: complete, or the hunt has ended with them
+        self.announced: set[int | None] = set()
         self._stride = 1
         self._in_last = 0
 
@@ -49,7 +48,6 @@ class HuntLog:
 
     def add_end(self) -> None:
         self.settled.update(self.findings)
-        self.ended_with_suspect |= any(suspected.unconfirmed.fails for suspected in self.unconfirmed.values())
 
     def add_progress(self, event: events.Hunted) -> None:
         self.episodes += event.episodes
