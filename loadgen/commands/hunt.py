@@ -6,7 +6,8 @@ from loadgen.report.stories.hunt import HuntStory
 from loadgen.report.words import hunting
 from loadgen.runner.command import Command, Experiment
 from loadgen.runner.hunt.conduct import hunt
-from loadgen.runner.hunt.start import read_known, wanted_features, workload_of
+from loadgen.runner.hunt.known import known_for
+from loadgen.runner.hunt.start import wanted_features, workload_of
 from loadgen.runner.resume import taken_up
 from loadgen.runner.workloads import stored_workload
 from loadgen.server.agree import quest_for
@@ -31,8 +32,7 @@ def _prepare(settings: Settings) -> Experiment:
     has_workload = fold and fold.run.workload
     workload = stored_workload(settings, fold.run, fold.folder) if fold and has_workload else workload_of(settings)
     quest_for(settings, workload)  # refuses what cannot agree, before anything is made
-    known = read_known(settings.known) if settings.known else []
-    return Experiment(settings, partial(hunt, workload, known))
+    return Experiment(settings, partial(hunt, workload, known_for(settings, fold)))
 
 
 HUNT = Command(

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+from collections.abc import Collection
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -37,6 +38,14 @@ def incident_in(folder: Path, name: str | None) -> Path | None:
     if name and re.fullmatch(r"(?:incidents|findings|unconfirmed)/\d+", name):
         return folder / name
     return None
+
+
+def remove_failures_but(folder: Path, names: Collection[str]) -> None:
+    """Of a hunt's. A link is never followed."""
+    for path in (*folder.glob("findings/*"), *folder.glob("unconfirmed/*")):
+        name = path.relative_to(folder).as_posix()
+        if incident_in(folder, name) and name not in names and not path.parent.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def find_run(path: Path) -> Path:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from loadgen.errors import Inconclusive, StopReason, UsageError
+from loadgen.model.endpoint import Dialect
 from loadgen.model.recipe import Plan, Symptom
 from loadgen.report.words import answers
 from loadgen.settings.options import as_flag
@@ -52,6 +53,29 @@ def spoilt_for_good() -> Inconclusive:
         "The server's answers have gone wrong for good.",
         "Let loadgen restart it with --server-cmd or --restart-cmd.",
         StopReason.SERVER_NOT_RECOVERED,
+    )
+
+
+def lost_at_the_end() -> Inconclusive:
+    return Inconclusive(
+        "The server had not come back when the time ran out.",
+        "Let loadgen restart it with --server-cmd or --restart-cmd.",
+        StopReason.SERVER_NOT_RECOVERED,
+    )
+
+
+def no_time_for_preflight() -> Inconclusive:
+    return Inconclusive(
+        "The time ran out before the server had answered preflight's requests.",
+        "If it is slow to start, give a longer --duration. If it hangs, a shorter --first-token-timeout shows that.",
+        StopReason.NEVER_READY,
+    )
+
+
+def known_elsewhere(dialect: Dialect) -> str:
+    return (
+        f"--known is a hunt of {dialect.model} on the {dialect.api} API. "
+        "A finding that is mended here may still show there."
     )
 
 

@@ -2,24 +2,22 @@
 
 import json
 from itertools import islice
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadgen.model.events import Rechecked
+from loadgen.model.events import Found
 from loadgen.model.format import Json
-from loadgen.model.hunt import KnownFinding
 from loadgen.model.job import Job
 from loadgen.model.request import BLOCK, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.table import protocol_named
 from loadgen.report.words import hunting
+from loadgen.runner.hunt.known import can_try
 from loadgen.runner.session import Session
 from loadgen.runner.workloads import asked_workload
 from loadgen.search.hunt.hunter import Brief
 from loadgen.search.hunt.ledger import Bug
 from loadgen.settings.options import Settings
-from loadgen.store.fold import load_fold
 from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.recipes import SMALLEST_BURST
@@ -49,22 +47,6 @@ def workload_of(settings: Settings) -> Workload:
     return asked_workload(settings if settings.given(*_OWN_WORKLOAD) else settings.but(**_PLAIN))
 
 
-def read_known(path: str) -> list[Rechecked]:
-    """An earlier hunt's findings, with those that it knew itself and that still showed."""
-    fold = load_fold(Path(path))
-    if fold.run.command != "hunt":
-        raise hunting.not_a_hunt(fold.folder, fold.run.command)
-    entries = [(each.known.title, each.known.folder, each.trail) for each in fold.hunt.known.values()]
-    for found in fold.hunt.findings.values():
-        entries.append((found.finding.title, str(fold.folder / found.finding.folder), found.trail))
-    mended = {each.known.folder for each in fold.hunt.known.values() if each.known.status == "mended"}
-    unmended = (entry for entry in entries if entry[1] not in mended)
-    return [
-        Rechecked(known=KnownFinding(id=number, title=title, status="untried", folder=folder), trail=trail)
-        for number, (title, folder, trail) in enumerate(unmended, 1)
-    ]
-
-
 def scope_of(settings: Settings, job: Job, workload: Workload) -> Scope:
     own: tuple[Request, ...] = ()
     if isinstance(workload, BodyWorkload):
@@ -90,12 +72,12 @@ def _of_body(request: Request, fields: Json, job: Job) -> Request:
     return replace(request, body=None, messages=messages, params=params, own_text=True)
 
 
-def brief_of(session: Session, job: Job) -> Brief:
+def brief_of(session: Session, job: Job, scope: Scope) -> Brief:
     settings = session.settings
     fold = session.recorder.fold
     log = fold.hunt
     assert settings.duration
-    findings = [Bug(each.trail, "finding", number, each.finding.seen) for number, each in log.findings.items()]
+    findings = [_as_bug(found) for found in log.findings.values()]
     suspects = {
         number: Bug(each.trail, "suspect", number, each.unconfirmed.seen) for number, each in log.unconfirmed.items()
     }
@@ -103,6 +85,7 @@ def brief_of(session: Session, job: Job) -> Brief:
         number: Bug(each.trail, "mended" if each.known.status == "mended" else "known", number)
         for number, each in log.known.items()
     }
+    untried = [bug for number, bug in known.items() if log.known[number].known.status == "untried"]
     return Brief(
         features=wanted_features(settings),
         widest=settings.max_concurrency,
@@ -110,12 +93,18 @@ def brief_of(session: Session, job: Job) -> Brief:
         hang_s=_hang_s(job, settings.duration),
         first_index=(len(fold.gaps) + 1) * BLOCK,
         bugs=[*findings, *suspects.values(), *known.values()],
-        unchecked=[bug for number, bug in known.items() if log.known[number].known.status == "untried"],
+        unchecked=[bug for bug in untried if can_try(bug.trail.plan, scope, settings)],
         interrupted=[
             bug for number, bug in suspects.items() if log.unconfirmed[number].unconfirmed.why != "not_repeated"
         ],
         met=frozenset(log.pairs),
     )
+
+
+def _as_bug(found: Found) -> Bug:
+    """A signal or a budget may have closed it before its script had run."""
+    trail = replace(found.trail, finished=found.trail.finished and found.finding.script)
+    return Bug(trail, "finding", found.finding.id, found.finding.seen)
 
 
 def _hang_s(job: Job, duration_s: float) -> float:
