@@ -123,10 +123,9 @@ class Composer:
         waves: list[Wave] = []
         for _ in range(min(_USUAL_TIMES, len(self._joined))):
             greedy = self._rng.random() < _GREEDY and self._menu.takes_greedy
-            wave = (self._recipe(self._join(), greedy, forced=False),)
-            if waves and self._scout.pace.plan_s(Plan((*waves, wave))) > allowed_s:
+            waves.append((self._recipe(self._join(), greedy, forced=False),))
+            if self._scout.pace.plan_s(Plan(tuple(waves))) > allowed_s:
                 break
-            waves.append(wave)
         return Plan(tuple(waves))
 
     def _join(self) -> list[Feature]:
