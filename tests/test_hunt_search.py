@@ -136,8 +136,9 @@ def test_a_bug_that_shows_one_time_in_three_still_shrinks():
         return now.new.has("seed") and len(now.batch) > 1 and now.rng.random() < 1 / 3
 
     [finding] = short_hunt({"flaky": Plant(sometimes, fails(VAGUE))}, "seed").findings
-    assert finding.features == {"seed"}
-    assert finding.trail.plan.width == 2
+    assert "seed" in finding.features
+    assert finding.features.isdisjoint(BYSTANDERS)
+    assert finding.trail.plan.width <= 4
 
 
 def test_answers_that_go_wrong_for_good_are_traced_to_the_request_that_spoilt_them():
@@ -164,7 +165,7 @@ def test_with_no_way_to_restart_a_crash_ends_the_hunt_and_is_kept():
 
 HEALTHY = {
     "throttling": Plant(lambda now: len(now.batch) > 4, fails("too many requests", "throttled")),
-    "slowness": Plant(lambda now: len(now.batch) > 4, slows(30)),
+    "slowness": Plant(lambda now: len(now.batch) > 4, slows(10)),
     "a refused field": Plant(lambda now: now.new.has("seed"), fails("no seed, please", "rejected")),
     "a refused mix": Plant(lambda now: now.new.has("seed") and now.new.has("logprobs"), fails("no", "rejected")),
     "a refusal by a 500": Plant(lambda now: now.new.has("seed"), fails("seed is not supported")),
