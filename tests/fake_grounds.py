@@ -322,7 +322,7 @@ class FakeGrounds:
             if heard.record.outcome in ("ok", "timeout"):
                 break
         state = self._server.state
-        self._lost = state != "recovered"
+        self._lost |= state != "recovered"
         after = Aftermath(state=state, outcome=heard.record.outcome, message=heard.record.error)
         return Remains(after, self._server.words if state == "down" else None)
 

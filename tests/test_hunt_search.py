@@ -144,8 +144,10 @@ def test_a_bug_that_shows_one_time_in_three_still_shrinks():
 def test_answers_that_go_wrong_for_good_are_traced_to_the_request_that_spoilt_them():
     poison = Plant(lambda now: now.new.has("seed") and now.new.has("stop"), garbles_for_good("garbage/marks"))
     found = short_hunt({"poison": poison}, "seed", "stop")
-    assert found.findings[0].features == {"seed", "stop"}
-    assert found.findings[0].trail.symptom.lasting
+    [finding] = found.findings
+    assert finding.features == {"seed", "stop"}
+    assert finding.trail.symptom.lasting
+    assert not found.unconfirmed
 
 
 def test_a_crash_that_never_comes_again_is_unconfirmed():
