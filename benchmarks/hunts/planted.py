@@ -43,4 +43,20 @@ CORNERS = (
     Bug("full-block", "multiple=128,in-flight=1:usage", ("usage", "block-edge")),
 )
 
-SETS = {"reported": REPORTED, "corners": CORNERS}
+# Bugs that need wear, luck, a crowd or a band of lengths, several of them with the same outcome.
+ELUSIVE = (
+    Bug("leak-of-work", "work=2500:dead", ("server_error",)),
+    Bug("late-hang-ups", "cancel-late=4:exit", ("disconnected", "cancel")),
+    Bug("evictions", "evictions=3:exit", ("disconnected", "shared-prefix")),
+    Bug("crowd", "in-flight=40:exit", ("disconnected", "burst")),
+    Bug("rare-min-p", "param=min_p,in-flight=1,chance=0.3:error", ("server_error", "sampling")),
+    Bug("band", "band=900+1300,in-flight=1:batch-error", ("long-prompt",)),
+    Bug("poisoned-by-tools", "param=tools,beside=logit_bias:poison", ("garbage", "tools", "logit-bias")),
+    Bug("non-ascii-drop", "non-ascii,in-flight=2:drop", ("disconnected", "non-ascii")),
+    Bug("empty-unstreamed", "unstreamed,in-flight=5:empty", ("empty", "unstreamed")),
+    Bug("drift-beside-seed", "beside=seed,without=seed:drift", ("drift", "seed")),
+    Bug("salad-on-a-hit", "cached=64,turns=1:salad", ("garbage", "multi-turn", "shared-prefix")),
+    Bug("short-long-answer", "answer=200,in-flight=1:short", ("truncated", "long-answer")),
+)
+
+SETS = {"reported": REPORTED, "corners": CORNERS, "elusive": ELUSIVE}

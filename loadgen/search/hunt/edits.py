@@ -6,8 +6,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from loadgen.model.recipe import Plan, Recipe
-from loadgen.workload.features.recipes import Way, keeping, kind_of, ways_of
+from loadgen.model.recipe import Plan, Recipe, Touch
+from loadgen.workload.features.recipes import Way, keeping, kind_of, ways_of, with_touches
+from loadgen.workload.features.reuse import SHARED_PREFIX
 
 Edit = Callable[[Recipe], Recipe]
 
@@ -53,6 +54,20 @@ def with_only(ways: Collection[Way]) -> Edit:
 
 def without(way: Way) -> Edit:
     return lambda recipe: keeping(recipe, lambda touch: (touch.feature, touch.way) != way)
+
+
+def into(kind: Recipe) -> Edit:
+    return lambda recipe: replace(kind, at=recipe.at)
+
+
+def with_opening(number: int) -> Edit:
+    """Where a request shares an opening, it is this one."""
+
+    def edit(recipe: Recipe) -> Recipe:
+        shares = any(touch.feature == SHARED_PREFIX.name for touch in recipe.touches)
+        return with_touches(recipe, [Touch(SHARED_PREFIX.name, SHARED_PREFIX.name, str(number))] * shares)
+
+    return edit
 
 
 def prompt_up_to(tokens: int) -> Edit:

@@ -46,7 +46,7 @@ class FollowUp:
         while self._leads:
             lead = self._leads.popleft()
             began_s = self._scout.grounds.now()
-            if not self._is_known(lead):
+            if not (self._is_known(lead) or (attempt.quick and lead.symptom.family == "hang")):
                 try:
                     await self._look_into(lead)
                 finally:
@@ -112,6 +112,10 @@ class FollowUp:
         # A refusal is nothing until it is shown to need other requests.
         if witness and is_refusal(witness.record) and not lead.symptom.lasting:
             await self._investigate(lead, None)
+        elif named := self._ledger.named_by(lead.symptom):  # only its way is new, so it is never left unconfirmed
+            if not await self._investigate(lead, None):
+                named.investigations += 1
+                self._recurred(named)
         else:
             await self._suspect(lead)
 

@@ -8,6 +8,7 @@ from loadgen.model.recipe import Hazard, Need, Plan, Recipe
 from loadgen.search.hunt.edits import kinds_in, tidy
 from loadgen.search.hunt.reducer import PRECISION, Reducer
 from loadgen.search.hunt.steering import is_bare
+from loadgen.search.hunt.wear import wears
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.recipes import draft_of, ways_of
 
@@ -39,6 +40,8 @@ def hazard_of(plan: Plan, reducer: Reducer, scope: Scope, minimal: bool, tries: 
     counts: Counter[Need] = Counter()
     for kind, count in kinds_in(plan).items():
         need = _need(kind, scope, minimal)
+        if plan.times > 1 and wears(kind):  # shorter ones add up too
+            need = Need(ways=need.ways)
         ways = tuple(way for way in need.ways if way not in reducer.kept)
         counts[replace(need, ways=ways, longest_prompt=reducer.longest_prompt)] += count * plan.times
     needs = [replace(need, count=count) for need, count in counts.items()]

@@ -108,7 +108,7 @@ class Hunter:
         if not plan or scout.pace.plan_s(plan) > max(scout.left_s / 2, 0):
             return
         self._keeper.on_episode(plan)
-        attempt = await scout.attempt(plan)
+        attempt = await scout.attempt(plan, quick=self._ledger.may_hang(plan))
         self._keeper.on_sent(composer.note(attempt, scout.grounds.metrics), self._steered())
         await self._follow_up.follow(attempt)
 

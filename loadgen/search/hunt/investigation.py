@@ -9,7 +9,7 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Plan, Recipe, Symptom, Trail, Wave
-from loadgen.search.hunt import edits
+from loadgen.search.hunt import edits, wear
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.hazards import hazard_of, is_token_budget
 from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
@@ -22,6 +22,7 @@ from loadgen.workload.features.sampling import GREEDY
 _FIRST_TRIES = 10  # a failure that shows one time in three is missed twice in a hundred
 _WEAR_TIMES = 2  # the requests that the server had had
 _REPEATING_SHARE = 0.3  # of the time that is left, for sending one plan over and over
+_GUESSING_SHARE = 0.2  # the same, where other plans are still to be tried
 _COUNTS = 5  # attempts of the smallest plan
 _COUNTS_WITH_RESTARTS = 3
 _COUNTING_S = 2.0  # a plan that has not yet missed is not counted for longer
@@ -177,14 +178,33 @@ class Investigation:
             return proof
         if stem := next(filter(None, (common_stem(lead.symptom, other) for other in oracle.others)), None):
             oracle.symptom = stem
-        if not (proof := await oracle.attempt(episode, self._long_effort(episode))):
+        proof = await oracle.attempt(episode, self._effort(_FIRST_TRIES * episode.size, _GUESSING_SHARE))
+        if not (proof or self._doubtful):
+            proof = await self._wear_out() or await oracle.attempt(episode, self._long_effort(episode))
+        if not proof:
             return await self._replay_history()
-        oracle.change(Effort.like(dataclasses.replace(proof, plan=replace(episode, times=proof.plan.times + 1))))
+        oracle.change(Effort.like(dataclasses.replace(proof, plan=replace(proof.plan, times=proof.plan.times + 1))))
         return proof
+
+    async def _wear_out(self) -> Proof | None:
+        """The episode may only have been the last straw."""
+        scope = self._scout.scope
+        history = Plan(self._lead.history)
+        if not (history.waves and self._lead.symptom.lasting):
+            return None
+        forgotten = self._lead.wear / history.size
+        for plan in filter(self._is_safe, wear.guesses(history, scope)):
+            requests = math.ceil(_WEAR_TIMES * forgotten * wear.requests_to_match(plan, history, scope))
+            if proof := await self._oracle.attempt(plan, self._effort(requests, _GUESSING_SHARE)):
+                return proof
+        return None
 
     def _long_effort(self, plan: Plan) -> Effort:
         requests = max(_FIRST_TRIES * plan.size, 0 if self._doubtful else _WEAR_TIMES * self._lead.wear)
-        return Effort(requests, _REPEATING_SHARE * (self._oracle.until_s - self._scout.grounds.now()))
+        return self._effort(requests, _REPEATING_SHARE)
+
+    def _effort(self, requests: int, share: float) -> Effort:
+        return Effort(requests, share * (self._oracle.until_s - self._scout.grounds.now()))
 
     async def _replay_history(self) -> Proof | None:
         history = Plan(self._lead.history)
@@ -231,7 +251,8 @@ class Investigation:
     def _conclude(self, reducer: Reducer, counts: list[int], minimal: bool, budget: bool) -> None:
         proof = reducer.proof
         usual = fmean(counts or [proof.plan.times])
-        times = proof.plan.times if _is_history(counts) or usual > _MOST_TRIES else 1
+        may_be_wear = not counts and self._oracle.symptom.lasting  # then new requests serve, and repeated ones may not
+        times = proof.plan.times if _is_history(counts) or may_be_wear or usual > _MOST_TRIES else 1
         tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)
         hazard = hazard_of(plan, reducer, self._scout.scope, minimal, tries, budget)

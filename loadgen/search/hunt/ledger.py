@@ -8,10 +8,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Hazard, Plan, Symptom, Trail
-from loadgen.search.hunt.steering import is_broad, looser, runs_into
+from loadgen.search.hunt.steering import is_broad, is_enough, looser, other_ways, runs_into
 from loadgen.search.hunt.symptoms import ANSWER, SHORT, is_telling, looks_like
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.recipes import features_of
+from loadgen.workload.features.reuse import SHARED_PREFIX
 
 # A refusal is the server's right, and is only steered round. A mended one is known, and is not.
 Standing = Literal["suspect", "finding", "known", "mended", "refusal"]
@@ -24,6 +25,8 @@ _UNSTEERED_IF_BROAD = 0.5
 _ALIKE_IN_SIZE = 0.8
 # A feature without which the check sees nothing, and which is so no part of the cause.
 _LENSES = {SHORT: {"forced-length"}, "schema": {"schema", "tools"}}
+# Other ways to have a long opening in the cache.
+_CACHE_HITS = {"same-prompt", "multi-turn", "long-prompt"}
 # One change to an answer's text can fail these checks too, depending on what was asked.
 _FOLLOWING = ("drift", "schema", SHORT)
 _CHANGES_TEXT = ("garbage", "empty", SHORT, "corrupted", "truncated")
@@ -81,6 +84,11 @@ class Ledger:
         """Those that it is bound to show."""
         return [bug for bug in self._steered() if self._holds(plan, bug.trail.hazards)]
 
+    def may_hang(self, plan: Plan) -> bool:
+        """It has another way of what adds up to a known hang."""
+        hangs = [bug for bug in self._steered() if bug.trail.symptom.family == "hang"]
+        return any(other_ways(bug.trail.hazards, plan) for bug in hangs)
+
     def suspect_like(self, symptom: Symptom) -> Bug | None:
         return next((bug for bug in self.of("suspect") if bug.looks_like(symptom)), None)
 
@@ -90,6 +98,8 @@ class Ledger:
             if bug.looks_like(symptom):
                 return bug
         for bug in self.of("finding", "known", "mended"):
+            if bug.looks_like(symptom) and bug.standing != "mended" and self._bar_other_ways(bug, plan):
+                return bug
             if bug.is_named_by(symptom):
                 enough = bug.investigations >= _MOST_INVESTIGATIONS or (bug.is_harmless and not has_time)
                 if self._loosen(bug, plan) or enough or self._is_due(bug, wear):
@@ -106,11 +116,13 @@ class Ledger:
         alike = [other for other in beside if other.family == symptom.family]
         return any(bug.looks_like(other) and not bug.is_broad for bug in met for other in alike)
 
+    def named_by(self, symptom: Symptom) -> Bug | None:
+        return next((bug for bug in self.of("finding", "known", "mended") if bug.is_named_by(symptom)), None)
+
     def twin_of(self, trail: Trail) -> Bug | None:
         """The bug that a shrunk failure turns out to be."""
         bugs = self.of("finding", "known", "mended")
-        named = (bug for bug in bugs if bug.is_named_by(trail.symptom))
-        return next(named, None) or next((bug for bug in bugs if self._is_same(bug, trail)), None)
+        return self.named_by(trail.symptom) or next((bug for bug in bugs if self._is_same(bug, trail)), None)
 
     def merge(self, bug: Bug, trail: Trail) -> None:
         own = bug.trail
@@ -125,12 +137,19 @@ class Ledger:
         return self.of("finding", "known", "refusal")
 
     def _holds(self, plan: Plan, hazards: tuple[Hazard, ...]) -> bool:
-        return any(hazard.together and runs_into(plan, hazard, self._scope) for hazard in hazards)
+        return any(is_enough(plan, hazard, self._scope) for hazard in hazards)
 
     @staticmethod
     def _is_due(bug: Bug, wear: int) -> bool:
         """One that cannot be steered round comes with the work done. Much sooner, it may be another."""
         return not bug.trail.hazards and 2 * wear >= bug.trail.plan.size
+
+    @staticmethod
+    def _bar_other_ways(bug: Bug, plan: Plan) -> bool:
+        """Whether there were any. If this sighting was another bug's, that will show again without them."""
+        others = other_ways(bug.trail.hazards, plan)
+        bug.trail = replace(bug.trail, hazards=(*bug.trail.hazards, *others))
+        return bool(others)
 
     def _loosen(self, bug: Bug, plan: Plan) -> bool:
         """Whether a hazard a little wider would have kept this plan out. If so, it is the bug's from now on."""
@@ -164,6 +183,8 @@ class Ledger:
 
     def _cause(self, trail: Trail) -> set[str]:
         features = set().union(*(features_of(recipe, self._scope) for recipe in trail.plan.recipes))
+        if _is_history(trail) and SHARED_PREFIX.name in features:
+            features -= _CACHE_HITS
         return features - _LENSES.get(_check_of(trail.symptom), set())
 
 

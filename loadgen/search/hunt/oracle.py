@@ -13,6 +13,7 @@ from loadgen.search.hunt.grounds import Remains
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.scout import LONGEST_HISTORY, MOST_TOKENS, Attempt, Scout
 from loadgen.search.hunt.symptoms import ANSWER, Shot, Shown, looks_like
+from loadgen.search.hunt.wear import prompt_tokens
 from loadgen.workload.features.recipes import draft_of
 
 _MARGIN = 2.5  # times the requests that it took to show
@@ -93,7 +94,7 @@ class Oracle:
         scout = self._scout
         if scout.grounds.now() > self.until_s:
             raise OutOfTime
-        tokens = sum(draft_of(recipe, scout.scope).prompt for recipe in plan.recipes)
+        tokens = prompt_tokens(plan.recipes, scout.scope)
         most = max(1, min(math.ceil(effort.requests / plan.size), LONGEST_HISTORY // plan.size, MOST_TOKENS // tokens))
         shots: list[Shot] = []
         seconds = 0.0

@@ -10,18 +10,17 @@ from itertools import combinations, product
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Plan, Recipe
-from loadgen.search.hunt import edits
+from loadgen.search.hunt import edits, wear
 from loadgen.search.hunt.edits import Edit, edited, kinds_in, tidy
 from loadgen.search.hunt.oracle import Effort, Oracle, Proof
 from loadgen.search.hunt.scout import Scout
 from loadgen.search.hunt.symptoms import ANSWER
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
-from loadgen.workload.features.recipes import Way, kind_of, ways_of
-from loadgen.workload.features.table import BY_NAME
+from loadgen.workload.features.recipes import Way, draft_of, kind_of, ways_of
 
 PRECISION = 1.1  # a length is found to within this factor
 _GUESSING = 3  # times what a failure costs, may go into guesses that pass
-_WEAR_TIMES = 3  # the requests of the plan that failed, which may have had few that wear
+_WEAR_TIMES = 3  # what the plan that failed had, since the server may have been worn before it
 _FREE_GUESSES = 2
 _LEAST_STEP = 0.1  # of the way from what passes to what fails
 _FEW_KINDS = 6  # more are not tuned one by one
@@ -47,6 +46,8 @@ class Reducer:
 
     async def reduce(self) -> None:
         await self._wear_alone()
+        if self._is_worn:  # fewer or shorter requests would only be sent more often, and every trial is long
+            return
         await self._fewer_waves()
         await self._guess(self._shapes())
         await self._guess(self._simplest())
@@ -59,6 +60,7 @@ class Reducer:
         await self._tell_apart()
         if 1 < self.best.size <= _LONGEST_SEQUENCE:
             await self.offer(edits.in_sequence(self.best))
+        await self._each_kind(self._trade_for_length)
         await self._each_kind(self._shortest_prompt)
         await self._each_kind(self._shortest_answer)
         await self._find_band()
@@ -77,6 +79,12 @@ class Reducer:
         return await self._oracle.shows(plan) if plan.waves and self._is_safe(plan) else None
 
     @property
+    def _is_worn(self) -> bool:
+        """It comes of one of the guesses at wear, sent over and over."""
+        repeated = self._oracle.symptom.lasting and self.proof.plan.times > 1
+        return repeated and self.best in wear.guesses(self.best, self._scout.scope)
+
+    @property
     def _failure_s(self) -> float:
         """What a failing trial costs beyond a passing one."""
         return self._oracle.failure_s + (self._scout.grounds.restart_s if self._oracle.symptom.lasting else 0.0)
@@ -91,17 +99,17 @@ class Reducer:
     async def _wear_alone(self) -> None:
         """Trials that pass would add up to such a failure, and the last would take the blame. So it is tried first."""
         oracle = self._oracle
-        if self.best.size == 1 or not oracle.symptom.lasting:
+        if self.best.size == 1 or not oracle.symptom.lasting or self._is_worn:
             return
-        wearing = {(touch.feature, touch.way): kind for kind in kinds_in(self.best) for touch in kind.touches}
-        for way, kind in wearing.items():
-            if count := BY_NAME[way[0]].wears:
-                bare = edits.with_only({way})(replace(self._small, touches=kind.touches))
-                plan = tidy([[replace(bare, prompt=kind.prompt) if count > 1 else bare]] * count)
-                effort = Effort(_WEAR_TIMES * self.proof.plan.size, _GUESSING * self._failure_s)
-                if self._is_safe(plan) and (proof := await oracle.attempt(plan, max(effort, oracle.effort))):
-                    self.proof = proof
-                    return oracle.change(Effort.like(proof) if proof.plan.times > 1 else oracle.effort)
+        sent = self.proof.plan
+        scope = self._scout.scope
+        guess = wear.guesses if sent.times > 1 else wear.by_way
+        for plan in filter(self._is_safe, guess(sent, scope)):
+            requests = _WEAR_TIMES * wear.requests_to_match(plan, sent, scope)
+            seconds = _GUESSING * self._failure_s + (oracle.effort.seconds if sent.times > 1 else 0)
+            if proof := await oracle.attempt(plan, Effort(requests, seconds)):
+                self.proof = proof
+                return oracle.change(Effort.like(proof) if proof.plan.times > 1 else oracle.effort)
 
     def _shapes(self) -> Iterator[Plan]:
         """Nearly every public report needs one request or two."""
@@ -155,6 +163,17 @@ class Reducer:
                 for place, step in product((0, 1), self._steps(kind)):
                     if step(kind) != kind and await self.offer(edits.edited_once(self.best, step, kind, place)):
                         return await self._each_kind(self._simplify)
+
+    async def _trade_for_length(self, kind: Recipe) -> None:
+        """An image or an edge may be needed only for the tokens that it adds."""
+        scope = self._scout.scope
+        tokens = wear.prompt_tokens([kind], scope) + draft_of(kind, scope).extra
+        for way in sorted(ways_of(kind) - self.kept):
+            bare = edits.without(way)(kind)
+            if draft_of(bare, scope).tokens < draft_of(kind, scope).tokens:
+                padded = replace(bare, prompt=tokens - draft_of(bare, scope).extra)
+                if await self.offer(edited(self.best, edits.into(padded), kind)):
+                    return
 
     def _steps(self, kind: Recipe | None) -> list[Edit]:
         ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
@@ -222,7 +241,7 @@ class Reducer:
         passing = CLEAR_OF_EDGE * scope.window - long[0].answer
         middle = passing
         while passing > failing * PRECISION:
-            if await self.shows(edited(self.best, lambda recipe: replace(recipe, prompt=int(middle)))):  # noqa: B023
+            if await self.shows(edited(self.best, edits.into(replace(long[0], prompt=int(middle))))):
                 failing = middle
             else:
                 passing = middle

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from loadgen.model.recipe import Plan, Recipe, Wave
 from loadgen.model.record import BROKEN, SILENT
 from loadgen.model.request import Request
+from loadgen.search.hunt.edits import with_opening
 from loadgen.search.hunt.grounds import Grounds, Remains
 from loadgen.search.hunt.pace import Pace
 from loadgen.search.hunt.symptoms import Shot, Shown, symptoms_of
+from loadgen.search.hunt.wear import prompt_tokens
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.recipes import draft_of
 from loadgen.workload.features.writing import Place, write
@@ -32,6 +34,7 @@ class Attempt:
     shown: list[Shown]
     seconds: float
     silent_s: float  # the longest that a healthy server might keep these requests waiting
+    quick: bool  # it waited too briefly to call a hang, unless that is a known one
 
 
 class History:
@@ -42,19 +45,24 @@ class History:
         self.requests = 0  # also those that have been forgotten
         self.waves: deque[Wave] = deque()
         self._scope = scope
+        self._plans = 0
         self._kept = 0
         self._tokens = 0
 
+    def begin_plan(self) -> None:
+        """Each plan had an opening of its own, and must have when they are all sent again as one."""
+        self._plans += 1
+
     def add(self, wave: Wave) -> None:
         self.requests += len(wave)
-        self.waves.append(wave)
+        self.waves.append(tuple(map(with_opening(self._plans), wave)))
         self._count(wave, 1)
         while len(self.waves) > 1 and (self._kept > LONGEST_HISTORY or self._tokens > MOST_TOKENS):
             self._count(self.waves.popleft(), -1)
 
     def _count(self, wave: Wave, sign: int) -> None:
         self._kept += sign * len(wave)
-        self._tokens += sign * sum(draft_of(recipe, self._scope).prompt for recipe in wave)
+        self._tokens += sign * prompt_tokens(wave, self._scope)
 
 
 class Scout:
@@ -84,6 +92,7 @@ class Scout:
         await self.ready()
         began_s = self.grounds.now()
         group = next(self._indexes)
+        self.history.begin_plan()
         shots: list[Shot] = []
         waves: list[Wave] = []
         silent_s = 0.0
@@ -101,7 +110,7 @@ class Scout:
         if probed or any(shot.record.outcome != "ok" for shot in last):
             remains = await self._probe(shots, quick)
         shown = symptoms_of(shots, remains, self.grounds.counts)
-        return Attempt(Plan(tuple(waves)), shots, remains, shown, seconds, silent_s)
+        return Attempt(Plan(tuple(waves)), shots, remains, shown, seconds, silent_s, quick)
 
     async def alone(self, recipe: Recipe) -> Attempt:
         return await self.attempt(Plan(((replace(recipe, at=0.0),),)), probed=False)

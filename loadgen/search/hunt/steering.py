@@ -8,9 +8,11 @@ from random import Random
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Hazard, Need, Plan, Recipe, Touch, Wave
+from loadgen.search.hunt.edits import ways_in
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.recipes import SMALLEST_BURST, Way, draft_of, keeping
 from loadgen.workload.features.sampling import GREEDY
+from loadgen.workload.features.table import BY_NAME
 
 _LOOSER = 0.8  # of a number that turned out not to be safe
 _SAVED_UP = 2  # of what adds up towards a failure, one episode may use this many
@@ -60,6 +62,13 @@ def runs_into(plan: Plan, hazard: Hazard, scope: Scope) -> bool:
     return any(_count(plan.recipes, need, scope) for need in hazard.needs)
 
 
+def is_enough(plan: Plan, hazard: Hazard, scope: Scope) -> bool:
+    """The plan has all that the failure needs, whatever came before it."""
+    if hazard.together:
+        return runs_into(plan, hazard, scope)
+    return all(plan.times * _count(plan.recipes, need, scope) >= need.count for need in hazard.needs)
+
+
 def looser(hazard: Hazard, any_way: bool) -> Hazard:
     """For a failure that came back although its hazard was avoided."""
     needs = [
@@ -76,6 +85,14 @@ def looser(hazard: Hazard, any_way: bool) -> Hazard:
     if hazard.together and others > 0:
         needs.append(Need(count=others))
     return replace(hazard, needs=tuple(needs), tokens=int(_LOOSER * hazard.tokens))
+
+
+def other_ways(hazards: Iterable[Hazard], plan: Plan) -> list[Hazard]:
+    """For a failure that adds up and came back early: this plan's other ways of its features must count too."""
+    counted = {way for hazard in hazards if not hazard.together for need in hazard.needs for way in need.ways}
+    features = {feature for feature, way in counted if way and BY_NAME[feature].wears}
+    others = [way for way in ways_in(plan) if way[0] in features and way not in counted]
+    return [Hazard(needs=(Need(ways=(way,)),), together=False) for way in others]
 
 
 class Steering:
