@@ -93,7 +93,8 @@ def recipes(draw, scope, leave_out=()):
     touches = [draw(st.sampled_from(feature.touches(scope))) for feature in chosen]
     prompt = draw(st.integers(scope.small.prompt, 2 * WINDOW))
     answer = draw(st.integers(scope.small.answer, 2 * WINDOW) | st.just(scope.small.answer))
-    recipe = Recipe(prompt=prompt, answer=answer, brief=draw(st.booleans()), plain=draw(st.booleans()))
+    brief = answer < 0.97 * WINDOW and draw(st.booleans())  # no longer one is drawn
+    recipe = Recipe(prompt=prompt, answer=answer, brief=brief, plain=draw(st.booleans()))
     return keeping(with_touches(recipe, touches), lambda touch: True)
 
 
