@@ -16,7 +16,7 @@ from loadgen.model.record import Record
 from loadgen.search.hunt.episodes import Composer
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.pace import Pace
-from loadgen.search.hunt.survey import Menu
+from loadgen.search.hunt.survey import Menu, Survey
 from loadgen.search.hunt.symptoms import Shot, is_telling, looks_like
 from loadgen.workload.features.feature import Scope, clash
 from loadgen.workload.features.recipes import draft_of, features_of, with_touches
@@ -46,7 +46,7 @@ def request_for(recipe, scope=SCOPE):
 
 
 def shot(recipe, *flaws):
-    record = Record(index=1, start_s=0, end_s=1, outcome="ok")
+    record = Record(index=1, start_s=0, end_s=1, outcome="ok", asked_input_tokens=recipe.prompt)
     return Shot(recipe, Heard(request_for(recipe), record, dict.fromkeys(flaws, ""), ""))
 
 
@@ -120,18 +120,29 @@ def test_an_uncaught_exception_does_not_name_a_bug():
     assert not is_telling(crash("terminate called after throwing an instance of 'std::runtime_error'"))
 
 
-def triage(recipe, loops_alone, habitual=False):
-    """`loops_alone`: for each request in turn. The same bytes, sent again, are fine."""
-    answers = cycle(loops_alone)
+class Idle:
+    """Stands for the scout. `loops`: for each request in turn. The same bytes, sent again, are fine."""
 
-    async def alone(kind):
-        return SimpleNamespace(shots=[shot(kind, *[LOOP] * next(answers))])
+    scope = SCOPE
 
-    async def again(suspect):
+    def __init__(self, loops=(False,), request_s=0.0, end_s=180):
+        self.sent = []
+        self.end_s = end_s
+        self.pace = Pace(SCOPE)
+        self.grounds = SimpleNamespace(now=lambda: request_s * len(self.sent))
+        self._loops = cycle(loops)
+
+    async def alone(self, recipe):
+        self.sent.append(recipe)
+        return SimpleNamespace(shots=[shot(recipe, *[LOOP] * next(self._loops))], shown=[])
+
+    async def again(self, suspect):
         return shot(suspect.recipe)
 
+
+def triage(recipe, scout, habitual=False):
     async def run():
-        habits = Habits(SimpleNamespace(scope=SCOPE, alone=alone, again=again, grounds=SimpleNamespace(now=float)))
+        habits = Habits(scout)
         await habits.note_alone(shot(with_touches(SCOPE.small, [GREEDY])))
         await habits.note_alone(shot(SCOPE.small, *[LOOP] * habitual))
         return await habits.triage(LOOP, shot(recipe, LOOP))
@@ -140,11 +151,26 @@ def triage(recipe, loops_alone, habitual=False):
 
 
 def test_a_rare_habit_is_not_investigated():
-    assert triage(SCOPE.small, [False] * 7 + [True]) is None
-    assert triage(SCOPE.small, [False]) is not None
+    assert triage(SCOPE.small, Idle([False] * 7 + [True])) is None
+    assert triage(SCOPE.small, Idle()) is not None
 
 
 def test_a_known_habit_is_investigated_only_where_the_request_chose_its_temperature():
-    assert triage(SCOPE.small, [False], habitual=True) is None
+    assert triage(SCOPE.small, Idle(), habitual=True) is None
     for touch in (GREEDY, WARM):
-        assert triage(with_touches(SCOPE.small, [touch]), [False], habitual=True) is not None
+        assert triage(with_touches(SCOPE.small, [touch]), Idle(), habitual=True) is not None
+
+
+def test_a_slow_request_that_is_wrong_alone_does_not_take_the_hunt():
+    scout = Idle([True], request_s=7)
+    assert triage(SCOPE.small, scout) is None
+    assert len(scout.sent) == 1
+
+
+@pytest.mark.parametrize(("end_s", "tried"), [(180, 3), (8 * 3600, 15)])
+def test_a_survey_that_is_late_tries_one_value_of_each_way(end_s, tried):
+    scout = Idle(request_s=2, end_s=end_s)
+    survey = Survey(scout, Habits(scout), longest_s=60, is_safe=lambda plan: True, follow=None)
+    menu = anyio.run(survey.run, ["block-edge"])
+    assert len(menu.touches["block-edge"]) == 15
+    assert sum("block-edge" in features_of(recipe, SCOPE) for recipe in scout.sent) == tried

@@ -25,6 +25,9 @@ _CANARY_ANSWERS = 8  # that were fine when the canaries were learned
 # Looking into one check's habits may take this long, and this share of the hunt.
 _FREE_S = 3.0
 _WASTED_SHARE = 0.03
+# A streak may take this long, or this share of the hunt. If all answers are spoilt, a quicker request will show it.
+_FREE_STREAK_S = 10.0
+_STREAK_SHARE = 0.1
 # The first comparison blames by luck this often, the second a quarter as often, and so on: the sum is bounded.
 _RISK = 2e-4
 _MOST_ROUNDS = 80
@@ -73,7 +76,12 @@ class Habits:
         """What to look for, or None where the request by itself explains it."""
         kind = kind_of(suspect.recipe)
         was_habitual = check in self.habitual
-        wrong = await self._streak(kind, check, _ALWAYS)
+        began_s = self._scout.grounds.now()
+        if wrong := await self._streak(kind, check, 1):
+            streak_s = _ALWAYS * (self._scout.grounds.now() - began_s)
+            if streak_s > max(_FREE_STREAK_S, _STREAK_SHARE * self._scout.end_s):
+                return None
+            wrong += await self._streak(kind, check, _ALWAYS - 1)
         if wrong == _ALWAYS:
             if spoilt := await self._spoilt(check, kind, was_habitual):
                 return spoilt

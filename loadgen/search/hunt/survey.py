@@ -18,6 +18,9 @@ from loadgen.workload.features.table import FEATURES
 _PLAIN_REQUESTS = 12  # enough to tell later that answers have gone wrong for good
 _GROWTH = 3  # of each long prompt over the last, so that none takes far longer than expected
 _ENDED_EARLY = 0.5  # of its limit
+# Every value is tried for this long, or for this share of the hunt. A slow server must leave time for episodes.
+_THOROUGH_S = 10.0
+_THOROUGH_SHARE = 0.1
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Survey:
         self._is_safe = is_safe
         self._follow = follow
         self._small = scout.scope.small
+        self._began_s = scout.grounds.now()
 
     async def run(self, wanted: Collection[str]) -> Menu:
         menu = Menu()
@@ -57,12 +61,20 @@ class Survey:
         return menu
 
     async def _try(self, feature: Feature, menu: Menu) -> None:
-        refusals = {touch: await self._refusal(touch) for touch in feature.touches(self._scout.scope)}
+        refusals: dict[Touch, str | None] = {}
+        for touch in feature.touches(self._scout.scope):
+            is_way_taken = any(other.way == touch.way and said is None for other, said in refusals.items())
+            refusals[touch] = None if is_way_taken and self._is_late else await self._refusal(touch)
         taken = [touch for touch, refusal in refusals.items() if refusal is None]
         if taken or feature.shows_in:
             menu.touches[feature.name] = taken
         else:
             menu.unsupported[feature.name] = next(iter(refusals.values()), None)
+
+    @property
+    def _is_late(self) -> bool:
+        """Then one value stands for all of its way. An episode will meet any that is refused."""
+        return self._scout.grounds.now() - self._began_s > max(_THOROUGH_S, _THOROUGH_SHARE * self._scout.end_s)
 
     def _with(self, touch: Touch) -> Recipe:
         return with_touches(self._small, [touch])
