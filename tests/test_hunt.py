@@ -142,6 +142,33 @@ def test_a_killed_hunt_keeps_its_findings_and_goes_on_without_repeating_them(hun
     assert ([path.name for path in Path("night/findings").iterdir()], notices(hook)) == (["001"], [1, "end"])
 
 
+# A restart that lasts as long as the hunt does, so that a signal comes at a known step.
+STUCK = ["--restart-cmd", "touch stuck; while kill -0 $PPID; do sleep 0.1; done"]
+
+
+def is_stuck(log):
+    return Path("stuck").exists()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
+def test_a_finding_whose_script_had_not_run_is_finished_on_resume(hunt, sim, hook, sent):
+    url = sim("param=seed:error", **QUICK).url
+    flags = ["--only", "seed", "--notify", hook.url]
+    hunt(url, "night", *flags, *STUCK, until=is_stuck, sent=sent)
+    assert [finding["script"] for finding in loadgen.read_run("night").findings] == [False]
+    assert hunt(url, "night", *flags, "--restart-cmd", "true", until=scripted(1)) == 1
+    assert [finding["script"] for finding in loadgen.read_run("night").findings] == [True]
+    assert [notice for notice in notices(hook) if notice != "end"] == [1]
+
+
+def test_a_crash_that_was_being_looked_into_is_one_finding_after_a_resume(hunt, sim):
+    hunt(sim("param=seed:exit", **QUICK).url, "night", "--only", "seed", *STUCK, until=is_stuck, sent=signal.SIGKILL)
+    server = managed("param=seed:exit", **QUICK)
+    assert hunt(server["url"], "night", "--server-cmd", server["server_cmd"], until=an_episode) == 1
+    summary = loadgen.read_run("night")
+    assert ([finding["script"] for finding in summary.findings], summary.unconfirmed) == ([True], [])
+
+
 def test_three_nights_fail_only_for_what_is_new(hunt, sim):
     seed, bias = "param=seed:error", "param=logit_bias:error"
     only = ["--only", "seed,logit-bias"]

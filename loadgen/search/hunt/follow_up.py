@@ -68,8 +68,23 @@ class FollowUp:
 
     async def take_up(self, suspect: Bug) -> None:
         """One that a hunt was looking into when it was killed."""
-        proof = Proof(suspect.trail.plan, [], None, None, seconds=0.0, silent_s=0.0)
-        await self._investigate(Lead(suspect.trail.symptom, proof, wear=suspect.trail.plan.size), suspect)
+        await self._investigate(_lead_of(suspect.trail), suspect)
+
+    async def finish(self, finding: Bug) -> None:
+        """One that a hunt had written down when it was stopped, before its script had shown it."""
+        trail = finding.trail
+        if trail.finished or (trail.symptom.lasting and not self._scout.grounds.can_restart):
+            return
+        self._keeper.on_investigating(trail.symptom)
+        lead = _lead_of(trail)
+        oracle = self._oracle(trail.symptom)
+        investigation = Investigation(self._scout, self._habits, oracle, lead, self._safety_of(lead), self._widest)
+        await investigation.resume(trail)
+        if investigation.case:
+            await self._hand_over(finding, investigation)
+        else:
+            finding.trail = replace(finding.trail, finished=True)
+            self._keeper.recurred(finding)
 
     def _leads_in(self, attempt: Attempt) -> list[Lead]:
         history = self._scout.history
@@ -240,3 +255,9 @@ class FollowUp:
 
     def _closing_s(self) -> float:
         return 1 + _SCRIPT_RESTARTS * self._scout.grounds.restart_s
+
+
+def _lead_of(trail: Trail) -> Lead:
+    """The journal keeps a plan, and none of its answers."""
+    proof = Proof(trail.plan, [], None, None, seconds=0.0, silent_s=0.0)
+    return Lead(trail.symptom, proof, wear=trail.plan.size)

@@ -66,11 +66,12 @@ class Hunter:
 
     async def hunt(self) -> None:
         brief = self._brief
+        unfinished = [bug for bug in self._ledger.of("finding") if not bug.trail.finished]
         await self._recheck(answers=False)
+        await self._catch_up(unfinished, answers=False)  # first, or the survey would run into them again
         menu = await self._survey()
         await self._recheck(answers=True)  # now that habits and canaries are known
-        for suspect in brief.interrupted:
-            await self._follow_up.take_up(suspect)
+        await self._catch_up(unfinished, answers=True)
         composer = Composer(self._scout, menu, brief.widest, self._longest_s, self._rng)
         composer.met.update(brief.met)
         while self._scout.left_s > min(CLEAR_HANG_S, _LAST_SHARE * brief.end_s):
@@ -81,6 +82,17 @@ class Hunter:
         for bug in self._brief.unchecked:
             if (bug.trail.symptom.family == ANSWER) == answers:
                 await self._follow_up.recheck(bug)
+
+    async def _catch_up(self, unfinished: list[Bug], answers: bool) -> None:
+        """With what was left half done when the hunt was stopped."""
+        for bug in (*unfinished, *self._brief.interrupted):
+            settled = bug not in self._ledger.bugs  # a suspect that has shown again since
+            if settled or (bug.trail.symptom.family == ANSWER) != answers:
+                continue
+            if bug.standing == "finding":
+                await self._follow_up.finish(bug)
+            else:
+                await self._follow_up.take_up(bug)
 
     async def _survey(self) -> Menu:
         scout = self._scout

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -102,6 +103,17 @@ class Investigation:
         finally:
             if self._reducer and not (self.case and self.case.trail.minimal):
                 self._conclude(self._reducer, [], minimal=False, budget=False)
+
+    async def resume(self, trail: Trail) -> None:
+        """A plan that is minimal already only has to show once more, for its script to be written from."""
+        if not trail.minimal:
+            return await self.run()
+        if trail.tries * trail.plan.times > 1:
+            self._oracle.change(Effort(_TRIES_MARGIN * trail.tries * trail.plan.size))
+        with suppress(OutOfTime):
+            if proof := await self._oracle.attempt(self._lead.proof.once, self._oracle.effort, fresh=True):
+                self.case = Case(trail, proof, trail.plan, [proof.plan.times])
+                self._hold(proof, trail.plan.times)
 
     async def is_true(self, until_s: float) -> bool:
         """A wrong answer must be shown to come from the other requests."""
