@@ -170,7 +170,8 @@ class Investigation:
         assert case
         if plan == replace(case.trail.plan, times=1):
             return plan
-        if not (self._is_safe(plan) and (proof := await self._oracle.attempt(plan, self._oracle.effort))):
+        fresh = case.trail.plan.times > 1  # or what the server has had already would make it seem to need fewer
+        if not (self._is_safe(plan) and (proof := await self._oracle.attempt(plan, self._oracle.effort, fresh))):
             return None
         self._hold(proof, case.trail.plan.times)
         return plan
@@ -251,10 +252,10 @@ class Investigation:
         proofs = [best] if dear and best.fresh else []
         while len(proofs) < (_COUNTS_WITH_RESTARTS if dear else _COUNTS):
             counts = [each.plan.times for each in proofs]
-            enough = dear or sum(each.seconds for each in proofs) > _COUNTING_S
+            enough = dear or self._oracle.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
             if enough and (set(counts) == {1} or _is_history(counts)):
                 break
-            effort = max(self._oracle.effort, self._long_effort(plan))
+            effort = self._long_effort(plan).at_least(self._oracle.effort)
             if not (proof := await self._oracle.attempt(plan, effort, fresh=dear)):
                 break
             proofs.append(proof)
@@ -263,7 +264,8 @@ class Investigation:
     def _conclude(self, reducer: Reducer, counts: list[int], minimal: bool, budget: bool) -> None:
         proof = reducer.proof
         usual = fmean(counts or [proof.plan.times])
-        may_be_wear = not counts and self._oracle.symptom.lasting  # then new requests serve, and repeated ones may not
+        # Too few counts cannot tell wear from luck. New requests serve for both, and repeated ones may not.
+        may_be_wear = len(counts) < 2 and self._oracle.symptom.lasting
         times = proof.plan.times if _is_history(counts) or may_be_wear or usual > _MOST_TRIES else 1
         tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)

@@ -157,7 +157,8 @@ class Ledger:
         for any_way in (False, True):
             for hazard in hazards:
                 wider = looser(hazard, any_way)
-                if wider not in hazards and len(hazards) < _MOST_HAZARDS and runs_into(plan, wider, self._scope):
+                explains = not hazard.together or runs_into(plan, wider, self._scope)  # wear comes of earlier plans
+                if explains and wider not in hazards and len(hazards) < _MOST_HAZARDS:
                     bug.trail = replace(bug.trail, hazards=(*hazards, wider))
                     return True
         return False

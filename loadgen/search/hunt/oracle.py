@@ -56,6 +56,10 @@ class Effort(NamedTuple):
     def like(cls, proof: Proof) -> "Effort":
         return cls(math.ceil(_MARGIN * proof.plan.size), 1 + _SLOWER * proof.seconds)
 
+    def at_least(self, other: "Effort") -> "Effort":
+        seconds = max(effort.seconds for effort in (self, other) if effort.requests)
+        return Effort(max(self.requests, other.requests), seconds)
+
 
 class Oracle:
     def __init__(
@@ -123,6 +127,8 @@ class Oracle:
 
     async def _sought_in(self, attempt: Attempt) -> Shown | None:
         symptom = self.symptom
+        if symptom.family == "hang":
+            return self._hang_in(attempt)
         if symptom.family != ANSWER:
             return next((shown for shown in attempt.shown if looks_like(shown.symptom, symptom)), None)
         if any(shown.symptom.lasting for shown in attempt.shown):
@@ -136,6 +142,13 @@ class Oracle:
             if await self._habits.is_fine_alone(check, shot):
                 return Shown(symptom, shot)
         return None
+
+    def _hang_in(self, attempt: Attempt) -> Shown | None:
+        """Giving up on a stuck request is a hang-up, which may set off another bug. So a hang that lasts may not."""
+        hang = next((shown for shown in attempt.shown if shown.symptom.family == "hang"), None)
+        if hang and not hang.symptom.lasting:
+            self.symptom = hang.symptom
+        return hang if hang and (hang.shot or self.symptom.lasting) else None
 
     def _key(self, plan: Plan) -> Hashable:
         """A feature may set a length, and then the recipe's own makes no difference."""
