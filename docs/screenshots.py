@@ -1,4 +1,4 @@
-"""Draws the README's pictures again from a real ramp on the simulator: make screenshots"""
+"""Draws the README's pictures again from a real hunt on the simulator: make screenshots"""
 
 import io
 import os
@@ -19,8 +19,8 @@ COLUMNS = 112
 FRAME = """<meta charset="utf-8">
 <pre style="margin: 0; padding: 16px; font: 13px/1.4 monospace; color: {foreground}; background: {background}">
 {code}</pre>"""
-RAMP = """loadgen ramp localhost:8000 --input-tokens 2000 --output-tokens 64 --out runs/ramp \\
-    --server-cmd 'loadgen sim --batch 4 --fault tokens=46000:exit'"""
+HUNT = """loadgen hunt localhost:8000 --duration 90s --seed 1 --out runs/hunt --server-cmd 'loadgen sim \\
+    --fault cancel=5:exit --fault mixed=top_k:dead --fault beside=response_format,without=response_format:garbage'"""
 
 
 def on_a_terminal(command: str) -> str:
@@ -42,9 +42,9 @@ def on_a_terminal(command: str) -> str:
 
 with TemporaryDirectory() as folder, chdir(folder):
     console = Console(record=True, width=COLUMNS, file=io.StringIO())
-    console.print(Text.from_ansi(f"$ {RAMP}\n{on_a_terminal(RAMP)}"))
+    console.print(Text.from_ansi(f"$ {HUNT}\n{on_a_terminal(HUNT)}"))
     console.save_html("terminal.html", theme=MONOKAI, inline_styles=True, code_format=FRAME)
     with open_page("terminal.html", width=925) as (page, _):
         page.locator("pre").screenshot(path=DOCS / "terminal.png")
-    with open_page("runs/ramp/report.html", width=1100, height=1165) as (page, _):
+    with open_page("runs/hunt/report.html", width=1100, height=1165) as (page, _):
         page.screenshot(path=DOCS / "report.png")

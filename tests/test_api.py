@@ -26,7 +26,7 @@ def test_a_functions_signature_has_exactly_its_commands_flags(name):
     keywords = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     assert arguments == ["source", "url"] if COMMANDS[name].takes_source else arguments == ["url"]
     assert sorted(keywords) == sorted(names_in(COMMANDS[name].options))
-    assert "stall_timeout: The longest gap between tokens. Default: 1m." in function.__doc__
+    assert "timeout: The longest whole request. Default: 30m." in function.__doc__
 
 
 @pytest.mark.parametrize("command", ["", "soak", "report", "sim"])

@@ -4,14 +4,17 @@ import shlex
 import socket
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from loadgen.cli import output
+from loadgen.commands.hunt import HUNT
 from loadgen.commands.ramp import RAMP
 from loadgen.commands.shrink import SHRINK
 from loadgen.errors import SIGNAL_EXIT
+from loadgen.model.summary import Summary
 from loadgen.report.words import activity
 from loadgen.store.folder import new_folder
 
@@ -19,6 +22,10 @@ from loadgen.store.folder import new_folder
 _BUDGET = 24_000
 _PROMPT = 2_000
 _ANSWER = 16
+# One adds up, one needs a mixed batch, and one only spoils answers. The server is fast, so that the hunt is short.
+_HIDDEN = "--ttft-ms 5 --tpot-ms 1 --fault cancel=5:exit --fault mixed=top_k:error --fault param=n,in-flight=1:choices"
+_FEATURES = "burst,cancel,choices,logprobs,long-prompt,sampling,schema,shared-prefix"
+_HUNT = {"duration": "20s", "seed": 1, "only": _FEATURES}
 
 
 def demo(
@@ -26,7 +33,7 @@ def demo(
     as_json: Annotated[bool, typer.Option("--json", help="The ramp's summary on stdout, and nothing else.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdicts.")] = False,
 ) -> None:
-    """The whole story on the built-in simulator: find a planted crash, then shrink it to a reproducer."""
+    """The whole story on the built-in simulator: find a planted crash, shrink it, then hunt for other bugs."""
 
     def say(text: str) -> None:
         if not quiet:
@@ -37,16 +44,29 @@ def demo(
     url = f"127.0.0.1:{port}"
     folder = new_folder(out, "demo")
     simulator = f"sim --port {port} --fault tokens={_BUDGET}:exit"
-    server = {"server_cmd": f"{shlex.quote(sys.executable)} -P -m loadgen {simulator}", "api_key": ""}
+    server = _managed(simulator)
     say(activity.demo_opening(_BUDGET, _PROMPT))
     lengths = {"input_tokens": _PROMPT, "output_tokens": _ANSWER}
     result = output.perform(RAMP, url, {**server, **lengths, "out": folder}, as_json=as_json, quiet=quiet)
-    if result.verdict == "failed" and not result.signal:
+    _go_on_if(result.verdict == "failed", result, folder)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
         say(activity.DEMO_SECOND_STEP)
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            result = output.perform(SHRINK, url, {**server, "out": folder / "shrunk"}, folder, quiet=quiet)
+        result = output.perform(SHRINK, url, {**server, "out": folder / "shrunk"}, folder, quiet=quiet)
+        _go_on_if(result.has_reproducer, result, folder)
+
+        say(activity.DEMO_THIRD_STEP)
+        hidden = f"sim --port {port} {_HIDDEN}"
+        result = output.perform(HUNT, url, {**_managed(hidden), **_HUNT, "out": folder / "hunt"}, quiet=quiet)
+        _go_on_if(result.verdict == "failed", result, folder)
+    say(activity.demo_closing({folder / "shrunk": simulator, folder / "hunt/findings/*": hidden}))
+
+
+def _managed(simulator: str) -> dict[str, str]:
+    return {"server_cmd": f"{shlex.quote(sys.executable)} -P -m loadgen {simulator}", "api_key": ""}
+
+
+def _go_on_if(worked: bool, result: Summary, folder: Path) -> None:
     if result.signal:
         raise typer.Exit(SIGNAL_EXIT + result.signal)
-    if not result.has_reproducer:
+    if not worked:
         raise activity.demo_failed(folder)
-    say(activity.demo_closing(folder / "shrunk", simulator))

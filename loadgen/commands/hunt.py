@@ -38,7 +38,17 @@ def _prepare(settings: Settings) -> Experiment:
 HUNT = Command(
     name="hunt",
     help="Look for load bugs untold, for an hour by default, and write a reproducer for each.",
-    options=(*options.SENDING, options.HuntOptions, options.ResumeOptions, *options.EVERYWHERE),
+    options=(
+        options.TargetOptions,
+        options.HuntOptions,
+        options.HuntWorkloadOptions,
+        options.RequestOptions,
+        options.ResumeOptions,
+        options.BudgetOptions,
+        options.HuntJudgingOptions,
+        options.ServerOptions,
+        options.OutputOptions,
+    ),
     prepare=_prepare,
     story=HuntStory(),
     checks_content=True,

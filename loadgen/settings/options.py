@@ -174,6 +174,21 @@ class JudgingOptions(Options):
     )
 
 
+class HuntWorkloadOptions(WorkloadOptions):
+    """The same options, as a hunt reads them."""
+
+    profile: FileOrContent | None = flag(None, "NAME|FILE", "Lay the features over this profile's lengths and fields.")
+    body: FileOrContent | None = flag(None, "FILE", "Lay the features over this JSON body.")
+    data: FileOrContent | None = flag(None, "FILE", "Lay the features over the first requests of this file.")
+
+
+class HuntJudgingOptions(JudgingOptions):
+    max_error_rate: values.ErrorRate = flag(None, "SHARE", "Not in a hunt, which judges each request by itself.")
+    slo: values.Slos = flag([], "SLO", "Not in a hunt, where being slow is no failure.")
+    stall_timeout: Seconds = flag(None, "T", "The silence that is a hang. Default: 10s to 1m, by --duration.")
+    first_token_timeout: Seconds = flag(None, "T", "The same. If both are given, the longer holds.")
+
+
 class ServerOptions(Options):
     panel = "Server"
     server_cmd: str | None = flag(None, "CMD", "Start the server with this, restart it, and end it.")

@@ -44,3 +44,4 @@ def test_the_demo_and_the_profiles_work(source):
     assert "is a token budget" in shown
     assert json.loads(Path("demo/summary.json").read_text())["report"] == "demo/report.html"
     assert Path("demo/shrunk/repro.py").exists()
+    assert Path("demo/hunt/findings/001/repro.py").exists()

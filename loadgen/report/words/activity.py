@@ -75,13 +75,12 @@ def demo_opening(budget: int, prompt: int) -> str:
 
 
 DEMO_SECOND_STEP = "\n2. Find the smallest case: loadgen shrink\n"
+DEMO_THIRD_STEP = "\n3. Find bugs untold: loadgen hunt, with eight of its features, on a server with three bugs\n"
 
 
-def demo_closing(folder: Path, simulator: str) -> str:
-    return (
-        f"\nFor the bug report: {folder}/issue.md and repro.py. To run repro.py, start the simulator again:\n"
-        f"  loadgen {simulator}"
-    )
+def demo_closing(simulators: dict[Path, str]) -> str:
+    lines = [f"  {folder}/repro.py:\n    loadgen {simulator}" for folder, simulator in simulators.items()]
+    return "\n".join(["\nEach repro.py has an issue.md beside it. To run one, start its simulator again.", *lines])
 
 
 def demo_failed(folder: Path) -> Inconclusive:
