@@ -507,11 +507,11 @@ class FakeKeeper:
             waves[-1].append(shot.heard.request)
         features = set().union(*(features_of(recipe, self._scope) for recipe in bug.trail.plan.recipes))
         at_s = self._findings[bug].at_s if bug in self._findings else self.grounds.now()
-        self._findings[bug] = Finding(bug.trail, waves, features, self.grounds.causes(waves, case.trail.tries), at_s)
+        self._findings[bug] = Finding(bug.trail, waves, features, self.grounds.causes(waves, case.trail.repeats), at_s)
 
     async def run_script(self, bug):
         finding = self._findings[bug]
-        finding.script = await self.grounds.run_script(finding.waves, finding.trail.tries)
+        finding.script = await self.grounds.run_script(finding.waves, finding.trail.repeats)
         return finding.script
 
 

@@ -273,3 +273,31 @@ def test_nearly_every_pair_of_features_meets_within_the_limit_in_flight():
 def test_the_seed_decides_the_episodes():
     first, again, other = (hunt({}, duration_s=80, widest=8, seed=seed).episodes for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_slow_answers_that_are_not_streamed_are_no_hang():
+    slow = Plant(lambda now: len(now.batch) > 4, slows(30))
+    assert not any(
+        short_hunt({}, "seed", "schema", quirks=[slow], seed=seed, duration_s=300).findings for seed in (1, 2)
+    )
+
+
+def test_the_script_of_a_crash_that_shows_one_time_in_three_tries_again():
+    flaky = Plant(lambda now: now.new.has("seed") and len(now.batch) > 1 and now.rng.random() < 1 / 3, crashes())
+    for seed in (0, 2, 4):
+        [finding] = short_hunt({"flaky": flaky}, "seed", seed=seed).findings
+        assert finding.trail.repeats * finding.trail.plan.times > 1
+
+
+def test_a_wrong_answer_in_company_is_found_beside_a_habit_of_the_same_look():
+    bugs = {"mix": beside("seed", "stop", garbles("garbage/loop"))}
+    habit = Plant(by_habit(0.05), garbles("garbage/loop"))
+    assert short_hunt(bugs, "seed", "stop", quirks=[habit]).causes == ["mix"]
+
+
+def test_a_crash_with_no_words_does_not_swallow_an_assertion_in_the_same_feature():
+    bugs = {
+        "silent": in_company("min_p", crashes()),
+        "worded": in_company("top_k", crashes("Assertion failed: sampling configs differ")),
+    }
+    assert short_hunt(bugs).causes == ["silent", "worded"]

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+_FEWEST_REPEATS = 8  # a failure that shows one time in three is then missed once in 25
+
 
 class Touch(Struct, frozen=True, order=True):
     """What a feature does to one request."""
@@ -81,3 +83,9 @@ class Trail(Struct, kw_only=True, frozen=True):
     tries: int = 1  # of the plan, that it may take to show
     minimal: bool = False  # shrinking came to its end
     finished: bool = False  # nothing more is to be done with it
+
+    @property
+    def repeats(self) -> int:
+        """How often to send the plan before it is taken to pass. Restarts are too dear to count every race well."""
+        may_be_a_race = self.symptom.lasting and self.plan.width > 1 and self.plan.times == 1
+        return max(self.tries, _FEWEST_REPEATS) if may_be_a_race else self.tries

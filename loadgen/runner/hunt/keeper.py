@@ -166,7 +166,7 @@ class HuntKeeper:
             failure=failure,
             sought=sought_in([evidence.sighting_of(failure)]),
             finding=finding.needs,
-            repeats=case.trail.tries,
+            repeats=case.trail.repeats,
             log=evidence.log_of(proof),
             probe=self._session.supervisor.prober.control(job),
             patience_s=patience(job),

@@ -1,13 +1,15 @@
 """Ways to make a plan smaller."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import count
 
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Plan, Recipe, Touch
-from loadgen.workload.features.recipes import Way, keeping, kind_of, ways_of, with_touches
+from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.lengths import BLOCK_EDGE
+from loadgen.workload.features.recipes import Way, draft_of, keeping, kind_of, ways_of, with_touches
 from loadgen.workload.features.reuse import SHARED_PREFIX
 
 Edit = Callable[[Recipe], Recipe]
@@ -70,6 +72,19 @@ def with_opening(number: int) -> Edit:
     return edit
 
 
+def as_lengths(kind: Recipe, scope: Scope) -> Iterator[Recipe]:
+    """An image or a turn may be needed only for the tokens that it adds, or for the edge that they happen to reach."""
+    draft = draft_of(kind, scope)
+    edges = {touch.way: touch for touch in BLOCK_EDGE.touches(scope)}  # the largest block is a multiple of all
+    for way in sorted(ways_of(kind)):
+        bare = without(way)(kind)
+        left = draft_of(bare, scope)
+        if left.tokens < draft.tokens:
+            yield replace(bare, prompt=draft.prompt + draft.extra - left.extra)
+        if draft.extra and not left.extra:
+            yield from (with_touches(bare, [edge]) for edge in edges.values())
+
+
 def prompt_up_to(tokens: int) -> Edit:
     return lambda recipe: replace(recipe, prompt=min(recipe.prompt, tokens))
 
@@ -77,6 +92,12 @@ def prompt_up_to(tokens: int) -> Edit:
 def answer_up_to(tokens: int, smallest: int) -> Edit:
     """One that is small is no longer asked to be brief, or it would hardly overlap another."""
     return lambda recipe: replace(recipe, answer=min(recipe.answer, tokens), brief=recipe.brief and tokens > smallest)
+
+
+def with_first(plan: Plan, kind: Recipe, left: int) -> Plan:
+    """The first ones stay: a request of another kind may have to find them there."""
+    places = count()
+    return tidy([each for each in wave if kind_of(each) != kind or next(places) < left] for wave in plan.waves)
 
 
 def with_count(plan: Plan, kind: Recipe, left: int) -> Plan:

@@ -14,7 +14,7 @@ from loadgen.search.hunt.investigation import Investigation, Lead
 from loadgen.search.hunt.keeper import Keeper
 from loadgen.search.hunt.ledger import Bug, Ledger
 from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
-from loadgen.search.hunt.scout import Attempt, Scout
+from loadgen.search.hunt.scout import Attempt, Scout, Waiting
 from loadgen.search.hunt.steering import runs_into
 from loadgen.search.hunt.symptoms import ANSWER, is_refusal, looks_like
 
@@ -27,6 +27,8 @@ _SHORTEST_S = 40.0
 _LARGEST_SHARE = 1 / 2
 _SCRIPT_RESTARTS = 2  # and a second: kept back at the hunt's end, for running the script
 _SPARE_SHARE = 0.3  # while investigations have taken less, one may go to another way of a harmless bug
+_PATIENT_TRIES = 3
+_SLOW_SHARE = 0.5  # of the time after which it was given up
 _RECHECKS = 3  # times the tries that a known finding took
 
 
@@ -60,7 +62,7 @@ class FollowUp:
         if trail.symptom.lasting and not self._scout.grounds.can_restart:
             return
         self._keeper.on_investigating(trail.symptom)
-        effort = Effort(_RECHECKS * trail.tries * trail.plan.size)
+        effort = Effort(_RECHECKS * trail.repeats * trail.plan.size)
         with suppress(OutOfTime):
             shows = await self._oracle(trail.symptom).attempt(replace(trail.plan, times=1), effort)
             bug.standing = "known" if shows else "mended"
@@ -94,8 +96,7 @@ class FollowUp:
         for shown in attempt.shown:
             symptom = shown.symptom
             if symptom.family == ANSWER:
-                suspects = (shot for shot in attempt.shots if self._habits.suspects(symptom.words, shot))
-                shown = shown._replace(shot=next(suspects, None))
+                shown = shown._replace(shot=self._habits.likeliest(symptom.words, attempt.shots))
             if shown.shot or symptom.family != ANSWER:
                 leads.append(Lead(symptom, Proof.of(attempt, shown), waves, history.requests, beside))
         return leads
@@ -124,6 +125,8 @@ class FollowUp:
         witness = lead.proof.witness
         if lead.symptom.family == ANSWER:
             return await self._look_into_answer(lead)
+        if lead.symptom == Symptom(family="hang") and witness and not witness.heard.request.stream:
+            return await self._look_into_silence(lead)
         # A refusal is nothing until it is shown to need other requests.
         if witness and is_refusal(witness.record) and not lead.symptom.lasting:
             await self._investigate(lead, None)
@@ -134,36 +137,55 @@ class FollowUp:
         else:
             await self._suspect(lead)
 
+    async def _look_into_silence(self, lead: Lead) -> None:
+        """An answer that is not streamed gives no sign of progress, so slow work looks like a hang."""
+        scout = self._scout
+        plan = lead.proof.once
+        for _ in range(_PATIENT_TRIES):
+            attempt = await scout.attempt(plan, Waiting.PATIENT)
+            if any(shown.symptom.family == "hang" or shown.symptom.lasting for shown in attempt.shown):
+                return await self._suspect(lead)
+            if attempt.seconds > _SLOW_SHARE * lead.proof.seconds:
+                return  # only slow, and later waves are given as long
+        if suspect := self._note(lead):
+            self._keeper.suspect(suspect, lead.proof, "not_repeated")
+
     async def _look_into_answer(self, lead: Lead) -> None:
         check = lead.symptom.words
         assert lead.proof.witness
         every_one = all(check in shot.flaws for shot in lead.proof.shots[-len(lead.proof.plan.waves[-1]) :])
-        if not (every_one or self._habits.has_time_for(check)):
+        # Time lost on stray answers must not leave none for a kind of request that goes wrong in bulk.
+        account = f"{check} in bulk" if self._habits.is_bulk(check, lead.proof.witness, lead.proof.shots) else check
+        if not (every_one or self._habits.has_time_for(account)):
             return
         began_s = self._scout.grounds.now()
         symptom = await self._habits.triage(check, lead.proof.witness)
         if symptom and symptom.lasting:
             lead = dataclasses.replace(lead, symptom=symptom)
             return None if self._is_known(lead) else await self._suspect(lead)
-        if not (symptom and self._habits.has_time_for(check) and await self._investigate(lead, None)):
-            self._habits.waste(check, self._scout.grounds.now() - began_s)
+        if not (symptom and self._habits.has_time_for(account) and await self._investigate(lead, None)):
+            self._habits.waste(account, self._scout.grounds.now() - began_s)
         if check in self._habits.habitual:
             self._keeper.on_habit(check)
 
     async def _suspect(self, lead: Lead) -> None:
-        """It is written down first, in case the hunt is killed. One that keeps coming is tried less and less often."""
+        """It is written down first, in case the hunt is killed."""
+        if suspect := self._note(lead):
+            self._keeper.suspect(suspect, lead.proof, "no_time")
+            await self._investigate(lead, suspect)
+
+    def _note(self, lead: Lead) -> Bug | None:
+        """Gives its entry, if it is to be tried. One that keeps coming is tried each time that its count doubles."""
+        trail = Trail(symptom=lead.symptom, plan=lead.proof.plan)
         if suspect := self._ledger.suspect_like(lead.symptom):
             suspect.seen += 1
             if suspect.seen.bit_count() > 1:
-                return self._keeper.recurred(suspect)
-            suspect.trail = Trail(symptom=lead.symptom, plan=lead.proof.plan)
+                return None
+            suspect.trail = trail
         elif len(self._ledger.of("suspect")) < MOST_ENTRIES:
-            suspect = Bug(Trail(symptom=lead.symptom, plan=lead.proof.plan), "suspect")
+            suspect = Bug(trail, "suspect")
             self._ledger.bugs.append(suspect)
-        else:
-            return
-        self._keeper.suspect(suspect, lead.proof, "no_time")
-        await self._investigate(lead, suspect)
+        return suspect
 
     async def _investigate(self, lead: Lead, suspect: Bug | None) -> bool:
         """Whether it came to something."""

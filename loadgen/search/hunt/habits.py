@@ -28,6 +28,7 @@ _WASTED_SHARE = 0.03
 # A streak may take this long, or this share of the hunt. If all answers are spoilt, a quicker request will show it.
 _FREE_STREAK_S = 10.0
 _STREAK_SHARE = 0.1
+_FEWEST_IN_BULK = 4  # wrong answers to different prompts of one kind, in one episode
 # The first comparison blames by luck this often, the second a quarter as often, and so on: the sum is bounded.
 _RISK = 2e-4
 _MOST_ROUNDS = 80
@@ -65,6 +66,17 @@ class Habits:
             return False
         marks = {*features_of(shot.recipe, self._scout.scope), *shot.recipe.touches}
         return not any(blinding <= marks for blinding in self._blind[check])
+
+    def likeliest(self, check: str, shots: list[Shot]) -> Shot | None:
+        """A suspect of the kind that went wrong most often."""
+        suspects = [shot for shot in shots if self.suspects(check, shot)]
+        kinds = Counter(kind_of(shot.recipe) for shot in suspects)
+        return max(suspects, key=lambda shot: kinds[kind_of(shot.recipe)], default=None)
+
+    def is_bulk(self, check: str, suspect: Shot, shots: list[Shot]) -> bool:
+        alike = [shot for shot in shots if kind_of(shot.recipe) == kind_of(suspect.recipe)]
+        wrong = {shot.heard.request.body for shot in alike if check in shot.flaws}
+        return len(wrong) >= max(_FEWEST_IN_BULK, len(alike) / 2)
 
     def has_time_for(self, check: str) -> bool:
         return self._wasted_s[check] < _FREE_S + _WASTED_SHARE * self._scout.grounds.now()

@@ -12,7 +12,7 @@ from loadgen.search.hunt.grounds import Grounds
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.keeper import Keeper
 from loadgen.search.hunt.ledger import Bug, Ledger
-from loadgen.search.hunt.scout import CLEAR_HANG_S, Scout
+from loadgen.search.hunt.scout import CLEAR_HANG_S, Scout, Waiting
 from loadgen.search.hunt.steering import Steering, is_bare, runs_into
 from loadgen.search.hunt.survey import Menu, Survey
 from loadgen.search.hunt.symptoms import ANSWER
@@ -120,7 +120,7 @@ class Hunter:
         if not plan or scout.pace.plan_s(plan) > max(scout.left_s / 2, 0):
             return
         self._keeper.on_episode(plan)
-        attempt = await scout.attempt(plan, quick=self._ledger.may_hang(plan))
+        attempt = await scout.attempt(plan, Waiting.QUICK if self._ledger.may_hang(plan) else Waiting.USUAL)
         self._keeper.on_sent(composer.note(attempt, scout.grounds.metrics), self._steered())
         await self._follow_up.follow(attempt)
 

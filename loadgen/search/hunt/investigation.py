@@ -233,7 +233,7 @@ class Investigation:
             reducer.kept = {(GREEDY.feature, GREEDY.way)}  # sampling would add luck to the habit
         await reducer.reduce()
         proofs = await self._count(reducer.proof)
-        if not (proofs or oracle.fresh or self._is_noisy) and self._scout.grounds.can_restart:
+        if not (proofs or oracle.fresh or self._doubtful) and self._scout.grounds.can_restart:
             oracle.fresh = True  # trials that passed had done part of the work of the one that failed
             oracle.change(oracle.effort)
             return await self._shrink(proof)
@@ -251,9 +251,8 @@ class Investigation:
         dear = self._oracle.symptom.lasting or self._oracle.fresh
         proofs = [best] if dear and best.fresh else []
         while len(proofs) < (_COUNTS_WITH_RESTARTS if dear else _COUNTS):
-            counts = [each.plan.times for each in proofs]
-            enough = dear or self._oracle.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
-            if enough and (set(counts) == {1} or _is_history(counts)):
+            is_slow = self._oracle.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
+            if (dear or is_slow) and _is_settled(plan, [each.plan.times for each in proofs]):
                 break
             effort = self._long_effort(plan).at_least(self._oracle.effort)
             if not (proof := await self._oracle.attempt(plan, effort, fresh=dear)):
@@ -279,3 +278,9 @@ class Investigation:
 
 def _is_history(counts: list[int]) -> bool:
     return len(counts) > 1 and min(counts) > 1 and min(counts) >= _ALIKE * max(counts)
+
+
+def _is_settled(plan: Plan, counts: list[int]) -> bool:
+    """Two small counts are often alike by luck."""
+    telling = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(wear.wears, plan.recipes))
+    return set(counts) == {1} or (telling and _is_history(counts))

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Hazard, Plan, Symptom, Trail
+from loadgen.search.hunt.edits import ways_in
 from loadgen.search.hunt.steering import is_broad, is_enough, looser, other_ways, runs_into
 from loadgen.search.hunt.symptoms import ANSWER, SHORT, is_telling, looks_like
 from loadgen.workload.features.feature import Scope
@@ -142,7 +143,8 @@ class Ledger:
     @staticmethod
     def _is_due(bug: Bug, wear: int) -> bool:
         """One that cannot be steered round comes with the work done. Much sooner, it may be another."""
-        return not bug.trail.hazards and 2 * wear >= bug.trail.plan.size
+        given_up = _is_history(bug.trail) and bug.investigations >= _MOST_INVESTIGATIONS
+        return (given_up or not bug.trail.hazards) and 2 * wear >= bug.trail.plan.size
 
     @staticmethod
     def _bar_other_ways(bug: Bug, plan: Plan) -> bool:
@@ -165,18 +167,31 @@ class Ledger:
 
     def _is_same(self, bug: Bug, trail: Trail) -> bool:
         """Where words do not tell, the cause does."""
-        own = bug.trail
+        if (bug.trail.plan.size == 1) != (trail.plan.size == 1):
+            return False
+        if bug.looks_like(trail.symptom):
+            return self._has_same_cause(bug.trail, trail)
+        return self._is_another_face(bug.trail, trail)
+
+    def _has_same_cause(self, own: Trail, trail: Trail) -> bool:
+        """Of two failures that look alike."""
         mine = self._cause(own)
         theirs = self._cause(trail)
-        if (own.plan.size == 1) != (trail.plan.size == 1):
-            return False
-        sizes = sorted((own.plan.size, trail.plan.size))
-        alike_in_size = sizes[0] >= _ALIKE_IN_SIZE * sizes[1]
-        if bug.looks_like(trail.symptom):
-            if not (mine or theirs):
-                return _is_history(own) == _is_history(trail)
-            return mine == theirs or (not (own.minimal and trail.minimal) and bool(mine & theirs))
-        if mine != theirs or not (mine or alike_in_size):
+        if not (mine or theirs):
+            return _is_history(own) == _is_history(trail)
+        if is_telling(own.symptom) != is_telling(trail.symptom) and ways_in(own.plan) != ways_in(trail.plan):
+            return False  # a log may be missing, but not only for one way of a feature
+        if theirs < mine and self._holds(own.plan, trail.hazards):  # luck had left a feature in the first
+            return True
+        if own.minimal and trail.minimal:
+            return mine == theirs
+        return bool(mine & theirs)
+
+    def _is_another_face(self, own: Trail, trail: Trail) -> bool:
+        """Of two that look different."""
+        cause = self._cause(own)
+        fewer, more = sorted((own.plan.size, trail.plan.size))
+        if cause != self._cause(trail) or not (cause or fewer >= _ALIKE_IN_SIZE * more):
             return False
         wider = tuple(looser(hazard, any_way=False) for hazard in trail.hazards)
         same_trigger = self._holds(trail.plan, own.hazards) and self._holds(own.plan, wider)

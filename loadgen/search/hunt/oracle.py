@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from loadgen.model.recipe import Plan, Symptom
 from loadgen.search.hunt.grounds import Remains
 from loadgen.search.hunt.habits import Habits
-from loadgen.search.hunt.scout import LONGEST_HISTORY, MOST_TOKENS, Attempt, Scout
-from loadgen.search.hunt.symptoms import ANSWER, Shot, Shown, looks_like
+from loadgen.search.hunt.scout import LONGEST_HISTORY, MOST_TOKENS, Attempt, Scout, Waiting
+from loadgen.search.hunt.symptoms import ANSWER, Shot, Shown, is_telling, looks_like
 from loadgen.search.hunt.wear import prompt_tokens
 from loadgen.workload.features.recipes import draft_of
 
@@ -74,6 +74,7 @@ class Oracle:
         self._scout = scout
         self._habits = habits
         self._on_other = on_other
+        self._is_worded = False  # its words came again, so a crash without them is another
         self._known: dict[Hashable, Proof | None] = {}
 
     def change(self, effort: Effort) -> None:
@@ -109,7 +110,7 @@ class Oracle:
                 raise OutOfTime
             began_s = scout.grounds.now()
             last = times == most or seconds > effort.seconds
-            attempt = await scout.attempt(plan, quick=True, probed=last)
+            attempt = await scout.attempt(plan, Waiting.QUICK, probed=last)
             shots += _after_all(attempt.shots) if shots else attempt.shots
             seconds += min(attempt.seconds, _SLOWER * scout.pace.plan_s(plan))  # a wait for a hang is no work
             if shown := await self._sought_in(attempt):
@@ -130,7 +131,10 @@ class Oracle:
         if symptom.family == "hang":
             return self._hang_in(attempt)
         if symptom.family != ANSWER:
-            return next((shown for shown in attempt.shown if looks_like(shown.symptom, symptom)), None)
+            alike = (shown for shown in attempt.shown if looks_like(shown.symptom, symptom))
+            found = next((shown for shown in alike if shown.symptom.words or not self._is_worded), None)
+            self._is_worded |= bool(found and is_telling(symptom) and found.symptom.words)
+            return found
         if any(shown.symptom.lasting for shown in attempt.shown):
             return None
         if symptom.sentinel:

@@ -16,7 +16,7 @@ from loadgen.search.hunt.oracle import Effort, Oracle, Proof
 from loadgen.search.hunt.scout import Scout
 from loadgen.search.hunt.symptoms import ANSWER
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
-from loadgen.workload.features.recipes import Way, draft_of, kind_of, ways_of
+from loadgen.workload.features.recipes import Way, kind_of, ways_of
 
 PRECISION = 1.1  # a length is found to within this factor
 _GUESSING = 3  # times what a failure costs, may go into guesses that pass
@@ -82,7 +82,8 @@ class Reducer:
     def _is_worn(self) -> bool:
         """It comes of one of the guesses at wear, sent over and over."""
         repeated = self._oracle.symptom.lasting and self.proof.plan.times > 1
-        return repeated and self.best in wear.guesses(self.best, self._scout.scope)
+        scope = self._scout.scope
+        return repeated and self.best in (*wear.guesses(self.best, scope), *wear.by_other_ways(self.best, scope))
 
     @property
     def _failure_s(self) -> float:
@@ -99,17 +100,28 @@ class Reducer:
     async def _wear_alone(self) -> None:
         """Trials that pass would add up to such a failure, and the last would take the blame. So it is tried first."""
         oracle = self._oracle
-        if self.best.size == 1 or not oracle.symptom.lasting or self._is_worn:
-            return
         sent = self.proof.plan
         scope = self._scout.scope
-        guess = wear.guesses if sent.times > 1 else wear.by_way
-        for plan in filter(self._is_safe, guess(sent, scope)):
+        if self.best.size == 1 or self._is_worn:
+            return
+        for plan in filter(self._is_safe, self._wear_guesses()):
             requests = _WEAR_TIMES * wear.requests_to_match(plan, sent, scope)
             seconds = _GUESSING * self._failure_s + (oracle.effort.seconds if sent.times > 1 else 0)
             if proof := await oracle.attempt(plan, Effort(requests, seconds)):
                 self.proof = proof
                 return oracle.change(Effort.like(proof) if proof.plan.times > 1 else oracle.effort)
+
+    def _wear_guesses(self) -> Iterator[Plan]:
+        sent = self.proof.plan
+        scope = self._scout.scope
+        symptom = self._oracle.symptom
+        if symptom.lasting and sent.times == 1:
+            yield from wear.by_way(sent, scope)
+        elif symptom.lasting:
+            yield from wear.guesses(sent, scope)
+            yield from wear.by_other_ways(sent, scope)
+        elif symptom.family != ANSWER and sent.times > 1:  # it may strike any request, by chance
+            yield next(wear.guesses(sent, scope))
 
     def _shapes(self) -> Iterator[Plan]:
         """Nearly every public report needs one request or two."""
@@ -165,15 +177,9 @@ class Reducer:
                         return await self._each_kind(self._simplify)
 
     async def _trade_for_length(self, kind: Recipe) -> None:
-        """An image or an edge may be needed only for the tokens that it adds."""
-        scope = self._scout.scope
-        tokens = wear.prompt_tokens([kind], scope) + draft_of(kind, scope).extra
-        for way in sorted(ways_of(kind) - self.kept):
-            bare = edits.without(way)(kind)
-            if draft_of(bare, scope).tokens < draft_of(kind, scope).tokens:
-                padded = replace(bare, prompt=tokens - draft_of(bare, scope).extra)
-                if await self.offer(edited(self.best, edits.into(padded), kind)):
-                    return
+        for simpler in edits.as_lengths(kind, self._scout.scope):
+            if await self.offer(edited(self.best, edits.into(simpler), kind)):
+                return
 
     def _steps(self, kind: Recipe | None) -> list[Edit]:
         ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
@@ -204,7 +210,8 @@ class Reducer:
         count = kinds_in(plan)[kind]
 
         async def shows(fewer: int) -> bool:
-            return await self.offer(edits.with_count(plan, kind, fewer))
+            last = edits.with_count(plan, kind, fewer)
+            return await self.offer(last) or await self.offer(edits.with_first(plan, kind, fewer))
 
         if await shows(0) or count == 1 or await shows(1):
             return

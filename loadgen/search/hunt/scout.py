@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import count
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from loadgen.model.recipe import Plan, Recipe, Wave
 from loadgen.model.record import BROKEN, SILENT
 from loadgen.model.request import Request
 from loadgen.search.hunt.edits import with_opening
-from loadgen.search.hunt.grounds import Grounds, Remains
+from loadgen.search.hunt.grounds import Grounds, Patience, Remains
 from loadgen.search.hunt.pace import Pace
 from loadgen.search.hunt.symptoms import Shot, Shown, symptoms_of
 from loadgen.search.hunt.wear import prompt_tokens
@@ -23,7 +24,14 @@ from loadgen.workload.features.writing import Place, write
 LONGEST_HISTORY = 20_000  # requests
 MOST_TOKENS = 4_000_000
 CLEAR_HANG_S = 5.0  # a healthy server may pause for a few seconds, to collect garbage or to compile
+_PATIENT_TIMES = 4  # the usual wait
 _CLOSING_S = 2.0  # for a probe and the reports, after the last wait
+
+
+class Waiting(Enum):
+    QUICK = auto()  # a hang is known already, and only sought again
+    USUAL = auto()
+    PATIENT = auto()
 
 
 @dataclass(frozen=True)
@@ -87,8 +95,9 @@ class Scout:
             self.history = History(self.scope, self.grounds.now())
             self.on_fresh()
 
-    async def attempt(self, plan: Plan, quick: bool = False, probed: bool = True) -> Attempt:
-        """Once, whatever its `times`. `quick`: a hang is known already. Unless `probed`, a good answer will do."""
+    async def attempt(self, plan: Plan, waiting: Waiting = Waiting.USUAL, probed: bool = True) -> Attempt:
+        """Once, whatever its `times`. Unless `probed`, a good answer will do."""
+        quick = waiting is Waiting.QUICK
         await self.ready()
         began_s = self.grounds.now()
         group = next(self._indexes)
@@ -99,7 +108,7 @@ class Scout:
         for wave in plan.waves:
             requests = [write(draft_of(recipe, self.scope), Place(next(self._indexes), group)) for recipe in wave]
             requests[0] = replace(requests[0], waits=bool(waves))
-            last = await self._send(wave, requests, quick)
+            last = await self._send(wave, requests, waiting)
             shots += last
             waves.append(wave)
             silent_s = max(silent_s, self.pace.silent_work_s(requests))
@@ -119,7 +128,7 @@ class Scout:
         """The very same bytes, by themselves. None if they got no answer to judge."""
         await self.ready()
         request = replace(shot.heard.request, at=0.0, waits=False)
-        shots = await self._send((replace(shot.recipe, at=0.0),), [request], quick=False)
+        shots = await self._send((replace(shot.recipe, at=0.0),), [request], Waiting.USUAL)
         if shots and shots[0].is_answered:
             return shots[0]
         await self._probe(shots, quick=True)
@@ -132,10 +141,11 @@ class Scout:
             self.on_wave(wave)
         await self._probe([], quick=True)
 
-    async def _send(self, wave: Wave, requests: list[Request], quick: bool) -> list[Shot]:
+    async def _send(self, wave: Wave, requests: list[Request], waiting: Waiting) -> list[Shot]:
         self.history.add(wave)
         self.on_wave(wave)
-        answers = await self.grounds.send(requests, self.pace.patience(wave, self._sure_s, quick))
+        patience = self.pace.patience(wave, self._sure_s, waiting is Waiting.QUICK)
+        answers = await self.grounds.send(requests, _longer(patience) if waiting is Waiting.PATIENT else patience)
         recipes = {request.index: recipe for request, recipe in zip(requests, wave, strict=True)}
         shots = [Shot(recipes[heard.request.index], heard) for heard in answers.heard]
         if all(shot.record.outcome in ("ok", "cancelled") for shot in shots):
@@ -155,3 +165,7 @@ class Scout:
     def _sure_s(self) -> float:
         """A hang in the last seconds must not pass for want of time to wait."""
         return min(self._hang_s, max(CLEAR_HANG_S, self.left_s - _CLOSING_S))
+
+
+def _longer(patience: Patience) -> Patience:
+    return Patience(lambda waiting: _PATIENT_TIMES * patience.silence_s(waiting), _PATIENT_TIMES * patience.total_s)

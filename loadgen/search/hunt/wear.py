@@ -24,8 +24,11 @@ def guesses(sent: Plan, scope: Scope) -> Iterator[Plan]:
     wearing = list(by_way(sent, scope))
     yield from wearing
     longest = max(draft_of(recipe, scope).prompt for recipe in sent.recipes)
+    if longest < scope.long_prompt:
+        return
+    yield tidy([[replace(scope.small, prompt=longest)]])
     for plan in wearing:
-        if plan.size > 1 and longest >= scope.long_prompt:  # what pushes a prefix out of a cache need not share one
+        if plan.size > 1:  # what pushes a prefix out of a cache need not share one
             yield tidy([replace(recipe, prompt=longest)] for recipe in plan.recipes)
 
 
@@ -36,6 +39,15 @@ def by_way(sent: Plan, scope: Scope) -> Iterator[Plan]:
         if count := BY_NAME[touch.feature].wears:
             prompt = recipe.prompt if count > 1 else scope.small.prompt
             yield tidy([[replace(scope.small, prompt=prompt, touches=(touch,))]] * count)
+
+
+def by_other_ways(sent: Plan, scope: Scope) -> Iterator[Plan]:
+    """Any feature may leak, as a grammar that is never freed does."""
+    latest = {(touch.feature, touch.way): touch for recipe in sent.recipes for touch in recipe.touches}
+    for touch in latest.values():
+        feature = BY_NAME[touch.feature]
+        if not (feature.wears or feature.requires):
+            yield tidy([[replace(scope.small, touches=(touch,))]])
 
 
 def requests_to_match(guess: Plan, sent: Plan, scope: Scope) -> int:
