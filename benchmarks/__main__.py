@@ -51,7 +51,7 @@ def make_parser() -> argparse.ArgumentParser:
     judging.add_argument(
         "--jobs", metavar="N", type=int, default=verdicts.JOBS, help="Simulated runs at once. Default: %(default)s."
     )
-    hunting = parser.add_argument_group("hunts", "All of it takes two hours.")
+    hunting = parser.add_argument_group("hunts", "All of it takes three hours.")
     hunting.add_argument(
         "--parts",
         metavar="NAME,...",

@@ -16,6 +16,7 @@ from tests.fake_grounds import (
     garbles_for_good,
     hunt,
     slows,
+    stalls,
     wedges,
 )
 
@@ -301,3 +302,38 @@ def test_a_crash_with_no_words_does_not_swallow_an_assertion_in_the_same_feature
         "worded": in_company("top_k", crashes("Assertion failed: sampling configs differ")),
     }
     assert short_hunt(bugs).causes == ["silent", "worded"]
+
+
+def test_a_failure_that_adds_up_is_not_looked_into_again_for_each_way_of_hanging_up():
+    fifth = Plant(lambda now: now.past.hang_ups >= 5, wedges, at_hang_up=True)
+    found = short_hunt({"fifth": fifth}, "cancel", enough=2, duration_s=600)
+    [finding] = found.findings
+    assert strikes_after(found, finding.at_s + 30) <= 4
+
+
+def test_wear_from_tokens_is_one_finding_that_a_fresh_server_shows():
+    leak = Plant(lambda now: now.past.tokens > 100_000, crashes())
+    found = short_hunt({"leak": leak}, "long-prompt", enough=2, duration_s=2400)
+    assert found.causes == ["leak"]
+    assert found.findings[0].script
+
+
+def test_a_leak_in_one_feature_shrinks_to_that_many_of_its_requests():
+    leak = Plant(lambda now: now.past.fields["response_format"] >= 30, crashes())
+    [finding] = short_hunt({"leak": leak}, "schema", duration_s=7200).findings
+    assert (len(finding.requests), finding.features) == (30, {"schema"})
+
+
+def test_a_stall_is_told_from_the_hang_that_giving_up_on_it_sets_off():
+    bugs = {
+        "stall": beside("seed", "stop", stalls),
+        "third": Plant(lambda now: now.past.hang_ups >= 3, wedges, at_hang_up=True),
+    }
+    found = short_hunt(bugs, "seed", "stop", "cancel")
+    assert {len(finding.requests): finding.trail.symptom.lasting for finding in found.findings} == {2: False, 3: True}
+
+
+def test_turns_that_only_make_a_prompt_longer_are_no_part_of_the_cause():
+    long = Plant(lambda now: now.new.prompt > 100 and now.new.has("seed"), fails(VAGUE))
+    found = short_hunt({"long": long}, "seed", "multi-turn", enough=2, duration_s=600)
+    assert [finding.features - {"long-prompt"} for finding in found.findings] == [{"seed"}]

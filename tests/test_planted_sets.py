@@ -14,7 +14,10 @@ from tests.test_sim_answers import CHAT, LOGPROBS, STRUCTURED, TOOLS, Server, ch
 from tests.test_sim_triggers import IMAGE
 
 HANG_UP = "hang up"  # on the request before it
+ANSWER = "answer"  # give it a token
+END = "end"
 QUESTION = {"role": "user", "content": "and then"}
+LONG_QUESTION = {"role": "user", "content": "and then " * 50}
 
 
 def ask(count=1, words=10, **fields):
@@ -47,6 +50,18 @@ WITNESSES = {
     "missed-stop": ask(3, stop=["the"]),
     "crowded-adapter": ask(8, model="lora-b"),
     "full-block": ask() + ask(words=128 - 4),
+    "leak-of-work": [*ask(), END] * 2501,
+    "late-hang-ups": [*ask(), ANSWER, HANG_UP] * 4,
+    "evictions": [step for request in ask(25, words=7000) for step in (request, END, request, END)],
+    "crowd": ask(41),
+    "rare-min-p": [*ask(), *[*ask(min_p=0.1), END] * 100],
+    "band": ask() + ask(words=1000),
+    "poisoned-by-tools": ask(logit_bias={"5": 1}) + ask(tools=TOOLS),
+    "non-ascii-drop": [*ask(2), chat("señor")],
+    "empty-unstreamed": ask(6, stream=False),
+    "drift-beside-seed": ask(seed=1) + ask(),
+    "salad-on-a-hit": ask(messages=[LONG_QUESTION, {"role": "assistant", "content": "so"}, QUESTION]) * 2,
+    "short-long-answer": ask(2, max_tokens=300),
 }
 
 
@@ -61,13 +76,21 @@ def struck_by(steps, bugs):
     for step in steps:
         if step == HANG_UP:
             engine.hang_up(engine.state.active[-1])
-            continue
-        path = CHAT if "messages" in step else "/v1/completions"
-        call = OpenAi().read(path, json.dumps(step).encode(), config)
-        call.generation.route = path
-        call.generation.streamed = call.incremental
-        engine.admit(call.generation)
+        elif step == ANSWER:
+            engine.state.active[-1].steps += 1
+        elif step == END:
+            engine.release(engine.state.active[-1])
+        else:
+            engine.admit(generation_of(step, config))
     return struck
+
+
+def generation_of(body, config):
+    path = CHAT if "messages" in body else "/v1/completions"
+    call = OpenAi().read(path, json.dumps(body).encode(), config)
+    call.generation.route = path
+    call.generation.streamed = call.incremental
+    return call.generation
 
 
 @pytest.mark.parametrize("name", SETS)

@@ -73,16 +73,20 @@ def with_opening(number: int) -> Edit:
 
 
 def as_lengths(kind: Recipe, scope: Scope) -> Iterator[Recipe]:
-    """An image or a turn may be needed only for the tokens that it adds, or for the edge that they happen to reach."""
+    """An image or a turn may be needed only for the tokens that it adds."""
     draft = draft_of(kind, scope)
-    edges = {touch.way: touch for touch in BLOCK_EDGE.touches(scope)}  # the largest block is a multiple of all
     for way in sorted(ways_of(kind)):
         bare = without(way)(kind)
         left = draft_of(bare, scope)
         if left.tokens < draft.tokens:
             yield replace(bare, prompt=draft.prompt + draft.extra - left.extra)
-        if draft.extra and not left.extra:
-            yield from (with_touches(bare, [edge]) for edge in edges.values())
+
+
+def as_edges(kind: Recipe, scope: Scope) -> list[Recipe]:
+    """Or for the edge of a block, on which those tokens happen to put the prompt."""
+    counted = keeping(kind, lambda touch: touch.feature not in BLOCK_EDGE.clashes)
+    edges = {touch.way: touch for touch in BLOCK_EDGE.touches(scope)}  # the largest block is a multiple of all
+    return [with_touches(counted, [edge]) for edge in edges.values() if counted != kind]
 
 
 def prompt_up_to(tokens: int) -> Edit:

@@ -208,7 +208,10 @@ class Investigation:
         forgotten = self._lead.wear / history.size
         for plan in filter(self._is_safe, wear.guesses(history, scope)):
             requests = math.ceil(_WEAR_TIMES * forgotten * wear.requests_to_match(plan, history, scope))
-            if proof := await self._oracle.attempt(plan, self._effort(requests, _GUESSING_SHARE)):
+            proof = await self._oracle.attempt(plan, self._effort(requests, _GUESSING_SHARE))
+            if proof and not proof.fresh and self._scout.grounds.can_restart:  # earlier guesses wore the server too
+                proof = await self._oracle.attempt(plan, self._effort(requests, _REPEATING_SHARE))
+            if proof:
                 return proof
         return None
 

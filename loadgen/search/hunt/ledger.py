@@ -12,6 +12,7 @@ from loadgen.search.hunt.edits import ways_in
 from loadgen.search.hunt.steering import is_broad, is_enough, looser, other_ways, runs_into
 from loadgen.search.hunt.symptoms import ANSWER, SHORT, is_telling, looks_like
 from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.lengths import LONG_PROMPT
 from loadgen.workload.features.recipes import features_of
 from loadgen.workload.features.reuse import SHARED_PREFIX
 
@@ -27,7 +28,7 @@ _ALIKE_IN_SIZE = 0.8
 # A feature without which the check sees nothing, and which is so no part of the cause.
 _LENSES = {SHORT: {"forced-length"}, "schema": {"schema", "tools"}}
 # Other ways to have a long opening in the cache.
-_CACHE_HITS = {"same-prompt", "multi-turn", "long-prompt"}
+_CACHE_HITS = {"same-prompt", "multi-turn"}
 # One change to an answer's text can fail these checks too, depending on what was asked.
 _FOLLOWING = ("drift", "schema", SHORT)
 _CHANGES_TEXT = ("garbage", "empty", SHORT, "corrupted", "truncated")
@@ -199,8 +200,9 @@ class Ledger:
 
     def _cause(self, trail: Trail) -> set[str]:
         features = set().union(*(features_of(recipe, self._scope) for recipe in trail.plan.recipes))
-        if _is_history(trail) and SHARED_PREFIX.name in features:
-            features -= _CACHE_HITS
+        if _is_history(trail):
+            features -= {LONG_PROMPT.name}  # more of shorter ones add up to the same
+            features -= _CACHE_HITS if SHARED_PREFIX.name in features else set()
         return features - _LENSES.get(_check_of(trail.symptom), set())
 
 

@@ -23,6 +23,7 @@ _GUESSING = 3  # times what a failure costs, may go into guesses that pass
 _WEAR_TIMES = 3  # what the plan that failed had, since the server may have been worn before it
 _FREE_GUESSES = 2
 _LEAST_STEP = 0.1  # of the way from what passes to what fails
+_OFF_ANY_EDGE = 7  # tokens
 _FEW_KINDS = 6  # more are not tuned one by one
 _LONGEST_SEQUENCE = 40  # requests that are tried one at a time
 
@@ -177,9 +178,16 @@ class Reducer:
                         return await self._each_kind(self._simplify)
 
     async def _trade_for_length(self, kind: Recipe) -> None:
-        for simpler in edits.as_lengths(kind, self._scout.scope):
-            if await self.offer(edited(self.best, edits.into(simpler), kind)):
+        scope = self._scout.scope
+        on_edges = [edited(self.best, edits.into(each), kind) for each in edits.as_edges(kind, scope)]
+        for plan in (*(edited(self.best, edits.into(each), kind) for each in edits.as_lengths(kind, scope)), *on_edges):
+            if await self.offer(plan):
                 return
+        # A known failure at an edge fails whatever this one is. They are the same if only this very length shows it.
+        if known := next((plan for plan in on_edges if not self._is_safe(plan)), None):
+            shifted = replace(kind, prompt=kind.prompt + _OFF_ANY_EDGE)
+            if not await self.shows(edited(self.best, edits.into(shifted), kind)):
+                self.proof = await self._oracle.shows(known) or self.proof
 
     def _steps(self, kind: Recipe | None) -> list[Edit]:
         ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
