@@ -22,6 +22,7 @@ from loadgen.store.flight import Scene
 from loadgen.store.incidents import write_incident
 
 _SCRIPT_WAITS = 1 / 3  # of the hunt's own wait for a hang, which has shown that it is one
+_OTHER_SCRIPTS_WAIT = 3  # their reader's server may be slower, or still have its model to load
 
 
 def failure_of(symptom: Symptom, proof: Proof, folder: str) -> Failure:
@@ -46,9 +47,10 @@ def sighting_of(failure: Failure) -> Sighting:
     return Sighting(failure, frozenset({signature(failure.probe_message)} if failure.probe_message else ()))
 
 
-def impatient(job: Job, hang_s: float, work_s: float) -> Job:
+def impatient(job: Job, symptom: Symptom, hang_s: float, work_s: float) -> Job:
     """With timeouts that let a script, or a replay, show a hang in good time. Those that the user set stay."""
-    wait_s = round(max(CLEAR_HANG_S, _SCRIPT_WAITS * hang_s) + work_s)
+    share = _SCRIPT_WAITS if symptom.family == "hang" else _OTHER_SCRIPTS_WAIT
+    wait_s = round(max(CLEAR_HANG_S, share * hang_s) + work_s)
     given = job.timeouts
     stall, first_token = (
         min(wait_s, getattr(given, name)) if name in given.defaults else getattr(given, name)

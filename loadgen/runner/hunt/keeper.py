@@ -82,7 +82,7 @@ class HuntKeeper:
             return
         folder = unconfirmed_name(bug.number)
         failure = evidence.failure_of(bug.trail.symptom, proof, folder)
-        evidence.write_evidence(self._fold.folder / folder, self._fold.run, self._job_for(proof), proof, failure)
+        evidence.write_evidence(self._fold.folder / folder, self._fold.run, self._job_for(bug, proof), proof, failure)
         unconfirmed = Unconfirmed(**asdict(self._sighted(bug, failure, self._recorder.now())), why=why)
         self._recorder.log(Suspected(unconfirmed=unconfirmed, failure=failure, trail=bug.trail))
 
@@ -109,7 +109,7 @@ class HuntKeeper:
         bug.number = bug.number or max(self._log.findings, default=0) + 1
         folder = finding_name(bug.number)
         proof = case.proof
-        job = self._job_for(proof)
+        job = self._job_for(bug, proof)
         failure = evidence.failure_of(bug.trail.symptom, proof, folder)
         earlier = self._log.findings.get(bug.number)
         finding = HuntFinding(
@@ -137,8 +137,8 @@ class HuntKeeper:
         self._recorder.log(replace(found, finding=replace(counted, script=ran.reproduced)))
         return ran.reproduced
 
-    def _job_for(self, proof: Proof) -> Job:
-        return evidence.impatient(self._grounds.job, self._brief.hang_s, proof.silent_s)
+    def _job_for(self, bug: Bug, proof: Proof) -> Job:
+        return evidence.impatient(self._grounds.job, bug.trail.symptom, self._brief.hang_s, proof.silent_s)
 
     def _sighted(self, bug: Bug, failure: Failure, found_s: float) -> Sighted:
         trail = bug.trail

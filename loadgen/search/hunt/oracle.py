@@ -117,9 +117,8 @@ class Oracle:
                 self.failure_s = max(0.0, scout.grounds.now() - began_s - scout.pace.plan_s(plan))
                 if shown.shot and self.symptom.sentinel:  # the script must send it too
                     shots += _after_all([shown.shot])
-                return Proof(
-                    replace(plan, times=times), shots, shown.shot, attempt.remains, seconds, attempt.silent_s, unworn
-                )
+                remains = attempt.remains if shown.symptom.lasting == self.symptom.lasting else None  # another's doing
+                return Proof(replace(plan, times=times), shots, shown.shot, remains, seconds, attempt.silent_s, unworn)
             self.others = [shown.symptom for shown in attempt.shown]
             self._on_other(attempt)
             if last or any(other.lasting for other in self.others):
