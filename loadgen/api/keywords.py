@@ -77,11 +77,17 @@ class _Extent(TypedDict, total=False):
 
 
 class Ramp(_Workload, _Requests, _Scale, _Everywhere, total=False):
+    axis: Literal["concurrency", "rate", "input-tokens", "output-tokens"] | None
+    range: str | Sequence[Count | float] | None
+    start: Count | float | None
     max_concurrency: Count | None
-    levels: str | Sequence[int] | None
+    levels: str | Sequence[Count | float] | None
+    concurrency: Count | None
+    arrivals: Literal["poisson", "constant", "bursty"] | None
     rounds: Count | None
     level_duration: Duration | None
-    resolution: Count | None
+    resolution: Count | float | None
+    think_time: Duration | Sequence[Duration] | None
     resume: Where | None
 
 
@@ -89,6 +95,7 @@ class Run(_Workload, _Extent, _Requests, _Scale, _Everywhere, total=False):
     concurrency: Count | None
     rate: float | None
     arrivals: Literal["poisson", "constant", "bursty"] | None
+    think_time: Duration | Sequence[Duration] | None
 
 
 class Soak(Run, total=False):

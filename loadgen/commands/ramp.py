@@ -47,13 +47,26 @@ def _ladder(settings: Settings) -> Ladder:
     levels = settings.levels or doubling(top)
     if settings.given("max_concurrency"):
         levels = [level for level in levels if level <= top] or [top]
-    return Ladder(levels, settings.rounds, settings.level_duration, settings.resolution, settings.max_error_rate > 0)
+    return Ladder(
+        list(map(int, levels)),
+        settings.rounds,
+        settings.level_duration,
+        int(settings.resolution or 1),
+        settings.max_error_rate > 0,
+    )
 
 
 RAMP = Command(
     name="ramp",
     help="Raise concurrency until the server fails, then find the exact level.",
-    options=(*options.SENDING, options.RampOptions, options.ScaleOptions, options.ResumeOptions, *options.EVERYWHERE),
+    options=(
+        *options.SENDING,
+        options.RampOptions,
+        options.ThinkOptions,
+        options.ScaleOptions,
+        options.ResumeOptions,
+        *options.EVERYWHERE,
+    ),
     prepare=_prepare,
     story=RampStory(),
 )

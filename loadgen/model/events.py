@@ -55,9 +55,16 @@ class TrialStart(Stamped, kw_only=True, tag="trial_start"):
     first_index: int
     concurrency: int | None = None
     rate: float | None = None
+    length: int | None = None  # of prompts or of answers, where a ramp raises that
     requests: int | None = None
     whole_conversations: bool = False
+    thinks: bool = False  # its users pause
     duration: float | None = None
+
+    @property
+    def level(self) -> float:
+        """0 where a recording sets the pace."""
+        return self.length or self.concurrency or self.rate or 0
 
 
 class TrialEnd(Stamped, kw_only=True, tag="trial_end"):

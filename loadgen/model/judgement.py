@@ -31,6 +31,7 @@ class Unanswered:
 class LevelNotReached:
     peak: int
     asked: int
+    thinks: bool = False  # users who pause are seldom all in flight, so it counts those who sent anything
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,10 @@ class SloResult(Struct, kw_only=True):
     limit: float
     value: float | None
     met: bool
+    samples: int = 0
+    # The value's 95% interval. None where the samples are too few to bound it, and for a maximum or a throughput.
+    low: float | None = None
+    high: float | None = None
 
 
 class TrialSummary(Totals, kw_only=True):
@@ -63,6 +67,8 @@ class TrialSummary(Totals, kw_only=True):
     phase: str
     concurrency: int | None
     rate: float | None
+    level: float | None = None  # on a ramp's axis
+    close: bool = False  # luck could have turned its verdict
     verdict: Verdict
     reason: str | None
     error: str | None
@@ -74,6 +80,22 @@ class TrialSummary(Totals, kw_only=True):
     slos: list[SloResult]
     rules_out_failure_rate: float | None
     server_after: str | None
+
+
+class Capacity(Struct, kw_only=True):
+    """The figures at a ramp's highest passing level, from its largest trial."""
+
+    level: float
+    trial: int
+    users: int | None  # None on the rate axis
+    requests: int
+    requests_per_s: float | None
+    output_tokens_per_s: float | None
+    input_tokens: float  # the mean of one request
+    output_tokens: float
+    slos: list[SloResult]
+    breaks_next: str | None  # an SLO, or the outcome that the next level failed with
+    band: tuple[float, float] | None  # the levels within which luck decides, where it does
 
 
 class ErrorGroup(Struct, kw_only=True):
@@ -172,6 +194,10 @@ class Summary(Struct, kw_only=True):
     first_failing_concurrency: int | None
     highest_passing_concurrency: int | None
     knee_concurrency: int | None = None
+    axis: str | UnsetType = UNSET
+    first_failing_level: float | UnsetType | None = UNSET
+    highest_passing_level: float | UnsetType | None = UNSET
+    capacity: Capacity | UnsetType | None = UNSET
     failure: Failure | None
     pattern: Pattern | None = None
     answered_by: str | None = None

@@ -45,6 +45,7 @@ def trial_summary(fold: Fold, tally: Tally, judgement: Judgement) -> TrialSummar
         phase=tally.start.phase,
         concurrency=tally.start.concurrency,
         rate=tally.start.rate,
+        level=tally.start.level or None,
         verdict=judgement.verdict,
         reason=judgement.reason or None,
         error=_error(judgement),

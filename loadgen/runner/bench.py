@@ -139,6 +139,7 @@ class ServerBench:
             rate=trial.rate,
             requests=trial.requests,
             whole_conversations=trial.whole_conversations,
+            thinks=bool(self._session.settings.think_time),
             duration=trial.duration,
         )
         self._session.recorder.begin_trial(start)

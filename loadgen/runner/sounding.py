@@ -28,7 +28,7 @@ async def sound_out(session: Session, bench: ServerBench, source: Source) -> Non
     if session.supervisor.state in ("down", "hung") or (probe and probe.server_exit):
         return
     settings = session.settings
-    allowed = max(settings.levels) if settings.levels else settings.max_concurrency
+    allowed = int(max(settings.levels)) if settings.levels else settings.max_concurrency
     users = max(worst.level, min(max(2 * worst.level, _FEWEST_USERS), allowed, settings.max_concurrency))
     latency_s = (figure(fold.totals().latency, "p50") or 0) / 1000
     seconds = min(max(_SECONDS, _ROUNDS * latency_s), _LONGEST_S)

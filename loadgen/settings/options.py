@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Field
 from pydantic.fields import FieldInfo
 
+from loadgen.model.axis import AXES
 from loadgen.protocols.table import LISTED
 from loadgen.settings import values
 from loadgen.settings.values import File, FileOrContent, Level, Seconds, Wait, WebUrl
@@ -89,11 +90,25 @@ class RequestOptions(Options):
 
 class RampOptions(Options):
     panel = "Ramp"
-    max_concurrency: Level = flag(256, "N", "The highest level to try.")
+    axis: values.AxisName = flag("concurrency", "AXIS", f"What to raise: {', '.join(AXES)}.")
+    range: values.Range | None = flag(None, "LOW..HIGH", "The lowest and the highest level to try.")
+    start: values.AxisLevel | None = flag(None, "LEVEL", "Look near this level first, such as last night's limit.")
+    max_concurrency: Level = flag(256, "N", "The highest concurrency to try.")
     levels: values.Levels | None = flag(None, "1,8,64", "Climb these levels instead of 1, 2, 4, ...")
+    concurrency: Level | None = flag(None, "N", "On a length axis, keep this many in flight. Default: 1.", "-c")
+    arrivals: Literal["poisson", "constant", "bursty"] = flag(
+        None, "KIND", "On the rate axis: poisson, constant or bursty. Default: poisson with an SLO, or else constant."
+    )
     rounds: Count = flag(3, "N", "Requests for each user at each level.")
     level_duration: Seconds | None = flag(None, "T", "Hold each level this long instead.")
-    resolution: Count = flag(1, "N", "Stop narrowing when the bracket is this wide.")
+    resolution: values.Resolution | None = flag(
+        None, "N|PERCENT", "Stop narrowing when the bracket is this wide. Default: 1, or 5% for a rate."
+    )
+
+
+class ThinkOptions(Options):
+    panel = "Load"
+    think_time: values.ThinkTime | None = flag(None, "T", "Each user pauses between requests and turns: 2s, 1s..5s.")
 
 
 class PaceOptions(Options):
@@ -208,7 +223,7 @@ class OutputOptions(Options):
 
 Groups = tuple[type[Options], ...]
 SENDING: Groups = (TargetOptions, WorkloadOptions, RequestOptions)
-PACING: Groups = (PaceOptions, ExtentOptions, ScaleOptions)
+PACING: Groups = (PaceOptions, ThinkOptions, ExtentOptions, ScaleOptions)
 EVERYWHERE: Groups = (BudgetOptions, JudgingOptions, ServerOptions, OutputOptions)
 
 
@@ -220,8 +235,9 @@ class Settings(
     TargetOptions,
     WorkloadOptions,
     RequestOptions,
-    RampOptions,
     PaceOptions,
+    RampOptions,
+    ThinkOptions,
     ExtentOptions,
     SoakOptions,
     HuntOptions,

@@ -7,24 +7,25 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
+from loadgen.model.axis import AXES, CONCURRENCY, Axis
 from loadgen.model.format import Json
 from loadgen.model.record import FAILURES
 from loadgen.model.slo import parse_slo
 from loadgen.protocols.table import LISTED, NAMES
+from loadgen.settings.spans import HIGHEST_RATE, LOWEST_RATE, MOST_IN_FLIGHT, parse_level, parse_range, parse_think_time
 from loadgen.units import LARGEST_COUNT, LONGEST_S, parse_duration, within
 from loadgen.workload.features.table import NAMES as FEATURES
 from loadgen.workload.profile import BodyValue, Count, Fraction
 
-_MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
 _SHORTEST_S = 1e-6  # the journal's clock is no finer
 # Of a speed or a growth. Times that are scaled by them must stay in range.
 _SMALLEST_FACTOR = 1e-6
 _LARGEST_FACTOR = 1e9
-_MOST_PER_S = 1e6  # more than any cluster of workers can send
 _SEED_LIMIT = 2**64 - 1  # what workers' messages and servers' samplers hold
 _LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
+_FINEST_PERCENT = 0.1  # a rate's levels have four digits
 _NEAR_MISS = 0.9  # as alike as this, a text is a mistyped outcome and not a phrase to look for
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
@@ -130,6 +131,38 @@ def _levels(value: object) -> object:
     return re.split(r"[,\s]+", value.strip(", ")) if isinstance(value, str) else value
 
 
+def _axis(value: object) -> str:
+    name = str(value).lower().replace("_", "-")
+    if name not in AXES:
+        raise ValueError(f"should be {', '.join(AXES)}")
+    return name
+
+
+def _axis_in(info: ValidationInfo) -> Axis:
+    """It says what a level is: 8k tokens are 8,192, and only a rate has fractions."""
+    return AXES.get((info.data or {}).get("axis", ""), CONCURRENCY)
+
+
+def _level(value: object, info: ValidationInfo) -> float:
+    return parse_level(value, _axis_in(info))
+
+
+def _range(value: object, info: ValidationInfo) -> str:
+    return "{}..{}".format(*parse_range(value, _axis_in(info)))
+
+
+def _think_time(value: object) -> str:
+    low, high = parse_think_time(value)
+    return "..".join(dict.fromkeys(f"{seconds:f}".rstrip("0").rstrip(".") + "s" for seconds in (low, high)))
+
+
+def _resolution(value: object, info: ValidationInfo) -> float | str:
+    """A share stays text, to tell it from a rate."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return f"{within(100 * parse_tolerance(value), _FINEST_PERCENT, 100, '%'):g}%"
+    return _level(value, info)
+
+
 def _allowed(texts: list[str]) -> list[str]:
     return [part for text in texts for part in _outcomes_or_text(text)]
 
@@ -170,7 +203,7 @@ Params = Annotated[dict[str, BodyValue], BeforeValidator(_params)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _between(_SHORTEST_S, LONGEST_S, " seconds")]
 Wait = Annotated[float, BeforeValidator(parse_duration), _between(0, LONGEST_S, " seconds")]
 Speed = Annotated[float, Field(gt=0), _between(_SMALLEST_FACTOR, _LARGEST_FACTOR)]
-Rate = Annotated[float, Field(gt=0), _between(_SMALLEST_FACTOR, _MOST_PER_S)]
+Rate = Annotated[float, Field(gt=0), _between(LOWEST_RATE, HIGHEST_RATE)]
 Growth = Annotated[float, Field(ge=0), BeforeValidator(_growth), _between(0, _LARGEST_FACTOR)]
 Restarts = Annotated[int, Field(ge=0), _between(0, LARGEST_COUNT)]
 Seed = Annotated[int, _between(-(2**63), _SEED_LIMIT)]
@@ -182,7 +215,12 @@ _Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_l
 Allowed = Annotated[_Texts, AfterValidator(_allowed)]
 Features = Annotated[_Texts, AfterValidator(_features)]
 Slos = Annotated[_Texts, AfterValidator(_slos)]
-Level = Annotated[Count, Field(le=_MOST_IN_FLIGHT)]
+Level = Annotated[Count, Field(le=MOST_IN_FLIGHT)]
+AxisName = Annotated[str, BeforeValidator(_axis)]
+AxisLevel = Annotated[int | float, BeforeValidator(_level)]
 Levels = Annotated[
-    list[Level], Field(min_length=1), BeforeValidator(_levels), AfterValidator(lambda levels: sorted(set(levels)))
+    list[AxisLevel], Field(min_length=1), BeforeValidator(_levels), AfterValidator(lambda levels: sorted(set(levels)))
 ]
+Range = Annotated[str, BeforeValidator(_range)]
+Resolution = Annotated[int | float | str, BeforeValidator(_resolution)]
+ThinkTime = Annotated[str, BeforeValidator(_think_time)]

@@ -102,8 +102,9 @@ def _unprobed(tally: Tally) -> Judgement | None:
 
 def _undelivered(tally: Tally) -> Judgement | None:
     asked = tally.start.concurrency or 0
-    if tally.stats.peak_in_flight < asked:
-        return _inconclusive(StopReason.LEVEL_NOT_REACHED, LevelNotReached(tally.stats.peak_in_flight, asked))
+    reached = tally.stats.requests if tally.start.thinks else tally.stats.peak_in_flight
+    if reached < asked:
+        return _inconclusive(StopReason.LEVEL_NOT_REACHED, LevelNotReached(reached, asked, tally.start.thinks))
     if dropped := tally.skipped["cap"]:
         return _inconclusive(StopReason.IN_FLIGHT_CAP, HeldBack(dropped))
     late = figure(tally.lateness, "p90") or 0

@@ -31,7 +31,7 @@ def by_level(fold: Fold) -> dict[float, Merged]:
     grouped: dict[float, list[Tally]] = defaultdict(list)
     for tally in fold.trials.values():
         if not tally.phase.resent:
-            grouped[tally.start.concurrency or tally.start.rate or 0].append(tally)
+            grouped[tally.start.level].append(tally)
     return {level: _merge(grouped[level], fold) for level in sorted(grouped)}
 
 

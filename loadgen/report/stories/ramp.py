@@ -7,6 +7,7 @@ from loadgen.model.failure import Failure
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
 from loadgen.model.trial import RESEND
+from loadgen.report.capacity import capacity_of
 from loadgen.report.stories.story import (
     RESTART_PLACEHOLDER,
     Story,
@@ -31,6 +32,13 @@ class RampStory(Story):
     resumable = True
 
     def complete(self, summary: Summary, fold: Fold) -> None:
+        self._set_concurrency(summary)
+        summary.axis = fold.asked.axis
+        summary.first_failing_level = summary.first_failing_concurrency
+        summary.highest_passing_level = summary.highest_passing_concurrency
+        summary.capacity = capacity_of(summary)
+
+    def _set_concurrency(self, summary: Summary) -> None:
         levels = _levels(summary)
         summary.knee_concurrency = knee(levels)
         rate_limited = summary.failure is not None and summary.failure.depends_on == "rate"

@@ -106,6 +106,8 @@ def _undelivered(detail: Undelivered) -> Doubt:
                 "Wait longer, with a higher --grace, or set --first-token-timeout, --stall-timeout or --timeout "
                 "to the silence that is a failure.",
             )
+        case LevelNotReached(sent, asked, thinks=True):
+            return Doubt(f"Only {sent:,} of {asked:,} users sent a request.", "Hold the load for longer.")
         case LevelNotReached(peak, asked):
             return Doubt(
                 f"Only {peak:,} of {asked:,} requests were ever in flight together.",
