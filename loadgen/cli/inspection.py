@@ -59,6 +59,7 @@ def compare(
 ) -> None:
     """Show two runs side by side. Exits 1 on a regression."""
     from loadgen.report import terminal
+    from loadgen.report.compared.terminal import print_comparison
 
     comparison = comparing.compare(before, after, tolerance, out, draw=True)
     if as_json:
@@ -66,7 +67,7 @@ def compare(
     elif quiet:
         terminal.print_verdict(terminal.console_for(sys.stdout), comparison)
     else:
-        terminal.print_comparison(terminal.console_for(sys.stdout), comparison)
+        print_comparison(terminal.console_for(sys.stdout), comparison)
     raise typer.Exit(comparison.exit_code)
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from loadgen.model.comparison import Comparison
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import Outage, Summary, Totals
@@ -17,10 +16,7 @@ from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
 _WIDTH = 600
-_COMPARED_WIDTH = 400
 _OUTAGES_LISTED = 4
-_REGRESSIONS_LISTED = 3  # the last ones, which are at the highest load
-_NEW_ERRORS_LISTED = 5
 _PAIRS_LISTED = 4
 _WHY_WIDTH = 200
 
@@ -75,15 +71,6 @@ def _by_reason(reasons: dict[str, str], width: int) -> list[str]:
 
 def under_one_label(label: str, lines: list[str]) -> list[Fact]:
     return [Fact("" if place else label, line) for place, line in enumerate(lines)]
-
-
-def comparison_facts(comparison: Comparison) -> list[Fact]:
-    sides = {"Before": comparison.before, "After": comparison.after}
-    found = [Fact(label, f"{side.message} ({side.run_dir})") for label, side in sides.items()]
-    found += [Fact("Worse", text) for text in comparison.regressions[1:][-_REGRESSIONS_LISTED:]]
-    for group in comparison.new_errors[:_NEW_ERRORS_LISTED]:
-        found.append(Fact("New error", f"{group.example} ({group.count:,} × {group.outcome})"))
-    return [Fact(label, one_line(text, _COMPARED_WIDTH)) for label, text in found]
 
 
 def _pattern(summary: Summary) -> Iterator[Fact]:

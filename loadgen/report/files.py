@@ -33,7 +33,7 @@ def write_reports(fold: Fold, story: Story, running: bool = False, junit: str | 
 
 def write_comparison(folder: Path, before: Contender, after: Contender, comparison: Comparison) -> None:
     try:
-        from loadgen.report.html import comparison_page
+        from loadgen.report.compared.page import comparison_page
 
         write_atomically(folder / REPORT, comparison_page(before, after, comparison))
         comparison.report = str(folder / REPORT)

@@ -8,7 +8,7 @@ import msgspec
 from markupsafe import Markup
 
 from loadgen.errors import UsageError
-from loadgen.model.comparison import Comparison
+from loadgen.model.axis import AXES
 from loadgen.model.incident import Incident
 from loadgen.model.summary import Summary
 from loadgen.report import cells, tables
@@ -19,8 +19,7 @@ from loadgen.report.charts.incident import incident_charts
 from loadgen.report.charts.levels import Mark, level_charts
 from loadgen.report.charts.parts import DEFINITIONS, Chart
 from loadgen.report.charts.timelines import timeline_charts
-from loadgen.report.comparison import Contender
-from loadgen.report.facts import comparison_facts, coverage_facts, facts
+from loadgen.report.facts import coverage_facts, facts
 from loadgen.report.stories.story import Story, recording_of
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.report.words.findings import STATUS
@@ -54,7 +53,7 @@ def run_page(fold: Fold, summary: Summary, story: Story) -> str:
     if incident:
         sections["incident"], left_out = incident_charts(incident)
     shown = [tables.outages_table(summary), tables.trials_table(summary, story), tables.kinds_table(summary)]
-    return _render(
+    return render(
         story.page,
         sections,
         result=summary,
@@ -77,31 +76,7 @@ def run_page(fold: Fold, summary: Summary, story: Story) -> str:
     )
 
 
-def comparison_page(before: Contender, after: Contender, comparison: Comparison) -> str:
-    old = comparison.before
-    new = comparison.after
-    tiles = [("verdict", f"{old.verdict} → {new.verdict}")]
-    if before.story.by_level or after.story.by_level:
-        marks = [
-            Mark(old.first_failing_concurrency, "before fails", "@one"),
-            Mark(new.first_failing_concurrency, "after fails", "@two"),
-        ]
-        sections = {"levels": level_charts({"before": by_level(before.fold), "after": by_level(after.fold)}, [], marks)}
-        tiles.append(("first failing level", " → ".join(str(mark.load or "none") for mark in marks)))
-    else:
-        sections = {"time": timeline_charts({"before": before.fold, "after": after.fold}, None)}
-    return _render(
-        "page.html",
-        sections,
-        result=comparison,
-        reproduced=False,
-        facts=comparison_facts(comparison),
-        tiles=tiles,
-        tables=[tables.comparison_table(comparison)],
-    )
-
-
-def _render(template: str, sections: Sections, **values: object) -> str:
+def render(template: str, sections: Sections, **values: object) -> str:
     figures = {chart.id: {"data": chart.data, "layout": chart.layout} for group in sections.values() for chart in group}
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8") if figures else ""
     return _environment.get_template(template).render(
@@ -121,8 +96,8 @@ def _load_charts(fold: Fold, summary: Summary, story: Story) -> Sections:
     if not story.has_trials:
         return {"hunt": hunt_charts(fold)}
     if story.by_level and summary.trials:
-        marks = [Mark(summary.first_failing_concurrency, "fails"), Mark(summary.knee_concurrency, "knee", "@muted")]
-        return {"levels": level_charts({"": by_level(fold)}, fold.rules.slos, marks)}
+        marks = [Mark(summary.first_failing_level or None, "fails"), Mark(summary.knee_concurrency, "knee", "@muted")]
+        return {"levels": level_charts({"": by_level(fold)}, fold.rules.slos, marks, AXES[fold.asked.axis].label)}
     if story.measures and summary.totals.requests:
         return {"time": timeline_charts({"": fold}, summary)}
     return {}

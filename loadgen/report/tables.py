@@ -1,11 +1,9 @@
 """The tables that every format shows, as plain text."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from loadgen.model.comparison import ComparedLevel, Comparison, Pair
 from loadgen.model.summary import Outage, Summary, Totals
-from loadgen.report.cells import MARKS, load_text, metrics_text, milliseconds, not_ok, number, percentile, result_text
+from loadgen.report.cells import load_text, metrics_text, not_ok, number, percentile, result_text
 from loadgen.report.stories.story import Story
 from loadgen.text import one_line
 from loadgen.units import show_duration
@@ -78,11 +76,6 @@ def outages_table(summary: Summary) -> Table:
     return Table("Outages", ["start", "length", "server", "cause", "just before"], rows)
 
 
-def comparison_table(comparison: Comparison) -> Table:
-    rows = [_compared_row(level) for level in comparison.levels]
-    return Table("Before → after", ["load", "result", "TTFT p50", "TPOT p50", "latency p50", "tokens/s"], rows)
-
-
 def _outage_row(outage: Outage) -> list[str]:
     return [
         show_duration(outage.start_s),
@@ -91,22 +84,3 @@ def _outage_row(outage: Outage) -> list[str]:
         one_line(outage.probe.server_exit or outage.message or ""),
         metrics_text(outage.metrics),
     ]
-
-
-def _compared_row(level: ComparedLevel) -> list[str]:
-    marks = " → ".join(MARKS[verdict] for verdict in level.verdicts)
-    return [
-        number(level.load),
-        f"{marks} slower" if level.regressions else marks,
-        _change(level.ttft_ms, milliseconds),
-        _change(level.tpot_ms, milliseconds),
-        _change(level.latency_ms, milliseconds),
-        _change(level.output_tokens_per_s, number),
-    ]
-
-
-def _change(values: Pair, show: Callable[[float | None], str]) -> str:
-    old, new = values
-    if old and new:
-        return f"{show(old)} → {show(new)} ({new / old - 1:+.0%})"
-    return f"{show(old)} → {show(new)}"

@@ -12,7 +12,7 @@ from loadgen.model.failure import Failure
 from loadgen.model.summary import Summary
 from loadgen.report import tables
 from loadgen.report.catch import Entry, entries, failure_is_listed
-from loadgen.report.facts import Fact, comparison_facts, coverage_facts, facts, under_one_label
+from loadgen.report.facts import Fact, coverage_facts, facts, under_one_label
 from loadgen.report.stories.story import Story
 from loadgen.text import one_line, printable
 
@@ -74,27 +74,16 @@ def print_summary(console: Console, summary: Summary, story: Story, already_note
     print_verdict(console, summary)
     console.print()
     _print_catch(console, entries(summary))
-    _print_facts(console, coverage_facts(summary, _WHY_WIDTH))
+    print_facts(console, coverage_facts(summary, _WHY_WIDTH))
     shown = facts(summary, story, _FACT_WIDTH)
     if summary.failure and not failure_is_listed(summary):
         shown = _with_log(shown, summary.failure)
     notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings if text not in already_noted]
-    _print_facts(console, shown + notes[:_MOST_NOTES])
+    print_facts(console, shown + notes[:_MOST_NOTES])
     # These are for copying, so they are never wrapped.
     _print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
     if summary.next_command:
         _print_line(console, "Next", Text(printable(summary.next_command)))
-
-
-def print_comparison(console: Console, comparison: Comparison) -> None:
-    print_table(console, tables.comparison_table(comparison))
-    console.print()
-    print_verdict(console, comparison)
-    console.print()
-    shown = comparison_facts(comparison) + [Fact("Note", one_line(text)) for text in comparison.warnings]
-    if comparison.report:
-        shown.append(Fact("Report", printable(comparison.report)))
-    _print_facts(console, shown)
 
 
 def _print_catch(console: Console, catch: list[Entry]) -> None:
@@ -104,11 +93,11 @@ def _print_catch(console: Console, catch: list[Entry]) -> None:
     for entry in catch:
         if entry.sort != "known" and entry not in left_out:
             label = f"Finding {entry.id}" if entry.sort == "finding" else "Unconfirmed"
-            _print_facts(console, [Fact(label, entry.title)], "bold" if entry.weight == "fails" else "")
-            _print_facts(console, [Fact("", one_line(detail, _FACT_WIDTH)) for detail in entry.details])
+            print_facts(console, [Fact(label, entry.title)], "bold" if entry.weight == "fails" else "")
+            print_facts(console, [Fact("", one_line(detail, _FACT_WIDTH)) for detail in entry.details])
     if left_out:
-        _print_facts(console, [Fact("Unconfirmed", f"and {len(left_out):,} more that showed once, in the report")])
-    _print_facts(console, [Fact(f"Known {entry.id}", f"{entry.details[0]}: {entry.title}") for entry in known])
+        print_facts(console, [Fact("Unconfirmed", f"and {len(left_out):,} more that showed once, in the report")])
+    print_facts(console, [Fact(f"Known {entry.id}", f"{entry.details[0]}: {entry.title}") for entry in known])
     if catch:
         console.print()
 
@@ -125,7 +114,7 @@ def _with_log(shown: list[Fact], failure: Failure) -> list[Fact]:
     return [error, *under_one_label(_LOG, tail), *others]
 
 
-def _print_facts(console: Console, shown: list[Fact], style: str = "") -> None:
+def print_facts(console: Console, shown: list[Fact], style: str = "") -> None:
     for label, text in shown:
         for line in Text.assemble((text, style)).wrap(
             console, max(_NARROWEST, console.width - _INDENT), overflow="fold"

@@ -1,4 +1,4 @@
-"""Figures against concurrency."""
+"""Figures against the level of a ramp."""
 
 from typing import NamedTuple
 
@@ -64,14 +64,16 @@ class _Series(NamedTuple):
         )
 
 
-def level_charts(levels_by_run: dict[str, dict[float, Merged]], slos: list[Slo], marks: list[Mark]) -> list[Chart]:
+def level_charts(
+    levels_by_run: dict[str, dict[float, Merged]], slos: list[Slo], marks: list[Mark], axis_label: str
+) -> list[Chart]:
     """One run, or the two sides of a comparison."""
     loads = sorted(set[float]().union(*levels_by_run.values()))
     runs = [
         _Series(name, list(map(loads.index, levels)), list(levels.values()), *style)
         for (name, levels), style in zip(levels_by_run.items(), _STYLES, strict=False)
     ]
-    axis = _axis(loads)
+    axis = _axis(loads, axis_label)
     charts = [run.outcomes(axis) for run in runs]
     for panel in (THROUGHPUT, *TIMINGS):
         traces = _traces(runs, panel.id)
@@ -87,9 +89,9 @@ def _traces(runs: list[_Series], measure: str) -> list[Plot]:
     return [run.percentile(measure, name) for run in runs for name in _DASHES]
 
 
-def _axis(loads: list[float]) -> Plot:
+def _axis(loads: list[float], title: str) -> Plot:
     return {
-        "title": {"text": "concurrency"},
+        "title": {"text": title},
         "tickvals": list(range(len(loads))),
         "ticktext": [f"{load:g}" for load in loads],
         "range": [-_HALF, len(loads) - _HALF],
