@@ -22,6 +22,10 @@ class Clock:
 
     async def pause(self, seconds: float) -> None:
         """Wait, unless told to stop."""
-        if seconds > 0:
-            with anyio.move_on_after(seconds):
-                await self._told_to_stop.wait()
+        await pause(seconds, unless=self._told_to_stop)
+
+
+async def pause(seconds: float, unless: asyncio.Event) -> None:
+    if seconds > 0:
+        with anyio.move_on_after(seconds):
+            await unless.wait()

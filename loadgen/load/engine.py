@@ -18,6 +18,7 @@ from loadgen.load.read_ahead import ReadAhead
 from loadgen.load.schedule import Schedule
 from loadgen.load.sender import Sender
 from loadgen.load.supply import Supply
+from loadgen.load.thinking import ThinkingLoop
 from loadgen.load.ticket import Ticket
 from loadgen.model.job import Job
 from loadgen.model.record import BROKEN, SILENT, Record
@@ -51,12 +52,14 @@ class Engine:
         self._supply = Supply(ReadAhead(requests, job.dialect), trial, self._clock, emit)
         self._width = trial.share(trial.concurrency or trial.max_in_flight)
         self._canaries = Canaries(job.canaries, trial)
+        self._think = job.think_in(trial.phase)
         self._most_open = 0
         self._saw_silence = False
 
     def stop(self) -> None:
         """Send no more, and let what is in flight finish."""
         self._clock.stop()
+        self._supply.close()
         for exchange in self._sender.open:
             if not exchange.sent:
                 exchange.hang_up()
@@ -92,7 +95,10 @@ class Engine:
                 await pacing.run()
             background.cancel_scope.cancel()
 
-    def _pacing(self, tasks: TaskGroup) -> ClosedLoop | Schedule:
+    def _pacing(self, tasks: TaskGroup) -> ClosedLoop | ThinkingLoop | Schedule:
+        if self._trial.concurrency and self._think:
+            seed = self._job.seed
+            return ThinkingLoop(self._trial, self._think, seed, self._supply, self._clock, self._converse, tasks)
         if self._trial.concurrency:
             return ClosedLoop(self._width, self._supply, self._clock, self._converse, tasks)
         return Schedule(self._trial, self._job.seed, self._supply, self._clock, self._converse, tasks, self._emit)
@@ -120,10 +126,13 @@ class Engine:
     async def _follow_up(self, first: Request, turn: _Turn) -> _Turn | None:
         """Go on for as long as the answers are good. Gives the last turn."""
         conversation = Conversation(first, self._job.calibration)
-        for follow_up in first.follow_ups:
+        for number, follow_up in enumerate(first.follow_ups, 1):
             if turn.record.outcome != "ok":
                 break
-            await self._clock.pause(follow_up.delay_s)
+            pause_s = follow_up.delay_s or self._think_s(first, number)
+            if self._outlasts_schedule(pause_s):
+                break
+            await self._supply.wait_for_turn(pause_s)
             if self._clock.stopping or not self._supply.claim_turn():
                 break
             request = conversation.next_turn(follow_up, turn.exchange.reader.text(), turn.record)
@@ -132,6 +141,15 @@ class Engine:
                 return None
             turn = answered
         return turn
+
+    def _think_s(self, first: Request, turn: int) -> float:
+        return self._think.pause(self._job.seed, first.index, turn) if self._think else 0.0
+
+    def _outlasts_schedule(self, pause_s: float) -> bool:
+        """Nothing stops an open loop at its end, so a user who would still be thinking then leaves now."""
+        if not self._think or self._trial.concurrency:
+            return False
+        return monotonic() + pause_s >= self._clock.start + (self._trial.duration or math.inf)
 
     async def _send(self, request: Request, ticket: Ticket | None) -> _Turn | None:
         """None if the trial is stopping."""

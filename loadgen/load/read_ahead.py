@@ -27,6 +27,10 @@ class ReadAhead:
             self._tokens -= item.input_tokens
         return item
 
+    def put_back(self, request: Request) -> None:
+        self._ready.appendleft(request)
+        self._tokens += request.input_tokens
+
     def fill(self, count: float, until: float) -> None:
         """Have up to `count` ready, working no later than `until`."""
         while len(self._ready) < count and self._tokens < _MOST_TOKENS and monotonic() < until:

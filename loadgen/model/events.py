@@ -59,12 +59,18 @@ class TrialStart(Stamped, kw_only=True, tag="trial_start"):
     requests: int | None = None
     whole_conversations: bool = False
     thinks: bool = False  # its users pause
+    think_s: float = 0.0  # their mean pause
     duration: float | None = None
 
     @property
     def level(self) -> float:
         """0 where a recording sets the pace."""
         return self.length or self.concurrency or self.rate or 0
+
+    @property
+    def lull_s(self) -> float:
+        """One request's share of its users' pauses: how long a quick server waits for the next."""
+        return self.think_s / self.concurrency if self.concurrency else 0.0
 
 
 class TrialEnd(Stamped, kw_only=True, tag="trial_end"):

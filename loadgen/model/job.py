@@ -5,6 +5,8 @@ from msgspec.structs import replace
 
 from loadgen.model.answers import Canary
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
+from loadgen.model.think import ThinkTime
+from loadgen.model.trial import Phase
 
 
 class Timeouts(Struct, kw_only=True, frozen=True):
@@ -22,6 +24,7 @@ class Job(Struct, kw_only=True, frozen=True):
     checks: bool = True  # answers are judged at all
     check_content: bool = False  # by their markers and by canaries too
     canaries: tuple[Canary, ...] = ()
+    think: ThinkTime | None = None
     origin: float = 0.0  # the run's start on the monotonic clock
 
     @property
@@ -31,6 +34,10 @@ class Job(Struct, kw_only=True, frozen=True):
     @property
     def calibration(self) -> Calibration:
         return self.endpoint.calibration
+
+    def think_in(self, phase: Phase) -> ThinkTime | None:
+        """A recording has its own pace, and suspects must overlap again as they did."""
+        return None if phase.recorded or phase.resent else self.think
 
     def speaking(self, dialect: Dialect) -> "Job":
         return replace(self, endpoint=replace(self.endpoint, dialect=dialect))

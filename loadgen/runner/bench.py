@@ -130,6 +130,7 @@ class ServerBench:
         position = fold.unsent_position() if self._in_order or trial.number else 0
         number = trial.number or max(fold.trials, default=0) + 1
         trial = replace(trial, number=number, first_index=(fold.blocks + 1) * BLOCK + position)
+        think = self.job.think_in(trial.phase)
         start = TrialStart(
             trial=number,
             fresh=self._supervisor.begin_trial(),
@@ -139,7 +140,8 @@ class ServerBench:
             rate=trial.rate,
             requests=trial.requests,
             whole_conversations=trial.whole_conversations,
-            thinks=bool(self._session.settings.think_time),
+            thinks=think is not None,
+            think_s=think.mean if think else 0.0,
             duration=trial.duration,
         )
         self._session.recorder.begin_trial(start)

@@ -125,8 +125,10 @@ class _Endurance:
 
     def _begin_outage(self, result: TrialResult, suspicion: Suspicion) -> None:
         after = result.probe.aftermath if result.probe else Aftermath()
+        # While every user paused, nothing showed that the server was out.
+        last_known_s = result.end.t if result.start.thinks else self._fold.trials[_TRIAL].last_s
         outage = OutageStart(
-            start_s=self._fold.trials[_TRIAL].last_s,
+            start_s=last_known_s,
             cause=self._supervisor.state,
             outcome=after.outcome,
             message=after.message,

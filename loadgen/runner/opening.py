@@ -23,6 +23,7 @@ from loadgen.server.access import make_target
 from loadgen.server.supervisor import Supervisor
 from loadgen.settings.options import Settings
 from loadgen.settings.stored import to_stored
+from loadgen.settings.thinking import think_time_of
 from loadgen.store.fold import Fold, load_fold
 from loadgen.store.folder import SUMMARY, find_run, new_folder
 from loadgen.store.journal import Journal
@@ -100,5 +101,6 @@ def _job(settings: Settings, target: Target, recorder: Recorder) -> Job:
         seed=run.seed or 0,
         checks=run.checks is not False,
         check_content=run.check_content,
+        think=think_time_of(settings.think_time),
         origin=recorder.origin,
     )

@@ -26,6 +26,7 @@ from loadgen.server.discover import make_quest
 from loadgen.server.preflight import rejoin
 from loadgen.settings.options import Settings
 from loadgen.settings.stored import from_stored, inheriting, judging_of
+from loadgen.settings.thinking import think_time_of
 from loadgen.store import journal
 from loadgen.store.fold import Fold, load_fold
 from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
@@ -151,7 +152,7 @@ def _rebuilt(fold: Fold, failure: Failure | None) -> Recording:
         seed=seed,
         judging=judging_of(run.given_options, run.check_content),
         wanted=Sighting(failure) if failure else None,
-        source=Rebuilt(workload.source(seed, endpoint), stretches, overrun),
+        source=Rebuilt(workload.source(seed, endpoint), stretches, overrun, think_time_of(fold.asked.think_time), seed),
         count=count + overrun,
         longest=longest,
     )
@@ -160,7 +161,7 @@ def _rebuilt(fold: Fold, failure: Failure | None) -> Recording:
 def _stretches(folder: Path) -> tuple[list[Stretch], int]:
     """Those that sent anything, and the tokens in the longest request."""
     by_block = {
-        event.first_index // BLOCK: Stretch(event.first_index, event.concurrency)
+        event.first_index // BLOCK: Stretch(event.first_index, event.concurrency, event.thinks)
         for event in journal.read_events(folder)
         if isinstance(event, TrialStart)
     }

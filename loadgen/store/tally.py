@@ -61,7 +61,8 @@ class Tally:
     @property
     def seconds(self) -> float:
         paused_s = sum(end - start for start, end in self.pauses if end < self.last_s)
-        return max(0.0, self.last_s - self.first_s - paused_s)
+        # Nobody thinks after the last request. Without that lull, the rate of a short trial would be too high.
+        return max(0.0, self.last_s - self.first_s - paused_s + self.start.lull_s)
 
     @property
     def lag_ms(self) -> float:

@@ -37,7 +37,9 @@ def decay_of(fold: Fold, outages: list[Outage]) -> Decay | None:
         return None
     breaks = [(outage.start_s, outage.end_s) for outage in outages]
     breaks += [(gap.start_s, gap.start_s) for gap in fold.gaps]
-    return find_decay(fold.windows, breaks, fold.rules.max_decay, closed=not fold.asked.rate)
+    # A schedule or the users' pauses set the throughput, which then says nothing of the server.
+    paced = bool(fold.asked.rate) or any(tally.start.thinks for tally in fold.tallies)
+    return find_decay(fold.windows, breaks, fold.rules.max_decay, closed=not paced)
 
 
 def judge_over_time(fold: Fold, whole: Judgement, outages: list[Outage], decay: Decay | None) -> Judgement:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.record import Record
-from loadgen.model.request import CANARY_EVERY, Request, Source
+from loadgen.model.request import CANARY_EVERY, FollowUp, Request, Source
+from loadgen.model.think import ThinkTime
 from loadgen.workload.conversation import Conversation
 from loadgen.workload.prompts import FILLER
 
@@ -33,6 +34,7 @@ class Stretch:
 
     first_index: int
     ceiling: int | None
+    thinks: bool = False
     starts: "array[float]" = field(default_factory=lambda: array("d"))  # infinite where none was sent
     turns: "array[int]" = field(default_factory=lambda: array("H"))
 
@@ -47,17 +49,29 @@ class Rebuilt:
     source: Source
     stretches: list[Stretch]
     overrun: int  # further requests after the last, at the same pace
+    think: ThinkTime | None = None
+    seed: int = 0
 
     def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
         for stretch in self.stretches:
             made = only_requests(self.source, stretch.first_index)
             for start, turns, request in zip(stretch.starts, stretch.turns, made, strict=False):
                 if start < math.inf:
-                    yield replace(request, at=start, ceiling=stretch.ceiling, follow_ups=request.follow_ups[:turns])
+                    follow_ups = self._paused(request) if stretch.thinks else request.follow_ups
+                    yield replace(request, at=start, ceiling=stretch.ceiling, follow_ups=follow_ups[:turns])
         end = max(stretch.sent_times())
         gap = (end - min(stretch.starts)) / len(stretch.starts)
         for number, request in enumerate(islice(made, self.overrun), 1):
             yield replace(request, at=end + number * gap, ceiling=stretch.ceiling)
+
+    def _paused(self, request: Request) -> list[FollowUp]:
+        """Its later turns, after the pauses that its user made."""
+        if not self.think:
+            return request.follow_ups
+        return [
+            replace(follow_up, delay_s=follow_up.delay_s or self.think.pause(self.seed, request.index, turn))
+            for turn, follow_up in enumerate(request.follow_ups, 1)
+        ]
 
 
 @dataclass(frozen=True)

@@ -46,5 +46,6 @@ class SoakStory(Story):
 def _hung_s(summary: Summary, fold: Fold) -> float:
     """At the end every user may hang while a probe still gets through. That is no outage, and no service either."""
     served_s = max([tally.last_ok_s for tally in fold.tallies] + [outage.end_s for outage in summary.outages])
+    served_s += max(tally.start.lull_s for tally in fold.tallies)  # nobody was asking yet
     hung_s = max(tally.last_hang_s for tally in fold.tallies)
     return max(0.0, hung_s - max(served_s, fold.windows.start if fold.windows else 0.0))
