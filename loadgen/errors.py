@@ -79,6 +79,14 @@ class UsageError(LoadgenError):
     exit_code = Exit.USAGE
 
 
+class Unfit(UsageError):
+    """This server cannot take this workload. It may take another."""
+
+
+class TooLong(Unfit):
+    """The workload's lengths do not fit this server's window."""
+
+
 class Inconclusive(LoadgenError):
     """The test cannot go on, and the server is not to blame."""
 

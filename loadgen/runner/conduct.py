@@ -50,7 +50,7 @@ async def conduct(
             try:
                 return await _to_its_end(session, experiment)
             except UsageError as error:
-                refusal = UsageError(recorder.redact(error.message), recorder.redact(error.hint))
+                refusal = type(error)(recorder.redact(error.message), recorder.redact(error.hint))
             finally:
                 group.cancel_scope.cancel()
     finally:

@@ -18,7 +18,9 @@ EVENTS = "events.jsonl"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 SERVER_LOG = "server.log"
-_OWN = (RUN, REQUESTS, EVENTS, SUMMARY, "incidents", "findings", "unconfirmed", REPORT)
+SWEEP = "sweep.json"
+CELLS = "cells"
+_OWN = (RUN, REQUESTS, EVENTS, SUMMARY, "incidents", "findings", "unconfirmed", REPORT, SWEEP)
 
 
 def incident_name(number: int) -> str:
@@ -31,6 +33,10 @@ def finding_name(number: int) -> str:
 
 def unconfirmed_name(number: int) -> str:
     return f"unconfirmed/{number:03}"
+
+
+def cell_name(number: int) -> str:
+    return f"{CELLS}/{number:03}"
 
 
 def incident_in(folder: Path, name: str | None) -> Path | None:
@@ -53,6 +59,8 @@ def find_run(path: Path) -> Path:
     folder = path.parent if path.is_file() and path.name in _OWN else path
     if (folder / RUN).is_file():
         return folder
+    if (folder / SWEEP).is_file():
+        raise UsageError(f"{folder} is a sweep.", f"Give one of its cells, such as {folder / cell_name(1)}.")
     newest = max(folder.glob(f"*/{RUN}"), key=os.path.getmtime, default=None)
     hint = f"The newest run in it is {newest.parent}." if newest else "Give a folder that loadgen wrote."
     raise UsageError(f"{path} holds no run.", hint)

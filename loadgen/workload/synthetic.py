@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from loadgen.errors import UsageError
+from loadgen.errors import TooLong, Unfit
 from loadgen.model.endpoint import Calibration
 from loadgen.model.format import Json
 from loadgen.model.request import BLOCK, FollowUp, Request
@@ -93,14 +93,14 @@ class Synthetic:
             needed = low
         most = self.calibration.max_prompt
         if most and most < needed < window:
-            raise UsageError(
+            raise TooLong(
                 f"Prompts of {needed:,} tokens ({kind.name}) are above this server's limit of {most:,} for a prompt.",
                 f"Use --input-tokens up to {most:,}.",
             )
         if needed < window:
             return
         which = "the context" if self.calibration.window_known else "the assumed context"
-        raise UsageError(
+        raise TooLong(
             f"Prompts of {needed:,} tokens ({kind.name}) cannot fit {which} window of {window:,}.",
             f"Use --input-tokens below {window:,}, or --context-window if the window is larger.",
         )
@@ -109,7 +109,7 @@ class Synthetic:
         prefix = self._prefix_tokens(kind)
         prompt = kind.input_tokens.low_tokens(self.calibration.window)
         if prefix > prompt:
-            raise UsageError(
+            raise Unfit(
                 f"The shared prefix of {kind.name} ({prefix:,} tokens) is longer than its prompts ({prompt:,}).",
                 "input_tokens includes the prefix: raise it, or shorten the prefix.",
             )

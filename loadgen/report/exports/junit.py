@@ -16,7 +16,7 @@ _RESULTS: dict[Weight, _Result] = {"fails": "failed", "excused": "skipped", "fin
 _TAGS = {"failed": "failure", "skipped": "skipped"}  # any other that did not pass is an error
 
 
-class _Case(NamedTuple):
+class Case(NamedTuple):
     name: str
     verdict: _Result
     seconds: float
@@ -27,11 +27,15 @@ class _Case(NamedTuple):
 def as_junit(summary: Summary, story: Story) -> bytes:
     shown = coverage_facts(summary) + facts(summary, story)
     details = "\n".join(f"{label}: {text}" if label else f"  {text}" for label, text in shown)
-    cases = [_Case("verdict", summary.verdict, summary.duration_s, summary.message, details)]
+    cases = [Case("verdict", summary.verdict, summary.duration_s, summary.message, details)]
     if story.tests_each_trial:
         cases += [_trial_case(trial) for trial in summary.trials if trial.verdict in DECIDED]
     cases += map(_catch_case, entries(summary))
-    name = f"loadgen.{summary.command}"
+    return as_suite(summary.command, summary.duration_s, cases)
+
+
+def as_suite(command: str, seconds: float, cases: list[Case]) -> bytes:
+    name = f"loadgen.{command}"
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
         root,
@@ -41,7 +45,7 @@ def as_junit(summary: Summary, story: Story) -> bytes:
         errors=str(sum(case.verdict not in (*DECIDED, "skipped") for case in cases)),
         skipped=str(sum(case.verdict == "skipped" for case in cases)),
         name=name,
-        time=str(summary.duration_s),
+        time=str(seconds),
     )
     for case in cases:
         _add(suite, name, case)
@@ -49,18 +53,18 @@ def as_junit(summary: Summary, story: Story) -> bytes:
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 
 
-def _trial_case(trial: TrialSummary) -> _Case:
+def _trial_case(trial: TrialSummary) -> Case:
     name = f"trial {trial.trial}: {trial_name(trial)}"
-    return _Case(name, trial.verdict, trial.duration_s, trial.error or "", not_ok(trial.outcomes))
+    return Case(name, trial.verdict, trial.duration_s, trial.error or "", not_ok(trial.outcomes))
 
 
-def _catch_case(entry: Entry) -> _Case:
+def _catch_case(entry: Entry) -> Case:
     name = f"{entry.sort} {entry.id}: {entry.title}"
     details = "\n".join([*entry.details, entry.said]).strip()
-    return _Case(name, _RESULTS[entry.weight], 0.0, entry.details[0], details)
+    return Case(name, _RESULTS[entry.weight], 0.0, entry.details[0], details)
 
 
-def _add(suite: ElementTree.Element, classname: str, case: _Case) -> None:
+def _add(suite: ElementTree.Element, classname: str, case: Case) -> None:
     element = ElementTree.SubElement(
         suite, "testcase", classname=classname, name=printable(case.name), time=str(case.seconds)
     )

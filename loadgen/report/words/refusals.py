@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from loadgen.errors import UsageError
+from loadgen.errors import TooLong, Unfit, UsageError
 from loadgen.model.request import Request
 from loadgen.protocols.table import LISTED
 from loadgen.settings.options import as_flag
@@ -68,7 +68,7 @@ def unknown_model(said: str, models: tuple[str, ...]) -> UsageError:
 
 
 def missing_inputs(said: str) -> UsageError:
-    return UsageError(f"The model needs more inputs: {one_line(said, _LONG)}", "Give each with --param NAME=VALUE.")
+    return Unfit(f"The model needs more inputs: {one_line(said, _LONG)}", "Give each with --param NAME=VALUE.")
 
 
 # The workload.
@@ -79,14 +79,15 @@ def refused_when_idle(request: Request, said: str, too_long: bool) -> UsageError
     hint = "Check the fields that you added, with --param, a profile or --body."
     if too_long:
         hint = "Use shorter lengths, or state the real limit with --context-window."
-    return UsageError(f"The server refuses this request even when idle ({what}): {one_line(said, _LONG)}", hint)
+    kind = TooLong if too_long else Unfit
+    return kind(f"The server refuses this request even when idle ({what}): {one_line(said, _LONG)}", hint)
 
 
 def prompt_cut(built: int, counted: int) -> UsageError:
     message = (
         f"The server silently cut a prompt of about {built:,} tokens to {counted:,}, so that length is not tested."
     )
-    return UsageError(message, "Use shorter prompts, or start the server with a larger context window.")
+    return TooLong(message, "Use shorter prompts, or start the server with a larger context window.")
 
 
 def body_names_model(model: str) -> UsageError:
@@ -94,7 +95,7 @@ def body_names_model(model: str) -> UsageError:
 
 
 def body_sets_stream() -> UsageError:
-    return UsageError("--body is sent unchanged, and its own `stream` says otherwise.", "Edit the file instead.")
+    return Unfit("--body is sent unchanged, and its own `stream` says otherwise.", "Edit the file instead.")
 
 
 def bad_param(problem: str) -> UsageError:
