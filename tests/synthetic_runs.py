@@ -72,5 +72,5 @@ def write_reports(fold):
 
 
 def compare_runs(before, after, tolerance):
-    sides = (comparison.Contender(fold, SoakStory()) for fold in (before, after))
-    return as_dict(comparison.compare_runs(*sides, tolerance, "compare"))
+    sides = [comparison.Contender(fold, SoakStory()) for fold in (before, after)]
+    return as_dict(comparison.compare_runs(sides, tolerance, "compare"))

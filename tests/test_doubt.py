@@ -46,7 +46,7 @@ def summary_of(*arguments, **options):
 
 
 def compared(before, after):
-    return compare_runs(Contender(before, Story()), Contender(after, Story()), 0.2, "compare")
+    return compare_runs([Contender(before, Story()), Contender(after, Story())], 0.2, "compare")
 
 
 ONCE = [1.0] * 9

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from loadgen.api import keywords
 from loadgen.api.keywords import Rows, Where, with_keywords
@@ -66,10 +66,19 @@ def read_run(folder: Where) -> Summary:
     return as_dict(summary)
 
 
-def compare(before: Where, after: Where, tolerance: float | str = 0.1, *, out: Where | None = None) -> Summary:
-    """Two runs side by side. The verdict is `failed` on a regression. With `out`, the page is drawn there."""
+def compare(
+    before: Where, after: Where, *more: Where | float, tolerance: float | str = 0.1, out: Where | None = None
+) -> Summary:
+    """Runs side by side, and ranked. The verdict is `failed` if a later one regressed against the first.
+
+    With `out`, the page is drawn there. The tolerance may also follow the runs, without its name.
+    """
+    later: list[Any] = list(more)
+    if later and comparing.is_tolerance(later[-1]):
+        tolerance = later.pop()
     folder = os.fspath(out) if out else None
-    return as_dict(comparing.compare(Path(before), Path(after), tolerance, folder, draw=bool(out)))
+    others = [Path(run) for run in later]
+    return as_dict(comparing.compare(Path(before), Path(after), tolerance, folder, draw=bool(out), more=others))
 
 
 def _call(command: Command, url: str, options: Mapping[str, object], source: object = None) -> Summary:

@@ -48,8 +48,9 @@ def report(
 
 
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="The earlier run's folder.")],
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="The baseline: the earlier run's folder.")],
     after: Annotated[Path, typer.Argument(metavar="AFTER", help="The later run's folder.")],
+    more: Annotated[list[Path] | None, typer.Argument(metavar="[MORE]...", help="Any further runs.")] = None,
     tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How much worse is still fine.")] = "10%",
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="For the page. Default: a dated folder under runs/.")
@@ -57,11 +58,11 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="The comparison on stdout, and nothing else.")] = False,
     quiet: Quiet = False,
 ) -> None:
-    """Show two runs side by side. Exits 1 on a regression."""
+    """Rank runs side by side. Exits 1 on a regression against the first."""
     from loadgen.report import terminal
     from loadgen.report.compared.terminal import print_comparison
 
-    comparison = comparing.compare(before, after, tolerance, out, draw=True)
+    comparison = comparing.compare(before, after, tolerance, out, draw=True, more=more or ())
     if as_json:
         print_json(comparison)
     elif quiet:

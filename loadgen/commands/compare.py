@@ -1,5 +1,7 @@
 """`loadgen compare`"""
 
+from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 
 from loadgen.commands.table import story_of
@@ -15,18 +17,20 @@ from loadgen.store.folder import new_folder
 _NAME = "compare"
 
 
-def compare(before: Path, after: Path, tolerance: float | str, out: str | None, draw: bool) -> Comparison:
+def compare(
+    before: Path, after: Path, tolerance: float | str, out: str | None, draw: bool, more: Sequence[Path] = ()
+) -> Comparison:
+    """`before` is the baseline for `after` and for each of `more`."""
     try:
         share = parse_tolerance(tolerance)
     except ValueError as error:
         raise refusals.bad_tolerance(error) from None
-    old = _contender(before)
-    new = _contender(after)
-    comparison = compare_runs(old, new, share, _NAME)
+    contenders = [_contender(path) for path in (before, after, *more)]
+    comparison = compare_runs(contenders, share, _NAME)
     if not draw:
         return comparison
     try:
-        write_comparison(new_folder(out, _NAME), old, new, comparison)
+        write_comparison(new_folder(out, _NAME), contenders, comparison)
     except LoadgenError as error:  # the verdict needs no folder, unless the user asked for one
         if out and isinstance(error, UsageError):
             raise
@@ -40,3 +44,14 @@ def _contender(path: Path) -> Contender:
     if not story.has_trials:
         raise refusals.hunts_do_not_compare(fold.folder)
     return Contender(fold, story)
+
+
+def is_tolerance(value: object) -> bool:
+    """As against a run's folder."""
+    if not isinstance(value, str):
+        return isinstance(value, Real)
+    try:
+        parse_tolerance(value)
+    except ValueError:
+        return False
+    return not Path(value).is_dir()

@@ -1,11 +1,12 @@
 """comparison.json, and the ways in which a later run can be worse."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from msgspec import UNSET, Struct, UnsetType
 
 from loadgen.model.format import FORMAT
-from loadgen.model.summary import ErrorGroup, Verdict
+from loadgen.model.summary import Capacity, ErrorGroup, Totals, Verdict
 
 Pair = list[float | None]  # before, and after
 
@@ -17,8 +18,8 @@ class NowFails:
 
 @dataclass(frozen=True)
 class LevelFell:
-    before: int
-    after: int
+    before: float
+    after: float
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,27 @@ class Slower:
 
 
 @dataclass(frozen=True)
+class SlowerOverall:
+    measure: str
+    growth: float  # 0.2 is a fifth slower
+    levels: int
+    blurred: bool
+
+
+@dataclass(frozen=True)
 class NewError:
     example: str | None
 
 
-Regression = NowFails | LevelFell | MoreErrors | LessAvailable | Slower | NewError
+Slowdown = Slower | SlowerOverall
+Regression = NowFails | LevelFell | MoreErrors | LessAvailable | Slowdown | NewError
+
+
+class Gain(StrEnum):
+    """What a later ramp has over the baseline. Slower requests are a fair price for it."""
+
+    CAPACITY = "capacity"
+    THROUGHPUT = "throughput"  # at the highest level that both passed
 
 
 class Side(Struct, kw_only=True):
@@ -72,7 +89,30 @@ class ComparedLevel(Struct, kw_only=True):
     output_tokens_per_s: Pair
 
 
+class ComparedRun(Struct, kw_only=True):
+    name: str
+    run_dir: str
+    command: str
+    verdict: Verdict
+    message: str
+    rank: int | None = None  # runs that cannot be told apart share one
+    slos: list[str]
+    highest_passing_level: float | None
+    first_failing_level: float | None
+    capacity: Capacity | None
+    totals: Totals
+    # The rest is empty for the baseline itself.
+    against_baseline: Verdict | None = None
+    regressions: list[str] = []
+    gain: Gain | None = None
+    trade_offs: list[str] = []
+    new_errors: list[ErrorGroup] = []
+    levels: list[ComparedLevel] = []
+
+
 class Comparison(Struct, kw_only=True):
+    """`after`, `new_errors` and `levels` are those of the first later run with the worst result."""
+
     format: int = FORMAT
     command: str
     verdict: Verdict
@@ -83,6 +123,18 @@ class Comparison(Struct, kw_only=True):
     regressions: list[str]
     new_errors: list[ErrorGroup]
     levels: list[ComparedLevel]
+    axis: str | None  # None unless all are ramps
+    ranking: list[str]  # names, with the best first. Empty where the runs have no common measure.
+    runs: list[ComparedRun]  # as given
     warnings: list[str]
     exit_code: int
     report: str | UnsetType = UNSET
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.runs) == 2
+
+    @property
+    def in_order(self) -> list[ComparedRun]:
+        by_name = {run.name: run for run in self.runs}
+        return [by_name[name] for name in self.ranking] or self.runs

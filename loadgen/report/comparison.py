@@ -1,34 +1,25 @@
-"""comparison.json: two runs side by side, and whether the later one is worse."""
+"""comparison.json: runs side by side, ranked, and whether a later one is worse than the first."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastdigest import TDigest
 
 from loadgen.errors import Exit
-from loadgen.model.comparison import (
-    ComparedLevel,
-    Comparison,
-    LessAvailable,
-    LevelFell,
-    MoreErrors,
-    NewError,
-    NowFails,
-    Regression,
-    Side,
-    Slower,
-)
-from loadgen.model.summary import DECIDED, Summary, Verdict
+from loadgen.model.comparison import ComparedLevel, ComparedRun, Comparison, Side, Slower
+from loadgen.model.summary import Verdict
+from loadgen.report.compared import differences, words
+from loadgen.report.compared.headline import headline
+from loadgen.report.compared.names import names_of
 from loadgen.report.stories.story import VERDICT_EXITS, Story
 from loadgen.report.summary import summarize
-from loadgen.report.words.reasons import show_change
 from loadgen.store.fold import Fold
-from loadgen.text import one_line
-from loadgen.verdict.comparison import breaking_regressions, error_regressions, new_errors, verdict_of
-from loadgen.verdict.levels import Merged, by_level
-from loadgen.verdict.speed import slowdowns
+from loadgen.verdict.breaking import new_errors
+from loadgen.verdict.comparison import Weighed, weigh
+from loadgen.verdict.entrant import Entrant, Shared, entrant_of
+from loadgen.verdict.ranking import ranks_of
 
-# The options that change what a figure means.
-_SHAPING = ("concurrency", "stream", "output_tokens", "param", "rate", "arrivals", "rounds", "level_duration", "speed")
+_WORST_FIRST: tuple[Verdict, ...] = ("failed", "inconclusive", "passed")
 
 
 class Contender(NamedTuple):
@@ -36,61 +27,99 @@ class Contender(NamedTuple):
     story: Story
 
 
-class _Shared(NamedTuple):
-    """A level that both runs tried."""
+class _Later(NamedTuple):
+    """A run that was held against the baseline."""
 
-    load: float
-    old: Merged
-    new: Merged
-    slowdowns: list[Slower]
+    run: Entrant
+    pair: words.Pair
+    weighed: Weighed
 
 
-def compare_runs(before: Contender, after: Contender, tolerance: float, command: str) -> Comparison:
-    old = summarize(*before)
-    new = summarize(*after)
-    shared = _shared_levels(before.fold, after.fold, tolerance)
-    levels = [_level(level) for level in shared]
-    doubts = [_blurred(slower) for level in shared for slower in level.slowdowns if slower.blurred]
-    breaking = breaking_regressions(old, new, tolerance, after.story.by_level)
-    regressions = [_worse(regression, new) for regression in breaking]
-    regressions += [text for level in levels for text in level.regressions]
-    regressions += [_worse(regression, new) for regression in error_regressions(old, new)]
-    verdict = verdict_of(old, new, bool(regressions), bool(doubts))
-    return Comparison(
+def compare_runs(contenders: Sequence[Contender], tolerance: float, command: str) -> Comparison:
+    """The first is the baseline."""
+    runs = [entrant_of(fold, summarize(fold, story), story.by_level) for fold, story in contenders]
+    names = names_of([fold.folder for fold, _ in contenders])
+    differences.check_axes(names, runs)
+    baseline = runs[0]
+    later = [
+        _Later(run, words.pair_of(names, place), weigh(baseline, run, tolerance, len(runs) - 1))
+        for place, run in enumerate(runs[1:], 1)
+    ]
+    rows = [_row(names[0], baseline)]
+    rows += [_later_row(name, baseline, each) for name, each in zip(names[1:], later, strict=True)]
+    ranks = ranks_of(runs, tolerance)
+    for place, rank in ranks.items():
+        rows[place].rank = rank
+    # The keys for two runs describe the one that decides.
+    decider = min(range(len(later)), key=lambda place: _WORST_FIRST.index(later[place].weighed.verdict))
+    worst = later[decider]
+    verdict = worst.weighed.verdict
+    comparison = Comparison(
         command=command,
         verdict=verdict,
-        message=doubts[0] if doubts and not regressions else _headline(verdict, old, new, regressions, tolerance),
+        message="",
         tolerance=tolerance,
-        before=_side(old),
-        after=_side(new),
-        regressions=regressions,
-        new_errors=new_errors(old, new),
-        levels=levels,
-        warnings=_differences(before.fold, after.fold) + _gaps(old, new, levels) + doubts,
+        before=_side(baseline),
+        after=_side(worst.run),
+        regressions=[
+            each.pair.about(text) for each, row in zip(later, rows[1:], strict=True) for text in row.regressions
+        ],
+        new_errors=rows[decider + 1].new_errors,
+        levels=rows[decider + 1].levels,
+        axis=baseline.axis.name if all(run.is_ramp for run in runs) else None,
+        ranking=[names[place] for place in ranks],
+        runs=rows,
+        warnings=_warnings(contenders, baseline, later),
         exit_code=int(VERDICT_EXITS.get(verdict, Exit.INCONCLUSIVE)),
+    )
+    ruling = words.ruling(worst.pair, baseline, worst.run, worst.weighed, tolerance)
+    comparison.message = headline(comparison, ruling)
+    return comparison
+
+
+def _side(run: Entrant) -> Side:
+    return Side(**{name: getattr(run.summary, name) for name in Side.__struct_fields__})
+
+
+def _row(name: str, run: Entrant) -> ComparedRun:
+    summary = run.summary
+    return ComparedRun(
+        name=name,
+        run_dir=summary.run_dir,
+        command=summary.command,
+        verdict=summary.verdict,
+        message=summary.message,
+        slos=run.slos,
+        highest_passing_level=run.passing,
+        first_failing_level=run.failing,
+        capacity=run.capacity,
+        totals=summary.totals,
     )
 
 
-def _side(summary: Summary) -> Side:
-    return Side(**{name: getattr(summary, name) for name in Side.__struct_fields__})
+def _later_row(name: str, baseline: Entrant, later: _Later) -> ComparedRun:
+    run, _, weighed = later
+    row = _row(name, run)
+    row.against_baseline = weighed.verdict
+    row.regressions = [words.worse(regression, run) for regression in weighed.regressions]
+    row.gain = weighed.gain
+    row.trade_offs = [words.slower(slowdown, run) for slowdown in weighed.trade_offs]
+    row.new_errors = new_errors(baseline.summary, run.summary)
+    row.levels = [_level(shared, later) for shared in weighed.levels]
+    return row
 
 
-def _shared_levels(before: Fold, after: Fold, tolerance: float) -> list[_Shared]:
-    later = by_level(after)
-    pairs = [(load, old, later[load]) for load, old in by_level(before).items() if load in later]
-    return [_Shared(load, old, new, slowdowns(load, old, new, tolerance)) for load, old, new in pairs]
-
-
-def _level(shared: _Shared) -> ComparedLevel:
-    load, old, new, found = shared
+def _level(shared: Shared, later: _Later) -> ComparedLevel:
+    level, old, new = shared
+    found = [each for each in later.weighed.regressions if isinstance(each, Slower) and each.load == level]
     return ComparedLevel(
-        load=load or None,
-        verdicts=[old.verdict, new.verdict],
-        regressions=[_slower(slower) for slower in found if not slower.blurred],
+        load=level or None,
+        verdicts=[old.merged.verdict, new.merged.verdict],
+        regressions=[words.slower(slower, later.run) for slower in found],
         ttft_ms=[_median(old.stats.ttft), _median(new.stats.ttft)],
         tpot_ms=[_median(old.stats.tpot), _median(new.stats.tpot)],
         latency_ms=[_median(old.stats.latency), _median(new.stats.latency)],
-        output_tokens_per_s=[old.output_tokens_per_s, new.output_tokens_per_s],
+        output_tokens_per_s=[old.merged.output_tokens_per_s, new.merged.output_tokens_per_s],
     )
 
 
@@ -98,72 +127,9 @@ def _median(digest: TDigest) -> float | None:
     return None if digest.is_empty() else round(digest.median(), 3)
 
 
-def _worse(regression: Regression, new: Summary) -> str:
-    match regression:
-        case NowFails(whole_run_passed):
-            return f"{'It' if whole_run_passed else 'That level'} passed before. {new.message}"
-        case LevelFell(before, after):
-            return f"The first failing level fell from {before:,} to {after:,}."
-        case MoreErrors(was, now):
-            return f"The error rate rose from {was:.2%} to {now:.2%}."
-        case LessAvailable(was, now):
-            return f"Availability fell from {was:.2%} to {now:.2%}."
-        case NewError(example):
-            return f"New error: {one_line(str(example))}"
-        case Slower():
-            return _slower(regression)
-
-
-def _slower(slower: Slower) -> str:
-    where = f"At a load of {slower.load:g}, the" if slower.load else "The"
-    change = show_change(slower.measure, slower.before, slower.after)
-    return " ".join(filter(None, (where, slower.statistic, change))) + "."
-
-
-def _blurred(slower: Slower) -> str:
-    return f"{_slower(slower)} loadgen was held up in the later run, which could explain that."
-
-
-def _headline(verdict: Verdict, old: Summary, new: Summary, regressions: list[str], tolerance: float) -> str:
-    if regressions:
-        return f"The later run is worse. {regressions[0]}"
-    if new.verdict not in DECIDED:
-        return "No regression so far, but the later run did not reach a verdict."
-    if verdict != "passed":
-        return "The later run failed, and the earlier one has no verdict to compare it with."
-    fine = f"No regression beyond {tolerance:.0%} and noise."
-    if not new.failure:
-        return fine
-    if old.failure:
-        return f"{fine} The later run still failed."
-    return f"{fine} The later run failed beyond the levels that the earlier one tried."
-
-
-def _gaps(old: Summary, new: Summary, levels: list[ComparedLevel]) -> list[str]:
-    runs = {"earlier": old, "later": new}
-    found = [f"The {name} run has no verdict of its own." for name, run in runs.items() if run.verdict not in DECIDED]
-    if not levels:
-        found.append("The runs share no load level, so their speed is not compared.")
-    return found
-
-
-def _differences(before: Fold, after: Fold) -> list[str]:
-    old = _traits(before)
-    new = _traits(after)
-    differing = ", ".join(name for name in old if old[name] != new[name])
-    return [f"The workloads differ ({differing}), so the figures may not be comparable."] if differing else []
-
-
-def _traits(fold: Fold) -> dict[str, object]:
-    run = fold.run
-    requests = None
-    if run.workload:
-        requests = run.workload.digest or (run.workload.profile or {}).get("requests")
-    return {
-        "command": run.command,
-        "requests": requests,
-        "context window": run.calibration and run.calibration.window,
-        "API": run.dialect and run.dialect.api,
-        "model": run.dialect and run.dialect.model,
-        **{name: run.settings.get(name) for name in _SHAPING},
-    }
+def _warnings(contenders: Sequence[Contender], baseline: Entrant, later: list[_Later]) -> list[str]:
+    found: list[str] = []
+    for contender, (run, pair, weighed) in zip(contenders[1:], later, strict=True):
+        found += map(pair.about, differences.notices(contenders[0].fold, contender.fold))
+        found += words.gaps(pair, baseline, run, weighed)
+    return list(dict.fromkeys(found))

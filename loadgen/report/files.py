@@ -31,11 +31,11 @@ def write_reports(fold: Fold, story: Story, running: bool = False, junit: str | 
     return summary
 
 
-def write_comparison(folder: Path, before: Contender, after: Contender, comparison: Comparison) -> None:
+def write_comparison(folder: Path, contenders: list[Contender], comparison: Comparison) -> None:
     try:
         from loadgen.report.compared.page import comparison_page
 
-        write_atomically(folder / REPORT, comparison_page(before, after, comparison))
+        write_atomically(folder / REPORT, comparison_page(contenders, comparison))
         comparison.report = str(folder / REPORT)
         write_json(folder / "comparison.json", comparison)
     except Exception as error:

@@ -11,16 +11,17 @@ from loadgen.report.charts.parts import (
     Chart,
     Plot,
     band,
+    in_legend_once,
     joined,
     line,
     outcome_bars,
     slo_rules,
+    style_of,
     upright,
 )
 from loadgen.store.stats import figure
 from loadgen.verdict.levels import Merged
 
-_STYLES = (("@one", "circle"), ("@two", "diamond"))
 _DASHES = {"p50": "solid", "p99": "dot"}
 _HALF = 0.5  # levels stand at whole places, and each owns the space half-way to its neighbours
 
@@ -67,26 +68,31 @@ class _Series(NamedTuple):
 def level_charts(
     levels_by_run: dict[str, dict[float, Merged]], slos: list[Slo], marks: list[Mark], axis_label: str
 ) -> list[Chart]:
-    """One run, or the two sides of a comparison."""
+    """One run, or those of a comparison."""
     loads = sorted(set[float]().union(*levels_by_run.values()))
     runs = [
-        _Series(name, list(map(loads.index, levels)), list(levels.values()), *style)
-        for (name, levels), style in zip(levels_by_run.items(), _STYLES, strict=False)
+        _Series(
+            name, list(map(loads.index, levels)), list(levels.values()), style_of(place).colour, style_of(place).symbol
+        )
+        for place, (name, levels) in enumerate(levels_by_run.items())
     ]
     axis = _axis(loads, axis_label)
-    charts = [run.outcomes(axis) for run in runs]
+    outcomes = [run.outcomes(axis) for run in runs]
+    charts = []
     for panel in (THROUGHPUT, *TIMINGS):
         traces = _traces(runs, panel.id)
         if any(value is not None for trace in traces for value in trace["y"]):
             shapes = _shapes(marks, loads) + slo_rules(slos, panel.id)
             charts.append(Chart(*panel, traces, {"xaxis": axis, "shapes": shapes}))
-    return charts
+    return outcomes + charts if len(runs) == 1 else charts + outcomes
 
 
 def _traces(runs: list[_Series], measure: str) -> list[Plot]:
     if measure == THROUGHPUT.id:
         return [run.throughput() for run in runs]
-    return [run.percentile(measure, name) for run in runs for name in _DASHES]
+    if len(runs) <= 2:
+        return [run.percentile(measure, name) for run in runs for name in _DASHES]
+    return [in_legend_once(run.percentile(measure, name), run.name, name == "p50") for run in runs for name in _DASHES]
 
 
 def _axis(loads: list[float], title: str) -> Plot:

@@ -22,6 +22,9 @@ DEFINITIONS = {
 }
 _PATTERNS = ("/", "x", ".", "\\", "+", "-", "|")  # so that colour is never the only difference
 _OUTCOME_COLOURS = {"ok": "@good", "cancelled": "@muted", "throttled": "@warn"}
+_COLOURS = ("@one", "@two", "@three", "@four", "@five", "@six", "@ink")
+_SYMBOLS = ("circle", "diamond", "square", "triangle-up", "triangle-down", "star")
+_STROKES = ("solid", "dash", "dashdot", "longdash", "longdashdot")  # unequal counts, so that the mix seldom repeats
 _LABEL_WIDTH = 120
 _STROKE = 1.5
 _FONT = 11
@@ -41,12 +44,29 @@ class Chart(NamedTuple):
     layout: Plot
 
 
+class Style(NamedTuple):
+    """Of one run among several."""
+
+    colour: str
+    symbol: str
+    dash: str
+
+
 THROUGHPUT = Panel("output_tokens_per_s", "Throughput, output tokens/s", DEFINITIONS["tokens/s"])
 TIMINGS = (
     Panel("ttft_ms", "Time to first token, ms", DEFINITIONS["TTFT"]),
     Panel("tpot_ms", "Time per output token, ms", DEFINITIONS["TPOT"]),
     Panel("latency_ms", "Latency, ms", DEFINITIONS["latency"]),
 )
+
+
+def style_of(place: int) -> Style:
+    return Style(*(choices[place % len(choices)] for choices in (_COLOURS, _SYMBOLS, _STROKES)))
+
+
+def in_legend_once(trace: Plot, run: str, is_first: bool) -> Plot:
+    """Among many runs, an entry for every line would crowd out the chart. A click then hides all of a run's."""
+    return trace | {"legendgroup": label(run), "showlegend": is_first}
 
 
 def label(text: str) -> str:

@@ -13,18 +13,21 @@ from loadgen.report.charts.parts import (
     Chart,
     Panel,
     Plot,
+    Style,
     band,
+    in_legend_once,
     joined,
     line,
     outcome_bars,
     slo_rules,
+    style_of,
     upright,
 )
 from loadgen.store.fold import Fold
 from loadgen.store.stats import figure
 from loadgen.store.timeline import Bucket, paired
 
-_STYLES = (("@one", "solid"), ("@two", "dash"))
+_MAX_DASH = "dot"
 _MOST_POINTS = 240  # a few pixels each
 # A bucket with one request in it shows only noise, so sparse ones are merged, down to this many.
 _FEWEST_POINTS = 40
@@ -56,8 +59,10 @@ def timeline_charts(runs: dict[str, Fold], summary: Summary | None) -> list[Char
     unit = unit_for(end_s)
     with_lag = summary is not None and summary.client.saturated
     panels: dict[Panel, list[Plot]] = {}
-    for (name, fold), style in zip(runs.items(), _STYLES, strict=False):
-        for panel, trace in _traces(name, fold, style, unit, with_lag):
+    for place, (name, fold) in enumerate(runs.items()):
+        for panel, trace in _traces(name, fold, style_of(place), unit, with_lag):
+            if len(runs) > 2 and panel in TIMINGS:
+                trace = in_legend_once(trace, name, trace["line"]["dash"] != _MAX_DASH)
             panels.setdefault(panel, []).append(trace)
     charts: list[Chart] = []
     for panel, traces in panels.items():
@@ -93,8 +98,8 @@ def _middles(count: int, width: float, unit: Unit) -> list[float]:
     return [round((place + 1 / 2) * width / unit.seconds, 4) for place in range(count)]
 
 
-def _traces(run: str, fold: Fold, style: tuple[str, str], unit: Unit, with_lag: bool) -> Iterator[tuple[Panel, Plot]]:
-    colour, dash = style
+def _traces(run: str, fold: Fold, style: Style, unit: Unit, with_lag: bool) -> Iterator[tuple[Panel, Plot]]:
+    colour, _, dash = style
     buckets, width = _buckets(fold)
     x = _middles(len(buckets), width, unit)
     errors = Panel(joined("-", "errors", run), joined(", ", "Requests that were not ok", run), DEFINITIONS["not ok"])
@@ -106,7 +111,7 @@ def _traces(run: str, fold: Fold, style: tuple[str, str], unit: Unit, with_lag: 
         curves.append(_Curve(lag, "", [bucket.peak_lag_ms for bucket in buckets]))
     for panel, name, y in curves:
         if any(y):
-            stroke = "dot" if name == "max" else dash
+            stroke = _MAX_DASH if name == "max" else dash
             yield panel, line(joined(" ", run, name), x, y, colour, stroke, connectgaps=panel.id in METRICS)
 
 

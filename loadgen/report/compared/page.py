@@ -1,38 +1,67 @@
 """A comparison's report.html. This module is imported only when a page is drawn."""
 
+from collections.abc import Sequence
+
 from loadgen.model.axis import AXES
 from loadgen.model.comparison import Comparison
 from loadgen.report.charts.levels import Mark, level_charts
+from loadgen.report.charts.parts import Chart, style_of
 from loadgen.report.charts.timelines import timeline_charts
 from loadgen.report.compared.facts import comparison_facts
-from loadgen.report.compared.tables import comparison_table
+from loadgen.report.compared.names import BEFORE_AND_AFTER
+from loadgen.report.compared.tables import level_tables, ranking_table
 from loadgen.report.comparison import Contender
 from loadgen.report.html import render
+from loadgen.report.stories.story import Tile
+from loadgen.store.fold import Fold
 from loadgen.verdict.levels import by_level
 
+_MOST_TILES = 6  # as many as fit one line
 
-def comparison_page(before: Contender, after: Contender, comparison: Comparison) -> str:
-    old = comparison.before
-    new = comparison.after
-    tiles = [("verdict", f"{old.verdict} → {new.verdict}")]
-    if before.story.by_level or after.story.by_level:
-        marks = [
-            Mark(old.first_failing_concurrency, "before fails", "@one"),
-            Mark(new.first_failing_concurrency, "after fails", "@two"),
-        ]
-        axis = AXES[before.fold.asked.axis].label
-        sections = {
-            "levels": level_charts({"before": by_level(before.fold), "after": by_level(after.fold)}, [], marks, axis)
-        }
-        tiles.append(("first failing level", " → ".join(str(mark.load or "none") for mark in marks)))
+
+def comparison_page(contenders: Sequence[Contender], comparison: Comparison) -> str:
+    names = BEFORE_AND_AFTER if comparison.is_pair else [run.name for run in comparison.runs]
+    folds = {name: fold for name, (fold, _) in zip(names, contenders, strict=True)}
+    if any(story.by_level for _, story in contenders):
+        sections = {"levels": _level_charts(folds, comparison)}
     else:
-        sections = {"time": timeline_charts({"before": before.fold, "after": after.fold}, None)}
+        sections = {"time": timeline_charts(folds, None)}
     return render(
-        "page.html",
+        "comparison.html",
         sections,
         result=comparison,
         reproduced=False,
         facts=comparison_facts(comparison),
-        tiles=tiles,
-        tables=[comparison_table(comparison)],
+        tiles=_tiles(comparison),
+        ranking=ranking_table(comparison),
+        tables=[table for table in level_tables(comparison) if table.rows],
     )
+
+
+def _level_charts(folds: dict[str, Fold], comparison: Comparison) -> list[Chart]:
+    baseline = next(iter(folds.values()))
+    same_slos = all(run.slos == comparison.runs[0].slos for run in comparison.runs)
+    # More than two labels would run into each other, and the colours tell the lines apart.
+    marks = [
+        Mark(run.first_failing_level, f"{name} fails" if comparison.is_pair else "", style_of(place).colour)
+        for place, (name, run) in enumerate(zip(folds, comparison.runs, strict=True))
+    ]
+    levels = {name: by_level(fold) for name, fold in folds.items()}
+    return level_charts(levels, baseline.rules.slos if same_slos else [], marks, AXES[baseline.asked.axis].label)
+
+
+def _tiles(comparison: Comparison) -> list[Tile]:
+    runs = comparison.runs
+    if not comparison.axis:
+        return [("verdict", " → ".join(run.verdict for run in runs))] if comparison.is_pair else []
+    axis = AXES[comparison.axis]
+
+    def shown(level: float | None) -> str:
+        return axis.number(level) + axis.suffix if level else "none"
+
+    if not comparison.is_pair:
+        return [(run.name, shown(run.highest_passing_level)) for run in comparison.in_order[:_MOST_TILES]]
+    return [
+        ("last passing level", " → ".join(shown(run.highest_passing_level) for run in runs)),
+        ("first failing level", " → ".join(shown(run.first_failing_level) for run in runs)),
+    ]

@@ -2,17 +2,81 @@
 
 from collections.abc import Callable
 
-from loadgen.model.comparison import ComparedLevel, Comparison, Pair
-from loadgen.report.cells import MARKS, milliseconds, number
-from loadgen.report.tables import Table
+from loadgen.model.axis import AXES, Axis
+from loadgen.model.comparison import ComparedLevel, ComparedRun, Comparison, Pair
+from loadgen.model.summary import SloResult
+from loadgen.report.cells import MARKS, milliseconds, number, result_text
+from loadgen.report.tables import Table, totals_cells
+from loadgen.text import one_line
+
+_FIGURES = ["TTFT p50", "TPOT p50", "latency p50", "tokens/s"]
+_AGAINST = {None: "baseline", "passed": "✓ no worse", "failed": "✗ worse", "inconclusive": "? in doubt"}
+_NAME_WIDTH = 60
 
 
-def comparison_table(comparison: Comparison) -> Table:
-    rows = [_compared_row(level) for level in comparison.levels]
-    return Table("Before → after", ["load", "result", "TTFT p50", "TPOT p50", "latency p50", "tokens/s"], rows)
+def ranking_table(comparison: Comparison) -> Table:
+    """Two runs that are no ramps have their figures in the table of levels, and get no rows here."""
+    if comparison.axis:
+        return _capacity_table(comparison, AXES[comparison.axis])
+    rows = [] if comparison.is_pair else [_totals_row(run) for run in comparison.in_order]
+    return Table("Runs", ["rank", "name", "result", "verdict", *_FIGURES], rows)
 
 
-def _compared_row(level: ComparedLevel) -> list[str]:
+def level_tables(comparison: Comparison) -> list[Table]:
+    """One for each later run."""
+    baseline, *later = comparison.runs
+    return [
+        Table(
+            "Before → after" if comparison.is_pair else f"{baseline.name} → {run.name}",
+            ["load", "result", *_FIGURES],
+            [_level_row(level) for level in run.levels],
+        )
+        for run in later
+    ]
+
+
+def _opening(run: ComparedRun) -> list[str]:
+    return [number(run.rank), one_line(run.name, _NAME_WIDTH), _AGAINST[run.against_baseline]]
+
+
+def _totals_row(run: ComparedRun) -> list[str]:
+    cells = totals_cells(run.totals)
+    return [*_opening(run), result_text(run.verdict), cells.ttft_p50, cells.tpot_p50, cells.latency_p50, cells.rate]
+
+
+def _capacity_table(comparison: Comparison, axis: Axis) -> Table:
+    slos = sorted({slo for run in comparison.runs for slo in run.slos})
+    header = ["rank", "name", "result", axis.label, "fails at", "requests/s", "tokens/s", *slos, "breaks next"]
+    rows = [[*_opening(run), *_levels(run, axis), *_delivered(run, slos)] for run in comparison.in_order]
+    return Table("Capacity within the SLOs" if slos else "Capacity", header, rows)
+
+
+def _levels(run: ComparedRun, axis: Axis) -> list[str]:
+    failing = axis.number(run.first_failing_level) if run.first_failing_level else "-"
+    if not run.highest_passing_level:
+        return ["none", failing]
+    passing = axis.number(run.highest_passing_level)
+    if not run.first_failing_level:
+        passing = f"≥ {passing}"
+    if band := run.capacity and run.capacity.band:
+        passing += f" ({'..'.join(map(axis.number, band))})"
+    return [passing, failing]
+
+
+def _delivered(run: ComparedRun, slos: list[str]) -> list[str]:
+    capacity = run.capacity
+    if not capacity:
+        return ["-", "-", *("-" for _ in slos), "-"]
+    values = {result.slo: _slo_value(result) for result in capacity.slos}
+    rates = [number(capacity.requests_per_s), number(capacity.output_tokens_per_s)]
+    return [*rates, *(values.get(slo, "-") for slo in slos), one_line(capacity.breaks_next or "-")]
+
+
+def _slo_value(result: SloResult) -> str:
+    return milliseconds(result.value) if result.statistic else number(result.value)
+
+
+def _level_row(level: ComparedLevel) -> list[str]:
     marks = " → ".join(MARKS[verdict] for verdict in level.verdicts)
     return [
         number(level.load),
