@@ -6,7 +6,7 @@ from loadgen.errors import LoadgenError, UsageError
 from loadgen.version import __version__
 
 if TYPE_CHECKING:
-    from loadgen.api import Summary, compare, hunt, ramp, read_run, replay, run, shrink, soak
+    from loadgen.api import Summary, compare, hunt, ramp, read_run, replay, run, shrink, soak, sweep
 
 __all__ = [
     "LoadgenError",
@@ -21,6 +21,7 @@ __all__ = [
     "run",
     "shrink",
     "soak",
+    "sweep",
 ]
 
 

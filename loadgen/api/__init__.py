@@ -10,6 +10,7 @@ from loadgen.api import keywords
 from loadgen.api.keywords import Rows, Where, with_keywords
 from loadgen.api.summary import Summary, as_dict
 from loadgen.commands import compare as comparing
+from loadgen.commands import sweep as sweeping
 from loadgen.commands.execute import execute
 from loadgen.commands.hunt import HUNT
 from loadgen.commands.ramp import RAMP
@@ -18,10 +19,13 @@ from loadgen.commands.report import report
 from loadgen.commands.run import RUN
 from loadgen.commands.shrink import SHRINK
 from loadgen.commands.soak import SOAK
+from loadgen.model import summary as stored
+from loadgen.model.sweep import SweepSummary
 from loadgen.report.progress import Progress
 from loadgen.runner.command import Command
+from loadgen.store.sweep import find_sweep
 
-__all__ = ["Summary", "compare", "hunt", "ramp", "read_run", "replay", "run", "shrink", "soak"]
+__all__ = ["Summary", "compare", "hunt", "ramp", "read_run", "replay", "run", "shrink", "soak", "sweep"]
 
 
 @with_keywords
@@ -34,6 +38,12 @@ def hunt(url: str, **options: Unpack[keywords.Hunt]) -> Summary:
 def ramp(url: str, **options: Unpack[keywords.Ramp]) -> Summary:
     """Raise concurrency until the server fails, then find the exact level."""
     return _call(RAMP, url, options)
+
+
+@with_keywords
+def sweep(url: str, **options: Unpack[keywords.Sweep]) -> Summary:
+    """Ramp each cell of a grid, such as `grid={"input-tokens": [512, "2k"]}`, and rank the configurations."""
+    return _handed_back(sweeping.sweep(url, options, Progress))
 
 
 @with_keywords
@@ -62,6 +72,8 @@ def shrink(source: Where, url: str, **options: Unpack[keywords.Shrink]) -> Summa
 
 def read_run(folder: Where) -> Summary:
     """Rebuild a run's summary and report from its journal."""
+    if found := find_sweep(Path(folder)):
+        return as_dict(sweeping.report_sweep(found))
     summary, _ = report(Path(folder))
     return as_dict(summary)
 
@@ -82,7 +94,10 @@ def compare(
 
 
 def _call(command: Command, url: str, options: Mapping[str, object], source: object = None) -> Summary:
-    summary = execute(command, url, options, Progress(), source)
+    return _handed_back(execute(command, url, options, Progress(), source))
+
+
+def _handed_back(summary: stored.Summary | SweepSummary) -> Summary:
     if summary.signal:  # the run is saved; now let Ctrl-C or SIGTERM do to the caller what it would have
         signal.raise_signal(summary.signal)
     return as_dict(summary)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
-from loadgen.commands.table import COMMANDS
+from loadgen.commands.table import OPTIONS
 from loadgen.settings.options import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -91,6 +91,10 @@ class Ramp(_Workload, _Requests, _Scale, _Everywhere, total=False):
     resume: Where | None
 
 
+class Sweep(Ramp, total=False):
+    grid: Texts | Mapping[str, Sequence[Any]] | None
+
+
 class Run(_Workload, _Extent, _Requests, _Scale, _Everywhere, total=False):
     concurrency: Count | None
     rate: float | None
@@ -134,9 +138,7 @@ def with_keywords(function: F) -> F:
         for name, annotation in keywords.__annotations__.items()
     ]
     vars(function)["__signature__"] = signature.replace(parameters=[*arguments, *spelt_out])
-    fields = {
-        name: field for group in COMMANDS[function.__name__].options for name, field in group.model_fields.items()
-    }
+    fields = {name: field for group in OPTIONS[function.__name__] for name, field in group.model_fields.items()}
     described = [f"{name}: {describe(fields[name])}" for name in keywords.__annotations__]
     function.__doc__ = "\n".join([str(function.__doc__), "", *described])
     return function

@@ -7,12 +7,15 @@ from typing import Annotated
 
 import typer
 
+from loadgen.cli import sweep
 from loadgen.cli.output import print_json
 from loadgen.commands import compare as comparing
 from loadgen.commands import profiles as previewing
 from loadgen.commands import report as reporting
+from loadgen.commands.sweep import report_sweep
 from loadgen.report.exports.markdown import as_markdown
 from loadgen.report.exports.spreadsheet import as_csv
+from loadgen.store.sweep import find_sweep
 from loadgen.workload.profile import json_schema
 
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdict.")]
@@ -34,6 +37,9 @@ def report(
     """Rebuild the summary and report.html from whatever is on disk."""
     from loadgen.report import terminal
 
+    if folder := find_sweep(run):
+        sweep.print_report(report_sweep(folder), Format.json if as_json else form, quiet)
+        return
     summary, story = reporting.report(run)
     if as_json or form is Format.json:
         print_json(summary)

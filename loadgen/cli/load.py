@@ -1,16 +1,20 @@
 """The commands that send load."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from loadgen.cli import flags, output
+from loadgen.cli import flags
 from loadgen.cli.help import PlainCommand
-from loadgen.runner.command import Command
+from loadgen.model.summary import Summary
+from loadgen.model.sweep import SweepSummary
+from loadgen.settings.options import Groups
 
 _NOTICES = "loadgen.notices"
+# From the URL, the options, the source, --json, --quiet and the notices so far.
+Perform = Callable[[str, Mapping[str, object], object, bool, bool, Sequence[str]], Summary | SweepSummary]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server: localhost:8000, or any URL from a curl line.")]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An incident's or a run's folder; for replay, a trace too.")
@@ -29,7 +33,7 @@ class LoadCommand(PlainCommand):
             super().tell(ctx, notices)
 
 
-def as_function(command: Command) -> Callable[..., None]:
+def as_function(groups: Groups, perform: Perform, takes_source: bool = False) -> Callable[..., None]:
     def call(
         *,
         context: typer.Context,
@@ -40,13 +44,13 @@ def as_function(command: Command) -> Callable[..., None]:
         **options: Any,
     ) -> None:
         given = {name: value for name, value in options.items() if value != []}
-        summary = output.perform(command, url, given, source or None, as_json, quiet, context.meta[_NOTICES])
+        summary = perform(url, given, source or None, as_json, quiet, context.meta[_NOTICES])
         raise typer.Exit(summary.exit_code)
 
     # Typer reads a command's flags from its signature.
     context, source, url, *common, _ = inspect.signature(call).parameters.values()
-    arguments = [source.replace(default=source.empty), url] if command.takes_source else [url]
-    parameters = [context, *arguments, *flags.parameters(command.options), *common]
+    arguments = [source.replace(default=source.empty), url] if takes_source else [url]
+    parameters = [context, *arguments, *flags.parameters(groups), *common]
     vars(call)["__signature__"] = inspect.Signature(parameters)
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import traceback
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -53,14 +54,18 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 
 
 def _add_client(app: typer.Typer, wanted: str | None) -> None:
-    from loadgen.cli import inspection, load
+    from loadgen.cli import inspection, load, output, sweep
     from loadgen.cli.demo import demo
-    from loadgen.commands.table import COMMANDS
+    from loadgen.commands.table import COMMANDS, OPTIONS
+    from loadgen.model.sweep import NAME as SWEEP
 
     app.command(cls=PlainCommand)(demo)
     for name, command in COMMANDS.items():
-        if name == wanted or wanted not in COMMANDS:
-            app.command(name, help=command.help, cls=load.LoadCommand)(load.as_function(command))
+        if name == wanted or wanted not in OPTIONS:
+            call = load.as_function(command.options, partial(output.perform, command), command.takes_source)
+            app.command(name, help=command.help, cls=load.LoadCommand)(call)
+    if wanted not in COMMANDS:
+        app.command(SWEEP, help=sweep.HELP, cls=load.LoadCommand)(load.as_function(OPTIONS[SWEEP], sweep.perform))
     for function in (inspection.report, inspection.compare, inspection.profiles):
         app.command(cls=PlainCommand)(function)
 

@@ -27,7 +27,7 @@ def perform(
     quiet: bool = False,
     notices: Sequence[str] = (),
 ) -> Summary:
-    progress = _view(quiet)
+    progress = view(quiet)
     try:
         with redirect_stdout(sys.stderr):  # Ray prints there, and stdout is for the result
             summary = execute(command, url, options, progress, source, notices)
@@ -47,7 +47,7 @@ def perform(
     return summary
 
 
-def _view(quiet: bool) -> Progress:
+def view(quiet: bool) -> Progress:
     if quiet:
         return Progress()
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":

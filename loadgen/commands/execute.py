@@ -1,9 +1,10 @@
 """From a command and what the user gave it, to a summary. The command line and Python both come through here."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from typing import TypeVar
 
 from loadgen.load.links import check_ray
 from loadgen.load.machine import run_loop
@@ -13,6 +14,8 @@ from loadgen.runner.command import Command
 from loadgen.runner.conduct import conduct
 from loadgen.runner.signals import GLANCE_S, Relay
 from loadgen.settings.parse import parse_options
+
+T = TypeVar("T")
 
 
 def execute(
@@ -29,9 +32,17 @@ def execute(
     main = partial(conduct, command, command.prepare(settings), progress, notices)
     if not _in_event_loop():
         return run_loop(main)
+    return with_signals(lambda relay: run_loop(partial(main, relay)))
+
+
+def with_signals(work: Callable[[Relay], T]) -> T:
+    """Does it where it may start event loops of its own, and passes Ctrl-C and SIGTERM on to it."""
     relay = Relay()
+    if not _in_event_loop():
+        with relay.listening():
+            return work(relay)
     with relay.listening(), ThreadPoolExecutor(1) as pool:
-        run = pool.submit(run_loop, partial(main, relay))
+        run = pool.submit(work, relay)
         while not run.done():  # a handler runs only when this thread wakes, and the signal may go to another
             wait([run], GLANCE_S)
     return run.result()

@@ -67,12 +67,17 @@ def _details(entry: Entry) -> list[str]:
 
 def _payload(occasion: Occasion, when: str, summary: Summary, details: list[str]) -> Json:
     opening = f"loadgen {summary.command} of {summary.url}, {when}: {summary.message}"
-    text = "\n".join(one_line(line, _LINE_WIDTH) for line in (opening, *details, f"Run: {summary.run_dir}"))
+    chats = for_chats([opening, *details, f"Run: {summary.run_dir}"])
     failure = msgspec.to_builtins(summary.failure)
     if failure:
         del failure["log_tail"]
     keys = {key: getattr(summary, key) for key in _KEYS}
-    return {**_for_slack(text), **_for_discord(text), "event": occasion, "failure": failure, **keys}
+    return {**chats, "event": occasion, "failure": failure, **keys}
+
+
+def for_chats(lines: list[str]) -> Json:
+    text = "\n".join(one_line(line, _LINE_WIDTH) for line in lines)
+    return _for_slack(text) | _for_discord(text)
 
 
 def _for_slack(text: str) -> Json:

@@ -10,6 +10,7 @@ from rich.text import Text
 from loadgen.model.comparison import Comparison
 from loadgen.model.failure import Failure
 from loadgen.model.summary import Summary
+from loadgen.model.sweep import SweepSummary
 from loadgen.report import tables
 from loadgen.report.catch import Entry, entries, failure_is_listed
 from loadgen.report.facts import Fact, coverage_facts, facts, under_one_label
@@ -37,7 +38,7 @@ def console_for(out: TextIO) -> Console:
     return Console(file=out, highlight=False, markup=False, emoji=False, width=None if out.isatty() else _UNWRAPPED)
 
 
-def print_verdict(console: Console, result: Summary | Comparison) -> None:
+def print_verdict(console: Console, result: Summary | Comparison | SweepSummary) -> None:
     verdict = result.verdict.upper()
     if isinstance(result, Summary) and result.finding:
         verdict = "REPRODUCED" if result.has_reproducer else "UNCONFIRMED"

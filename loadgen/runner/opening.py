@@ -31,7 +31,7 @@ from loadgen.store.recorder import Recorder
 from loadgen.text import Redactor
 from loadgen.version import __version__
 
-_SEED_BITS = 32  # short enough to type
+SEED_BITS = 32  # short enough to type
 _TIMEOUT_OPTIONS = {"stall": "stall_timeout", "first_token": "first_token_timeout", "total": "timeout"}
 
 
@@ -77,7 +77,7 @@ def _new_run(command: Command, settings: Settings, folder: Path, redact: Redacto
     return Run(
         command=command.name,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        seed=secrets.randbits(_SEED_BITS) if settings.seed is None else settings.seed,
+        seed=secrets.randbits(SEED_BITS) if settings.seed is None else settings.seed,
         versions={"loadgen": __version__, "python": platform.python_version(), "system": platform.system()},
         settings=stored,
         given=settings.given(*stored),

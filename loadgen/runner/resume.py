@@ -15,7 +15,7 @@ from loadgen.settings.stored import INHERITABLE, from_stored, inheriting
 from loadgen.store import journal
 from loadgen.store.fold import Fold, load_fold
 
-_MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure"}  # no verdict rests on them
+MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure"}  # no verdict rests on them
 
 
 def resumed(command: str, asked: Settings, routine: Routine, endures: bool = False) -> Experiment:
@@ -54,7 +54,7 @@ def _as_before(asked: Settings, fold: Fold) -> Settings:
     before = from_stored(fold.run.given_options)
     settings = inheriting(asked, before)
     original = before.but(seed=fold.run.seed)
-    for name in sorted((asked.model_fields_set & INHERITABLE) - _MAY_CHANGE):
+    for name in sorted((asked.model_fields_set & INHERITABLE) - MAY_CHANGE):
         if getattr(asked, name) != getattr(original, name):
             raise refusals.differs_on_resume(name)
     return settings

@@ -34,8 +34,8 @@ def as_markdown(summary: Summary, story: Story) -> str:
     parts = [f"## {result_text(summary.verdict)}: {escaped(summary.message)}", _facts(summary, story)]
     parts += map(_entry, entries(summary))
     if covered := coverage_facts(summary):
-        parts += ["### Coverage", _list(covered)]
-    parts += [_table(table) for table in shown if table.rows]
+        parts += ["### Coverage", as_list(covered)]
+    parts += [as_table(table) for table in shown if table.rows]
     if summary.trials:
         parts.append(escaped(FEW_SAMPLES))
     if summary.next_command:
@@ -46,10 +46,10 @@ def as_markdown(summary: Summary, story: Story) -> str:
 def _facts(summary: Summary, story: Story) -> str:
     target = Fact("Target", " ".join(filter(None, (summary.url, summary.model))))
     notes = [Fact("Note", text) for text in summary.warnings]
-    return _list([target, *facts(summary, story), *notes])
+    return as_list([target, *facts(summary, story), *notes])
 
 
-def _list(shown: list[Fact]) -> str:
+def as_list(shown: list[Fact]) -> str:
     return "\n".join(f"- **{label}:** {escaped(text)}" if label else f"  - {escaped(text)}" for label, text in shown)
 
 
@@ -61,7 +61,7 @@ def _entry(entry: Entry) -> str:
     return "\n\n".join(parts)
 
 
-def _table(table: tables.Table) -> str:
+def as_table(table: tables.Table) -> str:
     lines = [table.header, ["---"] * len(table.header)]
     lines += [list(map(escaped, row)) for row in table.rows[: tables.MOST_ROWS]]
     return f"### {table.title}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,0 +1,1 @@
+"""Plan a sweep, and run its cells one after another."""

@@ -1,0 +1,1 @@
+"""From the ramps of a sweep to its cells, their ranks and their laws."""
