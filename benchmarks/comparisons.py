@@ -2,11 +2,11 @@
 
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from benchmarks import checkout, harness
 _SAME_PAIRS = 50
 _SLOWER_PAIRS = 20
 _SLOWDOWN = 1.2
+_BASELINES = 2  # for each run. With one, twice the runs would not fit the time without filling the cores.
 # Slower than the simulator's defaults, so that many can run side by side on little CPU.
 _TIMES_MS = {"--ttft-ms": 50, "--prefill-ms": 50, "--tpot-ms": 10}
 _BATCH = 8
@@ -35,10 +36,10 @@ class _Case(NamedTuple):
 
 
 _CASES = (
-    _Case("run", "mixed-length", _RUN, lanes=2),
-    _Case("run", "fixed", _RUN | _FIXED, lanes=2),
-    _Case("ramp", "mixed-length", _RAMP, lanes=5),
-    _Case("ramp", "fixed", _RAMP | _FIXED, lanes=5),
+    _Case("run", "mixed-length", _RUN, lanes=1),
+    _Case("run", "fixed", _RUN | _FIXED, lanes=1),
+    _Case("ramp", "mixed-length", _RAMP, lanes=2),
+    _Case("ramp", "fixed", _RAMP | _FIXED, lanes=2),
 )
 
 
@@ -87,7 +88,7 @@ def _simulator(slowdown: float) -> Iterator[str]:
 
 
 def _run_lane(lane: _Lane) -> _Exits:
-    """Each run has a seed of its own, and is held against the last unchanged one, as one night is against the last."""
+    """Each run has a seed of its own, and is held against the last unchanged ones."""
     case = lane.case
     seeds = count(lane.number, case.lanes)
 
@@ -99,13 +100,14 @@ def _run_lane(lane: _Lane) -> _Exits:
         return folder
 
     exits = _Exits(Counter(), Counter())
-    baseline = measure(lane.usual_url, "same")
-    for pair in range(_SAME_PAIRS // case.lanes):
-        if pair < _SLOWER_PAIRS // case.lanes:
-            exits.slower[loadgen.compare(baseline, measure(lane.slower_url, "slower")).exit_code] += 1
+    baselines = deque((measure(lane.usual_url, "same") for _ in range(_BASELINES)), maxlen=_BASELINES)
+    while pairs_left := _SAME_PAIRS // case.lanes - exits.same.total():
+        if exits.slower.total() < _SLOWER_PAIRS // case.lanes:
+            slower = measure(lane.slower_url, "slower")
+            exits.slower.update(loadgen.compare(baseline, slower).exit_code for baseline in baselines)
         again = measure(lane.usual_url, "same")
-        exits.same[loadgen.compare(baseline, again).exit_code] += 1
-        baseline = again
+        exits.same.update(loadgen.compare(baseline, again).exit_code for baseline in islice(baselines, pairs_left))
+        baselines.append(again)
     return exits
 
 
