@@ -19,13 +19,13 @@ _SAME_PAIRS = 50
 _SLOWER_PAIRS = 20
 _SLOWDOWN = 1.2
 _BASELINES = 2  # for each run. With one, twice the runs would not fit the time without filling the cores.
-# Slower than the simulator's defaults, so that many can run side by side on little CPU.
-_TIMES_MS = {"--ttft-ms": 50, "--prefill-ms": 50, "--tpot-ms": 10}
+# As slow as a real model. Many can then run side by side, and a busy machine changes their speed less.
+_TIMES_MS = {"--ttft-ms": 125, "--prefill-ms": 125, "--tpot-ms": 25}
 _BATCH = 8
 _LIFETIME_S = 900  # a simulator ends by itself if the benchmark is killed
 _FIXED = {"input_tokens": 50, "output_tokens": 11}  # the medians of the default workload
 _RUN = {"concurrency": 4, "requests": 120}
-_RAMP = {"slo": "latency.p50<350ms", "max_concurrency": 32}  # about 11 users meet it
+_RAMP = {"slo": "latency.p50<875ms", "max_concurrency": 32}  # about 11 users meet it
 
 
 class _Case(NamedTuple):
@@ -36,10 +36,10 @@ class _Case(NamedTuple):
 
 
 _CASES = (
-    _Case("run", "mixed-length", _RUN, lanes=1),
-    _Case("run", "fixed", _RUN | _FIXED, lanes=1),
-    _Case("ramp", "mixed-length", _RAMP, lanes=2),
-    _Case("ramp", "fixed", _RAMP | _FIXED, lanes=2),
+    _Case("run", "mixed-length", _RUN, lanes=2),
+    _Case("run", "fixed", _RUN | _FIXED, lanes=2),
+    _Case("ramp", "mixed-length", _RAMP, lanes=5),
+    _Case("ramp", "fixed", _RAMP | _FIXED, lanes=5),
 )
 
 

@@ -9,7 +9,7 @@ from fastdigest import TDigest
 from loadgen.verdict.entrant import Sample
 
 STANDARD_ERRORS = 3.0  # the least, however few figures are looked at
-FALSE_ALARMS = 0.005  # of comparisons, for each kind of test. It is shared out among all the figures looked at.
+FALSE_ALARMS = 0.01  # of comparisons, for each kind of test. It is shared out among all the figures looked at.
 _FEWEST_SAMPLES = 6  # for a median. A higher quantile needs as many beyond it.
 _UNLUCKY_BATCHES = 3  # so few slow batches may be one hiccup, however many requests they hold
 
