@@ -20,6 +20,8 @@ class StopReason(StrEnum):
     SERVER_FAILING = auto()
     FAILURE = auto()
     MAX_CONCURRENCY = auto()
+    RANGE_ENDED = auto()
+    BELOW_RANGE = auto()
     BOUNDARY_FOUND = auto()
     BOUNDARY_UNSTABLE = auto()
     HISTORY = auto()
@@ -45,6 +47,7 @@ class StopReason(StrEnum):
     LEVEL_NOT_REACHED = auto()
     IN_FLIGHT_CAP = auto()
     SLO_UNMEASURED = auto()
+    TOO_CLOSE = auto()
     BUFFERED = auto()
     UNANSWERED = auto()
     # The trouble was on this side.

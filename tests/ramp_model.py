@@ -12,8 +12,8 @@ from loadgen.model.request import BLOCK, Request
 from loadgen.model.result import TrialResult
 from loadgen.model.traffic import Seen
 from loadgen.model.trial import Wear
-from loadgen.search.boundary import doubling, find_boundary
-from loadgen.search.trials import Ladder
+from loadgen.search.boundary import find_boundary
+from loadgen.search.ladder import Ladder, doubling
 from tests.fake_bench import sighting
 
 PREFLIGHT = 5

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from loadgen.model.judgement import Judgement
 from loadgen.model.result import Undecided
 from loadgen.search.bench import Recalling
-from loadgen.search.boundary import doubling, find_boundary
-from loadgen.search.trials import Ladder
+from loadgen.search.boundary import find_boundary
+from loadgen.search.ladder import Ladder, doubling
 from tests.fake_bench import FakeBench, sighting
 
 PREFLIGHT_WEAR = 5

@@ -26,6 +26,9 @@ def sim(
     batch: Annotated[
         int, typer.Option(min=1, metavar="N", help="This many in flight make everything twice as slow.")
     ] = 32,
+    slots: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Serve this many at once, and queue the others.")
+    ] = None,
     barrier: Annotated[
         float | None,
         typer.Option(
@@ -59,6 +62,7 @@ def sim(
         prefill_ms=prefill_ms,
         tpot_ms=tpot_ms,
         batch=batch,
+        slots=slots,
         barrier_s=barrier,
         api_key=api_key,
         log=log,

@@ -58,6 +58,7 @@ class TrialStart(Stamped, kw_only=True, tag="trial_start"):
     length: int | None = None  # of prompts or of answers, where a ramp raises that
     requests: int | None = None
     whole_conversations: bool = False
+    full_size: int | None = None  # with fewer requests, a miss that luck could explain decides nothing
     thinks: bool = False  # its users pause
     think_s: float = 0.0  # their mean pause
     duration: float | None = None

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from loadgen.model.axis import Axis
 from loadgen.model.record import Record
 from loadgen.model.slo import Slo
 from loadgen.model.summary import Decay, Verdict
+
+_NARROW = 0.25  # of an SLO's limit
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,56 @@ class SloBlurred:
     lag_ms: float
     cpu_bound: bool
 
+    @property
+    def is_narrow(self) -> bool:
+        """Right at a boundary every miss is small, so any delay at all blurs it."""
+        return not self.cpu_bound and abs(self.miss.value - self.miss.slo.limit) <= _NARROW * self.miss.slo.limit
 
-Undelivered = NoOkRequest | Unanswered | LevelNotReached | HeldBack | Late
+
+@dataclass(frozen=True)
+class BacklogGrew:
+    before: float  # requests in flight
+    after: float
+    served_per_s: float
+
+
+@dataclass(frozen=True)
+class LengthCut:
+    axis: Axis
+    asked: int
+    counted: int
+
+
+@dataclass(frozen=True)
+class Unforced:
+    """The answers ended by themselves, well before the length that was to be tested."""
+
+    longest: int
+    asked: int
+
+
+@dataclass(frozen=True)
+class TooClose:
+    """It missed, and on so few requests that may be luck."""
+
+    requests: int
+
+
+Undelivered = NoOkRequest | Unanswered | LevelNotReached | HeldBack | Late | Unforced | TooClose
 SloDetail = SloUnmeasured | SloBunched | SloMissed | SloBlurred
-Detail = Excused | Undelivered | SloDetail | Decay
+Detail = Excused | Undelivered | SloDetail | Decay | BacklogGrew | LengthCut
 
 
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
-    reason: str = ""  # of a failure: errors, probe, slo, outage or decay. Otherwise a stop reason.
+    # Of a failure: errors, probe, slo, backlog, cut, outage or decay. Otherwise a stop reason.
+    reason: str = ""
     detail: Detail | None = None
     record: Record | None = None  # the request that failed first
     at_s: float | None = None  # when it failed, where no request did
+
+    @property
+    def is_narrow_miss(self) -> bool:
+        """The level can neither pass nor be blamed, but those round it can."""
+        return isinstance(self.detail, SloBlurred) and self.detail.is_narrow

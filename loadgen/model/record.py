@@ -1,6 +1,6 @@
 """How a request ended."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from loadgen.model.format import FORMAT
 
@@ -54,6 +54,7 @@ class Record(Struct, kw_only=True, gc=False):
     overdue: bool = False  # it was hung up on after an unusual silence, which may or may not have been a hang
     in_flight: int = 0
     prompt_tokens_in_flight: int = 0
+    backlog: int | UnsetType = UNSET  # in an open loop, the others that were in flight when it left
 
     @property
     def onset_s(self) -> float:

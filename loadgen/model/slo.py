@@ -21,6 +21,13 @@ class Slo(NamedTuple):
     sign: str
     limit: float  # milliseconds, or per second
 
+    @property
+    def quantile(self) -> float | None:
+        """0.99 for a p99. None for any statistic that is no percentile."""
+        if self.statistic in (None, "mean", "max"):
+            return None
+        return float(str(self.statistic).removeprefix("p")) / 100
+
     def holds(self, value: float | None) -> bool:
         return value is not None and bool(_OPERATORS[self.sign](value, self.limit))
 

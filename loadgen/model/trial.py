@@ -55,6 +55,7 @@ class Trial(Struct, kw_only=True):
     concurrency: int | None = None  # a closed loop; otherwise `rate` or each request's `at` sets the pace
     rate: float | None = None
     arrivals: str = "poisson"
+    length: int | None = None  # of prompts or of answers, where a ramp raises that
     max_in_flight: int = 4096
     requests: int | None = None
     whole_conversations: bool = False  # later turns do not count towards `requests`
@@ -62,8 +63,14 @@ class Trial(Struct, kw_only=True):
     grace: float | None = None
     fresh: bool = False  # restart the server first, where that can be done
     stop_at_failure: bool = False  # otherwise it goes on through errors, to count them
+    full_size: int | None = None  # with fewer requests, a miss that luck could explain decides nothing
+    decisive_from: int | None = None  # requests, after which a clear miss stops it
     part: int = 0
     parts: int = 1
+
+    @property
+    def level(self) -> float:
+        return self.length or self.concurrency or self.rate or 0
 
     def less(self, requests: int, seconds: float) -> "Trial | None":
         """What is left after so much of it. None if that is nothing."""

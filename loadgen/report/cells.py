@@ -49,9 +49,9 @@ def not_ok(outcomes: Mapping[str, int]) -> str:
 
 
 def load_text(trial: TrialSummary | TrialStart) -> str:
-    if trial.concurrency:
-        return f"{trial.concurrency:,}"
-    return f"{trial.rate:g}/s" if trial.rate else "-"
+    if trial.rate:
+        return f"{trial.rate:g}/s"
+    return f"{trial.level:,.0f}" if trial.level else "-"
 
 
 def trial_name(trial: TrialSummary | TrialStart) -> str:

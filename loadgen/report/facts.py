@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from loadgen.errors import StopReason
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import Outage, Summary, Totals
 from loadgen.report.catch import failure_is_listed
 from loadgen.report.cells import metrics_text, not_ok, number, percentile
 from loadgen.report.stories.story import Story
-from loadgen.report.words import findings, patterns
+from loadgen.report.words import capacity, findings, patterns
 from loadgen.report.words.reasons import AFTER, show_change
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
@@ -19,6 +20,7 @@ _WIDTH = 600
 _OUTAGES_LISTED = 4
 _PAIRS_LISTED = 4
 _WHY_WIDTH = 200
+_NO_LIMIT = (StopReason.HISTORY, StopReason.NOT_REPEATED)
 
 
 class Fact(NamedTuple):
@@ -28,7 +30,7 @@ class Fact(NamedTuple):
 
 def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
     """Text from the server is cut to `width`."""
-    found = [*_pattern(summary), *_failure(summary, story), *_over_time(summary)]
+    found = [*_capacity(summary), *_pattern(summary), *_failure(summary, story), *_over_time(summary)]
     if story.measures and not story.by_level:
         found += _measurements(summary.totals)
     found = [Fact(label, one_line(text, width)) for label, text in found]
@@ -71,6 +73,18 @@ def _by_reason(reasons: dict[str, str], width: int) -> list[str]:
 
 def under_one_label(label: str, lines: list[str]) -> list[Fact]:
     return [Fact("" if place else label, line) for place, line in enumerate(lines)]
+
+
+def _capacity(summary: Summary) -> Iterator[Fact]:
+    """A level is no capacity where something other than the level decides."""
+    found = summary.capacity
+    failure = summary.failure
+    if not found or summary.stop_reason in _NO_LIMIT or (failure and failure.depends_on == "pool"):
+        return
+    yield Fact("Capacity", capacity.delivered(summary, found))
+    yield from under_one_label("There", [capacity.slo_standing(slo) for slo in found.slos])
+    yield Fact("Breaks next", capacity.breaks_next(summary, found))
+    yield Fact("Band", capacity.band(summary, found))
 
 
 def _pattern(summary: Summary) -> Iterator[Fact]:

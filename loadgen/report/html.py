@@ -120,7 +120,7 @@ def _reproduce(fold: Fold, summary: Summary) -> str:
     failure = summary.failure
     if summary.has_reproducer:
         return str(summary.next_command)
-    if failure and failure.incident and failure.reason != "decay":
+    if failure and failure.incident and failure.reason not in ("decay", "backlog", "cut"):
         return loadgen_line("replay", recording_of(summary, failure), summary.url, *flags(fold.run, REACH))
     return _command_line(fold)
 

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple, TextIO
 
+from loadgen.errors import StopReason
 from loadgen.model.summary import TrialSummary
 from loadgen.report import cells
 from loadgen.report.stories.story import Standing, Story
+from loadgen.report.summary import slo_result
 from loadgen.report.tables import totals_cells
+from loadgen.report.words.capacity import slo_figure
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
 from loadgen.text import one_line
@@ -14,6 +17,12 @@ from loadgen.units import plural, show_duration
 _HEADER = ("phase", "load", "result", "sent", "TTFT p50", "TPOT p50", "tokens/s", "*few samples")
 _ROW = "{:<8}{:>6}  {:<14}{:>6}{:>10}{:>10}{:>10}  {}"
 _STYLES = {"passed": "", "failed": "red"}
+_REMARKS = {
+    "slo": "SLO missed",
+    "backlog": "backlog grew",
+    "cut": "silently cut",
+    StopReason.TOO_CLOSE: "too close to call",
+}
 _NOTE_WIDTH = 600
 # A log gets about this many status lines in a run. CI systems end a job that is silent for ten minutes.
 _STATUS_LINES = 20
@@ -74,9 +83,8 @@ class Lines(Progress):
             self.write(_ROW.format(*_HEADER).rstrip(), "bold")
             self._headed = True
         shown = totals_cells(trial)
-        errors = shown.not_ok
-        if not errors and trial.reason == "slo":
-            errors = "SLO missed"
+        remarks = [shown.not_ok or _REMARKS.get(trial.reason or ""), *map(slo_figure, trial.slos)]
+        errors = ", ".join(filter(None, remarks))
         opening = trial.phase, cells.load_text(trial), cells.result_text(trial.verdict)
         line = _ROW.format(*opening, shown.requests, shown.ttft_p50, shown.tpot_p50, shown.rate, errors)
         self.write(line.rstrip(), _STYLES.get(trial.verdict, "yellow"))
@@ -107,7 +115,9 @@ class Lines(Progress):
         parts = [f"{cells.trial_name(tally.start)}: {in_flight:,} in flight", f"{stats.ok:,} ok"]
         if errors := cells.not_ok(stats.outcomes):
             parts.append(errors)
-        if not stats.ttft.is_empty():
+        if measured := [result for slo in fold.rules.slos if (result := slo_result(slo, tally)).samples]:
+            parts += map(slo_figure, measured)
+        elif not stats.ttft.is_empty():
             parts.append(f"TTFT p50 {cells.milliseconds(stats.ttft.median())}")
         if fold.outages:
             parts.append(plural(len(fold.outages), "outage"))

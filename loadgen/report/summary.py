@@ -19,7 +19,9 @@ from loadgen.store.fold import Fold
 from loadgen.store.stats import figures
 from loadgen.store.tally import Tally
 from loadgen.verdict.chance import excluded_rate
+from loadgen.verdict.margins import is_close
 from loadgen.verdict.run import RunVerdict, judge_run
+from loadgen.verdict.samples import interval_of
 from loadgen.verdict.slos import slo_value
 
 
@@ -46,6 +48,7 @@ def trial_summary(fold: Fold, tally: Tally, judgement: Judgement) -> TrialSummar
         concurrency=tally.start.concurrency,
         rate=tally.start.rate,
         level=tally.start.level or None,
+        close=is_close(tally, fold.rules, judgement),
         verdict=judgement.verdict,
         reason=judgement.reason or None,
         error=_error(judgement),
@@ -54,7 +57,7 @@ def trial_summary(fold: Fold, tally: Tally, judgement: Judgement) -> TrialSummar
         start_s=tally.start.t,
         duration_s=round(tally.seconds, 3),
         send_lateness_ms=figures(tally.lateness),
-        slos=[_slo_result(slo, tally) for slo in fold.rules.slos],
+        slos=[slo_result(slo, tally) for slo in fold.rules.slos],
         rules_out_failure_rate=round(excluded_rate(stats.ok), 6) if clean else None,
         server_after=tally.probe.state if tally.probe else None,
     )
@@ -129,11 +132,16 @@ def _error(judgement: Judgement) -> str | None:
     return said.message if said else None
 
 
-def _slo_result(slo: Slo, tally: Tally) -> SloResult:
+def slo_result(slo: Slo, tally: Tally) -> SloResult:
     value = slo_value(slo, tally)
-    return SloResult(
+    result = SloResult(
         slo=slo.text, metric=slo.metric, statistic=slo.statistic, limit=slo.limit, value=value, met=slo.holds(value)
     )
+    if slo.statistic and value is not None:
+        digest = tally.stats.digests[slo.metric]
+        result.samples = digest.n_values
+        result.low, result.high = interval_of(slo, digest)
+    return result
 
 
 def _kinds(fold: Fold, seconds: float) -> dict[str, KindSummary]:

@@ -108,11 +108,12 @@ def _with_log(shown: list[Fact], failure: Failure) -> list[Fact]:
     if failure.server_after != "down" and not failure.server_exit:
         return shown
     tail = [one_line(line, _LOG_WIDTH) for line in failure.log_tail if line.strip()][-_LOG_LINES:]
-    error, *others = [fact for fact in shown if fact.label != _LOG]
-    fatal_shown = len(others) + 1 < len(shown)
+    others = [fact for fact in shown if fact.label != _LOG]
+    fatal_shown = len(others) < len(shown)
     if fatal_shown and one_line(str(failure.server_said), _LOG_WIDTH) not in tail:
         return shown
-    return [error, *under_one_label(_LOG, tail), *others]
+    after_error = 1 + [fact.label for fact in others].index("Error")
+    return [*others[:after_error], *under_one_label(_LOG, tail), *others[after_error:]]
 
 
 def print_facts(console: Console, shown: list[Fact], style: str = "") -> None:

@@ -27,7 +27,10 @@ from loadgen.server.metrics import load_parser
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
 from loadgen.verdict.judge import failure_is_certain
-from loadgen.verdict.ramp import judge_in_run
+from loadgen.verdict.margins import is_close
+from loadgen.verdict.ramp import axis_of, judge_in_run
+from loadgen.workload.stretched import stretched, without_limits
+from loadgen.workload.synthetic import Synthetic
 
 _FRESH_RESTARTS = 2  # even a server that stays up is restarted for the retest and the confirmation
 
@@ -54,6 +57,8 @@ class ServerBench:
             raise stops.out_of_trials(self._most_trials)
         if not await self._supervisor.recover(self.job, trial.fresh):
             raise self._supervisor.not_recovered()
+        if trial.length:
+            source = self._at_length(source, trial.length)
         trial = self._begin(trial)
         rule = stop_rule or usual_rule(trial, self._fold.rules)
         remand = Remand(self._session, self.job, trial)
@@ -67,6 +72,11 @@ class ServerBench:
         if result.end.stopped == StopReason.MAX_TOTAL_TOKENS:
             raise stops.out_of_tokens()
         return result
+
+    def _at_length(self, source: Source, tokens: int) -> Source:
+        assert isinstance(source, Synthetic)
+        self.job = self.job.calibrated(without_limits(source.calibration))
+        return stretched(source, axis_of(self._fold), tokens)
 
     async def _stretch(
         self, trial: Trial, source: Source, rule: StopRule, remand: Remand, errors: list[Record]
@@ -110,7 +120,7 @@ class ServerBench:
         for tally in self._fold.tallies:
             end = tally.end or TrialEnd(trial=tally.start.trial, sent=tally.stats.requests)  # killed, having failed
             results.append(_result(self._fold, tally, end, []))
-        return [result for result in results if result.judgement.verdict in DECIDED]
+        return [each for each in results if each.judgement.verdict in DECIDED or each.judgement.is_narrow_miss]
 
     def announce(self, forecast: Forecast) -> None:
         """Say what is still to come, if it can come."""
@@ -138,6 +148,8 @@ class ServerBench:
             first_index=trial.first_index,
             concurrency=trial.concurrency,
             rate=trial.rate,
+            length=trial.length,
+            full_size=trial.full_size,
             requests=trial.requests,
             whole_conversations=trial.whole_conversations,
             thinks=think is not None,
@@ -181,4 +193,4 @@ def _result(fold: Fold, tally: Tally, end: TrialEnd, errors: list[Record]) -> Tr
             frozenset(signature(record.error) for record in errors if record.error),
             frozenset(record.outcome for record in errors),
         )
-    return TrialResult(tally.start, end, tally.probe, judgement, sighting)
+    return TrialResult(tally.start, end, tally.probe, judgement, sighting, close=is_close(tally, fold.rules, judgement))

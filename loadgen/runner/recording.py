@@ -31,8 +31,11 @@ from loadgen.store import journal
 from loadgen.store.fold import Fold, load_fold
 from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
 from loadgen.store.incidents import MANIFEST, read_incident
+from loadgen.verdict.ramp import axis_of
 from loadgen.verdict.run import judge_run
 from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, WithCanaries, only_requests
+from loadgen.workload.stretched import ByTrial
+from loadgen.workload.synthetic import Synthetic
 
 _OVERRUN = 10  # a failed run is replayed for this part more, since wear varies
 _LONGEST_SKIP = 10**6  # no run skips more positions, so such a line is damaged
@@ -69,6 +72,8 @@ def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
         raise refusals.not_a_recording(path)
     if recording.wanted and recording.wanted.failure.family == "decay":
         raise refusals.decay_needs_time(path)
+    if recording.wanted and recording.wanted.failure.reason in ("backlog", "cut"):
+        raise refusals.only_a_ramp_judges(path)
     return recording
 
 
@@ -140,6 +145,7 @@ def _rebuilt(fold: Fold, failure: Failure | None) -> Recording:
         raise refusals.never_past_preflight(fold.folder)
     seed = run.seed or 0
     workload = stored_workload(from_stored(run.given_options), run, fold.folder)
+    source = _at_its_lengths(workload.source(seed, endpoint), fold)
     stretches, longest = _stretches(fold.folder)
     count = sum(1 for stretch in stretches for _ in stretch.sent_times())
     if not count:
@@ -152,10 +158,15 @@ def _rebuilt(fold: Fold, failure: Failure | None) -> Recording:
         seed=seed,
         judging=judging_of(run.given_options, run.check_content),
         wanted=Sighting(failure) if failure else None,
-        source=Rebuilt(workload.source(seed, endpoint), stretches, overrun, think_time_of(fold.asked.think_time), seed),
+        source=Rebuilt(source, stretches, overrun, think_time_of(fold.asked.think_time), seed),
         count=count + overrun,
         longest=longest,
     )
+
+
+def _at_its_lengths(source: Source, fold: Fold) -> Source:
+    lengths = {tally.start.first_index // BLOCK: tally.start.length for tally in fold.tallies if tally.start.length}
+    return ByTrial(source, axis_of(fold), lengths) if lengths and isinstance(source, Synthetic) else source
 
 
 def _stretches(folder: Path) -> tuple[list[Stretch], int]:

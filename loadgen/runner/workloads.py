@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from loadgen.model.axis import AXES
 from loadgen.model.format import Json
 from loadgen.model.run import Run, StoredWorkload
 from loadgen.report.words import notices, refusals
@@ -13,6 +14,7 @@ from loadgen.settings.options import Settings
 from loadgen.store.incidents import check_own_file
 from loadgen.workload.body import body_request, parse_body, read_body
 from loadgen.workload.data.file import DataFile, Head, open_data, open_rows
+from loadgen.workload.lengths import parse_length
 from loadgen.workload.profile import Profile
 from loadgen.workload.profile_file import DEFAULT, load_profile, profile_from
 from loadgen.workload.workloads import (
@@ -35,6 +37,7 @@ def asked_workload(settings: Settings) -> Workload:
         return _body(settings.body)
     if settings.data:
         return data_workload(settings, settings.data)
+    settings = _with_first_length(settings)
     return ProfileWorkload(_overridden(_profile(settings), settings))
 
 
@@ -88,6 +91,12 @@ def _rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:
         own_models=not settings.model,
         skip_too_long=settings.too_long == "skip",
     )
+
+
+def _with_first_length(settings: Settings) -> Settings:
+    """Where a ramp raises a length, preflight gets a short one."""
+    field = AXES[settings.axis].length
+    return settings.but(**{field: parse_length(_ONE_SHAPE[0][field])}) if field else settings
 
 
 def _profile(settings: Settings) -> Profile:

@@ -36,7 +36,7 @@ class Recalling:
     async def run(self, trial: Trial, source: Source) -> TrialResult:
         if self._earlier:
             result = self._earlier.popleft()
-            if (result.start.phase, result.start.concurrency) == (trial.phase.name, trial.concurrency):
+            if (result.start.phase, result.start.level) == (trial.phase.name, trial.level):
                 return result
             self._earlier.clear()  # the path has forked, as it may in a run that another version began
         return await self._bench.run(trial, source)

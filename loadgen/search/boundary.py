@@ -1,14 +1,17 @@
-"""Find the first level at which the server fails. Whatever does not fit a sharp boundary goes to `diagnose`."""
+"""Find the first level at which the server fails, on any axis. What fits no boundary goes to `diagnose`."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from loadgen.errors import StopReason
+from loadgen.model.axis import CONCURRENCY, RATE
 from loadgen.model.request import Source
 from loadgen.model.trial import BISECT, CLIMB, CONFIRM, RETEST
 from loadgen.search.bench import Bench
 from loadgen.search.cause import Conclusion, diagnose, try_suspects
-from loadgen.search.trials import Ladder, Step, Trials
+from loadgen.search.ladder import Ladder
+from loadgen.search.trials import Step, Trials
 
 _FIXED_RESTARTS = 3  # beside bisection: for the retest, and to confirm each side
 _FIXED_TRIALS = _FIXED_RESTARTS + 1  # the suspects are sent again too
@@ -17,7 +20,9 @@ _FIXED_TRIALS = _FIXED_RESTARTS + 1  # the suspects are sent again too
 _MARGIN = 3
 _MARGIN_AFTER_BURST = 8
 _FEWEST_TO_CONFIRM = 24
+_FEWEST_LONG_TO_CONFIRM = 6  # on a length axis, where each may take minutes
 _BEYOND_LUCK = 3  # failures
+_MOST_BRACKETS = 6  # a boundary that sinks with every longer trial is wear, not noise
 
 
 class Forecast(NamedTuple):
@@ -25,68 +30,116 @@ class Forecast(NamedTuple):
     restarts: int
 
 
-def doubling(top: int) -> list[int]:
-    return [*(1 << power for power in range((top - 1).bit_length())), top]
-
-
 async def find_boundary(
     bench: Bench, source: Source, ladder: Ladder, on_narrowing: Callable[[Forecast], None]
 ) -> Conclusion:
     trials = Trials(bench, source, ladder)
-    low = 0
-    for high in ladder.levels:
-        step = await trials.run(CLIMB, high)
+    for level in ladder.levels:
+        step = await trials.run(CLIMB, level)
+        if step.passed and level == ladder.levels[-1] and not trials.is_settled(level):
+            step = await trials.run(CONFIRM, level, full=True)
         if step.failed:
-            steps = ((high - low - 1) // ladder.resolution).bit_length()
-            on_narrowing(Forecast(trials=steps + _FIXED_TRIALS, restarts=steps // 2 + _FIXED_RESTARTS))
-            return await _narrow(trials, low, step)
-        low = high
-    return Conclusion(StopReason.MAX_CONCURRENCY)
+            on_narrowing(_forecast(ladder, trials.passing_below(level), level))
+            return await _narrow(trials, step)
+    return Conclusion(StopReason.MAX_CONCURRENCY if ladder.axis is CONCURRENCY else StopReason.RANGE_ENDED)
 
 
-async def _narrow(trials: Trials, low: int, first: Step) -> Conclusion:
-    """`low` passed and `first` failed."""
+def _forecast(ladder: Ladder, low: float, high: float) -> Forecast:
+    steps = (math.ceil((high - low) / ladder.width(low or high)) - 1).bit_length()
+    return Forecast(trials=steps + _FIXED_TRIALS, restarts=steps // 2 + _FIXED_RESTARTS)
+
+
+async def _narrow(trials: Trials, first: Step) -> Conclusion:
     retest = await trials.run(RETEST, first.level, fresh=True)
-    if conclusion := await try_suspects(trials, first, low):
+    if conclusion := await try_suspects(trials, first, trials.passing_below(first.level)):
         return conclusion
-    if not retest.failed or trials.lowest_failure.level < first.level:
-        return await diagnose(trials)
-    low, high = await _bisect(trials, low, first.level)
-    if high < first.level and not (await trials.run(CONFIRM, high, fresh=True)).failed:
-        return await diagnose(trials)
-    if not low:
-        return await _fails_without_load(trials)
-    if _may_be_luck(trials) and not (await trials.run(CONFIRM, high, fresh=True)).failed:
-        return await diagnose(trials)
-    if (await trials.run(CONFIRM, low, at_least=_enough_to_trust(trials))).failed:
-        return await diagnose(trials)
-    return Conclusion(StopReason.BOUNDARY_FOUND, "load")
+    if _contradicts(trials, retest) or trials.lowest_failure.level < first.level:
+        return await _explain(trials)
+    trials.thorough = trials.ladder.axis is RATE and first.is_measured  # a short trial shows only a gross overload
+    high = first.level
+    for _ in range(_MOST_BRACKETS):
+        low, high = await _bisect(trials, trials.passing_below(high), high)
+        await _bisect_above_doubt(trials)
+        lowest = trials.lowest_failure.level
+        if lowest < first.level and _contradicts(trials, await trials.run(CONFIRM, lowest, fresh=True)):
+            break
+        if not low:
+            return await _fails_at_the_least(trials)
+        if _may_be_luck(trials) and not (await trials.run(CONFIRM, lowest, fresh=True)).failed:
+            break
+        passing = await _confirm_passing(trials, low)
+        if not passing or passing.passed:
+            return Conclusion(StopReason.BOUNDARY_FOUND, "load")
+        if not _took_more_samples(trials, passing):
+            break
+        high = low
+        trials.thorough = True
+    return await _explain(trials)
 
 
-async def _bisect(trials: Trials, low: int, high: int) -> tuple[int, int]:
-    # Until some level has passed there is no bracket, whatever the resolution.
-    while high - low > (trials.ladder.resolution if low else 1):
-        middle = (low + high) // 2
+async def _bisect(trials: Trials, low: float, high: float) -> tuple[float, float]:
+    while middle := trials.ladder.middle(low, high):
+        if (await trials.run(BISECT, middle)).passed:
+            low = middle
+        else:
+            high = middle
+    return low, high
+
+
+async def _bisect_above_doubt(trials: Trials) -> None:
+    """The bisection took an unsure level for a failing one, so the first that really fails is still to be found."""
+    high = trials.lowest_failure.level
+    low = max((step.level for step in trials.steps if step.unsure and step.level < high), default=0)
+    while low and (middle := trials.ladder.middle(low, high)):
         if (await trials.run(BISECT, middle)).failed:
             high = middle
         else:
             low = middle
-    return low, high
+
+
+async def _confirm_passing(trials: Trials, level: float) -> Step | None:
+    """None where it has had a full trial already, and only measures have failed."""
+    has_full_size = trials.ladder.full_size(level) is not None
+    if has_full_size and trials.thorough and trials.is_settled(level):
+        if all(step.is_measured for step in trials.failures):
+            return None
+    return await trials.run(CONFIRM, level, at_least=_enough_to_trust(trials), full=True)
+
+
+def _contradicts(trials: Trials, again: Step) -> bool:
+    """A level that had failed has passed, and the noise of a measure does not explain it."""
+    return not again.failed and not any(step.close for step in trials.steps if step.level == again.level)
+
+
+def _took_more_samples(trials: Trials, miss: Step) -> bool:
+    """It passed a short trial and missed in a full one. A server that had worn out would not end well."""
+    noisy = miss.close or miss.ended_well or trials.ladder.axis is RATE
+    return miss.unsure or (miss.is_measured and miss.full and noisy)
+
+
+async def _explain(trials: Trials) -> Conclusion:
+    """The experiments that tell causes apart lower the concurrency, so only that axis has them."""
+    if trials.ladder.axis is CONCURRENCY:
+        return await diagnose(trials)
+    return Conclusion(StopReason.BOUNDARY_UNSTABLE)
 
 
 def _enough_to_trust(trials: Trials) -> int:
-    needed = [step.needed * (_MARGIN_AFTER_BURST if step.needed > step.level else _MARGIN) for step in trials.failures]
-    return max(_FEWEST_TO_CONFIRM, *needed)
+    needed = [step.needed * (_MARGIN_AFTER_BURST if step.is_late else _MARGIN) for step in trials.failures]
+    return max(_FEWEST_LONG_TO_CONFIRM if trials.ladder.axis.length else _FEWEST_TO_CONFIRM, *needed)
 
 
 def _may_be_luck(trials: Trials) -> bool:
     """A limit shows in the opening burst. Later failures are what a random fault gives too."""
     failures = trials.failures
-    return len(failures) < _BEYOND_LUCK and any(step.needed > step.level for step in failures)
+    return len(failures) < _BEYOND_LUCK and any(step.is_late for step in failures)
 
 
-async def _fails_without_load(trials: Trials) -> Conclusion:
+async def _fails_at_the_least(trials: Trials) -> Conclusion:
     """An SLO or an error rate has no suspects. It is the requests' doing if level 1 misses it alike each time."""
+    ladder = trials.ladder
+    if ladder.axis is not CONCURRENCY or trials.lowest_failure.level > 1:
+        return Conclusion(StopReason.BELOW_RANGE)
     alone = [step for step in trials.failures if step.level == 1]
     if not any(step.suspects for step in alone) and len({step.needed for step in alone}) == 1:
         return Conclusion(StopReason.BOUNDARY_FOUND, "request")

@@ -43,7 +43,7 @@ _HISTORY = Conclusion(StopReason.HISTORY, "history")
 _CHANCE = Conclusion(StopReason.NOT_REPEATED, "chance")
 
 
-async def try_suspects(trials: Trials, failure: Step, passing: int) -> Conclusion | None:
+async def try_suspects(trials: Trials, failure: Step, passing: float) -> Conclusion | None:
     """Send a failure's suspects again with little load. Gives a conclusion only if one fails by itself."""
     if not failure.suspects:
         return None
@@ -147,7 +147,7 @@ async def _fails_alike(trials: Trials, hold: Step, requests: int) -> bool:
     return False
 
 
-async def _load_or_chance(trials: Trials, safe: int) -> Conclusion:
+async def _load_or_chance(trials: Trials, safe: float) -> Conclusion:
     """`safe` passed a long hold. It is load if the lowest failure repeats, and luck cannot have spared `safe`."""
     if not await _repeats(trials, trials.lowest_failure):
         return _CHANCE

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from loadgen.errors import UsageError
+from loadgen.model.axis import RATE
 from loadgen.model.slo import parse_slo
 from loadgen.settings.options import Groups, Settings, as_flag, names_in
 
@@ -21,6 +22,8 @@ class _Clash(NamedTuple):
 _CLASHES = (
     _Clash("concurrency", ("rate",), "Cap an open loop with --max-in-flight."),
     _Clash("concurrency", ("arrivals", "max_in_flight"), "That is for an open loop, with --rate."),
+    _Clash("range", ("levels", "max_concurrency"), "Choose one."),
+    _Clash("start", ("levels",), "Choose one."),
     _Clash("rounds", ("level_duration",), "Choose one."),
     _Clash("server_cmd", ("restart_cmd",), "loadgen restarts a server that it started."),
     _Clash("data", ("profile", "input_tokens"), "The file sets the prompts."),
@@ -59,8 +62,8 @@ def check_together(settings: Settings) -> Settings:
             raise UsageError(f"{as_flag(option)} cannot be combined with {as_flag(clashing[0])}.", hint)
     if settings.rate:
         _check_floors(settings.slo, settings.rate)
-    elif settings.given("arrivals"):
-        raise UsageError("--arrivals needs --rate.")
+    elif settings.given("arrivals") and settings.axis != RATE.name and not settings.resume:
+        raise UsageError("--arrivals needs --rate, or in a ramp --axis rate.")
     if settings.requests and settings.requests < (settings.concurrency or 1):
         message = f"{settings.requests} requests cannot reach a concurrency of {settings.concurrency}."
         raise UsageError(message, f"Use -n {settings.concurrency} or more.")

@@ -91,7 +91,8 @@ class App:
     async def _answer(self, api: Api, call: Call, response: Response) -> None:
         if self.barrier:
             await self.barrier.hold()
-        await Answer(self._engine, api, call, response).send()
+        async with self._engine.slot:
+            await Answer(self._engine, api, call, response).send()
 
 
 def _generating_api(request: Request) -> Api | None:

@@ -19,4 +19,8 @@ class Config:
     barrier_s: float | None  # the longest that the barrier holds an answer; None for no barrier
     api_key: str | None
     log: Path | None
+    slots: int | None = None  # requests that are served at once, while the others wait
     adapters: tuple[str, ...] = ()  # listed beside the model
+
+    def running(self, in_flight: int) -> int:
+        return min(in_flight, self.slots or in_flight)

@@ -1,6 +1,7 @@
 """The simulated engine: a word is a token, and everything slows as the batch grows."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from time import monotonic
 
@@ -19,6 +20,7 @@ class Engine:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.state = State(config.window)
+        self.slot = asyncio.Semaphore(config.slots or sys.maxsize)  # held while a request is answered
         self._try_bugs(Moment.STARTUP, Generation(words=[], prompt_tokens=0, max_tokens=0, fields={}))
 
     def admit(self, generation: Generation) -> None:
@@ -119,7 +121,7 @@ class Engine:
     def _pace(self) -> float:
         """How many times slower than idle it runs now."""
         state = self.state
-        crowding = 1 + (len(state.active) - 1) / self._config.batch
+        crowding = 1 + (self._config.running(len(state.active)) - 1) / self._config.batch
         slowdown = state.slowdown
         if state.decay:
             slowdown += (monotonic() - state.decay.since) * state.decay.rate

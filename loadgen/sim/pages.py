@@ -11,7 +11,7 @@ _KV_CACHE_WINDOWS = 16  # the gauge reads full at this many whole windows, so th
 
 async def send_page(path: str, response: Response, config: Config, state: State) -> None:
     if path == "/metrics":
-        await response.send_text(_metrics(state))
+        await response.send_text(_metrics(state, config))
         return
     if path == HEALTH_PATH:
         # Like real servers, it calls itself healthy whatever has become of its engine.
@@ -25,10 +25,11 @@ async def send_page(path: str, response: Response, config: Config, state: State)
     await response.send_json(404, {"error": "Not Found"})
 
 
-def _metrics(state: State) -> str:
+def _metrics(state: State, config: Config) -> str:
+    running = config.running(len(state.active))
     cache_usage = min(1.0, state.prompt_tokens / (_KV_CACHE_WINDOWS * state.window))
     return (
-        f"vllm:num_requests_running {len(state.active)}\n"
-        "vllm:num_requests_waiting 0\n"
+        f"vllm:num_requests_running {running}\n"
+        f"vllm:num_requests_waiting {len(state.active) - running}\n"
         f"vllm:kv_cache_usage_perc {cache_usage}\n"
     )

@@ -27,6 +27,7 @@ class Scene(NamedTuple):
 class _Open(NamedTuple):
     moment: int  # how many had been sent, with this one
     seen: Seen
+    backlog: int  # the others that were open when it left
 
 
 class _Peaks:
@@ -63,7 +64,7 @@ class Flight:
     def add(self, sent: Sent) -> None:
         request = sent.request
         self.sent += 1
-        self.open[request.index, request.turn] = _Open(self.sent, Seen(request, sent.at))
+        self.open[request.index, request.turn] = _Open(self.sent, Seen(request, sent.at), len(self.open))
         self.prompt_tokens += request.input_tokens
         self._peak_requests.push(self.sent, len(self.open))
         self._peak_tokens.push(self.sent, self.prompt_tokens)
@@ -78,7 +79,9 @@ class Flight:
             record.in_flight = len(self.open)
             record.prompt_tokens_in_flight = self.prompt_tokens
         else:
-            moment, seen = self.open.pop((record.index, record.turn))
+            moment, seen, backlog = self.open.pop((record.index, record.turn))
+            if record.intended_s is not None:
+                record.backlog = backlog
             self.prompt_tokens -= seen.request.input_tokens
             record.in_flight = self._peak_requests.since(moment)
             record.prompt_tokens_in_flight = self._peak_tokens.since(moment)

@@ -7,9 +7,11 @@ from fastdigest import TDigest
 
 from loadgen.model.events import ClientPulse, FirstFailure, Probe, TrialEnd, TrialStart
 from loadgen.model.record import BLAMELESS, SILENT, Record
-from loadgen.model.trial import Phase, phase_named
+from loadgen.model.trial import RAMP_PHASES, Phase, phase_named
+from loadgen.store.backlog import Backlog
 from loadgen.store.lags import Lags
 from loadgen.store.service import Service
+from loadgen.store.shortfall import Shortfall
 from loadgen.store.stats import Stats
 from loadgen.store.survival import Survival
 
@@ -40,6 +42,9 @@ class Tally:
         self.first_excused: dict[str, Record] = {}  # by excuse, or "client"
         self.survival = Survival()
         self.service = Service()
+        # Only a ramp's trials are judged by these.
+        self.backlog = Backlog(start.t, start.rate) if start.rate and self.phase in RAMP_PHASES else None
+        self.shortfall = Shortfall() if start.length else None
         self.overdue = 0
         self.longest_overdue: Record | None = None
         self.first_s = math.inf
@@ -79,6 +84,10 @@ class Tally:
     def add(self, record: Record, failed: bool, good: bool) -> None:
         self.stats.add(record, failed, good)
         self.service.add(record)
+        if self.backlog:
+            self.backlog.add(record)
+        if self.shortfall:
+            self.shortfall.add(record)
         if record.outcome == "ok" and self.survival.last_errors:
             self.survival.add_ok(record)
         if record.overdue:

@@ -3,17 +3,23 @@
 from copy import copy
 
 from loadgen.errors import StopReason
-from loadgen.model.judgement import Judgement
+from loadgen.model.axis import AXES, CONCURRENCY, Axis
+from loadgen.model.judgement import Judgement, TooClose
 from loadgen.model.slo import Slo
 from loadgen.model.trial import RAMP_PHASES
 from loadgen.store.fold import Fold
 from loadgen.store.rules import Rules
 from loadgen.store.tally import Tally
+from loadgen.verdict.backlog import judge_backlog
 from loadgen.verdict.judge import judge
+from loadgen.verdict.lengths import judge_length
+from loadgen.verdict.margins import needs_more
 from loadgen.verdict.slos import slo_value
 
 # Suspects may be fewer than the level, and may all be hang-ups.
 _NO_DOUBT_WHEN_RESENT = (StopReason.LEVEL_NOT_REACHED, StopReason.NO_OK_REQUEST)
+# A backlog is what fills the cap, and neither it nor a cut needs an SLO to be measured.
+_OPEN_TO_THE_AXIS = (StopReason.IN_FLIGHT_CAP, StopReason.SLO_UNMEASURED, StopReason.BUFFERED)
 
 
 def judge_in_run(fold: Fold, tally: Tally) -> Judgement:
@@ -24,7 +30,32 @@ def judge_in_run(fold: Fold, tally: Tally) -> Judgement:
         return _judge_resent(tally, fold.rules)
     below = [other for other in _levels(fold) if other.start.trial < tally.start.trial and _is_lower(other, tally)]
     binding = [slo for slo in fold.rules.slos if slo.statistic or _is_met(slo, below)]
-    return judge(tally, _with_slos(fold.rules, binding))
+    rules = _with_slos(fold.rules, binding)
+    judgement = judge(tally, rules)
+    if judgement.verdict == "passed" or judgement.reason in _OPEN_TO_THE_AXIS:
+        judgement = _more_telling(judgement, _judge_on_axis(fold, tally))
+    if needs_more(tally, rules, judgement):
+        return Judgement("inconclusive", StopReason.TOO_CLOSE, TooClose(tally.stats.requests))
+    return judgement
+
+
+def _judge_on_axis(fold: Fold, tally: Tally) -> Judgement | None:
+    if not tally.start.length:
+        return judge_backlog(tally)
+    earlier = [other for other in fold.tallies if other.start.trial < tally.start.trial]
+    template_tokens = fold.run.calibration.overhead if fold.run.calibration else 0
+    return judge_length(tally, earlier, axis_of(fold), template_tokens)
+
+
+def _more_telling(usual: Judgement, on_axis: Judgement | None) -> Judgement:
+    """A failure comes before a doubt, and either before a pass."""
+    if on_axis and (on_axis.verdict == "failed" or usual.verdict == "passed"):
+        return on_axis
+    return usual
+
+
+def axis_of(fold: Fold) -> Axis:
+    return AXES.get(fold.asked.axis, CONCURRENCY)
 
 
 def judge_trials(fold: Fold) -> list[Judgement]:
@@ -72,7 +103,7 @@ def _levels(fold: Fold) -> list[Tally]:
 
 
 def _is_lower(one: Tally, other: Tally) -> bool:
-    return (one.start.concurrency or 0) < (other.start.concurrency or 0)
+    return one.start.level < other.start.level
 
 
 def _is_met(floor: Slo, tallies: list[Tally]) -> bool:

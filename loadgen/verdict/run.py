@@ -35,7 +35,7 @@ class RunVerdict:
     def worst(self) -> Judged | None:
         """The failed trial with the least load."""
         failed = (trial for trial in self.trials if trial.judgement.verdict == "failed")
-        return min(failed, key=lambda trial: trial.level, default=None)
+        return min(failed, key=lambda trial: trial.tally.start.level, default=None)
 
     @property
     def failed(self) -> bool:
@@ -56,7 +56,7 @@ class RunVerdict:
     @property
     def doubt(self) -> Judgement | None:
         """The last trial's, unless the run was cut short for a reason of its own."""
-        if self.end.message or not self.trials:
+        if self.end.message or not self.trials or self.end.stop_reason == StopReason.BOUNDARY_FOUND:
             return None
         unended = (StopReason.INTERRUPTED, StopReason.KILLED, StopReason.RUNNING)
         if self.end.stop_reason in unended and not self.failed:

@@ -18,7 +18,7 @@ _PLAIN = (
 )
 _OUTCOMES = ("ok", "cancelled", *sorted(FAILURES), "client_error")
 _TIMINGS = [(measure, name) for measure in MEASURES for name in Figures.__struct_fields__]
-_HEADER = [*_PLAIN, *_OUTCOMES, *(f"{measure}_{name}" for measure, name in _TIMINGS), "model", "error"]
+_HEADER = [*_PLAIN, *_OUTCOMES, *(f"{measure}_{name}" for measure, name in _TIMINGS), "model", "error", "level"]
 _CATCH_HEADER = [
     *("sort", "id", "title", "status", "why", "outcome", "check", "features", "needs"),
     *("requests", "attempts", "reproduced", "seen", "found_s", "folder", "message"),
@@ -60,7 +60,7 @@ def _catch_row(sort: str, caught: HuntFinding | Unconfirmed | KnownFinding) -> d
 
 
 def _row(trial: TrialSummary) -> dict[str, object]:
-    row = {name: getattr(trial, name) for name in (*_PLAIN, "error")}
+    row = {name: getattr(trial, name) for name in (*_PLAIN, "error", "level")}
     row |= {outcome: trial.outcomes.get(outcome, 0) for outcome in _OUTCOMES}
     return row | {f"{measure}_{name}": getattr(getattr(trial, measure), name, None) for measure, name in _TIMINGS}
 

@@ -3,11 +3,14 @@
 import math
 
 from loadgen.errors import StopReason
+from loadgen.model.axis import CONCURRENCY, RATE
 from loadgen.model.failure import Failure
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
 from loadgen.model.trial import RESEND
 from loadgen.report.capacity import capacity_of
+from loadgen.report.cells import number
+from loadgen.report.levels import axis_of
 from loadgen.report.stories.story import (
     RESTART_PLACEHOLDER,
     Story,
@@ -24,6 +27,7 @@ from loadgen.units import plural
 from loadgen.verdict.levels import knee
 
 _HARDER = "long-context"
+_TOP_REACHED = (StopReason.MAX_CONCURRENCY, StopReason.RANGE_ENDED)
 
 
 class RampStory(Story):
@@ -32,51 +36,62 @@ class RampStory(Story):
     resumable = True
 
     def complete(self, summary: Summary, fold: Fold) -> None:
-        self._set_concurrency(summary)
         summary.axis = fold.asked.axis
-        summary.first_failing_level = summary.first_failing_concurrency
-        summary.highest_passing_level = summary.highest_passing_concurrency
+        failing, passing = _boundary(summary)
+        summary.first_failing_level = failing
+        summary.highest_passing_level = passing
+        is_concurrency = axis_of(summary) is CONCURRENCY
+        summary.first_failing_concurrency = int(failing) if failing and is_concurrency else None
+        summary.highest_passing_concurrency = int(passing) if passing and is_concurrency else None
+        summary.knee_concurrency = knee(_levels(summary)) if is_concurrency else None
         summary.capacity = capacity_of(summary)
 
-    def _set_concurrency(self, summary: Summary) -> None:
-        levels = _levels(summary)
-        summary.knee_concurrency = knee(levels)
-        rate_limited = summary.failure is not None and summary.failure.depends_on == "rate"
-        if rate_limited or _no_level_meets_a_floor(summary):  # then no level is to blame, and none is good enough
-            summary.first_failing_concurrency = None
-            summary.highest_passing_concurrency = None
-            return
-        below = summary.first_failing_concurrency or math.inf
-        passing = [trial.concurrency or 0 for trial in levels if trial.verdict == "passed"]
-        summary.highest_passing_concurrency = max((level for level in passing if level < below), default=None)
-
     def passed(self, summary: Summary) -> str:
-        level = summary.highest_passing_concurrency
-        return f"The server passed every level up to concurrency {level:,}: {requests_passed(summary)}."
+        level = axis_of(summary).say(summary.highest_passing_level or 0)
+        return f"The server passed every level up to {level}: {requests_passed(summary)}."
 
     def failed(self, summary: Summary, failure: Failure, what: str) -> str:
+        axis = axis_of(summary)
         if _no_level_meets_a_floor(summary):
-            top = max(trial.concurrency or 0 for trial in summary.trials)
-            floors = " or ".join(_unmet_floors(summary))
-            return f"No level up to concurrency {top:,} meets {floors}."
-        level = summary.first_failing_concurrency or 0
-        passed = summary.highest_passing_concurrency
+            top = max(trial.level or 0 for trial in summary.trials)
+            return f"No level up to {axis.say(top)} meets {' or '.join(_unmet_floors(summary))}."
+        level = summary.first_failing_level or 0
+        passed = summary.highest_passing_level
+        at = f"at {axis.say(level)}"
         if _one_request_fails(summary):
             return f"The server fails at concurrency 1, on one request of the workload: {what}."
         if failure.depends_on == "chance":
-            return f"The server fails now and then, and did so at concurrency {level:,}: {what}."
+            return f"The server fails now and then, and did so {at}: {what}."
         if failure.depends_on == "history":
-            return f"The server wears out with use, and did so at concurrency {level:,}: {what}."
-        if passed and passed < level - 1:
-            return f"The server fails at concurrency {level:,} and passes at {passed:,}: {what}."
-        return f"The server first fails at concurrency {level:,}: {what}."
+            return f"The server wears out with use, and did so {at}: {what}."
+        if summary.stop_reason == StopReason.BELOW_RANGE:
+            return f"The server fails {at}, and passes at no level that was tried: {what}."
+        if summary.stop_reason == StopReason.BOUNDARY_UNSTABLE and not failure.depends_on:
+            return f"The server failed {at}, but that is no steady limit: {what}."
+        if passed and (passed < level - 1 or not axis.whole):
+            return f"The server fails {at} and passes at {axis.number(passed)}: {what}."
+        return f"The server first fails {at}: {what}."
 
     def evidence(self, summary: Summary) -> list[str]:
+        axis = axis_of(summary)
         if summary.failure and _no_level_meets_a_floor(summary):
-            return [f"Concurrency {summary.failure.concurrency:,} came nearest."]
-        level = summary.highest_passing_concurrency
-        passing = ruled_out(summary, f"Level {level:,}") if level else []
-        return [*_repeats(summary), *passing, *_floors(summary), *self.cause(summary.failure), *blamed_kind(summary)]
+            nearest = next(trial.level or 0 for trial in summary.trials if trial.verdict == "failed")
+            return [f"{axis.say(nearest).capitalize()} came nearest."]
+        level = summary.highest_passing_level
+        passing = ruled_out(summary, f"Level {axis.number(level)}") if level else []
+        return [*_repeats(summary), *passing, *_floors(summary), *self._why(summary), *blamed_kind(summary)]
+
+    def _why(self, summary: Summary) -> list[str]:
+        failure = summary.failure
+        if summary.verdict == "passed":
+            return ["The range ended with no failure, so the limit lies above it."]
+        if not failure or summary.stop_reason == StopReason.BELOW_RANGE:
+            return []
+        if axis_of(summary) is CONCURRENCY or failure.depends_on not in ("load", None):
+            return self.cause(failure)
+        if summary.stop_reason == StopReason.BOUNDARY_UNSTABLE:
+            return ["It may be wear, chance or one bad request, which a ramp of concurrency tells apart."]
+        return ["This is the lowest failing level of those tried."] if summary.first_failing_level else []
 
     def cause(self, failure: Failure | None) -> list[str]:
         if not failure:
@@ -85,34 +100,54 @@ class RampStory(Story):
             return ["It depends on load; this is the lowest failing level of those tried."]
         return super().cause(failure) or ["The cause could not be tested."]
 
-    def after_a_pass(self, summary: Summary, run: Run) -> str:
+    def after_a_pass(self, summary: Summary, run: Run) -> str | None:
         """Longer prompts, if those can be had. Otherwise more time."""
+        axis = axis_of(summary)
         asked = run.given_options
-        if "body" in asked or "data" in asked or asked.get("profile") == _HARDER:
-            level = str(summary.highest_passing_concurrency)
+        if axis.length:
+            return None
+        if axis is RATE or "body" in asked or "data" in asked or asked.get("profile") == _HARDER:
+            pace = ("--rate" if axis is RATE else "-c", f"{summary.highest_passing_level or 0:.10g}")
             kept = flags(run, without=RampOptions.model_fields)
-            return loadgen_line("soak", summary.url, *kept, "-c", level, "--duration", "1h")
+            return loadgen_line("soak", summary.url, *kept, *pace, "--duration", "1h")
         kept = flags(run, without=("profile", "input_tokens", "output_tokens"))
         return loadgen_line(summary.command, summary.url, *kept, "--profile", _HARDER)
 
     def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
-        level = summary.first_failing_concurrency or 0
-        passed = summary.highest_passing_concurrency or 0
+        level = summary.first_failing_level or 0
+        passed = summary.highest_passing_level or 0
         only_a_bracket = summary.stop_reason == StopReason.SERVER_NOT_RECOVERED and level - passed > 1
         if only_a_bracket and needs_restart(run, failure):
-            kept = flags(run, without=("levels",))
-            levels = f"{max(passed, 1)},{level}"
+            kept = flags(run, without=("levels", "range", "start"))
+            levels = f"{passed or 1:.10g},{level:.10g}"
             return loadgen_line(summary.command, summary.url, *kept, "--levels", levels, *RESTART_PLACEHOLDER)
         return super().after_a_failure(summary, run, failure)
 
     def leading_tiles(self, summary: Summary) -> list[Tile]:
-        return [
-            ("last passing level", _level(summary.highest_passing_concurrency)),
-            ("first failing level", _level(summary.first_failing_concurrency)),
-        ]
+        axis = axis_of(summary)
+        levels = {"last passing": summary.highest_passing_level, "first failing": summary.first_failing_level}
+        noun = "level" if axis is CONCURRENCY else axis.label
+        tiles = [(f"{side} {noun}", axis.number(level) if level else "none") for side, level in levels.items()]
+        if capacity := summary.capacity:
+            tiles.append(("tokens/s when passing", number(capacity.output_tokens_per_s)))
+        return tiles
 
     def in_order(self, trials: list[TrialSummary]) -> list[TrialSummary]:
-        return sorted(trials, key=lambda trial: trial.concurrency or 0)
+        return sorted(trials, key=lambda trial: trial.level or 0)
+
+
+def _boundary(summary: Summary) -> tuple[float | None, float | None]:
+    """The first failing level, and the highest that passed below it."""
+    axis = axis_of(summary)
+    rate_limited = summary.failure is not None and summary.failure.depends_on == "rate" and axis is not RATE
+    if rate_limited or _no_level_meets_a_floor(summary):  # then no level is to blame, and none is good enough
+        return None, None
+    failing: float | None = summary.first_failing_concurrency
+    if axis is not CONCURRENCY:
+        failing = min((trial.level or 0 for trial in summary.trials if trial.verdict == "failed"), default=None)
+    latest = {trial.level or 0: trial for trial in _levels(summary) if trial.verdict == "passed" or trial.close}
+    passing = [level for level, trial in latest.items() if trial.verdict == "passed"]  # and has not missed since
+    return failing, max((level for level in passing if level < (failing or math.inf)), default=None)
 
 
 def _one_request_fails(summary: Summary) -> bool:
@@ -120,22 +155,18 @@ def _one_request_fails(summary: Summary) -> bool:
     return resent and summary.failure is not None and summary.failure.depends_on == "request"
 
 
-def _level(level: int | None) -> str:
-    return f"{level:,}" if level else "none"
-
-
 def _levels(summary: Summary) -> list[TrialSummary]:
     """The trials that were a fair sample of their level."""
     return [trial for trial in summary.trials if trial.phase != RESEND.name]
 
 
-def _lowest_to_meet(summary: Summary) -> dict[str, int | None]:
+def _lowest_to_meet(summary: Summary) -> dict[str, float | None]:
     """For each floor on throughput, the lowest level that met it."""
-    lowest: dict[str, int | None] = {}
-    for trial in sorted(_levels(summary), key=lambda trial: trial.concurrency or 0):
+    lowest: dict[str, float | None] = {}
+    for trial in sorted(_levels(summary), key=lambda trial: trial.level or 0):
         for result in trial.slos:
             if not result.statistic and not lowest.get(result.slo):
-                lowest[result.slo] = trial.concurrency if result.met else None
+                lowest[result.slo] = trial.level if result.met else None
     return lowest
 
 
@@ -145,13 +176,12 @@ def _unmet_floors(summary: Summary) -> list[str]:
 
 def _no_level_meets_a_floor(summary: Summary) -> bool:
     """The climb reaches its top only if no level fails, so a failure there is the whole ramp's."""
-    climbed = summary.stop_reason == StopReason.MAX_CONCURRENCY
-    return climbed and summary.verdict == "failed" and bool(_unmet_floors(summary))
+    return summary.stop_reason in _TOP_REACHED and summary.verdict == "failed" and bool(_unmet_floors(summary))
 
 
 def _floors(summary: Summary) -> list[str]:
     return [
-        f"{floor} is first met at concurrency {level:,}." if level else f"No level that was tried met {floor}."
+        f"{floor} is first met at {axis_of(summary).say(level)}." if level else f"No level that was tried met {floor}."
         for floor, level in _lowest_to_meet(summary).items()
     ]
 
@@ -159,9 +189,9 @@ def _floors(summary: Summary) -> list[str]:
 def _repeats(summary: Summary) -> list[str]:
     if _one_request_fails(summary):
         return ["Sent again by itself, that request failed every time."]
-    level = summary.first_failing_concurrency
+    level = summary.first_failing_level
     telling = [trial for trial in summary.trials if trial.phase != RESEND.name or trial.verdict == "failed"]
-    tried = [trial.verdict for trial in telling if trial.concurrency == level]
+    tried = [trial.verdict for trial in telling if trial.level == level and trial.reason != StopReason.TOO_CLOSE]
     if not level or not tried:
         return []
-    return [f"Level {level:,} failed {tried.count('failed')} of {plural(len(tried), 'trial')}."]
+    return [f"Level {axis_of(summary).number(level)} failed {tried.count('failed')} of {plural(len(tried), 'trial')}."]

@@ -8,6 +8,7 @@ from loadgen.model.pattern import DeadPool, RateLimit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary, TrialSummary
 from loadgen.report.cells import load_text
+from loadgen.report.levels import axis_of, highest_passing
 from loadgen.report.words import answers, patterns
 from loadgen.report.words.commandline import REACH, Variable, flags, loadgen_line
 from loadgen.report.words.reasons import WHAT
@@ -30,7 +31,7 @@ _CAUSES = {
     "pool": "The cause is which server of the pool gets the request, not the load.",
 }
 _UNENDED: dict[str, str] = {StopReason.RUNNING: "The run is still going", StopReason.KILLED: "The run was killed"}
-_NOT_SHRINKABLE = ("startup", "control", "slo", "decay")
+_NOT_SHRINKABLE = ("startup", "control", "slo", "backlog", "cut", "decay")
 RESTART_PLACEHOLDER = ("--restart-cmd", Variable.of("restart_cmd"))
 
 
@@ -68,8 +69,8 @@ class Story:
             return self._failure_headline(summary, summary.failure)
         if summary.verdict == "passed":
             return self.passed(summary)
-        level = summary.highest_passing_concurrency
-        so_far = f" Concurrency {level:,} had passed." if level else ""
+        level = highest_passing(summary)
+        so_far = f" {axis_of(summary).say(level).capitalize()} had passed." if level else ""
         if summary.doubt:
             return one_line(summary.doubt.message, _DOUBT_WIDTH) + so_far
         how = _UNENDED.get(summary.stop_reason, "The run was stopped")
@@ -197,8 +198,9 @@ def requests_passed(summary: Summary) -> str:
 
 
 def ruled_out(summary: Summary, subject: str) -> list[str]:
-    level = summary.highest_passing_concurrency
-    clean = sum(trial.ok for trial in summary.trials if trial.rules_out_failure_rate and trial.concurrency == level)
+    level = highest_passing(summary)
+    at_level = [trial for trial in summary.trials if level in (None, trial.level)]
+    clean = sum(trial.ok for trial in at_level if trial.rules_out_failure_rate and (level or not trial.concurrency))
     if not clean:
         return []
     claim = f"rules out a failure rate above {100 * excluded_rate(clean):.2g}% (95% confidence)"

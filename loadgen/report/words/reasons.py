@@ -2,10 +2,12 @@
 
 from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.judgement import (
+    BacklogGrew,
     Excused,
     HeldBack,
     Judgement,
     Late,
+    LengthCut,
     LevelNotReached,
     NoOkRequest,
     SloBlurred,
@@ -13,14 +15,17 @@ from loadgen.model.judgement import (
     SloDetail,
     SloMissed,
     SloUnmeasured,
+    TooClose,
     Unanswered,
     Undelivered,
+    Unforced,
 )
 from loadgen.model.summary import Decay, Doubt
 from loadgen.units import plural, show_duration
 
 WORKERS_HINT = "Spread the load with --workers N."
 _QUIETER_HINT = "Run it again on a quieter machine."
+_WHOLE_RATE = 100  # from here on, three digits need no fraction
 _BUFFERED = "buffered: their tokens arrived together"
 _UNBUFFER_HINT = "Switch off buffering in the proxy (nginx: proxy_buffering off), or test the server directly."
 WHAT = {
@@ -36,6 +41,8 @@ WHAT = {
     "stalled": "its streams stalled",
     "timeout": "it did not answer in time",
     "slo": "it missed an SLO",
+    "backlog": "it fell further and further behind",
+    "cut": "it cut requests short without saying so",
     "decay": "it slowed down",
 }
 AFTER = {
@@ -56,6 +63,10 @@ def explain(judgement: Judgement) -> Doubt | None:
             return _excused(judgement.reason, detail.said)
         case SloUnmeasured() | SloBunched() | SloMissed() | SloBlurred():
             return _slo(detail)
+        case BacklogGrew():
+            return _backlog(judgement.reason, detail)
+        case LengthCut(axis, asked, counted):
+            return Doubt(f"{axis.say(asked)} were asked for, and the server counted {counted:,}", "")
         case Decay():
             return Doubt(show_change(detail.metric, detail.baseline, detail.latest), "")
         case _:
@@ -92,6 +103,16 @@ def _excused(reason: str, said: str | None) -> Doubt:
     )
 
 
+def _backlog(reason: str, grew: BacklogGrew) -> Doubt:
+    served = f"{grew.served_per_s:,.3g}" if grew.served_per_s < _WHOLE_RATE else f"{grew.served_per_s:,.0f}"
+    said = f"requests in flight grew from {grew.before:,.0f} to {grew.after:,.0f}, while {served} a second were served"
+    if reason == StopReason.CLIENT_SATURATED:
+        return Doubt(f"The {said}, but loadgen had filled a core, which could explain that.", WORKERS_HINT)
+    if reason == StopReason.LEVEL_NOT_REACHED:
+        return Doubt(f"The {said}, in a trial too short for the server to fill up.", "Raise --level-duration.")
+    return Doubt(said, "")
+
+
 def _undelivered(detail: Undelivered) -> Doubt:
     match detail:
         case NoOkRequest():
@@ -113,6 +134,13 @@ def _undelivered(detail: Undelivered) -> Doubt:
                 f"Only {peak:,} of {asked:,} requests were ever in flight together.",
                 "Send more requests, or longer ones.",
             )
+        case Unforced(longest, asked):
+            return Doubt(
+                f"No answer reached {asked:,} tokens: the model ended by itself, at {longest:,} or fewer.",
+                "The server takes no field that forces a length, so longer answers cannot be tested.",
+            )
+        case TooClose(requests):
+            return Doubt(f"A miss in {plural(requests, 'request')} is too close to call.", "Let the ramp go on.")
         case HeldBack(count):
             return Doubt(
                 f"The cap on requests in flight held back {plural(count, 'request')}, so the load was not delivered.",

@@ -153,6 +153,11 @@ def window_shrank(longest: int, window: int) -> UsageError:
     return UsageError(message, "Start the server with the window that the original had.")
 
 
+def only_a_ramp_judges(path: Path) -> UsageError:
+    message = f"{path} failed by a backlog or a silent cut, which only a ramp looks for."
+    return UsageError(message, "Run the ramp again, with --start at its failing level.")
+
+
 def decay_needs_time(path: Path) -> UsageError:
     return UsageError(f"{path} failed by slowing down, which only a soak can judge.", "Run the soak again.")
 
