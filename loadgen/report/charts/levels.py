@@ -83,7 +83,8 @@ def level_charts(
         traces = _traces(runs, panel.id)
         if any(value is not None for trace in traces for value in trace["y"]):
             shapes = _shapes(marks, loads) + slo_rules(slos, panel.id)
-            charts.append(Chart(*panel, traces, {"xaxis": axis, "shapes": shapes}))
+            title = f"{panel.title} (dotted: p99)" if len(runs) > 2 and panel in TIMINGS else panel.title
+            charts.append(Chart(panel.id, title, panel.definition, traces, {"xaxis": axis, "shapes": shapes}))
     return outcomes + charts if len(runs) == 1 else charts + outcomes
 
 

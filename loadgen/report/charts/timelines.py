@@ -71,7 +71,8 @@ def timeline_charts(runs: dict[str, Fold], summary: Summary | None) -> list[Char
             layout["shapes"] = _shapes(next(iter(runs.values())), summary, unit, panel, not charts)
         if panel.id.startswith("errors"):
             layout["showlegend"] = True
-        charts.append(Chart(f"time-{panel.id}", panel.title, panel.definition, traces, layout))
+        title = f"{panel.title} (dotted: max)" if len(runs) > 2 and panel in TIMINGS else panel.title
+        charts.append(Chart(f"time-{panel.id}", title, panel.definition, traces, layout))
     return charts
 
 
