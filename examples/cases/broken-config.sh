@@ -3,7 +3,8 @@
 set -eu
 port=${PORT:-8000}
 
-loadgen ramp "localhost:$port" --max-concurrency 8 --server-cmd "loadgen sim --port $port" --out runs/batching-on
-loadgen ramp "localhost:$port" --max-concurrency 8 --server-cmd "loadgen sim --port $port --fault always:error" \
-  --out runs/batching-off || [ $? = 1 ]
-loadgen compare runs/batching-on runs/batching-off --out runs/broken-config || [ $? = 1 ]
+# A real server takes its own flag here, such as `--batching {batching}`. The simulator is given the bug instead.
+server="if [ {batching} = off ]; then bug='--fault always:error'; fi; exec loadgen sim --port $port \$bug"
+
+loadgen sweep "localhost:$port" --grid batching=on,off --max-concurrency 8 --server-cmd "$server" \
+  --out runs/broken-config || [ $? = 1 ]

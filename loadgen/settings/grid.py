@@ -83,18 +83,20 @@ def _pairs(given: object) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield name.strip().removeprefix("--"), _split(values)
 
 
-def _split(text: str) -> tuple[str, ...]:
+def _split(text: str, brackets: bool = True) -> tuple[str, ...]:
     values = [""]
     depth = 0
     for piece in _PIECE.findall(text):
         if piece == "," and not depth:
             values.append("")
             continue
-        if piece in ("[", "{"):
+        if brackets and piece in ("[", "{"):
             depth += 1
         elif piece in ("]", "}"):
             depth = max(0, depth - 1)
         values[-1] += "," if piece == "\\," else piece
+    if depth:  # one that is never closed must not swallow the values after it
+        return _split(text, brackets=False)
     return tuple(value.strip() for value in values)
 
 

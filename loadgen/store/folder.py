@@ -60,10 +60,14 @@ def find_run(path: Path) -> Path:
     if (folder / RUN).is_file():
         return folder
     if (folder / SWEEP).is_file():
-        raise UsageError(f"{folder} is a sweep.", f"Give one of its cells, such as {folder / cell_name(1)}.")
+        raise is_a_sweep(folder)
     newest = max(folder.glob(f"*/{RUN}"), key=os.path.getmtime, default=None)
     hint = f"The newest run in it is {newest.parent}." if newest else "Give a folder that loadgen wrote."
     raise UsageError(f"{path} holds no run.", hint)
+
+
+def is_a_sweep(folder: Path) -> UsageError:
+    return UsageError(f"{folder} is a sweep.", f"Give one of its cells, such as {folder / cell_name(1)}.")
 
 
 def new_folder(out: str | None, label: str, resumable: bool = False) -> Path:

@@ -5,11 +5,11 @@ import pytest
 from tests.support import ROOT, free_port, shell
 
 EXPECTED = {
-    "token-budget": ["first fails at concurrency 7", "56,000 prompt tokens", "is a token budget"],
+    "token-budget": ["fails above about 56,000 prompt tokens in flight, at any length", "is a token budget"],
     "mixed-batch": ["exceeds maximum input length", "needs 2 requests at once", "each passes alone"],
     "cache-wear": ["wears out with use", "The same failure came back", "PASSED"],
     "dead-engine": ["fails at concurrency 1", "still up", "one request is enough: one with presence_penalty=0.5"],
-    "broken-config": ["on a minimal request", "in-flight batching is off", "The later run is worse"],
+    "broken-config": ["on a minimal request", "in-flight batching is off", "Pick batching=on"],
 }
 
 

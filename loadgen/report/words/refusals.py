@@ -7,6 +7,8 @@ from loadgen.errors import TooLong, Unfit, UsageError
 from loadgen.model.request import Request
 from loadgen.protocols.table import LISTED
 from loadgen.settings.options import as_flag
+from loadgen.store.folder import is_a_sweep
+from loadgen.store.sweep import find_sweep
 from loadgen.text import one_line
 
 _SHORT = 120  # of a server's words, where they only show that the address is wrong
@@ -123,6 +125,8 @@ def not_built_in(names: list[str]) -> UsageError:
 
 
 def not_a_recording(path: Path) -> UsageError:
+    if find_sweep(path):
+        return is_a_sweep(path)
     hint = "Give a run's folder, or one of its incidents: RUN/incidents/001."
     return UsageError(f"{path} is neither an incident nor a run.", hint)
 
