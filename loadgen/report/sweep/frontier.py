@@ -18,6 +18,7 @@ _SIZE_TITLES = {"input_tokens": "prompt tokens", "output_tokens": "answer tokens
 _HEIGHTS = {"frontier": 380, "throughput": 260}
 _LOG_FROM = 8  # levels that span this factor get a log scale, on which a budget of tokens is a straight line
 _MOST_TICKS = 12
+_LAW_WIDTH = 14  # a pale band, since the measured line lies on it
 _BAR_HEIGHT = 28
 _BARS_MARGIN = 80
 
@@ -112,7 +113,8 @@ def _name(cells: list[Cell], name: str) -> str:
 def _law_line(law: Law, sizes: list[float]) -> Plot:
     ordered = sorted(sizes)
     name = f"{number(law.about)} prompt tokens"
-    return line(name, ordered, [law.about / size for size in ordered], "@bad", "dot", mode="lines", hoverinfo="skip")
+    trace = line(name, ordered, [law.about / size for size in ordered], "@shade", mode="lines", hoverinfo="skip")
+    return trace | {"line": {"color": "@shade", "width": _LAW_WIDTH}}
 
 
 def _hover(cell: Cell, axis: Axis) -> str:

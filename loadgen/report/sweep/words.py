@@ -35,7 +35,7 @@ STATUS: dict[Status, str] = {
     "not_run": "not run",
 }
 _WITHOUT_A_LEVEL: dict[Status, str] = {
-    "fails": "failed at every level",
+    "fails": "failed",
     "not_started": "did not start",
     "too_long": "did not fit the window",
     "refused": "could not be tested",

@@ -12,7 +12,6 @@ _LEAST_SPREAD = 2.0  # of the largest size over the smallest. Nearer ones have t
 _WIDEST_BRACKET = 1.25  # a wider one agrees with too much, unless no whole level lies inside it
 _WIDEST_LAW = 1.5  # beyond this factor between its ends, no figure is "about" right
 _SILENT = ("too_long", "refused", "unclear", "not_run")  # these say nothing for a law, or against one
-_MOST_DIGITS = 6
 
 
 class _Bracket(NamedTuple):
@@ -121,7 +120,10 @@ def _amount(level: float, cell: Cell, quantity: Quantity, size: Dimension, axis:
 
 
 def _roundest(bracket: _Bracket) -> float:
-    """The number in it that claims the fewest digits."""
-    middle = (bracket.passes + bracket.fails) / 2
-    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, _MOST_DIGITS))
-    return next((number for number in rounded if bracket.passes <= number <= bracket.fails), middle)
+    """The number in it that claims the fewest digits, and of those the one nearest to what passed."""
+    magnitude = math.floor(math.log10(bracket.passes))
+    for exponent in range(magnitude, -1, -1):
+        step: int = 10**exponent
+        if (number := math.ceil(bracket.passes / step) * step) <= bracket.fails:
+            return number
+    return bracket.passes
