@@ -20,7 +20,7 @@ class Found(NamedTuple):
 
 
 def likely_level(place: Place, found: list[Found]) -> float | None:
-    """A wrong guess costs trials, and never changes the answer. A low one costs the least."""
+    """A guess that is too low costs a few trials, and one that is too high may cost a restart. So it leans low."""
     size = place.size
     own = [each for each in found if each.place.line == place.line and each.place.size]
     rivals = [each for each in found if each.place.workload == place.workload]

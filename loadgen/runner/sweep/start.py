@@ -3,7 +3,7 @@
 import math
 
 from loadgen.model.axis import AXES
-from loadgen.model.sweep import MEASURED, Cell, Grid, loading, size_of
+from loadgen.model.sweep import Cell, Grid, loading, size_of
 from loadgen.search.neighbours import Found, Place, likely_level
 from loadgen.settings.options import Settings
 from loadgen.settings.spans import parse_range
@@ -13,8 +13,8 @@ _RATE_DIGITS = 3
 
 
 def start_for(cell: Cell, cells: list[Cell], grid: Grid, settings: Settings) -> float | None:
-    """None where no neighbour knows anything, or the user chose the levels."""
-    found = [Found(_place(each, grid), each.highest_passing_level or 0) for each in cells if each.status in MEASURED]
+    """None where no neighbour has a limit, or the user chose the levels. The top of a range says too little."""
+    found = [Found(_place(each, grid), each.highest_passing_level or 0) for each in cells if each.status == "limit"]
     level = likely_level(_place(cell, grid), found)
     if level is None or settings.levels:
         return None

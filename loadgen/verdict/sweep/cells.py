@@ -15,7 +15,8 @@ _CUT_SHORT = (
 )
 _NEVER_FOUND = (StopReason.UNREACHABLE, StopReason.NEVER_READY)
 _NO_SERVER = (*_NEVER_FOUND, StopReason.RESTART_FAILED, StopReason.SERVER_NOT_RECOVERED)
-_NOT_THE_LEVEL = ("history", "chance", "pool")
+_NOT_THE_LEVEL = ("history", "pool")
+_MEASURES = ("slo", "backlog")  # failures of a whole trial, which noise can turn
 
 
 def status_of(ramp: Summary, command_varies: bool) -> Status:
@@ -38,9 +39,12 @@ def status_of(ramp: Summary, command_varies: bool) -> Status:
 def _is_erratic(ramp: Summary) -> bool:
     """An SLO that is missed only now and then is a noisy limit, and still a limit."""
     failure = ramp.failure
-    if not failure or failure.depends_on not in _NOT_THE_LEVEL:
+    if not failure:
         return False
-    return failure.reason != "slo" or failure.depends_on != "chance"
+    unexplained = ramp.stop_reason == StopReason.BOUNDARY_UNSTABLE and not failure.depends_on
+    if unexplained or failure.depends_on == "chance":
+        return failure.reason not in _MEASURES
+    return failure.depends_on in _NOT_THE_LEVEL
 
 
 def holds_for_any_workload(ramp: Summary, status: Status) -> bool:
