@@ -82,9 +82,9 @@ def print_summary(console: Console, summary: Summary, story: Story, already_note
     notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings if text not in already_noted]
     print_facts(console, shown + notes[:_MOST_NOTES])
     # These are for copying, so they are never wrapped.
-    _print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
+    print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
     if summary.next_command:
-        _print_line(console, "Next", Text(printable(summary.next_command)))
+        print_line(console, "Next", Text(printable(summary.next_command)))
 
 
 def _print_catch(console: Console, catch: list[Entry]) -> None:
@@ -122,9 +122,9 @@ def print_facts(console: Console, shown: list[Fact], style: str = "") -> None:
             console, max(_NARROWEST, console.width - _INDENT), overflow="fold"
         ):
             line.rstrip()
-            _print_line(console, label, line)
+            print_line(console, label, line)
             label = ""
 
 
-def _print_line(console: Console, label: str, text: Text) -> None:
+def print_line(console: Console, label: str, text: Text) -> None:
     console.print(Text.assemble((f"  {label:<{_LABEL}}", "dim"), text), soft_wrap=True)

@@ -27,7 +27,7 @@ _CATCH_HEADER = [
 
 def as_csv(summary: Summary) -> str:
     if summary.coverage and (summary.totals.requests or entries(summary)):
-        return _written(_CATCH_HEADER, _catch_rows(summary))
+        return written(_CATCH_HEADER, _catch_rows(summary))
     rows = [_row(trial) for trial in summary.trials]
     if not rows:
         rows.append({"phase": "preflight", "verdict": summary.verdict, **dict.fromkeys(_OUTCOMES, 0)})
@@ -35,10 +35,10 @@ def as_csv(summary: Summary) -> str:
         row["model"] = summary.model
         if summary.failure and row["verdict"] == "failed" and not row.get("error"):
             row["error"] = summary.failure.message
-    return _written(_HEADER, rows)
+    return written(_HEADER, rows)
 
 
-def _written(header: list[str], rows: list[dict[str, object]]) -> str:
+def written(header: list[str], rows: list[dict[str, object]]) -> str:
     out = io.StringIO()
     writer = csv.DictWriter(out, header, lineterminator="\n")
     writer.writeheader()

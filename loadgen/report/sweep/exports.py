@@ -40,7 +40,7 @@ def _case(cell: Cell) -> junit.Case:
 def as_csv(summary: SweepSummary) -> str:
     rows = [_row(cell) for contest in ranked(summary) for cell in contest]
     header = list(dict.fromkeys(name for row in rows for name in row))
-    return spreadsheet._written(header, rows)
+    return spreadsheet.written(header, rows)
 
 
 def _row(cell: Cell) -> dict[str, object]:

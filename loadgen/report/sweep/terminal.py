@@ -23,9 +23,9 @@ def print_sweep(console: Console, summary: SweepSummary) -> None:
     console.print()
     notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings]
     terminal.print_facts(console, sweep_facts(summary, _FACT_WIDTH) + notes)
-    terminal._print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
+    terminal.print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
     if summary.next_command:
-        terminal._print_line(console, "Next", Text(printable(summary.next_command)))
+        terminal.print_line(console, "Next", Text(printable(summary.next_command)))
 
 
 def _print_cells(console: Console, summary: SweepSummary) -> None:
