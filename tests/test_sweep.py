@@ -1,5 +1,6 @@
 """Whole sweeps, over real sockets."""
 
+import asyncio
 import inspect
 import json
 import shlex
@@ -44,7 +45,7 @@ def test_a_token_budget_is_found_and_named(sim, mock):
     assert [call.body["event"] for call in hook.calls] == ["end"]
     assert [case[0].tag for case in ElementTree.parse("j.xml").iter("testcase") if len(case)] == ["error"] * 2
     assert loadgen.read_run("sweep") == summary
-    assert cli("report", "sweep").stdout.split() == done.stderr[done.stderr.index("input-tokens  rank") :].split()
+    assert cli("report", "sweep").stdout.split() == done.stderr[done.stderr.index("Ranked by") :].split()
     with pytest.raises(loadgen.UsageError, match="sweep/cells/001"):
         loadgen.shrink("sweep", server.url)
 
@@ -87,10 +88,27 @@ def test_what_no_cell_can_mend_is_wrong_usage(mock):
     assert (len(server.calls), list(Path().iterdir())) == (1, [])
 
 
+def test_models_are_rivals_and_an_event_loop_is_no_obstacle(sim):
+    url = sim(adapter="lora", **TOGETHER).url
+
+    async def in_a_notebook():
+        return loadgen.sweep(url, grid=["model=sim,typo,lora", "think-time=1ms"], input_tokens=20, **ONE_LEVEL)
+
+    summary = asyncio.run(in_a_notebook())
+    assert (statuses(summary), summary.exit_code) == (["at_least", "refused", "at_least"], 3)
+    assert len(summary.pick.tied) == 1
+
+
 def test_a_budget_is_for_the_whole_sweep(mock):
-    url = mock().url
+    server = mock(always=True)
+    url = server.url
     summary = loadgen.sweep(url, grid="input-tokens=100,101,102", max_total_tokens=150, out="sweep", **ONE_LEVEL)
     assert (summary.stop_reason, summary.exit_code, statuses(summary)[-1]) == ("max_total_tokens", 3, "not_run")
+    server.handler = lambda call: call.reply(401, {"error": "no key"})
+    with pytest.raises(loadgen.UsageError, match="credentials"):
+        loadgen.sweep(url, resume="sweep", max_total_tokens=1000)
+    assert loadgen.read_run("sweep").stop_reason == "max_total_tokens"
+    server.handler = Call.good
     assert loadgen.sweep(url, resume="sweep", max_total_tokens=1000).passed
     with pytest.raises(loadgen.UsageError, match="already finished"):
         loadgen.sweep(url, resume="sweep")

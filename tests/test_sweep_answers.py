@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from rich.console import Console
 
 from loadgen.model.summary import Doubt
 from loadgen.model.sweep import Cell, Law, Pick, StoredSweep, SweepSummary, Unrun
@@ -150,6 +151,14 @@ def test_a_cell_starts_from_its_neighbours():
     assert likely_level(at("b", 1000), first) == 40
     assert likely_level(at("b", 2000), [*first, Found(at("b", 1000), 9)]) == 9
     assert likely_level(at("a", 250), [first[0], Found(at("a", 2000), 20)]) == pytest.approx(160)
+
+
+def test_a_narrow_terminal_loses_figures_and_breaks_no_word():
+    screen = io.StringIO()
+    print_sweep(Console(file=screen, width=60), rivals({1: [ramp(40)], 8: [ramp(64, None)]}))
+    header, row = screen.getvalue().splitlines()[1:3]
+    assert header.split() == ["input-tokens", "np", "rank", "passes", "fails", "limited", "by"]
+    assert row.split() == ["100", "8", "1", "at", "least", "64", "-", "the", "range"]
 
 
 def test_foreign_text_stays_text():

@@ -10,7 +10,7 @@ from tests.support import TOGETHER, free_port
 
 
 def test_slots_are_ranked_on_llamacpp():
-    """Slots share the cache's 1,024 cells evenly, so eight have no room for the longer prompt, and none cannot start."""
+    """Slots split the cache evenly, so eight have no room for the longer prompt. `-np none` does not start."""
     port = free_port()
     summary = loadgen.sweep(
         f"127.0.0.1:{port}",

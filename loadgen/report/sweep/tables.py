@@ -9,7 +9,7 @@ from loadgen.report.tables import Table
 from loadgen.text import one_line
 from loadgen.verdict.sweep.ranking import contests, has_rivals
 
-LIMITED_BY = "limited by"
+LEVEL_COLUMNS = ("rank", "passes", "fails")
 _CAUSE_WIDTH = 40
 _MOST_TROUBLES = 8  # the page links to every cell
 
@@ -21,15 +21,15 @@ def ranked(summary: SweepSummary) -> list[list[Cell]]:
 def cells_table(summary: SweepSummary) -> Table:
     """Its rows are in the order of `ranked`."""
     slos = _slos(summary)
-    columns = named_columns(summary)
-    header = [*(one_line(dimension.name) for dimension in columns), "rank", words.axis_of(summary).label, "fails at"]
-    header += ["requests/s", "tokens/s", *(_slo_name(slo) for slo in slos.values()), LIMITED_BY]
+    columns = _named_columns(summary)
+    header = [*(one_line(dimension.name) for dimension in columns), *LEVEL_COLUMNS]
+    header += ["requests/s", "tokens/s", *(_slo_name(slo) for slo in slos.values()), "limited by"]
     rows = [_row(cell, summary, list(slos)) for contest in ranked(summary) for cell in contest]
-    title = "Ranked by capacity, at each workload" if len(ranked(summary)) > 1 else "Ranked by capacity"
-    return Table(title, header, rows)
+    title = f"Ranked by {words.axis_of(summary).label}"
+    return Table(f"{title}, at each workload" if len(ranked(summary)) > 1 else title, header, rows)
 
 
-def named_columns(summary: SweepSummary) -> Grid:
+def _named_columns(summary: SweepSummary) -> Grid:
     return [*loading(summary.grid), *configuring(summary.grid)] if has_rivals(summary.grid) else summary.grid
 
 
@@ -78,7 +78,7 @@ def _row(cell: Cell, summary: SweepSummary, slos: list[str]) -> list[str]:
     results = {slo.slo: slo for slo in capacity.slos} if capacity else {}
     failing = cell.first_failing_level if cell.status != "not_started" else None
     return [
-        *map(words.value_text, cell.part(named_columns(summary)).values()),
+        *map(words.value_text, cell.part(_named_columns(summary)).values()),
         str(cell.rank or "-"),
         words.level_text(cell, axis),
         axis.number(failing) if failing else "-",

@@ -1,18 +1,19 @@
 """A sweep's closing screen."""
 
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from loadgen.model.sweep import SweepSummary
 from loadgen.report import terminal
 from loadgen.report.cells import FEW_SAMPLES
 from loadgen.report.facts import Fact
-from loadgen.report.sweep.tables import LIMITED_BY, cells_table, named_columns, ranked, sweep_facts
+from loadgen.report.sweep.tables import LEVEL_COLUMNS, cells_table, ranked, sweep_facts
 from loadgen.text import one_line, printable
 from loadgen.verdict.sweep.cells import cell_verdict
 
 _FACT_WIDTH = 400
+_GAP = "  "
 _STYLES = {"failed": "red", "inconclusive": "yellow"}
 
 
@@ -30,19 +31,35 @@ def print_sweep(console: Console, summary: SweepSummary) -> None:
 
 def _print_cells(console: Console, summary: SweepSummary) -> None:
     table = cells_table(summary)
-    grid = Table(box=None, pad_edge=False, padding=(0, 1))
-    for place, name in enumerate(table.header):
-        is_text = place < len(named_columns(summary)) or name == LIMITED_BY
-        grid.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
+    widths = [max(map(cell_len, column)) for column in zip(table.header, *table.rows, strict=True)]
+    names = len(summary.grid)
+    places = _that_fit(widths, names, console.width)
+
+    def print_row(row: list[str], style: str) -> None:
+        texts = []
+        for place in places:
+            padding = " " * (widths[place] - cell_len(row[place]))
+            is_figure = names <= place < len(row) - 1
+            texts.append(padding + row[place] if is_figure else row[place] + padding)
+        console.print(Text(_GAP.join(texts).rstrip(), style), soft_wrap=True)
+
+    console.print(Text(table.title, "bold"))
+    print_row(table.header, "dim")
     rows = iter(table.rows)
-    for contest in ranked(summary):
-        if grid.rows:
-            grid.add_row()
+    for number, contest in enumerate(ranked(summary)):
+        if number:
+            console.print()
         for cell in contest:
-            grid.add_row(*map(Text, next(rows)), style="bold" if cell.rank == 1 else _STYLES.get(cell_verdict(cell)))
-    for line in console.render_lines(grid, pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text, soft_wrap=True)
-    if any(text.endswith("*") for row in table.rows for text in row[len(summary.grid) :]):
+            print_row(next(rows), "bold" if cell.rank == 1 else _STYLES.get(cell_verdict(cell), ""))
+    if any(row[place].endswith("*") for row in table.rows for place in places[names:]):
         console.print(Text(FEW_SAMPLES, "dim"))
+
+
+def _that_fit(widths: list[int], names: int, room: int) -> list[int]:
+    """The places of the columns to show. A narrow terminal loses figures that the page has, and no word is broken."""
+    places = list(range(len(widths)))
+    requests_per_s, tokens_per_s, *slos = places[names + len(LEVEL_COLUMNS) : -1]
+    for spare in (requests_per_s, *reversed(slos), tokens_per_s):
+        if sum(widths[place] + len(_GAP) for place in places) - len(_GAP) > room:
+            places.remove(spare)
+    return places

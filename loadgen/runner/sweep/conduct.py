@@ -15,17 +15,17 @@ from loadgen.report import notify
 from loadgen.report.progress import Progress
 from loadgen.report.sweep import words
 from loadgen.report.sweep.exports import end_notice
-from loadgen.report.sweep.files import write_sweep_reports
-from loadgen.report.sweep.summary import load_ramps
+from loadgen.report.sweep.files import write_summary, write_sweep_reports
+from loadgen.report.sweep.summary import load_ramps, summarize_sweep
 from loadgen.report.words import notices, refusals
 from loadgen.runner.session import end_for
 from loadgen.runner.signals import Relay
-from loadgen.runner.sweep.plan import COMMANDS, Plan, stored_settings
+from loadgen.runner.sweep.plan import COMMANDS, Earlier, Plan, stored_settings
 from loadgen.runner.sweep.sweeper import Sweeper
 from loadgen.settings.stored import inline_copies
 from loadgen.store.files import disk_error, scrubbed, write_atomically
 from loadgen.store.folder import new_folder
-from loadgen.store.sweep import locked, read_sweep, remove_sweep
+from loadgen.store.sweep import locked, read_sweep, remove_sweep, save_sweep
 from loadgen.version import __version__
 
 
@@ -44,7 +44,9 @@ def conduct_sweep(plan: Plan, view: Callable[[], Progress], said: Sequence[str],
         except Inconclusive as stop:
             stored.end = end_for(stop)
         except UsageError:
-            if not plan.earlier:
+            if plan.earlier:
+                _put_back(plan, plan.earlier)
+            else:
                 remove_sweep(folder, whole=not folder_existed)
             raise
         return _finish(plan, sweeper)
@@ -80,6 +82,14 @@ def _taken_up(plan: Plan, folder: Path) -> StoredSweep:
     if any(now[name] != stored.run.settings.get(name) for name in COMMANDS):
         stored.warnings = list(dict.fromkeys([*stored.warnings, words.COMMAND_CHANGED]))
     return stored
+
+
+def _put_back(plan: Plan, earlier: Earlier) -> None:
+    """A resume that is refused leaves the sweep as it was."""
+    folder, stored = earlier
+    with suppress(Inconclusive):
+        save_sweep(folder, stored)
+    write_summary(folder, summarize_sweep(folder, stored, load_ramps(folder, stored, plan.ramp.story)))
 
 
 def _finish(plan: Plan, sweeper: Sweeper) -> SweepSummary:

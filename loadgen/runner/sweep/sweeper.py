@@ -132,9 +132,6 @@ class Sweeper:
         if not cells or any(cell.status != "refused" for cell in cells):
             return
         if not self._ramps or self.stored.unrun[cells[0].id].for_any_workload:
-            for cell in cells:
-                del self.stored.unrun[cell.id]
-            self.save()
             raise UsageError(cells[0].message, cells[0].hint)
 
     def _has_trials(self, planned: PlannedCell) -> bool:
