@@ -25,7 +25,8 @@ _BATCH = 8
 _LIFETIME_S = 900  # a simulator ends by itself if the benchmark is killed
 _FIXED = {"input_tokens": 50, "output_tokens": 11}  # the medians of the default workload
 _RUN = {"concurrency": 4, "requests": 120}
-_RAMP = {"slo": "latency.p50<875ms", "max_concurrency": 32}  # about 11 users meet it
+# About 10 users meet it. Confirming a percentile would take three times as long. A ramp that is cut short exits 3.
+_RAMP = {"slo": "tpot.mean<55ms", "max_concurrency": 32, "max_duration": 60}
 
 
 class _Case(NamedTuple):

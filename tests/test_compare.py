@@ -209,3 +209,8 @@ def test_a_third_argument_is_a_run_or_the_tolerance():
     assert len(loadgen.compare(stored, stored, "1").runs) == 3
     done = cli("compare", stored, stored, "1", "--out", "all")
     assert (done.returncode, done.stdout.count("no worse")) == (0, 2)
+
+
+def test_levels_that_missed_an_slo_still_show_the_speed():
+    old, new = (ramp(lambda level, ms=ms: ms * (3 + level), levels=(1, 2, 4, 8)) for ms in (100, 120))
+    assert any(text.startswith("Over 6 levels") for text in compared(old, new).regressions)

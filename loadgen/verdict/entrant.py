@@ -19,6 +19,7 @@ class Sample(NamedTuple):
     """What a run measured at one level."""
 
     merged: Merged
+    is_closed: bool  # its users wait for their answers
     spells: list[Stats]  # the same requests, cut up by time. Empty if the level was too short for that.
 
     @property
@@ -32,6 +33,11 @@ class Sample(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.merged.verdict == "passed"
+
+    @property
+    def is_steady(self) -> bool:
+        """Its timings are the level's own. Missing an SLO does not spoil them, but errors or a growing queue do."""
+        return self.passed or (self.is_closed and self.stats.ok > 0 and not self.stats.failures)
 
     @property
     def batch(self) -> float:
@@ -87,7 +93,10 @@ def entrant_of(fold: Fold, summary: Summary, is_ramp: bool) -> Entrant:
     for tally in fold.tallies:
         if not tally.phase.resent:
             buckets[tally.start.level] += _buckets_within(fold, tally)
-    samples = {level: Sample(merged, _spells(buckets[level])) for level, merged in by_level(fold).items()}
+    closed = {tally.start.level for tally in fold.tallies if tally.start.concurrency}
+    samples = {
+        level: Sample(merged, level in closed, _spells(buckets[level])) for level, merged in by_level(fold).items()
+    }
     slos = sorted({slo.text for slo in fold.rules.slos})
     return Entrant(summary, is_ramp, AXES[fold.asked.axis], slos, samples)
 

@@ -30,8 +30,8 @@ class _Change(NamedTuple):
 
 def overall_slowdowns(levels: list[Shared], tolerance: float, later_runs: int) -> list[SlowerOverall]:
     risk = FALSE_ALARMS / len(_STATISTICS) / later_runs
-    passed = [shared for shared in levels if shared.both_passed]
-    found = [_slowdown(passed, measure, tolerance, risk) for measure in _STATISTICS]
+    steady = [shared for shared in levels if shared.old.is_steady and shared.new.is_steady]
+    found = [_slowdown(steady, measure, tolerance, risk) for measure in _STATISTICS]
     return [slower for slower in found if slower]
 
 

@@ -57,7 +57,7 @@ def _tiles(comparison: Comparison) -> list[Tile]:
     axis = AXES[comparison.axis]
 
     def shown(level: float | None) -> str:
-        return axis.number(level) + axis.suffix if level else "none"
+        return axis.number(level) if level else "none"
 
     if not comparison.is_pair:
         return [(run.name, shown(run.highest_passing_level)) for run in comparison.in_order[:_MOST_TILES]]
