@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import checkout, comparisons, finding, size, streams
+from benchmarks import capacity, checkout, comparisons, finding, size, streams
 from benchmarks.hunts import benchmark as hunts
 from benchmarks.verdicts import benchmark as verdicts
 from loadgen.units import parse_duration
@@ -25,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[], None]] = {
     "soak": finding.soak,
     "verdicts": verdicts.verdicts,
     "hunts": hunts.hunts,
+    "capacity": capacity.capacity,
     "comparisons": comparisons.comparisons,
 }
 DEFAULT = ["accuracy", "scale", "open-loop"]

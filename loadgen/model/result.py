@@ -27,7 +27,7 @@ class TrialResult:
     judgement: Judgement
     sighting: Sighting | None = None  # set when it failed
     ended: list[Seen] = field(default_factory=list)  # its last requests
-    close: bool = False  # luck could have turned its verdict
+    close: bool = False  # the same trial again might well end otherwise
 
     @property
     def failed(self) -> bool:

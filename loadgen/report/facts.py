@@ -81,6 +81,8 @@ def _capacity(summary: Summary) -> Iterator[Fact]:
     failure = summary.failure
     if not found or summary.stop_reason in _NO_LIMIT or (failure and failure.depends_on == "pool"):
         return
+    if summary.stop_reason == StopReason.BOUNDARY_UNSTABLE and not (failure and failure.depends_on):
+        return
     yield Fact("Capacity", capacity.delivered(summary, found))
     yield from under_one_label("There", [capacity.slo_standing(slo) for slo in found.slos])
     yield Fact("Breaks next", capacity.breaks_next(summary, found))

@@ -27,7 +27,7 @@ from loadgen.server.metrics import load_parser
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
 from loadgen.verdict.judge import failure_is_certain
-from loadgen.verdict.margins import is_close
+from loadgen.verdict.margins import may_not_repeat
 from loadgen.verdict.ramp import axis_of, judge_in_run
 from loadgen.workload.stretched import stretched, without_limits
 from loadgen.workload.synthetic import Synthetic
@@ -193,4 +193,6 @@ def _result(fold: Fold, tally: Tally, end: TrialEnd, errors: list[Record]) -> Tr
             frozenset(signature(record.error) for record in errors if record.error),
             frozenset(record.outcome for record in errors),
         )
-    return TrialResult(tally.start, end, tally.probe, judgement, sighting, close=is_close(tally, fold.rules, judgement))
+    return TrialResult(
+        tally.start, end, tally.probe, judgement, sighting, close=may_not_repeat(tally, fold.rules, judgement)
+    )

@@ -36,7 +36,7 @@ class Step:
     suspects: tuple[int, ...]  # none where no single request can be to blame
     ended_well: bool  # most of its last requests were good, whatever came before
     is_measured: bool  # it failed as a whole, by an SLO or its backlog
-    close: bool  # luck could have turned its verdict
+    close: bool  # the same trial again might well end otherwise
     full: bool  # it was long enough to be judged as a whole
 
     @property

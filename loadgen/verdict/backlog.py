@@ -10,8 +10,9 @@ from loadgen.store.tally import Tally
 
 _LEAST_SHARE = 0.02  # of the arrivals must pile up. Less would take a very long trial to tell from none.
 _DEVIATIONS = 1.5  # of the number in flight, which varies by its square root
+_PILING_SHARE = 0.1  # of the arrivals. So many are an overload, however unevenly they came.
 # The second half of the rise over the first. Overload is a straight line, and a batch that only fills up levels off.
-_STEADY = 0.6
+_STEADY = 0.4
 _PLAINLY_STEADY = 0.8
 _CLEAR_DEVIATIONS = 3  # of a queue that wanders, as one does right at the limit
 _HOPELESS_SHARE = 0.5  # of the arrivals pile up, which no filling batch explains
@@ -43,13 +44,13 @@ class Growth(NamedTuple):
         return max(_LEAST_SHARE * self.arrivals, 1 + _DEVIATIONS * math.sqrt(self.before))
 
     def is_steady(self, share: float) -> bool:
-        first_half = self.middle - self.before
-        return first_half > 0 and self.after - self.middle >= share * first_half
+        return self.after - self.middle >= share * (self.middle - self.before)
 
     @property
     def keeps_growing(self) -> bool:
         """Random arrivals may have been more than the rate, and a server that served the rate has kept up."""
-        return self.rise > self.allowed and self.is_steady(_STEADY) and self.served_per_s < self.rate
+        goes_on = self.is_steady(_STEADY) or self.rise > _PILING_SHARE * self.arrivals
+        return self.rise > self.allowed and goes_on and self.served_per_s < self.rate
 
     @property
     def has_filled(self) -> bool:

@@ -42,6 +42,13 @@ def is_close(tally: Tally, rules: Rules, judgement: Judgement) -> bool:
     return judgement.reason == "slo" and all(_is_close(slo, tally) for slo in _missed(tally, rules))
 
 
+def may_not_repeat(tally: Tally, rules: Rules, judgement: Judgement) -> bool:
+    """Wider than close: near its limit a queue wanders, by how much one trial cannot tell."""
+    growth = growth_of(tally)
+    wanders = judgement.reason == "backlog" and not (growth and growth.is_hopeless)
+    return wanders or is_close(tally, rules, judgement)
+
+
 def _timings(rules: Rules) -> list[Slo]:
     return [slo for slo in rules.slos if slo.statistic]
 
