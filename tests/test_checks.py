@@ -101,6 +101,19 @@ def test_a_healthy_answer_is_not(options, choice):
     assert found(options, choice) == []
 
 
+@pytest.mark.parametrize(("scored", "wrong"), [(40, False), (30, False), (10, True)])
+def test_a_stream_that_loses_most_of_its_logprobs_is_wrong(scored, wrong):
+    options = {"logprobs": True}
+    request = Request(index=0, body=json.dumps(options).encode(), stream=True, output_tokens=40)
+    reader = reader_for("chat", request)
+    reader.status = 200
+    for place in range(40):
+        logprobs = steps({"a": -0.1}) if place < scored else None
+        piece = {"delta": {"content": f" w{place}"}, "logprobs": logprobs}
+        reader.feed(f"data: {json.dumps({'choices': [piece]})}\n\n".encode(), place)
+    assert list(flaws_in(Answered(request, options, reader.answer, seed=1), CHECKS, Redactor())) == ["logprobs"] * wrong
+
+
 @pytest.mark.parametrize(
     ("usage", "wrong"),
     [

@@ -160,6 +160,7 @@ def test_a_frame_round_an_error_is_not_the_error(frame):
         (["error: early", "ready", "FATAL: late", "sh: 1: 77 Aborted (core dumped)", "Killed"], "FATAL: late"),
         (["└─ error: from a tree of spans"], "error: from a tree of spans"),
         (["  RuntimeError: a | b"], "  RuntimeError: a | b"),
+        (["terminate called after throwing an instance of 'std::runtime_error'", "  what():  no room"], "no room"),
         (["error: long ago", *["fine"] * 40], None),
     ],
 )

@@ -2,6 +2,9 @@
 
 from loadgen.checks.check import Answered
 
+_FEWEST_SCORED = 0.5  # of the chunks: a parser may split a token in two, or hold its text back
+_SLACK_TOKENS = 2
+
 
 def find(answered: Answered) -> str | None:
     asked = answered.options.get("logprobs")
@@ -12,4 +15,7 @@ def find(answered: Answered) -> str | None:
             return "a logprob is NaN or null"
         if choice.text and not choice.tokens:
             return "there are none"
+        chunks = len(choice.stamps) - choice.thoughts
+        if choice.text and not choice.calls and choice.scored < _FEWEST_SCORED * chunks - _SLACK_TOKENS:
+            return f"{choice.scored} came with {chunks} pieces of text"
     return None

@@ -44,6 +44,7 @@ class Choice:
         self.reasoning = bytearray()
         self.calls: dict[int, ToolCall] = {}
         self.tokens: list[Token] = []  # the first ones
+        self.scored = 0  # all the tokens that came with a logprob
         self.has_nan = False
         self.finish: str | None = None
 
@@ -58,6 +59,7 @@ class Choice:
         return text.decode(errors="replace")
 
     def add_tokens(self, tokens: list[Token]) -> None:
+        self.scored += len(tokens)
         self.has_nan |= any(token.logprob is None for token in tokens)
         self.tokens += tokens[: _LOGPROBS_KEPT - len(self.tokens)]
 

@@ -4,6 +4,8 @@ import re
 
 _LINES_READ = 40  # further back, an error is more likely an earlier one that it survived
 _FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|no such|\bE\d{4}\b", re.I)
+# C++ names an uncaught exception's type on one line, and gives its message on the next.
+_REASON = re.compile(r"\s*what\(\):\s+(\S.*)")
 # How a shell reports its child's signal. The exit already says that.
 _SHELL = re.compile(
     r"(^|: (line \d+: )?\s*\d+ )(Aborted|Killed|Segmentation fault|Terminated)( \(core dumped\))?($|  )"
@@ -22,6 +24,8 @@ def unboxed(log: list[str]) -> list[str]:
 
 def fatal_line(log: list[str]) -> str | None:
     for line in reversed(unboxed(log[-_LINES_READ:])):
+        if reason := _REASON.match(line):
+            return reason[1]
         if _FATAL.search(line) and not _SHELL.search(line):
             return line
     return None

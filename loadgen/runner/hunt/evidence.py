@@ -14,6 +14,7 @@ from loadgen.model.run import Run
 from loadgen.model.traffic import Seen
 from loadgen.report.failures import describe_failure
 from loadgen.report.incident import describe_incident
+from loadgen.runner.hunt.wave import SILENCES
 from loadgen.search.hunt.oracle import Proof
 from loadgen.search.hunt.scout import CLEAR_HANG_S
 from loadgen.search.hunt.symptoms import ANSWER
@@ -29,6 +30,8 @@ def failure_of(symptom: Symptom, proof: Proof, folder: str) -> Failure:
     after = proof.remains.after if proof.remains else Aftermath(state="recovered")
     if symptom.sentinel:
         after = replace(after, state="erroring")
+    if after.state == "hung":  # the probe's own wait was a short one, since the hang was known by then
+        after = replace(after, message=SILENCES["timeout"])
     failure = describe_failure(_failed_record(symptom, proof), after)
     return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
 

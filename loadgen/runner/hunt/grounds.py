@@ -21,8 +21,11 @@ from loadgen.search.hunt.grounds import Answers, Patience, Remains
 from loadgen.search.hunt.scout import CLEAR_HANG_S
 from loadgen.server.canaries import learn_canaries
 from loadgen.server.contact import IfBroken
+from loadgen.server.probe import Solo
 from loadgen.verdict.last_words import fatal_line
 
+_BUSY_TTFTS = 3  # a probe that took so many to fail has waited behind other work
+_PROMPT_REFUSALS = 2
 _NOTICING_S = 0.03  # for the server to see a hang-up, before the probe asks what came of it
 _RATE_LIMITED_S = 120.0  # two turns of a limit by the minute
 _ANCHOR_LINES = 4  # of a log, that mark a place in it
@@ -109,6 +112,8 @@ class ServerGrounds:
         solo = await supervisor.look(self.job, patience_s)
         if solo.state == "erroring" or (solo.state == "down" and solo.record.outcome != "unreachable"):
             solo = await supervisor.look(self.job, patience_s)
+        if self._hung_up:
+            solo = await self._after_backlog(solo, patience_s)
         while solo.state == "throttled" and not solo.record.excuse:
             limited = solo.record.status == httpx.codes.TOO_MANY_REQUESTS
             if monotonic() - began > (_RATE_LIMITED_S if limited else max(CLEAR_HANG_S, patience_s)):
@@ -117,6 +122,18 @@ class ServerGrounds:
                 break
             solo = await supervisor.look(self.job, patience_s)
         return await supervisor.describe(self.job, solo, in_full=not solo.ok)
+
+    async def _after_backlog(self, solo: Solo, patience_s: float) -> Solo:
+        """Work that was hung up on may go on, and fail whatever joins it. A dead engine refuses without delay."""
+        began = monotonic()
+        busy_s = max(_NOTICING_S, _BUSY_TTFTS * self.job.calibration.idle_ttft_s)
+        refusals = 0
+        while solo.state == "erroring" and refusals < _PROMPT_REFUSALS and monotonic() - began < patience_s:
+            if solo.record.end_s - solo.record.start_s < busy_s:
+                refusals += 1
+                await anyio.sleep(_NOTICING_S)
+            solo = await self._supervisor.look(self.job, patience_s)
+        return solo
 
     def _new_log(self) -> list[str]:
         """An error that it logged earlier, and survived, must not pass for its last words."""

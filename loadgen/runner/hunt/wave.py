@@ -20,7 +20,7 @@ from loadgen.workload.recorded import Script
 _EPISODE = Phase("episode", recorded=True)  # it is never stored
 _LOOK_S = 0.1
 # A record's error is data that signatures are made from, so it holds no figure.
-_ERRORS = {
+SILENCES = {
     "timeout": "no answer for far longer than the work could take",
     "stalled": "the stream gave no token for far longer than the work could take",
 }
@@ -57,7 +57,7 @@ class WaveSending:
             self._flight.end(event)
             if self._hung and record.outcome == "cancelled":
                 record.outcome = record.silent_outcome
-                record.error = _ERRORS[record.outcome]
+                record.error = SILENCES[record.outcome]
             self._heard[record.index] = Heard(self._requests[record.index], record, event.flaws, event.text)
         else:
             return

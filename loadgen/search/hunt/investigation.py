@@ -275,7 +275,7 @@ class Investigation:
         trail = Trail(
             symptom=self._oracle.symptom, plan=plan, hazards=(hazard,) if hazard else (), tries=tries, minimal=minimal
         )
-        self.case = Case(trail, proof, self._lead.proof.plan, counts)
+        self.case = Case(trail, proof, reducer.waves_needed, counts)
         self._hold(proof, times)
 
 

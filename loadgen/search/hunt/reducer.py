@@ -34,6 +34,7 @@ class Reducer:
     def __init__(self, scout: Scout, oracle: Oracle, proof: Proof, is_safe: Callable[[Plan], bool]) -> None:
         """`is_safe`: the plan keeps clear of known failures, which could pass for this one or get in its way."""
         self.proof = proof
+        self.waves_needed = proof.once  # what other waves held was never tried beside the failure
         self.kept: set[Way] = set()  # whether it needs them or not
         self.longest_prompt: int | None = None  # where only a band of lengths shows it
         self._scout = scout
@@ -50,7 +51,9 @@ class Reducer:
         if self._is_worn:  # fewer or shorter requests would only be sent more often, and every trial is long
             return
         await self._fewer_waves()
+        self.waves_needed = self.best
         await self._guess(self._shapes())
+        await self._two_of_the_longest()
         await self._guess(self._simplest())
         await self.offer(edits.together(self.best))
         await self._simplify(None)
@@ -123,6 +126,12 @@ class Reducer:
             yield from wear.by_other_ways(sent, scope)
         elif symptom.family != ANSWER and sent.times > 1:  # it may strike any request, by chance
             yield next(wear.guesses(sent, scope))
+
+    async def _two_of_the_longest(self) -> None:
+        """Where one long prompt and a crowd fill a cache, no member of the crowd can be taken away by itself."""
+        longest = max(kinds_in(self.best), key=lambda kind: kind.prompt)
+        if self.best.size > 2 and longest.prompt >= self._scout.scope.long_prompt:
+            await self.offer(tidy([[longest, longest]]))
 
     def _shapes(self) -> Iterator[Plan]:
         """Nearly every public report needs one request or two."""
