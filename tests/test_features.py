@@ -291,7 +291,7 @@ def test_any_request_fits_the_window(data, scope):
 @given(st.data())
 def test_no_prompt_passes_a_limit_on_prompts_alone(data):
     scope = scope_for("chat", max_prompt=700)
-    assert length_of(sent(scope, data.draw(recipes(scope, leave_out=["block-edge"])))) <= 700
+    assert length_of(sent(scope, data.draw(recipes(scope)))) <= 700
 
 
 @few

@@ -54,7 +54,8 @@ def _block_edges(scope: Scope) -> list[Variant]:
 
 
 def _round_to_block(draft: Draft, side: str, block: int) -> None:
-    blocks = min(math.ceil((draft.prompt + 1) / block), (draft.scope.window - draft.answer - 1) // block)
+    room = min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration))
+    blocks = min(math.ceil((draft.prompt + 1) / block), (room - 1) // block)
     if blocks:
         draft.prompt = blocks * block + _SIDES[side]
         draft.exact = True
