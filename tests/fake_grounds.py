@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from random import Random
 from typing import NamedTuple
 
@@ -326,9 +327,10 @@ class FakeGrounds:
         after = Aftermath(state=state, outcome=heard.record.outcome, message=heard.record.error)
         return Remains(after, self._server.words if state == "down" else None)
 
-    async def learn_canaries(self, with_logprobs):
-        requests = [self._short(CANARY, f"go on counting from {number}") for number in range(4)]
-        return tuple(Canary(request, IdleAnswer("text", known=4 * with_logprobs)) for request in requests)
+    async def learn_canaries(self, with_logprobs, adapters):
+        idle = IdleAnswer("text", known=4 * with_logprobs)
+        asked = product((None, *adapters), range(4))
+        return tuple(Canary(self._short(CANARY, f"count from {number}", name), idle, name) for name, number in asked)
 
     async def run_script(self, waves, tries):
         """Whether a bug struck."""
@@ -354,9 +356,10 @@ class FakeGrounds:
     def _new_server(self, rng):
         return Server(self._bugs, self._quirks, self._endpoint.calibration, rng, self.clock_s)
 
-    def _short(self, kind, text):
+    def _short(self, kind, text, adapter=None):
         messages = [{"role": "user", "content": text}]
         params = {"temperature": 0} if kind == CANARY else {}
+        params |= {"model": adapter} if adapter else {}
         request = Request(index=0, kind=kind, messages=messages, params=params, input_tokens=16, output_tokens=16)
         return encode(request, self._endpoint.dialect)
 

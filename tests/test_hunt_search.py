@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 
+from loadgen.model.request import CANARY
 from loadgen.workload.features.table import NAMES
 from tests.fake_grounds import (
     Plant,
@@ -337,3 +338,24 @@ def test_turns_that_only_make_a_prompt_longer_are_no_part_of_the_cause():
     long = Plant(lambda now: now.new.prompt > 100 and now.new.has("seed"), fails(VAGUE))
     found = short_hunt({"long": long}, "seed", "multi-turn", enough=2, duration_s=600)
     assert [finding.features - {"long-prompt"} for finding in found.findings] == [{"seed"}]
+
+
+@pytest.mark.parametrize("outcome", ["server_error", "rejected", "throttled"])
+def test_a_server_that_breaks_for_one_kind_of_request_keeps_what_wore_it(outcome):
+    wedge = Plant(lambda now: now.new.has("seed") and now.past.fields["seed"] > 30, fails("no free slot", outcome))
+    [finding] = short_hunt({"wedge": wedge}, "seed").findings
+    assert (len(finding.requests), finding.features, finding.script) == (31, {"seed"}, True)
+
+
+def test_two_bugs_behind_a_stock_phrase_are_two_findings():
+    does = fails("The server had an error while processing your request. Sorry about that!")
+    bugs = {"bias": in_company("logit_bias", does), "seed": in_company("seed", does)}
+    assert short_hunt(bugs, "seed", "logit-bias").causes == ["bias", "seed"]
+
+
+def test_an_adapter_whose_answers_change_in_a_batch_is_found_by_its_canary():
+    def beside_another(now):
+        return now.new.request.kind == CANARY and now.new.body["model"] != "base" and len(now.batch) > 1
+
+    [finding] = short_hunt({"mixed": Plant(beside_another, garbles("drift"))}, "models").findings
+    assert finding.features == {"models"}

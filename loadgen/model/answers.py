@@ -29,6 +29,7 @@ class IdleAnswer(NamedTuple):
 class Canary(NamedTuple):
     request: Request
     idle: IdleAnswer
+    adapter: str | None = None  # it is asked in place of the model
 
 
 class Heard(NamedTuple):

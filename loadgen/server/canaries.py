@@ -1,11 +1,13 @@
 """Canaries are short greedy requests. What the idle server says to them is learned before any load."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from loadgen.model.answers import Canary
 from loadgen.model.events import CheckOff
+from loadgen.model.format import Json
 from loadgen.model.job import Job
 from loadgen.model.request import CANARY, CANARY_TURN, Request
 from loadgen.protocols.encode import encode
@@ -25,32 +27,41 @@ _TOKENS = 16
 _FEWEST = 3  # that must repeat. One may hold a tie that even a cache hit flips.
 
 
-async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True) -> Job:
+async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True, adapters: Sequence[str] = ()) -> Job:
     if not job.check_content:
         return job
+    canaries = await _learn(contact, job, with_logprobs, {})
+    if not canaries:
+        return _without(contact, job, "no_answer" if canaries is None else "unrepeatable")
+    for adapter in adapters:
+        canaries += await _learn(contact, job, with_logprobs, {"model": adapter}) or []
+    return replace(job, canaries=tuple(canaries))
+
+
+async def _learn(contact: Contact, job: Job, with_logprobs: bool, params: Json) -> list[Canary] | None:
+    """None if one gets no answer, and empty if too few repeat."""
     canaries = []
     for prompt in _PROMPTS:
-        request = _request(job, prompt)
+        request = _request(job, prompt, params)
         first = await _send(contact, job, request)
         if not (first.ok and first.heard.text.strip()):
-            return _without(contact, job, "no_answer")
+            return None
         second = await _send(contact, job, greedy(request, job.dialect, logprobs=with_logprobs))
         if not second.ok:
             second = await _send(contact, job, request)
         if second.heard.text == first.heard.text:
-            canaries.append(Canary(replace(request, input_tokens=first.record.input_tokens or 0), second.idle))
-    if len(canaries) < _FEWEST:
-        return _without(contact, job, "unrepeatable")
-    return replace(job, canaries=tuple(canaries))
+            known = replace(request, input_tokens=first.record.input_tokens or 0)
+            canaries.append(Canary(known, second.idle, params.get("model")))
+    return canaries if len(canaries) >= _FEWEST else []
 
 
-def _request(job: Job, prompt: str) -> Request:
+def _request(job: Job, prompt: str, params: Json) -> Request:
     request = Request(
         index=0,
         kind=CANARY,
         turn=CANARY_TURN,
         messages=[{"role": "user", "content": prompt}],
-        params=job.endpoint.required,
+        params=job.endpoint.required | params,
         input_tokens=estimate_tokens(prompt) + job.calibration.overhead,
         output_tokens=_TOKENS,
     )

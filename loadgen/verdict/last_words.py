@@ -1,6 +1,7 @@
 """The line of a server's log that says why it died."""
 
 import re
+from collections.abc import Iterator
 
 _LINES_READ = 40  # further back, an error is more likely an earlier one that it survived
 _FATAL = re.compile(r"assert|error|fatal|panic|abort|segm|exception|out of memory|killed|no such|\bE\d{4}\b", re.I)
@@ -22,13 +23,17 @@ def unboxed(log: list[str]) -> list[str]:
     return [_ASCII_SIDES.sub(r"\1", _SIDES.sub("", line)) for line in inside]
 
 
-def fatal_line(log: list[str]) -> str | None:
+def fatal_lines(log: list[str]) -> Iterator[str]:
+    """The last first."""
     for line in reversed(unboxed(log[-_LINES_READ:])):
         if reason := _REASON.match(line):
-            return reason[1]
-        if _FATAL.search(line) and not _SHELL.search(line):
-            return line
-    return None
+            yield reason[1]
+        elif _FATAL.search(line) and not _SHELL.search(line):
+            yield line
+
+
+def fatal_line(log: list[str]) -> str | None:
+    return next(fatal_lines(log), None)
 
 
 def last_words(log: list[str]) -> str:

@@ -11,6 +11,10 @@ from loadgen.text import one_line
 from loadgen.units import plural
 
 SURVEYING = "trying each feature alone"
+EDGES_ARE_NEAR = (
+    "Prompts cannot be made to an exact length here, so window-edge and block-edge come near their edges and may "
+    "never hit them."
+)
 _SAID = 160
 _NOT_ASKED = {
     "window-edge": "the server does not tell its window; state it with --context-window",

@@ -16,14 +16,13 @@ from loadgen.report.failures import describe_failure
 from loadgen.report.incident import describe_incident
 from loadgen.runner.hunt.wave import SILENCES
 from loadgen.search.hunt.oracle import Proof
-from loadgen.search.hunt.scout import CLEAR_HANG_S
 from loadgen.search.hunt.symptoms import ANSWER
 from loadgen.store.files import disk_error
 from loadgen.store.flight import Scene
 from loadgen.store.incidents import write_incident
 
-_SCRIPT_WAITS = 1 / 3  # of the hunt's own wait for a hang, which has shown that it is one
-_OTHER_SCRIPTS_WAIT = 3  # their reader's server may be slower, or still have its model to load
+# Times the hunt's own wait for a hang. The script's reader may have a slower server, or its model still to load.
+_OTHER_SCRIPTS_WAIT = 3
 
 
 def failure_of(symptom: Symptom, proof: Proof, folder: str) -> Failure:
@@ -33,6 +32,8 @@ def failure_of(symptom: Symptom, proof: Proof, folder: str) -> Failure:
     if after.state == "hung":  # the probe's own wait was a short one, since the hang was known by then
         after = replace(after, message=SILENCES["timeout"])
     failure = describe_failure(_failed_record(symptom, proof), after)
+    if failure.server_said and proof.remains:
+        failure.server_said = proof.remains.last_words or failure.server_said
     return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
 
 
@@ -52,8 +53,7 @@ def sighting_of(failure: Failure) -> Sighting:
 
 def impatient(job: Job, symptom: Symptom, hang_s: float, work_s: float) -> Job:
     """With timeouts that let a script, or a replay, show a hang in good time. Those that the user set stay."""
-    share = _SCRIPT_WAITS if symptom.family == "hang" else _OTHER_SCRIPTS_WAIT
-    wait_s = round(max(CLEAR_HANG_S, share * hang_s) + work_s)
+    wait_s = round((1 if symptom.family == "hang" else _OTHER_SCRIPTS_WAIT) * hang_s + work_s)
     given = job.timeouts
     stall, first_token = (
         min(wait_s, getattr(given, name)) if name in given.defaults else getattr(given, name)

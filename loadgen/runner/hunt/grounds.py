@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from loadgen.model.answers import Canary
 from loadgen.model.events import Probe
+from loadgen.model.failure import signature
 from loadgen.model.format import Metrics
 from loadgen.model.job import Job
 from loadgen.model.record import Record
@@ -19,10 +20,11 @@ from loadgen.runner.hunt.wave import WaveSending
 from loadgen.runner.session import Session
 from loadgen.search.hunt.grounds import Answers, Patience, Remains
 from loadgen.search.hunt.scout import CLEAR_HANG_S
+from loadgen.search.hunt.symptoms import is_particular
 from loadgen.server.canaries import learn_canaries
 from loadgen.server.contact import IfBroken
 from loadgen.server.probe import Solo
-from loadgen.verdict.last_words import fatal_line
+from loadgen.verdict.last_words import fatal_lines
 
 _BUSY_TTFTS = 3  # a probe that took so many to fail has waited behind other work
 _PROMPT_REFUSALS = 2
@@ -98,11 +100,11 @@ class ServerGrounds:
             raise hunting.cannot_go_on(probe.excuse, probe.message or "")
         if probe.state != "recovered":
             log = self._new_log()
-        return Remains(replace(probe.aftermath, log_tail=log), fatal_line(log))
+        return Remains(replace(probe.aftermath, log_tail=log), _last_words(log))
 
-    async def learn_canaries(self, with_logprobs: bool) -> tuple[Canary, ...]:
+    async def learn_canaries(self, with_logprobs: bool, adapters: Sequence[str]) -> tuple[Canary, ...]:
         self._supervisor.begin_trial()
-        self.job = await learn_canaries(self._session.contact(IfBroken.MEND), self.job, with_logprobs)
+        self.job = await learn_canaries(self._session.contact(IfBroken.MEND), self.job, with_logprobs, adapters)
         return self.job.canaries
 
     async def _settled(self, patience_s: float) -> Probe:
@@ -141,3 +143,9 @@ class ServerGrounds:
         anchor = self._log_before[-_ANCHOR_LINES:]
         ends = range(min(len(log), len(self._log_before)), len(anchor) - 1, -1)
         return log[next((end for end in ends if log[end - len(anchor) : end] == anchor), 0) :]
+
+
+def _last_words(log: list[str]) -> str | None:
+    """A front end often reports its engine's death after the engine has, in words that fit any cause."""
+    said = list(fatal_lines(log))
+    return next((line for line in said if is_particular(signature(line))), next(iter(said), None))

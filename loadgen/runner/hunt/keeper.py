@@ -52,6 +52,10 @@ class HuntKeeper:
         unsupported = {name: hunting.why_unsupported(name, said) for name, said in sorted(menu.unsupported.items())}
         skipped = sorted(set(NAMES) - set(self._brief.features))
         self._recorder.log(Surveyed(features=sorted(menu.touches), unsupported=unsupported, skipped=skipped))
+        if self._scope.window < self._scope.endpoint.calibration.window and {"window-edge", "block-edge"} & {
+            *menu.touches
+        }:
+            self._recorder.warn(hunting.EDGES_ARE_NEAR)
         self._session.progress.note(hunting.surveyed(len(menu.touches), list(unsupported)))
 
     def on_episode(self, plan: Plan) -> None:

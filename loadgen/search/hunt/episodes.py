@@ -255,7 +255,7 @@ class Composer:
         if shape.canaries and scope.canaries and width > len(kinds):
             count = min(_MOST_CANARIES, max(1, width // _CANARY_EVERY), width - len(kinds))
             for place in rng.sample(range(len(kinds), width), count):
-                recipes[place] = canary_recipe(scope)
+                recipes[place] = canary_recipe(scope, recipes[place] if rng.getrandbits(1) else None)
         if shape.burst or width == 1:
             return tuple(recipes)
         spread_s = self._scout.pace.wave_s((scope.small,)) * rng.uniform(*_SPREAD)

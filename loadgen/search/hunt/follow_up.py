@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from loadgen.errors import Inconclusive
-from loadgen.model.recipe import Plan, Symptom, Trail
+from loadgen.model.recipe import Plan, Recipe, Symptom, Trail
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.investigation import Investigation, Lead
 from loadgen.search.hunt.keeper import Keeper
@@ -17,6 +17,7 @@ from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
 from loadgen.search.hunt.scout import Attempt, Scout, Waiting
 from loadgen.search.hunt.steering import runs_into
 from loadgen.search.hunt.symptoms import ANSWER, is_refusal, looks_like
+from loadgen.workload.features.recipes import kind_of
 
 _MOST_LEADS = 8  # waiting. A failure that is dropped will show again.
 MOST_ENTRIES = 100  # of each standing, so that the disk is bounded whatever the server does
@@ -27,6 +28,8 @@ _SHORTEST_S = 40.0
 _LARGEST_SHARE = 1 / 2
 _SCRIPT_RESTARTS = 2  # and a second: kept back at the hunt's end, for running the script
 _SPARE_SHARE = 0.3  # while investigations have taken less, one may go to another way of a harmless bug
+_WEDGED_HANGS = 1.5  # times the wait for a hang, since an adapter may be loading
+_ASK_AGAIN_S = 1.0
 _PATIENT_TRIES = 3
 _SLOW_SHARE = 0.5  # of the time after which it was given up
 _RECHECKS = 3  # times the tries that a known finding took
@@ -125,6 +128,8 @@ class FollowUp:
         witness = lead.proof.witness
         if lead.symptom.family == ANSWER:
             return await self._look_into_answer(lead)
+        if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
+            return await self._look_into_throttling(lead, witness.recipe)
         if lead.symptom == Symptom(family="hang") and witness and not witness.heard.request.stream:
             return await self._look_into_silence(lead)
         # A refusal is nothing until it is shown to need other requests.
@@ -136,6 +141,17 @@ class FollowUp:
                 self._recurred(named)
         else:
             await self._suspect(lead)
+
+    async def _look_into_throttling(self, lead: Lead, recipe: Recipe) -> None:
+        """Back-pressure clears. One that turns a kind of request away from an idle server for good is a wedge."""
+        scout = self._scout
+        until_s = scout.grounds.now() + _WEDGED_HANGS * scout.hang_s
+        attempt = await scout.alone(recipe)
+        while shown := next((each for each in attempt.shown if each.symptom == lead.symptom), None):
+            if scout.grounds.now() > until_s:
+                return await self._suspect(dataclasses.replace(lead, proof=Proof.of(attempt, shown)))
+            attempt = await scout.attempt(Plan(((replace(recipe, at=_ASK_AGAIN_S),),)), probed=False)
+            attempt = dataclasses.replace(attempt, plan=Plan(((kind_of(recipe),),)))
 
     async def _look_into_silence(self, lead: Lead) -> None:
         """An answer that is not streamed gives no sign of progress, so slow work looks like a hang."""

@@ -41,6 +41,7 @@ _GROSS_CANARIES = 3  # with no logprobs, one or two may have flipped a tie in th
 class Habits:
     def __init__(self, scout: Scout) -> None:
         self.habitual: set[str] = set()  # checks that a request has failed by itself
+        self.served: set[Recipe] = set()  # in the survey
         self._scout = scout
         self._blind: dict[str, list[set[str | Touch]]] = defaultdict(list)  # by check, what it always fails with
         self._plain_answers = 0
@@ -52,6 +53,8 @@ class Habits:
     async def note_alone(self, shot: Shot) -> None:
         """From the survey, where a request has one touch at most."""
         self.habitual.update(shot.flaws)
+        if shot.is_answered:
+            self.served.add(shot.recipe)
         self._takes_greedy |= GREEDY in shot.recipe.touches and shot.is_answered
         if shot.recipe == self._scout.scope.small:
             self._plain_answers += 1

@@ -1,5 +1,6 @@
 """The whole hunt: recheck what is known, survey, and then one episode after another until the time is up."""
 
+import json
 from dataclasses import dataclass
 from random import Random
 
@@ -20,6 +21,7 @@ from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import LONG_ANSWER, LONG_PROMPT
 from loadgen.workload.features.recipes import with_touches
+from loadgen.workload.features.routing import MODELS
 from loadgen.workload.features.sampling import GREEDY, LOGPROBS
 from loadgen.workload.features.table import NAMES
 
@@ -31,6 +33,7 @@ _LAST_SHARE = 1 / 10  # no episode starts in the last seconds, where a hang coul
 _REFRESH_TIMES = 30
 _REFRESH_GROWTH = 1.5
 _SHORTEST_LIFE_S = 20.0
+_ADAPTERS_WITH_CANARIES = 2  # each takes eight requests to learn, and two are enough to mix
 
 
 @dataclass(frozen=True)
@@ -104,11 +107,17 @@ class Hunter:
         if menu.takes_greedy:
             asking = with_touches(scope.small, [GREEDY, *LOGPROBS.touches(scope)[-1:]])
             await scout.ready()
-            scope.canaries.extend(await scout.grounds.learn_canaries(self._is_safe(Plan(((asking,),)))))
+            with_logprobs = self._is_safe(Plan(((asking,),)))
+            scope.canaries.extend(await scout.grounds.learn_canaries(with_logprobs, self._safe_adapters(menu)))
         self._keeper.on_survey(menu)
         for check in sorted(self._habits.habitual):
             self._keeper.on_habit(check)
         return menu
+
+    def _safe_adapters(self, menu: Menu) -> list[str]:
+        small = self._scout.scope.small
+        touches = menu.touches.get(MODELS.name, [])[:_ADAPTERS_WITH_CANARIES]
+        return [json.loads(touch.value) for touch in touches if self._is_safe(Plan(((with_touches(small, [touch]),),)))]
 
     def _is_safe(self, plan: Plan) -> bool:
         return not any(runs_into(plan, hazard, self._scout.scope) for hazard in self._ledger.hazards)

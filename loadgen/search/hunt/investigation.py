@@ -81,7 +81,7 @@ class Investigation:
         case = self.case
         witness = case and case.proof.witness
         alone = bool(case and case.trail.plan.size == 1 and not case.trail.symptom.lasting)
-        return alone and bool(witness and is_refusal(witness.record))
+        return alone and bool(case and witness and is_refusal(witness.record) and not self._was_served(case.trail.plan))
 
     @property
     def _doubtful(self) -> bool:
@@ -139,6 +139,8 @@ class Investigation:
         scope = self._scout.scope
         plan = replace(case.trail.plan, times=1)
         reads_answers = case.trail.symptom.family == ANSWER
+        if case.trail.symptom.words == "usage":  # filler would change the very counts that its script checks
+            return
         if reads_answers and takes_greedy and not case.trail.symptom.lasting:
             plan = await self._wear(edits.edited(plan, lambda recipe: with_touches(recipe, [GREEDY]))) or plan
         # A model may well loop on one word repeated, so a short prompt stays as it is where answers are read.
@@ -236,10 +238,17 @@ class Investigation:
             reducer.kept = {(GREEDY.feature, GREEDY.way)}  # sampling would add luck to the habit
         await reducer.reduce()
         proofs = await self._count(reducer.proof)
-        if not (proofs or oracle.fresh or self._doubtful) and self._scout.grounds.can_restart:
-            oracle.fresh = True  # trials that passed had done part of the work of the one that failed
-            oracle.change(oracle.effort)
-            return await self._shrink(proof)
+        if not (proofs or self._doubtful) and self._start_afresh():
+            return await self._shrink(proof)  # trials that passed had done part of the work of the one that failed
+        if self._was_served(reducer.best) and all(each.plan.times == 1 for each in proofs) and self._start_afresh():
+            self._reducer = None  # its case holds only on this worn server
+            if (
+                worn := await oracle.attempt(reducer.best, self._long_effort(reducer.best))
+                or await self._replay_history()
+            ):
+                oracle.change(Effort.like(worn))
+                await self._shrink(worn)
+            return
         slowest = max(proofs, key=lambda each: each.plan.times, default=reducer.proof)
         if slowest.plan.times > 1 and not oracle.effort.requests:  # so some plans were given up too soon
             oracle.change(Effort.like(slowest))
@@ -247,6 +256,20 @@ class Investigation:
         reducer.proof = slowest
         budget = await is_token_budget(reducer, self._scout.scope, self._widest)
         self._conclude(reducer, [each.plan.times for each in proofs], minimal=True, budget=budget)
+
+    def _was_served(self, plan: Plan) -> bool:
+        """This very request was fine in the survey. If it always fails now, the server is broken for such requests."""
+        survives = not self._lead.symptom.lasting and self._lead.symptom.family != ANSWER
+        return survives and plan.size == 1 and next(plan.recipes) in self._habits.served
+
+    def _start_afresh(self) -> bool:
+        """Give every later trial a restarted server. False if they have one already, or cannot."""
+        oracle = self._oracle
+        if oracle.fresh or not self._scout.grounds.can_restart:
+            return False
+        oracle.fresh = True
+        oracle.change(oracle.effort)
+        return True
 
     async def _count(self, best: Proof) -> list[Proof]:
         """Afresh, since the trial that made it the best is a biased sample. Only restarts are too dear for that."""
@@ -267,7 +290,7 @@ class Investigation:
         proof = reducer.proof
         usual = fmean(counts or [proof.plan.times])
         # Too few counts cannot tell wear from luck. New requests serve for both, and repeated ones may not.
-        may_be_wear = len(counts) < 2 and self._oracle.symptom.lasting
+        may_be_wear = len(counts) < 2 and (self._oracle.symptom.lasting or self._oracle.fresh)
         times = proof.plan.times if _is_history(counts) or may_be_wear or usual > _MOST_TRIES else 1
         tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)

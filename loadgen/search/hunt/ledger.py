@@ -186,7 +186,8 @@ class Ledger:
             return True
         if own.minimal and trail.minimal:
             return mine == theirs
-        return bool(mine & theirs)
+        plain_wear = _is_history(own) and _is_history(trail) and not (mine and theirs)
+        return plain_wear or bool(mine & theirs)
 
     def _is_another_face(self, own: Trail, trail: Trail) -> bool:
         """Of two that look different."""

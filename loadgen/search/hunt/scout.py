@@ -83,7 +83,7 @@ class Scout:
         self.end_s = end_s
         self.on_wave: Callable[[Wave], None] = lambda wave: None
         self.on_fresh: Callable[[], None] = lambda: None
-        self._hang_s = hang_s
+        self.hang_s = hang_s
         self._indexes = count(first_index)
 
     @property
@@ -111,7 +111,7 @@ class Scout:
             last = await self._send(wave, requests, waiting)
             shots += last
             waves.append(wave)
-            silent_s = max(silent_s, self.pace.silent_work_s(requests))
+            silent_s = max(silent_s, self.pace.wait_s(self.pace.silent_work_s(requests), 0.0, quick=False))
             if self._may_be_lost(last):
                 break
         seconds = self.grounds.now() - began_s
@@ -164,7 +164,7 @@ class Scout:
     @property
     def _sure_s(self) -> float:
         """A hang in the last seconds must not pass for want of time to wait."""
-        return min(self._hang_s, max(CLEAR_HANG_S, self.left_s - _CLOSING_S))
+        return min(self.hang_s, max(CLEAR_HANG_S, self.left_s - _CLOSING_S))
 
 
 def _longer(patience: Patience) -> Patience:

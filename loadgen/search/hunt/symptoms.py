@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -27,12 +28,15 @@ _UNSUPPORTED = re.compile(
 )
 # Any bug could be reported in these words.
 _GENERIC_WORDS = """
-a aborted above after again an and assertion bad be body called cause code connection core could dead detail died down
-dumped during encountered engine enginecore enginedeaderror err error exception failed failure fatal fault for gateway
-generate generation happened has http id in inference instance internal internalservererror is issue later log logs loop
-message no not occurred of on please process processing queue request response retry root runtime runtimeerror see
-segmentation server service something stack std stopped terminate the throwing to trace try type unavailable unexpected
-unknown upstream was went what while with worker wrong your
+a aborted about above administrator after again an and api assertion asyncenginedeaderror asyncllmengine already
+backend background bad be been body called cause center check code connection contact core could crashed dead detail
+details died down dumped during encountered engine enginecore enginedeaderror err error errored exception exit exited
+exiting failed failure fatal fault for frontend gateway generate generation had happened has help http id if in
+inference instance internal internalservererror is issue it later log logs loop message more no not occurred of on
+output our persists please proc problem process processing queue received request response retry root runner runtime
+runtimeerror see segmentation server service shutdown shutting signal something sorry stack std stopped support
+terminate terminated terminating that the this throwing to trace try type unavailable unexpected unexpectedly unknown
+upstream us was we went what while with worker wrong you your
 """
 _GENERIC = frozenset(_GENERIC_WORDS.split())
 _FEWEST_TELLING = 2  # words
@@ -117,7 +121,7 @@ def _errors(failed: list[Shot]) -> Iterator[Shown]:
             yield Shown(Symptom(family="drop"), shot)
         elif record.outcome not in REFUSED:
             yield Shown(Symptom(family=record.outcome), shot)
-        elif record.outcome != "throttled":
+        elif record.status != HTTPStatus.TOO_MANY_REQUESTS:
             yield Shown(Symptom(family="error", words=signature(record.error)), shot)
 
 
@@ -158,9 +162,11 @@ def common_stem(one: Symptom, other: Symptom) -> Symptom | None:
 
 def is_telling(symptom: Symptom) -> bool:
     """Whether its words name one bug, so that it is that bug wherever it shows."""
-    if symptom.family == ANSWER:
-        return False
-    return len(_own_words(symptom.words)) >= _FEWEST_TELLING
+    return symptom.family != ANSWER and is_particular(symptom.words)
+
+
+def is_particular(words: str) -> bool:
+    return len(_own_words(words)) >= _FEWEST_TELLING
 
 
 def is_refusal(record: Record) -> bool:

@@ -12,6 +12,7 @@ from loadgen.workload.features.recipes import draft_of
 from loadgen.workload.features.table import BY_NAME
 
 _WIDEST = 32  # requests at once, which is only for speed
+_WIDEST_LONG = 4
 
 
 def wears(recipe: Recipe) -> bool:
@@ -26,7 +27,8 @@ def guesses(sent: Plan, scope: Scope) -> Iterator[Plan]:
     longest = max(draft_of(recipe, scope).prompt for recipe in sent.recipes)
     if longest < scope.long_prompt:
         return
-    yield tidy([[replace(scope.small, prompt=longest)]])
+    long_ones = max(sum(recipe.prompt >= scope.long_prompt for recipe in wave) for wave in sent.waves)
+    yield tidy([[replace(scope.small, prompt=longest)] * min(_WIDEST_LONG, max(1, long_ones))])
     for plan in wearing:
         if plan.size > 1:  # what pushes a prefix out of a cache need not share one
             yield tidy([replace(recipe, prompt=longest)] for recipe in plan.recipes)

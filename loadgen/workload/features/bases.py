@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from loadgen.model.recipe import Recipe, Touch
 from loadgen.workload.features.feature import Draft, Feature, Scope
+from loadgen.workload.features.routing import MODELS
 from loadgen.workload.features.sampling import GREEDY
 
 OWN_TEXT = "own text"
@@ -41,5 +42,7 @@ def own_recipe(scope: Scope, place: int) -> Recipe:
     return Recipe(prompt=request.input_tokens, answer=request.output_tokens or scope.small.answer, touches=touches)
 
 
-def canary_recipe(scope: Scope) -> Recipe:
-    return replace(scope.small, touches=(Touch(CANARY.name, CANARY.name), GREEDY))
+def canary_recipe(scope: Scope, beside: Recipe | None = None) -> Recipe:
+    """It asks the same adapter as the request that it stands `beside`."""
+    adapters = [touch for touch in beside.touches if touch.feature == MODELS.name] if beside else []
+    return replace(scope.small, touches=(Touch(CANARY.name, CANARY.name), *adapters, GREEDY))

@@ -90,6 +90,7 @@ class Draft:
     read_pause_s: float | None = None
     own: Request | None = None
     canary: bool = False
+    adapter: str | None = None
 
     @property
     def tokens(self) -> int:

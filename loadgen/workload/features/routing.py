@@ -12,6 +12,7 @@ def _adapters(scope: Scope) -> list[Variant]:
 
 def _name_model(draft: Draft, field: str, name: str) -> None:
     draft.params[field] = name
+    draft.adapter = name
 
 
 def _siblings(scope: Scope) -> list[Variant]:

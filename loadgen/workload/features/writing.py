@@ -24,8 +24,9 @@ class Place(NamedTuple):
 
 def write(draft: Draft, place: Place) -> Request:
     scope = draft.scope
-    if draft.canary and scope.canaries:
-        canary = scope.canaries[place.own % len(scope.canaries)]
+    canaries = [canary for canary in scope.canaries if draft.canary and canary.adapter == draft.adapter]
+    if canaries:
+        canary = canaries[place.own % len(canaries)]
         return replace(canary.request, index=place.own, at=draft.at)
     index = place.group if draft.identical else place.own
     text = _text(draft, index, place.group)
