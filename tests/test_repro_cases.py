@@ -159,3 +159,73 @@ def test_answers_that_go_wrong_for_good_are_told_from_a_habit(sim):
 def test_a_ceiling_and_a_slow_reader_still_send_everything(mock):
     write([ask(number, ceiling=2, read_pause_s=0.01, at=0.01) for number in range(5)], BOOM)
     assert len(sent_by(repro, mock)) == 5
+
+
+def wrong(check):
+    return replace(GARBAGE, check=check)
+
+
+def as_json(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
+
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+HANG = Failure(outcome="timeout", message="no first token within 20 s")
+SIZES = {
+    "crash": ([ask(1)], CRASH, 41),
+    "error": ([ask(1), ask(2, params={"top_k": 5})], BOOM, 46),
+    "hang": ([ask(1), ask(2, output_tokens=9)], HANG, 48),
+    "hang-ups": ([ask(number, hang_up_tokens=1, waits=True) for number in range(5)], CRASH, 50),
+    "hang-up in a crowd": ([ask(1, hang_up_tokens=1), ask(2)], CRASH, 62),
+    "empty": ([ask(1), ask(2, 12)], wrong("empty"), 60),
+    "garbage": ([ask(1), ask(2, 12)], GARBAGE, 62),
+    "schema": ([ask(1), ask(2, params=as_json(CITY))], wrong("schema"), 76),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_script_is_short(name):
+    case, failure, most = SIZES[name]
+    lines = write(case, failure, witness=1 if failure.check else None).splitlines()
+    assert len(lines) <= most
+    assert max(map(len, lines)) <= 110
+
+
+def defined_by(script):
+    names = {}
+    exec(script[: script.index("def send(")], names)
+    return names
+
+
+def test_shared_fields_change_no_body():
+    turns = [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]
+    chats = [turns, [{"role": "system", "content": "be brief"}, *turns]]
+    odd = [{"echo": True}, {"echo": 1}, {"echo": None}, {"class": 1}, {"a-b": 1}, {"prompt": "x"}, {"fields": 1}]
+    case = [ask(1, params=params) for params in odd]
+    case += [encode(Request(index=0, messages=messages, output_tokens=8), DIALECT) for messages in chats]
+    written = [json.dumps(body, sort_keys=True) for body in defined_by(write(case, BOOM))["REQUESTS"]]
+    assert written == [json.dumps(json.loads(request.body), sort_keys=True) for request in case]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (CITY | {"additionalProperties": False}, {"city": "Oslo"}, {"city": "Oslo", "more": 1}),
+        ({"additionalProperties": {"type": "integer", "minimum": 2}}, {"a": 2.0}, {"a": 1}),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"type": ["string", "null"]}}}, [None], [True]),
+        ({"anyOf": [{"const": 1}, {"type": "string", "pattern": "^a", "maxLength": 2}]}, "ab", "abc"),
+        ({"properties": {"a": False}, "allOf": [{"required": ["b"]}]}, {"b": 1}, {"a": 1, "b": 1}),
+    ],
+)
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_the_check_knows_the_keywords_of_its_schema(schema, good, bad, as_tool):
+    tools = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
+    names = defined_by(write([ask(1, stream=False, params=tools if as_tool else as_json(schema))], wrong("schema")))
+
+    def flaw(value):
+        call = {"function": {"name": "f", "arguments": json.dumps(value)}}
+        message = {"tool_calls": [call]} if as_tool else {"content": json.dumps(value)}
+        return names["flaw"](names["REQUESTS"][0], json.dumps({"choices": [{"message": message}]}))
+
+    assert flaw(good) is None
+    assert "breaks its schema" in flaw(bad)

@@ -18,7 +18,7 @@ _OPENING = re.compile(r'[\[{"\d-]|true|false|null')
 def find(answered: Answered) -> str | None:
     """One that ran into its limit or a stop string is rightly unfinished, as long as it began as JSON."""
     options = answered.options
-    schema = _wanted(options)
+    schema = schema_wanted(options)
     if options.get("stop") or (schema is None and not options.get("tools")):
         return None
     for choice in answered.choices:
@@ -49,7 +49,7 @@ def _in_choice(choice: Choice, schema: Any, options: Json) -> str | None:
     return None
 
 
-def _wanted(options: Json) -> Any:
+def schema_wanted(options: Json) -> Any:
     """None if the request does not ask for JSON."""
     form = options.get("response_format")
     if "json" in str(field(form, "type")):

@@ -3,14 +3,15 @@
 import json
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from loadgen.checks.schema import schema_wanted
 from loadgen.model.format import Json
 from loadgen.model.job import Job
 from loadgen.model.request import BODY, CANARY, PLAIN, Request
-from loadgen.protocols.bodies import PROMPTS, options_in
+from loadgen.protocols.bodies import PROMPTS, choices_wanted, options, options_in
 from loadgen.protocols.encode import encode, hang_up_delay, route_of
 from loadgen.protocols.greedy import greedy
 from loadgen.report.repro.case import Reproducer
@@ -18,6 +19,7 @@ from loadgen.store.files import scrubbed
 from loadgen.text import estimate_tokens
 from loadgen.workload.prompts import CONTROL_ASK
 
+FACTS = ("forced", "stops", "choices", "schema", "limit", "prompt_tokens")  # the extras that a check needs
 _REFERENCE = "Go on counting: 311, 312, 313, 314,"
 _REFERENCE_TOKENS = 16
 _SHOWN_BY_ANY_REQUEST = ("empty", "garbage", "usage")
@@ -45,6 +47,15 @@ class Calls(NamedTuple):
     def every(self) -> list[Call]:
         others = [self.probe, self.reference] if self.reference else [self.probe]
         return [call for wave in self.waves for call in wave] + others
+
+    @property
+    def crowded(self) -> bool:
+        return any(wave[1:] for wave in self.waves)
+
+    @property
+    def in_waves(self) -> bool:
+        """Neither all together nor each alone."""
+        return self.crowded and len(self.waves) > 1
 
     @property
     def extras(self) -> set[str]:
@@ -80,7 +91,7 @@ def _watched(reproducer: Reproducer) -> set[int]:
         return set()
     if reproducer.witness is None:
         heard = [place for place, request in enumerate(case) if not _hangs_up(request)]
-        return {place for place in heard if case[place].kind == CANARY or reproducer.sought.check != "drift"}
+        return {place for place in heard if _can_show(case[place], reproducer.sought.check)}
     if reproducer.trusts_witness:
         return {reproducer.witness}
     # Which of several alike goes wrong is luck.
@@ -92,6 +103,18 @@ def _watched(reproducer: Reproducer) -> set[int]:
     wanted = _likeness(case[reproducer.witness])
     alike = [place for place, request in enumerate(wave, start) if _likeness(request) == wanted]
     return {reproducer.witness, *alike[-_WATCHED_ALIKE:]}
+
+
+def _can_show(request: Request, check: str | None) -> bool:
+    asked = options_in(request.body)
+    match check:
+        case "drift":
+            return request.kind == CANARY
+        case "logprobs":
+            return asked.get("logprobs") is not None and asked["logprobs"] is not False
+        case "schema":
+            return not asked.get("stop") and (schema_wanted(asked) is not None or bool(asked.get("tools")))
+    return True
 
 
 def _hangs_up(request: Request) -> bool:
@@ -129,21 +152,32 @@ def _call(request: Request, job: Job, usual_route: str, flaw: str | None) -> Cal
         extras["hang_up_tokens"] = request.hang_up_tokens
     if request.read_pause_s:
         extras["pause_s"] = request.read_pause_s
-    return Call(body, extras | _for_check(request, job, flaw), request.kind == PLAIN)
+    return Call(body, extras | _for_check(request, options(body), job, flaw), request.kind == PLAIN)
 
 
-def _for_check(request: Request, job: Job, flaw: str | None) -> Json:
-    """What the script must know to judge this request's answer."""
-    if flaw == "short" and request.forced and job.calibration.honours_length:
-        return {"forced": request.output_tokens}
+def _for_check(request: Request, fields: Json, job: Job, flaw: str | None) -> Json:
+    """What the script must know to judge this request's answer. `fields` are its options, with no secret."""
+    if flaw == "short":
+        return {"forced": request.answer_tokens if request.forced and job.calibration.honours_length else 0}
+    if flaw == "choices":
+        return {"choices": choices_wanted(request.body)}
+    if flaw == "schema":
+        return {"schema": _parsed(schema_wanted(fields))}
     if flaw == "stop":
-        options = options_in(request.body)
-        asked: object = next(filter(None, map(options.get, _STOP_FIELDS)), [])
+        asked: object = next(filter(None, map(fields.get, _STOP_FIELDS)), [])
         stops = asked if isinstance(asked, list) else [asked]
         return {"stops": [stop for stop in stops if stop and isinstance(stop, str)]}
     if flaw == "usage":
         return {"limit": request.output_tokens, "prompt_tokens": _believable_counts(request)}
     return {}
+
+
+def _parsed(schema: Any) -> Any:
+    """It may be given as a string. One that cannot be read asks only for JSON."""
+    try:
+        return json.loads(schema) if isinstance(schema, str) else schema
+    except ValueError:
+        return {}
 
 
 def _believable_counts(request: Request) -> list[int | None]:

@@ -8,10 +8,12 @@ from loadgen.model.job import Job
 from loadgen.model.request import Request
 from loadgen.protocols.bodies import choices_wanted
 from loadgen.protocols.table import protocol_named
-from loadgen.report.repro.calls import Calls
+from loadgen.report.repro.calls import FACTS, Calls
 from loadgen.report.repro.case import Reproducer
-from loadgen.report.repro.literals import WIDTH, assignment, listing
-from loadgen.report.repro.outline import Step, as_written
+from loadgen.report.repro.judging import judging
+from loadgen.report.repro.listing import listing, watched
+from loadgen.report.repro.literals import WIDTH
+from loadgen.report.repro.outline import Step
 from loadgen.report.repro.templates import template
 
 _NEED_THREADS = {"hang_up_s", "hang_up_tokens", "pause_s"}
@@ -26,19 +28,19 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
     sought = reproducer.sought
     target = job.target
     protocol = protocol_named(job.dialect.api)
-    extras = calls.extras
-    wrapped = bool(extras)
-    in_waves = len(calls.waves) > 1
-    requests = listing(steps, in_waves, wrapped)
+    judged = judging(calls, job.dialect)
+    extras = calls.extras - {"watch", *FACTS} | judged.carried
+    requests = listing(calls, steps, extras, judged.schema)
     return template("repro.py.j2").render(
         requests=requests,
         openings="next(OPENINGS)" in requests,
-        in_waves=in_waves,
-        probe=assignment("PROBE", as_written(calls.probe), wrapped),
-        reference=calls.reference and assignment("REFERENCE", as_written(calls.reference), wrapped),
+        in_waves=calls.in_waves,
+        reference=bool(calls.reference),
+        watched=watched(calls),
+        judged=judged,
         route=calls.route,
         extras=extras,
-        body='request["body"]' if wrapped else "request",
+        body='request["body"]' if extras else "request",
         pattern=_in_lines(sought.pattern),
         sought=sought,
         flaw=sought.flaw,
@@ -50,9 +52,9 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         witness=reproducer.witness is not None,
         tries_alone=sought.compares and not reproducer.trusts_witness,
         ceiling=reproducer.ceiling,
-        crowded=any(wave[1:] for wave in calls.waves),
+        crowded=calls.crowded,
         most_events=max(map(_most_events, reproducer.case)),
-        threads=bool(extras & _NEED_THREADS or reproducer.ceiling or _overflows(reproducer)),
+        threads=calls.crowded and bool(extras & _NEED_THREADS or reproducer.ceiling or _overflows(reproducer)),
         wait_s=round(wait_s(job, reproducer), 1),
         patience_s=round(reproducer.patience_s, 1),
         stall_s=job.timeouts.stall if reproducer.failure.outcome == "stalled" else None,
@@ -60,7 +62,6 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         family=protocol.family,
         needs_finish=protocol.gives_finish_reason,
         logprob_fields=protocol.logprob_fields,
-        tools=any("tools" in call.body for call in calls.every),
         calibration=job.calibration,
         cumulative=job.dialect.cumulative_text,
         tls=target.base.startswith("https"),
