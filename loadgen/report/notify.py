@@ -22,7 +22,8 @@ from loadgen.text import one_line
 Occasion = Literal["first_failure", "finding", "end"]
 PATIENCE_S = 8  # schedulers kill a job 10 s after SIGTERM, and the summary is still to be written
 _KEYS = ("command", "verdict", "message", "first_failing_concurrency", "highest_passing_concurrency", "run_dir")
-_FACTS = ("Error", "Outages", "Decay", "Stopped", "Covered")
+_RAMP_KEYS = ("axis", "first_failing_level", "highest_passing_level")
+_FACTS = ("Capacity", "Error", "Outages", "Decay", "Stopped", "Covered")
 _FACT_WIDTH = 300
 _LINE_WIDTH = 600
 _PAUSE_S = 0.5  # before another try, unless the hook names its own
@@ -72,6 +73,8 @@ def _payload(occasion: Occasion, when: str, summary: Summary, details: list[str]
     if failure:
         del failure["log_tail"]
     keys = {key: getattr(summary, key) for key in _KEYS}
+    if summary.axis:
+        keys |= {key: getattr(summary, key) for key in _RAMP_KEYS}
     return {**chats, "event": occasion, "failure": failure, **keys}
 
 
