@@ -31,7 +31,7 @@ def _lead(comparison: Comparison) -> str:
     best = leaders[0]
     if len(leaders) == 1:
         return f"{best.name} has the highest {capacity}: {_figures(best, axis)}."
-    tie = f"{_listed(leaders)} share the highest {capacity}, within tolerance and noise."
+    tie = f"{_listed(leaders)} share the highest {capacity}, as far as these runs can tell."
     return f"{tie} {best.name} has {_figures(best, axis)}."
 
 
