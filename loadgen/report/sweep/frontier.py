@@ -136,14 +136,15 @@ def _bars(measure: _Measure, summary: SweepSummary) -> Chart:
         "orientation": "h",
         "x": [measure.of(cell) or 0 for cell in cells],
         "y": places,
-        "text": [text if _level(cell) else words.STATUS[cell.status] for cell, text in zip(cells, texts, strict=True)],
+        "text": texts,
         "textposition": "auto",
+        "insidetextfont": {"color": "@card"},
         "marker": {"color": "@one"},
         "hoverinfo": "skip",
     }
-    names = [label(words.label(cell.settings)) for cell in cells]
+    names = [label(_name([cell], words.label(cell.settings))) for cell in cells]
     layout = {
         "height": _BARS_MARGIN + _BAR_HEIGHT * len(cells),
-        "yaxis": {"tickvals": places, "ticktext": names, "automargin": True, "ticksuffix": " "},
+        "yaxis": {"tickvals": places, "ticktext": names, "automargin": True, "showgrid": False},
     }
     return Chart(measure.id, measure.title, measure.definition, [bars], layout)

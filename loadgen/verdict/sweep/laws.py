@@ -1,11 +1,13 @@
 """Whether one limit explains a configuration's brackets at every size."""
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 from loadgen.model.axis import INPUT_TOKENS, Axis
+from loadgen.model.summary import Capacity
 from loadgen.model.sweep import Cell, Dimension, Grid, Law, Quantity, grouped, size_of
-from loadgen.units import parse_tokens
+from loadgen.units import parse_count, parse_tokens
 
 _FEWEST_SIZES = 3  # two brackets agree too easily
 _LEAST_SPREAD = 2.0  # of the largest size over the smallest. Nearer ones have the same limit under any law.
@@ -30,12 +32,15 @@ def find_laws(cells: list[Cell], grid: Grid, axis: Axis) -> list[Law]:
 
 def size_in(cell: Cell, size: Dimension) -> float | None:
     """As it was asked for where that is one number, and otherwise as it was measured."""
-    try:
-        return parse_tokens(cell.settings[size.name])
-    except ValueError:
-        if not cell.capacity:
-            return None
-    return cell.capacity.output_tokens if size.option == "output_tokens" else cell.capacity.input_tokens
+    value = cell.settings[size.name]
+    if size.option != "body":
+        with suppress(ValueError):
+            return parse_count(value) if size.option == "concurrency" else parse_tokens(value)
+    return _measured(cell.capacity, size) if cell.capacity else None
+
+
+def _measured(capacity: Capacity, size: Dimension) -> float:
+    return capacity.output_tokens if size.option == "output_tokens" else capacity.input_tokens
 
 
 def _law(line: list[Cell], size: Dimension, others: Grid, axis: Axis) -> Law | None:
@@ -78,7 +83,7 @@ def _sent(cell: Cell, size: Dimension) -> float:
     """A window may have clipped the size that was asked for."""
     if not cell.capacity or size.option == "concurrency":
         return size_in(cell, size) or 0
-    return cell.capacity.output_tokens if size.option == "output_tokens" else cell.capacity.input_tokens
+    return _measured(cell.capacity, size)
 
 
 def _are_spread(sizes: list[float]) -> bool:
