@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from loadgen.model.endpoint import Dialect, Endpoint, Target
 from loadgen.model.failure import Failure, Sighting
 from loadgen.model.job import Job, Timeouts
+from loadgen.model.record import OVERDUE
 from loadgen.model.request import CONTROL, PLAIN, Request
 from loadgen.protocols.encode import encode
 from loadgen.report.repro.log import at_the_failure, lines_since
 from loadgen.report.reproducer import Reproducer, write_reproducer
 from loadgen.report.sought import sought_in
+from loadgen.runner.hunt.wave import SILENCES
 from loadgen.workload.prompts import marker
 from tests.support import TOGETHER, repro, text_of
 
@@ -229,3 +231,9 @@ def test_the_check_knows_the_keywords_of_its_schema(schema, good, bad, as_tool):
 
     assert flaw(good) is None
     assert "breaks its schema" in flaw(bad)
+
+
+@pytest.mark.parametrize(("message", "waits_it_out"), [(SILENCES["timeout"], False), (f"{OVERDUE} within 30m", True)])
+def test_only_an_answer_that_ran_out_of_time_is_given_the_whole_timeout(message, waits_it_out):
+    script = write([ask(1)], Failure(outcome="timeout", message=message, server_after="recovered"))
+    assert ("1800" in script, "1800" in Path("found/repro.sh").read_text()) == (waits_it_out, waits_it_out)

@@ -14,7 +14,7 @@ from loadgen.load.measure import Course, check_answer, make_record
 from loadgen.load.sender import Sender
 from loadgen.load.timing import token_gaps
 from loadgen.model.answers import Flaws
-from loadgen.model.record import Record
+from loadgen.model.record import OVERDUE, Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, Sent
 from loadgen.net.slow import SlowReader
@@ -197,7 +197,7 @@ class Exchange:
             if name == "first_token":
                 self.hang_up("timeout", f"no first token within {show_duration(timeouts.first_token)}")
             else:
-                self.hang_up("timeout", f"no complete answer within {show_duration(timeouts.total)}")
+                self.hang_up("timeout", f"{OVERDUE} within {show_duration(timeouts.total)}")
 
 
 def _buffer_limit(request: Request, peers: int) -> int:

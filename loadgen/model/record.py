@@ -10,6 +10,7 @@ SILENT = frozenset({"stalled", "timeout"})
 REFUSED = frozenset({"throttled", "rejected", "server_error"})  # the server said so itself
 SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loadgen noticed
 FAILURES = BROKEN | SILENT | REFUSED | SPOILT
+OVERDUE = "no complete answer"  # opens the error of a request that ran out of its whole time
 LONG_STREAM = 8  # tokens. Fewer may arrive together by chance.
 QUICKEST_TOKEN_MS = 1.0  # a shorter wait for each token hides nothing worth measuring
 

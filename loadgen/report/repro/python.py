@@ -5,6 +5,7 @@ from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from loadgen.model.job import Job
+from loadgen.model.record import OVERDUE
 from loadgen.model.request import Request
 from loadgen.protocols.bodies import choices_wanted
 from loadgen.protocols.table import protocol_named
@@ -85,7 +86,7 @@ def wait_s(job: Job, reproducer: Reproducer) -> float:
 def is_overdue(reproducer: Reproducer) -> bool:
     """An answer that kept coming, and ran out of time."""
     failure = reproducer.failure
-    return failure.outcome == "timeout" and "first token" not in (failure.message or "")
+    return failure.outcome == "timeout" and (failure.message or "").startswith(OVERDUE)
 
 
 def _is_buried(reproducer: Reproducer) -> bool:
