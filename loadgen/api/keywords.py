@@ -51,10 +51,13 @@ class _Requests(TypedDict, total=False):
     stream: bool | None
     output_tokens: Length | None
     param: Texts | Mapping[str, Any] | None
+    batch_size: Count | None
     context_window: Count | None
     seed: int | None
     too_long: Literal["clip", "skip"] | None
     skip_bad_rows: bool | None
+    column: Texts | Mapping[str, str] | None
+    time_unit: Literal["s", "ms", "us", "ns"] | None
 
 
 class _Scale(TypedDict, total=False):
@@ -66,6 +69,7 @@ class _Workload(TypedDict, total=False):
     profile: Where | dict[str, Any] | Sequence[dict[str, Any]] | None
     input_tokens: Length | None
     body: Where | dict[str, Any] | None
+    curl: Where | None
     data: Where | Rows | None
 
 

@@ -9,12 +9,14 @@ from pydantic.fields import FieldInfo
 from loadgen.model.axis import AXES
 from loadgen.protocols.table import LISTED
 from loadgen.settings import values
+from loadgen.settings.columns import Columns
 from loadgen.settings.values import File, FileOrContent, Level, Seconds, Wait, WebUrl
 from loadgen.units import show_duration
 from loadgen.workload.features.table import NAMES as FEATURES
 from loadgen.workload.profile import Count, Strict, Tokens, Window
 
 _MOST_WORKERS = 1024
+_MOST_INPUTS = 2048  # in one request, as OpenAI allows
 HUNT_CONCURRENCY = 64
 
 
@@ -74,6 +76,7 @@ class WorkloadOptions(Options):
     profile: FileOrContent | None = flag(None, "NAME|FILE", "See `loadgen profiles`. Default: mixed-length.")
     input_tokens: Tokens | None = flag(None, "N", "Prompt length: 512, 100..900 or 80%..95%.")
     body: FileOrContent | None = flag(None, "FILE", "One JSON body, sent byte for byte every time.")
+    curl: File | None = flag(None, "FILE|-", "A pasted curl line: its path, headers and body. It is never run.")
     data: FileOrContent | None = flag(None, "FILE", "Requests from a trace, data set or prompt file, in order.")
 
 
@@ -82,10 +85,15 @@ class RequestOptions(Options):
     stream: bool | None = flag(None, "", "Stream the answers. Default: where the server can.", negatable=True)
     output_tokens: Tokens | None = flag(None, "N", "Answer length: 512, 100..900 or 10%.")
     param: values.Params = flag({}, "KEY=VALUE", "A field for every request body. The value is JSON or text.")
+    batch_size: Annotated[Count, Field(le=_MOST_INPUTS)] | None = flag(
+        None, "N", "For embeddings, the inputs in each request. Default: 1."
+    )
     context_window: Window | None = flag(None, "N", "Default: the server's, or 8192.")
     seed: values.Seed | None = flag(None, "N", "The same seed sends the same bytes. Default: random.")
     too_long: Literal["clip", "skip"] = flag("clip", "clip|skip", "For a file's rows that cannot fit the window.")
     skip_bad_rows: bool = flag(False, "", "Skip and count a file's unreadable rows instead of stopping.")
+    column: Columns = flag({}, "ROLE=NAME", "A file's column: prompt, input_tokens, output_tokens or timestamp.")
+    time_unit: Literal["s", "ms", "us", "ns"] | None = flag(None, "s|ms|us|ns", "Of a file's times. Default: inferred.")
 
 
 class RampOptions(Options):
