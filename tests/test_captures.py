@@ -42,6 +42,7 @@ CAPTURES = {
     f"{path.parent.name}/{path.name.removesuffix('.request.json')}": asked
     for path in sorted((FIXTURES / "captures").glob("*/*.request.json"))
     if (asked := json.loads(path.read_text()))["path"].endswith(("completions", "generate", "generate_stream"))
+    and not asked["path"].startswith("/api/")
 }
 
 
