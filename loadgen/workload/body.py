@@ -1,7 +1,8 @@
-"""One request body, sent byte for byte."""
+"""One request body: sent byte for byte, or with some of its fields changed."""
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -9,15 +10,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loadgen.errors import UsageError
+from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import BODY, Request
 from loadgen.protocols import bodies
-from loadgen.protocols.table import protocol_of
+from loadgen.protocols.table import DEFAULT, protocol_named, protocol_of
 from loadgen.text import either, estimate_tokens
 from loadgen.workload.textfile import read_text
 
 _LIMIT = 64 << 20  # as much as one row of a data file may hold
 _SEVERAL = "A file of several requests goes to --data."
+_STREAM = "stream"
+_NEST = "parameters"
+_NEST_AS_TEXT = "sampling_parameters"
 
 
 def read_body(path: Path) -> tuple[bytes, Json]:
@@ -56,6 +61,103 @@ def body_request(body: bytes, fields: Json) -> Request:
         output_tokens=bodies.output_limit(fields),
         forced=bodies.forces_length(fields),
     )
+
+
+def with_params(request: Request, params: Json, dialect: Dialect | None = None) -> Request:
+    """An encoded request with these fields set, or removed by None. If that changes nothing, its bytes stay.
+
+    With no `dialect`, the body's own fields say which protocol it is for.
+    """
+    if not params:
+        return request
+    assert request.body is not None
+    before = bodies.edit_options(json.loads(request.body), dict)
+    dialect = dialect or Dialect(api=(protocol_of(before) or DEFAULT).name)
+    fields = before
+    for name, value in params.items():
+        fields = _with_param(fields, name, value, dialect)
+    body = _encoded(fields)
+    if body == _encoded(before):
+        return request
+    # Where nothing is said of them, what was learned from the route or the server still holds.
+    restreamed = _STREAM in params or bodies.is_streamed(fields) != bodies.is_streamed(before)
+    reworded = bodies.prompt_text(fields) != bodies.prompt_text(before)
+    return replace(
+        request,
+        body=body,
+        stream=bodies.is_streamed(fields) if restreamed else request.stream,
+        input_tokens=body_request(body, fields).input_tokens if reworded else request.input_tokens,
+        output_tokens=bodies.output_limit(fields),
+        forced=bodies.forces_length(fields),
+    )
+
+
+def _with_param(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
+    if value is None or name in fields or name in bodies.options(fields):
+        return _replaced(fields, name, value)
+    if name == _STREAM:
+        return fields | {name: value}
+    for spelt, written in _as_written(name, value, dialect).items():
+        fields = _added(fields, spelt, written, dialect)
+    return fields
+
+
+def _replaced(fields: Json, name: str, value: object) -> Json:
+    """Wherever it stands."""
+
+    def edit(place: Json) -> Json:
+        if value is None:
+            return {key: item for key, item in place.items() if key != name}
+        return place | {name: value} if name in place else place
+
+    return bodies.edit_options(fields, edit)
+
+
+def _as_written(name: str, value: object, dialect: Dialect) -> Json:
+    """What the protocol adds to a body for this option: it may rename it, or put it in an object."""
+    plain = Request(index=0, messages=[{"role": "user", "content": ""}])
+    build = protocol_named(dialect.api).build
+    without = build(plain, dialect, False)
+    if name in bodies.options(without):  # loadgen's own default for it would hide the difference
+        return {name: value}
+    written = _news(build(replace(plain, params={name: value}), dialect, False), without)
+    return {name: value} if _NEST_AS_TEXT in written or not written else written
+
+
+def _news(after: Json, before: Json) -> Json:
+    news = {}
+    for name, value in after.items():
+        old = before.get(name)
+        if value != old:
+            news[name] = _news(value, old) if isinstance(value, dict) and isinstance(old, dict) else value
+    return news
+
+
+def _added(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
+    there = fields.get(name)
+    if isinstance(there, dict) and isinstance(value, dict):
+        return fields | {name: there | value}
+    if name in fields or name in bodies.options(fields):
+        return _replaced(fields, name, value)
+    if name in dialect.inputs:
+        return fields | {name: value}
+    # A server that finds one of these nests may look for its options nowhere else.
+    if (nested := _nested_as_text(fields)) is not None:
+        return fields | {_NEST_AS_TEXT: json.dumps(nested | {name: value})}
+    if isinstance(fields.get(_NEST), dict):
+        return fields | {_NEST: fields[_NEST] | {name: value}}
+    return fields | {name: value}
+
+
+def _nested_as_text(fields: Json) -> Json | None:
+    with suppress(TypeError, ValueError):
+        if isinstance(nested := json.loads(fields.get(_NEST_AS_TEXT, "null")), dict):
+            return nested
+    return None
+
+
+def _encoded(fields: Json) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")  # half an emoji stays escaped
 
 
 @dataclass(frozen=True)
