@@ -77,6 +77,9 @@ def _count(record: Record, reader: Reader, sender: Sender) -> None:
     record.input_tokens = answer.usage.input_tokens or reader.request.input_tokens
     record.output_tokens = output_tokens(answer)
     record.cached_tokens = answer.usage.cached_tokens
+    calls = sum(len(choice.calls) for choice in answer.choices.values())
+    if calls or reader.request.params.get("tools"):
+        record.tool_calls = calls
     if answer.usage.output_tokens:
         record.token_source = "server"
     if answer.first.finish:

@@ -45,6 +45,7 @@ class Record(Struct, kw_only=True, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    tool_calls: int | UnsetType = UNSET  # in its answer, where it was offered tools or called any
     token_source: str = "estimate"
     ttft_ms: float | None = None
     first_answer_ms: float | None = None

@@ -31,6 +31,7 @@ class Totals(Struct, kw_only=True):
     output_tokens: int
     asked_input_tokens: int
     cached_tokens: int
+    tool_calls: int | None = None  # None where no request had tools
     token_source: str | None
     requests_per_s: float | None
     output_tokens_per_s: float | None

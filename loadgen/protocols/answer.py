@@ -30,6 +30,7 @@ class Token(NamedTuple):
 class ToolCall:
     name: str = ""
     arguments: bytearray = field(default_factory=bytearray)
+    id: str = ""  # the server's, by which a result names its call
 
 
 class Choice:

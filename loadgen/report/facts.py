@@ -33,6 +33,7 @@ def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
     found = [*_capacity(summary), *_pattern(summary), *_failure(summary, story), *_over_time(summary)]
     if story.measures and not story.by_level:
         found += _measurements(summary.totals)
+    found.append(Fact("Tool calls", _tool_calls(summary)))
     found = [Fact(label, one_line(text, width)) for label, text in found]
     found.append(Fact("Evidence", one_line(summary.evidence, _WIDTH)))
     if summary.doubt and summary.failure:
@@ -147,6 +148,15 @@ def _outages(outages: list[Outage]) -> str:
     if len(outages) > _OUTAGES_LISTED:
         listed.append(f"and {len(outages) - _OUTAGES_LISTED} more")
     return "; ".join(listed)
+
+
+def _tool_calls(summary: Summary) -> str:
+    """Of the kinds that had tools. None at all is worth seeing: the server's parser was then never tried."""
+    return "; ".join(
+        f"{kind.tool_calls or 'none'} in {plural(kind.ok, 'answer')} ({name})"
+        for name, kind in summary.kinds.items()
+        if kind.tool_calls is not None
+    )
 
 
 def _measurements(totals: Totals) -> Iterator[Fact]:

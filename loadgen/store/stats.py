@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from fastdigest import TDigest
+from msgspec import UNSET
 
 from loadgen.model.record import BLAMELESS, LONG_STREAM, Record
 from loadgen.model.request import CANARY_TURN
@@ -49,6 +50,8 @@ class Stats:
         self.output_tokens = 0
         self.asked_input_tokens = 0
         self.cached_tokens = 0
+        self.tool_calls = 0
+        self.had_tools = False
         self.peak_in_flight = 0
         self.peak_prompt_tokens = 0
         self.long_streams = 0  # those with tokens enough to show whether they arrived together
@@ -91,6 +94,9 @@ class Stats:
         self.output_tokens += record.output_tokens or 0
         self.asked_input_tokens += record.asked_input_tokens
         self.cached_tokens += record.cached_tokens or 0
+        if record.tool_calls is not UNSET:
+            self.tool_calls += record.tool_calls
+            self.had_tools = True
         if record.turn == CANARY_TURN:  # it is far shorter than the workload, and would flatter the timings
             return
         if record.ttft_ms is not None:
@@ -118,6 +124,8 @@ class Stats:
         self.output_tokens += other.output_tokens
         self.asked_input_tokens += other.asked_input_tokens
         self.cached_tokens += other.cached_tokens
+        self.tool_calls += other.tool_calls
+        self.had_tools |= other.had_tools
         self.peak_in_flight = max(self.peak_in_flight, other.peak_in_flight)
         self.peak_prompt_tokens = max(self.peak_prompt_tokens, other.peak_prompt_tokens)
         self.long_streams += other.long_streams
@@ -142,6 +150,7 @@ class Stats:
             output_tokens=self.output_tokens,
             asked_input_tokens=self.asked_input_tokens,
             cached_tokens=self.cached_tokens,
+            tool_calls=self.tool_calls if self.had_tools else None,
             token_source=self._token_source(),
             requests_per_s=self.per_second(self.ok, seconds),
             output_tokens_per_s=self.per_second(self.output_tokens, seconds),

@@ -109,7 +109,15 @@ class OpenAiAnswer(Answer):
         if not isinstance(function, dict):
             return
         index = self.count(said.get("index"))
-        call = choice.calls.setdefault(min(place if index is None else index, _MOST_CALLS), ToolCall())
+        slot = min(place if index is None else index, _MOST_CALLS)
+        call = choice.calls.setdefault(slot, ToolCall())
+        call_id = str(said.get("id") or "")
+        # Some servers number every call 0, so that only a new id and a name show the next one.
+        if function.get("name") and call.id and call_id not in ("", call.id) and len(choice.calls) < _MOST_CALLS:
+            earlier = {-number: each for number, each in enumerate(choice.calls.values(), 1)}
+            call = ToolCall()
+            choice.calls = earlier | {slot: call}
+        call.id = call.id or call_id
         arguments = function.get("arguments") or ""
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments)
