@@ -42,7 +42,7 @@ def sim(
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Append each request that arrives, as JSON.")] = None,
     lifetime: Annotated[float | None, typer.Option(metavar="SECONDS", help="Exit after this long.")] = None,
 ) -> None:
-    """Serve a simulated model on 127.0.0.1, over the OpenAI and Triton APIs."""
+    """Serve a simulated model on 127.0.0.1, over every API that loadgen speaks."""
     from loadgen.sim.config import Config
     from loadgen.sim.serve import serve
 

@@ -28,18 +28,19 @@ class Answer:
     async def _generate(self) -> None:
         call = self._call
         async for steps in self._engine.generate(call.generation):
-            if call.incremental:
-                await self._send_events(self._tokens_of(steps))
+            if call.incremental and (events := self._tokens_of(steps)):
+                await self._send_events(events)
         await self._finish(call.ending())
 
     def _tokens_of(self, steps: range) -> list[Event]:
         """The choices take turns."""
         choices = self._call.generation.choices
         return [
-            self._call.part(index, step, step + 1)
+            event
             for step in steps
             for index, choice in enumerate(choices)
             if step < len(choice.tokens)
+            for event in self._call.token(index, step)
         ]
 
     async def _send_events(self, events: Sequence[Event], last: bool = False) -> None:
@@ -56,10 +57,10 @@ class Answer:
     async def _break_off(self, cut: Cut) -> None:
         if not cut.cleanly:
             await self._response.abandon()
-        elif self._call.generation.steps and not self._call.incremental:
-            await self._finish([self._call.part(0, 0, self._call.generation.steps)])
-        else:
+        elif self._call.incremental:
             await self._finish([])
+        else:
+            await self._finish(self._call.unfinished())
 
     async def _finish(self, events: Sequence[Event]) -> None:
         self._engine.release(self._call.generation)

@@ -10,13 +10,17 @@ from typing import TextIO
 from loadgen.sim.answer import Answer
 from loadgen.sim.apis import APIS
 from loadgen.sim.apis.base import Api, Call
-from loadgen.sim.apis.openai import TOKENIZE_PATH, OpenAi, tokenize
+from loadgen.sim.apis.messages import MESSAGES_PATH
+from loadgen.sim.apis.openai import MODELS_PATH, TOKENIZE_PATH, OpenAi, tokenize
 from loadgen.sim.asgi import Message, Receive, Request, Response, Send, read_request
 from loadgen.sim.barrier import Barrier
 from loadgen.sim.config import Config
 from loadgen.sim.engine import Engine
+from loadgen.sim.framing import EVENTS
 from loadgen.sim.generation import Refusal
 from loadgen.sim.pages import HEALTH_PATH, send_page
+
+_ANTHROPIC_PATHS = (MESSAGES_PATH, MODELS_PATH)  # its clients send the key in a header of their own
 
 
 class App:
@@ -34,8 +38,8 @@ class App:
             return
         if self.barrier:
             self.barrier.forget(request.peer)
-        response = Response(send, keep_alive=self.barrier is None)
         api = _generating_api(request)
+        response = Response(send, keep_alive=self.barrier is None, framing=api.framing if api else EVENTS)
         if not self._is_authorised(request):
             await response.send_json(401, {"error": {"message": "Incorrect API key provided.", "code": 401}})
         elif request.path == TOKENIZE_PATH and request.method == "POST":
@@ -49,6 +53,8 @@ class App:
     def _is_authorised(self, request: Request) -> bool:
         key = self._config.api_key
         if not key or request.path == HEALTH_PATH:
+            return True
+        if request.path in _ANTHROPIC_PATHS and request.headers.get(b"x-api-key") == key.encode():
             return True
         return request.headers.get(b"authorization") == f"Bearer {key}".encode()
 

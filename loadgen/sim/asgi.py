@@ -4,13 +4,13 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
+from loadgen.sim.framing import Framing
+
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 Header = tuple[bytes, bytes]
 Peer = tuple[str, int]  # the client's address and port, which name its connection
-
-_PING = "event: ping\ndata: still here\n\n"
 
 
 class Request(NamedTuple):
@@ -34,9 +34,10 @@ async def read_request(scope: Message, receive: Receive) -> Request | None:
 
 
 class Response:
-    def __init__(self, send: Send, keep_alive: bool) -> None:
+    def __init__(self, send: Send, keep_alive: bool, framing: Framing) -> None:
         self._send = send
         self._keep_alive = keep_alive
+        self._framing = framing
         self.started = False
 
     async def send_json(self, status: int, content: object) -> None:
@@ -47,10 +48,10 @@ class Response:
 
     async def send_events(self, events: Sequence[object], last: bool = False, ping: bool = False) -> None:
         if not self.started:
-            await self._start(200, [(b"content-type", b"text/event-stream")])
-        text = "".join(map(_server_sent, events))
+            await self._start(200, [(b"content-type", self._framing.content_type)])
+        text = "".join(map(self._framing.write, events))
         if ping:
-            text = _PING + text
+            text = self._framing.ping + text
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
     async def abandon(self) -> None:
@@ -67,9 +68,3 @@ class Response:
             headers = [*headers, (b"connection", b"close")]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         self.started = True
-
-
-def _server_sent(event: object) -> str:
-    if isinstance(event, str):
-        return f"data: {event}\n\n"
-    return f"data: {json.dumps(event)}\n\n"

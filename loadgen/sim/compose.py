@@ -12,33 +12,33 @@ from loadgen.sim.schemas import Schema, example
 _SHORT_DIVISOR = 4  # a quarter of the length is too little to pass for a miscount
 _THOUGHT_DIVISOR = 4  # a model that thinks spends a quarter of its allowance on it
 _WORDS_BEFORE_A_LOOP = 3
+_LEAKED_WORDS = 12  # enough of a prompt's opening to tell whose it is
 _RAMBLE_CHANCE = 0.25
 _GARBAGE = Token(" la")
 _SALAD = ("\ufffd\ufffd", "的是", " при", "\ufffdق", "한", "ση\ufffd", "สว", " ing", "の\ufffd", "ठ", "של", "龘\ufffd")
 _WORD = re.compile(r"\s*\S+")
 
 
-def compose(generation: Generation, crowded: bool) -> list[Choice]:
-    """`crowded` is whether other requests are in the batch."""
+def compose(generation: Generation) -> list[Choice]:
     count = generation.wishes.choices
     if Flaw.CHOICES in generation.flaws:
         count = max(1, count - 1)
     context = generation.digest
     if Flaw.DRIFT in generation.flaws:
         context = random.getrandbits(64)  # as if of some other prompt
-    return [_choice(generation, context, _sampler(generation, index, crowded)) for index in range(count)]
+    return [_choice(generation, context, _sampler(generation, index)) for index in range(count)]
 
 
-def _sampler(generation: Generation, index: int, crowded: bool) -> Sampler:
+def _sampler(generation: Generation, index: int) -> Sampler:
     wishes = generation.wishes
     seed = random.getrandbits(64)
     if wishes.seed is not None:
         seed = digest(f"{wishes.seed} {index} {generation.digest}")
-    return Sampler(random.Random(seed), wishes.temperature, generation.manner.ties, crowded)
+    return Sampler(random.Random(seed), wishes.temperature, generation.manner.ties, generation.crowded)
 
 
 def _choice(generation: Generation, context: int, sampler: Sampler) -> Choice:
-    if generation.manner.mute or Flaw.EMPTY in generation.flaws:
+    if generation.manner.mute or Flaw.EMPTY in generation.flaws or not generation.max_tokens:
         return Choice([], "stop")
     choice = _draft(generation, context, sampler)
     if len(choice.tokens) > generation.max_tokens:
@@ -58,7 +58,8 @@ def _draft(generation: Generation, context: int, sampler: Sampler) -> Choice:
     """An answer uses all of its allowance, except JSON and a single word, which more words would spoil."""
     wishes = generation.wishes
     tool = wishes.tool.name if wishes.tool else None
-    thoughts = math.ceil(generation.max_tokens / _THOUGHT_DIVISOR) if generation.manner.thinks else 0
+    thinks = generation.manner.thinks and generation.may_think
+    thoughts = math.ceil(generation.max_tokens / _THOUGHT_DIVISOR) if thinks else 0
     if nonsense := _nonsense(generation, sampler.rng):
         tokens = nonsense
         finish = "length"
@@ -71,7 +72,7 @@ def _draft(generation: Generation, context: int, sampler: Sampler) -> Choice:
     else:
         tokens = _free_text(generation, context, sampler)
         finish = "length"
-    leaked = [Token(f" {word}") for word in generation.leaked]
+    leaked = [Token(f" {word}") for word in generation.leaked[:_LEAKED_WORDS]]
     tokens[thoughts : thoughts + len(leaked)] = leaked
     tokens[:thoughts] = [token._replace(thought=True) for token in tokens[:thoughts]]
     return Choice(tokens, finish, tool)
@@ -125,17 +126,17 @@ def _obey_stops(choice: Choice, stops: tuple[str, ...]) -> Choice:
     if not stops:
         return choice
     text = "".join(token.text for token in choice.tokens)
-    places = [text.index(stop) for stop in stops if stop in text]
+    places = [(text.index(stop), stop) for stop in stops if stop in text]
     if not places:
         return choice
-    room = min(places)
+    room, met = min(places)
     kept = []
     for token in choice.tokens:
         if room <= 0:
             break
         kept.append(token._replace(text=token.text[:room]))
         room -= len(token.text)
-    return choice._replace(tokens=kept, finish="stop")
+    return choice._replace(tokens=kept, finish="stop", stopped_by=met)
 
 
 def _plant_stop(tokens: list[Token], stops: tuple[str, ...]) -> None:

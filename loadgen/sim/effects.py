@@ -10,7 +10,6 @@ from typing import NamedTuple
 from loadgen.sim.generation import Flaw, Generation, Refusal
 from loadgen.sim.state import Decay, State
 
-_LEAKED_WORDS = 12  # enough of a prompt's opening to tell whose it is
 _DEFAULT_SLOWDOWN = 3.0  # well clear of timing noise
 _DEFAULT_DECAY_RATE = 0.2  # twice as slow after five seconds, so that a short soak shows it
 
@@ -68,7 +67,8 @@ def _decay(state: State, strike: Strike) -> None:
 def _leak(state: State, strike: Strike) -> None:
     neighbours = state.neighbours(strike.generation)
     if neighbours:
-        strike.generation.leaked = neighbours[0].words[:_LEAKED_WORDS]
+        other = neighbours[0]
+        strike.generation.leaked = other.inputs[0] if other.inputs else other.words
 
 
 def _spoil(flaw: Flaw) -> Effect:

@@ -78,12 +78,14 @@ class Engine:
         await asyncio.sleep(self._prefill_seconds(generation))
         if self.state.poisoned:
             generation.flaws.add(Flaw.GARBAGE)
-        generation.choices = compose(generation, crowded or len(self.state.active) > 1)
+        generation.prefilled_at = monotonic()
+        generation.crowded = crowded or len(self.state.active) > 1
+        generation.choices = compose(generation)
 
     def _check_fit(self, generation: Generation) -> None:
         window = self._config.window
         asked = generation.prompt_tokens + generation.max_tokens
-        if asked > window:
+        if asked > window and not generation.fitted:
             raise Refusal(
                 400,
                 f"This model's maximum context length is {window} tokens. However, you requested "

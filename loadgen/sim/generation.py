@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from time import monotonic
 from typing import Any, NamedTuple
 
 from loadgen.sim.language import Token, digest
@@ -81,24 +82,31 @@ class Choice(NamedTuple):
     tokens: list[Token]
     finish: str
     tool: str | None = None  # the function whose arguments the tokens are
+    stopped_by: str | None = None  # the stop string that ended it
 
 
 @dataclass(eq=False)
 class Generation:
     words: list[str]
     prompt_tokens: int  # the words and the template
-    max_tokens: int
+    max_tokens: int  # 0 where nothing is generated
     fields: dict[str, Any]  # as the client sent them
     wishes: Wishes = field(default_factory=Wishes)
     manner: Manner = field(default_factory=Manner)
+    inputs: list[list[str]] = field(default_factory=list)  # the words of each, where a request has several
     turns: int = 1
     images: int = 0
     route: str = ""
     streamed: bool = False  # token by token
+    may_think: bool = True  # false where the API has no place for thoughts, or turns them off
+    fitted: bool = False  # its API has applied a rule of its own about the window
+    arrived_at: float = field(default_factory=monotonic)
+    prefilled_at: float = 0.0
+    crowded: bool = False  # other requests were in the batch during its prefill
     cached_tokens: int = 0
     flaws: set[Flaw] = field(default_factory=set)
     error: Refusal | None = None
-    leaked: list[str] = field(default_factory=list)  # a neighbour's words, which the answer begins with
+    leaked: list[str] = field(default_factory=list)  # a neighbour's prompt, which shows in the answer
     choices: list[Choice] = field(default_factory=list)  # written when the prefill ends
     steps: int = 0  # each gives out one token of every choice that has one left
 

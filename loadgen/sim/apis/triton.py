@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from loadgen.sim.apis.base import DEFAULT_MAX_TOKENS, Call, ErrorReply, Event, Json, Page, new_generation
+from loadgen.sim.apis.base import DEFAULT_MAX_TOKENS, Api, Call, ErrorReply, Event, Json, Page, new_generation
 from loadgen.sim.apis.wishes import sampling_wishes
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Generation, Refusal
@@ -53,7 +53,7 @@ _VLLM_OPTIONS = {
 }
 
 
-class Triton:
+class Triton(Api):
     def generates_at(self, path: str) -> bool:
         return _GENERATE.fullmatch(path) is not None
 
@@ -80,30 +80,36 @@ class Triton:
         return _model_page(name, page)
 
 
-class _Call:
+class _Call(Call):
     def __init__(self, name: str, body: Json, stream: bool) -> None:
         self._name = name
         self._model = _MODELS[name]
         fields = _flatten(body)
         self._inputs = {key: value for key, value in fields.items() if key in self._model.inputs}
-        self.generation = _read_generation(self._model, fields, self._inputs)
-        self.stream = stream
+        super().__init__(_read_generation(self._model, fields, self._inputs), stream)
         self.incremental = stream and any(self._inputs.get(key) for key in ("stream", "streaming"))
         self._prefix = ""  # what goes before the next event's text
         if self._echoes_prompt():
             self._prefix = fields["text_input"]
 
-    def part(self, index: int, start: int, end: int) -> Json:
-        tokens = self.generation.choices[index].tokens[start:end]
-        count = len(tokens)
-        if end == len(self.generation.choices[index].tokens):
-            count += self.generation.reported_tokens - self.generation.made_tokens  # any miscount shows at the end
-        return self._event("".join(token.text for token in tokens), count)
+    def token(self, index: int, step: int) -> list[Event]:
+        return [self._part(step, step + 1)]
 
     def ending(self) -> list[Event]:
         if self.incremental:
             return []  # nothing marks the end of a stream
-        return [self.part(0, 0, self.generation.steps)]
+        return [self._part(0, self.generation.steps)]
+
+    def unfinished(self) -> list[Event]:
+        return self.ending() if self.generation.steps else []
+
+    def _part(self, start: int, end: int) -> Json:
+        made = self.generation.choices[0].tokens
+        tokens = made[start:end]
+        count = len(tokens)
+        if end == len(made):
+            count += self.generation.reported_tokens - self.generation.made_tokens  # any miscount shows at the end
+        return self._event("".join(token.text for token in tokens), count)
 
     def _echoes_prompt(self) -> bool:
         if self._model.vllm and self.incremental:

@@ -26,12 +26,12 @@ def sampling_wishes(fields: dict[str, Any]) -> Wishes:
 def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> Wishes:
     wishes = replace(
         sampling_wishes(body),
-        choices=_count("n", body.get("n"), 1, _MOST_CHOICES),
+        choices=bounded("n", body.get("n"), 1, _MOST_CHOICES),
         top_logprobs=_top_logprobs(body, chat),
         schema=_schema(body),
         only_word=_only_word(body, words),
     )
-    choice = body.get("tool_choice")
+    choice = body.get("tool_choice", "auto" if body.get("tools") else None)
     if choice == "auto" and chat and body["tools"] and _feels_like_calling(words) and wishes.schema is None:
         choice = "required"
     if not chat or not (choice == "required" or isinstance(choice, dict)):
@@ -67,7 +67,7 @@ def _stops(stop: object) -> tuple[str, ...]:
     return tuple(text for text in listed if text and isinstance(text, str))
 
 
-def _count(name: str, value: object, least: int, most: int) -> int:
+def bounded(name: str, value: object, least: int, most: int) -> int:
     if value is None:
         return least
     if type(value) is not int or not least <= value <= most:
@@ -81,8 +81,8 @@ def _top_logprobs(body: dict[str, Any], chat: bool) -> int | None:
     if asked is None or asked is False:
         return None
     if chat or asked is True:
-        return _count("top_logprobs", body.get("top_logprobs"), 0, MOST_RIVALS)
-    return _count("logprobs", asked, 0, MOST_RIVALS)
+        return bounded("top_logprobs", body.get("top_logprobs"), 0, MOST_RIVALS)
+    return bounded("logprobs", asked, 0, MOST_RIVALS)
 
 
 def _schema(body: dict[str, Any]) -> Schema | None:
