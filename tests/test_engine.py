@@ -69,7 +69,7 @@ class FakeHttp:
         self.sent_in_pass = Counter()
         self.closed = False
 
-    async def send(self, path, body, listener):
+    async def send(self, path, body, listener, dialect):
         loop = asyncio.get_running_loop()
         reply = self.script(int(re.search(rb"request-(\d+)", body)[1]))
         self.built_in_pass[loop.passes] += 1

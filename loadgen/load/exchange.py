@@ -17,6 +17,7 @@ from loadgen.model.answers import Flaws
 from loadgen.model.record import OVERDUE, Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, Sent
+from loadgen.net.connection import Unfinished
 from loadgen.net.slow import SlowReader
 from loadgen.net.transport import ClientLimit
 from loadgen.protocols.encode import route_of
@@ -88,18 +89,21 @@ class Exchange:
         return record
 
     async def _send(self) -> None:
-        path = route_of(self.request, self.sender.job.dialect)
+        dialect = self.sender.job.dialect
+        path = route_of(self.request, dialect)
         pause_s = self.request.read_pause_s
         slow_reader = SlowReader(self, pause_s, self._has_begun) if pause_s else None
         try:
             with self._scope:
-                await self.sender.http.send(path, self.request.body, slow_reader or self)
+                await self.sender.http.send(path, self.request.body, slow_reader or self, dialect)
         except ClientLimit as error:
             self._cut = Ending("client_error", str(error))
         except httpx.ConnectError as error:
             self._cut = Ending("unreachable", str(error))
         except httpx.DecodingError as error:
             self._cut = Ending("malformed", str(error))
+        except Unfinished as error:
+            self._cut = Ending("truncated", str(error))
         except httpx.HTTPError as error:
             self._cut = self._cut or Ending("disconnected", str(error) or "the connection broke")
         if slow_reader:

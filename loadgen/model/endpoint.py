@@ -20,10 +20,21 @@ class Target(Struct, kw_only=True, frozen=True):
     proxy: str | None = None
     secrets: list[str] = []
 
+    @property
+    def is_grpc(self) -> bool:
+        return self.base.startswith("grpc")
+
     def url(self, path: str) -> str:
         if self.query:
             return f"{self.base}{path}?{self.query}"
         return self.base + path
+
+
+class Tensor(Struct, frozen=True):
+    """An input, as a model declares it."""
+
+    datatype: str
+    shape: tuple[int, ...]  # with the batch's dimension, if it has one. -1 stands for any size.
 
 
 class Dialect(Struct, kw_only=True, frozen=True):
@@ -39,6 +50,7 @@ class Dialect(Struct, kw_only=True, frozen=True):
     force_field: str | None = None
     usage_option: bool = False
     inputs: dict[str, bool] = {}  # where a model declares them: name -> whether it is required
+    tensors: dict[str, Tensor] = {}  # the same inputs, where the client has to type and shape them
     decoupled: bool = True  # it can stream
     required: Json = {}  # inputs that even a minimal request cannot do without
     least_limit: int = 0  # it refuses a smaller limit on the answer

@@ -1,1 +1,1 @@
-"""URLs, and the httpx client with its transport."""
+"""The httpx client with its transport, and a gRPC channel that can stand in for it."""

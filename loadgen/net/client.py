@@ -1,4 +1,4 @@
-"""The one way that loadgen talks HTTP to a target."""
+"""The one way that loadgen talks to a target."""
 
 import json
 import ssl
@@ -11,10 +11,12 @@ import anyio
 import httpx
 
 from loadgen.errors import UsageError
-from loadgen.model.endpoint import Target
+from loadgen.model.endpoint import Dialect, Target
 from loadgen.net.connection import Listener
+from loadgen.net.grpc.opening import open_channel
+from loadgen.net.pool import CONNECT_TIMEOUT_S
 from loadgen.net.slow import SlowReader
-from loadgen.net.transport import CONNECT_TIMEOUT_S, NO_BODY, ClientLimit, Transport
+from loadgen.net.transport import NO_BODY, ClientLimit, Transport
 from loadgen.version import __version__
 
 _PAGE_LIMIT = 16 << 20  # far above any list of models or page of metrics
@@ -85,22 +87,34 @@ class Page:
 
 
 class Http:
-    """Uses loadgen's transport, or httpx's own behind a proxy or when `stock` is set."""
+    """Uses loadgen's transport, or httpx's own behind a proxy or when `stock` is set.
+
+    For a gRPC target, a channel stands in for the transport, and answers the same paths.
+    """
 
     def __init__(self, target: Target, stock: bool = False) -> None:
         self.target = target
         self._stock = stock or bool(target.proxy)
-        secure = target.base.startswith("https:")
+        secure = target.base.startswith(("https:", "grpcs:"))
         self._tls: ssl.SSLContext | None = None
         if secure or self._stock:  # httpx's own would load the certificates again for each request
             self._tls = tls_context(target)
         self._headers = httpx.Headers({"Host": httpx.URL(target.base).netloc.decode(), **_HEADERS})
         self._headers.update(target.headers)
-        self.transport = Transport(self._tls if secure else None, self._headers)
-        self._client = _Client(transport=self.transport, trust_env=False)
+        tls = self._tls if secure else None
+        transport = Transport(tls, self._headers)
+        self._client = _Client(transport=transport, trust_env=False)
+        self._channel = open_channel(target, tls) if target.is_grpc else None
+        self.transport = self._channel or transport
 
-    async def send(self, path: str, body: bytes | None, listener: Listener) -> None:
-        """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks."""
+    async def send(self, path: str, body: bytes | None, listener: Listener, dialect: Dialect | None = None) -> None:
+        """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks.
+
+        gRPC needs the `dialect` to make tensors of a body.
+        """
+        if self._channel:
+            await self._channel.send(path, body, listener, dialect)
+            return
         method = "GET" if body is None else "POST"
         url = _parse_url(self.target.url(path))
         if self._stock:

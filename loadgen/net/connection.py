@@ -9,8 +9,12 @@ import httptools
 import httpx
 
 _HEAD_LIMIT = 256 << 10  # far above any real headers, which the parser would hold without end
-_QUOTED_BYTES = 80  # enough to tell which protocol answered
+QUOTED_BYTES = 80  # enough to tell which protocol answered
 _FIRST_FINAL_STATUS = 200  # after a 1xx the real response is still to come
+
+
+class Unfinished(httpx.TransportError):
+    """The exchange ended in good order, but without its own mark of a complete answer."""
 
 
 class Listener(Protocol):
@@ -24,17 +28,47 @@ class Listener(Protocol):
     def on_body(self, data: bytes, at: float) -> None: ...
 
 
-class Connection(asyncio.Protocol):
-    """The event loop calls it with bytes, and the parser calls its `on_` methods back."""
+class Link(asyncio.Protocol):
+    """A connection that carries one exchange at a time."""
 
     def __init__(self) -> None:
         self.closed = False
         self.used = False  # an exchange has ended on it
         self.at = monotonic()  # when the last read or the close came
         self.idle_since = self.at
-        self.status = 0
         self.answered = False  # some byte of this exchange's response has come
         self.error: Exception | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def pause(self, seconds: float) -> None:
+        """Leave what comes in the kernel's buffer for that long."""
+        if not self.closed:
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(seconds, self._resume)
+
+    def _resume(self) -> None:
+        if not self.closed:
+            self._transport.resume_reading()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._transport.abort()
+
+    def _lost(self, exc: Exception | None) -> httpx.ReadError:
+        how = "was reset" if exc else "closed"
+        when = "before the answer was complete" if self.answered else "before any answer"
+        return httpx.ReadError(f"the connection {how} {when}")
+
+
+class Connection(Link):
+    """The event loop calls it with bytes, and the parser calls its `on_` methods back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.status = 0
         self._parser = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
         self._headers: dict[bytes, bytes] = {}
@@ -49,21 +83,9 @@ class Connection(asyncio.Protocol):
         self._unexplained = 0
         self._transport.writelines((head, body))
 
-    def pause(self, seconds: float) -> None:
-        """Leave what comes in the kernel's buffer for that long."""
-        if not self.closed:
-            self._transport.pause_reading()
-            asyncio.get_running_loop().call_later(seconds, self._resume)
-
-    def _resume(self) -> None:
-        if not self.closed:
-            self._transport.resume_reading()
-
     def close(self) -> None:
         self._listener = None
-        if not self.closed:
-            self.closed = True
-            self._transport.abort()
+        super().close()
 
     def _finish(self, error: Exception | None) -> None:
         if self._listener:
@@ -72,9 +94,6 @@ class Connection(asyncio.Protocol):
             self.used = True
             self.idle_since = self.at
             self._done()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self.at = monotonic()
@@ -91,7 +110,7 @@ class Connection(asyncio.Protocol):
             self._finish(RuntimeError(f"while reading a response: {error.__context__!r}"))
             self.close()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._finish(httpx.DecodingError(f"not HTTP ({error}): {data[:_QUOTED_BYTES]!r}"))
+            self._finish(httpx.DecodingError(f"not HTTP ({error}): {data[:QUOTED_BYTES]!r}"))
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -101,9 +120,7 @@ class Connection(asyncio.Protocol):
         if self.status and not framed and not exc:  # such a body ends with its connection
             self._finish(None)
             return
-        how = "was reset" if exc else "closed"
-        when = "before the answer was complete" if self.answered else "before any answer"
-        self._finish(httpx.ReadError(f"the connection {how} {when}"))
+        self._finish(self._lost(exc))
 
     def on_message_begin(self) -> None:
         self._headers = {}

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from loadgen.net.connection import Connection, Listener
+from loadgen.net.connection import Link, Listener
 
 _RECEIVE_BUFFER = 4096  # about the least that kernels allow, so that it fills within a few dozen events
 
@@ -13,7 +13,7 @@ class SlowReader:
     """Stands in front of a listener, so that no other exchange pays for it."""
 
     def __init__(self, listener: Listener, seconds: float, has_begun: Callable[[], bool]) -> None:
-        self.connection: Connection | None = None  # none with httpx's own transport, whose caller waits instead
+        self.connection: Link | None = None  # none with httpx's own transport, whose caller waits instead
         self.resumes_at = 0.0  # on the monotonic clock, once it has paused
         self._listener = listener
         self._seconds = seconds

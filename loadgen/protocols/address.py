@@ -8,7 +8,7 @@ import httpx
 
 from loadgen.errors import UsageError
 from loadgen.protocols.discovery import Route
-from loadgen.protocols.table import PROTOCOLS
+from loadgen.protocols.table import GRPC, PROTOCOLS
 
 _EXAMPLE = "Give the server's address, such as localhost:8000 or https://host/v1."
 # Taken for a gateway's prefix, these would give a puzzling 404.
@@ -23,13 +23,29 @@ class Address(NamedTuple):
     route: Route
 
 
-def parse_url(text: str) -> Address:
+def parse_url(text: str, api: str | None = None) -> Address:
+    """`api`: the one that the user named."""
     url = _split(text.strip().strip("'\""))
-    apis, route = read_path(url.path.rstrip("/"))
+    if api == GRPC.name:
+        url = url._replace(scheme=url.scheme.replace("http", "grpc"))
+    path = url.path.rstrip("/")
+    apis, route = ((GRPC.name,), GRPC.read_own_path(path)) if url.scheme in GRPC.schemes else read_path(path)
     login = None
     if url.username is not None:
         login = f"{unquote(url.username)}:{unquote(url.password or '')}"
     return Address(f"{url.scheme}://{_host(url)}{route.prefix}", url.query, login, apis, route)
+
+
+def as_reached(api: str | None, address: Address) -> str | None:
+    """The protocol that takes requests for `api` to this address. Triton has the same requests on both its ports."""
+    if api not in (GRPC.name, GRPC.over_http):
+        return api
+    return GRPC.name if GRPC.name in address.apis else GRPC.over_http
+
+
+def implied_api(url: str, recorded: str) -> str | None:
+    """With no scheme to say otherwise, what was recorded over gRPC goes over gRPC again."""
+    return recorded if recorded == GRPC.name and "://" not in url else None
 
 
 def read_path(path: str) -> tuple[tuple[str, ...], Route]:
@@ -57,6 +73,6 @@ def _split(text: str) -> SplitResult:
         url.hostname.encode("idna")
     except (ValueError, httpx.InvalidURL):
         raise UsageError("The URL's host or port is not valid.", _EXAMPLE) from None
-    if url.scheme not in ("http", "https"):
-        raise UsageError(f"loadgen speaks HTTP and HTTPS, not {url.scheme}.", _EXAMPLE)
+    if url.scheme not in ("http", "https", *GRPC.schemes):
+        raise UsageError(f"loadgen speaks HTTP and HTTPS, and gRPC to Triton, not {url.scheme}.", _EXAMPLE)
     return url

@@ -10,13 +10,16 @@ from loadgen.protocols.openai.chat import Chat
 from loadgen.protocols.openai.completions import Completions
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.triton.generate import Generate
+from loadgen.protocols.triton.grpc import GenerateOverGrpc
 from loadgen.text import either
 
+GRPC = GenerateOverGrpc()
 # A server that is given no name is tried for each in this order.
 PROTOCOLS: tuple[Protocol, ...] = (
     Chat(),
     Completions(),
     Generate(),
+    GRPC,
 )
 DEFAULT = PROTOCOLS[0]
 NAMES = tuple(protocol.name for protocol in PROTOCOLS)

@@ -39,6 +39,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
     target = make_target(settings)
     if settings.cacert:
         tls_context(target)  # a bad file is refused before a folder is made
+    http = Http(target)  # and so is what gRPC cannot do
     redact = Redactor(target.secrets)
     halt = Halt()
     if settings.resume:
@@ -51,7 +52,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
         folder = new_folder(settings.out, command.name, command.story.resumable)
         fold = Fold(_new_run(command, settings, folder, redact), folder)
         recorder = Recorder(Journal(folder), fold, redact, halt.give_up, progress.note)
-    supervisor = Supervisor(settings, Http(target), recorder, progress)
+    supervisor = Supervisor(settings, http, recorder, progress)
     return Session(
         settings=settings,
         story=command.story,

@@ -16,6 +16,7 @@ from loadgen.model.incident import Incident
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, CANARY, Request, Source
+from loadgen.protocols.address import implied_api
 from loadgen.protocols.encode import encode
 from loadgen.report.failures import run_failure
 from loadgen.report.words import notices, refusals
@@ -79,6 +80,8 @@ def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
 
 def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
     """A recording is judged as it was when it failed, unless the user says otherwise."""
+    if not settings.api and (api := implied_api(settings.url, recording.endpoint.dialect.api)):
+        settings = settings.but(api=api)
     make_quest(settings, recording.endpoint.dialect.api)  # refuses another protocol, before anything is made
     try:
         before = from_stored({name: value for name, value in recording.judging.items() if name not in without})

@@ -15,7 +15,7 @@ def basic_auth(login: str) -> str:
 
 
 def make_target(settings: Settings) -> Target:
-    address = parse_url(settings.url)
+    address = parse_url(settings.url, settings.api)
     headers = _headers(settings, address.login)
     secrets = screen_settings(settings).secrets
     if address.login:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Health
 from loadgen.net.client import Http, Page
-from loadgen.protocols.address import Address, parse_url
+from loadgen.protocols.address import Address, as_reached, parse_url
 from loadgen.protocols.discovery import Discovery
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.table import DEFAULT, PROTOCOLS, protocol_named
@@ -25,7 +25,8 @@ class Quest(NamedTuple):
 
 def make_quest(settings: Settings, needed_api: str | None, usual_model: str | None = None) -> Quest:
     """The flag, the URL and the requests themselves may each name the protocol, and must agree."""
-    address = parse_url(settings.url)
+    address = parse_url(settings.url, settings.api)
+    needed_api = as_reached(needed_api, address)
     named = settings.api or needed_api
     claims = {"flag": settings.api, "url": None, "body": needed_api}
     if named in address.apis:

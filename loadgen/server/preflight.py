@@ -59,6 +59,7 @@ async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int 
     found = await contact.discover(job, quest)
     now = found.dialect
     dialect = replace(known.dialect, model=now.model, root=now.root, server=now.server, version=now.version)
+    dialect = replace(dialect, api=quest.api or dialect.api, tensors=now.tensors)  # it may be Triton's other port
     job = replace(job, endpoint=replace(known, dialect=dialect))
     await contact.control(job, found, quest, adapt=False)
     if found.loads_late:

@@ -45,11 +45,16 @@ def untrusted(base: str, said: str) -> UsageError:
 
 
 def not_https(base: str) -> UsageError:
+    if base.startswith("grpc"):
+        return UsageError(f"{base} does not speak TLS.", "Use grpc:// instead.")
     return UsageError(f"{base} does not speak HTTPS.", "Use http:// instead.")
 
 
 def not_http(base: str) -> UsageError:
-    return UsageError(f"{base} does not speak HTTP/1.1.", "Use the HTTP port, not the gRPC one, or try https://.")
+    if base.startswith("grpc"):
+        return UsageError(f"{base} does not speak gRPC.", "Use the gRPC port (Triton's is 8001), or try grpcs://.")
+    hint = "If it is Triton's gRPC port, add --api triton-grpc. Otherwise use the HTTP port, or try https://."
+    return UsageError(f"{base} does not speak HTTP/1.1.", hint)
 
 
 def no_api(url: str, status: int | None, said: str) -> UsageError:

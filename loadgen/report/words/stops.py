@@ -26,6 +26,8 @@ def internal_error(error: Exception, trace: Path) -> Inconclusive:
 
 def unreachable(base: str, error: Exception, started_by_us: bool) -> Inconclusive:
     hint = "Check the host, the port and http:// or https://. If it is still starting, add --wait-ready 10m."
+    if base.startswith("grpc"):
+        hint = "Check that it is the gRPC port, and grpc:// or grpcs://. If it is still starting, add --wait-ready 10m."
     if started_by_us:
         hint = "Check that --server-cmd listens there, or raise --wait-ready. Its output is in server.log."
     return Inconclusive(f"Cannot reach {base}: {error}.", hint, StopReason.UNREACHABLE)

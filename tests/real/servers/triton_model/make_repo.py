@@ -23,6 +23,12 @@ IO = (
     )
     + 'output { name: "text_output" data_type: TYPE_STRING dims: -1 }\n'
 )
+# As TensorRT-LLM's ensemble has them.
+COUNTS = "".join(
+    f'input {{ name: "return_{n}" data_type: TYPE_BOOL dims: 1 optional: true }}\n'
+    f'output {{ name: "{n}" data_type: TYPE_INT32 dims: 1 }}\n'
+    for n in ("num_input_tokens", "num_output_tokens")
+)
 
 
 def write(name, config, python=True):
@@ -60,6 +66,7 @@ ensemble_scheduling {{ step {{
 
 model("decoupled", True)
 model("plain", False)
+model("counting", True, extra=COUNTS)
 model("capacity8", True, capacity=8)
 model("queue_full", False, extra="dynamic_batching { default_queue_policy { max_queue_size: 2 } }")
 model(

@@ -29,8 +29,14 @@ def scalar(request, name, default=None):
     return default if tensor is None else tensor.as_numpy().flat[0]
 
 
-def text(value):
-    return pb.InferenceResponse([pb.Tensor("text_output", np.array([[value.encode()]], dtype=object))])
+def text(value, request=None):
+    """With the counts that `request` asks for. A word is a token, and a prompt has one more."""
+    outputs = [pb.Tensor("text_output", np.array([[value.encode()]], dtype=object))]
+    if request and scalar(request, "return_num_output_tokens"):
+        counts = {"num_input_tokens": len(scalar(request, "text_input").split()) + 1}
+        counts["num_output_tokens"] = len(value.split())
+        outputs += [pb.Tensor(name, np.array([[count]], dtype=np.int32)) for name, count in counts.items()]
+    return pb.InferenceResponse(outputs)
 
 
 def error(message, code=None):
@@ -95,6 +101,6 @@ class TritonPythonModel:
                 return
             words.append(f" w{i}")
             if stream:
-                yield text(words[-1])
+                yield text(words[-1], request)
         if not stream:
-            yield text("".join(words))
+            yield text("".join(words), request)

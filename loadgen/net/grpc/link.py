@@ -1,0 +1,219 @@
+"""One HTTP/2 connection, which carries one gRPC call at a time.
+
+It is built from the parts under grpclib's `Channel`. That class drops the messages that it has not yet handed over
+when a connection ends, and ends every call at a GOAWAY, so it would blame a server for a gateway's routine.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from time import monotonic
+from typing import Any
+
+import h2.events
+import httpx
+from google.protobuf.message import DecodeError
+from grpclib.client import Handler
+from grpclib.config import Configuration
+from grpclib.encoding.proto import ProtoCodec
+from grpclib.protocol import Connection, EventsProcessor, Stream
+from grpclib.stream import recv_message, send_message
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from h2.settings import SettingCodes
+from hyperframe.frame import Frame, GoAwayFrame
+
+from loadgen.net.connection import QUOTED_BYTES, Link
+
+Headers = list[tuple[str, str]]
+
+_WINDOW = 4 << 20  # as gRPC's own clients have it, so that flow control never paces an answer
+_MESSAGE_LIMIT = 32 << 20  # far above any honest one
+_PAGE_KEPT = 64 << 10  # of a gateway's error page
+_FLUSH_S = 1.0  # a server that has stopped reading would keep the connection open
+_TYPE_AT = 3  # in a frame's header
+_SETTINGS = b"\x04"  # the type of a server's first frame
+_CODEC = ProtoCodec()
+_CONFIG = Configuration().__for_client__()
+_H2_CONFIG = H2Configuration(
+    header_encoding="latin-1",
+    validate_inbound_headers=False,
+    validate_outbound_headers=False,
+    normalize_inbound_headers=False,
+    normalize_outbound_headers=False,
+)
+
+
+class _H2(H2Connection):
+    call_ended = False
+
+    def local_flow_control_window(self, stream_id: int) -> int:
+        """grpclib would wait for ever for room to send the rest of a request."""
+        if self.call_ended:
+            raise ProtocolError("the call has ended")
+        return super().local_flow_control_window(stream_id)
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[h2.events.Event]]:
+        """h2 takes no frame after this one, though the server still answers the calls that it has accepted."""
+        event = h2.events.ConnectionTerminated()
+        event.error_code = frame.error_code
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class _Connection(Connection):
+    def flush(self) -> None:
+        """Messages are still read, and so acknowledged, after the connection has gone."""
+        if not self.is_closing():
+            super().flush()
+
+
+class GrpcLink(Link):
+    def __init__(self) -> None:
+        super().__init__()
+        self._h2 = _H2(_H2_CONFIG)
+        self._stream: Stream | None = None
+        self._release: Callable[[], None] | None = None
+        self._greeted = False
+        self._retired = False  # the server wants no more calls on it
+        self._unread = 0  # bytes that have come since the last message was taken
+
+    async def call(self, headers: Headers, request: Any) -> dict[str, str]:
+        """Send its one message. Gives the response's headers, or none if it broke first."""
+        self.answered = False
+        self._h2.call_ended = False
+        self._unread = 0
+        if self.closed:
+            self.error = self._lost(None)
+            return {}
+        stream = self._stream = self._grpc.create_stream()
+        try:
+            self._release = await stream.send_request(headers, _processor=self._processor)
+            await send_message(stream, _CODEC, request, type(request), end=True)
+        except (ProtocolError, RuntimeError) as error:  # it has ended meanwhile, maybe with an early answer
+            self._end_call(httpx.WriteError(f"the call could not be sent: {error}"))
+        return dict(await stream.recv_headers())
+
+    async def replies(self, kind: Any) -> AsyncIterator[Any]:
+        assert self._stream
+        try:
+            while (message := await recv_message(self._stream, _CODEC, kind)) is not None:
+                self._unread = 0
+                yield message
+        except AssertionError:  # how grpclib says that half a message came
+            self.error = self.error or httpx.DecodingError("the call ended in the middle of a message")
+        except (DecodeError, NotImplementedError) as error:
+            self.error = httpx.DecodingError(f"not Triton's gRPC: {error}")
+
+    async def page(self) -> bytes:
+        """The body of a response that is not gRPC's."""
+        assert self._stream
+        stream = self._stream
+        page = b""
+        while len(page) < _PAGE_KEPT and (more := await stream.recv_data(max(1, stream.data_received - len(page)))):
+            page += more
+        return page
+
+    @property
+    def trailers(self) -> dict[str, str]:
+        assert self._stream
+        return dict(self._stream.trailers or ())
+
+    def finish(self) -> None:
+        """Make it ready for the next call, if it can take one."""
+        self.used = True
+        self.idle_since = self.at
+        is_whole = self._h2.call_ended and self._stream and not self._stream.closable and not self.error
+        if self.closed or self._retired or not is_whole:
+            self.close()
+        elif self._release:
+            self._release()
+        self._stream = self._release = None
+
+    def close(self) -> None:
+        """A call that is still open is cancelled first, as a gRPC client does it."""
+        if not self.closed and self._stream and self._stream.id and self._stream.closable:
+            self._stream.reset_nowait(ErrorCodes.CANCEL)
+            self.closed = True
+            self._transport.close()  # to abort would throw the cancellation away unsent
+            asyncio.get_running_loop().call_later(_FLUSH_S, self._transport.abort)
+        super().close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._h2.initiate_connection()
+        self._h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW, SettingCodes.ENABLE_PUSH: 0})
+        self._h2.increment_flow_control_window(_WINDOW)
+        self._grpc = _Connection(self._h2, self._transport, config=_CONFIG)
+        self._processor = EventsProcessor(Handler(), self._grpc)
+        self._grpc.flush()
+
+    def data_received(self, data: bytes) -> None:
+        self.at = monotonic()
+        self._unread += len(data)
+        try:
+            if not self._greeted and data[_TYPE_AT : _TYPE_AT + 1] not in (_SETTINGS, b""):
+                raise ProtocolError("it is not HTTP/2")
+            self._greeted = True
+            if self._unread > _MESSAGE_LIMIT:
+                raise ProtocolError(f"one message is larger than {_MESSAGE_LIMIT >> 20} MB")
+            events = self._h2.receive_data(data)
+        except ProtocolError as error:
+            self.answered = True
+            self._end_call(httpx.DecodingError(f"not gRPC ({error}): {data[:QUOTED_BYTES]!r}"))
+            self.close()
+            return
+        for event in events:
+            self._take(event)
+        self._grpc.flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self.at = monotonic()
+        self._end_call(self._lost(exc))
+        self._processor.close()
+
+    def _take(self, event: h2.events.Event) -> None:
+        if type(event) is h2.events.DataReceived:
+            if event.data:  # grpclib takes an empty frame for the end
+                self._processor.process_data_received(event)
+        elif isinstance(event, h2.events.ConnectionTerminated):
+            self._go_away(event)
+        elif isinstance(event, h2.events.StreamReset):
+            self.answered |= event.error_code != ErrorCodes.REFUSED_STREAM  # that one may be sent again
+            self._end_call(httpx.ReadError(f"the call was reset with {_named(event.error_code)}"))
+        elif isinstance(event, h2.events.StreamEnded):
+            self._end_call(None)
+        elif isinstance(event, h2.events.RemoteSettingsChanged) and not self._h2.remote_settings.max_concurrent_streams:
+            self._retire()
+        elif type(event) in self._processor.processors:
+            self.answered |= isinstance(event, h2.events.ResponseReceived)
+            self._processor.process(event)
+
+    def _go_away(self, goaway: h2.events.ConnectionTerminated) -> None:
+        self._retire()
+        if self._stream and (goaway.error_code or (self._stream.id or 0) > (goaway.last_stream_id or 0)):
+            self._end_call(httpx.ReadError(f"the connection was ended with GOAWAY {_named(goaway.error_code)}"))
+
+    def _retire(self) -> None:
+        self._retired = True
+        if not self._stream:
+            self.close()
+
+    def _end_call(self, error: Exception | None) -> None:
+        """Wake the call wherever it waits. It still reads all that has come."""
+        stream = self._stream
+        if not stream or self._h2.call_ended:
+            return
+        self._h2.call_ended = True
+        self.error = error
+        stream.headers = stream.headers or []
+        stream.headers_received.set()
+        stream.window_updated.set()
+        if stream.id:
+            stream.buffer.eof()
+
+
+def _named(code: int | None) -> str:
+    return next((known.name for known in ErrorCodes if known == code), f"code {code}")
