@@ -8,12 +8,15 @@ from loadgen.runner.command import Experiment
 from loadgen.runner.loading import Routine, from_scratch, under_load
 from loadgen.runner.session import Session
 from loadgen.runner.workloads import asked_workload, stored_workload
+from loadgen.server.access import make_target
 from loadgen.server.contact import IfBroken
 from loadgen.server.preflight import rejoin
 from loadgen.settings.options import Settings
 from loadgen.settings.stored import INHERITABLE, from_stored, inheriting
 from loadgen.store import journal
+from loadgen.store.files import scrubbed
 from loadgen.store.fold import Fold, load_fold
+from loadgen.workload.workloads import CURL_COPY
 
 MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure"}  # no verdict rests on them
 
@@ -54,7 +57,18 @@ def _as_before(asked: Settings, fold: Fold) -> Settings:
     before = from_stored(fold.run.given_options)
     settings = inheriting(asked, before)
     original = before.but(seed=fold.run.seed)
-    for name in sorted((asked.model_fields_set & INHERITABLE) - MAY_CHANGE):
+    for name in to_compare(asked, fold.folder):
         if getattr(asked, name) != getattr(original, name):
             raise refusals.differs_on_resume(name)
     return settings
+
+
+def to_compare(asked: Settings, folder: Path) -> list[str]:
+    """The options that must be as they were stored. A curl line's body is compared here, with its copy."""
+    names = (asked.model_fields_set & INHERITABLE) - MAY_CHANGE
+    if not asked.pasted:
+        return sorted(names)
+    copy = folder / CURL_COPY
+    if not copy.is_file() or copy.read_bytes() != scrubbed(asked.pasted.text.encode(), make_target(asked).secrets):
+        raise refusals.differs_on_resume("curl")
+    return sorted(names - {"body"})

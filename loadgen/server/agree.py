@@ -16,7 +16,7 @@ from loadgen.workload.workloads import BodyWorkload, DataWorkload, Workload
 def quest_for(settings: Settings, workload: Workload) -> Quest:
     named = None
     if isinstance(workload, BodyWorkload) and workload.api:
-        named = protocol_named(workload.api).model_in(workload.fields)
+        named = protocol_named(workload.api).model_in(workload.fields | settings.param)
     if settings.model and named is not None and named != settings.model:
         raise refusals.body_names_model(named)
     return make_quest(settings, workload.api, named)
@@ -27,6 +27,7 @@ def agree(settings: Settings, quest: Quest, found: Discovery, workload: Workload
     protocol = protocol_named(dialect.api)
     stream = quest.address.route.stream if settings.stream is None else settings.stream
     if isinstance(workload, BodyWorkload):
+        workload = workload.varied(settings.param, dialect)  # only the server can say where it keeps an option
         if stream is None:
             stream = workload.request.stream
         elif stream != workload.request.stream and not protocol.streams_by_route:

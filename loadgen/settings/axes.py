@@ -8,6 +8,7 @@ _SETS_ITS_LENGTHS = "Use a profile, or no workload, since loadgen must write the
 _ON_A_LENGTH = {
     "max_concurrency": "Hold the concurrency with -c, and bound the length with --range.",
     "arrivals": "That is for --axis rate.",
+    "curl": _SETS_ITS_LENGTHS,
     "body": _SETS_ITS_LENGTHS,
     "data": _SETS_ITS_LENGTHS,
 }

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from loadgen.errors import UsageError
 from loadgen.model.axis import AXES
 from loadgen.model.sweep import Dimension, Grid
+from loadgen.settings.curl.line import is_the_line
 from loadgen.settings.options import Options, RequestOptions, Settings, WorkloadOptions, as_flag, flag, names_in
 from loadgen.settings.placeholders import NAME, names_in_command
 from loadgen.text import one_line
@@ -130,6 +131,8 @@ def _check_values(name: str, values: tuple[str, ...]) -> None:
         raise UsageError(f"--grid {name} has no values.", f"Write it as {name}=A,B,C.")
     if any("\0" in value for value in values):
         raise UsageError(f"--grid {name} has a value with a null character.", "Take it out.")
+    if name == "curl" and any(map(is_the_line, values)):  # values are shown and stored
+        raise UsageError("--grid curl takes files.", "Save each line to a file, whose name labels its cells.")
     seen = set()
     for value in values:
         if value in seen:

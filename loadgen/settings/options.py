@@ -12,6 +12,7 @@ from loadgen.settings import values
 from loadgen.settings.columns import Columns
 from loadgen.settings.values import File, FileOrContent, Level, Seconds, Wait, WebUrl
 from loadgen.units import show_duration
+from loadgen.workload.body import Pasted
 from loadgen.workload.features.table import NAMES as FEATURES
 from loadgen.workload.profile import Count, Strict, Tokens, Window
 
@@ -75,7 +76,7 @@ class WorkloadOptions(Options):
     panel = "Workload"
     profile: FileOrContent | None = flag(None, "NAME|FILE", "See `loadgen profiles`. Default: mixed-length.")
     input_tokens: Tokens | None = flag(None, "N", "Prompt length: 512, 100..900 or 80%..95%.")
-    body: FileOrContent | None = flag(None, "FILE", "One JSON body, sent byte for byte every time.")
+    body: FileOrContent | None = flag(None, "FILE", "One JSON body, sent byte for byte but for any --param.")
     curl: File | None = flag(None, "FILE|-", "A pasted curl line: its path, headers and body. It is never run.")
     data: FileOrContent | None = flag(None, "FILE", "Requests from a trace, data set or prompt file, in order.")
 
@@ -84,7 +85,7 @@ class RequestOptions(Options):
     panel = "Workload"
     stream: bool | None = flag(None, "", "Stream the answers. Default: where the server can.", negatable=True)
     output_tokens: Tokens | None = flag(None, "N", "Answer length: 512, 100..900 or 10%.")
-    param: values.Params = flag({}, "KEY=VALUE", "A field for every request body. The value is JSON or text.")
+    param: values.Params = flag({}, "KEY=VALUE", "A field for every request body: JSON, text, or null for none.")
     batch_size: Annotated[Count, Field(le=_MOST_INPUTS)] | None = flag(
         None, "N", "For embeddings, the inputs in each request. Default: 1."
     )
@@ -262,6 +263,7 @@ class Settings(
 
     url: str
     source: FileOrContent | None = None  # a command's first argument, where it has two
+    pasted: Pasted | None = None  # with --curl, of which `body` is the meaning
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set."""

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from loadgen.errors import UsageError
 from loadgen.model.axis import RATE
 from loadgen.model.slo import parse_slo
+from loadgen.settings.curl.unfold import with_curl
 from loadgen.settings.options import Groups, Settings, as_flag, names_in
 
 
@@ -19,6 +20,7 @@ class _Clash(NamedTuple):
     hint: str
 
 
+_OWN_BYTES = "A body is sent byte for byte. Change a field of it with --param, such as --param max_tokens=500."
 _CLASHES = (
     _Clash("concurrency", ("rate",), "Cap an open loop with --max-in-flight."),
     _Clash("concurrency", ("arrivals", "max_in_flight"), "That is for an open loop, with --rate."),
@@ -28,7 +30,8 @@ _CLASHES = (
     _Clash("server_cmd", ("restart_cmd",), "loadgen restarts a server that it started."),
     _Clash("data", ("profile", "input_tokens"), "The file sets the prompts."),
     _Clash("resume", ("out",), "A resumed run stays in its folder."),
-    _Clash("body", ("profile", "input_tokens", "output_tokens", "param", "data"), "A body is sent byte for byte."),
+    _Clash("curl", ("profile", "input_tokens", "output_tokens", "data"), _OWN_BYTES),
+    _Clash("body", ("profile", "input_tokens", "output_tokens", "data"), _OWN_BYTES),
 )
 
 
@@ -40,9 +43,15 @@ def parse_options(command: str, groups: Groups, url: str, options: Mapping[str, 
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             raise UsageError(f"{command} has no option {name}.", f"Did you mean {close[0]}?" if close else "")
-    if key := os.environ.get("LOADGEN_API_KEY"):
-        given.setdefault("api_key", key)
-    return check_together(parse_values(given | {"url": url, "source": source}))
+    return completed(check_together(parse_values(given | {"url": url, "source": source})))
+
+
+def completed(settings: Settings) -> Settings:
+    """With what a curl line and the environment add."""
+    variable = None if settings.given("api_key") else os.environ.get("LOADGEN_API_KEY")
+    key = parse_values({"url": "", "api_key": variable}).api_key
+    settings = with_curl(settings, key)
+    return settings.but(api_key=key) if key and not settings.given("api_key") else settings
 
 
 def parse_values(values: Mapping[str, object]) -> Settings:

@@ -9,7 +9,12 @@ from urllib.parse import unquote, unquote_plus
 from loadgen.settings.harmless import is_harmless, is_name, is_reference, names_a_secret
 from loadgen.text import REDACTED
 
-_HARMLESS_HEADERS = {"accept", "accept-encoding", "content-type", "user-agent", "host", "connection"}
+# With those that a browser adds, or a command made from its curl line would ask for a dozen variables.
+_HARMLESS_HEADER = re.compile(
+    r"accept(-encoding|-language)?|content-type|user-agent|host|connection|cache-control|pragma|priority|dnt"
+    r"|sec-(ch-ua.*|fetch-.*|gpc)|x-requested-with|anthropic-(version|beta)|openai-beta"
+)
+_PAGE_HEADERS = ("origin", "referer")
 _URL = re.compile(
     r"(?P<scheme>[\w+.:-]+://)?(?:(?P<login>[^/?]*)@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<rest>.*)", re.S
 )
@@ -65,7 +70,9 @@ class Screen:
         name, _, value = line.partition(":")
         value = value.strip()
         scheme, _, credential = value.rpartition(" ")
-        if name.lower() in _HARMLESS_HEADERS or value in ("", self._model):
+        if _HARMLESS_HEADER.fullmatch(name.lower()) or value in ("", self._model):
+            return line
+        if name.lower() in _PAGE_HEADERS and self.value(name, value) == value:
             return line
         if is_reference(credential) and scheme in ("", "Bearer"):
             return line

@@ -16,10 +16,13 @@ from loadgen.settings.options import (
 from loadgen.settings.parse import check_together, parse_values
 from loadgen.settings.secrets import screen_settings
 from loadgen.text import Redactor
-from loadgen.workload.workloads import BODY_COPY, DATA_COPY, PROFILE_COPY, as_lines
+from loadgen.workload.workloads import BODY_COPY, CURL_COPY, DATA_COPY, PROFILE_COPY, as_lines
 
 # What a stored run may never decide: a secret, a command, an address, or a file to read or write.
-_NEVER_INHERITED = {*names_in((TargetOptions, ServerOptions, OutputOptions)), "ray", "resume", "known", "url", "source"}
+_NEVER_INHERITED = {
+    *names_in((TargetOptions, ServerOptions, OutputOptions)),
+    *("ray", "resume", "known", "url", "source", "curl", "pasted"),
+}
 INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
 _COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
 LOGINS = "logins"  # beside the options: which of the URLs had one
@@ -27,6 +30,8 @@ LOGINS = "logins"  # beside the options: which of the URLs had one
 
 def inline_copies(settings: Settings) -> dict[str, bytes]:
     """Files for what was given from Python in a file's place, so that the commands in reports can name them."""
+    if settings.pasted:
+        return {CURL_COPY: settings.pasted.text.encode()}
     copies = {}
     for option, name in _COPIES.items():
         content = getattr(settings, option)
@@ -45,6 +50,8 @@ def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor
         for option, name in _COPIES.items()
         if isinstance(getattr(settings, option), dict | list)
     }
+    if settings.pasted:
+        paths["body"] = str(folder / CURL_COPY)
     names = {"url", "source", *names_in(groups)}
     screened = screen_settings(settings)
     stored = settings.but(**paths).model_dump(mode="json", include=names) | screened.shown

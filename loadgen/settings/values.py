@@ -28,7 +28,7 @@ _LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
 _FINEST_PERCENT = 0.1  # a rate's levels have four digits
 _NEAR_MISS = 0.9  # as alike as this, a text is a mistyped outcome and not a phrase to look for
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
+HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
 
 
 def _listed(value: object) -> object:
@@ -45,7 +45,7 @@ def _headers(value: object) -> object:
     lines = _listed(value)
     if isinstance(value, dict):
         lines = [f"{name}: {text}" for name, text in value.items()]
-    if isinstance(lines, list | tuple) and not all(_HEADER.fullmatch(str(line)) for line in lines):
+    if isinstance(lines, list | tuple) and not all(HEADER.fullmatch(str(line)) for line in lines):
         raise ValueError("write it as 'Name: value', in ASCII on one line")
     return lines
 

@@ -18,16 +18,24 @@ from loadgen.protocols.table import DEFAULT, protocol_named, protocol_of
 from loadgen.text import either, estimate_tokens
 from loadgen.workload.textfile import read_text
 
-_LIMIT = 64 << 20  # as much as one row of a data file may hold
+LIMIT = 64 << 20  # as much as one row of a data file may hold
 _SEVERAL = "A file of several requests goes to --data."
 _STREAM = "stream"
 _NEST = "parameters"
 _NEST_AS_TEXT = "sampling_parameters"
 
 
+@dataclass(frozen=True)
+class Pasted:
+    """The body of a curl line, as it is spelt there."""
+
+    text: str
+    notices: tuple[str, ...]
+
+
 def read_body(path: Path) -> tuple[bytes, Json]:
     """The bytes to send and their meaning. Only a file that is not plain UTF-8 is converted."""
-    return parse_body(read_text(path, _LIMIT, newline=""), str(path))
+    return parse_body(read_text(path, LIMIT, newline=""), str(path))
 
 
 def parse_body(text: str, name: str) -> tuple[bytes, Json]:
@@ -44,14 +52,14 @@ def _decode(text: str, name: str) -> object:
         message = f"{name}, line {error.lineno}, column {error.colno}: not one JSON body ({error.msg})."
         if error.msg == "Extra data":
             raise UsageError(message, _SEVERAL) from None
-        raise UsageError(message, "Save only what follows curl's -d.") from None
+        raise UsageError(message, "Check its quotes and commas. A whole curl line goes to --curl.") from None
     except RecursionError:
         raise UsageError(f"{name} is nested too deeply to be a request body.") from None
 
 
 def body_request(body: bytes, fields: Json) -> Request:
     # The body is counted only once, so all of it is.
-    prompt_tokens = estimate_tokens(bodies.prompt_text(fields), sample=_LIMIT)
+    prompt_tokens = estimate_tokens(bodies.prompt_text(fields), sample=LIMIT)
     return Request(
         index=0,
         kind=BODY,

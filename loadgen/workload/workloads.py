@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from loadgen.model.endpoint import Calibration, Endpoint
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.format import Json
 from loadgen.model.request import Request, Source
 from loadgen.model.run import StoredWorkload
 from loadgen.protocols import bodies
 from loadgen.protocols.table import protocol_of
-from loadgen.workload.body import Repeated
+from loadgen.workload.body import Repeated, with_params
 from loadgen.workload.data.file import DataFile, Head
 from loadgen.workload.data.source import DataSource
 from loadgen.workload.lengths import Length
@@ -24,6 +24,7 @@ from loadgen.workload.synthetic import Synthetic
 
 # In a run's folder. A body is always copied, and the others when they were given with no file.
 BODY_COPY = "sent-body.json"
+CURL_COPY = "curl-body.json"  # before any --param
 DATA_COPY = "sent-data.jsonl"
 PROFILE_COPY = "sent-profile.json"
 _SAMPLE_INDEX = 10**6  # well clear of the controls' indexes
@@ -122,6 +123,10 @@ class BodyWorkload(Workload):
     def api(self) -> str | None:
         protocol = protocol_of(self.fields)
         return protocol.name if protocol else None
+
+    def varied(self, params: Json, dialect: Dialect) -> "BodyWorkload":
+        request = with_params(self.request, params, dialect)
+        return replace(self, request=request, fields=json.loads(request.body or b"{}"))
 
     def but(self, **changes: object) -> "BodyWorkload":
         """With what preflight learned of the request. Its bytes stay."""

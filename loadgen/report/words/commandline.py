@@ -26,7 +26,16 @@ REACH = (
     "wait_ready",
     "recovery_timeout",
 )
-_NOT_AGAIN = ("url", "command", "source", "out", "resume", "junit", "notify")
+_NOT_AGAIN = (
+    "url",
+    "command",
+    "source",
+    "out",
+    "resume",
+    "junit",
+    "notify",
+    "curl",
+)  # a curl line is stored as what it stood for
 _PERCENTAGES = ("max_error_rate", "max_decay")
 _SOURCE_FIRST = ("replay", "shrink")
 

@@ -7,7 +7,7 @@ from loadgen.report.words.reasons import WORKERS_HINT
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
-REPEATS_PROMPT = "--body repeats one prompt, so a prefix cache may make the server look faster."
+REPEATS_PROMPT = "The body repeats one prompt, so a prefix cache may make the server look faster."
 FILE_REPEATED = "The file ran out and was repeated, so a prefix cache may make the server look faster."
 ROWS_OUT_OF_ORDER = "Some rows are out of time order; each is sent right after the one before it."
 LENGTHS_NOT_FORCED = "This server does not force answer lengths, so answers may be shorter than asked."

@@ -98,11 +98,13 @@ def prompt_cut(built: int, counted: int) -> UsageError:
 
 
 def body_names_model(model: str) -> UsageError:
-    return UsageError(f"--body asks for the model {model}, and is sent unchanged.", "Drop --model, or edit the file.")
+    message = f"The body asks for the model {one_line(model)}, and is sent unchanged."
+    return UsageError(message, "Drop --model, or change the body with --param model=NAME in its place.")
 
 
 def body_sets_stream() -> UsageError:
-    return Unfit("--body is sent unchanged, and its own `stream` says otherwise.", "Edit the file instead.")
+    hint = "Change it with --param stream=true or --param stream=false instead."
+    return Unfit("The body is sent unchanged, and its own `stream` says otherwise.", hint)
 
 
 def bad_param(problem: str) -> UsageError:

@@ -14,12 +14,12 @@ from loadgen.report.sweep import refusals as sweep_refusals
 from loadgen.report.words import refusals
 from loadgen.runner.command import Command
 from loadgen.runner.opening import SEED_BITS
-from loadgen.runner.resume import MAY_CHANGE
+from loadgen.runner.resume import to_compare
 from loadgen.server.access import make_target
 from loadgen.settings import stored_grid
 from loadgen.settings.grid import PARAM, Lists, make_grid, param_key, read_lists, repeated
 from loadgen.settings.options import Settings, names_in
-from loadgen.settings.parse import parse_options, parse_values
+from loadgen.settings.parse import completed, parse_options, parse_values
 from loadgen.settings.placeholders import fill, names_in_command
 from loadgen.settings.stored import INHERITABLE, to_stored
 from loadgen.store.fold import load_fold
@@ -100,6 +100,8 @@ def _own_settings(ramp: Command, url: str, options: Options) -> Settings:
     if unknown := options.keys() - names_in(ramp.options):
         parse_options(NAME, ramp.options, url, {name: options[name] for name in unknown}, None)
     settings = parse_values(options | {"url": url})
+    if settings.curl:
+        settings = completed(settings)
     if settings.resume and settings.out:
         raise sweep_refusals.resume_with_out()
     target = make_target(settings)
@@ -186,6 +188,8 @@ def _earlier(options: Options) -> Earlier | None:
 def _inherited(stored: StoredSweep, asked: Options) -> Options:
     given = stored.run.given_options
     inherited = {name: value for name, value in given.items() if name in INHERITABLE and value is not None}
+    if "curl" in asked:  # it gives the body again
+        inherited.pop("body", None)
     for name, value in inherited.items():
         if name not in asked and REDACTED in str(value):
             raise sweep_refusals.secret_not_stored(name)
@@ -207,6 +211,6 @@ def _check_unchanged(plan: Plan, earlier: Earlier) -> None:
             raise stored_grid.differs(now.name)
     stored = stored_settings(plan, earlier.folder)
     before = earlier.stored.run.settings | {"seed": plan.seed}
-    for name in sorted((plan.settings.model_fields_set & INHERITABLE) - MAY_CHANGE):
+    for name in to_compare(plan.settings, earlier.folder):
         if stored.get(name) != before.get(name):
             raise refusals.differs_on_resume(name)
