@@ -84,7 +84,7 @@ def test_durations_and_counts():
         ({"cacert": "missing.pem"}, "PEM"),
         ({"url": "ftp://h"}, "HTTP and HTTPS"),
         ({"url": "h:port"}, "localhost:8000"),
-        ({"url": "h/v1/embeddings"}, "/v1/chat/completions"),
+        ({"url": "h/v1/rerank"}, "--api raw"),
         ({"url": "h/v1/completions", "api": "triton"}, "protocols differ"),
     ],
     ids=str,

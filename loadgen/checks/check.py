@@ -9,6 +9,7 @@ from loadgen.model.answers import IdleAnswer
 from loadgen.model.format import Json
 from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer, Choice
+from loadgen.protocols.protocol import Content
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Check(NamedTuple):
     tied: bool = False  # so could a near tie that batching flipped
     certain: bool = False  # nothing healthy could, so it needs no inquest
     on_request: bool = False  # it is on only with --check-content
+    reads: tuple[Content, ...] = ("text",)
     judges_canaries: bool = False  # every canary passes it when idle. One may well fail another check, by looping.
 
 

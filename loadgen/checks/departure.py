@@ -3,6 +3,7 @@
 Batching changes floating-point sums. So a near tie may flip, and the text rightly differs from there on.
 """
 
+import json
 import math
 import re
 
@@ -13,6 +14,7 @@ from loadgen.protocols.answer import Choice, Token
 # In logprob. Batching moved one by 0.07 on a CPU, and a GPU's 16-bit logits come in steps of up to 0.25.
 _NEAR_TIE = 0.75
 _SURE = -math.log1p(math.exp(-_NEAR_TIE))  # above this, all other tokens together are no near rival
+_VECTOR_ROUNDING = 0.15  # of an embedding's length, or a cosine of 0.989. Quantised sums move it by a few hundredths.
 _UNSEEN = re.compile(r"<.*>|\[.*\]|.*\ufffd.*|bytes:.*")  # such a token does not show in the text as it is spelt
 _ANY = ""
 
@@ -30,11 +32,13 @@ def idle_answer(choice: Choice) -> IdleAnswer:
             place += len(_bare(token.text))
         if rivals := _near_rivals(token):
             ties.append(Tie(start, place, rivals))
-    return IdleAnswer(text, tuple(ties), known=place)
+    return IdleAnswer(text, tuple(ties), known=place, is_vector=bool(choice.vector))
 
 
 def is_beyond_rounding(idle: IdleAnswer, text: str) -> bool:
     """Without logprobs, only a gross difference is: another first word, or garbage from the very place."""
+    if idle.is_vector:
+        return _are_far_apart(idle.text, text)
     expected = idle.text.strip()
     text = text.strip()
     if text == expected:
@@ -46,6 +50,14 @@ def is_beyond_rounding(idle: IdleAnswer, text: str) -> bool:
     if opens_as_garbage(text[len(shared) :]):
         return True
     return not idle.known and expected.split()[:1] != text.split()[:1]
+
+
+def _are_far_apart(idle: str, other: str) -> bool:
+    try:
+        expected = json.loads(idle)
+        return not math.dist(expected, json.loads(other)) <= _VECTOR_ROUNDING * math.hypot(*expected)
+    except (TypeError, ValueError):  # another size, or not numbers
+        return True
 
 
 def _shared_start(one: str, other: str) -> str:

@@ -1,10 +1,11 @@
 """Every check."""
 
-from loadgen.checks import choices, crosstalk, drift, empty, garbage, logprobs, schema, stop, usage
+from loadgen.checks import choices, crosstalk, drift, empty, garbage, logprobs, schema, stop, usage, vectors
 from loadgen.checks.check import Answered, Check, title_of
 from loadgen.model.answers import Flaws
 from loadgen.model.job import Job
 from loadgen.model.record import Record
+from loadgen.protocols.table import protocol_named
 from loadgen.text import Redactor, one_line
 
 _EXCERPT = 300  # characters
@@ -14,6 +15,14 @@ CHECKS = (
     Check(
         "crosstalk", crosstalk.find, 'the answer holds another request\'s marker "{}"', certain=True, on_request=True
     ),
+    Check(
+        "vectors/broken",
+        vectors.find_broken,
+        "a vector is missing, or holds no numbers",
+        certain=True,
+        reads=("vectors",),
+    ),
+    Check("vectors/zero", vectors.find_zero, "a vector is all zeros", sampled=False, reads=("vectors",)),
     Check("empty", empty.find, "the answer has no text", outcome="empty", tied=True),
     Check("garbage/marks", garbage.find_marks, "the answer is one mark over and over", tied=True),
     Check("garbage/salad", garbage.find_salad, "the answer is a salad of scripts or broken characters", tied=True),
@@ -28,15 +37,18 @@ CHECKS = (
         "a canary's answer is not what the idle server gave",
         tied=True,
         on_request=True,
+        reads=("text", "vectors"),
         judges_canaries=True,
     ),
-    Check("usage", usage.find, "the answer's token counts are wrong"),
+    Check("usage", usage.find, "the answer's token counts are wrong", reads=("text", "vectors")),
 )
 BY_NAME = {check.name: check for check in CHECKS}
 
 
 def checks_for(job: Job) -> tuple[Check, ...]:
-    return tuple(check for check in CHECKS if job.checks and (job.check_content or not check.on_request))
+    content = protocol_named(job.dialect.api).answers_with
+    able = (check for check in CHECKS if content in check.reads)
+    return tuple(check for check in able if job.checks and (job.check_content or not check.on_request))
 
 
 def flaws_in(answered: Answered, checks: tuple[Check, ...], redact: Redactor) -> Flaws:

@@ -27,6 +27,7 @@ from loadgen.model.traffic import LoadEvent
 from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.protocols.encode import encode, hang_up_delay
+from loadgen.workload.batches import in_batches
 from loadgen.workload.conversation import Conversation
 
 _REFUSALS = BROKEN | {"throttled"}
@@ -48,7 +49,7 @@ class Engine:
         self._emit = emit
         self._sender = Sender(job, http, emit, trial.number)
         self._clock = Clock()
-        requests = source.requests(trial.first_index, trial.part, trial.parts)
+        requests = in_batches(source, job.dialect).requests(trial.first_index, trial.part, trial.parts)
         self._supply = Supply(ReadAhead(requests, job.dialect), trial, self._clock, emit)
         self._width = trial.share(trial.concurrency or trial.max_in_flight)
         self._canaries = Canaries(job.canaries, trial)

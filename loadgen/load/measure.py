@@ -80,7 +80,7 @@ def _count(record: Record, reader: Reader, sender: Sender) -> None:
     calls = sum(len(choice.calls) for choice in answer.choices.values())
     if calls or reader.request.params.get("tools"):
         record.tool_calls = calls
-    if answer.usage.output_tokens:
+    if answer.is_counted:
         record.token_source = "server"
     if answer.first.finish:
         record.finish_reason = clip(sender.redact(answer.first.finish), _FINISH_KEPT)
@@ -99,7 +99,7 @@ def check_answer(record: Record, reader: Reader, sender: Sender) -> Flaws:
         return {}
     request = reader.request
     idle = sender.idle_answers.get(request.body) if request.kind == CANARY else None
-    answered = Answered(request, bodies.options_in(request.body), reader.answer, sender.job.seed, idle)
+    answered = Answered(request, bodies.wishes_of(request, sender.job.dialect), reader.answer, sender.job.seed, idle)
     flaws = flaws_in(answered, sender.checks, sender.redact)
     if record.check == "empty" and "empty" in flaws:  # short of a forced length, but it may be a habit
         record.outcome = "ok"

@@ -24,6 +24,7 @@ class IdleAnswer(NamedTuple):
     text: str
     ties: tuple[Tie, ...] = ()
     known: int = 0  # how much of the text came with logprobs
+    is_vector: bool = False  # the text is an embedding, as JSON
 
 
 class Canary(NamedTuple):

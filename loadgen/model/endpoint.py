@@ -1,12 +1,14 @@
 """Where the server is, and what preflight learned of it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from loadgen.model.format import Json
 
 ASSUMED_WINDOW = 8192  # for a server that does not tell: nearly every model in use has at least this
+# One JSON value, JSON events or lines, events that end in [DONE], anything else, or an empty body.
+Framing = Literal["json", "lines", "done", "other", "nothing"]
 
 
 class Target(Struct, kw_only=True, frozen=True):
@@ -54,6 +56,8 @@ class Dialect(Struct, kw_only=True, frozen=True):
     decoupled: bool = True  # it can stream
     required: Json = {}  # inputs that even a minimal request cannot do without
     least_limit: int = 0  # it refuses a smaller limit on the answer
+    batch_size: Annotated[int, Meta(ge=0)] = 0  # inputs in a request for embeddings; 0 for any other
+    framing: Framing | None = None  # of the idle server's answer, on a route that no protocol knows
     # How its streams are read. None where preflight could not tell, and each stream is judged by itself.
     cumulative_text: bool | None = None  # each event repeats the text so far
     cumulative_counts: bool | None = None

@@ -8,11 +8,11 @@ import httpx
 
 from loadgen.errors import UsageError
 from loadgen.protocols.discovery import Route
-from loadgen.protocols.table import GRPC, PROTOCOLS
+from loadgen.protocols.table import GRPC, PROTOCOLS, RAW, protocol_named
 
 _EXAMPLE = "Give the server's address, such as localhost:8000 or https://host/v1."
 # Taken for a gateway's prefix, these would give a puzzling 404.
-_OTHER_APIS = ("/embeddings", "/responses", "/rerank", "/v1/messages", "/api/chat", "/api/generate")
+_OTHER_APIS = ("/rerank", "/score", "/classify", "/pooling", "/api/embed", "/generate", "/generate_stream")
 
 
 class Address(NamedTuple):
@@ -28,15 +28,14 @@ def parse_url(text: str, api: str | None = None) -> Address:
     url = _split(text.strip().strip("'\""))
     if api == GRPC.name:
         url = url._replace(scheme=url.scheme.replace("http", "grpc"))
-    path = url.path.rstrip("/")
-    apis, route = ((GRPC.name,), GRPC.read_own_path(path)) if url.scheme in GRPC.schemes else read_path(path)
+    apis, route = _meaning(url, api)
     login = None
     if url.username is not None:
         login = f"{unquote(url.username)}:{unquote(url.password or '')}"
     return Address(f"{url.scheme}://{_host(url)}{route.prefix}", url.query, login, apis, route)
 
 
-def as_reached(api: str | None, address: Address) -> str | None:
+def as_reached(api: str, address: Address) -> str:
     """The protocol that takes requests for `api` to this address. Triton has the same requests on both its ports."""
     if api not in (GRPC.name, GRPC.over_http):
         return api
@@ -44,16 +43,24 @@ def as_reached(api: str | None, address: Address) -> str | None:
 
 
 def implied_api(url: str, recorded: str) -> str | None:
-    """With no scheme to say otherwise, what was recorded over gRPC goes over gRPC again."""
-    return recorded if recorded == GRPC.name and "://" not in url else None
+    """The --api that a recording stands for, where that decides how the URL is read or which headers go."""
+    if recorded == GRPC.name:  # with no scheme to say otherwise, it goes over gRPC again
+        return None if "://" in url else recorded
+    return None if protocol_named(recorded).is_usual else recorded
+
+
+def _meaning(url: SplitResult, api: str | None) -> tuple[tuple[str, ...], Route]:
+    path = url.path.rstrip("/")
+    if url.scheme in GRPC.schemes:
+        return (GRPC.name,), GRPC.read_own_path(path)
+    return ((), Route("", url.path or None)) if api == RAW.name else read_path(path)
 
 
 def read_path(path: str) -> tuple[tuple[str, ...], Route]:
     """The protocols that explain the most of it win: /v2/models is not a list of models under the prefix /v2."""
     readings = {protocol.name: route for protocol in PROTOCOLS if (route := protocol.read_path(path))}
-    if path.endswith(_OTHER_APIS):
-        examples = ", ".join(protocol.example_path for protocol in PROTOCOLS)
-        raise UsageError(f"{path} is not an endpoint that loadgen can test.", f"Use one of {examples}.")
+    if not readings and path.endswith(_OTHER_APIS):
+        raise UsageError(f"loadgen knows no protocol for {path}.", "Send it a request with --api raw --body FILE.")
     if not readings:
         return (), Route(path)
     best = min(readings.values(), key=lambda route: len(route.prefix))

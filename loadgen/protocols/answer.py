@@ -1,11 +1,18 @@
 """What has arrived of one answer."""
 
+import json
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
+
+from loadgen.model.format import Json
 from loadgen.model.request import Request
 from loadgen.protocols.faults import Fault
+from loadgen.protocols.framing import Decoder
+from loadgen.protocols.sse import SseDecoder
 
 _MOST_TOKENS = 1 << 31  # a count above this is a sentinel or an overflow
 _UNLIMITED_TOKENS = 65_536  # stands in for the limit of a request that has none
@@ -14,6 +21,8 @@ _LEAST_ROOM = 4 << 20
 _BYTES_PER_TOKEN = 128
 _TEXT_KEPT = 1 << 20  # so that a thousand endless answers do not fill the memory first
 _MOST_CHOICES = 1024  # above any server's limit on `n`
+_MOST_CALLS = 256  # in one answer; far above what models make
+_VECTOR_DIGITS = 5  # far finer than any comparison of two
 _LOGPROBS_KEPT = 64  # only the start of an answer is ever compared with another
 _FRAMING_CHUNKS = 4  # empty events that open or close an answer, and stand for no token
 
@@ -47,6 +56,7 @@ class Choice:
         self.tokens: list[Token] = []  # the first ones
         self.scored = 0  # all the tokens that came with a logprob
         self.has_nan = False
+        self.vector: Sequence[Any] = ()  # for embeddings, that of the first input
         self.finish: str | None = None
 
     @property
@@ -56,6 +66,8 @@ class Choice:
     @property
     def said(self) -> str:
         """Its content. One that only called a tool has said its arguments, and one that only reasoned has said that."""
+        if self.vector:
+            return json.dumps([round(each, _VECTOR_DIGITS) if type(each) is float else each for each in self.vector])
         text = self.text or b"".join(call.arguments for call in self.calls.values()) or self.reasoning
         return text.decode(errors="replace")
 
@@ -75,8 +87,20 @@ class Usage(NamedTuple):
     total_tokens: int | None = None
 
 
+class Vectors(NamedTuple):
+    """What is kept of an answer's embeddings."""
+
+    wanted: int
+    places: list[int | None]  # the input that each says it is for
+    sizes: set[int]
+    lengths: list[float]
+
+
 class Answer:
     needs_finish = True  # without a finish reason, it was cut short
+    names_events = False  # its own events have names, so only a ping may hold anything
+    largest = 0  # bytes that an honest body may need, where its tokens do not tell
+    vectors: Vectors | None = None
 
     def __init__(self, request: Request) -> None:
         self.first = Choice()
@@ -92,6 +116,17 @@ class Answer:
     def read(self, data: bytes, at: float) -> bool:
         """Take one event or a whole body. False if it is JSON of some other protocol."""
         raise NotImplementedError
+
+    def decoder(self, opening: bytes) -> Decoder | None:
+        """None for a body that is read whole, or while the opening does not tell. Content types mislead."""
+        return None if opening[:1] in b"{[<" else SseDecoder()
+
+    def close(self, at: float) -> None:
+        """The body has ended in good order."""
+
+    @property
+    def is_counted(self) -> bool:
+        return bool(self.usage.output_tokens)
 
     def choice(self, index: int) -> Choice:
         index = min(abs(index), _MOST_CHOICES)
@@ -118,6 +153,27 @@ class Answer:
         choice.thoughts += 1
         self.add(choice, text, at, choice.reasoning)
 
+    def add_call(
+        self, choice: Choice, place: int, at: float, name: Any = None, arguments: Any = None, call_id: Any = None
+    ) -> None:
+        """A tool call, or a further part of the one at that place."""
+        place = min(place, _MOST_CALLS)
+        call = choice.calls.setdefault(place, ToolCall())
+        # Some servers number every call 0, so that only a new id and a name show the next one.
+        if name and call_id and call.id not in ("", str(call_id)) and len(choice.calls) < _MOST_CALLS:
+            earlier = {-number: each for number, each in enumerate(choice.calls.values(), 1)}
+            call = ToolCall()
+            choice.calls = earlier | {place: call}
+        call.id = call.id or str(call_id or "")
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments) if arguments else ""
+        named = bool(name) and not call.name
+        if named:
+            call.name = str(name)
+        if text or named:
+            self.add(choice, text, at, call.arguments)
+        else:
+            self.add_silent(choice, at)
+
     def add_silent(self, choice: Choice, at: float) -> None:
         """Half a character or a hidden token has no text. More of them than the limit allows are no progress."""
         if choice.silent < self.limit + _FRAMING_CHUNKS:
@@ -141,3 +197,27 @@ class Answer:
         if type(value) is int and 0 <= value < _MOST_TOKENS:
             return value
         return None
+
+
+def as_strict_json(data: bytes) -> bytes:
+    """Python servers write NaN and -Infinity among logprobs, which JSON has no words for."""
+    if b"NaN" not in data and b"Infinity" not in data:
+        return data
+    constants = {"NaN": None, "Infinity": None, "-Infinity": -9999.0}  # the last as OpenAI writes it
+    try:
+        return json.dumps(json.loads(data, parse_constant=constants.get)).encode()
+    except ValueError:
+        return data
+
+
+def decode_json(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(as_strict_json(data))
+
+
+def decode_event(data: bytes) -> Json:
+    """Any other value is no event of any protocol."""
+    event = decode_json(data)
+    return event if isinstance(event, dict) else {}

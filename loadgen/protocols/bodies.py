@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 import msgspec
 
+from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
+from loadgen.model.request import Request
+from loadgen.protocols.discovery import objects
 from loadgen.protocols.messages import content_text, flatten
-from loadgen.protocols.table import PROTOCOLS
+from loadgen.protocols.table import PROTOCOLS, protocol_named
 
 LIMITS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.limit_fields))
 MINIMUMS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.minimum_fields))
-PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS))
+PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS if protocol.prompt_field))
 # Options may also stand in an object of their own, or in a string that holds one as JSON.
-_NESTED = "parameters"
+_NESTS = ("parameters", "options")
 _NESTED_AS_TEXT = "sampling_parameters"
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -22,8 +25,8 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 def prompt_text(body: Json) -> str:
     for protocol in PROTOCOLS:
         prompt = body.get(protocol.prompt_field)
-        if protocol.has_roles and isinstance(prompt, list):
-            return flatten(prompt)
+        if protocol.has_roles and objects(prompt):
+            return flatten(objects(prompt))
         if prompt:
             return content_text(prompt)
     return ""
@@ -38,14 +41,16 @@ def options(body: Json) -> Json:
         return place
 
     edit_options(body, collect)
-    return {name: value for name, value in found.items() if name not in (*PROMPTS, _NESTED, _NESTED_AS_TEXT)}
+    nests = [name for name in _NESTS if isinstance(body.get(name), dict)]
+    return {name: value for name, value in found.items() if name not in (*PROMPTS, *nests, _NESTED_AS_TEXT)}
 
 
 def edit_options(body: Json, edit: Callable[[Json], Json]) -> Json:
     """Apply `edit` to each place that holds options."""
     body = dict(edit(body))
-    if isinstance(body.get(_NESTED), dict):
-        body[_NESTED] = edit(body[_NESTED])
+    for name in _NESTS:
+        if isinstance(body.get(name), dict):
+            body[name] = edit(body[name])
     try:
         nested = json.loads(body.get(_NESTED_AS_TEXT, "null"))
     except (TypeError, ValueError):
@@ -64,8 +69,8 @@ def output_limit(body: Json) -> int | None:
     return None
 
 
-def is_streamed(body: Json) -> bool:
-    found = options(body)
+def is_streamed(body: Json, unasked: bool = False) -> bool:
+    found = {"stream": unasked} | options(body)
     return any(found.get(name) for name in ("stream", "streaming"))
 
 
@@ -86,6 +91,11 @@ def options_in(body: bytes | None) -> Json:
         return options({name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in PROMPTS})
     except msgspec.DecodeError:  # a user's own may hold NaN
         return {}
+
+
+def wishes_of(request: Request, dialect: Dialect) -> Json:
+    """What an encoded request asks of its answer, in the chat API's terms."""
+    return protocol_named(request.api or dialect.api).in_chat_terms(options_in(request.body))
 
 
 def fields_in(body: bytes | None) -> set[str]:

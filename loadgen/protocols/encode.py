@@ -12,7 +12,15 @@ from loadgen.protocols.table import dialect_for, protocol_named
 _ENDS_EARLY = frozenset(
     {"stop", "stop_words", "stop_token_ids", "end_id", "ignore_eos", "response_format", "tools", "grammar"}
     | {"json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs", "guided_grammar"}
-    | {"sampling_parameters", "sampling_param_stop", *bodies.LIMITS, *bodies.MINIMUMS}
+    | {
+        "sampling_parameters",
+        "sampling_param_stop",
+        "stop_sequences",
+        "format",
+        "text",
+        *bodies.LIMITS,
+        *bodies.MINIMUMS,
+    }
 )
 _EARLY_HANG_UP_S = 0.1  # by then a request has reached the engine, however long its first token takes
 
@@ -33,11 +41,12 @@ def encode(request: Request, dialect: Dialect) -> Request:
     dialect = dialect_for(request, dialect)
     params = dict(request.params)
     usual = dialect.stream if request.stream is None else request.stream
-    stream = bool(params.pop("stream", usual))
+    protocol = protocol_named(dialect.api)
+    stream = bool(params.pop("stream", usual)) and protocol.answers_with != "vectors"
     forced = request.forced and bool(dialect.force_field) and _ENDS_EARLY.isdisjoint(params)
-    limit = request.output_tokens and max(request.output_tokens, dialect.least_limit)
+    limit = request.output_tokens and max(request.output_tokens, dialect.least_limit) if protocol.limit_fields else None
     request = replace(request, params=params, stream=stream, forced=forced, output_tokens=limit)
-    fields = protocol_named(dialect.api).build(request, dialect, stream and dialect.decoupled)
+    fields = protocol.build(request, dialect, stream and dialect.decoupled)
     body = {name: value for name, value in fields.items() if value is not None}
     limit = bodies.output_limit(body) if params else request.output_tokens
     return replace(request, body=msgspec.json.encode(body), output_tokens=limit, messages=[], follow_ups=[])

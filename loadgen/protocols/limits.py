@@ -14,7 +14,7 @@ _WINDOW = (
 )
 _PROMPT = (
     rf"(?:max(?:imum)?[ _](?:allowed[ _])?(?:input|prompt|allowed|num)[ _](?:length|len|tokens)"
-    rf"|number of tokens allowed){_THEN}{_NUMBER}",
+    rf"|number of tokens allowed|current batch size){_THEN}{_NUMBER}",
 )
 _PROMPT_BELOW = (rf"must have less than {_NUMBER} tokens",)
 _ANSWER_FIELD = re.compile(r"max_(?:completion_|output_|new_)?tokens", re.I)

@@ -1,5 +1,6 @@
 """A response's bytes into an answer and an outcome."""
 
+import re
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +10,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
 from loadgen.protocols.faults import fault_in_body, is_quota, outcome_of
+from loadgen.protocols.framing import Decoder
 from loadgen.protocols.lengths import is_short, output_tokens
 from loadgen.protocols.sse import Event, SseDecoder
 from loadgen.protocols.table import dialect_for, protocol_named
@@ -16,13 +18,15 @@ from loadgen.protocols.table import dialect_for, protocol_named
 EVENT_LIMIT = 32 << 20  # far above any honest event or body
 _ERROR_KEPT = 64 << 10  # a gateway's error page may be endless too
 _QUOTED = 500  # bytes of something unreadable that an error shows
-_SNIFFED = 4096  # of leading white space, before the first byte decides
+_SNIFFED = 64 << 10  # room for leading white space, or a whole first line
 # An answer is endless once it has this many chunks for each token allowed, and this many in all.
 _CHUNKS_PER_TOKEN = 16
 _FEWEST_ENDLESS = 50_000
 _BOM = b"\xef\xbb\xbf"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _FORCED = "forced tokens"
+# Ollama ends an answer after 31 equal tokens, and gives no reason. The checks judge whether the loop is a fault.
+_LOOP = re.compile(r"\s{30}|\s*(\S{1,40}?)(?:\s*\1){29}")
 _ABORTS = ("abort", "cancel", "timeout", "timed_out")
 
 
@@ -53,12 +57,13 @@ class Reader:
         self.streamed = False
         self.gave_up = False
         self._calibration = endpoint.calibration
-        self._sse = SseDecoder()
+        self._decoder: Decoder = SseDecoder()
+        self._ends_loops = dialect.server == "ollama"
         self._whole = bytearray()
         self._whole_at = 0.0
         self._malformed: str | None = None
         self._foreign = b""
-        self._event_limit = event_limit
+        self._event_limit = max(event_limit, self.answer.largest)
         self._chunk_limit = max(_FEWEST_ENDLESS, _CHUNKS_PER_TOKEN * self.answer.limit)
 
     def feed(self, data: bytes, at: float) -> None:
@@ -70,7 +75,7 @@ class Reader:
         answer = self.answer
         try:
             # Nearly every read is exactly one event. If it is more, it is not valid JSON.
-            whole = data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._sse.idle
+            whole = data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._decoder.idle
             taken = whole and answer.read(data[6:], at)
         except _UNREADABLE:
             taken = False
@@ -80,20 +85,21 @@ class Reader:
             self._give_up("the answer ran on, far beyond its token limit")
 
     def _split(self, data: bytes, at: float) -> None:
-        for event in self._sse.feed(data):
+        for event in self._decoder.feed(data):
             self._read(event, at)
-        if self._sse.held > self._event_limit:
+        if self._decoder.held > self._event_limit:
             self._give_up(f"one event is larger than {self._event_limit >> 20} MB")
 
     def _hold(self, data: bytes, at: float) -> None:
-        """Content types mislead too, so the first byte decides between a stream and one body."""
+        """Until its opening shows it to be a stream."""
         self._whole += data
         self._whole_at = at
         if self.status >= 300:
             self.gave_up = len(self._whole) > _ERROR_KEPT
         elif len(self._whole) > self._event_limit:
             self._give_up(f"the body is larger than {self._event_limit >> 20} MB")
-        elif self._whole[:_SNIFFED].lstrip(_BOM + b" \t\r\n")[:1] not in b"{[<":
+        elif decoder := self.answer.decoder(bytes(self._whole[:_SNIFFED]).lstrip(_BOM + b" \t\r\n")):
+            self._decoder = decoder
             held = bytes(self._whole)
             self._whole = bytearray()
             self.streamed = True
@@ -105,11 +111,12 @@ class Reader:
         if name == b"error":
             self.answer.fail(fault_in_body(data))
             return
+        is_aside = name == b"ping" if self.answer.names_events else bool(name)
         try:
-            if not self.answer.read(data, at) and not (name or self._foreign):
+            if not self.answer.read(data, at) and not (is_aside or self._foreign):
                 self._foreign = data[:_QUOTED]
         except _UNREADABLE:
-            if not name:
+            if not is_aside:
                 self._garble(f"not the protocol: {data[:_QUOTED].decode(errors='replace').strip()}")
 
     def _garble(self, why: str) -> None:
@@ -120,7 +127,7 @@ class Reader:
         self._garble(why)
         self.gave_up = True
         self._whole = bytearray()
-        self._sse = SseDecoder()
+        self._decoder = SseDecoder()
 
     def outcome(self, cut: Ending | None) -> Ending:
         """`cut` is how the exchange ended, if not cleanly."""
@@ -154,11 +161,14 @@ class Reader:
         if body := bytes(self._whole).removeprefix(_BOM).strip():
             self._read(Event(body), self._whole_at)
         was_malformed = self._malformed
-        for event in self._sse.flush():
+        for event in self._decoder.flush():
             self._read(event, self.answer.progress_at or self._whole_at)
         if self._malformed and not was_malformed:  # half an event: the stream was cut, not garbled
             self._malformed = None
             self.answer.needs_finish = True
+        self.answer.close(self._whole_at)
+        if self._ends_loops and not self.answer.first.finish and _LOOP.match(self.answer.first.said[::-1]):
+            self.answer.first.finish = "repeats"
 
     def _ending(self) -> Ending:
         answer = self.answer
@@ -180,7 +190,7 @@ class Reader:
         return Ending("ok")
 
     def _nothing(self) -> Ending:
-        if stray := self._sse.junk or self._foreign:
+        if stray := self._decoder.junk or self._foreign:
             return Ending("malformed", f"not the protocol: {stray.decode(errors='replace')}")
         return Ending("empty", "the answer has no tokens and no finish reason", "empty")
 

@@ -6,20 +6,33 @@ from loadgen.errors import UsageError
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import Request
+from loadgen.protocols.anthropic import Messages
+from loadgen.protocols.llamacpp import LlamaCpp
+from loadgen.protocols.ollama import Ollama
 from loadgen.protocols.openai.chat import Chat
 from loadgen.protocols.openai.completions import Completions
+from loadgen.protocols.openai.embeddings import Embeddings
+from loadgen.protocols.openai.responses import Responses
 from loadgen.protocols.protocol import Protocol
+from loadgen.protocols.raw import Raw
 from loadgen.protocols.triton.generate import Generate
 from loadgen.protocols.triton.grpc import GenerateOverGrpc
 from loadgen.text import either
 
 GRPC = GenerateOverGrpc()
+RAW = Raw()
 # A server that is given no name is tried for each in this order.
 PROTOCOLS: tuple[Protocol, ...] = (
     Chat(),
     Completions(),
     Generate(),
     GRPC,
+    Responses(),
+    Messages(),
+    Embeddings(),
+    Ollama(),
+    LlamaCpp(),
+    RAW,
 )
 DEFAULT = PROTOCOLS[0]
 NAMES = tuple(protocol.name for protocol in PROTOCOLS)
@@ -40,6 +53,12 @@ def dialect_for(request: Request, dialect: Dialect) -> Dialect:
     return replace(dialect, api=request.api, limit_field=protocol_named(request.api).limit_fields[-1])
 
 
+def protocols_for(body: Json) -> list[Protocol]:
+    """Those that could take a request body, the likeliest first."""
+    able = [each for each in PROTOCOLS if body.keys() & {each.prompt_field, each.other_prompt_field} - {""}]
+    return sorted(able, key=lambda each: not (each.is_usual or each.is_marked(body)))
+
+
 def protocol_of(body: Json) -> Protocol | None:
-    """The one that a request body was written for."""
-    return next((protocol for protocol in PROTOCOLS if protocol.prompt_field in body), None)
+    """The one that a request body was most likely written for."""
+    return next(iter(protocols_for(body)), None)

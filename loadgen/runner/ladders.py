@@ -24,7 +24,8 @@ _UNTOLD_WINDOW = 1 << 20  # as long as any model's
 def ladder_for(settings: Settings, fold: Fold, source: Source) -> Ladder:
     axis = AXES[settings.axis]
     latency_s = _idle_latency_s(fold)
-    first, span = _usual_span(settings, axis, source, latency_s)
+    embeds = bool(fold.run.dialect and fold.run.dialect.batch_size)
+    first, span = _usual_span(settings, axis, source, latency_s, embeds)
     if settings.range:
         span = parse_range(settings.range, axis)
         first = span.low
@@ -64,7 +65,7 @@ def _levels(settings: Settings, axis: Axis, first: float, span: Span) -> list[fl
     return doubling(span.high, first)
 
 
-def _usual_span(settings: Settings, axis: Axis, source: Source, latency_s: float) -> tuple[float, Span]:
+def _usual_span(settings: Settings, axis: Axis, source: Source, latency_s: float, embeds: bool) -> tuple[float, Span]:
     """The level to start at, and those to stay within."""
     if axis is CONCURRENCY:
         return 1, Span(1, settings.max_concurrency)
@@ -76,7 +77,7 @@ def _usual_span(settings: Settings, axis: Axis, source: Source, latency_s: float
     kinds = [kind for kind in source.profile.requests if kind.weight]
     window = usable_window(calibration) if calibration.window_known else _UNTOLD_WINDOW
     if axis is INPUT_TOKENS:
-        room = window - max(kind.output_tokens.longest(calibration.window) for kind in kinds)
+        room = window if embeds else window - max(kind.output_tokens.longest(calibration.window) for kind in kinds)
         room = min(room, longest_prompt(calibration)) if calibration.max_prompt else room
         shortest = prompts.tokens_for(prompts.MIN_WORDS, calibration)
         return max(shortest, _FIRST_PROMPT), Span(shortest, max(shortest, room))

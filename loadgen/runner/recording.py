@@ -34,6 +34,7 @@ from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
 from loadgen.store.incidents import MANIFEST, read_incident
 from loadgen.verdict.ramp import axis_of
 from loadgen.verdict.run import judge_run
+from loadgen.workload.batches import in_batches
 from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, WithCanaries, only_requests
 from loadgen.workload.stretched import ByTrial
 from loadgen.workload.synthetic import Synthetic
@@ -80,9 +81,10 @@ def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
 
 def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
     """A recording is judged as it was when it failed, unless the user says otherwise."""
-    if not settings.api and (api := implied_api(settings.url, recording.endpoint.dialect.api)):
-        settings = settings.but(api=api)
-    make_quest(settings, recording.endpoint.dialect.api)  # refuses another protocol, before anything is made
+    api = recording.endpoint.dialect.api
+    if not settings.api and (implied := implied_api(settings.url, api)):
+        settings = settings.but(api=implied)
+    make_quest(settings, [api])  # refuses another protocol, before anything is made
     try:
         before = from_stored({name: value for name, value in recording.judging.items() if name not in without})
     except UsageError as error:
@@ -148,7 +150,7 @@ def _rebuilt(fold: Fold, failure: Failure | None) -> Recording:
         raise refusals.never_past_preflight(fold.folder)
     seed = run.seed or 0
     workload = stored_workload(from_stored(run.given_options), run, fold.folder)
-    source = _at_its_lengths(workload.source(seed, endpoint), fold)
+    source = in_batches(_at_its_lengths(workload.source(seed, endpoint), fold), endpoint.dialect)
     stretches, longest = _stretches(fold.folder)
     count = sum(1 for stretch in stretches for _ in stretch.sent_times())
     if not count:

@@ -167,7 +167,8 @@ class _Inquest:
             return False
         if not self._check.tied:
             return True
-        if request.kind == CANARY and not second.idle.known and self._drifted() < _GROSS_CANARIES:
+        is_exact = second.idle.known or second.idle.is_vector
+        if request.kind == CANARY and not is_exact and self._drifted() < _GROSS_CANARIES:
             return False
         return is_beyond_rounding(second.idle, wrong.text)
 

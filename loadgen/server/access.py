@@ -4,6 +4,7 @@ from base64 import b64encode
 
 from loadgen.model.endpoint import Target
 from loadgen.protocols.address import parse_url
+from loadgen.protocols.table import DEFAULT, protocol_named
 from loadgen.settings.options import Settings
 from loadgen.settings.secrets import screen_settings
 
@@ -16,7 +17,8 @@ def basic_auth(login: str) -> str:
 
 def make_target(settings: Settings) -> Target:
     address = parse_url(settings.url, settings.api)
-    headers = _headers(settings, address.login)
+    protocol = protocol_named(settings.api or next(iter(address.apis), DEFAULT.name))
+    headers = protocol.headers(settings.api_key) | _headers(settings, address.login)
     secrets = screen_settings(settings).secrets
     if address.login:
         secrets.append(basic_auth(address.login).removeprefix("Basic "))

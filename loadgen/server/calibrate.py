@@ -29,6 +29,8 @@ def settles(dialect: Dialect, answer: Solo) -> bool:
 
 def with_idle_times(calibration: Calibration, answer: Solo) -> Calibration:
     record = answer.record
+    if not answer.request.answer_tokens:  # no probe can be made shorter than this
+        return replace(calibration, idle_ttft_s=(record.latency_ms or 0) / 1000, idle_tpot_s=0.0)
     spread_ms = (record.latency_ms or 0) / answer.request.answer_tokens  # for an answer that was not streamed
     return replace(
         calibration, idle_ttft_s=(record.ttft_ms or spread_ms) / 1000, idle_tpot_s=(record.tpot_ms or spread_ms) / 1000

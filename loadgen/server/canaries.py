@@ -5,6 +5,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from loadgen.checks.departure import is_beyond_rounding
+from loadgen.checks.table import BY_NAME, checks_for
 from loadgen.model.answers import Canary
 from loadgen.model.events import CheckOff
 from loadgen.model.format import Json
@@ -28,7 +30,7 @@ _FEWEST = 3  # that must repeat. One may hold a tie that even a cache hit flips.
 
 
 async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True, adapters: Sequence[str] = ()) -> Job:
-    if not job.check_content:
+    if BY_NAME["drift"] not in checks_for(job):
         return job
     canaries = await _learn(contact, job, with_logprobs, {})
     if not canaries:
@@ -49,10 +51,16 @@ async def _learn(contact: Contact, job: Job, with_logprobs: bool, params: Json) 
         second = await _send(contact, job, greedy(request, job.dialect, logprobs=with_logprobs))
         if not second.ok:
             second = await _send(contact, job, request)
-        if second.heard.text == first.heard.text:
+        if _repeats(first, second):
             known = replace(request, input_tokens=first.record.input_tokens or 0)
             canaries.append(Canary(known, second.idle, params.get("model")))
     return canaries if len(canaries) >= _FEWEST else []
+
+
+def _repeats(first: Solo, second: Solo) -> bool:
+    if first.idle.is_vector:  # its last digits may depend on the slot that it got
+        return not is_beyond_rounding(first.idle, second.heard.text)
+    return second.heard.text == first.heard.text
 
 
 def _request(job: Job, prompt: str, params: Json) -> Request:

@@ -9,24 +9,25 @@ from typing import NoReturn
 
 import anyio
 import httpx
+from msgspec.structs import replace
 
 from loadgen.errors import Inconclusive
 from loadgen.model.events import Preflight, PreflightFailed, Probe
 from loadgen.model.failure import Aftermath
 from loadgen.model.job import Job
 from loadgen.model.record import Record
-from loadgen.model.request import CONTROL, RULER, Request
+from loadgen.model.request import BODY, CONTROL, RULER, Request
 from loadgen.net.client import Page
 from loadgen.net.transport import ClientLimit
 from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Unauthorized
 from loadgen.protocols.faults import is_loading
-from loadgen.protocols.table import protocol_named
+from loadgen.protocols.table import RAW, protocol_named
 from loadgen.report.progress import Progress
 from loadgen.report.words import activity, refusals, stops
 from loadgen.server.calibrate import CONTROL_TOKENS
 from loadgen.server.discover import Quest, discover, health
 from loadgen.server.lessons import with_longer_limit
-from loadgen.server.mistakes import check_address, check_credentials, check_refusal, check_start
+from loadgen.server.mistakes import check_address, check_credentials, check_refusal, check_sample, check_start
 from loadgen.server.probe import Solo
 from loadgen.server.supervisor import Supervisor, poll_pause
 from loadgen.settings.options import Settings
@@ -105,6 +106,8 @@ class Contact:
                 job = job.speaking(respelt)
                 continue
             check_refusal(solo.record, job, found)
+            if job.dialect.api == RAW.name:  # its minimal request is the user's own
+                check_sample(solo._replace(request=replace(solo.request, kind=BODY)))
             if not await self._may_mend(job, solo):
                 await self._give_up(job, solo)
 

@@ -1,5 +1,6 @@
 """Ask the server what it is: its protocol, its model, its context window."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from loadgen.model.endpoint import Dialect
@@ -8,7 +9,7 @@ from loadgen.net.client import Http, Page
 from loadgen.protocols.address import Address, as_reached, parse_url
 from loadgen.protocols.discovery import Discovery
 from loadgen.protocols.protocol import Protocol
-from loadgen.protocols.table import DEFAULT, PROTOCOLS, protocol_named
+from loadgen.protocols.table import DEFAULT, NAMES, PROTOCOLS, protocol_named
 from loadgen.report.words import refusals
 from loadgen.settings.options import Settings
 
@@ -23,20 +24,20 @@ class Quest(NamedTuple):
     model: str | None
 
 
-def make_quest(settings: Settings, needed_api: str | None, usual_model: str | None = None) -> Quest:
-    """The flag, the URL and the requests themselves may each name the protocol, and must agree."""
+def make_quest(settings: Settings, able: Sequence[str] = (), usual_model: str | None = None) -> Quest:
+    """The flag, the URL and the requests themselves may each name the protocol, and must agree.
+
+    `able`: those that can send the requests, the likeliest first. With none, any can.
+    """
     address = parse_url(settings.url, settings.api)
-    needed_api = as_reached(needed_api, address)
-    named = settings.api or needed_api
-    claims = {"flag": settings.api, "url": None, "body": needed_api}
-    if named in address.apis:
-        claims["url"] = named
-    elif named or len(address.apis) == 1:
-        claims["url"] = next(iter(address.apis), None)
-    made = {who: api for who, api in claims.items() if api}
-    if len(set(made.values())) > 1:
-        raise refusals.protocols_differ(made)
-    return Quest(address, next(iter(made.values()), None), settings.model or address.route.model or usual_model)
+    able = [as_reached(api, address) for api in able]
+    claims = {"flag": [settings.api] if settings.api else [], "url": address.apis, "body": able}
+    made = {who: apis for who, apis in claims.items() if apis}
+    agreed = [name for name in able or NAMES if all(name in apis for apis in made.values())]
+    if not agreed:
+        raise refusals.protocols_differ({who: apis[0] for who, apis in made.items()})
+    is_named = bool(able) or len(agreed) == 1
+    return Quest(address, agreed[0] if is_named else None, settings.model or address.route.model or usual_model)
 
 
 class _Pages:

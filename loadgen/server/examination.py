@@ -1,5 +1,6 @@
 """Send the idle server the workload's own samples, and learn from them how it counts and where its limits are."""
 
+from itertools import cycle, islice
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from loadgen.server.lessons import with_longer_limit, with_named_limit
 from loadgen.server.mistakes import check_sample
 from loadgen.server.probe import CONTROL_WORDS, Solo
 from loadgen.server.words import with_word_costs
+from loadgen.workload.batches import batch_of
 from loadgen.workload.workloads import BodyWorkload, Workload
 
 # A prompt that the server counts further off than this is worth a notice.
@@ -81,9 +83,17 @@ class Examination:
             )
             if solo.request.forced:
                 answers.append(solo)
+        await self._try_batch()
         full = not any(lacks_tokens(solo.request, solo.answer, self.job.calibration) for solo in answers)
         self._set(replace(self.job.calibration, event_is_token=bool(answers) and all(map(_event_a_token, answers))))
         return full
+
+    async def _try_batch(self) -> None:
+        """A server may limit the inputs of one request."""
+        size = self.job.dialect.batch_size
+        samples = self.workload.samples(self.job.seed, self.job.endpoint)
+        if size > 1 and samples:
+            await self.prove(batch_of(list(islice(cycle(samples), size))))
 
     async def prove(self, request: Request, may_be_refused: bool = True) -> Solo:
         """A request that is refused by a server which stays well teaches a limit, or is the user's to mend."""

@@ -55,10 +55,12 @@ async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int 
 
     Also gives the window that the server tells now.
     """
-    quest = make_quest(contact.settings, known.dialect.api, known.dialect.model)
+    quest = make_quest(contact.settings, [known.dialect.api], known.dialect.model)
     found = await contact.discover(job, quest)
     now = found.dialect
-    dialect = replace(known.dialect, model=now.model, root=now.root, server=now.server, version=now.version)
+    keeps_route = protocol_named(now.api).root_is_route and quest.address.route.root is None
+    root = known.dialect.root if keeps_route else now.root
+    dialect = replace(known.dialect, model=now.model, root=root, server=now.server, version=now.version)
     dialect = replace(dialect, api=quest.api or dialect.api, tensors=now.tensors)  # it may be Triton's other port
     job = replace(job, endpoint=replace(known, dialect=dialect))
     await contact.control(job, found, quest, adapt=False)
@@ -78,6 +80,8 @@ async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Wo
         workload.check_fit(job.seed, endpoint.calibration)
     job, plain = await contact.control(replace(job, endpoint=endpoint), found, quest)
     job = job.speaking(protocol_named(job.dialect.api).having_read(job.dialect, plain.answer))
+    if isinstance(workload, BodyWorkload) and job.dialect.framing:  # only its answer shows whether the route streams
+        workload = workload.but(stream=job.dialect.stream)
     if found.loads_late:
         found = await contact.discover(job, quest)
         if found.window and not stated_window(contact.settings, workload):
@@ -136,7 +140,7 @@ def _length_notices(job: Job) -> Iterator[str]:
         yield notices.edge_kept_clear(calibration.margin)
     if job.dialect.least_limit:
         yield notices.answers_raised(job.dialect.least_limit)
-    if not calibration.honours_length:
+    if not calibration.honours_length and protocol_named(job.dialect.api).limit_fields:
         yield notices.LENGTHS_NOT_FORCED
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from loadgen.errors import UsageError
 from loadgen.model.incident import Incident, IncidentRequest
 from loadgen.model.request import Request
-from loadgen.protocols.table import protocol_named, protocol_of
+from loadgen.protocols.table import RAW, protocol_named, protocol_of
 from loadgen.store.files import damaged, read_json, scrubbed, write_atomically, write_json
 from loadgen.store.folder import SERVER_LOG
 
@@ -53,7 +53,10 @@ def read_incident(folder: Path) -> tuple[Incident, list[Request]]:
     if not incident.failure.outcome:
         raise damaged(folder, "it names no failure")
     incident.requests = _in_order(incident.requests)
-    contents = {name: _read_body(folder, name) for name in dict.fromkeys(stored.body for stored in incident.requests)}
+    is_raw = family == RAW.family
+    contents = {
+        name: _read_body(folder, name, is_raw) for name in dict.fromkeys(stored.body for stored in incident.requests)
+    }
     requests = [
         _request(stored, index, contents[stored.body], incident.concurrency)
         for index, stored in enumerate(incident.requests)
@@ -92,7 +95,7 @@ def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | No
     )
 
 
-def _read_body(folder: Path, name: str) -> bytes:
+def _read_body(folder: Path, name: str, is_raw: bool) -> bytes:
     path = folder / name
     # An incident may come from a stranger, and must not make loadgen send this machine's files.
     if not re.fullmatch(r"bodies/[\w-]+\.json", name) or path.resolve().parent != folder.resolve() / "bodies":
@@ -104,7 +107,7 @@ def _read_body(folder: Path, name: str) -> bytes:
         fields = json.loads(content.decode())
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(folder, f"{name} cannot be read ({error})") from None
-    if not isinstance(fields, dict) or not protocol_of(fields):
+    if not isinstance(fields, dict) or not (is_raw or protocol_of(fields)):
         raise damaged(folder, f"{name} is not a request body")
     return content
 

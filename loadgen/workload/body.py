@@ -15,7 +15,7 @@ from loadgen.model.format import Json
 from loadgen.model.request import BODY, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.table import DEFAULT, protocol_named, protocol_of
-from loadgen.text import either, estimate_tokens
+from loadgen.text import estimate_tokens
 from loadgen.workload.textfile import read_text
 
 LIMIT = 64 << 20  # as much as one row of a data file may hold
@@ -40,8 +40,8 @@ def read_body(path: Path) -> tuple[bytes, Json]:
 
 def parse_body(text: str, name: str) -> tuple[bytes, Json]:
     fields = _decode(text, name)
-    if not isinstance(fields, dict) or not protocol_of(fields):
-        raise UsageError(f"{name} is not a request body: it has no {either(bodies.PROMPTS)}.", _SEVERAL)
+    if not isinstance(fields, dict):
+        raise UsageError(f"{name} is not a request body, which is one JSON object.", _SEVERAL)
     return text.encode(), fields
 
 

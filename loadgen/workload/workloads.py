@@ -14,7 +14,6 @@ from loadgen.model.format import Json
 from loadgen.model.request import Request, Source
 from loadgen.model.run import StoredWorkload
 from loadgen.protocols import bodies
-from loadgen.protocols.table import protocol_of
 from loadgen.workload.body import Repeated, with_params
 from loadgen.workload.data.file import DataFile, Head
 from loadgen.workload.data.source import DataSource
@@ -48,11 +47,6 @@ class Workload(ABC):
 
     @abstractmethod
     def stored(self, folder: Path) -> StoredWorkload: ...
-
-    @property
-    def api(self) -> str | None:
-        """The protocol that it cannot be sent without."""
-        return None
 
     @property
     def window(self) -> int | None:
@@ -118,11 +112,6 @@ class BodyWorkload(Workload):
         request = self.request
         digest = _digest(request.body or b"")
         return StoredWorkload(body=BODY_COPY, digest=digest, input_tokens=request.input_tokens, stream=request.stream)
-
-    @property
-    def api(self) -> str | None:
-        protocol = protocol_of(self.fields)
-        return protocol.name if protocol else None
 
     def varied(self, params: Json, dialect: Dialect) -> "BodyWorkload":
         request = with_params(self.request, params, dialect)

@@ -1,6 +1,5 @@
 """Read the events of a chat or completions answer."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +7,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from loadgen.model.format import Json
-from loadgen.protocols.answer import Answer, Choice, ToolCall, Usage
+from loadgen.protocols.answer import Answer, Choice, Usage, as_strict_json
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
 from loadgen.protocols.openai.logprobs import read_logprobs
 
 # Servers keep inventing fields for reasoning. So any text counts as a token, except under these names.
 _LABELS = frozenset({"role", "name", "id", "type", "channel", "format", "model", "signature", "obfuscation", "status"})
-_MOST_CALLS = 256  # in one answer; far above what models make
 
 
 class _Delta(Struct, gc=False):
@@ -61,7 +59,7 @@ class OpenAiAnswer(Answer):
         try:
             event = _decode(data)
         except msgspec.DecodeError:
-            data = _as_strict_json(data)
+            data = as_strict_json(data)
             event = _decode(data)
         if event.error or event.object == "error":
             self.fail(find_fault(msgspec.json.decode(data)))
@@ -109,25 +107,8 @@ class OpenAiAnswer(Answer):
         if not isinstance(function, dict):
             return
         index = self.count(said.get("index"))
-        slot = min(place if index is None else index, _MOST_CALLS)
-        call = choice.calls.setdefault(slot, ToolCall())
-        call_id = str(said.get("id") or "")
-        # Some servers number every call 0, so that only a new id and a name show the next one.
-        if function.get("name") and call.id and call_id not in ("", call.id) and len(choice.calls) < _MOST_CALLS:
-            earlier = {-number: each for number, each in enumerate(choice.calls.values(), 1)}
-            call = ToolCall()
-            choice.calls = earlier | {slot: call}
-        call.id = call.id or call_id
-        arguments = function.get("arguments") or ""
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments)
-        named = bool(function.get("name")) and not call.name
-        if named:
-            call.name = str(function["name"])
-        if arguments or named:
-            self.add(choice, arguments, at, call.arguments)
-        else:
-            self.add_silent(choice, at)
+        slot = place if index is None else index
+        self.add_call(choice, slot, at, function.get("name"), function.get("arguments"), said.get("id"))
 
     def _count(self, usage: Json) -> None:
         self.usage = Usage(
@@ -137,17 +118,6 @@ class OpenAiAnswer(Answer):
             reasoning_tokens=self.count(field(usage.get("completion_tokens_details"), "reasoning_tokens")),
             total_tokens=self.count(usage.get("total_tokens")),
         )
-
-
-def _as_strict_json(data: bytes) -> bytes:
-    """Python servers write NaN and -Infinity among logprobs, which JSON has no words for."""
-    if b"NaN" not in data and b"Infinity" not in data:
-        return data
-    constants = {"NaN": None, "Infinity": None, "-Infinity": -9999.0}  # the last as OpenAI writes it
-    try:
-        return json.dumps(json.loads(data, parse_constant=constants.get)).encode()
-    except ValueError:
-        return data
 
 
 def _joined(content: Any) -> str:

@@ -1,6 +1,7 @@
 """Ask an OpenAI-style server for its model, its version and its context window."""
 
 import re
+from itertools import filterfalse
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Pages, 
 _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window", "n_ctx")
 _SMALLEST_WINDOW = 32  # anything below is a placeholder
 _NOT_GENERATIVE = re.compile("embed|rerank|whisper")
+_EMBEDS = re.compile(r"embed|minilm|\b(bge|e5|gte)\b", re.I)
 # By the model's `owned_by`: the page that tells the version, and its key.
 _VERSIONS = {
     "llamacpp": ("/props", "build_info"),
@@ -31,12 +33,12 @@ async def listed(pages: Pages, route: Route) -> list[Json]:
     return objects(field(page.json(), "data"))
 
 
-async def discover(pages: Pages, route: Route, dialect: Dialect) -> Discovery:
+async def discover(pages: Pages, route: Route, dialect: Dialect, embeds: bool = False) -> Discovery:
     entries = await listed(pages, route)
     if not entries:
         return Discovery(dialect, recognised=False)
     names = tuple(str(entry.get("id")) for entry in entries)
-    model = dialect.model or _likeliest(names)
+    model = dialect.model or _likeliest(names, embeds)
     entry = entries[names.index(model) if model in names else 0]
     server = label(entry.get("owned_by"))
     found = Discovery(
@@ -58,8 +60,9 @@ def _kin(entries: list[Json], own: Json) -> tuple[str, ...]:
     )
 
 
-def _likeliest(names: tuple[str, ...]) -> str:
-    return next((name for name in names if not _NOT_GENERATIVE.search(name)), names[0])
+def _likeliest(names: tuple[str, ...], embeds: bool) -> str:
+    fitting = filter(_EMBEDS.search, names) if embeds else filterfalse(_NOT_GENERATIVE.search, names)
+    return next(fitting, names[0])
 
 
 async def _version(pages: Pages, server: str | None) -> str | None:

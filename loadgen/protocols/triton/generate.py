@@ -11,6 +11,7 @@ from loadgen.model.format import Json
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer
+from loadgen.protocols.chat_terms import NEED_ROLES
 from loadgen.protocols.discovery import Discovery, Pages, Route
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.triton import inputs, models
@@ -23,6 +24,7 @@ _PATH = re.compile(
 )
 _STREAMS = {"generate": False, "generate_stream": True}
 _WRITTEN = ("text_input", "max_tokens", "stream")  # loadgen gives every request these
+_ONLY_TEXT = (*NEED_ROLES, "response_format", "logit_bias", "n")  # it answers with one text, and nothing else
 _OPENAI_ONLY = ("model", "response_format")  # Triton would take them as parameters, and ignore them
 
 
@@ -31,6 +33,7 @@ class Generate(Protocol):
     family = "triton"
     example_path = "/v2/models/NAME/generate"
     prompt_field = "text_input"
+    is_usual = True
     limit_fields = ("max_tokens", "sampling_param_max_tokens", "max_new_tokens")
     minimum_fields = inputs.MINIMUMS
     gives_finish_reason = False
@@ -66,6 +69,9 @@ class Generate(Protocol):
         if isinstance(answer, TritonAnswer) and dialect.cumulative_counts is None:
             dialect = replace(dialect, cumulative_counts=answer.repeats_counts())
         return dialect
+
+    def takes(self, name: str, dialect: Dialect) -> bool:
+        return name not in _ONLY_TEXT
 
     def greedy(self, body: Json, dialect: Dialect) -> Json:
         return inputs.greedy(body, dialect.inputs)

@@ -14,12 +14,14 @@ WHAT = {
     "usage": "its token counts were wrong",
     "crosstalk": "an answer held another request's text",
     "drift": "its answers were not those that it gives when idle",
+    "vectors": "its vectors were missing, zero or NaN",
 }
 WHY_OFF = {
     "switched_off": "--no-check-content was given",
     "not_asked": "it needs --check-content",
     "no_answer": "the idle server refused a canary, or said nothing to it",
     "unrepeatable": "the idle server does not repeat its own greedy answers",
+    "no_text": "loadgen reads no text in this API's answers",
     "not_in_version": "the version that made this run did not have it",
 }
 _LOOKED = {
@@ -31,6 +33,7 @@ _LOOKED = {
     "stop": "ran past a stop string",
     "usage": "had odd token counts",
     "drift": "differed from the idle server's",
+    "vectors": "had a vector of zeros",
 }
 # Runs of format 1 hold these.
 _WARNED = {

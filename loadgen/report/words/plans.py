@@ -30,6 +30,7 @@ _OUTCOMES = {
     "logprobs": "Missing or NaN logprobs",
     "stop": "Answer runs past its stop string",
     "usage": "Wrong token counts",
+    "vectors": "Missing or NaN vectors",
     "drift": "Answer differs from the idle server's",
 }
 # By feature, or by one of its ways. Any other is a field, and is shown as one.
@@ -49,6 +50,7 @@ _TOUCHES = {
     "block-edge over": "a length one over a multiple of {value}",
     "one-token": "max_tokens=1",
     "forced-length": "a forced length",
+    "choices inputs": "{value} inputs",
     "logprobs": "logprobs",
     "schema": "a JSON response_format",
     "tools": "a tool ({value})",

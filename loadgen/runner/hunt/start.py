@@ -10,8 +10,9 @@ from loadgen.model.format import Json
 from loadgen.model.job import Job
 from loadgen.model.request import BLOCK, Request
 from loadgen.protocols import bodies
-from loadgen.protocols.table import protocol_named
-from loadgen.report.words import hunting
+from loadgen.protocols.discovery import objects
+from loadgen.protocols.table import RAW, protocol_named
+from loadgen.report.words import apis, hunting
 from loadgen.runner.hunt.known import can_try
 from loadgen.runner.session import Session
 from loadgen.runner.workloads import asked_workload
@@ -44,6 +45,8 @@ def wanted_features(settings: Settings) -> tuple[str, ...]:
 
 
 def workload_of(settings: Settings) -> Workload:
+    if settings.api == RAW.name:
+        raise apis.raw_cannot_be_hunted()
     return asked_workload(settings if settings.given(*_OWN_WORKLOAD) else settings.but(**_PLAIN))
 
 
@@ -66,7 +69,7 @@ def _row(request: Request, job: Job, synthetic: bool) -> Request:
 
 def _of_body(request: Request, fields: Json, job: Job) -> Request:
     protocol = protocol_named(job.dialect.api)
-    messages = fields.get(protocol.prompt_field) if protocol.has_roles else None
+    messages = objects(fields.get(protocol.prompt_field)) if protocol.has_roles else None
     params = {name: value for name, value in bodies.options(fields).items() if name not in _WRITTEN}
     messages = messages or [{"role": "user", "content": bodies.prompt_text(fields)}]
     return replace(request, body=None, messages=messages, params=params, own_text=True)

@@ -41,7 +41,7 @@ class Pace:
             tokens = _BRIEF_TOKENS
         elif draft.hang_up_tokens is not None or draft.hang_up_s is not None:
             tokens = min(tokens, self._scope.long_answer)
-        return self._first_s + draft.prompt * self._prompt_token_s + self._decode_s(draft.prompt, tokens)
+        return self._first_s + draft.inputs * draft.prompt * self._prompt_token_s + self._decode_s(draft.prompt, tokens)
 
     def wave_s(self, wave: Wave) -> float:
         drafts = [draft_of(recipe, self._scope) for recipe in wave]

@@ -53,7 +53,8 @@ class Survey:
         for _ in range(_PLAIN_REQUESTS):
             await self._send(self._small)
         menu.takes_greedy = await self._refusal(GREEDY) is None and self._is_safe(_single(self._with(GREEDY)))
-        await self._time_answers()
+        if self._scout.scope.generates:
+            await self._time_answers()
         await self._time_prompts(whole_window=LONG_PROMPT.name in wanted or WINDOW_EDGE.name in wanted)
         for feature in FEATURES:
             if feature.name in wanted:
@@ -66,7 +67,7 @@ class Survey:
             is_way_taken = any(other.way == touch.way and said is None for other, said in refusals.items())
             refusals[touch] = None if is_way_taken and self._is_late else await self._refusal(touch)
         taken = [touch for touch, refusal in refusals.items() if refusal is None]
-        if taken or feature.shows_in:
+        if taken or (feature.shows_in and feature.suits(self._scout.scope)):
             menu.touches[feature.name] = taken
         else:
             menu.unsupported[feature.name] = next(iter(refusals.values()), None)

@@ -12,7 +12,9 @@ from loadgen.model.endpoint import Endpoint
 from loadgen.model.format import Json
 from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols import bodies
-from loadgen.protocols.table import PROTOCOLS, protocol_named
+from loadgen.protocols.discovery import objects
+from loadgen.protocols.protocol import Protocol
+from loadgen.protocols.table import protocol_named
 from loadgen.workload import prompts
 
 _SMALL_WORDS = 8
@@ -21,7 +23,7 @@ _AFTER_HANG_UP = 48  # tokens: the answer must still be going when the server no
 _LONGEST_WORD = 20  # text with fewer spaces than this is in a script that has none
 _FILLER_TURN = -1  # no real request has it, so no filler opens like one
 # These make a request well-formed or its length exact, so they stay.
-_STRUCTURAL = re.compile(r"model|stream(ing|_options)?|return_.*|.*exclude_input.*|.*ignore_eos")
+_STRUCTURAL = re.compile(r"model|truncate|shift|stream(ing|_options)?|return_.*|.*exclude_input.*|.*ignore_eos")
 # Servers refuse each of these without the option that it refines.
 _REFINES = {"top_logprobs": "logprobs", "tool_choice": "tools", "parallel_tool_calls": "tools"}
 
@@ -55,8 +57,11 @@ class Editor:
         return None if named in (self._model, None) else str(named)
 
     def messages(self, request: Request) -> int:
-        fields = _fields(request)
-        return sum(len(fields.get(protocol.prompt_field) or ()) for protocol in PROTOCOLS if protocol.has_roles)
+        protocol = self._protocol_of(request)
+        return len(objects(_fields(request).get(protocol.prompt_field))) if protocol.has_roles else 0
+
+    def _protocol_of(self, request: Request) -> Protocol:
+        return protocol_named(request.api) if request.api else self._protocol
 
     def without(self, request: Request, names: Collection[str]) -> Request:
         if request.kind == CANARY:
@@ -81,15 +86,17 @@ class Editor:
 
     def plain(self, request: Request, tokens: int, index: int) -> Request:
         """That length in filler, which is short to write down and gives away nobody's text."""
-        if request.kind == CANARY:
+        protocol = self._protocol_of(request)
+        if request.kind == CANARY or not protocol.prompt_field:
             return request
         words = prompts.words_for(tokens, self.calibration)
         opening = prompts.marker(self._seed, index, _FILLER_TURN)[:words]
         text = " ".join(opening) + prompts.FILLER * (words - len(opening))
         fields = _fields(request)
-        for protocol in PROTOCOLS:
-            if protocol.prompt_field in fields:
-                fields[protocol.prompt_field] = protocol.prompt(text)
+        if protocol.prompt_field in fields:
+            fields[protocol.prompt_field] = protocol.prompt(text)
+        else:
+            fields[protocol.other_prompt_field] = text
         tokens = prompts.tokens_for(words, self.calibration)
         return replace(_with_fields(request, fields), index=index, kind=PLAIN, own_text=False, input_tokens=tokens)
 

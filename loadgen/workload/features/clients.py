@@ -9,7 +9,8 @@ _PAUSES_S = (0.1, 0.4)
 
 def _hang_ups(scope: Scope) -> list[Variant]:
     """Each value is the tokens that it waits for, or their time."""
-    return [("queued", 0), ("prefill", 0), ("mid-stream", 1), ("mid-stream", 8), ("together", 4)]
+    midway = [("mid-stream", 1), ("mid-stream", 8), ("together", 4)]
+    return [("queued", 0), ("prefill", 0), *(midway if scope.generates else ())]
 
 
 def _hang_up(draft: Draft, way: str, tokens: int) -> None:

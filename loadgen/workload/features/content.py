@@ -1,7 +1,8 @@
 """What a request holds beside plain text, and what its answer is to follow."""
 
 from loadgen.model.format import Json
-from loadgen.workload.features.feature import Draft, Feature, Scope, Variant, takes_any_field
+from loadgen.protocols import chat_terms
+from loadgen.workload.features.feature import Draft, Feature, Scope, Variant
 
 _JSON_TOKENS = 48  # room for the answer to end, since only a finished one can be checked
 _TOOL_TOKENS = 300  # at most, for the tool and the template's words about it
@@ -32,7 +33,7 @@ def _leave_room_for_json(draft: Draft) -> None:
 
 
 def _formats(scope: Scope) -> list[Variant]:
-    return [("response_format", name) for name in (*_SCHEMAS, "any")] if takes_any_field(scope) else []
+    return [("response_format", name) for name in (*_SCHEMAS, "any")] if scope.takes("response_format") else []
 
 
 def _ask_json(draft: Draft, field: str, name: str) -> None:
@@ -58,19 +59,22 @@ def _add_postscript(draft: Draft, way: str, name: str) -> None:
     draft.extra += len(draft.postscript.encode()) // _BYTES_A_TOKEN
 
 
-def _in_chat(scope: Scope, variants: list[Variant]) -> list[Variant]:
-    return variants if scope.protocol.has_roles else []
+def _if_taken(scope: Scope, field: str, variants: list[Variant]) -> list[Variant]:
+    return variants if scope.takes(field) else []
 
 
 SCHEMA = Feature("schema", _formats, _ask_json, clashes=("tools",), ends_answer=True)
 TOOLS = Feature(
     "tools",
-    lambda scope: _in_chat(scope, [("tools", choice) for choice in _TOOL_CHOICES]),
+    lambda scope: _if_taken(scope, "tools", [("tools", choice) for choice in _TOOL_CHOICES]),
     _offer_tool,
     clashes=("apis",),
     ends_answer=True,
 )
 IMAGES = Feature(
-    "images", lambda scope: _in_chat(scope, [("image", side) for side in _IMAGE_SIDES]), _add_image, clashes=("apis",)
+    "images",
+    lambda scope: _if_taken(scope, chat_terms.IMAGES, [("image", side) for side in _IMAGE_SIDES]),
+    _add_image,
+    clashes=("apis",),
 )
 NON_ASCII = Feature("non-ascii", lambda scope: [("non-ascii", name) for name in _POSTSCRIPTS], _add_postscript)

@@ -41,6 +41,13 @@ class Scope:
     def protocol(self) -> Protocol:
         return protocol_named(self.endpoint.dialect.api)
 
+    @property
+    def generates(self) -> bool:
+        return self.protocol.answers_with == "text"
+
+    def takes(self, field: str) -> bool:
+        return self.protocol.takes(field, self.endpoint.dialect)
+
     @cached_property
     def window(self) -> int:
         return usable_window(self.endpoint.calibration)
@@ -51,7 +58,7 @@ class Scope:
         calibration = self.endpoint.calibration
         overlapping = min(_MOST_FOR_OVERLAP, math.ceil(_OVERLAP_S / (calibration.idle_tpot_s or _OVERLAP_S)))
         answer = min(max(_FEWEST_ANSWERED, overlapping), self.window // (2 * _LONG_ANSWER_TIMES))
-        answer = max(answer, self.endpoint.dialect.least_limit)
+        answer = max(answer, self.endpoint.dialect.least_limit) if self.generates else 1
         return Recipe(prompt=prompts.tokens_for(_SMALL_WORDS, calibration), answer=answer)
 
     @cached_property
@@ -83,6 +90,7 @@ class Draft:
     shared: int | None = None  # which of the common openings it has
     identical: bool = False
     turns: int = 1
+    inputs: int = 1  # for embeddings, each of the prompt's length
     postscript: str = ""
     image_side: int = 0
     hang_up_tokens: int | None = None
@@ -124,10 +132,15 @@ class Feature(NamedTuple):
     requires: str = ""  # one that it is nothing without
     clashes: tuple[str, ...] = ()  # those that one request cannot have beside it
     ends_answer: bool = False  # it may end an answer before its limit, even one whose length is forced
+    needs_answer: bool = False  # it is nothing to a protocol that generates no text
     excuses: tuple[str, ...] = ()  # checks that its answers may rightly fail
 
     def touches(self, scope: Scope) -> list[Touch]:
-        return [Touch(self.name, way, json.dumps(value)) for way, value in self.variants(scope)]
+        variants = self.variants(scope) if self.suits(scope) else ()
+        return [Touch(self.name, way, json.dumps(value)) for way, value in variants]
+
+    def suits(self, scope: Scope) -> bool:
+        return scope.generates or not self.needs_answer
 
 
 def clash(one: Feature, other: Feature) -> bool:
@@ -137,8 +150,3 @@ def clash(one: Feature, other: Feature) -> bool:
 def between(rng: Random, low: float, high: float) -> int:
     """Every order of magnitude is as likely as any other."""
     return round(low * math.pow(max(low, high) / low, rng.random()))
-
-
-def takes_any_field(scope: Scope) -> bool:
-    """Otherwise the model declares its inputs, and answers with text alone."""
-    return not scope.endpoint.dialect.inputs

@@ -76,7 +76,10 @@ LONG_PROMPT = Feature(
     "long-prompt", resize=_long_prompt, shows_in=lambda recipe, scope: recipe.prompt >= scope.long_prompt
 )
 LONG_ANSWER = Feature(
-    "long-answer", resize=_long_answer, shows_in=lambda recipe, scope: recipe.answer >= scope.long_answer
+    "long-answer",
+    resize=_long_answer,
+    shows_in=lambda recipe, scope: recipe.answer >= scope.long_answer,
+    needs_answer=True,
 )
 WINDOW_EDGE = Feature("window-edge", _window_gaps, _fill_window, _nearly_full, clashes=("block-edge", *_UNCOUNTED))
 BLOCK_EDGE = Feature("block-edge", _block_edges, _round_to_block, clashes=_UNCOUNTED)
@@ -85,6 +88,7 @@ ONE_TOKEN = Feature(
     lambda scope: [] if scope.endpoint.dialect.least_limit else [("one-token", None)],
     _one_token,
     clashes=("long-answer", "cancel"),
+    needs_answer=True,
     excuses=("empty", "garbage/marks", "garbage/loop"),  # it may be a space, half a character, or a row of dashes
 )
 FORCED_LENGTH = Feature(

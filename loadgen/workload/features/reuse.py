@@ -38,4 +38,5 @@ MULTI_TURN = Feature(
     lambda scope: [("turns", turns) for turns in _TURNS if 2 * _TURN_TOKENS * turns < scope.window],
     _converse,
     brings=SHARED_PREFIX.name,
+    needs_answer=True,
 )

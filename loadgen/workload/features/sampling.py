@@ -7,10 +7,11 @@ from loadgen.model.recipe import Touch
 from loadgen.model.request import Request
 from loadgen.protocols.bodies import fields_in
 from loadgen.protocols.encode import encode
-from loadgen.workload.features.feature import Draft, Feature, Scope, Variant, takes_any_field
+from loadgen.workload.features.feature import Draft, Feature, Scope, Variant
 
 # Most requests have it, so that luck explains no wrong answer. It does not count as trying `sampling`.
 GREEDY = Touch("sampling", "temperature", "0")
+_INPUTS = (2, 8)
 
 
 def _is_input(scope: Scope, name: str, value: Any) -> bool:
@@ -23,18 +24,29 @@ def _is_input(scope: Scope, name: str, value: Any) -> bool:
 def _fields(**values: list[Any]) -> Callable[[Scope], Iterator[Variant]]:
     def variants(scope: Scope) -> Iterator[Variant]:
         for name, listed in values.items():
-            if name not in scope.fixed and _is_input(scope, name, listed[0]):
+            if name not in scope.fixed and scope.takes(name) and _is_input(scope, name, listed[0]):
                 yield from ((name, value) for value in listed)
 
     return variants
 
 
-def _openai_fields(**values: list[Any]) -> Callable[[Scope], Iterator[Variant]]:
-    return lambda scope: _fields(**values)(scope) if takes_any_field(scope) else iter(())
+def _several(scope: Scope) -> Iterator[Variant]:
+    """Embeddings have an answer for each input."""
+    if batch_size := scope.endpoint.dialect.batch_size:
+        return (("inputs", count) for count in sorted({*_INPUTS, batch_size} - {1}))
+    return _fields(n=[2, 3, 4])(scope)
+
+
+def _ask_several(draft: Draft, way: str, count: int) -> None:
+    if way == "inputs":
+        draft.inputs = count
+    else:
+        _set(draft, way, count)
 
 
 def _set(draft: Draft, name: str, value: Any) -> None:
-    draft.params[name] = value
+    if draft.scope.generates:  # embeddings are greedy as they are
+        draft.params[name] = value
 
 
 def _ask_logprobs(draft: Draft, way: str, rivals: int) -> None:
@@ -57,8 +69,8 @@ PENALTIES = Feature(
 )
 SEED = Feature("seed", _fields(seed=[7, 123456789]), _set)
 # Low ids, which every vocabulary has.
-LOGIT_BIAS = Feature("logit-bias", _openai_fields(logit_bias=[{"100": 2}, {"90": -100, "110": -100}]), _set)
-CHOICES = Feature("choices", _openai_fields(n=[2, 3, 4]), _set)
+LOGIT_BIAS = Feature("logit-bias", _fields(logit_bias=[{"100": 2}, {"90": -100, "110": -100}]), _set)
+CHOICES = Feature("choices", _several, _ask_several)
 LOGPROBS = Feature(
     "logprobs", lambda scope: [("logprobs", 1), ("logprobs", 5)] if scope.protocol.logprob_fields else [], _ask_logprobs
 )

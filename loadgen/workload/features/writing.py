@@ -9,6 +9,7 @@ from loadgen.model.format import Json
 from loadgen.model.request import PLAIN, Request
 from loadgen.protocols.encode import encode
 from loadgen.workload import exact, prompts
+from loadgen.workload.batches import batch_of
 from loadgen.workload.features.feature import Draft, Scope
 from loadgen.workload.features.reuse import TURN_WORDS
 from loadgen.workload.images import data_url
@@ -48,10 +49,19 @@ def write(draft: Draft, place: Place) -> Request:
         read_pause_s=draft.read_pause_s,
         at=draft.at,
     )
+    if draft.inputs > 1:
+        request = batch_of([request, *(_further_input(draft, request, number) for number in range(1, draft.inputs))])
     encoded = encode(request, scope.endpoint.dialect)
     if draft.forced and not encoded.forced:
         return encode(replace(request, params=_forcing(encoded, scope) | draft.params), scope.endpoint.dialect)
     return encoded
+
+
+def _further_input(draft: Draft, first: Request, number: int) -> Request:
+    calibration = draft.scope.endpoint.calibration
+    text = _words(draft, first.index, number, prompts.words_for(draft.prompt, calibration))
+    sized = exact.sized(text, draft.prompt, calibration, 0)
+    return replace(first, messages=[{"role": "user", "content": sized.text}], input_tokens=sized.tokens)
 
 
 def _forcing(request: Request, scope: Scope) -> Json:
