@@ -13,6 +13,7 @@ from loadgen.runner.workloads import asked_workload
 from loadgen.server.agree import calibration_for
 from loadgen.settings.parse import parse_values
 from loadgen.workload.profile_file import builtin_profiles, load_profile
+from loadgen.workload.synthetic import Synthetic
 from loadgen.workload.textfile import open_text
 from loadgen.workload.workloads import DataWorkload, ProfileWorkload
 
@@ -40,6 +41,8 @@ def preview_of(name: str, context_window: str | None, seed: int, skip_bad_rows: 
     calibration = calibration_for(workload.window or settings.context_window)
     workload.check_fit(seed, calibration)
     source = workload.source(seed, Endpoint(dialect=Dialect(api=DEFAULT.name), calibration=calibration))
+    if isinstance(source, Synthetic):
+        source = replace(source, with_pixels=False)
     kinds = preview.describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
     return [*kinds, *preview.describe_sample(source, calibration.window), *workload.notices]
 

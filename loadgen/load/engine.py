@@ -136,7 +136,7 @@ class Engine:
             await self._supply.wait_for_turn(pause_s)
             if self._clock.stopping or not self._supply.claim_turn():
                 break
-            request = conversation.next_turn(follow_up, turn.exchange.reader.text(), turn.record)
+            request = conversation.next_turn(follow_up, turn.exchange.reader.answer.first, turn.record)
             answered = await self._send(request, None)
             if answered is None:
                 return None

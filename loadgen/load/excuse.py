@@ -24,7 +24,7 @@ def _was_too_long(request: Request, error: str, calibration: Calibration) -> boo
     """An error that cites a limit which this request keeps is not excused: the mixed-batch bug looks like that."""
     if not is_too_long(error):
         return False
-    if request.own_text or request.estimated:
+    if (request.own_text or request.estimated) and not request.fits:
         return _was_underestimated(request, error, calibration)
     if calibration.window_known:
         may_be_off = calibration.margin > 0 and not calibration.word_costs

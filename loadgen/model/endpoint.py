@@ -76,6 +76,7 @@ class Calibration(Struct, kw_only=True, frozen=True):
     margin: Annotated[int, Meta(ge=0)] = 0  # tokens kept clear of a limit, for what cannot be counted
     max_prompt: Annotated[int, Meta(ge=1)] | None = None  # where it is below the window
     proven_tokens: int = 0  # the largest request that it took in preflight
+    measured: dict[str, int] = {}  # the tokens in a profile's tools, images and bodies
     honours_length: bool = False  # forced answers were full
     may_stop_early: bool = False  # so were unforced ones, which leaves open whether it can be forced
     event_is_token: bool = False  # it sent an event for each token

@@ -34,6 +34,7 @@ class IncidentRequest(Struct, kw_only=True):
     forced: bool = False
     own_text: bool = False
     estimated: bool = False
+    fits: bool = False
     read_pause_s: _Time | None = None
     hang_up_tokens: _Count | None = None
     hang_up_s: _Time | None = None

@@ -29,6 +29,7 @@ class FollowUp(Struct):
     input_tokens: int
     output_tokens: int
     delay_s: float = 0.0
+    ask: str = ""  # ends the text, unless that is sent as the results of tool calls
 
 
 class Request(Struct, kw_only=True):
@@ -47,6 +48,9 @@ class Request(Struct, kw_only=True):
     forced: bool = False  # the answer should reach output_tokens
     own_text: bool = False  # the user's text, so input_tokens is an estimate
     estimated: bool = False  # loadgen's own, with tools, images or turns that make input_tokens an estimate
+    fits: bool = False  # estimate or not, preflight has measured that it fits the window
+    tool_tokens: int = 0  # the part of input_tokens that a profile's tools take
+    image_tokens: int = 0
     clipped: bool = False
     api: str | None = None  # another protocol of the same family than the run's
     read_pause_s: float | None = None  # its client stops reading for this long once the answer has begun

@@ -58,6 +58,7 @@ def _request(witness: Witness, offset_s: float, trusts_counts: bool) -> Incident
         forced=request.forced,
         own_text=request.own_text or request.kind == BODY,
         estimated=request.estimated,
+        fits=request.fits,
         read_pause_s=request.read_pause_s,
         hang_up_tokens=request.hang_up_tokens,
         hang_up_s=request.hang_up_s,

@@ -4,15 +4,19 @@ import json
 import math
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from statistics import quantiles
 
 from loadgen.model.request import BLOCK, Request, Skipped, Source
+from loadgen.protocols import bodies
 from loadgen.protocols.messages import flatten
 from loadgen.report.tables import Table
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
-from loadgen.workload.profile import Profile
+from loadgen.workload.lengths import Length
+from loadgen.workload.profile import BodyKind, Kind, Profile
+from loadgen.workload.tools import names_of
 
 _SAMPLE = 1000  # enough for a p99, and drawn in a moment
 _EXAMPLES = 3
@@ -34,12 +38,30 @@ def describe_profile(profile: Profile) -> list[str]:
     lines = [one_line(profile.description, _DESCRIPTION), ""] if profile.description else []
     total = sum(kind.weight for kind in profile.requests)
     for kind in profile.requests:
-        lengths = f"input {kind.input_tokens}; output {kind.output_tokens}"
-        lines.append(f"{one_line(kind.name, _NAME)} ({kind.weight / total:.0%}): {lengths}")
-        shown = {"name", "weight", "input_tokens", "output_tokens"}
+        lines.append(f"{one_line(kind.name, _NAME)} ({kind.weight / total:.0%}): {_outline(kind)}")
+        lines += [f"    {one_line(line, _VALUE)}" for line in _attached(kind)]
+        shown = {"name", "weight", "input_tokens", "output_tokens", "body", "tools", "images"}
         for key, value in kind.model_dump(mode="json", exclude_defaults=True, exclude=shown).items():
             lines.append(f"    {key}: {one_line(json.dumps(value, ensure_ascii=False), _VALUE)}")
+    if any(kind.tools or kind.images for kind in profile.written):
+        lines += ["", "The tokens of tools and images are a guess here. A run measures them on its server."]
     return [*lines, ""]
+
+
+def _outline(kind: Kind | BodyKind) -> str:
+    if isinstance(kind, BodyKind):
+        return f"a body of {plural(len(kind.body.content), 'byte')}"
+    return f"input {kind.input_tokens}; output {kind.output_tokens}"
+
+
+def _attached(kind: Kind | BodyKind) -> Iterator[str]:
+    if isinstance(kind, BodyKind):
+        return
+    if kind.tools:
+        made_up = f"{kind.tools} made up, of " if isinstance(kind.tools, Length) else ""
+        yield f"tools: {made_up}{', '.join(names_of(kind.most_tools))}"
+    if kind.images:
+        yield f"images: {kind.images.count} of {kind.images.size} pixels"
 
 
 class _Sample:
@@ -58,13 +80,14 @@ class _Sample:
         if isinstance(item, Skipped):
             self.remarks[f"skipped ({item.reason.replace('_', ' ')})"] += 1
             return
-        self.inputs.append(item.input_tokens)
+        self.inputs.append(max(1, item.input_tokens))
         if item.output_tokens:
             self.outputs.append(item.output_tokens)
         self.remarks["clipped to fit"] += item.clipped
         self.span_s = item.at
         if len(self.examples) < _EXAMPLES:
-            opening = one_line(flatten(item.messages), _OPENING)
+            text = bodies.prompt_text(json.loads(item.body)) if item.body else flatten(item.messages)
+            opening = one_line(text, _OPENING)
             self.examples.append(f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {opening}")
 
     def title(self, window: int) -> str:

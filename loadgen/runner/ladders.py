@@ -4,6 +4,7 @@ import math
 
 from loadgen.model.axis import AXES, CONCURRENCY, INPUT_TOKENS, RATE, Axis
 from loadgen.model.request import CONTROL, RULER, Source
+from loadgen.report.words import refusals
 from loadgen.search.ladder import Ladder, doubling, from_hint
 from loadgen.settings.options import Settings
 from loadgen.settings.spans import Span, parse_range
@@ -74,15 +75,18 @@ def _usual_span(settings: Settings, axis: Axis, source: Source, latency_s: float
         return one_at_a_time, Span(one_at_a_time / _RATES_BELOW, _HIGHEST_RATE)
     assert isinstance(source, Synthetic)
     calibration = source.calibration
-    kinds = [kind for kind in source.profile.requests if kind.weight]
+    kinds = [kind for kind in source.profile.written if kind.weight]
+    if not kinds:
+        raise refusals.bodies_have_lengths()
     window = usable_window(calibration) if calibration.window_known else _UNTOLD_WINDOW
+    attached = max(source.most_attached(kind).most for kind in kinds)
     if axis is INPUT_TOKENS:
         room = window if embeds else window - max(kind.output_tokens.longest(calibration.window) for kind in kinds)
         room = min(room, longest_prompt(calibration)) if calibration.max_prompt else room
         shortest = prompts.tokens_for(prompts.MIN_WORDS, calibration)
-        return max(shortest, _FIRST_PROMPT), Span(shortest, max(shortest, room))
+        return max(shortest, _FIRST_PROMPT), Span(shortest, max(shortest, room - attached))
     room = window - max(kind.input_tokens.longest(calibration.window) for kind in kinds)
-    return _FIRST_ANSWER, Span(1, max(1, room))
+    return _FIRST_ANSWER, Span(1, max(1, room - attached))
 
 
 def _resolution(settings: Settings, axis: Axis) -> tuple[float, float]:

@@ -25,6 +25,7 @@ from loadgen.workload.workloads import (
     Workload,
     as_objects,
     fingerprint,
+    kind_copy,
 )
 
 Content = str | Json | list[object]  # a path, or what the file would hold
@@ -41,7 +42,8 @@ def asked_workload(settings: Settings) -> Workload:
     if settings.data:
         return data_workload(settings, settings.data)
     settings = _with_first_length(settings)
-    return ProfileWorkload(_overridden(_profile(settings), settings))
+    profile = _overridden(_profile(settings), settings)
+    return ProfileWorkload(profile, notices=(notices.REPEATS_PROMPT,) if profile.bodies else ())
 
 
 def data_workload(settings: Settings, data: Content) -> DataWorkload:
@@ -68,9 +70,21 @@ def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
             raise refusals.data_changed(path)
         return _rows(settings, *open_data(path, skip_bad_rows=True))
     try:
-        return ProfileWorkload(Profile.model_validate(stored.profile))
+        return ProfileWorkload(Profile.model_validate(_with_bodies(stored.profile, folder)))
     except ValidationError:
         raise refusals.no_workload(folder) from None
+
+
+def _with_bodies(profile: Json | None, folder: Path) -> Json | None:
+    """The names of the copies are fixed, so that a stored run cannot have any other file sent."""
+    if not profile or not isinstance(kinds := profile.get("requests"), list):
+        return profile
+    kinds = list(kinds)
+    for place, kind in enumerate(kinds):
+        if isinstance(kind, dict) and "body" in kind:
+            content, _ = read_body(check_own_file(folder / kind_copy(place)))
+            kinds[place] = kind | {"body": content.decode()}
+    return profile | {"requests": kinds}
 
 
 def _body(body: Content) -> BodyWorkload:
@@ -113,9 +127,11 @@ def _profile(settings: Settings) -> Profile:
 def _overridden(profile: Profile, settings: Settings) -> Profile:
     """Flags come before the file. A field that is set for all is no longer varied."""
     lengths = {"input_tokens": settings.input_tokens, "output_tokens": settings.output_tokens}
+    if any(lengths.values()) and not profile.written:
+        raise refusals.bodies_have_lengths()
     written = profile.model_dump(mode="json")
     for kind, fields in zip(profile.requests, written["requests"], strict=True):
-        fields.update({name: length for name, length in lengths.items() if length})
+        fields.update({name: length for name, length in lengths.items() if length and name in fields})
         fields.update(params=kind.params | settings.param)
         fields.update(vary={name: values for name, values in kind.vary.items() if name not in settings.param})
     try:

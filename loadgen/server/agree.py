@@ -17,7 +17,10 @@ from loadgen.workload.workloads import BodyWorkload, DataWorkload, Workload
 
 
 def quest_for(settings: Settings, workload: Workload) -> Quest:
-    quest = _quest_for_body(settings, workload.fields) if isinstance(workload, BodyWorkload) else make_quest(settings)
+    if isinstance(workload, BodyWorkload):
+        quest = _quest_for_body(settings, workload.fields)
+    else:
+        quest = _quest_for_mix(settings, workload.own_bodies())
     check_suits(settings, workload, protocol_named(quest.api or DEFAULT.name))
     return quest
 
@@ -28,6 +31,15 @@ def _quest_for_body(settings: Settings, body: Json) -> Quest:
     if settings.model and named is not None and named != settings.model:
         raise refusals.body_names_model(named)
     return quest._replace(model=quest.model or named)
+
+
+def _quest_for_mix(settings: Settings, bodies: list[Json]) -> Quest:
+    """A profile's bodies are all for one protocol. They may ask different models, so --model can be none of theirs."""
+    if not bodies:
+        return make_quest(settings)
+    quest = make_quest(settings, able_to_send(settings, bodies[0]))
+    named = map(protocol_named(quest.api or DEFAULT.name).model_in, bodies)
+    return quest._replace(model=quest.model or next(filter(None, named), None))
 
 
 def agree(settings: Settings, quest: Quest, found: Discovery, workload: Workload) -> tuple[Endpoint, Workload]:
@@ -48,6 +60,8 @@ def agree(settings: Settings, quest: Quest, found: Discovery, workload: Workload
     window = stated_window(settings, workload) or found.window
     required = protocol.required(dialect, workload.params(), isinstance(workload, BodyWorkload))
     dialect = replace(dialect, stream=dialect.decoupled if stream is None else stream, required=required)
+    if bodies := workload.own_bodies():
+        dialect = protocol.for_body(dialect, bodies[0])
     endpoint = Endpoint(
         dialect=protocol.for_body(dialect, workload.fields) if isinstance(workload, BodyWorkload) else dialect,
         calibration=replace(calibration_for(window), max_prompt=found.max_prompt),

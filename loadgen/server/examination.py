@@ -20,6 +20,7 @@ from loadgen.server.mistakes import check_sample
 from loadgen.server.probe import CONTROL_WORDS, Solo
 from loadgen.server.words import with_word_costs
 from loadgen.workload.batches import batch_of
+from loadgen.workload.body_kinds import body_key
 from loadgen.workload.workloads import BodyWorkload, Workload
 
 # A prompt that the server counts further off than this is worth a notice.
@@ -29,6 +30,7 @@ _CUT_SHARE = 0.1  # a prompt that is counted this much too low may have been cut
 _SMALLEST_CUT = 32  # tokens above a control's count. A count nearer than this is a constant, not a window.
 _NEAR_EDGE = 0.8  # of a limit. Below it, no error in counting carries a request past.
 _MORE_RULERS = 3  # to see how the counts scatter
+_UNSEEN_WORDS = {"images": 4, "tools": 24}  # none takes so little. With tools come the words that ask for a call.
 _FRAMING_EVENTS = 4  # that open or close an answer
 
 
@@ -54,16 +56,20 @@ class Examination:
         self._window_stated = bool(stated_window(contact.settings, workload))
 
     async def measure(self) -> None:
-        """Find how many tokens the server makes of a prompt."""
+        """Find how many tokens the server makes of a prompt, and of its tools and images."""
         samples = self.workload.samples(self.job.seed, self.job.endpoint)
         if self._own_bytes or not samples or not self._controls:
             return
         control = self._controls[-1]
-        longest = max(sample.input_tokens for sample in samples)
+        longest = max(map(_written_tokens, samples))
         ruler = await self.prove(self._prober.ruler(self.job, longest))
         self._set(calibrate.with_counts(self.job.calibration, control, ruler))
-        near_edge = self._reaches_edge(samples)
-        if not calibrate.follows_prompt(control, ruler) or not (near_edge or self.job.calibration.tokens_per_word != 1):
+        if calibrate.follows_prompt(control, ruler):
+            await self._measure_words(ruler, longest, self._reaches_edge(samples))
+            await self._measure_attachments()
+
+    async def _measure_words(self, ruler: Solo, longest: int, near_edge: bool) -> None:
+        if not near_edge and self.job.calibration.tokens_per_word == 1:
             return
         if by_tokenizer := await with_word_costs(self._contact.supervisor.http, self.job, [*self._controls, ruler]):
             self._set(by_tokenizer)
@@ -71,13 +77,28 @@ class Examination:
             more = [await self.prove(self._prober.ruler(self.job, longest)) for _ in range(_MORE_RULERS)]
             self._set(calibrate.with_margin(self.job.calibration, [ruler, *more], longest))
 
+    async def _measure_attachments(self) -> None:
+        for key, gauge in self.workload.gauges(self.job.seed, self.job.endpoint).items():
+            solo = await self.prove(gauge)
+            added = max(0, (solo.record.input_tokens or 0) - gauge.input_tokens)
+            self._keep_count(key, added)
+            what = "tools" if gauge.tool_tokens else "images"
+            if added <= _UNSEEN_WORDS[what] * self.job.calibration.tokens_per_word:
+                self._contact.recorder.warn(notices.not_counted(what, gauge.kind))
+        self.workload.check_fit(self.job.seed, self.job.calibration)
+
+    def _keep_count(self, key: str, tokens: int) -> None:
+        calibration = self.job.calibration
+        self._set(replace(calibration, measured=calibration.measured | {key: tokens}))
+
     async def try_samples(self) -> bool:
         """Whether every forced answer was full."""
         answers = []
         for sample in self.workload.samples(self.job.seed, self.job.endpoint):
+            own_bytes = sample.body is not None
             solo = await self.prove(sample)
-            await self._check_not_cut(solo)
-            self._note_count(solo)
+            await self._check_not_cut(solo, own_bytes)
+            self._note_count(solo, own_bytes)
             self.job = self.job.speaking(
                 protocol_named(self.job.dialect.api).having_read(self.job.dialect, solo.answer)
             )
@@ -124,7 +145,7 @@ class Examination:
             notice = notices.window_learned(learned.window) if learned.window < known.window else None
             raise Lesson(job.calibrated(learned), notice)
 
-    async def _check_not_cut(self, sample: Solo) -> None:
+    async def _check_not_cut(self, sample: Solo, own_bytes: bool) -> None:
         """Some servers shorten a prompt and say so only in its count."""
         calibration = self.job.calibration
         built = sample.request.input_tokens
@@ -136,23 +157,23 @@ class Examination:
         least = (self._controls[-1].record.input_tokens or 0) + _SMALLEST_CUT
         # Words that are exactly tokens leave no doubt. Otherwise the count may only be lower than expected.
         exact = calibration.tokens_per_word == 1 or calibration.word_costs
-        doubt = _MISCOUNT_TOKENS if exact and not self._own_bytes else _CUT_SHARE * built
+        doubt = _MISCOUNT_TOKENS if exact and not (own_bytes or sample.request.estimated) else _CUT_SHARE * built
         if counted < least or built - counted <= doubt:
             return
         # A prompt with more words than that count can have the same count only if both were cut.
         words = counted + max(CONTROL_WORDS, (built - counted) // 2)
         again = await self.prove(self._prober.of_words(self.job, words))
         if abs((again.record.input_tokens or 0) - counted) <= _MISCOUNT_TOKENS:
-            self._cut_to(counted, built)
+            self._cut_to(counted, built, own_bytes)
 
-    def _cut_to(self, window: int, built: int) -> NoReturn:
-        if self._own_bytes or self._window_stated:
+    def _cut_to(self, window: int, built: int, own_bytes: bool) -> NoReturn:
+        if own_bytes or self._window_stated:
             raise refusals.prompt_cut(built, window)
         job = self._unmeasured
         calibration = replace(job.calibration, window=window, window_known=True)
         raise Lesson(job.calibrated(calibration), notices.window_by_cut(window))
 
-    def _note_count(self, sample: Solo) -> None:
+    def _note_count(self, sample: Solo, own_bytes: bool) -> None:
         calibration = self.job.calibration
         built = sample.request.input_tokens
         counted = sample.record.input_tokens or built
@@ -161,8 +182,11 @@ class Examination:
         if isinstance(self.workload, BodyWorkload):
             self.workload = self.workload.but(input_tokens=counted)
             return
+        if own_bytes:
+            self._keep_count(body_key(sample.request.kind), counted)
+            return
         self._set(replace(self.job.calibration, margin=max(calibration.margin, counted - built)))
-        if abs(counted - built) > _MISCOUNT_SHARE * built + _MISCOUNT_TOKENS:
+        if not sample.request.estimated and abs(counted - built) > _MISCOUNT_SHARE * built + _MISCOUNT_TOKENS:
             self._contact.recorder.warn(notices.miscounted(built, counted))
 
     def _reaches_edge(self, samples: list[Request]) -> bool:
@@ -178,6 +202,11 @@ class Examination:
 
     def _set(self, calibration: Calibration) -> None:
         self.job = self.job.calibrated(calibration)
+
+
+def _written_tokens(sample: Request) -> int:
+    """Of loadgen's own text. The rest is a guess so far, which could size a ruler beyond the window."""
+    return 0 if sample.body else sample.input_tokens - sample.tool_tokens - sample.image_tokens
 
 
 def _event_a_token(solo: Solo) -> bool:

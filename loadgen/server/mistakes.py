@@ -6,6 +6,7 @@ import httpx
 
 from loadgen.model.job import Job
 from loadgen.model.record import Record
+from loadgen.model.request import Request
 from loadgen.protocols.discovery import Discovery
 from loadgen.protocols.encode import route
 from loadgen.protocols.faults import is_loading, is_too_long, is_unreadable
@@ -19,6 +20,13 @@ _NO_MODEL = re.compile(
 )
 _MISSING_INPUT = re.compile("missing required input|expected .* inputs")
 _PORT_IN_USE = re.compile(r"(address|port|socket).{0,60}in use|EADDRINUSE|couldn't bind", re.I)
+_LACKS = re.compile(
+    r"(not|n't|only) (be )?(support|enabled|allowed)|unsupported|requires? --|not a (multi-?modal|vision)"
+    r"|missing data required|at most \d+ image|only user(, system)? and assistant roles",
+    re.I,
+)
+_OF_IMAGES = re.compile(r"image|multi-?modal|\bvision|mmproj", re.I)
+_OF_TOOLS = re.compile(r"\btools?(\b|_)|function.call|\broles?\b", re.I)
 _NO_ROUTE = (404, 405, 501, *range(300, 400))
 _TOO_LARGE = 413
 
@@ -63,10 +71,23 @@ def check_sample(solo: Solo) -> None:
     record = solo.record
     said = one_line(record.said, _READ)
     too_long = is_too_long(said) or record.status == _TOO_LARGE
+    if record.outcome in ("rejected", "server_error") and not record.output_tokens and not too_long:
+        _check_takes(solo.request, said)
     # Some servers answer 500 to what they cannot read or fit.
     misreported = record.outcome == "server_error" and not record.output_tokens and (too_long or is_unreadable(said))
     if record.outcome == "rejected" or misreported:
         raise refusals.refused_when_idle(solo.request, record.said, too_long)
+
+
+def _check_takes(request: Request, said: str) -> None:
+    """It must say that it lacks them. An error that only mentions them may be a crash in their code."""
+    if not _LACKS.search(said):
+        return
+    body = request.body or b""
+    if _OF_IMAGES.search(said) and b"image" in body:
+        raise refusals.takes_no_images(request.kind, said)
+    if _OF_TOOLS.search(said) and b"tools" in body:
+        raise refusals.takes_no_tools(request.kind, said)
 
 
 def _names_no_model(said: str, status: int | None, model: str | None, models: tuple[str, ...]) -> bool:

@@ -148,6 +148,8 @@ def _save(contact: Contact, job: Job, workload: Workload) -> None:
     recorder = contact.recorder
     if isinstance(workload, BodyWorkload):
         recorder.save_file(BODY_COPY, scrubbed(workload.request.body or b"", job.target.secrets))
+    for name, content in workload.copies().items():
+        recorder.save_file(name, scrubbed(content, job.target.secrets))
     least = prompts.tokens_for(prompts.MIN_WORDS, job.calibration)
     if workload.shortest_prompt(job.calibration.window) < least:
         recorder.warn(notices.prompts_raised(least))

@@ -85,6 +85,7 @@ def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | No
         forced=stored.forced,
         own_text=stored.own_text,
         estimated=stored.estimated,
+        fits=stored.fits,
         api=stored.api,
         read_pause_s=stored.read_pause_s,
         hang_up_tokens=stored.hang_up_tokens,

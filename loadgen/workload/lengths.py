@@ -11,7 +11,7 @@ from loadgen.units import LARGEST_COUNT, parse_tokens, within
 FORMS = "512, 100..900, 80%..95% or {median: 1000, p99: 4000}"
 _Z99 = 2.3263  # standard deviations from a normal distribution's median to its p99
 _TAIL_CUT = 2  # times the p99: a log-normal tail has no end of its own
-_RANGE_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\dkK%\s])[-\u2013])\s*")
+RANGE_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\dkK%\s])[-\u2013])\s*")
 _BRACED = re.compile(r"\{\s*median:\s*(\S+),\s*p99:\s*(\S+?)\s*\}")  # a distribution in a flag
 _PERCENT = re.compile(r"(\d+(?:[.,]\d+)?)\s*%")
 
@@ -105,7 +105,7 @@ def _parts(value: object) -> list[Any]:
         return list(value)
     if braced := _BRACED.fullmatch(str(value).strip()):
         return list(braced.groups())
-    return _RANGE_MARK.split(str(value).strip())
+    return RANGE_MARK.split(str(value).strip())
 
 
 def _median_and_p99(distribution: dict[Any, Any]) -> list[Any]:

@@ -10,17 +10,27 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     JsonValue,
     PlainSerializer,
     PlainValidator,
+    Tag,
+    TypeAdapter,
+    ValidationInfo,
     WithJsonSchema,
     model_validator,
 )
 
+from loadgen.model.format import Json
 from loadgen.protocols.bodies import PROMPTS
+from loadgen.protocols.table import protocol_of
+from loadgen.text import clip, either
 from loadgen.units import LARGEST_COUNT, parse_count, parse_tokens, within
+from loadgen.workload.images import SIZE_FORMS, Size, Sizes, parse_sizes
 from loadgen.workload.lengths import FORMS, Length, parse_length
+from loadgen.workload.profile_parts import Body, body_from, tools_in
+from loadgen.workload.tools import MODES, MOST_MADE_UP, chosen_name, made_up, names_of, own_tools
 
 _MAX_TURNS = 1000  # every turn's text is made along with the first request
 _MAX_KINDS = 200  # results are kept and shown for each kind
@@ -28,6 +38,10 @@ _MIN_WINDOW = 32  # less holds no chat template, prompt and answer
 _MAX_WINDOW = 16 << 20  # above any model's, and a prompt that fills it still fits in memory
 _MAX_NESTING = 100  # a schema nests a few times. Much deeper, JSON writers give up.
 _MAX_VALUES = 1_000_000  # in one field of a body
+_MAX_IMAGES = 256  # in one request
+_MAX_PIXELS = 300_000_000  # in one request, which then weighs 50 MB
+_LISTED = 200  # characters
+_USUAL_IMAGE = Size(512, 512)
 _PROMPT_FIELDS = set(PROMPTS)
 _FRACTION = re.compile(r"\s*(?P<number>\d+(?:\.\d+|,\d{1,2})?)\s*(?P<percent>%?)\s*")
 
@@ -89,6 +103,45 @@ def sendable(value: object) -> object:
     return value
 
 
+def _few(value: object, most: int) -> Length:
+    refusal = ValueError(f"{value!r} is not a count from 1 to {most}; write 3, or a range such as 0..4")
+    try:
+        count = parse_length(value, least=0)
+    except ValueError:
+        raise refusal from None
+    if count.has_share or count.skewed or not 1 <= count.high <= most:
+        raise refusal
+    return count
+
+
+def _tools(value: object, info: ValidationInfo) -> Length | list[Json]:
+    if isinstance(value, str) and not re.fullmatch(r"[\d\W]*", value):
+        value = tools_in(value, info)
+    if isinstance(value, dict):
+        raise ValueError("write a list of tools, with a dash before each")
+    if not isinstance(value, list):
+        return _few(value, MOST_MADE_UP)
+    if not value:
+        raise ValueError("the list is empty; add a tool, or leave the key out")
+    return own_tools(_JSON_LIST.validate_python(sendable(value)))
+
+
+def _stored_tools(tools: Length | list[Json]) -> object:
+    return tools.stored() if isinstance(tools, Length) else tools
+
+
+def _images(value: object) -> object:
+    """A count alone will do."""
+    return value if isinstance(value, dict | Images) else {"count": value}
+
+
+def _body(value: object, info: ValidationInfo) -> Body:
+    body = body_from(sendable(value), info)
+    if not protocol_of(body.fields):
+        raise ValueError(f"this is no request: it has no {either(PROMPTS)}")
+    return body
+
+
 _Stored = PlainSerializer(Length.stored)
 Tokens = Annotated[Length, PlainValidator(parse_length), _Stored, WithJsonSchema(_LENGTH_SCHEMA)]
 TokensOrNone = Annotated[
@@ -99,6 +152,18 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_count), WithJsonSchema(_NUM
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
 Weight = Annotated[float, Field(ge=0), BeforeValidator(_fraction), AfterValidator(_weight)]
 BodyValue = Annotated[JsonValue, BeforeValidator(sendable)]
+_JSON_LIST = TypeAdapter(list[JsonValue], config=ConfigDict(defer_build=True))
+ImageCount = Annotated[Length, PlainValidator(partial(_few, most=_MAX_IMAGES)), _Stored, WithJsonSchema(_NUMBER)]
+ImageSizes = Annotated[Sizes, PlainValidator(parse_sizes), PlainSerializer(Sizes.__str__), WithJsonSchema(_NUMBER)]
+Tools = Annotated[
+    Length | list[Json],
+    PlainValidator(_tools),
+    PlainSerializer(_stored_tools),
+    WithJsonSchema({"anyOf": [_NUMBER, {"type": "array", "items": {"type": "object"}, "minItems": 1}]}),
+]
+OwnBody = Annotated[
+    Body, PlainValidator(_body), PlainSerializer(Body.text), WithJsonSchema({"type": ["object", "string"]})
+]
 
 
 # A docstring on a model is printed in the JSON schema.
@@ -116,27 +181,97 @@ class Cancel(Strict):
     after_tokens: TokensOrNone = Field(Length(0, 50), description="0 hangs up before the first token.")
 
 
-class Kind(Strict):
+class Images(Strict):
+    count: ImageCount = Field(Length(1, 1), description="Images in a request: 2 or 0..4.")
+    size: ImageSizes = Field(Sizes(_USUAL_IMAGE, _USUAL_IMAGE), description=f"In pixels: {SIZE_FORMS}.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.count.high * self.size.high.pixels > _MAX_PIXELS:
+            raise ValueError(f"a request may have at most {_MAX_PIXELS:,} pixels; use fewer or smaller images")
+        return self
+
+
+ImagesOrCount = Annotated[Images, BeforeValidator(_images, json_schema_input_type=Images | int | str)]
+
+
+class AnyKind(Strict):
     name: str = Field("", description="Results are broken down by it.")
     weight: Weight = Field(1, description="How often this kind is drawn, relative to the others.")
-    input_tokens: Tokens = Field(description="Prompt length, chat template included.")
-    output_tokens: Tokens = Field(description="Answer length, clipped to the window less the input.")
     params: dict[str, BodyValue] = Field({}, description="Merged into the request body.")
     vary: dict[str, Annotated[list[BodyValue], Field(min_length=1)]] = Field(
         {}, description="One value is drawn for each request. null leaves the field out."
     )
-    shared_prefix: SharedPrefix | None = None
     cancel: Cancel | None = None
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        owned = _PROMPT_FIELDS & {*self.params, *self.vary}
+        if owned:
+            raise ValueError(f"loadgen writes {owned.pop()} itself; send your own prompts with --data or --body")
+        return self
+
+
+class Kind(AnyKind):
+    """Requests that loadgen writes."""
+
+    input_tokens: Tokens = Field(description="Prompt length, chat template included. Tools and images come on top.")
+    output_tokens: Tokens = Field(description="Answer length, clipped to the window less the input.")
+    shared_prefix: SharedPrefix | None = None
     turns: Tokens = Field(Length(1, 1), description="Turns in a conversation: 3 or 1..4.")
+    tools: Tools | None = Field(None, description="How many to make up (4 or 2..8), your own, or their JSON file.")
+    tool_choice: str | dict[str, BodyValue] | None = Field(None, description="auto, required, none or a tool's name.")
+    images: ImagesOrCount | None = Field(None, description="A count, or a count and a size.")
+
+    @property
+    def most_tools(self) -> list[Json]:
+        return made_up(int(self.tools.high)) if isinstance(self.tools, Length) else self.tools or []
+
+    @property
+    def fewest_tools(self) -> list[Json]:
+        """Of a request that has any."""
+        return made_up(max(1, int(self.tools.low))) if isinstance(self.tools, Length) else self.tools or []
+
+    @property
+    def fixed(self) -> Json:
+        """The fields that are not drawn, less the tools."""
+        return ({"tool_choice": self.tool_choice} if self.tool_choice else {}) | self.params
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.turns.has_share or self.turns.high > _MAX_TURNS:
             raise ValueError(f"turns is a count of at most {_MAX_TURNS}, such as 3 or 1..4")
-        owned = _PROMPT_FIELDS & {*self.params, *self.vary}
-        if owned:
-            raise ValueError(f"loadgen writes {owned.pop()} itself; send your own prompts with --data or --body")
+        if self.tools:
+            self._check_tools()
+        elif self.tool_choice:
+            raise ValueError("tool_choice needs tools; add `tools: 4`, or your own")
         return self
+
+    def _check_tools(self) -> None:
+        if "tools" in {*self.params, *self.vary}:
+            raise ValueError("tools is given twice, as a key and as a field of the body; keep one")
+        names = names_of(self.fewest_tools)
+        for choice in (self.fixed.get("tool_choice"), *self.vary.get("tool_choice", [])):
+            if chosen_name(choice) not in (None, *names):
+                choices = clip(either([*MODES, *names]), _LISTED)
+                raise ValueError(f"tool_choice: not every request has a tool {chosen_name(choice)!r}; use {choices}")
+
+
+class BodyKind(AnyKind):
+    """A request of your own."""
+
+    body: OwnBody = Field(description="The request, or the name of its JSON file, from the profile's folder.")
+
+
+WRITTEN = "(written)"  # pydantic puts these in the place of a mistake
+OWN = "(own)"
+
+
+def _sort_of(kind: object) -> str:
+    return OWN if isinstance(kind, BodyKind) or (isinstance(kind, dict) and "body" in kind) else WRITTEN
+
+
+EitherKind = Annotated[Annotated[Kind, Tag(WRITTEN)] | Annotated[BodyKind, Tag(OWN)], Discriminator(_sort_of)]
 
 
 class Profile(Strict):
@@ -144,7 +279,15 @@ class Profile(Strict):
 
     description: str = Field("", description="Which failure this profile looks for.")
     context_window: Window | None = Field(None, description="Otherwise the flag's, the server's, or 8192.")
-    requests: list[Kind] = Field(min_length=1, max_length=_MAX_KINDS)
+    requests: list[EitherKind] = Field(min_length=1, max_length=_MAX_KINDS)
+
+    @property
+    def written(self) -> list[Kind]:
+        return [kind for kind in self.requests if isinstance(kind, Kind)]
+
+    @property
+    def bodies(self) -> list[BodyKind]:
+        return [kind for kind in self.requests if isinstance(kind, BodyKind)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -157,6 +300,10 @@ class Profile(Strict):
                 raise ValueError(f"two kinds are named {name!r}; give each its own name")
         if not any(kind.weight for kind in self.requests):
             raise ValueError("every weight is 0; give at least one kind a weight above 0")
+        protocols = [protocol_of(kind.body.fields) for kind in self.bodies if kind.weight]
+        prompts = sorted({protocol.prompt_field for protocol in protocols if protocol})
+        if len(prompts) > 1:
+            raise ValueError(f"one body has {prompts[0]} and another {prompts[1]}; give each protocol its own profile")
         return self
 
 

@@ -29,14 +29,15 @@ def builtin_profiles() -> dict[str, Path]:
 
 def load_profile(name: str) -> Profile:
     """The built-in profile of that name, or else the file."""
-    text = tidy(read_text(_find(name), _LIMIT))
+    path = _find(name)
+    text = tidy(read_text(path, _LIMIT))
     documents = read_documents(text, name)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise UsageError(
             f"{name} is not a profile: it should hold one mapping with a `requests` list.",
             "`loadgen profiles short --yaml` prints an example. A file of requests goes to --data.",
         )
-    return _validated(documents[0], where=lambda place: f"{name}, line {line_of(text, place)}")
+    return _validated(documents[0], path.parent, where=lambda place: f"{name}, line {line_of(text, place)}")
 
 
 def profile_from(value: dict[str, Any] | list[Any]) -> Profile:
@@ -48,7 +49,7 @@ def profile_from(value: dict[str, Any] | list[Any]) -> Profile:
             f"profile should be a dict with a `requests` list, or that list, not {type(value).__name__}.",
             "`loadgen profiles short --yaml` prints an example.",
         )
-    return _validated(value, where=_place_in_value)
+    return _validated(value, Path(), where=_place_in_value)
 
 
 def _find(name: str) -> Path:
@@ -65,9 +66,10 @@ def _find(name: str) -> Path:
     raise UsageError(message, f"Built in: {', '.join(builtin)}.")
 
 
-def _validated(fields: dict[Any, Any], where: Callable[[Place], str]) -> Profile:
+def _validated(fields: dict[Any, Any], folder: Path, where: Callable[[Place], str]) -> Profile:
+    """The files that it names are looked for in `folder`."""
     try:
-        return Profile.model_validate(_without_blanks(fields))
+        return Profile.model_validate(_without_blanks(fields), context=folder)
     except ValidationError as error:
         lines = [f"{where(mistake.place)}: {mistake.message}" for mistake in mistakes_in(error)]
         raise UsageError("\n".join(lines)) from None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from loadgen.workload.profile import Cancel, Kind, Profile, SharedPrefix, Strict
+from loadgen.workload.profile import OWN, WRITTEN, BodyKind, Cancel, Images, Kind, Profile, SharedPrefix, Strict
 from loadgen.workload.profile_yaml import Place
 
 _MAX_SHOWN = 5  # one mistake is often repeated in every kind
@@ -27,11 +27,15 @@ def mistakes_in(error: ValidationError) -> list[Mistake]:
     if unknown:  # a mistyped key is also a missing one, and the typo is what to mend
         others = [problem for problem in problems if problem["type"] not in (_UNKNOWN_KEY, _MISSING_KEY)]
         problems = unknown + others
-    return [Mistake(problem["loc"], _describe(problem)) for problem in problems[:_MAX_SHOWN]]
+    return [Mistake(_place(problem), _describe(problem)) for problem in problems[:_MAX_SHOWN]]
+
+
+def _place(problem: ErrorDetails) -> Place:
+    return tuple(step for step in problem["loc"] if step not in (WRITTEN, OWN))
 
 
 def _describe(problem: ErrorDetails) -> str:
-    key = _last_key(problem["loc"])
+    key = _last_key(_place(problem))
     if problem["type"] == _MISSING_KEY:
         return f"{key} is missing."
     if problem["type"] == _UNKNOWN_KEY:
@@ -43,7 +47,9 @@ def _describe(problem: ErrorDetails) -> str:
 
 
 def _describe_unknown(key: str, owner: type[Strict]) -> str:
-    known = list(owner.model_fields)
+    if owner is BodyKind and key in Kind.model_fields:
+        return f"{key} does not go with body, which is sent as it is. Change its fields with params or vary."
+    known = list(owner.model_fields | BodyKind.model_fields if owner is Kind else owner.model_fields)
     close = difflib.get_close_matches(key.lower(), known, 1)
     if close:
         return f"unknown key {key}. Did you mean {close[0]}?"
@@ -62,9 +68,11 @@ def _owner(place: Place) -> type[Strict]:
     match place:
         case [_]:
             return Profile
-        case ["requests", _, _]:
-            return Kind
-        case _ if "cancel" in place:
+        case ["requests", _, sort, _]:
+            return BodyKind if sort == OWN else Kind
+        case [*_, "cancel", _]:
             return Cancel
+        case [*_, "images", _]:
+            return Images
         case _:
             return SharedPrefix

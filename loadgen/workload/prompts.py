@@ -110,14 +110,14 @@ def _draws(count: int, key: object) -> tuple[int, ...]:
     return struct.unpack(f"<{count}H", stream)
 
 
-def prompt(seed: int, index: int, words: int, turn: int = 0) -> str:
-    """Opens with the request's marker and, given room, ends by asking for it back."""
+def prompt(seed: int, index: int, words: int, turn: int = 0, asks: bool = True) -> str:
+    """Opens with the request's marker and, if it `asks` and has room, ends by asking for it back."""
     mark = marker(seed, index, turn)
     if words <= _MARKER_WORDS:
         return " ".join(mark[:words])
     opening = " ".join(mark)
     room = words - _MARKER_WORDS
-    if room <= _ASK_WORDS:
+    if room <= _ASK_WORDS or not asks:
         return f"{opening} {filler(room, seed, index, turn)}"
     middle = filler(room - _ASK_WORDS, seed, index, turn)
     return f"{opening} {middle} {_ASK.format(opening)}"

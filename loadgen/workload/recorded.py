@@ -14,6 +14,7 @@ from loadgen.model.endpoint import Calibration
 from loadgen.model.record import Record
 from loadgen.model.request import CANARY_EVERY, FollowUp, Request, Source
 from loadgen.model.think import ThinkTime
+from loadgen.protocols.answer import Choice
 from loadgen.workload.conversation import Conversation
 from loadgen.workload.prompts import FILLER
 
@@ -132,7 +133,8 @@ def every_turn(first: Request, idle: Calibration) -> Iterator[Request]:
         tokens = request.answer_tokens
         end = request.at + idle.idle_ttft_s + tokens * idle.idle_tpot_s
         record = Record(index=request.index, start_s=request.at, end_s=end, outcome="ok", output_tokens=tokens)
-        answer = (FILLER * int(tokens / idle.tokens_per_word)).strip()
+        answer = Choice()
+        answer.text += (FILLER * int(tokens / idle.tokens_per_word)).strip().encode()
         request = replace(conversation.next_turn(follow_up, answer, record), at=end + follow_up.delay_s)
     yield replace(request, follow_ups=[])
 

@@ -9,7 +9,7 @@ from loadgen.model.axis import Axis
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, Request, Skipped, Source
 from loadgen.workload.lengths import Length
-from loadgen.workload.profile import Profile
+from loadgen.workload.profile import Kind, Profile
 from loadgen.workload.synthetic import Synthetic
 
 _NO_WINDOW = 1 << 40  # tokens
@@ -22,16 +22,18 @@ def without_limits(calibration: Calibration) -> Calibration:
 
 def stretched(source: Synthetic, axis: Axis, tokens: int) -> Synthetic:
     window = source.calibration.window
-    kinds = []
-    for kind in source.profile.requests:
-        lengths = {
-            "input_tokens": _in_tokens(kind.input_tokens, window),
-            "output_tokens": _in_tokens(kind.output_tokens, window),
-            axis.length: Length(tokens, tokens),
-        }
-        kinds.append(kind.model_copy(update=lengths))
+    kinds = [_at(kind, axis, tokens, window) if isinstance(kind, Kind) else kind for kind in source.profile.requests]
     profile: Profile = source.profile.model_copy(update={"requests": kinds})
-    return Synthetic(profile, source.seed, without_limits(source.calibration))
+    return Synthetic(profile, source.seed, without_limits(source.calibration), source.dialect)
+
+
+def _at(kind: Kind, axis: Axis, tokens: int, window: int) -> Kind:
+    lengths = {
+        "input_tokens": _in_tokens(kind.input_tokens, window),
+        "output_tokens": _in_tokens(kind.output_tokens, window),
+        axis.length: Length(tokens, tokens),
+    }
+    return kind.model_copy(update=lengths)
 
 
 def _in_tokens(length: Length, window: int) -> Length:

@@ -7,20 +7,27 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from loadgen.errors import TooLong, Unfit
-from loadgen.model.endpoint import Calibration
+from loadgen.model.endpoint import Calibration, Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import BLOCK, FollowUp, Request
 from loadgen.text import clip
-from loadgen.workload import prompts
+from loadgen.workload import attachments, prompts
+from loadgen.workload.attachments import Attachments, Cost, cost_of
+from loadgen.workload.body_kinds import BodyKinds
+from loadgen.workload.conversation import with_made_up_call
 from loadgen.workload.exact import Sized, sized
-from loadgen.workload.profile import Cancel, Kind, Profile
+from loadgen.workload.profile import AnyKind, BodyKind, Cancel, Kind, Profile
 from loadgen.workload.window import answer_room, answer_that_fits, longest_prompt, usable_window
 
 _MAX_SAMPLES = 32  # preflight sends them one at a time, before any load
+_GAUGE_ANSWER = 128  # tokens at most: room for a call, since some servers fail on one that is cut off
 _LABEL_WIDTH = 40  # a varied value can be a whole schema, and its label goes into every record
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -36,6 +43,7 @@ class _Shape(NamedTuple):
     kind: Kind
     input_tokens: int
     varied: Json  # one value for each key of the kind's `vary`
+    attached: Attachments
 
 
 @dataclass(frozen=True)
@@ -43,45 +51,89 @@ class Synthetic:
     profile: Profile
     seed: int
     calibration: Calibration
+    dialect: Dialect | None = None  # says where a body keeps its options
+    with_pixels: bool = True  # a preview needs only what images cost
 
     def requests(self, first: int, part: int = 0, parts: int = 1) -> Iterator[Request]:
         return map(self.request, count(first + part, parts))
 
     def request(self, index: int) -> Request:
         rng = shape_rng(self.seed, index)
-        window = self.calibration.window
         kinds = self.profile.requests
         [kind] = rng.choices(kinds, [kind.weight for kind in kinds])
         varied = {key: rng.choice(values) for key, values in kind.vary.items()}
-        input_tokens = kind.input_tokens.draw(rng, window)
-        request = self._build(index, _Shape(kind, input_tokens, varied), rng)
-        turns = kind.turns.draw(rng, window)
-        for turn in range(1, turns):
-            request.follow_ups.append(self._follow_up(index, turn, kind, rng))
+        if isinstance(kind, BodyKind):
+            request = self._own(index, kind, varied)
+        else:
+            request = self._conversation(index, kind, varied, rng)
         if kind.cancel:
             request.hang_up_tokens = self._hang_up_tokens(request, kind.cancel, rng)
         return request
 
     def samples(self, first: int) -> list[Request]:
-        """For preflight: each kind at its longest, and each varied value once."""
+        """For preflight: each kind at its longest, each varied value once, and a turn with a tool's result."""
         rng = random.Random(self.seed)
-        shapes = self._sample_shapes()[:_MAX_SAMPLES]
-        return [self._build(index, shape, rng) for index, shape in enumerate(shapes, first)]
+        kinds = [kind for kind in self.profile.requests if kind.weight]
+        places = [(kind, 0) for kind in kinds]
+        places += [(kind, place) for kind in kinds for place in range(1, max(map(len, kind.vary.values()), default=0))]
+        samples = [self._sample(index, *each, rng) for index, each in enumerate(places[:_MAX_SAMPLES], first)]
+        for kind in self.profile.written:
+            if kind.weight and kind.tools and kind.turns.high > 1 and len(samples) < _MAX_SAMPLES:
+                index = first + len(samples)
+                opening = self._build(index, _smallest(kind, Attachments(kind.most_tools)), rng)
+                samples.append(with_made_up_call(opening, self._follow_up(opening, 1, kind, rng), self.calibration))
+        return samples
+
+    def gauges(self, first: int) -> dict[str, Request]:
+        """For preflight to measure tools and images by. The `input_tokens` of each are those of its text alone."""
+        rng = random.Random(self.seed)
+        shapes = {
+            key: _smallest(kind, attached)
+            for kind in self.profile.written
+            for key, attached in attachments.to_measure(kind)
+            if kind.weight
+        }
+        gauges = {}
+        for index, (key, shape) in enumerate(shapes.items(), first):
+            request = self._build(index, shape, rng)
+            text_tokens = request.input_tokens - request.tool_tokens - request.image_tokens
+            answer = min(request.answer_tokens, _GAUGE_ANSWER)
+            gauges[key] = replace(request, input_tokens=text_tokens, output_tokens=answer, forced=False)
+        return gauges
 
     def check_fit(self) -> None:
-        for kind in self.profile.requests:
+        for kind in self.profile.written:
             self._check_prompts_fit(kind)
             self._check_prefix_fits(kind)
+            self._check_attachments_fit(kind)
 
-    def _sample_shapes(self) -> list[_Shape]:
+    def most_attached(self, kind: Kind) -> Cost:
+        return cost_of(attachments.largest(kind), kind, self.calibration)
+
+    @cached_property
+    def _bodies(self) -> BodyKinds:
+        return BodyKinds(self.calibration, self.dialect)
+
+    def _own(self, index: int, kind: BodyKind, varied: Json) -> Request:
+        request = self._bodies.request(index, kind, varied)
+        request.varied = _label(varied)
+        return request
+
+    def _conversation(self, index: int, kind: Kind, varied: Json, rng: random.Random) -> Request:
         window = self.calibration.window
-        kinds = [kind for kind in self.profile.requests if kind.weight]
-        shapes = [_Shape(kind, kind.input_tokens.longest(window), _varied_at(kind, 0)) for kind in kinds]
-        for kind in kinds:
-            most_values = max(map(len, kind.vary.values()), default=0)
-            for place in range(1, most_values):
-                shapes.append(_Shape(kind, kind.input_tokens.low_tokens(window), _varied_at(kind, place)))
-        return shapes
+        input_tokens = kind.input_tokens.draw(rng, window)
+        request = self._build(index, _Shape(kind, input_tokens, varied, attachments.draw(kind, rng, window)), rng)
+        for turn in range(1, kind.turns.draw(rng, window)):
+            request.follow_ups.append(self._follow_up(request, turn, kind, rng))
+        return request
+
+    def _sample(self, index: int, kind: Kind | BodyKind, place: int, rng: random.Random) -> Request:
+        varied = _varied_at(kind, place)
+        if isinstance(kind, BodyKind):
+            return self._own(index, kind, varied)
+        window = self.calibration.window
+        tokens = kind.input_tokens.low_tokens(window) if place else kind.input_tokens.longest(window)
+        return self._build(index, _Shape(kind, tokens, varied, attachments.largest(kind)), rng)
 
     def _check_prompts_fit(self, kind: Kind) -> None:
         is_share = isinstance(kind.input_tokens.high, float)
@@ -114,31 +166,58 @@ class Synthetic:
                 "input_tokens includes the prefix: raise it, or shorten the prefix.",
             )
 
+    def _check_attachments_fit(self, kind: Kind) -> None:
+        """Only once they are measured. A text that is a share or a long tail gives way to them."""
+        cost = self.most_attached(kind)
+        if not (cost.measured and kind.weight):
+            return
+        text = prompts.tokens_for(prompts.MIN_WORDS, self.calibration)
+        if not _gives_way(kind):
+            text = max(text, kind.input_tokens.longest(self.calibration.window))
+        room = longest_prompt(self.calibration)
+        if text + cost.most > room:
+            what = " and ".join(name for name in ("tools", "images") if getattr(kind, name))
+            raise TooLong(
+                f"The {what} of {kind.name} take up to {cost.most:,} tokens on this server. "
+                f"With {text:,} of text, that is above the {room:,} that a prompt can have.",
+                f"Use fewer or smaller {what}, a shorter text, or --context-window if the window is larger.",
+            )
+
     def _build(self, index: int, shape: _Shape, rng: random.Random) -> Request:
         kind = shape.kind
+        attached = shape.attached
         window = usable_window(self.calibration)
+        cost = cost_of(attached, kind, self.calibration)
         tokens = shape.input_tokens
-        if kind.input_tokens.skewed:  # a long tail is cut where an answer still has room
-            tokens = min(tokens, window - answer_room(kind.output_tokens.low_tokens(window), window))
-        prompt = self._prompt(index, kind, min(tokens, longest_prompt(self.calibration)), rng)
+        if kind.input_tokens.skewed or (cost.most and _gives_way(kind)):  # it is cut where an answer still has room
+            tokens = min(tokens, window - cost.most - answer_room(kind.output_tokens.low_tokens(window), window))
+        tokens = min(tokens, longest_prompt(self.calibration) - cost.most)
+        prompt = self._prompt(index, kind, tokens, rng, asks=not attached.tools)
         wanted = kind.output_tokens.draw(rng, self.calibration.window)
+        params = attached.params(_params(kind, shape.varied), kind)
+        text = prompt.text + attachments.ask(params, kind, rng)
+        content = attached.content(text, f"{self.seed} {index}") if self.with_pixels else text
         return Request(
             index=index,
             kind=kind.name,
             varied=_label(shape.varied),
-            messages=[{"role": "user", "content": prompt.text}],
-            params=_params(kind, shape.varied),
-            input_tokens=prompt.tokens,
-            output_tokens=answer_that_fits(wanted, prompt.tokens, window),
+            messages=[{"role": "user", "content": content}],
+            params=params,
+            input_tokens=prompt.tokens + cost.tools + cost.images,
+            output_tokens=answer_that_fits(wanted, prompt.tokens + cost.most, window),
             forced=True,
+            estimated=bool(cost.most),
+            fits=cost.measured,
+            tool_tokens=cost.tools,
+            image_tokens=cost.images,
         )
 
-    def _prompt(self, index: int, kind: Kind, tokens: int, rng: random.Random) -> Sized:
+    def _prompt(self, index: int, kind: Kind, tokens: int, rng: random.Random, asks: bool) -> Sized:
         """After any shared prefix there are always a few words of the request's own, which make it unique."""
         words = prompts.words_for(tokens, self.calibration)
         prefix = kind.shared_prefix
         if prefix is None:
-            return sized(prompts.prompt(self.seed, index, words), tokens, self.calibration)
+            return sized(prompts.prompt(self.seed, index, words, asks=asks), tokens, self.calibration)
         which = rng.randrange(prefix.pool)
         prefix_rng = random.Random(f"{self.seed} {which}")  # a prefix has one length, whoever draws it
         prefix_tokens = prefix.tokens.draw(prefix_rng, self.calibration.window)
@@ -146,24 +225,34 @@ class Synthetic:
         if kind.input_tokens.skewed:  # half of its draws are below the length that was checked to fit
             words = max(words, shared + prompts.MIN_WORDS)
         shared = min(shared, words - prompts.MIN_WORDS)
-        text = prompts.prompt(self.seed, index, words - shared)
+        text = prompts.prompt(self.seed, index, words - shared, asks=asks)
         if shared:
             opening = prompts.filler(shared, self.seed, kind.name, which)
             text = f"{opening} {text}"
         return sized(text, tokens, self.calibration, shared)
 
-    def _follow_up(self, index: int, turn: int, kind: Kind, rng: random.Random) -> FollowUp:
+    def _follow_up(self, first: Request, turn: int, kind: Kind, rng: random.Random) -> FollowUp:
         window = self.calibration.window
         drawn = kind.input_tokens.draw(rng, window)
         own = drawn - self._prefix_tokens(kind)  # only the first turn has the prefix
         tokens = min(own, longest_prompt(self.calibration))
-        text = prompts.prompt(self.seed, index, prompts.words_for(tokens, self.calibration), turn)
+        ask = attachments.ask(first.params, kind, rng)
+        if kind.tools:  # they come with every turn
+            tokens = min(tokens, self._room_beside_tools(first, kind))
+        text = prompts.prompt(self.seed, first.index, prompts.words_for(tokens, self.calibration), turn, asks=not ask)
         prompt = sized(text, tokens, self.calibration)
         return FollowUp(
             text=prompt.text,
             input_tokens=prompt.tokens,
             output_tokens=kind.output_tokens.draw(rng, window),
+            ask=ask,
         )
+
+    def _room_beside_tools(self, first: Request, kind: Kind) -> int:
+        window = usable_window(self.calibration)
+        offered = Attachments(first.params.get("tools", []))
+        room = window - answer_room(kind.output_tokens.low_tokens(window), window)
+        return min(room, longest_prompt(self.calibration)) - cost_of(offered, kind, self.calibration).most
 
     def _hang_up_tokens(self, request: Request, cancel: Cancel, rng: random.Random) -> int | None:
         if rng.random() >= cancel.share:
@@ -172,8 +261,7 @@ class Synthetic:
         if request.index % BLOCK == 0 and cancel.share < 1:
             return None
         after = cancel.after_tokens.draw(rng, self.calibration.window)
-        last_token = request.output_tokens or 1
-        return min(after, last_token - 1)
+        return min(after, request.output_tokens - 1) if request.output_tokens else after
 
     def _prefix_tokens(self, kind: Kind) -> int:
         if kind.shared_prefix is None:
@@ -181,14 +269,26 @@ class Synthetic:
         return kind.shared_prefix.tokens.low_tokens(self.calibration.window)
 
 
-def _varied_at(kind: Kind, place: int) -> Json:
+def _gives_way(kind: Kind) -> bool:
+    return kind.input_tokens.skewed or kind.input_tokens.has_share
+
+
+def _smallest(kind: Kind, attached: Attachments) -> _Shape:
+    """With tool_choice none a template may leave the tools out, so it takes another where the kind has one."""
+    varied = _varied_at(kind, 0)
+    if choices := kind.vary.get("tool_choice"):
+        varied["tool_choice"] = next((choice for choice in choices if choice != "none"), "none")
+    return _Shape(kind, 1, varied, attached)
+
+
+def _varied_at(kind: AnyKind, place: int) -> Json:
     """The value at `place` in each list of `vary`. A short list starts again."""
     return {key: values[place % len(values)] for key, values in kind.vary.items()}
 
 
 def _params(kind: Kind, varied: Json) -> Json:
     """A varied value replaces a fixed one, and null leaves the field out."""
-    params: Json = dict(kind.params)
+    params: Json = kind.fixed
     for key, value in varied.items():
         params.pop(key, None)
         if value is not None:

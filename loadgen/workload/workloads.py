@@ -18,7 +18,7 @@ from loadgen.workload.body import Repeated, with_params
 from loadgen.workload.data.file import DataFile, Head
 from loadgen.workload.data.source import DataSource
 from loadgen.workload.lengths import Length
-from loadgen.workload.profile import Profile
+from loadgen.workload.profile import BodyKind, Profile
 from loadgen.workload.synthetic import Synthetic
 
 # In a run's folder. A body is always copied, and the others when they were given with no file.
@@ -27,6 +27,7 @@ CURL_COPY = "curl-body.json"  # before any --param
 DATA_COPY = "sent-data.jsonl"
 PROFILE_COPY = "sent-profile.json"
 _SAMPLE_INDEX = 10**6  # well clear of the controls' indexes
+_GAUGE_INDEX = 2 * _SAMPLE_INDEX
 _FINGERPRINTED = 1 << 20  # a trace may be gigabytes, so only its start and its size are looked at
 
 
@@ -47,6 +48,18 @@ class Workload(ABC):
 
     @abstractmethod
     def stored(self, folder: Path) -> StoredWorkload: ...
+
+    def gauges(self, seed: int, endpoint: Endpoint) -> dict[str, Request]:
+        """For preflight: requests that each add one thing to a text, by the name that its cost is kept under."""
+        return {}
+
+    def own_bodies(self) -> list[Json]:
+        """Those that stand among other requests, and so decide how all are sent."""
+        return []
+
+    def copies(self) -> dict[str, bytes]:
+        """The files that its run must hold, by name."""
+        return {}
 
     @property
     def window(self) -> int | None:
@@ -69,16 +82,32 @@ class ProfileWorkload(Workload):
     profile: Profile
 
     def source(self, seed: int, endpoint: Endpoint) -> Synthetic:
-        return Synthetic(self.profile, seed, endpoint.calibration)
+        return Synthetic(self.profile, seed, endpoint.calibration, endpoint.dialect)
 
     def samples(self, seed: int, endpoint: Endpoint) -> list[Request]:
         return self.source(seed, endpoint).samples(_SAMPLE_INDEX)
 
     def params(self) -> list[Json]:
-        return [{**kind.params, **kind.vary} for kind in self.profile.requests]
+        own = [bodies.options(kind.body.fields) | kind.params | kind.vary for kind in self.profile.bodies]
+        return [{**kind.params, **kind.vary} for kind in self.profile.written] + own
+
+    def gauges(self, seed: int, endpoint: Endpoint) -> dict[str, Request]:
+        return self.source(seed, endpoint).gauges(_GAUGE_INDEX)
+
+    def own_bodies(self) -> list[Json]:
+        return [kind.body.fields | kind.params for kind in self.profile.bodies if kind.weight]
+
+    def copies(self) -> dict[str, bytes]:
+        kinds = enumerate(self.profile.requests)
+        return {kind_copy(place): kind.body.content for place, kind in kinds if isinstance(kind, BodyKind)}
 
     def stored(self, folder: Path) -> StoredWorkload:
-        return StoredWorkload(profile=self.profile.model_dump(mode="json", exclude_defaults=True))
+        profile = self.profile.model_dump(mode="json", exclude_defaults=True)
+        digest = _digest(json.dumps(profile["requests"]).encode()) if self.profile.bodies else None
+        for place, kind in enumerate(profile["requests"]):
+            if "body" in kind:
+                kind["body"] = kind_copy(place)
+        return StoredWorkload(profile=profile, digest=digest)
 
     @property
     def window(self) -> int | None:
@@ -88,10 +117,10 @@ class ProfileWorkload(Workload):
         Synthetic(self.profile, seed, calibration).check_fit()
 
     def shortest_prompt(self, window: int) -> float:
-        return min(kind.input_tokens.bounds(window)[0] for kind in self.profile.requests)
+        return min((kind.input_tokens.bounds(window)[0] for kind in self.profile.written), default=math.inf)
 
     def longest_answer(self, window: int) -> int:
-        return max(kind.output_tokens.longest(window) for kind in self.profile.requests)
+        return max((kind.output_tokens.longest(window) for kind in self.profile.written), default=0)
 
 
 @dataclass(frozen=True)
@@ -163,6 +192,11 @@ class DataWorkload(Workload):
 
     def ran_out(self, position: int) -> bool:
         return self.head.whole and not self.once and position > self.head.rows
+
+
+def kind_copy(place: int) -> str:
+    """The file in a run's folder with the body of a profile's kind."""
+    return f"sent-body-{place + 1}.json"
 
 
 def as_objects(rows: list[object]) -> list[object]:

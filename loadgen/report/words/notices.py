@@ -79,6 +79,10 @@ def miscounted(built: int, counted: int) -> str:
     return f"A prompt built for {built:,} tokens was counted as {counted:,} by the server."
 
 
+def not_counted(what: str, kind: str) -> str:
+    return f"The server counts no tokens for the {what} of {kind}, so its model may never see them."
+
+
 def prompts_raised(least: int) -> str:
     return f"With this server's template a prompt has at least {least} tokens; shorter ones are raised to that."
 

@@ -90,6 +90,26 @@ def refused_when_idle(request: Request, said: str, too_long: bool) -> UsageError
     return kind(f"The server refuses this request even when idle ({what}): {one_line(said, _LONG)}", hint)
 
 
+def takes_no_images(kind: str, said: str) -> UsageError:
+    return Unfit(
+        f"The server does not take the images of {kind}: {one_line(said, _LONG)}",
+        "Serve a vision model (llama.cpp: --mmproj; vLLM: --limit-mm-per-prompt), or send fewer images or none.",
+    )
+
+
+def takes_no_tools(kind: str, said: str) -> UsageError:
+    return Unfit(
+        f"The server does not take the tools of {kind}: {one_line(said, _LONG)}",
+        "Start it for tool calls (llama.cpp: --jinja; vLLM: --enable-auto-tool-choice and --tool-call-parser), "
+        "or change the profile's tools and tool_choice.",
+    )
+
+
+def bodies_have_lengths() -> UsageError:
+    message = "Every kind of this profile is a body, which has its own lengths."
+    return UsageError(message, "Use --param max_tokens=N, or add a kind with input_tokens and output_tokens.")
+
+
 def prompt_cut(built: int, counted: int) -> UsageError:
     message = (
         f"The server silently cut a prompt of about {built:,} tokens to {counted:,}, so that length is not tested."

@@ -22,6 +22,7 @@ def _lay_own(draft: Draft, way: str, place: int) -> None:
         draft.prompt = max(draft.prompt, request.input_tokens)
     elif way in request.params:
         draft.params[way] = request.params[way]
+        draft.extra += request.tool_tokens if way == "tools" else 0
 
 
 def _make_canary(draft: Draft, way: str, value: None) -> None:
@@ -39,7 +40,8 @@ def own_recipe(scope: Scope, place: int) -> Recipe:
     if request.own_text:
         ways.append(OWN_TEXT)
     touches = tuple(Touch(WORKLOAD.name, way, json.dumps(place)) for way in sorted(ways))
-    return Recipe(prompt=request.input_tokens, answer=request.output_tokens or scope.small.answer, touches=touches)
+    text_tokens = request.input_tokens - request.tool_tokens - request.image_tokens
+    return Recipe(prompt=text_tokens, answer=request.output_tokens or scope.small.answer, touches=touches)
 
 
 def canary_recipe(scope: Scope, beside: Recipe | None = None) -> Recipe:

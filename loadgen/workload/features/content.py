@@ -1,8 +1,8 @@
 """What a request holds beside plain text, and what its answer is to follow."""
 
-from loadgen.model.format import Json
 from loadgen.protocols import chat_terms
 from loadgen.workload.features.feature import Draft, Feature, Scope, Variant
+from loadgen.workload.tools import closed_object, function_tool
 
 _JSON_TOKENS = 48  # room for the answer to end, since only a finished one can be checked
 _TOOL_TOKENS = 300  # at most, for the tool and the template's words about it
@@ -16,16 +16,12 @@ _POSTSCRIPTS = {
 _BYTES_A_TOKEN = 1  # at worst
 
 
-def _object(**properties: Json) -> Json:
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
 _SCHEMAS = {
-    "verdict": _object(agree={"type": "boolean"}),
-    "mood": _object(mood={"enum": ["glad", "sad"]}, stars={"type": "integer", "minimum": 1, "maximum": 5}),
+    "verdict": closed_object(agree={"type": "boolean"}),
+    "mood": closed_object(mood={"enum": ["glad", "sad"]}, stars={"type": "integer", "minimum": 1, "maximum": 5}),
 }
-_TOOL = {"type": "function", "function": {"name": "weather", "parameters": _object(city={"enum": ["Oslo", "Lima"]})}}
-_TOOL_CHOICES = {"auto": "auto", "required": "required", "named": {"type": "function", "function": {"name": "weather"}}}
+_TOOL = function_tool("weather", parameters=closed_object(city={"enum": ["Oslo", "Lima"]}))
+_TOOL_CHOICES = {"auto": "auto", "required": "required", "named": function_tool("weather")}
 
 
 def _leave_room_for_json(draft: Draft) -> None:

@@ -12,7 +12,7 @@ from loadgen.workload import exact, prompts
 from loadgen.workload.batches import batch_of
 from loadgen.workload.features.feature import Draft, Scope
 from loadgen.workload.features.reuse import TURN_WORDS
-from loadgen.workload.images import data_url
+from loadgen.workload.images import data_url, image_part
 
 _OWN_WORDS = 7  # after a shared opening: a marker
 _OPENINGS = -1000  # in place of a turn, so that no common opening is any request's own
@@ -110,7 +110,7 @@ def _messages(draft: Draft, text: str, index: int, group: int) -> list[Json]:
     if draft.brief:
         last = _joined(last, prompts.CONTROL_ASK)
     if draft.image_side:
-        last = [{"type": "image_url", "image_url": {"url": data_url(draft.image_side, index)}}, *_parts(last)]
+        last = [image_part(data_url(draft.image_side, index)), *_parts(last)]
     return [*messages[:-1], messages[-1] | {"content": last}]
 
 
