@@ -254,6 +254,11 @@ def test_images_that_cannot_fit_are_wrong_usage(sim):
         loadgen.run(sim(context_window=512, **FAST).url, profile=[KIND | {"images": {"count": 8, "size": 16}}])
 
 
+def test_a_protocol_with_no_place_for_them_is_wrong_usage(mock):
+    with pytest.raises(UsageError, match="The completions API has no place for the images of one-image"):
+        loadgen.run(mock().url, api="completions", profile="images")
+
+
 def answering(mock, refuses, status=500, said=""):
     """A server that counts only text, and fails the requests that it `refuses`."""
 

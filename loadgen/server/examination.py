@@ -112,7 +112,7 @@ class Examination:
     async def _try_batch(self) -> None:
         """A server may limit the inputs of one request."""
         size = self.job.dialect.batch_size
-        samples = self.workload.samples(self.job.seed, self.job.endpoint)
+        samples = [each for each in self.workload.samples(self.job.seed, self.job.endpoint) if each.body is None]
         if size > 1 and samples:
             await self.prove(batch_of(list(islice(cycle(samples), size))))
 

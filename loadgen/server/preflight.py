@@ -19,6 +19,7 @@ from loadgen.server.examination import Examination, Lesson
 from loadgen.server.forcing import Forcing, try_forcing
 from loadgen.server.probe import Solo
 from loadgen.server.spoilage import check_unspoilt
+from loadgen.server.suitability import check_carries
 from loadgen.store.files import scrubbed
 from loadgen.workload import prompts
 from loadgen.workload.workloads import BODY_COPY, BodyWorkload, Workload
@@ -79,6 +80,7 @@ async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Wo
     if not found.loads_late:
         workload.check_fit(job.seed, endpoint.calibration)
     job, plain = await contact.control(replace(job, endpoint=endpoint), found, quest)
+    check_carries(job.dialect, workload)  # only now is a base model known to have no chat
     job = job.speaking(protocol_named(job.dialect.api).having_read(job.dialect, plain.answer))
     if isinstance(workload, BodyWorkload) and job.dialect.framing:  # only its answer shows whether the route streams
         workload = workload.but(stream=job.dialect.stream)

@@ -6,11 +6,12 @@ from loadgen.model.axis import OUTPUT_TOKENS
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.protocols.address import parse_url
+from loadgen.protocols.chat_terms import IMAGES
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.table import RAW, protocol_named, protocols_for
 from loadgen.report.words import apis
 from loadgen.settings.options import Settings
-from loadgen.workload.workloads import BodyWorkload, Workload
+from loadgen.workload.workloads import BodyWorkload, ProfileWorkload, Workload
 
 # Without a place for one of these, a workload tests something else than it says.
 _TELLING_FIELDS = ("n", "logprobs", "response_format", "tools", "stop")
@@ -40,6 +41,17 @@ def check_suits(settings: Settings, workload: Workload, protocol: Protocol) -> N
         raise apis.body_is_its_batch()
     elif settings.stream or settings.axis == OUTPUT_TOKENS.name:
         raise apis.embeddings_have_no_answer("--stream" if settings.stream else f"--axis {settings.axis}")
+
+
+def check_carries(dialect: Dialect, workload: Workload) -> None:
+    """A protocol with no place for a profile's tools or images would send the text alone."""
+    if not isinstance(workload, ProfileWorkload):
+        return
+    protocol = protocol_named(dialect.api)
+    for kind in workload.profile.written:
+        for name, has in (("tools", kind.tools), (IMAGES, kind.images)):
+            if has and kind.weight and not protocol.takes(name, dialect):
+                raise apis.cannot_carry(name, kind.name, dialect.api)
 
 
 def unplaced_fields(dialect: Dialect, workload: Workload) -> Iterator[str]:

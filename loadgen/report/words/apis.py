@@ -34,5 +34,9 @@ def embeddings_have_no_answer(option: str) -> UsageError:
     return Unfit(f"Embeddings have no tokens to stream or count, so {option} means nothing.", "Drop it.")
 
 
+def cannot_carry(what: str, kind: str, api: str) -> UsageError:
+    return Unfit(f"The {api} API has no place for the {what} of {kind}.", "Use a chat API, or another profile.")
+
+
 def no_place_for(fields: list[str], api: str) -> str:
     return f"The {api} API has no {either(fields)}. It is sent all the same, and the server may ignore it."
