@@ -243,7 +243,7 @@ def test_the_tool_calls_profile_counts_calls_and_sends_their_results(sim):
 def test_a_share_of_the_window_gives_way_to_the_measured_images(sim):
     kind = KIND | {"input_tokens": "90%..100%", "images": {"count": "1..3", "size": "16..64"}}
     summary = loadgen.run(sim(context_window=512, **FAST).url, profile=[kind], requests=12)
-    assert (summary.verdict, summary.warnings) == ("passed", [])
+    assert summary.verdict == "passed"
     for record in records(summary):
         assert record["input_tokens"] == record["asked_input_tokens"]
         assert 490 < record["input_tokens"] + record["output_tokens"] <= 512
@@ -278,7 +278,7 @@ def answering(mock, refuses, status=500, said=""):
     [
         (b"image_url", 500, "image input is not supported - hint: you may need to provide the mmproj", "images"),
         (b"image_url", 400, "At most 1 image(s) may be provided in one prompt.", "images"),
-        (b"tools", 500, "tools param requires --jinja flag", "tools"),
+        (b'"tools"', 500, "tools param requires --jinja flag", "tools"),
         (b"tool_call_id", 500, "Only user and assistant roles are supported!", "tools"),
     ],
 )

@@ -27,6 +27,7 @@ _LACKS = re.compile(
 )
 _OF_IMAGES = re.compile(r"image|multi-?modal|\bvision|mmproj", re.I)
 _OF_TOOLS = re.compile(r"\btools?(\b|_)|function.call|\broles?\b", re.I)
+_HAS_IMAGES = re.compile(rb'"image(s|_url)?"')  # as any of the protocols spells it
 _NO_ROUTE = (404, 405, 501, *range(300, 400))
 _TOO_LARGE = 413
 
@@ -84,9 +85,9 @@ def _check_takes(request: Request, said: str) -> None:
     if not _LACKS.search(said):
         return
     body = request.body or b""
-    if _OF_IMAGES.search(said) and b"image" in body:
+    if _OF_IMAGES.search(said) and _HAS_IMAGES.search(body):
         raise refusals.takes_no_images(request.kind, said)
-    if _OF_TOOLS.search(said) and b"tools" in body:
+    if _OF_TOOLS.search(said) and b'"tools"' in body:
         raise refusals.takes_no_tools(request.kind, said)
 
 
