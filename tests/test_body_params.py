@@ -39,6 +39,13 @@ def request_of(fields):
             LLM_API,
             {"text_input": "a", "sampling_param_top_k": 2},
         ),
+        (
+            {"prompt": "a", "format": {"type": "array"}, "options": {"num_predict": 3, "top_k": 1}},
+            {"max_tokens": None, "seed": 2, "think": False, "response_format": {"type": "json_object"}},
+            Dialect(api="ollama", root="/api/generate"),
+            {"prompt": "a", "format": {"type": "object"}, "options": {"top_k": 1, "seed": 2}, "think": False},
+        ),
+        ({"input": "a"}, {"max_tokens": 5}, Dialect(api="responses"), {"input": "a", "max_output_tokens": 5}),
     ],
 )
 def test_a_field_goes_where_the_body_or_its_protocol_keeps_it(fields, params, dialect, expected):

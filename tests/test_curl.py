@@ -7,8 +7,18 @@ import shlex
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import loadgen
+from loadgen.commands.hunt import HUNT
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint
+from loadgen.model.job import Job
+from loadgen.runner.hunt.start import scope_of, workload_of
+from loadgen.server.access import make_target
+from loadgen.settings.parse import parse_options
+from loadgen.workload.features.bases import own_recipe
+from loadgen.workload.features.recipes import draft_of
+from loadgen.workload.features.writing import Place, write
 from tests.support import cli, lines
 
 KEYS = {name: f"{name}Zq81xPw7Lm02" for name in ("bearer", "header", "cookie", "query")}
@@ -88,10 +98,54 @@ def test_a_sweep_varies_a_line_from_standard_input(mock, monkeypatch):
     assert_no_key(json.dumps(summary))
 
 
-def test_a_model_is_changed_by_param_and_not_by_its_flag(mock):
+def test_a_bodys_model_is_changed_by_param_and_a_lines_by_its_flag_too(mock):
     server = mock()
     body = FIELDS | {"model": "theirs"}
     with pytest.raises(loadgen.UsageError, match="--param model=NAME"):
         loadgen.run(server.url, body=body, model="m")
     loadgen.run(server.url, body=body, param="model=m", requests=1)
+    loadgen.run(server.url, curl=line_for("h", json.dumps(body)), model="m", requests=1)
     assert {call.body["model"] for call in server.calls} == {"m"}
+
+
+def test_a_route_that_no_protocol_knows_is_sent_raw(mock):
+    server = mock(lambda call: call.reply(200, {"text": "a"}), always=True)
+    line = """curl h/generate --json '{"text": "a", "sampling_params": {"max_new_tokens": 9, "ignore_eos": true}}'"""
+    summary = loadgen.run(server.url, curl=line, param={"top_k": 2}, requests=2)
+    assert (summary.verdict, {call.path for call in server.calls}) == ("passed", {"/generate"})
+    assert server.calls[-1].body["sampling_params"] == {"max_new_tokens": 9, "ignore_eos": True, "top_k": 2}
+
+
+def hunted(api, fields, params):
+    """What a hunt sends of a line with no feature on it, and with a longer answer."""
+    options = {"curl": f"curl h -d '{json.dumps(fields)}'", "api": api, "param": params}
+    settings = parse_options("hunt", HUNT.options, "h", options, None)
+    endpoint = Endpoint(dialect=Dialect(api=api), calibration=Calibration(window=4096))
+    workload = workload_of(settings).varied(settings.param, endpoint.dialect)
+    scope = scope_of(settings, Job(target=make_target(settings), endpoint=endpoint), workload)
+    own = own_recipe(scope, len(scope.own) - 1)
+    return [json.loads(write(draft_of(each, scope), Place(1, 1)).body) for each in (own, replace(own, answer=50))]
+
+
+def test_a_hunt_keeps_the_lines_own_fields_and_changes_them_by_param():
+    sent, longer = hunted("chat", FIELDS | {"tools": [TOOL], "seed": 1}, {"max_tokens": 9, "seed": None, "top_p": 0.5})
+    system, user = sent["messages"]
+    assert (system["role"], system["content"].endswith(" Be kind."), user) == ("system", True, FIELDS["messages"][1])
+    assert {"tools": [TOOL], "top_k": 7, "top_p": 0.5, "max_tokens": 9}.items() <= sent.items()
+    assert ("seed" in sent, longer["max_tokens"]) == (False, 50)
+
+
+def test_a_hunt_keeps_what_other_protocols_hold_in_their_own_way():
+    own = {"system": "Be kind.", "tools": [{"name": "look", "input_schema": {"type": "object"}}]}
+    sent, _ = hunted("messages", own | {"messages": FIELDS["messages"][1:]}, {})
+    assert own.items() <= sent.items()
+    sent, _ = hunted("embeddings", {"input": ["first text", "second text"]}, {})
+    assert sent["input"].endswith(" second text")
+    assert "first text" not in sent["input"]
+
+
+def test_a_preview_shows_the_request_without_its_keys():
+    Path("line.txt").write_text(f"```sh\n{line_for('h')}\n```")
+    shown = cli("profiles", "line.txt").stdout.splitlines()
+    assert {"POST /v1/chat/completions?key=[redacted]", "x-api-key: [redacted]", "top_k: 7"} <= set(shown)
+    assert_no_key(*shown)

@@ -130,6 +130,8 @@ def test_curly_quotes_in_a_prompt_stay():
         ("mine/v2/models/b/generate_stream", "h/v2/models/a/generate", "mine/v2/models/b/generate_stream"),
         ("mine/v1", "$BASE_URL/completions", "mine/v1/completions"),
         ("mine", "http://${HOST}:$PORT/v1/completions#top", "mine/v1/completions"),
+        ("mine/v1", "h/api/generate", "mine/api/generate"),
+        ("mine/team", "h/v1/rerank", "mine/team/v1/rerank"),
         ("mine", "http://<your-host>:8000/v1/completions", "mine/v1/completions"),
         ("mine", "http://h//other.invalid/v1/completions", "mine//other.invalid/v1/completions"),
     ],

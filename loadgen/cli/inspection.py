@@ -80,7 +80,7 @@ def compare(
 
 def profiles(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME|FILE]", help="A profile or a data file to preview.")
+        str | None, typer.Argument(metavar="[NAME|FILE]", help="A profile, a data file or a curl line to preview.")
     ] = None,
     context_window: Annotated[
         str | None, typer.Option(metavar="N", help="Preview for this window. Default: 8192.")

@@ -11,12 +11,15 @@ from loadgen.report.tables import Table
 from loadgen.report.words import refusals
 from loadgen.runner.workloads import asked_workload
 from loadgen.server.agree import calibration_for
-from loadgen.settings.parse import parse_values
+from loadgen.settings.curl.words import starts_with_command
+from loadgen.settings.parse import completed, parse_values
 from loadgen.workload.profile_file import builtin_profiles, load_profile
 from loadgen.workload.synthetic import Synthetic
 from loadgen.workload.textfile import open_text
 from loadgen.workload.workloads import DataWorkload, ProfileWorkload
 
+_PASTED_SUFFIXES = ("", ".txt", ".sh", ".curl", ".md", ".bat", ".cmd", ".ps1")
+_ANY_HOST = "server"
 _SNIFFED = 1 << 16
 _REQUESTS_KEY = re.compile(r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requests")\s*:\s*($|\[|#)')
 
@@ -33,6 +36,9 @@ def file_of(name: str | None) -> str:
 
 
 def preview_of(name: str, context_window: str | None, seed: int, skip_bad_rows: bool) -> list[str]:
+    if _is_curl_line(name):
+        settings = completed(parse_values({"url": _ANY_HOST, "curl": name}))
+        return preview.describe_line(settings, _ANY_HOST)
     option = "profile" if _is_profile(name) else "data"
     settings = parse_values({"url": "", option: name, "context_window": context_window, "skip_bad_rows": skip_bad_rows})
     workload = asked_workload(settings)
@@ -45,6 +51,15 @@ def preview_of(name: str, context_window: str | None, seed: int, skip_bad_rows: 
         source = replace(source, with_pixels=False)
     kinds = preview.describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
     return [*kinds, *preview.describe_sample(source, calibration.window), *workload.notices]
+
+
+def _is_curl_line(name: str) -> bool:
+    """As a data file, each of its lines would be a prompt."""
+    path = Path(name).expanduser()
+    if not path.is_file() or path.suffix.lower() not in _PASTED_SUFFIXES:
+        return False
+    with open_text(path) as file:
+        return starts_with_command(file.read(_SNIFFED))
 
 
 def _is_profile(name: str) -> bool:

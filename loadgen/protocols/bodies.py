@@ -16,7 +16,7 @@ LIMITS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol
 MINIMUMS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.minimum_fields))
 PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS if protocol.prompt_field))
 # Options may also stand in an object of their own, or in a string that holds one as JSON.
-_NESTS = ("parameters", "options")
+_NESTS = ("parameters", "options", "sampling_params")
 _NESTED_AS_TEXT = "sampling_parameters"
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -1,4 +1,4 @@
-"""What a profile or a data file would send."""
+"""What a profile, a data file or a curl line would send."""
 
 import json
 import math
@@ -12,7 +12,9 @@ from loadgen.model.request import BLOCK, Request, Skipped, Source
 from loadgen.protocols import bodies
 from loadgen.protocols.messages import flatten
 from loadgen.report.tables import Table
-from loadgen.text import one_line
+from loadgen.settings.options import Settings
+from loadgen.settings.secrets import screen_settings
+from loadgen.text import REDACTED, Redactor, one_line, printable
 from loadgen.units import plural, show_duration
 from loadgen.workload.lengths import Length
 from loadgen.workload.profile import BodyKind, Kind, Profile
@@ -62,6 +64,18 @@ def _attached(kind: Kind | BodyKind) -> Iterator[str]:
         yield f"tools: {made_up}{', '.join(names_of(kind.most_tools))}"
     if kind.images:
         yield f"images: {kind.images.count} of {kind.images.size} pixels"
+
+
+def describe_line(settings: Settings, host: str) -> list[str]:
+    """Without its keys."""
+    assert settings.pasted
+    shown, _, secrets = screen_settings(settings)
+    redact = Redactor(secrets).without_guesses()
+    key = [f"authorization: Bearer {REDACTED}"] if settings.api_key else []
+    fields = json.loads(settings.pasted.text)
+    lines = [f"POST {shown['url'].removeprefix(host) or '/'}", *key, *shown["header"], ""]
+    lines += [f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items()]
+    return [*(one_line(redact(line), _VALUE) for line in lines), "", *map(printable, settings.pasted.notices)]
 
 
 class _Sample:

@@ -21,7 +21,8 @@ from loadgen.workload.textfile import read_text
 LIMIT = 64 << 20  # as much as one row of a data file may hold
 _SEVERAL = "A file of several requests goes to --data."
 _STREAM = "stream"
-_NEST = "parameters"
+_ANY_VALUE = 1  # to learn what a protocol calls an option
+_NESTS = ("parameters", "sampling_params")
 _NEST_AS_TEXT = "sampling_parameters"
 
 
@@ -101,8 +102,12 @@ def with_params(request: Request, params: Json, dialect: Dialect | None = None) 
 
 
 def _with_param(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
-    if value is None or name in fields or name in bodies.options(fields):
+    if name in fields or name in bodies.options(fields):
         return _replaced(fields, name, value)
+    if value is None:
+        for spelt in bodies.options(_as_written(name, _ANY_VALUE, dialect)):
+            fields = _replaced(fields, spelt, None)
+        return fields
     if name == _STREAM:
         return fields | {name: value}
     for spelt, written in _as_written(name, value, dialect).items():
@@ -143,7 +148,8 @@ def _news(after: Json, before: Json) -> Json:
 
 def _added(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
     there = fields.get(name)
-    if isinstance(there, dict) and isinstance(value, dict):
+    is_nest = name not in bodies.options(fields)
+    if is_nest and isinstance(there, dict) and isinstance(value, dict):
         return fields | {name: there | value}
     if name in fields or name in bodies.options(fields):
         return _replaced(fields, name, value)
@@ -152,8 +158,9 @@ def _added(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
     # A server that finds one of these nests may look for its options nowhere else.
     if (nested := _nested_as_text(fields)) is not None:
         return fields | {_NEST_AS_TEXT: json.dumps(nested | {name: value})}
-    if isinstance(fields.get(_NEST), dict):
-        return fields | {_NEST: fields[_NEST] | {name: value}}
+    for nest in _NESTS:
+        if isinstance(fields.get(nest), dict):
+            return fields | {nest: fields[nest] | {name: value}}
     return fields | {name: value}
 
 

@@ -1,5 +1,6 @@
 """What a hunt starts from: its options, its workload, and what this run or an earlier one has found."""
 
+import dataclasses
 import json
 from itertools import islice
 
@@ -12,13 +13,14 @@ from loadgen.model.request import BLOCK, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.discovery import objects
 from loadgen.protocols.table import RAW, protocol_named
-from loadgen.report.words import apis, hunting
+from loadgen.report.words import apis, hunting, notices
 from loadgen.runner.hunt.known import can_try
 from loadgen.runner.session import Session
 from loadgen.runner.workloads import asked_workload
 from loadgen.search.hunt.hunter import Brief
 from loadgen.search.hunt.ledger import Bug
 from loadgen.settings.options import Settings
+from loadgen.text import estimate_tokens
 from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.recipes import SMALLEST_BURST
@@ -47,17 +49,34 @@ def wanted_features(settings: Settings) -> tuple[str, ...]:
 def workload_of(settings: Settings) -> Workload:
     if settings.api == RAW.name:
         raise apis.raw_cannot_be_hunted()
-    return asked_workload(settings if settings.given(*_OWN_WORKLOAD) else settings.but(**_PLAIN))
+    workload = asked_workload(settings if settings.given(*_OWN_WORKLOAD) else settings.but(**_PLAIN))
+    said = tuple(notice for notice in workload.notices if notice != notices.REPEATS_PROMPT)  # a hunt varies it
+    return dataclasses.replace(workload, notices=said)
 
 
 def scope_of(settings: Settings, job: Job, workload: Workload) -> Scope:
     own: tuple[Request, ...] = ()
+    params = settings.param
     if isinstance(workload, BodyWorkload):
-        own = (_of_body(workload.request, workload.fields, job),)
+        own = tuple(_of_body(request, fields, job) for request, fields in _one_by_one(workload, job))
+        # The body has these by now. In every request, they would overrule the features' lengths and words.
+        params = {name: value for name, value in params.items() if name not in (*_WRITTEN, *bodies.PROMPTS)}
     elif settings.given(*_OWN_WORKLOAD):
         requests = islice(only_requests(workload.source(job.seed, job.endpoint), BLOCK), _OWN_REQUESTS)
         own = tuple(_row(request, job, isinstance(workload, ProfileWorkload)) for request in requests)
-    return Scope(job.endpoint, job.seed, job.endpoint.required | settings.param, own)
+    return Scope(job.endpoint, job.seed, job.endpoint.required | params, own)
+
+
+def _one_by_one(workload: BodyWorkload, job: Job) -> list[tuple[Request, Json]]:
+    """The texts of a batch, joined into one prompt, might not fit the window."""
+    name = protocol_named(job.dialect.api).prompt_field
+    texts = workload.fields.get(name)
+    if not (texts and isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+        return [(workload.request, workload.fields)]
+    return [
+        (replace(workload.request, input_tokens=estimate_tokens(text)), workload.fields | {name: text})
+        for text in texts[:_OWN_REQUESTS]
+    ]
 
 
 def _row(request: Request, job: Job, synthetic: bool) -> Request:
@@ -72,6 +91,8 @@ def _of_body(request: Request, fields: Json, job: Job) -> Request:
     messages = objects(fields.get(protocol.prompt_field)) if protocol.has_roles else None
     params = {name: value for name, value in bodies.options(fields).items() if name not in _WRITTEN}
     messages = messages or [{"role": "user", "content": bodies.prompt_text(fields)}]
+    if messages[-1].get("content") is None:  # a call of a tool has none, and features add to the last message
+        messages = [*messages[:-1], messages[-1] | {"content": ""}]
     return replace(request, body=None, messages=messages, params=params, own_text=True)
 
 

@@ -1,10 +1,14 @@
 """Where a curl line goes: its path and query, at the host of the URL argument."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from loadgen.errors import UsageError
 from loadgen.protocols.address import parse_url, read_path
+from loadgen.protocols.discovery import Route
+from loadgen.protocols.table import RAW
 from loadgen.settings.curl.line import unknown
 from loadgen.settings.curl.quoting import HOLE
 from loadgen.settings.harmless import names_a_secret
@@ -32,14 +36,15 @@ def split_url(url: str) -> Written:
 
 def joined(url: str, written: Written, key: str | None, said: list[str]) -> str:
     """Joining the result with the same line again changes nothing."""
-    address = parse_url(url)
+    parse_url(url, RAW.name)  # refuses a host that is none
     url = url.strip().strip("'\"")
     own = urlsplit(url if "://" in url else f"http://{url}")
     own_path = own.path.rstrip("/")
-    if len(address.apis) == 1 and not _rest_after(own_path, written.path):
+    apis, route = _reading(own_path)
+    if len(apis) == 1 and not _rest_after(own_path, written.path):  # it is a whole route
         path = own.path
     else:
-        path = _under(own_path, written.path, address.route.prefix)
+        path = _under(own_path, written.path, route.prefix)
     if HOLE.search(path):
         raise unknown(path, "the path", "Write its value in its place, or give the whole route in the URL argument.")
     for name in HOLE.findall(written.host):
@@ -52,6 +57,20 @@ def joined(url: str, written: Written, key: str | None, said: list[str]) -> str:
     return f"{origin}{path}?{query}" if query else f"{origin}{path}"
 
 
+def is_known(url: str) -> bool:
+    """Whether some protocol has its route."""
+    with suppress(UsageError):
+        return bool(parse_url(url).apis)
+    return False
+
+
+def _reading(path: str) -> tuple[tuple[str, ...], Route]:
+    try:
+        return read_path(path)
+    except UsageError:  # the route of an API that no protocol speaks
+        return (RAW.name,), Route("", path)
+
+
 def _under(own: str, path: str, prefix: str) -> str:
     """/v1 and /openai/v1/completions meet at v1. A gateway's own prefix just goes in front."""
     if own.endswith(path.rstrip("/")):
@@ -59,7 +78,7 @@ def _under(own: str, path: str, prefix: str) -> str:
     rest = _rest_after(own, path)
     if rest is not None:
         return own + rest
-    goes_on = read_path(own + path)[1].prefix == prefix  # as /completions does from /v1, and /api/chat does not
+    goes_on = _reading(own + path)[1].prefix == prefix  # as /completions does from /v1, and /api/chat does not
     return (own if goes_on else prefix) + path
 
 

@@ -3,8 +3,8 @@
 from loadgen.errors import UsageError
 from loadgen.model.format import Json
 from loadgen.protocols.address import parse_url
-from loadgen.protocols.table import NAMES, protocol_of
-from loadgen.settings.curl.address import joined, split_url
+from loadgen.protocols.table import RAW, protocol_of
+from loadgen.settings.curl.address import is_known, joined, split_url
 from loadgen.settings.curl.arguments import URL
 from loadgen.settings.curl.body import body_of
 from loadgen.settings.curl.headers import AUTHORIZATION, Headers, filled, headers_of
@@ -12,7 +12,7 @@ from loadgen.settings.curl.line import STANDARD_INPUT, Line, is_the_line, read_l
 from loadgen.settings.options import Settings
 from loadgen.workload.body import Pasted
 
-_ANY_ROUTE = "raw"
+_SENT_RAW = "No protocol knows this request. With --api raw, only the status, framing and errors of answers are judged."
 # A pasted line decides neither whom loadgen contacts, nor whom it trusts, nor which keys it reads from disk.
 _LEFT_OUT = """
     --proxy --preproxy --socks4 --socks4a --socks5 --socks5-hostname --resolve --connect-to --unix-socket
@@ -34,7 +34,7 @@ def with_curl(settings: Settings, usual_key: str | None) -> Settings:
     theirs = _not_given(headers_of(line, written.login), settings)
     headers = {name: filled(name, value, key, said) for name, value in theirs.items()}
     text, fields = body_of(line, said)
-    changes: dict[str, object] = {"url": url, "body": fields, "pasted": Pasted(text, tuple(said))}
+    changes: dict[str, object] = {"url": url, "body": fields}
     if is_the_line(settings.curl):
         changes["curl"] = STANDARD_INPUT  # the option is stored
     if headers.get(AUTHORIZATION, "").startswith("Bearer "):
@@ -43,9 +43,12 @@ def with_curl(settings: Settings, usual_key: str | None) -> Settings:
         del headers["content-type"]
     if headers:
         changes["header"] = [*(f"{name}: {value}" for name, value in headers.items()), *settings.header]
-    if not settings.api and _ANY_ROUTE in NAMES and _is_foreign(url, written.path, fields):
-        changes["api"] = _ANY_ROUTE
-    return settings.but(**changes)
+    if settings.model and fields.get("model", settings.model) != settings.model:  # the line was for another server
+        changes["param"] = {"model": settings.model} | settings.param
+    if not settings.api and _is_foreign(url, written.path, fields):
+        changes["api"] = RAW.name
+        said.append(_SENT_RAW)
+    return settings.but(**changes, pasted=Pasted(text, tuple(said)))
 
 
 def _left_out(line: Line) -> list[str]:
@@ -59,11 +62,11 @@ def _left_out(line: Line) -> list[str]:
 
 def _not_given(headers: Headers, settings: Settings) -> Headers:
     given = {header.partition(":")[0].lower() for header in settings.header}
-    if settings.api_key or parse_url(settings.url).login:
+    if settings.api_key or parse_url(settings.url, RAW.name).login:
         given.add(AUTHORIZATION)
     return {name: value for name, value in headers.items() if name not in given}
 
 
 def _is_foreign(url: str, path: str, fields: Json) -> bool:
     """No protocol knows its body, or its route."""
-    return not protocol_of(fields) or bool(path.strip("/") and not parse_url(url).apis)
+    return not protocol_of(fields) or bool(path.strip("/") and not is_known(url))

@@ -8,7 +8,8 @@ from loadgen.errors import UsageError
 from loadgen.settings.curl.quoting import here_document, shell_of
 
 # In prose and in curl's own errors, the name is followed by neither an option nor an address.
-_CURL = re.compile(r"""(?<![\w.-])curl(?:\.exe)?(?=[\s\\^`>]++(?:[-–—'"‘“$%<\[]|[\w.-]+[:/]|\d|localhost))""")
+_CURL = re.compile(r"""(?<![\w.-])curl(?:\.exe)?(?=[\s\\^`>]++(?:[-–—'"‘“$%<\[]|[\w.-]++(?:[:/]|\s+-)|\d))""")
+_PREAMBLE = re.compile(r"(?:\s*+(?:```|#|export\b).*+\n)*+\s*+(?:.*[$#%>] ?)?")
 _LONGEST_PROMPT = 500  # characters before the command, on its line
 # A terminal puts these before a command's later lines, and Markdown before those of a quotation.
 _LATER_PROMPTS = re.compile(r"""\n(?=(?:>+|More\?)\s+(?:[-'"{^]|http))(?:(?:>+|More\?).*\n?)+""")
@@ -35,6 +36,12 @@ class Command:
 
 def has_command(text: str) -> bool:
     return bool(_CURL.search(text))
+
+
+def starts_with_command(text: str) -> bool:
+    """After nothing but a fence, comments and a prompt."""
+    found = _CURL.search(text)
+    return bool(found and _PREAMBLE.fullmatch(text[: found.start()]))
 
 
 def plain_lines(text: str) -> str:
