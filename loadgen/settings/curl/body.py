@@ -90,7 +90,7 @@ def _has_prompt(text: str) -> bool:
 def _mended(text: str, said: list[str]) -> str:
     """Only what is no JSON as it stands: a prompt's own curly quotes stay."""
     if re.match(r'\s*\{\s*\\"', text):  # Windows PowerShell needs this for every program that it starts
-        return re.sub(r'(\\+)\1\\"|\\"', r'\1"', text)
+        return re.sub(r'(?<!\\)(\\++)"', lambda run: "\\" * (len(run[1]) // 2) + '"', text)
     if _is_json(text) or not _is_json(straight := text.translate(_STRAIGHT)):
         return text
     said.append("The curl line's body had curly quotes or no-break spaces, which were made plain.")

@@ -10,6 +10,7 @@ from loadgen.settings.curl.quoting import here_document, shell_of
 # In prose and in curl's own errors, the name is followed by neither an option nor an address.
 _CURL = re.compile(r"""(?<![\w.-])curl(?:\.exe)?(?=[\s\\^`>]++(?:[-–—'"‘“$%<\[]|[\w.-]++(?:[:/]|\s+-)|\d))""")
 _PREAMBLE = re.compile(r"(?:\s*+(?:```|#|export\b).*+\n)*+\s*+(?:.*[$#%>] ?)?")
+_MOST_WORDS = 500  # a browser's line has about 50
 _LONGEST_PROMPT = 500  # characters before the command, on its line
 # A terminal puts these before a command's later lines, and Markdown before those of a quotation.
 _LATER_PROMPTS = re.compile(r"""\n(?=(?:>+|More\?)\s+(?:[-'"{^]|http))(?:(?:>+|More\?).*\n?)+""")
@@ -72,7 +73,7 @@ class _Reader:
 
     def read(self) -> Command:
         """Up to a pipe, a semicolon or the end of its last line."""
-        while True:
+        for _ in range(_MOST_WORDS):
             self._take(_GAP)
             if sign := self._take(_REDIRECT):
                 self._redirect(sign)
@@ -80,6 +81,9 @@ class _Reader:
                 self._command.words.append(word)
             else:
                 break
+        else:
+            message = f"--curl: the command on line {self._command.line} has over {_MOST_WORDS} words."
+            raise UsageError(message, "Check the quotes around its body.")
         if self._document:
             self._read_document(*self._document)
         self._command.end = self._at
