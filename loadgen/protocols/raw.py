@@ -2,6 +2,7 @@
 
 import re
 
+import msgspec
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Dialect, Framing
@@ -84,17 +85,28 @@ class _Answer(Answer):
             self.done = True
             self.framing = "done"
             return True
-        is_json = not self._is_plain and data.startswith((b"{", b"["))
+        event = self._decoded(data)
+        is_json = event is not None
         if not is_json and self._usual in ("json", "lines"):
             return False
         if is_json:
-            event = decode_json(data)
             self.fail(find_fault(event) or find_fault(field(event, "response")))
         if self.framing == "nothing":
             self.framing = "other" if not is_json else "lines" if self.is_stream else "json"
         if not self.fault:
             self.add(self.first, "", at)
         return True
+
+    def _decoded(self, data: bytes) -> object:
+        """None for what is not meant as JSON. Plain text may open with a bracket too."""
+        if self._is_plain or not data.startswith((b"{", b"[")):
+            return None
+        try:
+            return decode_json(data)
+        except msgspec.DecodeError:
+            if self._usual == "other" or (self._usual is None and not data.startswith((b'{"', b"[{"))):
+                return None
+            raise
 
     def close(self, at: float) -> None:
         if self._usual == "done" and not self.done:

@@ -38,8 +38,8 @@ class Sought:
 
     @property
     def compares(self) -> bool:
-        """A model may do it by habit, so a request is first sent alone. None makes up another's marker."""
-        return self.check not in (None, "crosstalk")
+        """A model may do it by habit, so a request is first sent alone. Some things none does."""
+        return self.check not in (None, "crosstalk", "vectors")
 
     @property
     def only_crash(self) -> bool:

@@ -73,7 +73,7 @@ class _Answer(Answer):
         return bool(self.usage.input_tokens)
 
     def read(self, data: bytes, at: float) -> bool:
-        event = decode_event(data)
+        event = decode_event(data.replace(b"-Infinity", b"NaN"))  # only a logprob may be that
         if fault := find_fault(event):
             self.fail(fault)
             return True

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from loadgen.checks.schema import schema_wanted
+from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.job import Job
 from loadgen.model.request import BODY, CANARY, PLAIN, Request
-from loadgen.protocols.bodies import PROMPTS, choices_wanted, options, options_in
+from loadgen.protocols.bodies import PROMPTS, choices_wanted, options, options_in, wishes_of
 from loadgen.protocols.encode import encode, hang_up_delay, route_of
 from loadgen.protocols.greedy import greedy
+from loadgen.protocols.table import protocol_named
 from loadgen.report.repro.case import Reproducer
 from loadgen.store.files import scrubbed
 from loadgen.text import estimate_tokens
@@ -65,7 +67,7 @@ class Calls(NamedTuple):
 def calls_of(job: Job, reproducer: Reproducer) -> Calls:
     flaw = reproducer.sought.flaw
     usual = route_of(reproducer.case[0], job.dialect)
-    watched = _watched(reproducer)
+    watched = _watched(reproducer, job.dialect)
     waves = []
     place = 0
     for wave in reproducer.waves:
@@ -84,14 +86,14 @@ def calls_of(job: Job, reproducer: Reproducer) -> Calls:
     return Calls(usual, waves, probe, reference)
 
 
-def _watched(reproducer: Reproducer) -> set[int]:
+def _watched(reproducer: Reproducer, dialect: Dialect) -> set[int]:
     """The places of the requests whose answers are judged, where a habit could explain a wrong one."""
     case = reproducer.case
     if not reproducer.sought.compares:
         return set()
     if reproducer.witness is None:
         heard = [place for place, request in enumerate(case) if not _hangs_up(request)]
-        return {place for place in heard if _can_show(case[place], reproducer.sought.check)}
+        return {place for place in heard if _can_show(case[place], reproducer.sought.check, dialect)}
     if reproducer.trusts_witness:
         return {reproducer.witness}
     # Which of several alike goes wrong is luck.
@@ -105,8 +107,8 @@ def _watched(reproducer: Reproducer) -> set[int]:
     return {reproducer.witness, *alike[-_WATCHED_ALIKE:]}
 
 
-def _can_show(request: Request, check: str | None) -> bool:
-    asked = options_in(request.body)
+def _can_show(request: Request, check: str | None, dialect: Dialect) -> bool:
+    asked = wishes_of(request, dialect)
     match check:
         case "drift":
             return request.kind == CANARY
@@ -152,7 +154,8 @@ def _call(request: Request, job: Job, usual_route: str, flaw: str | None) -> Cal
         extras["hang_up_tokens"] = request.hang_up_tokens
     if request.read_pause_s:
         extras["pause_s"] = request.read_pause_s
-    return Call(body, extras | _for_check(request, options(body), job, flaw), request.kind == PLAIN)
+    wishes = protocol_named(request.api or job.dialect.api).in_chat_terms(options(body))
+    return Call(body, extras | _for_check(request, wishes, job, flaw), request.kind == PLAIN)
 
 
 def _for_check(request: Request, fields: Json, job: Job, flaw: str | None) -> Json:

@@ -32,6 +32,7 @@ _EXPECTED = {
     "logprobs": "Each token has a logprob that is a number.",
     "stop": "The answer ends at its stop string.",
     "drift": "The greedy answer is the one that the request gets alone on a fresh server.",
+    "vectors": "Each input gets one vector of numbers.",
     "usage": "The token counts agree with the request and its answer.",
 }
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from loadgen.model.endpoint import Dialect
 from loadgen.protocols.bodies import is_streamed, options
+from loadgen.protocols.table import protocol_named
 from loadgen.report.repro.calls import FACTS, Call, Calls
 from loadgen.report.repro.literals import literal
 
@@ -17,6 +18,7 @@ _TYPES = {
     "boolean": "[bool]",
     "null": "[type(None)]",
 }
+_TOOL_SCHEMAS = ("parameters", "input_schema")
 _LONGEST_FACT = 40  # characters that fit into a line of the check
 
 
@@ -42,6 +44,7 @@ class Judging(NamedTuple):
 
 
 def judging(calls: Calls, dialect: Dialect) -> Judging:
+    protocol = protocol_named(dialect.api)
     case = [call for wave in calls.waves for call in wave]
     judged = [call for call in case if "watch" in call.extras] or case
     judged += [calls.reference] if calls.reference else []
@@ -52,11 +55,11 @@ def judging(calls: Calls, dialect: Dialect) -> Judging:
         facts={name: source or f'request["{name}"]' for name, source in facts.items()},
         carried={name for name, source in facts.items() if not source},
         schema=schemas[0] if facts.get("schema") == "SCHEMA" else None,
-        shapes={_shape(call) for call in judged},
+        shapes={_shape(call) if protocol.is_usual else "delta" for call in judged},
         streamed={is_streamed(call.body) for call in judged},
-        several=any(options(call.body).get("n") not in (None, 1) for call in judged),
+        several=any(protocol.in_chat_terms(options(call.body)).get("n") not in (None, 1) for call in judged),
         tools=bool(tools),
-        keywords=_keywords([schemas, [item for name, item in _fields(tools) if name == "parameters"]]),
+        keywords=_keywords([schemas, [item for name, item in _fields(tools) if name in _TOOL_SCHEMAS]]),
     )
 
 

@@ -9,6 +9,7 @@ from loadgen.model.record import OVERDUE
 from loadgen.model.request import Request
 from loadgen.protocols.bodies import choices_wanted
 from loadgen.protocols.table import protocol_named
+from loadgen.report.repro.access import access_of
 from loadgen.report.repro.calls import FACTS, Calls
 from loadgen.report.repro.case import Reproducer
 from loadgen.report.repro.judging import judging
@@ -29,6 +30,7 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
     sought = reproducer.sought
     target = job.target
     protocol = protocol_named(job.dialect.api)
+    access = access_of(job)
     judged = judging(calls, job.dialect)
     extras = calls.extras - {"watch", *FACTS} | judged.carried
     requests = listing(calls, steps, extras, judged.schema)
@@ -61,13 +63,21 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         stall_s=job.timeouts.stall if reproducer.failure.outcome == "stalled" else None,
         total_s=job.timeouts.total if is_overdue(reproducer) else None,
         family=protocol.family,
+        content=protocol.answers_with,
+        translated=protocol.answers_with == "text" and not protocol.is_usual,
+        framing=job.dialect.framing,
+        event_lines=protocol.event_lines,
+        opening_events=protocol.opening_events,
         needs_finish=protocol.gives_finish_reason,
         logprob_fields=protocol.logprob_fields,
         calibration=job.calibration,
         cumulative=job.dialect.cumulative_text,
         tls=target.base.startswith("https"),
         prefix=bool(urlsplit(target.base).path),
-        headers=bool(target.headers),
+        known_path=access.known_path,
+        headers=access.has_secrets,
+        own_headers={"content-type": "application/json"} | access.own_headers,
+        key_headers=access.key_headers,
         login=target.headers.get("authorization", "").startswith("Basic "),
         insecure=target.insecure,
         proxy=bool(target.proxy),

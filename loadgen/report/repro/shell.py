@@ -6,6 +6,9 @@ from typing import Any
 
 from loadgen.model.job import Job
 from loadgen.model.request import Request
+from loadgen.protocols.protocol import Protocol
+from loadgen.protocols.table import protocol_named
+from loadgen.report.repro.access import access_of
 from loadgen.report.repro.calls import Call, Calls
 from loadgen.report.repro.case import Reproducer
 from loadgen.report.repro.outline import Filler, Loop, NewWave, Opening, Step, Text, as_written, loops_in
@@ -14,7 +17,6 @@ from loadgen.report.repro.templates import template
 
 _SPAWN_S = 0.005  # from one curl to the next
 _WIDEST = 64  # processes at once
-_LINES_AN_EVENT = 2
 _INDENT = "    "
 
 Piece = str | Filler | Opening
@@ -24,7 +26,9 @@ def shell_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[Ste
     """None where it could not be faithful."""
     if not (_can_judge(reproducer) and _can_send(job, reproducer, calls, steps)):
         return None
-    lines = _commands(steps[1:] if steps[0] == NewWave() else steps, calls.route, "")  # at first, none is running
+    access = access_of(job)
+    sent = steps[1:] if steps[0] == NewWave() else steps  # at first, none is running
+    lines = _commands(sent, protocol_named(job.dialect.api), "")
     return template("repro.sh.j2").render(
         commands=lines,
         fills=any("$(the " in line for line in lines),
@@ -38,7 +42,10 @@ def shell_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[Ste
         wait_s=round(_whole_answer_s(job, reproducer), 1),
         patience_s=round(reproducer.patience_s, 1),
         prefix=bool(job.target.base.partition("//")[2].partition("/")[2]),
-        headers=bool(job.target.headers),
+        known_path=access.known_path,
+        headers=access.has_secrets,
+        own_headers=[f"{name}: {value}" for name, value in access.own_headers.items()],
+        key_headers=access.key_headers,
         insecure=job.target.insecure,
     )
 
@@ -80,22 +87,22 @@ def _whole_answer_s(job: Job, reproducer: Reproducer) -> float:
     return silence_s + 2 * max(sum(_idle_s(request, job) for request in wave) for wave in reproducer.waves)
 
 
-def _commands(steps: list[Step], usual_route: str, indent: str) -> list[str]:
+def _commands(steps: list[Step], protocol: Protocol, indent: str) -> list[str]:
     lines = []
     for step in steps:
         if isinstance(step, NewWave):
             lines.append(f"{indent}wait")
         elif isinstance(step, Loop):
-            inner = _commands(step.steps, usual_route, indent + _INDENT)
+            inner = _commands(step.steps, protocol, indent + _INDENT)
             lines += [f"{indent}for _ in $(seq {step.rounds}); do", *inner, f"{indent}done"]
         else:
             if Opening() in pieces_of(step.body):
                 lines.append(f"{indent}n=$((n + 1))")
-            lines.append(indent + _command(step, usual_route))
+            lines.append(indent + _command(step, protocol))
     return lines
 
 
-def _command(call: Call, usual_route: str) -> str:
+def _command(call: Call, protocol: Protocol) -> str:
     extras = call.extras
     command = f"post {_word(pieces_of(call.body))}"
     if "route" in extras:
@@ -103,7 +110,8 @@ def _command(call: Call, usual_route: str) -> str:
     if "hang_up_s" in extras:  # to curl, 0 is no limit
         command += f" --max-time {max(extras['hang_up_s'], _SPAWN_S):g} >/dev/null"
     elif "hang_up_tokens" in extras:
-        command += f" | head -n {_LINES_AN_EVENT * (extras['hang_up_tokens'] + 1)} >/dev/null"
+        events = protocol.opening_events + extras["hang_up_tokens"] + 1
+        command += f" | head -n {protocol.event_lines * events} >/dev/null"
     else:
         command += " | problem"
     return f"sleep {extras['at']:g} && {command} &" if "at" in extras else f"{command} &"
