@@ -114,6 +114,15 @@ def test_a_route_that_no_protocol_knows_is_sent_raw(mock):
     summary = loadgen.run(server.url, curl=line, param={"top_k": 2}, requests=2)
     assert (summary.verdict, {call.path for call in server.calls}) == ("passed", {"/generate"})
     assert server.calls[-1].body["sampling_params"] == {"max_new_tokens": 9, "ignore_eos": True, "top_k": 2}
+    assert loadgen.replay(summary.run_dir, server.url).totals.outcomes == {"ok": 2}
+    assert server.calls[-1].path == "/generate"
+
+
+def test_a_file_that_was_sent_is_named_even_if_the_server_refuses_it(mock):
+    server = mock(lambda call: call.reply(400, {"error": "no"}), always=True)
+    Path("notes.json").write_text('{"text": "a"}')
+    done = cli("run", server.url, "--curl", "curl h/upload -d @notes.json")
+    assert (done.returncode, f"read from {Path('notes.json').resolve()}" in done.stderr) == (2, True)
 
 
 def hunted(api, fields, params):

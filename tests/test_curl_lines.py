@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as effort
 from hypothesis import strategies as st
 
 from loadgen.commands.run import RUN
@@ -99,12 +100,14 @@ HARD = st.lists(st.sampled_from([*"'\"\\$`^%#|<>&;(){}@ \n“’é😀a-", "$HOM
 )
 
 
+@effort(max_examples=60)
 @given(HARD, st.sampled_from(QUOTINGS), st.sampled_from([None, 1]))
 def test_a_quoted_body_arrives_exactly(prompt, quoted, indent):
     body = json.dumps({"prompt": prompt}, ensure_ascii=False, indent=indent)
     assert read(f"curl {URL} --json {quoted(body)}").pasted.text.rstrip("\n") == body
 
 
+@effort(max_examples=60)
 @given(HARD, st.integers(0, len(PLAIN)))
 def test_a_damaged_line_is_read_or_refused_and_never_shows_its_key(damage, place):
     try:

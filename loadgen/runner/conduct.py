@@ -45,7 +45,7 @@ async def conduct(
     try:
         async with anyio.create_task_group() as group:
             await group.start(catch_signals, session.halt, relay)
-            for notice in notices:
+            for notice in (*notices, *(settings.pasted.notices if settings.pasted else ())):
                 recorder.warn(notice)
             try:
                 return await _to_its_end(session, experiment)

@@ -36,7 +36,7 @@ _ONE_SHAPE = [{"name": "default", "input_tokens": 128, "output_tokens": 32}]
 def asked_workload(settings: Settings) -> Workload:
     if pasted := settings.pasted:
         content, fields = parse_body(pasted.text, "The curl line's body")
-        return BodyWorkload(body_request(content, fields), fields, notices=(*pasted.notices, notices.REPEATS_PROMPT))
+        return BodyWorkload(body_request(content, fields), fields, notices=(notices.REPEATS_PROMPT,))
     if settings.body:
         return _body(settings.body)
     if settings.data:
