@@ -7,84 +7,66 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import TextIO, cast
 
 from loadgen.errors import UsageError
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+UTF_8 = "utf-8-sig"  # with or without a byte-order mark
+# The common ones. Each rare one that is added takes short texts away from them.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1256", "koi8-r"),
+    *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
 )
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"PAR1": "a Parquet file",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"BZh9": "a bzip2 archive",
-    b"\xfd7zX": "an xz archive",
-}
 _GZIP_MAGIC = b"\x1f\x8b"
-_HEAD_BYTES = 1024  # enough to tell the encoding
-# In UTF-16, Latin text has a zero in every other byte. Far more zeros than that is binary data.
-_UTF16_MIN_ZEROS = 1 / 3
-_UTF16_MAX_ZEROS = 0.6
+_ZIP_MAGIC = b"PK\x03\x04"
+_SAVE_AS_TEXT = "Save it as CSV, JSON, YAML or plain text."
+_HEAD_BYTES = 1 << 20  # the first letter that is not ASCII may come late
+_STRAY_BYTES = "loadgen-stray-bytes"
 
 
 def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8 nearly always come from Windows' own encoding."""
+    """A stray byte is nearly always pasted from a Windows program, and must not cost the file."""
     assert isinstance(error, UnicodeDecodeError)
     undecoded = error.object[error.start : error.end]
     return undecoded.decode("cp1252", "replace"), error.end
 
 
-codecs.register_error("loadgen-cp1252", _as_windows)
+codecs.register_error(_STRAY_BYTES, _as_windows)
 
 
 def _encoding(head: bytes, path: Path) -> str:
-    for bom, name in _BOMS:
-        if head.startswith(bom):
-            return name
-    if _is_utf16(head, high_bytes=head[1::2]):
-        return "utf-16-le"
-    if _is_utf16(head, high_bytes=head[::2]):
-        return "utf-16-be"
-    _refuse_binary(head, path)
-    return "utf-8-sig"
+    """chardet is shown only the lines that tell: among many in ASCII, it overlooks them."""
+    lines = [line for line in head.rstrip(b"\0").splitlines(keepends=True) if not line.isascii() or b"\0" in line]
+    foreign = [line for line in lines if b"\0" in line or line.decode(errors="ignore").encode() != line]
+    if len(foreign) <= len(lines) / 2:
+        return UTF_8
+    import chardet  # takes a fifth of a second with its models, which UTF-8 is spared
+
+    sample = head if b"\0" in head else b"".join(foreign)  # UTF-16 cannot be cut at bytes
+    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False)
+    if not found["encoding"]:
+        raise UsageError(f"{path} is not a text file, but {found['mime_type']}.", _SAVE_AS_TEXT)
+    return found["encoding"]
 
 
-def _is_utf16(head: bytes, high_bytes: bytes) -> bool:
-    """Some programs write UTF-16 with no byte-order mark, and then only its zeros show it."""
-    if high_bytes.count(0) <= len(head) * _UTF16_MIN_ZEROS:
-        return False
-    return head.count(0) < len(head) * _UTF16_MAX_ZEROS
-
-
-def _refuse_binary(head: bytes, path: Path) -> None:
-    hint = "Save it as CSV, JSON, YAML or plain text."
-    magic = head[:4]
-    if magic in _NOT_TEXT:
-        raise UsageError(f"{path} is {_NOT_TEXT[magic]}.", hint)
-    if b"\0" in head.rstrip(b"\0"):  # zeros at the end are only padding
-        raise UsageError(f"{path} is not a text file.", hint)
-
-
-def _unzipped(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
-    if file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC):
-        return gzip.GzipFile(fileobj=file)
+def _unzipped(file: io.BufferedReader, path: Path) -> io.BufferedReader:
+    head = file.peek()
+    if head.startswith(_ZIP_MAGIC):
+        raise UsageError(f"{path} is a zip archive or a workbook.", _SAVE_AS_TEXT)
+    if head.startswith(_GZIP_MAGIC):
+        return io.BufferedReader(cast(io.RawIOBase, gzip.GzipFile(fileobj=file)), _HEAD_BYTES)
     return file
 
 
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
-    """Takes gzip, a byte-order mark, UTF-16 and Windows-1252."""
+def open_text(path: Path, newline: str | None = None, encoding: str | None = None) -> Iterator[TextIO]:
+    """Takes gzip, and finds the encoding unless it is given."""
     try:
-        with path.open("rb") as file:
-            binary = _unzipped(file)
-            head = binary.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-            encoding = _encoding(head, path)
-            with io.TextIOWrapper(cast(BinaryIO, binary), encoding, "loadgen-cp1252", newline) as text:
+        with io.BufferedReader(io.FileIO(path), _HEAD_BYTES) as file:
+            binary = _unzipped(file, path)
+            encoding = encoding or _encoding(binary.peek(), path)
+            with io.TextIOWrapper(binary, encoding, _STRAY_BYTES, newline) as text:
                 yield text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"{path} is a damaged gzip file: {error}", "Download or compress it again.") from None
