@@ -20,7 +20,7 @@ _ENCODINGS = (
 )
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
-_SAVE_AS_TEXT = "Save it as CSV, JSON, YAML or plain text."
+_SAVE_AS_TEXT = "Save it as CSV, JSON, YAML or plain text, in UTF-8."
 _HEAD_BYTES = 1 << 20  # the first letter that is not ASCII may come late
 _STRAY_BYTES = "loadgen-stray-bytes"
 
@@ -44,9 +44,9 @@ def _encoding(head: bytes, path: Path) -> str:
     import chardet  # takes a fifth of a second with its models, which UTF-8 is spared
 
     sample = head if b"\0" in head else b"".join(foreign)  # UTF-16 cannot be cut at bytes
-    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False)
+    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS, no_match_encoding=None)
     if not found["encoding"]:
-        raise UsageError(f"{path} is not a text file, but {found['mime_type']}.", _SAVE_AS_TEXT)
+        raise UsageError(f"{path} is not a text file in any common encoding ({found['mime_type']}).", _SAVE_AS_TEXT)
     return found["encoding"]
 
 
@@ -63,8 +63,8 @@ def _unzipped(file: io.BufferedReader, path: Path) -> io.BufferedReader:
 def open_text(path: Path, newline: str | None = None, encoding: str | None = None) -> Iterator[TextIO]:
     """Takes gzip, and finds the encoding unless it is given."""
     try:
-        with io.BufferedReader(io.FileIO(path), _HEAD_BYTES) as file:
-            binary = _unzipped(file, path)
+        with path.open("rb", _HEAD_BYTES) as file:
+            binary = _unzipped(cast(io.BufferedReader, file), path)
             encoding = encoding or _encoding(binary.peek(), path)
             with io.TextIOWrapper(binary, encoding, _STRAY_BYTES, newline) as text:
                 yield text
