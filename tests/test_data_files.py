@@ -14,6 +14,7 @@ import loadgen
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, Request, Skipped
 from loadgen.workload.data.file import open_data, open_rows
+from loadgen.workload.data.reading import Choices
 from loadgen.workload.data.source import DataSource
 from tests.support import cli, records, text_of
 
@@ -188,7 +189,7 @@ def test_rows_in_memory_read_like_their_jsonl():
 
 def test_rows_in_memory_reach_a_worker_as_they_were_when_opened():
     rows = [{"prompt": "before"}, {"prompt": lambda: None}]
-    file, _ = open_rows(rows, skip_bad_rows=True)
+    file, _ = open_rows(rows, Choices(skip_bad_rows=True))
     rows[0]["prompt"] = "after"
     copy = pickle.loads(pickle.dumps(file))
     assert copy == file
@@ -225,7 +226,7 @@ def test_a_bad_row_in_memory_is_named(rows, said):
         (AZURE.partition("\n")[2], "no header row"),
         (jsonl({"prompt": "a"}) + '{"prompt": \n', "line 2: not JSON"),
         (jsonl({"prompt": "a"}, {"question_id": 4}), "line 2: it has no prompt"),
-        (jsonl({"url": "/v1/embeddings", "body": {"input": "a"}}), "/v1/embeddings is not a chat or completions"),
+        (jsonl({"url": "/v1/moderations", "body": {"input": "a"}}), "/v1/moderations is not a route"),
         (jsonl({"text": "a", "image": "cat.png"}), "images"),
         ('[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not JSON"),
         (gzip.compress(AZURE.encode() * 9)[:-30], "damaged gzip"),

@@ -15,6 +15,7 @@ from loadgen.commands import report as reporting
 from loadgen.commands.sweep import report_sweep
 from loadgen.report.exports.markdown import as_markdown
 from loadgen.report.exports.spreadsheet import as_csv
+from loadgen.settings.options import Settings
 from loadgen.store.sweep import find_sweep
 from loadgen.workload.profile import json_schema
 
@@ -87,6 +88,12 @@ def profiles(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Draw the sample with this seed.")] = 0,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Skip and count unreadable rows.")] = False,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="ROLE=NAME", help=Settings.model_fields["column"].description)
+    ] = None,
+    time_unit: Annotated[
+        str | None, typer.Option(metavar="s|ms|us|ns", help=Settings.model_fields["time_unit"].description)
+    ] = None,
     as_yaml: Annotated[
         bool, typer.Option("--yaml", help="Print a built-in profile's file, to start your own.")
     ] = False,
@@ -100,6 +107,9 @@ def profiles(
     elif as_yaml:
         print(previewing.file_of(name), end="")
     elif name:
-        print("\n".join(previewing.preview_of(name, context_window, seed, skip_bad_rows)))
+        lines = previewing.preview_of(
+            name, seed, context_window=context_window, skip_bad_rows=skip_bad_rows, column=column, time_unit=time_unit
+        )
+        print("\n".join(lines))
     else:
         terminal.print_table(terminal.console_for(sys.stdout), previewing.listing())

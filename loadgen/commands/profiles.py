@@ -8,11 +8,12 @@ from loadgen.model.endpoint import Dialect, Endpoint
 from loadgen.protocols.table import DEFAULT
 from loadgen.report import preview
 from loadgen.report.tables import Table
-from loadgen.report.words import refusals
+from loadgen.report.words import data_files, refusals
 from loadgen.runner.workloads import asked_workload
 from loadgen.server.agree import calibration_for
 from loadgen.settings.curl.words import starts_with_command
 from loadgen.settings.parse import completed, parse_values
+from loadgen.workload.data.parquet import is_parquet
 from loadgen.workload.profile_file import builtin_profiles, load_profile
 from loadgen.workload.synthetic import Synthetic
 from loadgen.workload.textfile import open_text
@@ -35,28 +36,31 @@ def file_of(name: str | None) -> str:
     return builtin[name].read_text()
 
 
-def preview_of(name: str, context_window: str | None, seed: int, skip_bad_rows: bool) -> list[str]:
+def preview_of(name: str, seed: int, **options: object) -> list[str]:
+    """`options` are those of a run, and None where they are not given."""
     if _is_curl_line(name):
         settings = completed(parse_values({"url": _ANY_HOST, "curl": name}))
         return preview.describe_line(settings, _ANY_HOST)
-    option = "profile" if _is_profile(name) else "data"
-    settings = parse_values({"url": "", option: name, "context_window": context_window, "skip_bad_rows": skip_bad_rows})
+    given = {option: value for option, value in options.items() if value is not None}
+    settings = parse_values({"url": "", "profile" if _is_profile(name) else "data": name, **given})
     workload = asked_workload(settings)
     if isinstance(workload, DataWorkload):
-        workload = replace(workload, once=True)
+        untimed = data_files.unclear_times(workload.file.reading.timing)
+        workload = replace(workload, once=True, max_gap=0.0 if untimed else workload.max_gap)
     calibration = calibration_for(workload.window or settings.context_window)
     workload.check_fit(seed, calibration)
     source = workload.source(seed, Endpoint(dialect=Dialect(api=DEFAULT.name), calibration=calibration))
     if isinstance(source, Synthetic):
         source = replace(source, with_pixels=False)
     kinds = preview.describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
-    return [*kinds, *preview.describe_sample(source, calibration.window), *workload.notices]
+    said = ["", *workload.notices] if workload.notices else []
+    return [*kinds, *preview.describe_sample(source, calibration.window), *said]
 
 
 def _is_curl_line(name: str) -> bool:
     """As a data file, each of its lines would be a prompt."""
     path = Path(name).expanduser()
-    if not path.is_file() or path.suffix.lower() not in _PASTED_SUFFIXES:
+    if not path.is_file() or path.suffix.lower() not in _PASTED_SUFFIXES or is_parquet(path):
         return False
     with open_text(path) as file:
         return starts_with_command(file.read(_SNIFFED))
@@ -67,5 +71,7 @@ def _is_profile(name: str) -> bool:
     path = Path(name).expanduser()
     if name in builtin_profiles() or not path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
         return True
+    if is_parquet(path):
+        return False
     with open_text(path) as file:
         return bool(_REQUESTS_KEY.search(file.read(_SNIFFED)))

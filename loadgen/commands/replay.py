@@ -9,7 +9,7 @@ from loadgen.model.events import Concluded, Conclusions
 from loadgen.model.request import Source
 from loadgen.model.trial import PLAYBACK
 from loadgen.report.stories.replay import ReplayStory
-from loadgen.report.words import notices, refusals
+from loadgen.report.words import data_files, notices, refusals
 from loadgen.runner.bench import ServerBench
 from loadgen.runner.command import Command, Experiment
 from loadgen.runner.loading import asked_trial, from_scratch, single
@@ -41,6 +41,8 @@ def _prepare_trace(settings: Settings) -> Experiment:
     head = trace.head
     if not head.timed:
         raise refusals.no_timestamps(trace.file.name)
+    if doubt := data_files.unclear_times(trace.file.reading.timing):
+        raise doubt
     if head.backwards > max(1, head.rows * _MOST_BACKWARDS):
         raise refusals.out_of_order(trace.file.name)
     if head.backwards:

@@ -9,11 +9,12 @@ from pydantic import ValidationError
 from loadgen.model.axis import AXES
 from loadgen.model.format import Json
 from loadgen.model.run import Run, StoredWorkload
-from loadgen.report.words import notices, refusals
-from loadgen.settings.options import Settings
+from loadgen.report.words import data_files, notices, refusals
+from loadgen.settings.options import Settings, as_flag
 from loadgen.store.incidents import check_own_file
 from loadgen.workload.body import body_request, parse_body, read_body
 from loadgen.workload.data.file import DataFile, Head, open_data, open_rows
+from loadgen.workload.data.reading import Choices
 from loadgen.workload.lengths import parse_length
 from loadgen.workload.profile import Profile
 from loadgen.workload.profile_file import DEFAULT, load_profile, profile_from
@@ -34,6 +35,7 @@ _ONE_SHAPE = [{"name": "default", "input_tokens": 128, "output_tokens": 32}]
 
 
 def asked_workload(settings: Settings) -> Workload:
+    _check_reading(settings)
     if pasted := settings.pasted:
         content, fields = parse_body(pasted.text, "The curl line's body")
         return BodyWorkload(body_request(content, fields), fields, notices=(notices.REPEATS_PROMPT,))
@@ -50,10 +52,11 @@ def data_workload(settings: Settings, data: Content) -> DataWorkload:
     if isinstance(data, dict):
         raise refusals.wrong_content("data", "list of rows")
     if isinstance(data, list):
-        file, head = open_rows(as_objects(data), settings.skip_bad_rows)
+        file, head = open_rows(as_objects(data), _choices(settings))
     else:
-        file, head = open_data(Path(data).expanduser(), settings.skip_bad_rows)
-    return replace(_rows(settings, file, head), notices=tuple(head.notices))
+        file, head = open_data(Path(data).expanduser(), _choices(settings))
+    said = data_files.how_read(file, head, output_given=bool(settings.output_tokens))
+    return replace(_rows(settings, file, head), notices=tuple(said))
 
 
 def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
@@ -68,7 +71,7 @@ def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
         path = folder / stored.data
         if not path.is_file() or fingerprint(path) != stored.digest:
             raise refusals.data_changed(path)
-        return _rows(settings, *open_data(path, skip_bad_rows=True))
+        return _rows(settings, *open_data(path, replace(_choices(settings), skip_bad_rows=True)))
     try:
         return ProfileWorkload(Profile.model_validate(_with_bodies(stored.profile, folder)))
     except ValidationError:
@@ -97,6 +100,15 @@ def _body(body: Content) -> BodyWorkload:
     else:
         content, fields = parse_body(json.dumps(body), "body")
     return BodyWorkload(body_request(content, fields), fields, notices=tuple(said))
+
+
+def _check_reading(settings: Settings) -> None:
+    if not settings.data and (settings.column or settings.time_unit):
+        raise data_files.only_for_files(as_flag("column" if settings.column else "time_unit"))
+
+
+def _choices(settings: Settings) -> Choices:
+    return Choices(settings.column, settings.time_unit, settings.skip_bad_rows)
 
 
 def _rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:

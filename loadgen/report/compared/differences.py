@@ -19,6 +19,7 @@ _SHAPING = (
     "rounds",
     "level_duration",
     "speed",
+    "time_unit",
 )
 
 
@@ -64,6 +65,7 @@ def _traits(fold: Fold) -> dict[str, object]:
     return {
         "command": run.command,
         "requests": requests,
+        "columns": run.settings.get("column") or None,  # older runs have none stored
         "context window": run.calibration and run.calibration.window,
         "API": run.dialect and run.dialect.api,
         "model": run.dialect and run.dialect.model,

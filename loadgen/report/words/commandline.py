@@ -124,6 +124,8 @@ def _texts(name: str, value: object) -> list[str]:
         return []
     if isinstance(value, dict) and name == "param":
         return [f"{key}={json.dumps(item)}" for key, item in value.items()]
+    if isinstance(value, dict) and name == "column":
+        return [f"{role}={column}" for role, column in value.items()]
     if isinstance(value, dict):
         return [f"{{median: {value.get('median')}, p99: {value.get('p99')}}}"]
     if isinstance(value, list):

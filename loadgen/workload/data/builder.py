@@ -44,9 +44,8 @@ class RequestBuilder:
     def request(self, row: Row, index: int, lap: int, at: float) -> Request:
         """`lap` counts the times that the file has started again."""
         stated = self._stated_output(row, index)
-        is_body = row.params is not None
         wanted = stated
-        if stated is None and not is_body:
+        if stated is None and not row.is_body:
             wanted = DEFAULT_OUTPUT
         prompt = self._prompt(row, index, lap, wanted)
         output = wanted
@@ -61,7 +60,7 @@ class RequestBuilder:
             stream=row.stream,
             input_tokens=prompt.tokens,
             output_tokens=output,
-            forced=stated is not None and not is_body,  # a body's limit is only a limit
+            forced=stated is not None and not row.is_body,  # a body's limit is only a limit
             own_text=bool(row.messages),
             clipped=prompt.clipped or answer_clipped,
             follow_ups=self._follow_ups(row, index, lap),

@@ -1,6 +1,6 @@
 """A trace's timestamps as seconds since its first."""
 
-from loadgen.workload.data.timestamps import Scale, Timestamp, read_timestamp
+from loadgen.workload.data.timestamps import Timestamp, read_timestamp
 
 
 class Clock:
@@ -10,8 +10,8 @@ class Clock:
         self._last: Timestamp | None = None
         self._now = 0.0
 
-    def read(self, value: object, scale: Scale) -> float:
-        stamp = read_timestamp(value, scale)
+    def read(self, value: object, unit_s: float) -> float:
+        stamp = read_timestamp(value, unit_s)
         if self._last is not None:
             step = _step(self._last, stamp)
             if step is None:

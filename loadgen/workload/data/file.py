@@ -2,26 +2,40 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 from loadgen.errors import UsageError
+from loadgen.model.format import Json
 from loadgen.model.request import Skipped
 from loadgen.text import one_line
 from loadgen.workload.data.clock import Clock
 from loadgen.workload.data.entries import Entry
 from loadgen.workload.data.formats import read_row
 from loadgen.workload.data.json_entries import HeldRow, held_entries, hold
-from loadgen.workload.data.layouts import Layout, detect, file_entries
-from loadgen.workload.data.row import Row
+from loadgen.workload.data.layouts import Layout, Syntax, detect, file_entries
+from loadgen.workload.data.reading import Choices, Reading, settle
+from loadgen.workload.data.row import MEND_OR_SKIP, BadRow, Origin, Row
 
 # The head is read before load starts, so a huge file must not keep the user waiting.
 _HEAD_ROWS = 20_000
 _HEAD_S = 0.4
 _HEAD_MIN_ROWS = 500  # however slow the machine, so that a small file gets the same check everywhere
+_SAMPLED_ENTRIES = 300  # for what holds in all of a file. A trace may open with dozens of rows at one time.
+_SAMPLED_CHARS = 8 << 20  # they are held in memory
+_MOST_ORIGINS = 50  # a file whose rows all differ in their keys must not fill the notice
 
 _BAD_ROW = "bad_row"
 _EMPTY_ROW = "empty_row"
+_PROBLEM_WIDTH = 600  # it may list the columns
+_NO_CHOICES = Choices()
+
+
+class _Problem(NamedTuple):
+    detail: str
+    hint: str
 
 
 @dataclass(frozen=True)
@@ -30,42 +44,40 @@ class DataFile:
 
     path: Path | None  # None for rows in memory
     layout: Layout
+    reading: Reading
     held: tuple[HeldRow, ...] = field(default=(), repr=False)  # those rows, each as a line of JSONL
 
     @property
     def name(self) -> str:
         """What messages call it."""
-        if self.path is None:
-            return "data"
-        return str(self.path)
+        return _name(self.path)
 
     def rows(self) -> Iterator[Row | Skipped]:
+        for row in self.results():
+            yield Skipped(_BAD_ROW, row.detail) if isinstance(row, _Problem) else row
+
+    def results(self) -> Iterator[Row | Skipped | _Problem]:
         clock = Clock()
-        table = self.layout is Layout.TABLE
         number = 0
         try:
-            for entry in self._entries():
+            for entry in _entries(self.path, self.layout, self.held):
                 number = entry.number
-                yield self._read(entry, clock, table)
+                yield self._read(entry, clock)
         except UsageError as error:  # such as a gzip file that breaks off
-            yield Skipped(_BAD_ROW, f"after {self._place(number)}: {error.message.rstrip('.')}")
+            yield _Problem(f"after {self._place(number)}: {error.message.rstrip('.')}", error.hint)
 
-    def _entries(self) -> Iterator[Entry]:
-        if self.path is None:
-            return held_entries(self.held)
-        return file_entries(self.path, self.layout)
-
-    def _read(self, entry: Entry, clock: Clock, table: bool) -> Row | Skipped:
+    def _read(self, entry: Entry, clock: Clock) -> Row | Skipped | _Problem:
         try:
-            row = read_row(entry.value, clock, table)
+            row = read_row(entry.value, self.reading, clock)
         except (ValueError, TypeError, RecursionError) as error:
-            return Skipped(_BAD_ROW, f"{self._place(entry.number)}: {one_line(str(error))}")
+            hint = error.hint if isinstance(error, BadRow) else MEND_OR_SKIP
+            return _Problem(f"{self._place(entry.number)}: {one_line(str(error), _PROBLEM_WIDTH)}", hint)
         if row.empty:
             return Skipped(_EMPTY_ROW, self._place(entry.number))
         return row
 
     def _place(self, number: int) -> str:
-        if self.path is None:
+        if self.path is None or self.layout.syntax is Syntax.PARQUET:
             return f"row {number}"
         return f"line {number}"
 
@@ -79,16 +91,15 @@ class Head:
     timed: bool = False
     backwards: int = 0  # how many are earlier than the row before
     api: str | None = None  # that of the first request body
-    from_ids: bool = False  # some give token ids
     last_time: float = 0.0
-    notices: list[str] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)  # each way in which they were read
 
     def add(self, row: Row) -> None:
         self.rows += 1
         if self.api is None:
             self.api = row.api
-        if row.from_ids:
-            self.from_ids = True
+        if len(self.origins) < _MOST_ORIGINS and row.origin not in self.origins:
+            self.origins.append(row.origin)
         if row.delay is not None:
             self.timed = True
         if row.time is not None:
@@ -98,41 +109,66 @@ class Head:
             self.last_time = row.time
 
 
-def open_data(path: Path, skip_bad_rows: bool = False) -> tuple[DataFile, Head]:
+def open_data(path: Path, choices: Choices = _NO_CHOICES) -> tuple[DataFile, Head]:
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file.", "Save the requests to a file: it is read more than once.")
-    file = DataFile(path, detect(path))
-    return file, _checked_head(file, skip_bad_rows)
+    return _opened(path, detect(path, choices.columns.values()), (), choices)
 
 
-def open_rows(rows: Sequence[object], skip_bad_rows: bool = False) -> tuple[DataFile, Head]:
+def open_rows(rows: Sequence[object], choices: Choices = _NO_CHOICES) -> tuple[DataFile, Head]:
     """Rows in memory, each as one line of JSONL would decode. Messages count them from 1, as they do lines."""
     if isinstance(rows, str | bytes | Mapping):  # its letters or keys would be sent as prompts
         raise UsageError(f"data should be a list of rows, not {type(rows).__name__}.", "Put a single row in a list.")
-    file = DataFile(None, Layout.JSONL, tuple(map(hold, rows)))
-    return file, _checked_head(file, skip_bad_rows)
+    return _opened(None, Layout(Syntax.JSONL), tuple(map(hold, rows)), choices)
 
 
-def _checked_head(file: DataFile, skip_bad_rows: bool) -> Head:
-    head = _read_head(file, skip_bad_rows)
-    if not head.rows:
-        raise UsageError(f"{file.name} holds no request that can be sent.", "docs/data-files.md lists the formats.")
-    if head.from_ids:
-        head.notices.append("Token ids belong to one tokenizer, so text of the same length is sent instead.")
-    return head
+def _name(path: Path | None) -> str:
+    return "data" if path is None else str(path)
+
+
+def _entries(path: Path | None, layout: Layout, held: tuple[HeldRow, ...]) -> Iterator[Entry]:
+    return held_entries(held) if path is None else file_entries(path, layout)
+
+
+def _opened(path: Path | None, layout: Layout, held: tuple[HeldRow, ...], choices: Choices) -> tuple[DataFile, Head]:
+    sample = list(_sample(_entries(path, layout, held)))
+    reading = settle(_name(path), sample, choices, table=layout.syntax is Syntax.TABLE)
+    file = DataFile(path, layout, reading, held)
+    return file, _read_head(file, choices.skip_bad_rows)
+
+
+def _sample(entries: Iterator[Entry]) -> Iterator[Json]:
+    size = 0
+    try:
+        for entry in islice(entries, _SAMPLED_ENTRIES):
+            if isinstance(entry.value, dict):
+                yield entry.value
+                size += len(str(entry.value))
+            if size > _SAMPLED_CHARS:
+                return
+    except UsageError:
+        if not size:  # otherwise it is met again as a bad row, which may be skipped
+            raise
 
 
 def _read_head(file: DataFile, skip_bad_rows: bool) -> Head:
     head = Head()
+    problem: _Problem | None = None
     deadline = monotonic() + _HEAD_S
-    for seen, row in enumerate(file.rows()):
+    for seen, row in enumerate(file.results()):
         if isinstance(row, Row):
             head.add(row)
-        elif row.reason == _BAD_ROW and not skip_bad_rows:
-            raise UsageError(f"{file.name}, {row.detail}.", "Mend that row, or pass --skip-bad-rows.")
+        elif isinstance(row, _Problem):
+            problem = problem or row
+            if not skip_bad_rows or (not head.rows and seen >= _HEAD_ROWS):
+                break
         if head.rows and _seen_enough(seen, deadline):
             head.whole = False
             break
+    if problem and not (skip_bad_rows and head.rows):
+        raise UsageError(f"{file.name}, {problem.detail}.", problem.hint)
+    if not head.rows:
+        raise UsageError(f"{file.name} holds no request that can be sent.", "docs/data-files.md lists the formats.")
     return head
 
 

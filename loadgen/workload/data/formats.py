@@ -2,87 +2,89 @@
 
 from typing import Any
 
-from loadgen.model.format import Json
-from loadgen.protocols.table import protocol_of
-from loadgen.workload.data import columns
-from loadgen.workload.data.body_rows import batch_row, body_row, looks_like_body
+from loadgen.workload.data.body_rows import batch_row, body_row, is_body, wrapped_body
 from loadgen.workload.data.clock import Clock
-from loadgen.workload.data.plain_rows import BLANK, plain_row
-from loadgen.workload.data.row import BadRow, Row, said
-from loadgen.workload.data.sharegpt import sharegpt_row
-from loadgen.workload.data.timestamps import MILLISECONDS, SECONDS, SECONDS_OR_DAYS, Scale
+from loadgen.workload.data.columns import Role
+from loadgen.workload.data.conversations import is_conversation
+from loadgen.workload.data.fields import Fields, is_blank
+from loadgen.workload.data.plain_rows import add_output, plain_row
+from loadgen.workload.data.reading import Reading
+from loadgen.workload.data.row import BadRow, Form, Row, said
+from loadgen.workload.data.timestamps import as_number
+from loadgen.workload.data.timing import UNIT_S
 
 _MAX_DELAY_S = 86_400.0  # a wild value must not hold up a run for ever
 
 
-def read_row(entry: Any, clock: Clock, table: bool) -> Row:
-    """A table's entry already has the names of `columns` as its keys."""
+def read_row(entry: Any, reading: Reading, clock: Clock) -> Row:
     if isinstance(entry, BadRow):
         raise entry
     if isinstance(entry, str):
         return Row(said(entry))
     if not isinstance(entry, dict):
         raise BadRow("not a JSON object")
-    if table:
-        fields = entry
-        row = plain_row(fields)
-    else:
-        fields = {columns.name_of(key): value for key, value in entry.items()}
-        row = _json_row(entry, fields, clock)
-    _add_timing(row, fields, clock, table)
+    fields = Fields(entry, reading.named)
+    # These are taken first, so that no body is sent with them.
+    time = _time(fields, reading, clock)
+    delay = _delay(fields, reading)
+    row = _request(fields, reading, clock)
+    if time is not None:
+        row.time = time
+    if delay is not None:
+        row.delay = delay
+    row.origin = fields.origin()
     return row
 
 
-def _json_row(entry: Json, fields: Json, clock: Clock) -> Row:
-    """`entry` has the keys as they were written, which a body must keep. `fields` has them by name."""
-    if isinstance(fields.get("body"), dict):
-        url = str(fields.get("url") or "")
-        return batch_row(url, fields["body"])
-    if "customid" in fields and not protocol_of(entry):
-        raise BadRow("a batch row needs a body")
-    if "conversations" in fields:
-        return sharegpt_row(fields["conversations"])
-    turns = fields.get("turns")
-    if turns and isinstance(turns, list):
-        return _session_row(turns, clock)
-    return _single_row(entry, fields)
+def _request(fields: Fields, reading: Reading, clock: Clock) -> Row:
+    if reading.table or Role.PROMPT in fields.named or Role.INPUT_TOKENS in fields.named:
+        return plain_row(fields, reading)
+    fields.take(fields.named.get(Role.OUTPUT_TOKENS))
+    if key := wrapped_body(fields):
+        row = batch_row(fields, key)
+    elif (key := fields.key(Role.TURNS)) and _is_session(fields.peek(key)):
+        row = _session_row(fields, key, reading, clock)
+    elif is_body(fields):
+        row = body_row(fields)
+    else:
+        return plain_row(fields, reading)
+    if Role.OUTPUT_TOKENS in fields.named:
+        add_output(row, fields, reading)
+    return row
 
 
-def _session_row(turns: list[Any], clock: Clock) -> Row:
-    """aiperf's conversations: each turn is a row of its own."""
-    first, *later = [read_row(turn, clock, table=False) for turn in turns]
+def _is_session(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and not is_conversation(turns)
+
+
+def _session_row(fields: Fields, key: str, reading: Reading, clock: Clock) -> Row:
+    """aiperf's and MT-Bench's conversations: each turn is a row of its own."""
+    first, *later = [read_row(turn, reading, clock) for turn in fields.take_prompt(key)]
     first.turns = [turn for turn in later if not turn.empty]
+    fields.form = Form.TURNS
+    fields.output = first.origin.output
+    fields.measured = first.origin.measured
+    fields.dropped = [f"{key}.{name}" for name in first.origin.unused]
     return first
 
 
-def _single_row(entry: Json, fields: Json) -> Row:
-    if "messages" in fields:
-        body = {key: value for key, value in entry.items() if key.lower() != "messages"}
-        body["messages"] = fields["messages"]
-        return body_row(body)
-    if looks_like_body(entry):
-        return body_row(entry)
-    return plain_row(fields)
-
-
-def _add_timing(row: Row, fields: Json, clock: Clock, table: bool) -> None:
-    stamp = fields.get(columns.TIME_MS, fields.get(columns.TIME))
-    if stamp not in BLANK:
-        row.time = clock.read(stamp, _scale(fields, table))
-    elif table and stamp == "":
+def _time(fields: Fields, reading: Reading, clock: Clock) -> float | None:
+    timing = reading.timing
+    if timing.delays or not (timing.column in fields.entry or Role.TIMESTAMP in fields.roles or fields.named):
+        return None
+    stamp = fields.take(timing.column)
+    if reading.table and stamp == "":
         raise BadRow("the timestamp is empty")
-    delay_ms: Any = fields.get(columns.DELAY)
-    if delay_ms not in BLANK:
-        delay = max(0.0, float(delay_ms) / 1000)
-        row.delay = min(delay, _MAX_DELAY_S)
+    if stamp is None or stamp == "":
+        return None
+    return clock.read(stamp, UNIT_S[timing.unit])
 
 
-def _scale(fields: Json, table: bool) -> Scale:
-    """No file says what its timestamps count, so that is told from the data set that it resembles."""
-    if not table or columns.TIME not in fields:
-        return MILLISECONDS
-    if columns.BLOCKS in fields:  # Mooncake, saved as a table
-        return MILLISECONDS
-    if "logtype" in fields or "model" in fields:  # BurstGPT
-        return SECONDS
-    return SECONDS_OR_DAYS  # Azure writes dates, which a spreadsheet may have turned into day numbers
+def _delay(fields: Fields, reading: Reading) -> float | None:
+    keys = fields.roles.get(Role.DELAY)
+    if not keys or is_blank(value := fields.take(keys[0])):
+        return None
+    delay = as_number(str(value))
+    if delay is None:
+        raise BadRow(f"the delay {value!r} is not a number")
+    return min(max(0.0, delay * UNIT_S[reading.timing.unit_of_delay(keys[0])]), _MAX_DELAY_S)

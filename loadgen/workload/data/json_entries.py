@@ -13,8 +13,8 @@ _DECODER = json.JSONDecoder(strict=False)  # pasted prompts hold raw tabs and li
 _UNREADABLE = (ValueError, RecursionError)
 _CHUNK = 1 << 20  # holds many entries, so that few are cut in two and decoded again
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\[\]\x1a\0\ufeff]|(?:#|//|```)[^\n]*\n)*")
-_PROMPT_KEYS = {"prompt", "text", "messages"}
-_LIST_KEYS = ("samples", "data", "prompts")
+_PROMPT_KEYS = {"prompt", "text", "messages", "conversations", "instruction", "question", "input"}
+_LIST_KEYS = ("samples", "data", "prompts", "questions", "examples", "rows", "records", "items")
 
 
 def jsonl_entries(file: TextIO) -> Iterator[Entry]:
@@ -107,8 +107,13 @@ def _unwrapped(number: int, value: Any) -> list[Entry]:
     if isinstance(value, dict) and value.keys().isdisjoint(_PROMPT_KEYS):
         for key in _LIST_KEYS:
             if isinstance(value.get(key), list):
-                return [Entry(number, item) for item in value[key]]
+                return [Entry(number, _unnumbered(item)) for item in value[key]]
     return [Entry(number, value)]
+
+
+def _unnumbered(item: Any) -> Any:
+    """Hugging Face's viewer gives each row beside its number."""
+    return item.get("row") if isinstance(item, dict) and "row_idx" in item else item
 
 
 def _not_json(error: Exception) -> str:

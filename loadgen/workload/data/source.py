@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.format import Json
@@ -82,7 +83,9 @@ class DataSource:
         if not rows:
             return []
         longest = max(map(builder.tokens, rows))
-        stand_in = Row(input_tokens=longest, output_tokens=_SAMPLE_OUTPUT, params=rows[0].params, stream=rows[0].stream)
+        stand_in = replace(
+            rows[0], messages=[], blocks=[], turns=[], input_tokens=longest, output_tokens=_SAMPLE_OUTPUT
+        )
         request = builder.request(stand_in, first, lap=0, at=0.0)
         request.output_tokens = min(_SAMPLE_OUTPUT, request.output_tokens or _SAMPLE_OUTPUT)
         return [request]

@@ -8,11 +8,6 @@ from msgspec import Struct
 
 _HOUR_S = 3600
 _DAY_S = 86_400
-_FINE_EPOCH_FROM = 1e11  # as seconds since 1970 this is the year 5138, so it counts something finer
-_EPOCH_LOG10 = 9.2  # of the seconds since 1970, in our time
-# A spreadsheet counts days since 1900. These are the years 1982 and 2119.
-_FIRST_DAY_NUMBER = 30_000
-_LAST_DAY_NUMBER = 80_000
 _MONTHS = 12
 _ANY_DAY = datetime(2000, 1, 1)  # for a time with no date: today would change at midnight
 
@@ -25,18 +20,6 @@ _MINUTES = re.compile(r"(\d\d):(\d\d[.,]\d+)")  # what Excel leaves of a time wi
 _TIME_OF_DAY = re.compile(r"[\d:.,]+( ?[ap]m)?", re.IGNORECASE)
 
 
-class Scale(Struct, frozen=True):
-    """What a bare number counts."""
-
-    unit_s: float
-    may_be_days: bool = False
-
-
-MILLISECONDS = Scale(0.001)
-SECONDS = Scale(1.0)
-SECONDS_OR_DAYS = Scale(1.0, may_be_days=True)
-
-
 class Timestamp(Struct, frozen=True):
     """Seconds by each reading of a date such as 01/02/2024. None where that reading is not possible."""
 
@@ -45,11 +28,12 @@ class Timestamp(Struct, frozen=True):
     period: float | None = None  # a time with no date starts again after this many seconds
 
 
-def read_timestamp(value: object, scale: Scale) -> Timestamp:
+def read_timestamp(value: object, unit_s: float) -> Timestamp:
+    """`unit_s` is what a bare number counts."""
     text = str(value).strip()
-    number = _number(text)
+    number = as_number(text)
     if number is not None:
-        return _unambiguous(number * _unit_s(number, scale))
+        return _unambiguous(number * unit_s)
     minutes = _MINUTES.fullmatch(text)
     if minutes:
         seconds = int(minutes[1]) * 60 + float(minutes[2].replace(",", "."))
@@ -64,8 +48,9 @@ def _unambiguous(seconds: float, period: float | None = None) -> Timestamp:
     return Timestamp(seconds, seconds, period)
 
 
-def _number(text: str) -> float | None:
+def as_number(text: str) -> float | None:
     """A number as any country writes it. 01.02.2024 is a date."""
+    text = text.strip()
     if not _NUMBER.fullmatch(text) or _SHORT_DATE.match(text):
         return None
     text = _GROUPING_MARK.sub("", text)
@@ -80,16 +65,6 @@ def _number(text: str) -> float | None:
     if not math.isfinite(number):
         return None
     return number
-
-
-def _unit_s(number: float, scale: Scale) -> float:
-    """A number's size can overrule its column, since logs and spreadsheets each count in their own way."""
-    if number > _FINE_EPOCH_FROM:
-        thousands = round((math.log10(number) - _EPOCH_LOG10) / 3)  # 1 for milliseconds, 2 for microseconds
-        return 10.0 ** (-3 * thousands)
-    if scale.may_be_days and _FIRST_DAY_NUMBER < number < _LAST_DAY_NUMBER:
-        return _DAY_S
-    return scale.unit_s
 
 
 def _loose_date(text: str) -> Timestamp:
