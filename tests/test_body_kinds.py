@@ -87,9 +87,9 @@ def test_the_preview_shows_a_body():
 
 def test_a_run_holds_its_body_without_the_key_and_replays_when_the_file_is_gone(sim):
     key = "sk-0123456789abcdef"
-    raw = RAW.replace('"top_p"', f'"user": "{key}", "top_p"')
+    raw = RAW.replace('"top_p"', f'"api_key": "{key}", "top_p"')
     server = sim(**FAST)
-    summary = loadgen.run(server.url, profile=save(WRITTEN, raw=raw), requests=8, seed=1, api_key=key, out="run")
+    summary = loadgen.run(server.url, profile=save(WRITTEN, raw=raw), requests=8, seed=1, out="run")
     sent = [row["raw"] for row in server.load(summary)]
     assert (summary.verdict, summary.kinds.keys()) == ("passed", {"real", "filler"})
     assert sent.count(raw) == summary.kinds["real"]["requests"]

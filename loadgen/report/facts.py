@@ -33,7 +33,8 @@ def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
     found = [*_capacity(summary), *_pattern(summary), *_failure(summary, story), *_over_time(summary)]
     if story.measures and not story.by_level:
         found += _measurements(summary.totals)
-    found.append(Fact("Tool calls", _tool_calls(summary)))
+    if story.measures:
+        found.append(Fact("Tool calls", _tool_calls(summary)))
     found = [Fact(label, one_line(text, width)) for label, text in found]
     found.append(Fact("Evidence", one_line(summary.evidence, _WIDTH)))
     if summary.doubt and summary.failure:

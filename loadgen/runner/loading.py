@@ -12,6 +12,7 @@ from loadgen.report.words import activity, notices, refusals
 from loadgen.runner.bench import ServerBench
 from loadgen.runner.command import Experiment
 from loadgen.runner.session import Session
+from loadgen.runner.workloads import knowing_bodies
 from loadgen.server.agree import quest_for
 from loadgen.server.contact import Contact, IfBroken, ServerFailed
 from loadgen.server.preflight import Proven, preflight
@@ -31,7 +32,7 @@ def from_scratch(
         proven = await prove(session, session.contact(if_broken), session.job, workload, endures)
         return await under_load(session, proven.job, proven.workload, routine)
 
-    return Experiment(settings, perform)
+    return Experiment(knowing_bodies(settings, workload), perform)
 
 
 async def prove(session: Session, contact: Contact, job: Job, workload: Workload, endures: bool) -> Proven:

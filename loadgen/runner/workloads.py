@@ -48,6 +48,13 @@ def asked_workload(settings: Settings) -> Workload:
     return ProfileWorkload(profile, notices=(notices.REPEATS_PROMPT,) if profile.bodies else ())
 
 
+def knowing_bodies(settings: Settings, workload: Workload) -> Settings:
+    """So that a key in a profile's body is a secret, as one in --param is."""
+    if not (isinstance(workload, ProfileWorkload) and workload.profile.bodies):
+        return settings
+    return settings.but(profile_bodies=tuple(kind.body.fields for kind in workload.profile.bodies))
+
+
 def data_workload(settings: Settings, data: Content) -> DataWorkload:
     if isinstance(data, dict):
         raise refusals.wrong_content("data", "list of rows")

@@ -40,6 +40,8 @@ def screen_settings(settings: Settings) -> Screened:
     _in_params(screen, "", settings.param)
     if settings.pasted:
         _in_params(screen, "", settings.body)
+    for body in settings.profile_bodies:
+        _in_params(screen, "", body)
     # A guess that is also on show, as a model's name or in a path, is no secret.
     public = " ".join([settings.model or "", *(shown.get(name, "") for name in (*_URLS, *_COMMANDS))])
     guesses = [Guess(guess) for guess in sorted(screen.guesses - screen.keys) if guess not in public]
