@@ -1,6 +1,7 @@
 """A server with slots and a queue, in virtual time. Its trials go through the real fold, stop rules and judge."""
 
 import heapq
+import math
 import random
 from itertools import count
 
@@ -25,9 +26,10 @@ class QueueBench:
 
     can_restart = True
 
-    def __init__(self, slots, service, seed=0, **settings):
+    def __init__(self, slots, service, seed=0, queue=math.inf, **settings):
         self.fold = new_fold("ramp", **settings)
         self._slots = slots
+        self._room = slots + queue
         self._service = service
         self._rng = random.Random(seed)
 
@@ -73,6 +75,10 @@ class QueueBench:
                 stopped = stopped or (StopReason.FAILURE if rule(tally, ended) else None)
             if stopped or sent == trial.requests:
                 break
+            if len(open_ones) >= self._room:
+                refused = record(trial=trial.number, outcome="throttled", error="full", start_s=now, end_s=now)
+                heapq.heappush(open_ones, (now, sent, refused))
+                continue
             end = max(now, free_at[0]) + self._service(self._rng, min(self._slots, len(open_ones) + 1))
             heapq.heapreplace(free_at, end)
             ms = 1000 * (end - now)

@@ -94,3 +94,8 @@ def test_a_resumed_search_runs_only_the_trials_that_were_left(done):
     later = server(lambda level, _: level > 22)
     resumed = anyio.run(find_boundary, Recalling(later, whole.results[:done]), None, Ladder(doubling(256)), id)
     assert (resumed[:2], later.trials) == (conclusion, whole.trials[done:])
+
+
+def test_suspects_of_people_who_pause_are_not_sent_as_a_crowd():
+    _, _, bench = search(lambda level, wear: level > 40, thinks=True)
+    assert {trial.concurrency for trial in bench.trials if trial.phase.resent} == {1}

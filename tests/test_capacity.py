@@ -46,6 +46,15 @@ def test_the_rate_is_found_within_a_tenth_with_no_slo(slots, service, arrivals):
     assert (summary.failure.outcome, summary.first_failing_concurrency) == ("backlog", None)
 
 
+@pytest.mark.parametrize(
+    ("queue", "arrivals", "least"), [(2, "constant", 3.6), (16, "constant", 3.6), (16, "poisson", 3)]
+)
+def test_a_queue_that_overflows_is_a_limit_on_the_rate(queue, arrivals, least):
+    summary = rate_found(4, steady(1.0), arrivals=arrivals, queue=queue)
+    assert least <= summary.highest_passing_level <= 4.4
+    assert (summary.stop_reason, summary.failure.depends_on) == ("boundary_found", "load")
+
+
 def test_a_batch_that_slows_as_it_fills_is_found_a_little_below_its_ceiling():
     summary = rate_found(1000, lambda rng, running: 1 + (running - 1) / 16)
     assert 0.8 * 16 <= summary.highest_passing_level <= 16
@@ -158,6 +167,15 @@ def test_a_prompt_that_is_silently_cut_has_failed(mock):
     assert (summary.highest_passing_level, summary.failure.outcome) == (300, "cut")
     assert summary.failure.message == "301 prompt tokens were asked for, and the server counted 300"
     assert max(len(text_of(call.body).split()) for call in server.calls) == 350
+
+
+@pytest.mark.parametrize("options", [{"range": "128..600"}, {"range": "128..512"}, {"range": "400..700", "start": 510}])
+def test_a_cut_just_below_a_level_that_is_tried_is_found_exactly(mock, options):
+    server = mock()
+    server.count = lambda text: min(500, len(text.split()))
+    summary = loadgen.ramp(server.url, axis="input-tokens", output_tokens=4, rounds=1, **options)
+    assert (summary.highest_passing_level, summary.stop_reason, summary.capacity.band) == (500, "boundary_found", None)
+    assert summary.warnings == []
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What a ramp's highest passing level delivered, and what stops the next."""
 
+import math
+
 from loadgen.model.summary import Capacity, Summary, TrialSummary
 from loadgen.model.trial import RAMP_PHASES
 
@@ -49,12 +51,19 @@ def _breaks_next(summary: Summary) -> str | None:
 
 
 def _band(summary: Summary) -> tuple[float, float] | None:
-    """It reaches over every level that was close, or that both passed and failed, and over the boundary itself."""
+    """It reaches over every level that was close or passed after it had failed, and over the boundary itself.
+
+    A pass that a later trial overturned was only too brief.
+    """
     trials = fair_trials(summary)
-    passed = {trial.level for trial in trials if trial.verdict == "passed"}
-    failed = {trial.level for trial in trials if trial.verdict == "failed"}
+    failed_in = {trial.level: trial.trial for trial in reversed(trials) if trial.verdict == "failed"}
+    wavering = {
+        trial.level
+        for trial in trials
+        if trial.verdict == "passed" and trial.trial > failed_in.get(trial.level, math.inf)
+    }
     largest = {trial.level: trial for trial in sorted(trials, key=lambda trial: trial.requests)}
-    unsure = {level for level, trial in largest.items() if trial.close} | (passed & failed)
+    unsure = {level for level, trial in largest.items() if trial.close} | wavering
     if not unsure or (summary.failure and summary.failure.depends_on not in ("load", None)):
         return None
     ends = [level for level in (*unsure, summary.highest_passing_level, summary.first_failing_level) if level]

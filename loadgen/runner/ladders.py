@@ -44,6 +44,7 @@ def ladder_for(settings: Settings, fold: Fold, source: Source) -> Ladder:
         hinted=bool(settings.start),
         enough=enough_requests(fold.rules.slos),
         users=settings.concurrency or 1,
+        thinks=bool(settings.think_time),
         arrivals=arrivals_of(settings),
         idle_latency_s=latency_s,
     )

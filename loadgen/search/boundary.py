@@ -70,7 +70,7 @@ async def _narrow(trials: Trials, first: Step) -> Conclusion:
         passing = await _confirm_passing(trials, low)
         if not passing or passing.passed:
             return Conclusion(StopReason.BOUNDARY_FOUND, "load")
-        if not _took_more_samples(trials, passing):
+        if not (passing.is_cut or _took_more_samples(trials, passing)):  # a small cut shows only beside a large one
             break
         high = low
         trials.thorough = True

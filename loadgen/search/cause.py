@@ -47,7 +47,8 @@ async def try_suspects(trials: Trials, failure: Step, passing: float) -> Conclus
     """Send a failure's suspects again with little load. Gives a conclusion only if one fails by itself."""
     if not failure.suspects:
         return None
-    level = max(1, min(passing, failure.level // _RESEND_ROUNDS))
+    # Suspects go with no pauses, which at any higher level would be more load than so many people are.
+    level = 1 if trials.ladder.thinks else max(1, min(passing, failure.level // _RESEND_ROUNDS))
     return await _single_out(trials, await trials.resend(failure.suspects, level))
 
 

@@ -27,6 +27,7 @@ class Ladder:
     hinted: bool = False  # the boundary is likely near the first level
     enough: int = 0  # requests, for the percentiles of the SLOs
     users: int = 1  # on a length axis
+    thinks: bool = False  # its users pause
     arrivals: str = "poisson"
     idle_latency_s: float = 0.0
 

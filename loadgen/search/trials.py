@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from loadgen.errors import StopReason
-from loadgen.model.axis import CONCURRENCY
+from loadgen.model.axis import CONCURRENCY, RATE
 from loadgen.model.judgement import SloBlurred, SloBunched, SloMissed
 from loadgen.model.record import BLAMELESS
 from loadgen.model.request import BLOCK, Source
@@ -36,6 +36,7 @@ class Step:
     suspects: tuple[int, ...]  # none where no single request can be to blame
     ended_well: bool  # most of its last requests were good, whatever came before
     is_measured: bool  # it failed as a whole, by an SLO or its backlog
+    is_cut: bool  # the server used only a part of its length
     close: bool  # the same trial again might well end otherwise
     full: bool  # it was long enough to be judged as a whole
 
@@ -115,8 +116,9 @@ class Trials:
             wear=result.end.wear.requests,
             suspects=suspects_of(result, source) if self._has_suspects(result) else (),
             ended_well=_ended_well(result),
-            is_measured=result.judgement.reason in _MEASURES,
-            close=result.close,
+            is_measured=result.judgement.reason in _MEASURES or self._overflowed(result),
+            is_cut=result.judgement.reason == "cut",
+            close=result.close or self._overflowed(result),
             full=self._is_full(result),
         )
         self.steps.append(step)
@@ -133,8 +135,14 @@ class Trials:
         full_size = self.ladder.full_size(result.start.level)
         return bool(full_size and max(result.start.requests or 0, result.end.sent) >= full_size)
 
+    def _overflowed(self, result: TrialResult) -> bool:
+        """A queue that has a limit turns requests away in place of a backlog, and as late and as noisily."""
+        record = result.judgement.record
+        return self.ladder.axis is RATE and result.failed and record is not None and record.outcome == "throttled"
+
     def _needed(self, result: TrialResult) -> int:
-        if result.judgement.reason in _WHOLE_TRIAL:  # the whole trial decided it, so its length says nothing about luck
+        # Where the whole trial decided it, its length says nothing about luck.
+        if result.judgement.reason in _WHOLE_TRIAL or self._overflowed(result):
             return 0
         return result.end.sent // (_TOLERANT_DISCOUNT if self.ladder.tolerates_errors else 1)
 

@@ -185,9 +185,15 @@ def law_sentence(law: Law, summary: SweepSummary) -> str:
         limit = f"{subject} {verb} above {axis.say(law.about)}"
         if axis.length:
             return f"{limit}: the same length at any concurrency."
-        return f"{limit}: the same {'rate' if axis is RATE else 'number of requests'} at any length."
+        return f"{limit}: the same {'rate' if axis is RATE else 'number of requests'} at any {_length_varied(cells)}."
     amount = f"{number(law.about)} {_QUANTITIES[law.quantity]} {'a second' if axis is RATE else 'in flight'}"
     return f"{subject} {verb} above about {amount}, at any length."
+
+
+def _length_varied(cells: list[Cell]) -> str:
+    """With one prompt length, a limit on requests may yet be a budget of prompt tokens."""
+    answers = {value for cell in cells for name, value in cell.settings.items() if name.startswith("output")}
+    return "answer length" if len(answers) > 1 else "length"
 
 
 def law_evidence(law: Law) -> str:
