@@ -3,13 +3,16 @@
 import json
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import loadgen
 from loadgen import UsageError
-from loadgen.model.endpoint import Calibration
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.request import BLOCK
+from loadgen.runner.hunt.start import scope_of, workload_of
+from loadgen.settings.parse import parse_values
 from loadgen.workload.profile import Profile
 from loadgen.workload.profile_file import load_profile, profile_from
 from loadgen.workload.synthetic import Synthetic
@@ -101,6 +104,14 @@ def test_a_run_holds_its_body_without_the_key_and_replays_when_the_file_is_gone(
     assert sorted(row["raw"] for row in server.load(replayed)) == sorted(
         each.replace(key, "[redacted]") for each in sent
     )
+
+
+def test_a_hunt_takes_a_body_with_its_varied_values_as_its_base():
+    settings = parse_values({"url": "", "profile": save(vary={"top_k": [1, 2]})})
+    job = SimpleNamespace(seed=0, dialect=Dialect(api="chat"), endpoint=Endpoint(dialect=Dialect(api="chat")))
+    own = scope_of(settings, job, workload_of(settings)).own
+    assert all(request.messages == BODY["messages"] and request.own_text for request in own)
+    assert {(request.params["top_k"], request.params["top_p"]) for request in own} == {(1, 0.5), (2, 0.5)}
 
 
 def test_a_body_chooses_the_route_and_the_model(mock):

@@ -16,12 +16,16 @@ import loadgen
 from loadgen import UsageError
 from loadgen.checks import schema
 from loadgen.checks.check import Answered
-from loadgen.model.endpoint import Calibration
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request
 from loadgen.protocols.answer import Choice, ToolCall
 from loadgen.protocols.openai.events import OpenAiAnswer
 from loadgen.workload.conversation import Conversation
+from loadgen.workload.features.bases import own_recipe
+from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.lengths import WINDOW_EDGE
+from loadgen.workload.features.recipes import draft_of, with_touches
 from loadgen.workload.images import Size, noise_url, parse_sizes
 from loadgen.workload.profile import Profile, json_schema
 from loadgen.workload.profile_file import load_profile, profile_from
@@ -196,6 +200,15 @@ def test_a_full_window_keeps_the_tools_and_leaves_no_result_without_its_call(win
         roles = [message["role"] for message in turn.messages]
         assert roles == ["user", *["assistant", "tool"] * (len(roles) // 2)]
         assert 300 + 64 * (len(roles) // 2 + 1) <= turn.input_tokens <= window - 32
+
+
+def test_a_hunt_leaves_room_for_a_profiles_tools_at_the_edge_of_the_window():
+    calibration = Calibration(window=2048, window_known=True, measured={"tools/2/k": 500})
+    own = requests(tools=2, calibration=calibration)
+    scope = Scope(Endpoint(dialect=Dialect(api="chat"), calibration=calibration), 0, own=tuple(own))
+    recipe = own_recipe(scope, 0)
+    draft = draft_of(with_touches(recipe, WINDOW_EDGE.touches(scope)[:1]), scope)
+    assert (recipe.prompt, draft.params["tools"], draft.extra, draft.tokens) == (64, made_up(2), 500, 2048)
 
 
 def assembled(*calls):

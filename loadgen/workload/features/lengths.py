@@ -44,8 +44,13 @@ def _window_gaps(scope: Scope) -> Iterator[Variant]:
         yield from (("gap", 0), ("gap", 1))
 
 
+def _longest(draft: Draft) -> int:
+    """A profile's own tools may stand beside the text."""
+    return min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration)) - draft.extra
+
+
 def _fill_window(draft: Draft, way: str, gap: int) -> None:
-    draft.prompt = min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration)) - gap
+    draft.prompt = _longest(draft) - gap
     draft.exact = True
 
 
@@ -54,7 +59,7 @@ def _block_edges(scope: Scope) -> list[Variant]:
 
 
 def _round_to_block(draft: Draft, side: str, block: int) -> None:
-    room = min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration))
+    room = _longest(draft)
     blocks = min(math.ceil((draft.prompt + 1) / block), (room - 1) // block)
     if blocks:
         draft.prompt = blocks * block + _SIDES[side]
