@@ -85,6 +85,7 @@ ROWS = {
         [RULES, WHY],
         7,
     ),
+    "ollama": ({"prompt": "Why?", "system": "Be brief.", "options": {"num_predict": 7}}, [RULES, WHY], 7),
     "embeddings": ({"model": "m", "input": ["Why?"], "encoding_format": "float"}, [WHY], 128),
     "batch embeddings": ({"url": "/v1/embeddings", "body": {"input": "Why?", "dimensions": 8}}, [WHY], 128),
     "perf_analyzer": ({"data": [{"text_input": ["Why?"], "max_tokens": [7], "stream": [True]}]}, [WHY], 7),

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from loadgen.errors import UsageError
 from loadgen.text import either
-from loadgen.units import plural, show_duration
+from loadgen.units import plural
 from loadgen.workload.data.builder import DEFAULT_OUTPUT
 from loadgen.workload.data.columns import Role
 from loadgen.workload.data.fields import column_flag, listed, quoted
 from loadgen.workload.data.file import DataFile, Head
 from loadgen.workload.data.layouts import Layout
 from loadgen.workload.data.row import Form, Origin
-from loadgen.workload.data.timing import UNIT_S, Clue, Timing
+from loadgen.workload.data.timing import Clue, Timing
 from loadgen.workload.textfile import UTF_8
 
 _MOST_NAMES = 12
@@ -34,6 +34,7 @@ _CLUES = {
     Clue.FORMAT: "the file's format",
     Clue.STEPS: "the steps between its rows",
 }
+_OWN_MODEL = " A model is kept only if the server lists it and --model is not given."
 _FLAG_UNITS = ("s", "ms", "us", "ns")
 
 
@@ -46,7 +47,8 @@ def how_read(file: DataFile, head: Head, output_given: bool) -> Iterator[str]:
     if head.timed:
         yield _times(file.reading.timing)
     if sent := _names(origin.sent for origin in head.origins):
-        yield f"Sent along from the rows: {sent}."
+        has_model = any("model" in origin.sent for origin in head.origins)
+        yield f"Sent along from the rows: {sent}.{_OWN_MODEL if has_model else ''}"
     if unused := _names(origin.unused for origin in head.origins):
         yield f"Columns not used: {unused}. Choose others with --column ROLE=NAME."
     if any(origin.form is Form.IDS for origin in head.origins):
@@ -60,8 +62,7 @@ def unclear_times(timing: Timing) -> UsageError | None:
         return UsageError(f"{either(list(map(quoted, timing.rivals)))} could give the times.", f"Choose with {flags}.")
     if timing.clue is not Clue.NONE:
         return None
-    paces = either([f"{show_duration(timing.step * UNIT_S[unit])} in {unit}" for unit in ("s", "ms")])
-    message = f"The unit of {quoted(timing.column)} cannot be told: its usual step, {timing.step:g}, is {paces}."
+    message = f"The unit of {quoted(timing.column)} cannot be told from its usual step, which is {timing.step:,g}."
     return UsageError(message, f"Give it with --time-unit {either(_FLAG_UNITS)}.")
 
 

@@ -17,9 +17,8 @@ _PROMPTS = ("messages", "prompt", "text_input", "input")
 _ROUTES = ("/completions", "/responses", "/embeddings", "/messages")  # the chat route ends as the first
 _BESIDE_INPUT = (Role.INSTRUCTION, Role.QUESTION, Role.TEXT, Role.CONTEXT, Role.INPUT_TOKENS)
 _STREAM_FIELDS = {"stream", "streaming"}
-_LIMITS = tuple(dict.fromkeys((*bodies.LIMITS, "max_output_tokens")))
 # loadgen sets these itself, in the spelling that the server takes.
-_OWN_FIELDS = {*_STREAM_FIELDS, "stream_options", *_LIMITS}
+_OWN_FIELDS = {*_STREAM_FIELDS, "stream_options", *bodies.LIMITS}
 # Only a request has these. A data set may note the `model`, `seed` or `user` of its rows.
 _MARKS = {
     *_OWN_FIELDS,
@@ -27,6 +26,7 @@ _MARKS = {
     *("response_format", "tool_choice", "logit_bias", "ignore_eos", "min_tokens", "chat_template_kwargs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "reasoning_effort", "continue_final_message"),
 }
+_NESTS = ("options", "sampling_params")
 _FIELDS = {*_MARKS, "model", "seed", "n", "user", "tools", "top_logprobs", "parallel_tool_calls", "system"}
 # No server takes these, and a strict one refuses a request that has them.
 _LABELS = {
@@ -50,12 +50,12 @@ def is_body(fields: Fields) -> bool:
     field = _prompt_field(entry)
     if not field or (field == "input" and not _is_whole_input(fields)):
         return False
-    stated_lengths = [key for key in fields.roles.get(Role.OUTPUT_TOKENS, ()) if key not in _LIMITS]
+    stated_lengths = [key for key in fields.roles.get(Role.OUTPUT_TOKENS, ()) if key not in bodies.LIMITS]
     if stated_lengths or Role.RESPONSE in fields.roles or Role.SOLUTION in fields.roles:
         return False
     if _ends_with_answer(entry[field]):  # a request may begin the answer, but then it says how to go on
         return any(not is_blank(entry.get(key)) for key in (*_OWN_FIELDS, "continue_final_message"))
-    if not _MARKS.isdisjoint(entry):
+    if _marks(entry):
         return True
     if field == "input":  # as a request for embeddings, it has only its text to give
         return "model" in entry and ("instructions" in entry or _has_roles(entry[field]))
@@ -103,7 +103,7 @@ def body_row(fields: Fields, sure: bool = False) -> Row:
     row = _prompt_of(field, prompt, system=body.pop("system", None))  # Anthropic's and Ollama's stand apart
     _add_options(row, fields, body)
     # A data set's row that only resembles a request gets the default length, rather than no limit.
-    has_marks = field == "messages" or not _MARKS.isdisjoint(body)
+    has_marks = field == "messages" or bool(_marks(body))
     row.is_body = sure or row.output_tokens is not None or (has_marks and not labels)
     fields.form = Form.BODY if row.is_body else Form.TEXT
     return row
@@ -130,7 +130,7 @@ def _add_options(row: Row, fields: Fields, body: Json) -> None:
     row.params = {key: value for key, value in options.items() if key not in _OWN_FIELDS}
     if not _STREAM_FIELDS.isdisjoint(options):
         row.stream = bodies.is_streamed(body)
-    fields.output = next((name for name in _LIMITS if options.get(name)), None)
+    fields.output = next((name for name in bodies.LIMITS if options.get(name)), None)
     if fields.output:
         row.output_tokens = output_length(options[fields.output])
     fields.sent = list(row.params)
@@ -144,8 +144,14 @@ def _prompt_field(body: Json) -> str | None:
     return next((field for field in _PROMPTS if body.get(field) is not None), None)
 
 
+def _marks(entry: Json) -> set[str]:
+    """Ollama's stand under `options`, where a quiz keeps its choices."""
+    nests = [name for name in _NESTS if isinstance(entry.get(name), dict) and not _MARKS.isdisjoint(entry[name])]
+    return _MARKS.intersection(entry).union(nests)
+
+
 def _unknown(entry: Json, used: set[str]) -> set[str]:
-    return entry.keys() - _FIELDS - used - {_prompt_field(entry), "instructions"}
+    return entry.keys() - _FIELDS - _marks(entry) - used - {_prompt_field(entry), "instructions"}
 
 
 def _labels(entry: Json, used: set[str]) -> set[str]:

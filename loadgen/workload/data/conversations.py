@@ -27,13 +27,22 @@ class Exchange(NamedTuple):
 
 def in_cell(value: Any) -> Any:
     """The list of objects that a table's cell spells, in JSON or as pandas writes it. Any other value as it is."""
-    if isinstance(value, str) and value.startswith("[{"):
-        for parse in (json.loads, ast.literal_eval):
+    if is_spelt_list(value):
+        for parse in (json.loads, _from_python):
             try:
                 return parse(value)
-            except (ValueError, SyntaxError, MemoryError):
+            except (ValueError, TypeError, SyntaxError, MemoryError):
                 continue
     return value
+
+
+def is_spelt_list(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("[{")
+
+
+def _from_python(text: str) -> Any:
+    """Only what JSON can hold. numpy puts a line break, and no comma, between the items."""
+    return json.loads(json.dumps(ast.literal_eval(text.replace("}\n {", "}, {"))))
 
 
 def is_conversation(value: Any) -> bool:
@@ -52,7 +61,7 @@ def as_messages(turns: Any) -> list[Json]:
 
 def _as_message(turn: Json) -> Json:
     """Copies of a data set differ: some have `from` and `value`, and others `role` and `content`."""
-    fields = {str(key).lower(): value for key, value in turn.items()}
+    fields = {key.lower(): value for key, value in turn.items()}
     speaker = plain(unicodedata.normalize("NFKC", str(fields.get("from") or fields.get("role") or "")))
     if not speaker:
         raise BadRow("the conversation is not a list of objects with a role")

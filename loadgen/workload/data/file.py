@@ -146,8 +146,10 @@ def _sample(entries: Iterator[Entry]) -> Iterator[Json]:
                 size += len(str(entry.value))
             if size > _SAMPLED_CHARS:
                 return
+    except RecursionError:
+        return  # that row is met again as a bad one
     except UsageError:
-        if not size:  # otherwise it is met again as a bad row, which may be skipped
+        if not size:  # otherwise that is too, and may be skipped
             raise
 
 

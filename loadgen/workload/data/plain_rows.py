@@ -66,7 +66,8 @@ def _refuse_media(fields: Fields) -> None:
 def _conversation_key(fields: Fields) -> str | None:
     """A column of that name may also hold an id, or a count."""
     key = fields.key(Role.CONVERSATION)
-    if key and isinstance(conversations.in_cell(fields.peek(key)), list):
+    value = fields.peek(key)
+    if isinstance(value, list) or conversations.is_spelt_list(value):
         return key
     key = fields.key(Role.TURNS)
     return key if conversations.is_conversation(fields.peek(key)) else None
@@ -189,11 +190,11 @@ def add_output(row: Row, fields: Fields, reading: Reading) -> None:
     value = fields.take(key)
     if value == "" and fields.form is Form.LENGTH:
         raise BadRow("the output length is empty")
-    if is_blank(value) and row.output_tokens:
-        return
-    fields.output = key
-    fields.measured = not is_number
-    row.output_tokens = output_length(value) if is_number else _answer_length(value)
+    tokens = output_length(value) if is_number else _answer_length(value)
+    if tokens is not None:
+        row.output_tokens = tokens
+        fields.output = key
+        fields.measured = not is_number
 
 
 def _is_task(fields: Fields) -> bool:

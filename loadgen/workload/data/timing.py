@@ -115,7 +115,7 @@ def _likely_unit(keys: tuple[str, ...], numbers: list[float], step: float, table
     """By the public trace that it resembles. Otherwise by the custom of its format, if that gives a likely pace."""
     names = set(map(plain, keys))
     custom = "s" if table else "ms"
-    if "logtype" in names or "parentchatid" in names:  # BurstGPT, Bailian
+    if names & {"logtype", "requesttokens", "parentchatid"}:  # BurstGPT, Bailian
         return "s", Clue.FORMAT
     if 0 < step <= _MOST_SECONDS_IN_JSON and not all(number.is_integer() for number in numbers):
         return "s", Clue.STEPS
