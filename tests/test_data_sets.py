@@ -142,6 +142,7 @@ def test_the_prompts_of_a_table(content, expected):
     [
         ["Write a poem", "text", "Why?"],
         ["Question?", "Why?"],
+        ["Text, please", "A poem, now"],
         ["Translate this, text, please", "Why?", "Say it again"],
         ["Why?", "Compare image, text, audio", "Red, green, blue"],
         ["Hello, world", "Goodbye, world"],
@@ -172,6 +173,10 @@ def test_a_doubt_stops_with_the_choices(content, choices, skip):
 
 def test_a_role_that_no_server_takes_is_named():
     assert "line 1: the role 'critic'" in refusal([{"id": 1, "messages": [message("critic", "Why?"), ANSWER]}])
+
+
+def test_an_open_quote_does_not_swallow_the_rest():
+    assert "line 3: a quote is opened" in refusal('prompt\nWhy?\n"How?\nWho?\n')
 
 
 def test_a_csv_with_no_header_is_not_sent_as_lines():

@@ -80,14 +80,16 @@ def _heads_a_table(header: Header, lines: Sequence[str], named_as_table: bool) -
     names = [name for name in header.names if name]
     wordy = any(len(name.split()) > _MAX_NAME_WORDS or _SENTENCE.search(name) for name in names)
     if len(header.names) == 1:  # among prompts, a line that says "text" is one more
-        return header.has_prompt and on_top and (not wordy or bool(header.chosen))
+        stands_alone = any(above) and not "".join(lines[header.line : header.line + 1]).strip(PADDING)
+        return header.has_prompt and on_top and not stands_alone and (not wordy or bool(header.chosen))
     # A sentence has a space after each comma. Few tables do.
     spaced = not named_as_table and header.delimiter != "\t" and f"{header.delimiter} " in lines[header.line - 1]
     rows = _rows_under(header, lines)
     fitting = sum(len(row) == len(header.names) for row in rows) / max(1, len(rows))
     if header.has_prompt:
         reads_as_names = header.known == len(names) or not (spaced or wordy)
-        fits = fitting >= _FITTING_SHARE and not _is_data(header)
+        is_sentence = spaced and names[0][0].isupper() and names[-1][0].islower()
+        fits = fitting >= _FITTING_SHARE and not is_sentence and not _is_data(header)
         return reads_as_names + fits + on_top >= _SIGNS_NEEDED
     if wordy or spaced or not all(map(_NAME.fullmatch, names)):
         return False

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
 from loadgen.workload.data.columns import PROMPT_ROLES, Role, plain, role_of
@@ -17,6 +17,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z][A-Z/0]+[!?]|#{3,})")
 _REMARK = re.compile(r"#(?!\d)|```|:?-{3}")  # "#1" is a row's number
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _FENCE = "```"
+_END = "\x1a\0\x1a"  # put after the last line. It is only padding, unless a quote that is still open takes it in.
 
 
 def table_entries(file: TextIO, header: Header) -> Iterator[Entry]:
@@ -25,7 +26,7 @@ def table_entries(file: TextIO, header: Header) -> Iterator[Entry]:
             yield Entry(header.line, BadRow(f"two columns are named {quoted(name)}", "Rename or remove one."))
             return
     lines = islice(bounded_lines(file), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    reader = csv.reader(chain(lines, [_END]), delimiter=header.delimiter, skipinitialspace=True)
     texts = [place for place, name in enumerate(header.names) if _holds_text(name, header)]
     line = header.line + 1
     try:
@@ -44,6 +45,8 @@ def _holds_text(name: str, header: Header) -> bool:
 
 def _fields(raw_cells: list[str], cells: list[str], header: Header) -> dict[str, str] | BadRow:
     names = header.names
+    if raw_cells[-1].endswith(_END):
+        return BadRow("a quote is opened and never closed, so nothing after it can be read")
     if len(names) == 1:  # with one column, people do not quote their commas
         return {names[0]: header.delimiter.join(raw_cells).strip(PADDING)}
     surplus = cells[len(names) :]
