@@ -12,6 +12,9 @@ from loadgen.sim.bugs import HELP, parse_bug
 
 def sim(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 picks a free one.")] = 8000,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve Triton's gRPC too, on this port.")
+    ] = None,
     fault: Annotated[list[str] | None, typer.Option(metavar="TRIGGER:EFFECT", help=HELP)] = None,
     habit: Annotated[list[str] | None, typer.Option(metavar="NAME", help=habits.HELP)] = None,
     adapter: Annotated[
@@ -69,6 +72,6 @@ def sim(
         adapters=tuple(adapter or ()),
     )
     try:
-        serve(port, config, lifetime)
+        serve(port, config, lifetime, grpc_port)
     except OSError as error:
         raise UsageError(f"Cannot serve on port {port}: {error.strerror}.", "Choose another --port or --log.") from None

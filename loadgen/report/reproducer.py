@@ -6,6 +6,7 @@ from pathlib import Path
 from loadgen.model.job import Job
 from loadgen.report.repro.calls import calls_of
 from loadgen.report.repro.case import Reproducer
+from loadgen.report.repro.grpc import issue_over_grpc
 from loadgen.report.repro.issue import Sent, issue
 from loadgen.report.repro.outline import outline
 from loadgen.report.repro.python import python_script
@@ -26,9 +27,11 @@ def write_reproducer(
     calls = calls_of(job, reproducer)
     steps = outline(calls.waves)
     files = {SCRIPT: python_script(job, reproducer, calls, steps)}
-    if with_shell and (shell := shell_script(job, reproducer, calls, steps)):
+    if with_shell and not job.target.is_grpc and (shell := shell_script(job, reproducer, calls, steps)):
         files[SHELL_SCRIPT] = shell
     files["issue.md"] = issue(fold, job, reproducer, Sent(calls, steps, list(files)), seen)
+    if job.target.is_grpc:
+        files["issue.md"] = issue_over_grpc(files["issue.md"], job.dialect)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if SHELL_SCRIPT not in files:  # an earlier case may have had one

@@ -36,7 +36,8 @@ async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproduc
     """Run the scripts in `folder`, and have its issue.md say which of them reproduced."""
     fold = session.recorder.fold
     seconds = time_limit_s(reproducer)
-    python = [sys.executable, "-I", "-S", str((folder / SCRIPT).absolute())]  # with no package installed
+    isolation = ["-P"] if job.target.is_grpc else ["-I", "-S"]  # with no package installed, unless it needs gRPC's
+    python = [sys.executable, *isolation, str((folder / SCRIPT).absolute())]
     await _start_afresh(session, job)
     ran = await _run(session, job, python, seconds)
     if not ran.reproduced and _may_be_hidden(reproducer):

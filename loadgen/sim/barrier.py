@@ -20,8 +20,8 @@ class Barrier:
     look like one that is about to send.
     """
 
-    def __init__(self, listener: socket.socket, limit_s: float) -> None:
-        self._listener = listener
+    def __init__(self, listeners: list[socket.socket], limit_s: float) -> None:
+        self._listeners = listeners
         self._limit_s = limit_s
         self._awaited: set[Peer] = set()
         self._none_awaited = asyncio.Event()
@@ -56,9 +56,9 @@ class Barrier:
 
     def _has_backlog(self) -> bool:
         """The kernel completes connections by itself, so a client can be ahead of what the server has accepted."""
-        if self._listener.fileno() < 0:  # shutting down
+        if any(listener.fileno() < 0 for listener in self._listeners):  # shutting down
             return False
-        readable, _, _ = select.select([self._listener], [], [], 0)
+        readable, _, _ = select.select(self._listeners, [], [], 0)
         return bool(readable)
 
 

@@ -12,6 +12,7 @@ from loadgen.protocols.table import protocol_named
 from loadgen.report.repro.access import access_of
 from loadgen.report.repro.calls import FACTS, Calls
 from loadgen.report.repro.case import Reproducer
+from loadgen.report.repro.grpc import grpc_facts
 from loadgen.report.repro.judging import judging
 from loadgen.report.repro.listing import listing, watched
 from loadgen.report.repro.literals import WIDTH
@@ -34,7 +35,9 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
     judged = judging(calls, job.dialect)
     extras = calls.extras - {"watch", *FACTS} | judged.carried
     requests = listing(calls, steps, extras, judged.schema)
-    return template("repro.py.j2").render(
+    return template("repro_grpc.py.j2" if target.is_grpc else "repro.py.j2").render(
+        dialect=job.dialect,
+        grpc=grpc_facts(job.dialect, calls),
         requests=requests,
         openings="next(OPENINGS)" in requests,
         in_waves=calls.in_waves,
@@ -72,7 +75,7 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         logprob_fields=protocol.logprob_fields,
         calibration=job.calibration,
         cumulative=job.dialect.cumulative_text,
-        tls=target.base.startswith("https"),
+        tls=target.base.startswith(("https", "grpcs")),
         prefix=bool(urlsplit(target.base).path),
         known_path=access.known_path,
         headers=access.has_secrets,
