@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import capacity, checkout, comparisons, finding, size, streams
+from benchmarks import capacity, checkout, comparisons, finding, grpc_cost, size, streams
 from benchmarks.hunts import benchmark as hunts
 from benchmarks.verdicts import benchmark as verdicts
 from loadgen.units import parse_duration
@@ -18,6 +18,7 @@ BENCHMARKS: dict[str, Callable[[], None]] = {
     "accuracy": streams.accuracy,
     "scale": streams.scale,
     "open-loop": streams.open_loop,
+    "grpc": grpc_cost.grpc,
     "long-prompts": size.long_prompts,
     "million": size.million,
     "trace": size.trace,

@@ -35,7 +35,7 @@ class Row(NamedTuple):
         ]
 
 
-def _loadgen(url: str, load: Load, *flags: str, root: Path = checkout.ROOT) -> Result:
+def run_load(url: str, load: Load, *flags: str, root: Path = checkout.ROOT) -> Result:
     lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
     cost = loadgen("run", url, "-c", load.streams, "-n", load.requests, *lengths, *flags, root=root)
     summary = cost.json()
@@ -46,7 +46,7 @@ def _loadgen(url: str, load: Load, *flags: str, root: Path = checkout.ROOT) -> R
 
 
 def _unchecked(url: str, load: Load) -> Result:
-    return _loadgen(url, load, "--no-check-content")
+    return run_load(url, load, "--no-check-content")
 
 
 def _floor(url: str, load: Load) -> Result:
@@ -83,11 +83,11 @@ def _median_ttft(runs: list[Ttft]) -> Ttft | None:
 
 
 def _clients(peers_cache: Path | None, against: str | None) -> dict[str, Client]:
-    clients: dict[str, Client] = {_OURS: _loadgen, "loadgen --no-check-content": _unchecked}
+    clients: dict[str, Client] = {_OURS: run_load, "loadgen --no-check-content": _unchecked}
     if against is not None:
         root = checkout.export(against)
         checkout.make_ready(root)
-        clients[f"loadgen at {against}"] = partial(_loadgen, root=root)
+        clients[f"loadgen at {against}"] = partial(run_load, root=root)
     clients["only reading the sockets"] = _floor
     if peers_cache is not None:
         peers.install(peers_cache)
@@ -121,7 +121,7 @@ def scale() -> None:
 
 
 def _scale_row(load: Load) -> list[str]:
-    return [f"{load.streams:,}", f"{1000 / load.gap_ms:g}", *_once(_loadgen, load).cells()]
+    return [f"{load.streams:,}", f"{1000 / load.gap_ms:g}", *_once(run_load, load).cells()]
 
 
 class _OpenLoad(NamedTuple):

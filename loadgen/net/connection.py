@@ -98,6 +98,8 @@ class Connection(Link):
     def data_received(self, data: bytes) -> None:
         self.at = monotonic()
         if not self._listener:  # nobody asked
+            if not self.used and not data.startswith(b"HTTP/"):  # a gRPC port speaks first
+                self.error = httpx.DecodingError(f"not HTTP: {data[:QUOTED_BYTES]!r}")
             self.close()
             return
         self.answered = True

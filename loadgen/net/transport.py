@@ -47,7 +47,7 @@ class Transport(Pool[Connection], httpx.AsyncBaseTransport):
             self._finished.append(future)
 
         if connection.closed:
-            connection.error = httpx.ReadError("the connection closed before any answer")
+            connection.error = connection.error or httpx.ReadError("the connection closed before any answer")
             return
         connection.send(head, body or b"", listener, done)
         await future

@@ -1,7 +1,7 @@
 """Stands in for the HTTP transport: it takes a path of Triton's HTTP API, and makes the call that stands for it."""
 
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from time import monotonic
@@ -13,6 +13,7 @@ from loadgen.model.endpoint import Dialect, Target
 from loadgen.model.format import Json
 from loadgen.net.connection import Listener
 from loadgen.net.grpc import messages
+from loadgen.net.grpc.inbox import Reading
 from loadgen.net.grpc.link import GrpcLink, Headers
 from loadgen.net.grpc.pages import PAGES, Route, read_route
 from loadgen.net.grpc.relay import Relay
@@ -29,7 +30,7 @@ _NOT_METADATA = (
     *("host", "te", "content-type", "grpc-encoding", "grpc-accept-encoding"),
 )
 
-_Reading = Callable[[Relay], Awaitable[None]]
+_Read = Callable[[Relay], Reading]
 
 
 class Channel(Pool[GrpcLink]):
@@ -73,7 +74,7 @@ class Channel(Pool[GrpcLink]):
             whole = partial(_whole_answer, route.model)
             await self._call("ModelInfer", request, listener, lambda relay: relay.unary(messages.InferResponse, whole))
 
-    async def _call(self, method: str, request: Any, listener: Listener, read: _Reading) -> None:
+    async def _call(self, method: str, request: Any, listener: Listener, read: _Read) -> None:
         headers = [(":method", "POST"), (":path", _SERVICE + method), *self._headers]
         await self.carry(self._url, listener, partial(_exchange, headers, request, listener, read))
 
@@ -82,8 +83,9 @@ def _whole_answer(model: str, response: Any) -> Json:
     return {"model_name": model} | event_of(response)
 
 
-async def _exchange(headers: Headers, request: Any, listener: Listener, read: _Reading, link: GrpcLink) -> None:
-    await read(Relay(link, listener, await link.call(headers, request)))
+async def _exchange(headers: Headers, request: Any, listener: Listener, read: _Read, link: GrpcLink) -> None:
+    relay = Relay(link, listener, await link.call(headers, request))
+    await link.inbox.run(read(relay))
     link.finish()
 
 

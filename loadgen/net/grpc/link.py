@@ -5,9 +5,10 @@ when a connection ends, and ends every call at a GOAWAY, so it would blame a ser
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import struct
+from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import h2.events
 import httpx
@@ -22,15 +23,16 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
-from hyperframe.frame import Frame, GoAwayFrame
+from hyperframe.frame import DataFrame, Frame, GoAwayFrame
 
 from loadgen.net.connection import QUOTED_BYTES, Link
+from loadgen.net.grpc.inbox import Inbox
 
 Headers = list[tuple[str, str]]
 
 _WINDOW = 4 << 20  # as gRPC's own clients have it, so that flow control never paces an answer
 _MESSAGE_LIMIT = 32 << 20  # far above any honest one
-_PAGE_KEPT = 64 << 10  # of a gateway's error page
+_ACKNOWLEDGED_AT = _WINDOW // 16  # bytes. To acknowledge each token would add a tenth to its cost.
 _FLUSH_S = 1.0  # a server that has stopped reading would keep the connection open
 _TYPE_AT = 3  # in a frame's header
 _SETTINGS = b"\x04"  # the type of a server's first frame
@@ -54,6 +56,15 @@ class _H2(H2Connection):
             raise ProtocolError("the call has ended")
         return super().local_flow_control_window(stream_id)
 
+    def _receive_frame(self, frame: Frame) -> list[h2.events.Event]:
+        """h2 makes a `repr` of each frame for its log, even with no log."""
+        if type(frame) is DataFrame and not self.call_ended:
+            frames, events = self._receive_data_frame(frame)
+            if frames:
+                self._prepare_for_sending(frames)
+            return events
+        return super()._receive_frame(frame)
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[h2.events.Event]]:
         """h2 takes no frame after this one, though the server still answers the calls that it has accepted."""
         event = h2.events.ConnectionTerminated()
@@ -64,7 +75,7 @@ class _H2(H2Connection):
 
 class _Connection(Connection):
     def flush(self) -> None:
-        """Messages are still read, and so acknowledged, after the connection has gone."""
+        """A read that closes the connection may still leave something to send."""
         if not self.is_closing():
             super().flush()
 
@@ -77,15 +88,16 @@ class GrpcLink(Link):
         self._release: Callable[[], None] | None = None
         self._greeted = False
         self._retired = False  # the server wants no more calls on it
-        self._unread = 0  # bytes that have come since the last message was taken
+        self._unacknowledged = 0
+        self.inbox = Inbox()
 
     async def call(self, headers: Headers, request: Any) -> dict[str, str]:
         """Send its one message. Gives the response's headers, or none if it broke first."""
         self.answered = False
         self._h2.call_ended = False
-        self._unread = 0
+        self.inbox = Inbox()
         if self.closed:
-            self.error = self._lost(None)
+            self.error = self.error or self._lost(None)
             return {}
         stream = self._stream = self._grpc.create_stream()
         try:
@@ -95,25 +107,15 @@ class GrpcLink(Link):
             self._end_call(httpx.WriteError(f"the call could not be sent: {error}"))
         return dict(await stream.recv_headers())
 
-    async def replies(self, kind: Any) -> AsyncIterator[Any]:
-        assert self._stream
+    async def reply(self, kind: Any) -> Any:
+        """The next one, or None. Only under `inbox.run`."""
         try:
-            while (message := await recv_message(self._stream, _CODEC, kind)) is not None:
-                self._unread = 0
-                yield message
-        except AssertionError:  # how grpclib says that half a message came
+            return await recv_message(cast(Stream, self.inbox), _CODEC, kind)
+        except (AssertionError, struct.error):  # how grpclib says that half a message came
             self.error = self.error or httpx.DecodingError("the call ended in the middle of a message")
         except (DecodeError, NotImplementedError) as error:
             self.error = httpx.DecodingError(f"not Triton's gRPC: {error}")
-
-    async def page(self) -> bytes:
-        """The body of a response that is not gRPC's."""
-        assert self._stream
-        stream = self._stream
-        page = b""
-        while len(page) < _PAGE_KEPT and (more := await stream.recv_data(max(1, stream.data_received - len(page)))):
-            page += more
-        return page
+        return None
 
     @property
     def trailers(self) -> dict[str, str]:
@@ -151,17 +153,17 @@ class GrpcLink(Link):
 
     def data_received(self, data: bytes) -> None:
         self.at = monotonic()
-        self._unread += len(data)
         try:
             if not self._greeted and data[_TYPE_AT : _TYPE_AT + 1] not in (_SETTINGS, b""):
                 raise ProtocolError("it is not HTTP/2")
             self._greeted = True
-            if self._unread > _MESSAGE_LIMIT:
+            if len(self.inbox.held) > _MESSAGE_LIMIT:
                 raise ProtocolError(f"one message is larger than {_MESSAGE_LIMIT >> 20} MB")
             events = self._h2.receive_data(data)
         except ProtocolError as error:
             self.answered = True
-            self._end_call(httpx.DecodingError(f"not gRPC ({error}): {data[:QUOTED_BYTES]!r}"))
+            self.error = httpx.DecodingError(f"not gRPC ({error}): {data[:QUOTED_BYTES]!r}")
+            self._end_call(self.error)
             self.close()
             return
         for event in events:
@@ -176,8 +178,11 @@ class GrpcLink(Link):
 
     def _take(self, event: h2.events.Event) -> None:
         if type(event) is h2.events.DataReceived:
-            if event.data:  # grpclib takes an empty frame for the end
-                self._processor.process_data_received(event)
+            self._unacknowledged += event.flow_controlled_length
+            if self._unacknowledged > _ACKNOWLEDGED_AT:
+                self._grpc.ack(event.stream_id, self._unacknowledged)
+                self._unacknowledged = 0
+            self.inbox.add(event.data)
         elif isinstance(event, h2.events.ConnectionTerminated):
             self._go_away(event)
         elif isinstance(event, h2.events.StreamReset):
@@ -207,12 +212,11 @@ class GrpcLink(Link):
         if not stream or self._h2.call_ended:
             return
         self._h2.call_ended = True
-        self.error = error
+        self.error = self.error or error
         stream.headers = stream.headers or []
         stream.headers_received.set()
         stream.window_updated.set()
-        if stream.id:
-            stream.buffer.eof()
+        self.inbox.end()
 
 
 def _named(code: int | None) -> str:

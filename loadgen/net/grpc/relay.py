@@ -33,6 +33,7 @@ _AS_HTTP = {
     Status.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
 }
 _TOO_LARGE = "larger than max"  # gRPC calls a request above its size limit RESOURCE_EXHAUSTED too
+_PAGE_KEPT = 64 << 10  # of a gateway's error page
 _encode = msgspec.json.Encoder().encode
 
 
@@ -49,7 +50,8 @@ class Relay:
         if not await self._is_grpc():
             return
         last = None
-        async for last in self._link.replies(kind):
+        while (reply := await self._link.reply(kind)) is not None:
+            last = reply
             if error := last.error_message:
                 message = error.decode(errors="replace")
                 self._fail(message, _refusal(message) if _is_final(last) is None else HTTPStatus.OK)
@@ -62,7 +64,7 @@ class Relay:
         if not await self._is_grpc():
             return
         last = None
-        async for reply in self._link.replies(kind):
+        while (reply := await self._link.reply(kind)) is not None:
             last = reply
         if not self._ended_well() or last is None:
             return
@@ -82,7 +84,7 @@ class Relay:
         elif int(status) != HTTPStatus.OK:
             self._begin(int(status))
             said = decode_grpc_message(self._headers.get("grpc-message", ""))
-            self._listener.on_body(said.encode() or await self._link.page(), self._link.at)
+            self._listener.on_body(said.encode() or await self._link.inbox.recv_data(_PAGE_KEPT), self._link.at)
         elif not (kind := self._headers.get("content-type", "")).startswith("application/grpc"):
             self._link.error = httpx.DecodingError(f"not gRPC: the content type is {kind!r}")
         else:

@@ -3,7 +3,6 @@
 import json
 import math
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 from loadgen.model.endpoint import Tensor
@@ -85,21 +84,14 @@ def event_of(response: Any) -> Json:
     """The first element of each output. Raises `ValueError` where the contents do not match the tensors."""
     event = {}
     try:
-        for output, raw in _with_contents(response):
+        for place, output in enumerate(response.outputs[:]):  # a slice is quicker to go through than protobuf's list
             name = output.name
             if name in _OUTPUTS_READ:
+                raw = response.raw_output_contents[place]
                 event[name] = _first(output.datatype, raw) if raw else None
     except (KeyError, IndexError, struct.error):
         raise ValueError("an output's contents do not match its type") from None
     return event
-
-
-def _with_contents(response: Any) -> Iterator[tuple[Any, bytes]]:
-    """By index, since protobuf's lists end an iteration with an exception, which doubles its cost."""
-    outputs = response.outputs
-    contents = response.raw_output_contents
-    for place in range(len(outputs)):
-        yield outputs[place], contents[place]
 
 
 def _first(datatype: str, raw: bytes) -> Any:

@@ -49,12 +49,8 @@ class TritonAnswer(Answer):
             return True
         if "text_output" not in event:
             return "model_name" in event
-        finish = _scalar(event.get("finish_reason"))
-        if finish not in (None, "", "None"):
-            self.first.finish = str(finish)
-        if counted := self.count(_scalar(event.get("num_input_tokens"))):
-            self.usage = self.usage._replace(input_tokens=counted)
-        self._count_output(self.count(_scalar(event.get("num_output_tokens"))))
+        if len(event) > 1:
+            self._read_outputs(event)
         whole = str(_scalar(event["text_output"]) or "")
         if whole and self._cumulative_text is None and len(self._texts) < _EVENTS_KEPT:
             self._texts.append(whole)
@@ -66,6 +62,16 @@ class TritonAnswer(Answer):
         else:
             self.add_silent(self.first, at)
         return True
+
+    def _read_outputs(self, event: dict[str, Any]) -> None:
+        """Those beside the text."""
+        finish = _scalar(event.get("finish_reason"))
+        if finish not in (None, "", "None"):
+            self.first.finish = str(finish)
+        counted = self.count(_scalar(event.get("num_input_tokens")))
+        if counted and counted != self.usage.input_tokens:
+            self.usage = self.usage._replace(input_tokens=counted)
+        self._count_output(self.count(_scalar(event.get("num_output_tokens"))))
 
     def repeats_text(self) -> bool | None:
         """Whether each event held all the text so far. None if this answer does not show it."""

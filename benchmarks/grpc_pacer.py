@@ -1,0 +1,75 @@
+"""Usage: python -m benchmarks.grpc_pacer PORT TTFT_MS GAP_MS. What pacer.c is to chat, for Triton's gRPC."""
+
+import asyncio
+import random
+import signal
+import sys
+from typing import Any
+
+import uvloop
+from grpclib.const import Cardinality, Handler
+from grpclib.server import Server, Stream
+
+from loadgen.sim.grpc.schema import MESSAGES
+from loadgen.sim.grpc.tensors import read_body, shape_of, write_response
+
+_LIFETIME_S = 600  # it ends by itself if the benchmark is killed
+_BACKLOG = 4096
+_INPUTS = {"text_input": "BYTES", "max_tokens": "INT32", "min_tokens": "INT32", "stream": "BOOL"}
+_WORDS = "one day my old friend came home and told us how he had seen far more than we ever did on that long road"
+_PAGES = {
+    "ServerMetadata": MESSAGES["ServerMetadata"](name="pacer"),
+    "RepositoryIndex": MESSAGES["RepositoryIndex"](models=[{"name": "m", "state": "READY"}]),
+    "ModelMetadata": MESSAGES["ModelMetadata"](
+        inputs=[{"name": name, "datatype": kind, "shape": shape_of("m", name)} for name, kind in _INPUTS.items()]
+    ),
+}
+
+
+def _reply(text: str | None) -> Any:
+    """With the parameters that a real ensemble puts on every token."""
+    event = {"model_name": "m", "model_version": "1"} | ({"text_output": text} if text else {})
+    response = write_response(event, final=not text)
+    for name in ("sequence_id", "sequence_start", "sequence_end"):
+        response.parameters.add(key=name, value={"bool_param": False})
+    return MESSAGES["StreamResponse"](infer_response=response)
+
+
+class Pacer:
+    def __init__(self, ttft_s: float, gap_s: float) -> None:
+        self._ttft_s = ttft_s
+        self._gap_s = gap_s
+        self._tokens = [_reply(f" {word}") for word in _WORDS.split()]
+
+    def __mapping__(self) -> dict[str, Handler]:
+        handlers = {method: _page(reply) for method, reply in _PAGES.items()}
+        kinds = MESSAGES["Request"], MESSAGES["StreamResponse"]
+        handlers["ModelStreamInfer"] = Handler(self._generate, Cardinality.STREAM_STREAM, *kinds)
+        return {f"/inference.GRPCInferenceService/{method}": handler for method, handler in handlers.items()}
+
+    async def _generate(self, call: Stream[Any, Any]) -> None:
+        count = read_body(await call.recv_message(), list(_INPUTS))["max_tokens"]
+        for place, token in enumerate(random.Random(0).choices(self._tokens, k=count)):
+            # From now, not from when it was due: to catch up would send tokens together, and make them cheaper.
+            await asyncio.sleep(self._gap_s if place else self._ttft_s)
+            await call.send_message(token)
+        await call.send_message(_reply(None))
+
+
+def _page(reply: Any) -> Handler:
+    async def answer(call: Stream[Any, Any]) -> None:
+        await call.recv_message()
+        await call.send_message(reply)
+
+    return Handler(answer, Cardinality.UNARY_UNARY, MESSAGES["ModelRequest"], type(reply))
+
+
+async def main(port: int, ttft_ms: float, gap_ms: float) -> None:
+    signal.alarm(_LIFETIME_S)
+    server = Server([Pacer(ttft_ms / 1000, gap_ms / 1000)])
+    await server.start("127.0.0.1", port, backlog=_BACKLOG)
+    await server.wait_closed()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(int(sys.argv[1]), *map(float, sys.argv[2:])))
