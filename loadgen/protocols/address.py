@@ -8,7 +8,7 @@ import httpx
 
 from loadgen.errors import UsageError
 from loadgen.protocols.discovery import Route
-from loadgen.protocols.table import GRPC, PROTOCOLS, RAW, protocol_named
+from loadgen.protocols.table import GRPC, PROTOCOLS, RAW
 
 _EXAMPLE = "Give the server's address, such as localhost:8000 or https://host/v1."
 # Taken for a gateway's prefix, these would give a puzzling 404.
@@ -40,13 +40,6 @@ def as_reached(api: str, address: Address) -> str:
     if api not in (GRPC.name, GRPC.over_http):
         return api
     return GRPC.name if GRPC.name in address.apis else GRPC.over_http
-
-
-def implied_api(url: str, recorded: str) -> str | None:
-    """The --api that a recording stands for, where that decides how the URL is read or which headers go."""
-    if recorded == GRPC.name:  # with no scheme to say otherwise, it goes over gRPC again
-        return None if "://" in url else recorded
-    return None if protocol_named(recorded).is_usual else recorded
 
 
 def _meaning(url: SplitResult, api: str | None) -> tuple[tuple[str, ...], Route]:
