@@ -58,7 +58,7 @@ def test_a_failure_goes_from_ramp_to_a_script_and_to_the_other_port(grpc_sim):
     assert "gRPC ModelStreamInfer" in issue and "`grpclib`" in issue and "POST" not in issue
     assert grpc_repro("small", grpc_sim(**TOGETHER).grpc_url) == 0
 
-    over_http = loadgen.replay("small/incidents/001", server.url, attempts=1)
+    over_http = loadgen.replay("small/incidents/001", server.url, api="triton", attempts=1)
     assert (over_http.api, over_http.exit_code) == ("triton", 1)
 
 

@@ -16,8 +16,8 @@ from loadgen.model.incident import Incident
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, CANARY, Request, Source
-from loadgen.protocols.address import implied_api
 from loadgen.protocols.encode import encode
+from loadgen.protocols.table import GRPC
 from loadgen.report.failures import run_failure
 from loadgen.report.words import notices, refusals
 from loadgen.runner.session import Session
@@ -82,8 +82,8 @@ def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
 def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
     """A recording is judged as it was when it failed, unless the user says otherwise."""
     api = recording.endpoint.dialect.api
-    if not settings.api and (implied := implied_api(settings.url, api)):
-        settings = settings.but(api=implied)
+    if not settings.api and api == GRPC.name:  # the URL alone may not say so
+        settings = settings.but(api=api)
     make_quest(settings, [api])  # refuses another protocol, before anything is made
     try:
         before = from_stored({name: value for name, value in recording.judging.items() if name not in without})
