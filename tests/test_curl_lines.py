@@ -210,6 +210,11 @@ def test_a_refusal_names_its_cause_and_never_the_key(rest, said):
     assert not Path("ran").exists()
 
 
+def test_a_variable_is_named_even_where_the_users_key_replaces_it():
+    line = f"""curl {URL} -H "Authorization: Bearer $THEIR_KEY" -d '{BODY}'"""
+    assert "$THEIR_KEY" in read(line, api_key="own").pasted.notices[0]
+
+
 def test_what_is_no_request_or_cannot_go_with_one():
     assert "sends no body" in refusal(f"curl {URL}")
     assert "--body" in refusal(BODY)

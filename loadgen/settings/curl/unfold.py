@@ -9,6 +9,7 @@ from loadgen.settings.curl.arguments import URL
 from loadgen.settings.curl.body import body_of
 from loadgen.settings.curl.headers import AUTHORIZATION, Headers, filled, headers_of
 from loadgen.settings.curl.line import STANDARD_INPUT, Line, is_the_line, read_line
+from loadgen.settings.curl.quoting import HOLE
 from loadgen.settings.options import Settings
 from loadgen.workload.body import Pasted
 
@@ -31,7 +32,7 @@ def with_curl(settings: Settings, usual_key: str | None) -> Settings:
     key = settings.api_key or usual_key
     written = split_url(line.values(URL)[0])
     url = joined(settings.url, written, key, said)
-    theirs = _not_given(headers_of(line, written.login), settings)
+    theirs = _not_given(headers_of(line, written.login), settings, said)
     headers = {name: filled(name, value, key, said) for name, value in theirs.items()}
     text, fields = body_of(line, said)
     changes: dict[str, object] = {"url": url, "body": fields}
@@ -60,10 +61,13 @@ def _left_out(line: Line) -> list[str]:
     return [f"The curl line's {', '.join(options)} was left out. Only loadgen's own flags say how to connect."]
 
 
-def _not_given(headers: Headers, settings: Settings) -> Headers:
+def _not_given(headers: Headers, settings: Settings, said: list[str]) -> Headers:
     given = {header.partition(":")[0].lower() for header in settings.header}
     if settings.api_key or parse_url(settings.url, RAW.name).login:
         given.add(AUTHORIZATION)
+    for name in sorted(given & headers.keys()):
+        if variable := HOLE.search(headers[name]):
+            said.append(f"Your own {name} header was sent in place of the curl line's, which has {variable[1]}.")
     return {name: value for name, value in headers.items() if name not in given}
 
 
