@@ -28,6 +28,8 @@ def read(content):
         ("cp1250", "Dlaczego niebo jest błękitne?"),
         ("cp1251", "Почему небо голубое?"),
         ("cp1252", "Où est la bibliothèque ?"),
+        ("cp1252", "Perché il cielo è blu?"),
+        ("cp1252", "naïve résumé"),
         ("utf-16-be", "Größe der Straße"),
         ("utf-32", "Größe"),
     ],

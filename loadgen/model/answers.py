@@ -26,6 +26,11 @@ class IdleAnswer(NamedTuple):
     known: int = 0  # how much of the text came with logprobs
     is_vector: bool = False  # the text is an embedding, as JSON
 
+    @property
+    def is_exact(self) -> bool:
+        """A difference from it can be told from rounding."""
+        return bool(self.known) or self.is_vector
+
 
 class Canary(NamedTuple):
     request: Request

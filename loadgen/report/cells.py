@@ -44,6 +44,11 @@ def percentile(totals: Totals, figures: Figures | None, name: str) -> str:
     return milliseconds(getattr(figures, name)) + mark
 
 
+def read_per_s(totals: Totals) -> float | None:
+    """Input tokens, which are all that embeddings have."""
+    return totals.requests_per_s and totals.requests_per_s * totals.input_tokens / max(1, totals.ok)
+
+
 def not_ok(outcomes: Mapping[str, int]) -> str:
     return ", ".join(f"{n:,} {one_line(name, _OUTCOME_WIDTH)}" for name, n in outcomes.items() if name != "ok")
 

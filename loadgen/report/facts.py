@@ -9,7 +9,7 @@ from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import Outage, Summary, Totals
 from loadgen.report.catch import failure_is_listed
-from loadgen.report.cells import metrics_text, not_ok, number, percentile
+from loadgen.report.cells import metrics_text, not_ok, number, percentile, read_per_s
 from loadgen.report.stories.story import Story
 from loadgen.report.words import capacity, findings, patterns
 from loadgen.report.words.reasons import AFTER, show_change
@@ -170,6 +170,8 @@ def _measurements(totals: Totals) -> Iterator[Fact]:
         ]
         yield Fact("p50 / p99", ", ".join(shown))
         rates = [f"{number(totals.output_tokens_per_s)} tokens/s", f"{number(totals.requests_per_s)} requests/s"]
+        if not totals.output_tokens:
+            rates[0] = f"{number(read_per_s(totals))} input tokens/s"
         if totals.goodput_per_s is not None:
             rates.append(f"{number(totals.goodput_per_s)} within the SLOs")
         yield Fact("Throughput", ", ".join(rates))

@@ -14,7 +14,9 @@ from loadgen.store.tally import Tally
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
-_HEADER = ("phase", "load", "result", "sent", "TTFT p50", "TPOT p50", "tokens/s", "*few samples")
+_HEADER = ("phase", "load", "result", "sent")
+_FOR_ANSWERS = ("TTFT p50", "TPOT p50", "tokens/s")
+_FOR_VECTORS = ("latency", "req/s", "tokens/s")  # the tokens are those that went in
 _ROW = "{:<8}{:>6}  {:<14}{:>6}{:>10}{:>10}{:>10}  {}"
 _STYLES = {"passed": "", "failed": "red"}
 _REMARKS = {
@@ -60,6 +62,7 @@ class Lines(Progress):
         self._out = out
         self._activity = "starting"
         self._headed = False
+        self._embeds = False
         self._told: set[str] = set()
         self._now_s = 0.0
         self._spoke_s = 0.0
@@ -80,13 +83,18 @@ class Lines(Progress):
 
     def trial(self, trial: TrialSummary) -> None:
         if not self._headed:
-            self.write(_ROW.format(*_HEADER).rstrip(), "bold")
+            self._embeds = bool(trial.ok and not trial.output_tokens)
+            figures = _FOR_VECTORS if self._embeds else _FOR_ANSWERS
+            self.write(_ROW.format(*_HEADER, *figures, "*few samples").rstrip(), "bold")
             self._headed = True
         shown = totals_cells(trial)
         remarks = [shown.not_ok or _REMARKS.get(trial.reason or ""), *map(slo_figure, trial.slos)]
         errors = ", ".join(filter(None, remarks))
         opening = trial.phase, cells.load_text(trial), cells.result_text(trial.verdict)
-        line = _ROW.format(*opening, shown.requests, shown.ttft_p50, shown.tpot_p50, shown.rate, errors)
+        figures = shown.ttft_p50, shown.tpot_p50, shown.rate
+        if self._embeds:
+            figures = shown.latency_p50, cells.number(trial.requests_per_s), cells.number(cells.read_per_s(trial))
+        line = _ROW.format(*opening, shown.requests, *figures, errors)
         self.write(line.rstrip(), _STYLES.get(trial.verdict, "yellow"))
 
     def refresh(self, fold: Fold, story: Story, now_s: float, in_flight: int) -> None:

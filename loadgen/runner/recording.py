@@ -17,7 +17,7 @@ from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, CANARY, Request, Source
 from loadgen.protocols.encode import encode
-from loadgen.protocols.table import GRPC
+from loadgen.protocols.table import GRPC, protocol_named
 from loadgen.report.failures import run_failure
 from loadgen.report.words import notices, refusals
 from loadgen.runner.session import Session
@@ -82,7 +82,8 @@ def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
 def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
     """A recording is judged as it was when it failed, unless the user says otherwise."""
     api = recording.endpoint.dialect.api
-    if not settings.api and api == GRPC.name:  # the URL alone may not say so
+    # The URL alone may not say so, and the protocol decides how it is read and which headers go.
+    if not settings.api and (api == GRPC.name or not protocol_named(api).is_usual):
         settings = settings.but(api=api)
     make_quest(settings, [api])  # refuses another protocol, before anything is made
     try:

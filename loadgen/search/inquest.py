@@ -167,8 +167,7 @@ class _Inquest:
             return False
         if not self._check.tied:
             return True
-        is_exact = second.idle.known or second.idle.is_vector
-        if request.kind == CANARY and not is_exact and self._drifted() < _GROSS_CANARIES:
+        if request.kind == CANARY and not second.idle.is_exact and self._drifted() < _GROSS_CANARIES:
             return False
         return is_beyond_rounding(second.idle, wrong.text)
 

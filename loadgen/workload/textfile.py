@@ -18,6 +18,7 @@ _ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1256", "koi8-r"),
     *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
 )
+_LEAST_CONFIDENCE = 0.1  # below it are a few accents in a short text, which is most often Windows-1252
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
 _SAVE_AS_TEXT = "Save it as CSV, JSON, YAML or plain text, in UTF-8."
@@ -47,7 +48,7 @@ def _encoding(head: bytes, path: Path) -> str:
     found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS, no_match_encoding=None)
     if not found["encoding"]:
         raise UsageError(f"{path} is not a text file in any common encoding ({found['mime_type']}).", _SAVE_AS_TEXT)
-    return found["encoding"]
+    return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else "cp1252"
 
 
 def _unzipped(file: io.BufferedReader, path: Path) -> io.BufferedReader:

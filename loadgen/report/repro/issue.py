@@ -31,7 +31,7 @@ _EXPECTED = {
     "schema": "The answer follows its schema.",
     "logprobs": "Each token has a logprob that is a number.",
     "stop": "The answer ends at its stop string.",
-    "drift": "The greedy answer is the one that the request gets alone on a fresh server.",
+    "drift": "The answer, greedy or an embedding, is the one that the request gets alone on a fresh server.",
     "vectors": "Each input gets one vector of numbers.",
     "usage": "The token counts agree with the request and its answer.",
 }

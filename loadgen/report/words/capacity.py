@@ -14,6 +14,10 @@ def delivered(summary: Summary, capacity: Capacity) -> str:
         load.append(plural(capacity.users, "user"))
     load.append(f"{number(capacity.requests_per_s)} requests/s")
     at_least = "" if summary.first_failing_level else "at least "
+    if not capacity.output_tokens:
+        read = number((capacity.requests_per_s or 0) * capacity.input_tokens)
+        each = number(round(capacity.input_tokens))
+        return f"{at_least}{', '.join(load)} and {read} input tokens/s, with {each} in each"
     shape = f"{number(round(capacity.input_tokens))} tokens in and {number(round(capacity.output_tokens))} out"
     return f"{at_least}{', '.join(load)} and {number(capacity.output_tokens_per_s)} tokens/s, with {shape}"
 

@@ -19,9 +19,9 @@ _SAID = 160
 _NOT_ASKED = {
     "window-edge": "the server does not tell its window; state it with --context-window",
     "forced-length": "the server takes no field that forces a length",
-    "one-token": "the server refuses so short an answer",
+    "one-token": "the server gives no answer so short",
     "models": "the server lists no adapter of this model",
-    "apis": "the server has one generating API",
+    "apis": "no other route takes the same requests",
     "slow-reader": "answers are not streamed",
     "unstreamed": "no answer is streamed anyway",
 }

@@ -136,13 +136,13 @@ def _traits(recipe: Recipe, trail: Trail, scope: Scope) -> list[str]:
     """Where answers are read, requests are greedy whether the failure needs that or not."""
     draft = draft_of(recipe, scope)
     needed = {way for hazard in trail.hazards for need in hazard.needs for way in need.ways}
-    needs_greedy = (GREEDY.feature, GREEDY.way) in needed and not draft.canary
+    needs_greedy = (GREEDY.feature, GREEDY.way) in needed and not draft.canary and scope.generates
     touches = [touch for touch in recipe.touches if touch != GREEDY or needs_greedy]
     required = {BY_NAME[touch.feature].requires for touch in touches}
     traits = [_touch(touch) for touch in touches if touch.feature not in required]
     if recipe.prompt > scope.small.prompt:
         traits.append(f"a prompt of {draft.prompt:,} tokens")
-    if recipe.answer > scope.small.answer:
+    if recipe.answer > scope.small.answer and scope.generates:
         traits.append(f"max_tokens={draft.answer}")
     return traits
 

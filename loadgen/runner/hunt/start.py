@@ -91,8 +91,6 @@ def _of_body(request: Request, fields: Json, job: Job) -> Request:
     messages = objects(fields.get(protocol.prompt_field)) if protocol.has_roles else None
     params = {name: value for name, value in bodies.options(fields).items() if name not in _WRITTEN}
     messages = messages or [{"role": "user", "content": bodies.prompt_text(fields)}]
-    if messages[-1].get("content") is None:  # a call of a tool has none, and features add to the last message
-        messages = [*messages[:-1], messages[-1] | {"content": ""}]
     return replace(request, body=None, messages=messages, params=params, own_text=True)
 
 

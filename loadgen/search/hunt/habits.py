@@ -181,7 +181,7 @@ class Habits:
         drifted = [canary for canary in self._scout.scope.canaries if canary.request.body in bodies]
         if not drifted or len(drifted) >= _GROSS_CANARIES:
             return True
-        return all(canary.idle.known for canary in drifted) and all("drift" in shot.flaws for shot in wrong)
+        return all(canary.idle.is_exact for canary in drifted) and all("drift" in shot.flaws for shot in wrong)
 
     async def _answer(self, recipe: Recipe) -> Shot | None:
         return next((shot for shot in (await self._scout.alone(recipe)).shots if shot.is_answered), None)

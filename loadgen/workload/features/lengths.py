@@ -83,7 +83,7 @@ LONG_PROMPT = Feature(
 LONG_ANSWER = Feature(
     "long-answer",
     resize=_long_answer,
-    shows_in=lambda recipe, scope: recipe.answer >= scope.long_answer,
+    shows_in=lambda recipe, scope: scope.generates and recipe.answer >= scope.long_answer,
     needs_answer=True,
 )
 WINDOW_EDGE = Feature("window-edge", _window_gaps, _fill_window, _nearly_full, clashes=("block-edge", *_UNCOUNTED))

@@ -104,6 +104,8 @@ def _messages(draft: Draft, text: str, index: int, group: int) -> list[Json]:
     for turn in range(1, draft.turns):
         messages.append({"role": "assistant", "content": _words(draft, speaker, -turn, TURN_WORDS)})
         messages.append({"role": "user", "content": _words(draft, speaker, turn, TURN_WORDS)})
+    if not messages[-1].get("content"):  # a user's own may end in a call of a tool, or its result
+        messages.append({"role": "user", "content": text})
     last = messages[-1]["content"]
     if draft.postscript:
         last = _joined(last, draft.postscript)
@@ -116,6 +118,8 @@ def _messages(draft: Draft, text: str, index: int, group: int) -> list[Json]:
 
 def _prefixed(messages: list[Json], text: str) -> list[Json]:
     first, *rest = messages
+    if "role" not in first:
+        return [{"role": "user", "content": text}, *messages]
     return [first | {"content": _joined(text, first.get("content") or "")}, *rest]
 
 
