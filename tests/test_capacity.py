@@ -160,6 +160,12 @@ def test_lengths_end_at_the_window_unless_the_range_goes_beyond_it(sim):
     assert (beyond.first_failing_level, beyond.failure.outcome) == (991, "rejected")
 
 
+def test_later_turns_do_not_carry_a_length_past_the_window(sim):
+    talk = [{"input_tokens": 20, "output_tokens": 10, "turns": 3}]
+    summary = loadgen.ramp(sim(context_window=300, **INSTANT).url, axis="input-tokens", profile=talk, rounds=1)
+    assert (summary.verdict, summary.highest_passing_level) == ("passed", 290)
+
+
 def test_a_prompt_that_is_silently_cut_has_failed(mock):
     server = mock()
     server.count = lambda text: min(300, len(text.split()))

@@ -32,6 +32,7 @@ def _at(kind: Kind, axis: Axis, tokens: int, window: int) -> Kind:
         "input_tokens": _in_tokens(kind.input_tokens, window),
         "output_tokens": _in_tokens(kind.output_tokens, window),
         axis.length: Length(tokens, tokens),
+        "turns": Length(1, 1),  # a later one would be longer than the level
     }
     return kind.model_copy(update=lengths)
 
