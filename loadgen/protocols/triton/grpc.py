@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Tensor
-from loadgen.protocols.discovery import Discovery, Pages, Route, field, objects, some_of, words_of
+from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Pages, Route, field, objects, some_of, words_of
 from loadgen.protocols.triton.generate import Generate
 
 _NO_SUCH_SERVICE = 501
@@ -50,5 +50,10 @@ async def _tensors(pages: Pages, found: Discovery) -> dict[str, Tensor]:
     if page.status in _UNKNOWN_MODEL and found.models and dialect.model not in found.models:
         hint = f"Name one with --model. It lists: {some_of(found.models)}."
         raise UsageError(f"The server does not know the model: {words_of(page)}", hint)
+    if page.status in NOT_UP_YET:
+        raise NotReady(words_of(page))
     declared = objects(field(page.json(), "inputs"))
+    if not declared and dialect.inputs.keys() - _CLASSIC_TENSORS.keys():  # they would pass for parameters, unnoticed
+        message = f"The server does not tell the types of the model's inputs ({words_of(page)})."
+        raise UsageError(message, "Have the gateway pass the ModelMetadata call.")
     return {entry["name"]: Tensor(entry["datatype"], tuple(entry["shape"])) for entry in declared} or _CLASSIC_TENSORS
