@@ -63,6 +63,7 @@ class _Requests(TypedDict, total=False):
 class _Scale(TypedDict, total=False):
     workers: int | None
     ray: str | None
+    batch_reads: bool | None
 
 
 class _Workload(TypedDict, total=False):

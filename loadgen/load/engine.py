@@ -23,7 +23,7 @@ from loadgen.load.ticket import Ticket
 from loadgen.model.job import Job
 from loadgen.model.record import BROKEN, SILENT, Record
 from loadgen.model.request import Request, Source
-from loadgen.model.traffic import LoadEvent
+from loadgen.model.traffic import LoadEvent, Pulse
 from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.protocols.encode import encode, hang_up_delay
@@ -47,7 +47,7 @@ class Engine:
         self._job = job
         self._trial = trial
         self._emit = emit
-        self._sender = Sender(job, http, emit, trial.number)
+        self._sender = Sender(job, http, emit, trial.number, job.batches_in(trial.phase))
         self._clock = Clock()
         requests = in_batches(source, job.dialect).requests(trial.first_index, trial.part, trial.parts)
         self._supply = Supply(ReadAhead(requests, job.dialect), trial, self._clock, emit)
@@ -85,7 +85,7 @@ class Engine:
             self._sender.http.close_idle()
 
     async def _run(self, start: Callable[[], Awaitable[float]]) -> None:
-        monitor = Monitor(self._emit, self._on_tick)
+        monitor = Monitor(self._pulse, self._on_tick)
         async with anyio.create_task_group() as background:
             async with anyio.create_task_group() as tasks:
                 pacing = self._pacing(tasks)
@@ -169,8 +169,14 @@ class Engine:
             self._saw_silence = True
         return _Turn(exchange, record)
 
+    def _pulse(self, pulse: Pulse) -> None:
+        pulse.kernel_clock = self._sender.http.transport.has_kernel_clock
+        pulse.batched = self._sender.pressure.has_batched
+        self._emit(pulse)
+
     def _on_tick(self, now: float) -> None:
         self._keep_time(now)
+        self._sender.pressure.look(now)
         if self._waits_in_vain(now):
             self.abort()
         self._most_open = max(self._most_open, len(self._sender.open))

@@ -10,6 +10,7 @@ from typing import Literal
 import anyio
 import httpx
 
+from loadgen.load.batching import LONGEST_WAIT_S, is_sampled, may_be_batched, next_read_s
 from loadgen.load.measure import Course, check_answer, make_record
 from loadgen.load.sender import Sender
 from loadgen.load.timing import token_gaps
@@ -58,6 +59,7 @@ class Exchange:
         self._resent = False
         self._cut: Ending | None = None
         self._slow = False
+        self._is_batched = False
         self._scope = anyio.CancelScope()
         self._timer: asyncio.Handle | None = None
         self._read_on_at = 0.0  # when a slow reader's pause was over, if it came to one
@@ -77,12 +79,14 @@ class Exchange:
         record = make_record(sender, self.reader, course)
         if self._read_on_at:
             self._discount_pause(record)
+        record.bunched = record.bunched and not self._is_batched
         self.flaws = check_answer(record, self.reader, sender)
         if record.outcome == "ok":
             sender.last_ok_at = self._last_read
         if self.sent:
             timed = record.outcome == "ok" and record.ttft_ms is not None and not self._read_on_at
-            gaps = token_gaps(self.reader.answer) if timed else []
+            is_fair = is_sampled(self.request) or not sender.pressure.has_batched
+            gaps = token_gaps(self.reader.answer) if timed and is_fair else []
             sender.emit(Ended(record, gaps, flaws=self.flaws, text=self.reader.text() if self.flaws else ""))
         elif record.outcome != "cancelled":
             sender.emit(Ended(record, [], self.request))
@@ -93,9 +97,10 @@ class Exchange:
         path = route_of(self.request, dialect)
         pause_s = self.request.read_pause_s
         slow_reader = SlowReader(self, pause_s, self._has_begun) if pause_s else None
+        patience = self._patience if self.sender.pressure.is_allowed and may_be_batched(self.request) else None
         try:
             with self._scope:
-                await self.sender.http.send(path, self.request.body, slow_reader or self, dialect)
+                await self.sender.http.send(path, self.request.body, slow_reader or self, dialect, patience)
         except ClientLimit as error:
             self._cut = Ending("client_error", str(error))
         except httpx.ConnectError as error:
@@ -108,6 +113,16 @@ class Exchange:
             self._cut = self._cut or Ending("disconnected", str(error) or "the connection broke")
         if slow_reader:
             self._read_on_at = slow_reader.resumes_at
+
+    def _patience(self) -> float:
+        pressure = self.sender.pressure
+        if not pressure.is_on:
+            pressure.reads += 1
+            return 0.0
+        wait_s = next_read_s(self.reader.answer)
+        if wait_s:
+            self._is_batched = pressure.has_batched = True
+        return wait_s
 
     def _has_begun(self) -> bool:
         """A stream may open long before its first token."""
@@ -187,7 +202,7 @@ class Exchange:
             self._give_up(name)
         else:
             # If loadgen itself was held up, the tokens are waiting in the socket. Read them first.
-            self._timer = loop.call_later(_LAST_READ_S, self._watch, True)
+            self._timer = loop.call_later(_LAST_READ_S + self._is_batched * LONGEST_WAIT_S, self._watch, True)
 
     def _give_up(self, name: _Deadline) -> None:
         timeouts = self.sender.job.timeouts

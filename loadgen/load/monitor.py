@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic, process_time
 
-from loadgen.model.traffic import LoadEvent, Pulse
+from loadgen.model.traffic import Pulse
 
 _TICK_S = 0.02  # short enough to catch a lag that would show in a TTFT
 _PULSE_S = 1.0  # long enough for a share of the CPU to mean something
@@ -14,7 +14,7 @@ _SHORTEST_PULSE_S = 1e-6  # the last pulse may follow another at once, and its l
 class Monitor:
     """Wakes on a fixed tick. How late it wakes is how long a token could have lain unread."""
 
-    def __init__(self, emit: Callable[[LoadEvent], None], on_tick: Callable[[float], None]) -> None:
+    def __init__(self, emit: Callable[[Pulse], None], on_tick: Callable[[float], None]) -> None:
         self._emit = emit
         self._on_tick = on_tick
         self._last_tick = 0.0

@@ -5,6 +5,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from loadgen.checks.table import checks_for
+from loadgen.load.batching import Pressure
 from loadgen.model.job import Job
 from loadgen.model.traffic import LoadEvent
 from loadgen.net.client import Http
@@ -17,7 +18,9 @@ _ADVANCE_CACHE_S = 0.05  # thousands may time out together, and each would look 
 
 
 class Sender:
-    def __init__(self, job: Job, http: Http, emit: Callable[[LoadEvent], None], trial: int = 0) -> None:
+    def __init__(
+        self, job: Job, http: Http, emit: Callable[[LoadEvent], None], trial: int = 0, batches: bool | None = False
+    ) -> None:
         self.job = job
         self.http = http
         self.emit = emit
@@ -26,6 +29,7 @@ class Sender:
         self.checks = checks_for(job)
         self.idle_answers = {canary.request.body: canary.idle for canary in job.canaries}
         self.open: set[Exchange] = set()
+        self.pressure = Pressure(batches)
         self.last_ok_at = 0.0
         self._looked_at = 0.0
         self._advanced_at = 0.0

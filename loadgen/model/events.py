@@ -108,6 +108,8 @@ class ClientPulse(Stamped, kw_only=True, tag="pulse"):
     lag_ms: float
     cpu: float
     seconds: float
+    kernel_clock: bool = False
+    batched: bool = False
 
 
 class TokenGaps(Stamped, kw_only=True, tag="gaps"):

@@ -164,6 +164,8 @@ class ClientHealth(Struct, kw_only=True):
     max_cpu: float | None
     resent: int
     route: str
+    clock: Literal["kernel", "process"] = "process"
+    batched_reads: bool = False
 
 
 class CheckState(Struct, kw_only=True):

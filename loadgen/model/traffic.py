@@ -28,6 +28,8 @@ class Pulse(Struct):
     lag_ms: float
     cpu: float
     seconds: float
+    kernel_clock: bool = False  # arrivals were timed by the kernel
+    batched: bool = False  # some streams have been read several tokens at a time
 
 
 LoadEvent = Sent | Ended | Pulse | Skipped

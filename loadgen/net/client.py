@@ -12,11 +12,11 @@ import httpx
 
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.net.connection import Listener
+from loadgen.net.connection import Listener, Patience
 from loadgen.net.grpc.opening import open_channel
 from loadgen.net.pool import CONNECT_TIMEOUT_S
 from loadgen.net.slow import SlowReader
-from loadgen.net.transport import NO_BODY, ClientLimit, Transport
+from loadgen.net.transport import ClientLimit, Transport
 from loadgen.version import __version__
 
 _PAGE_LIMIT = 16 << 20  # far above any list of models or page of metrics
@@ -29,15 +29,6 @@ _HEADERS = {
     "Content-Type": "application/json",
 }
 _parse_url = cache(httpx.URL)
-
-
-class _NoCookies(httpx.Cookies):
-    def extract_cookies(self, response: httpx.Response) -> None:
-        """Looking for cookies is the dearest part of httpx's work on a request."""
-
-
-class _Client(httpx.AsyncClient):
-    cookies = _NoCookies()  # type: ignore[override]
 
 
 def tls_context(target: Target) -> ssl.SSLContext:
@@ -102,12 +93,18 @@ class Http:
         self._headers = httpx.Headers({"Host": httpx.URL(target.base).netloc.decode(), **_HEADERS})
         self._headers.update(target.headers)
         tls = self._tls if secure else None
-        transport = Transport(tls, self._headers)
-        self._client = _Client(transport=transport, trust_env=False)
+        self._plain = Transport(tls, self._headers)
         self._channel = open_channel(target, tls) if target.is_grpc else None
-        self.transport = self._channel or transport
+        self.transport = self._channel or self._plain
 
-    async def send(self, path: str, body: bytes | None, listener: Listener, dialect: Dialect | None = None) -> None:
+    async def send(
+        self,
+        path: str,
+        body: bytes | None,
+        listener: Listener,
+        dialect: Dialect | None = None,
+        patience: Patience | None = None,
+    ) -> None:
         """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks.
 
         gRPC needs the `dialect` to make tensors of a body.
@@ -115,17 +112,12 @@ class Http:
         if self._channel:
             await self._channel.send(path, body, listener, dialect)
             return
-        method = "GET" if body is None else "POST"
         url = _parse_url(self.target.url(path))
-        if self._stock:
-            request = httpx.Request(method, url, content=body, headers=self._headers)
-            await self._send_stock(request, listener)
+        if not self._stock:
+            await self._plain.send(url, body, listener, patience)
             return
-        # Given a stream, httpx builds no headers, which is most of its work. The transport has them ready.
-        extensions = {"listener": listener, "body": body, "timeout": None}
-        request = httpx.Request(method, url, stream=NO_BODY, extensions=extensions)
-        response = await self._client.send(request, stream=True)
-        response.stream = NO_BODY  # its own refers back to it, and would leave the exchange to the garbage collector
+        method = "GET" if body is None else "POST"
+        await self._send_stock(httpx.Request(method, url, content=body, headers=self._headers), listener)
 
     async def _send_stock(self, request: httpx.Request, listener: Listener) -> None:
         async def trace(event: str, _: object) -> None:
@@ -135,7 +127,7 @@ class Http:
         request.extensions["trace"] = trace
         slow = listener if isinstance(listener, SlowReader) else None
         # A client each: one shared pool costs time that grows with the square of its size.
-        client = _Client(
+        client = httpx.AsyncClient(
             transport=httpx.AsyncHTTPTransport(verify=self._tls or True, proxy=self.target.proxy),
             timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
             trust_env=False,

@@ -28,6 +28,10 @@ class Listener(Protocol):
     def on_body(self, data: bytes, at: float) -> None: ...
 
 
+# Asked after each read: the seconds for which what follows may lie unread.
+Patience = Callable[[], float]
+
+
 class Link(asyncio.Protocol):
     """A connection that carries one exchange at a time."""
 
@@ -71,32 +75,44 @@ class Connection(Link):
         self.status = 0
         self._parser = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
+        self._patience: Patience | None = None
         self._headers: dict[bytes, bytes] = {}
         self._unexplained = 0  # bytes read since the last piece of body
 
-    def send(self, head: bytes, body: bytes, listener: Listener, done: Callable[[], None]) -> None:
+    def send(
+        self, head: bytes, body: bytes, listener: Listener, done: Callable[[], None], patience: Patience | None = None
+    ) -> None:
         """`done` is called once the exchange has ended, with `error` set if it broke."""
         self._listener = listener
         self._done = done
+        self._patience = patience
         self.status = 0
         self.answered = False
         self._unexplained = 0
         self._transport.writelines((head, body))
 
     def close(self) -> None:
-        self._listener = None
+        self._listener = self._patience = None
         super().close()
 
     def _finish(self, error: Exception | None) -> None:
         if self._listener:
-            self._listener = None
+            self._listener = self._patience = None
             self.error = error
             self.used = True
             self.idle_since = self.at
             self._done()
 
     def data_received(self, data: bytes) -> None:
-        self.at = monotonic()
+        self._take(data, monotonic())
+
+    def received(self, data: bytes, at: float) -> float:
+        """From a socket that knows when the bytes came, and so may be read late."""
+        self._take(data, at)
+        return self._patience() if self._patience else 0.0
+
+    def _take(self, data: bytes, at: float) -> None:
+        self.at = at
         if not self._listener:  # nobody asked
             if not self.used and not data.startswith(b"HTTP/"):  # a gRPC port speaks first
                 self.error = httpx.DecodingError(f"not HTTP: {data[:QUOTED_BYTES]!r}")

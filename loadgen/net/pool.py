@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,7 @@ from typing import Generic, TypeVar
 import httpx
 
 from loadgen.net.connection import Link, Listener
-from loadgen.net.slow import SlowReader, narrow_socket
+from loadgen.net.slow import RECEIVE_BUFFER, SlowReader
 
 IDLE_LIMIT_S = 2.0  # servers close idle connections at 5 s
 CONNECT_TIMEOUT_S = 30.0  # outlasts several lost SYNs at a full listen backlog
@@ -36,6 +37,11 @@ class Pool(Generic[L]):
         self._dialling = asyncio.Semaphore(_DIALS_AT_ONCE)
         self._peer: str | None = None  # the address that last worked, which saves a look-up
         self._round_trip_s = 0.0
+
+    @property
+    def has_kernel_clock(self) -> bool:
+        """Whether the kernel has told when bytes arrived."""
+        return False
 
     async def carry(self, url: httpx.URL, listener: Listener, exchange: Callable[[L], Awaitable[None]]) -> L:
         """Run `exchange` on a connection. It sets that connection's `error` if it broke, which is raised here."""
@@ -105,25 +111,22 @@ class Pool(Generic[L]):
             raise httpx.ConnectError(f"could not connect: {why}") from error
 
     async def _dial(self, host: str, port: int, narrow: bool) -> L:
-        loop = asyncio.get_running_loop()
-        tls_name = host if self._tls else None
         errors: list[OSError] = []
         for peer in await self._addresses(host, port):
             try:
-                if narrow:
-                    sock = await narrow_socket(peer, port)
-                    opening = loop.create_connection(self._new_link, sock=sock, ssl=self._tls, server_hostname=tls_name)
-                else:
-                    opening = loop.create_connection(
-                        self._new_link, peer, port, ssl=self._tls, server_hostname=tls_name
-                    )
-                _, connection = await opening
+                connection = await self._take_over(await _connected(peer, port, narrow), host, narrow)
             except OSError as error:
                 errors.append(error)
             else:
                 self._peer = peer
                 return connection
         raise _most_telling(errors)
+
+    async def _take_over(self, connected: socket.socket, host: str, narrow: bool) -> L:
+        loop = asyncio.get_running_loop()
+        name = host if self._tls else None
+        _, link = await loop.create_connection(self._new_link, sock=connected, ssl=self._tls, server_hostname=name)
+        return link
 
     async def _addresses(self, host: str, port: int) -> list[str]:
         if self._peer:
@@ -134,6 +137,23 @@ class Pool(Generic[L]):
     def close_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+
+async def _connected(peer: str, port: int, narrow: bool) -> socket.socket:
+    """`narrow`: with a small receive buffer. That is set first, since a window once offered is never taken back."""
+    new = socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET)
+    try:
+        new.setblocking(False)
+        new.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if narrow:
+            new.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
+        await asyncio.get_running_loop().sock_connect(new, (peer, port))
+    except BaseException as error:
+        new.close()
+        if isinstance(error, OSError) and error.errno:  # the loop's own words hold the address, and not the cause
+            raise OSError(error.errno, os.strerror(error.errno)) from None
+        raise
+    return new
 
 
 def _may_be_stale(connection: Link, now: float) -> bool:

@@ -1,12 +1,10 @@
 """A client that stops reading for a while, so that the server has to hold what it makes."""
 
-import asyncio
-import socket
 from collections.abc import Callable
 
 from loadgen.net.connection import Link, Listener
 
-_RECEIVE_BUFFER = 4096  # about the least that kernels allow, so that it fills within a few dozen events
+RECEIVE_BUFFER = 4096  # about the least that kernels allow, so that it fills within a few dozen events
 
 
 class SlowReader:
@@ -34,16 +32,3 @@ class SlowReader:
             self.resumes_at = at + self._seconds
             if self.connection:
                 self.connection.pause(self._seconds)
-
-
-async def narrow_socket(peer: str, port: int) -> socket.socket:
-    """Connected, with a small receive buffer. That is set first, since a window once offered is never taken back."""
-    narrow = socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET)
-    try:
-        narrow.setblocking(False)
-        narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER)
-        await asyncio.get_running_loop().sock_connect(narrow, (peer, port))
-    except BaseException:
-        narrow.close()
-        raise
-    return narrow

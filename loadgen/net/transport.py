@@ -1,43 +1,54 @@
-"""An httpx transport over httptools, built for thousands of token streams."""
+"""HTTP/1.1 over httptools, built for thousands of token streams."""
 
 import asyncio
+import socket
 import ssl
 from collections import deque
 from functools import partial
 
 import httpx
 
-from loadgen.net.connection import Connection, Listener
+from loadgen.net.connection import Connection, Listener, Patience
 from loadgen.net.pool import ClientLimit, Pool
+from loadgen.net.stamped import IS_OFFERED, Poller, StampedSocket
 
-__all__ = ["NO_BODY", "ClientLimit", "Transport"]
+__all__ = ["ClientLimit", "Transport"]
 
-NO_BODY = httpx.ByteStream(b"")
 _WAKES_PER_PASS = 4  # each woken task builds and sends a request before the next read
 
 
-class Transport(Pool[Connection], httpx.AsyncBaseTransport):
-    """Serves one origin. It sends a request's `body` extension, and the response goes to its `listener`."""
+class Transport(Pool[Connection]):
+    """Serves one origin."""
 
     def __init__(self, tls: ssl.SSLContext | None, headers: httpx.Headers) -> None:
         super().__init__(tls, Connection)
         self._headers = b"".join(b"%s: %s\r\n" % pair for pair in headers.raw)
         self._finished: deque[asyncio.Future[None]] = deque()
+        self._poller = Poller()
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        listener: Listener = request.extensions["listener"]
-        body: bytes | None = request.extensions["body"]
-        exchange = partial(self._exchange, self._head(request, body), body, listener)
-        connection = await self.carry(request.url, listener, exchange)
-        return httpx.Response(connection.status, stream=NO_BODY)
+    @property
+    def has_kernel_clock(self) -> bool:
+        return self._poller.has_stamped
 
-    def _head(self, request: httpx.Request, body: bytes | None) -> bytes:
-        length = b""
-        if body is not None:
-            length = b"Content-Length: %d\r\n" % len(body)
-        return b"%s %s HTTP/1.1\r\n%s%s\r\n" % (request.method.encode(), request.url.raw_path, self._headers, length)
+    async def send(self, url: httpx.URL, body: bytes | None, listener: Listener, patience: Patience | None) -> None:
+        await self.carry(url, listener, partial(self._exchange, self._head(url, body), body, listener, patience))
 
-    async def _exchange(self, head: bytes, body: bytes | None, listener: Listener, connection: Connection) -> None:
+    async def _take_over(self, connected: socket.socket, host: str, narrow: bool) -> Connection:
+        """The kernel's time is no use to TLS, which holds bytes back, or to a slow reader, which fills its buffer."""
+        if self._tls or narrow or not IS_OFFERED:
+            return await super()._take_over(connected, host, narrow)
+        connection = Connection()
+        connection.connection_made(StampedSocket(connected, connection, self._poller))
+        return connection
+
+    def _head(self, url: httpx.URL, body: bytes | None) -> bytes:
+        if body is None:
+            return b"GET %s HTTP/1.1\r\n%s\r\n" % (url.raw_path, self._headers)
+        return b"POST %s HTTP/1.1\r\n%sContent-Length: %d\r\n\r\n" % (url.raw_path, self._headers, len(body))
+
+    async def _exchange(
+        self, head: bytes, body: bytes | None, listener: Listener, patience: Patience | None, connection: Connection
+    ) -> None:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[None] = loop.create_future()
 
@@ -49,7 +60,7 @@ class Transport(Pool[Connection], httpx.AsyncBaseTransport):
         if connection.closed:
             connection.error = connection.error or httpx.ReadError("the connection closed before any answer")
             return
-        connection.send(head, body or b"", listener, done)
+        connection.send(head, body or b"", listener, done, patience)
         await future
 
     def _wake_some(self) -> None:

@@ -174,4 +174,6 @@ def _client(fold: Fold) -> ClientHealth:
         max_cpu=max((tally.cpu for tally in tallies if tally.cpu), default=None),
         resent=fold.resent,
         route="proxy" if fold.asked.proxy else "direct",
+        clock="kernel" if any(tally.kernel_clock for tally in tallies) else "process",
+        batched_reads=any(tally.batched for tally in tallies),
     )

@@ -50,7 +50,8 @@ def _of_answers(fold: Fold) -> list[str]:
 
 def _of_streams(fold: Fold) -> list[str]:
     buffered = any(is_buffered(tally.stats, delay_of(tally)) for tally in fold.tallies)
-    return [reasons.buffered_notice()] if buffered else []
+    found = [reasons.buffered_notice()] if buffered else []
+    return [*found, notices.READ_IN_BATCHES] if any(tally.batched for tally in fold.tallies) else found
 
 
 def _of_client(fold: Fold) -> list[str]:

@@ -18,7 +18,14 @@ from loadgen.store.files import scrubbed
 from loadgen.store.fold import Fold, load_fold
 from loadgen.workload.workloads import CURL_COPY
 
-MAY_CHANGE = {"workers", "max_duration", "max_restarts", "max_total_tokens", "on_failure"}  # no verdict rests on them
+MAY_CHANGE = {
+    "workers",
+    "batch_reads",
+    "max_duration",
+    "max_restarts",
+    "max_total_tokens",
+    "on_failure",
+}  # no verdict rests on them
 
 
 def resumed(command: str, asked: Settings, routine: Routine, endures: bool = False) -> Experiment:

@@ -173,6 +173,9 @@ class ScaleOptions(Options):
     panel = "Load"
     workers: Annotated[Count, Field(le=_MOST_WORKERS)] | None = flag(None, "N", "Send from this many processes.")
     ray: str | None = flag(None, "ADDRESS", "Run the workers on this Ray cluster.")
+    batch_reads: bool | None = flag(
+        None, "", "Read several tokens at a time, to save CPU. Default: under pressure.", negatable=True
+    )
 
 
 class BudgetOptions(Options):

@@ -88,7 +88,9 @@ class Recorder:
         if isinstance(event, Sent):
             self.flight.add(event)
         elif isinstance(event, Pulse):
-            self.log(ClientPulse(trial=trial, lag_ms=event.lag_ms, cpu=event.cpu, seconds=round(event.seconds, 3)))
+            seconds = round(event.seconds, 3)
+            how = {"kernel_clock": event.kernel_clock, "batched": event.batched}
+            self.log(ClientPulse(trial=trial, lag_ms=event.lag_ms, cpu=event.cpu, seconds=seconds, **how))
             self.flush(trial)
         else:
             self._skipped[event.reason] += 1

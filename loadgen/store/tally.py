@@ -58,6 +58,8 @@ class Tally:
         self.cpu = 0.0
         self.busy_s = 0.0
         self.watched_s = 0.0
+        self.kernel_clock = False
+        self.batched = False
 
     @property
     def phase(self) -> Phase:
@@ -120,6 +122,8 @@ class Tally:
     def add_pulse(self, pulse: ClientPulse) -> None:
         self.lags.add(pulse.lag_ms)
         self.watched_s += pulse.seconds
+        self.kernel_clock |= pulse.kernel_clock
+        self.batched |= pulse.batched
         if pulse.seconds >= _SHORTEST_PULSE_S:
             self.cpu = max(self.cpu, pulse.cpu)
         if fills_core(pulse):

@@ -10,6 +10,7 @@ from loadgen.units import plural, show_duration
 REPEATS_PROMPT = "The body repeats one prompt, so a prefix cache may make the server look faster."
 FILE_REPEATED = "The file ran out and was repeated, so a prefix cache may make the server look faster."
 ROWS_OUT_OF_ORDER = "Some rows are out of time order; each is sent right after the one before it."
+READ_IN_BATCHES = "To keep up, streams were read several tokens at a time. Only ITL is affected: it is from a sample."
 CUTS_UNSEEN = "The server counts no tokens, so a prompt that it cuts would pass, and so would an answer a tenth short."
 LENGTHS_NOT_FORCED = "This server does not force answer lengths, so answers may be shorter than asked."
 NO_KNOWN_METRIC = "--metrics-url gave no metric that loadgen knows."

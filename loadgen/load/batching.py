@@ -1,0 +1,66 @@
+"""Under pressure, the middle of an answer is read several tokens at a time. Most of a token's cost is its read."""
+
+from time import process_time
+
+from loadgen.model.request import BLOCK, CANARY, Request
+from loadgen.protocols.answer import Answer
+
+LONGEST_WAIT_S = 0.2  # for which an error in a stream, or its early end, may go unnoticed
+SAMPLED_EVERY = 31  # streams, which are read token by token for their gaps. Prime, so that every worker has its share.
+_OPENING_TOKENS = 3  # they give the first token's time, and the pace
+_CLOSING_TOKENS = 1.5  # before the limit, so that the end is not waited for
+_EARLY = 0.9  # of the time that the rest should take
+_FEWEST_TOKENS = 3  # in a batch, or its timer costs more than it saves
+_MOST_TOKENS = 48  # far less than a socket holds, so that the server never has to wait
+_SHORTEST_WAIT_S = 0.005
+# It is under pressure when, for this long, so many reads a second have come with this share of a core in use.
+_WATCHED_S = 0.1
+_MANY_READS = 10_000
+_BUSY_CPU = 0.5
+
+
+class Pressure:
+    """Once on, it stays on for the trial, or the relief would switch it off again."""
+
+    def __init__(self, asked: bool | None) -> None:
+        """`asked`: always, never, or None for when it is needed."""
+        self.is_on = bool(asked)
+        self.is_allowed = asked is not False
+        self.reads = 0
+        self.has_batched = False
+        self._since = 0.0
+        self._cpu_before = 0.0
+
+    def look(self, now: float) -> None:
+        seconds = now - self._since
+        if self.is_on or not self.is_allowed or seconds < _WATCHED_S:
+            return
+        cpu = process_time()
+        self.is_on = self.reads > _MANY_READS * seconds and cpu - self._cpu_before > _BUSY_CPU * seconds
+        self.reads = 0
+        self._since = now
+        self._cpu_before = cpu
+
+
+def is_sampled(request: Request) -> bool:
+    return request.index % BLOCK % SAMPLED_EVERY == 0
+
+
+def may_be_batched(request: Request) -> bool:
+    """A hang-up must come at its token."""
+    is_plain = request.hang_up_tokens is None and request.hang_up_s is None and not request.read_pause_s
+    return bool(request.stream) and is_plain and request.kind != CANARY and not is_sampled(request)
+
+
+def next_read_s(answer: Answer) -> float:
+    """How long its stream may lie unread. Not while it reasons, or the time of its first word would be lost."""
+    choice = answer.first
+    stamps = choice.stamps
+    if len(stamps) < _OPENING_TOKENS or choice.first_answer_at is None:
+        return 0.0
+    if choice.finish or answer.fault or len(answer.choices) > 1:
+        return 0.0
+    gap_s = (stamps[-1] - stamps[0]) / (answer.chunks - 1)
+    tokens = min(_MOST_TOKENS, _EARLY * (answer.limit - answer.chunks - _CLOSING_TOKENS))
+    wait_s = min(LONGEST_WAIT_S, tokens * gap_s)
+    return wait_s if wait_s >= max(_SHORTEST_WAIT_S, _FEWEST_TOKENS * gap_s) else 0.0

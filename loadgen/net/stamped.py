@@ -1,0 +1,146 @@
+"""Plain TCP on Linux, read with the time at which the kernel got the bytes. A late read then changes no timing."""
+
+import asyncio
+import select
+import socket
+import struct
+import sys
+from collections.abc import Iterable
+from time import monotonic, time
+from typing import Any, Protocol
+
+IS_OFFERED = sys.platform == "linux"
+_TIMESTAMPNS = 35  # Python has no name for this option
+_TIMESPEC = struct.Struct("ll")
+_STAMP_ROOM = socket.CMSG_SPACE(_TIMESPEC.size)
+_READ_BYTES = 64 << 10  # more would be mapped and unmapped for each read
+_SAME_MOMENT_S = 0.001  # the two clocks are read one after the other
+_READS_PER_PASS = 256  # then timers and sends get their turn
+
+
+class Receiver(Protocol):
+    def received(self, data: bytes, at: float) -> float:
+        """Gives the seconds for which what follows may lie unread."""
+
+    def connection_lost(self, exc: Exception | None) -> None: ...
+
+
+class Poller:
+    """The event loop watches one descriptor for all sockets, which costs less than a callback of its own for each."""
+
+    def __init__(self) -> None:
+        self.has_stamped = False
+        self._sockets: dict[int, StampedSocket] = {}
+
+    def add(self, descriptor: int, stamped: "StampedSocket") -> None:
+        if not self._sockets:
+            self._epoll = select.epoll()
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._epoll.fileno(), self._poll)
+        self._sockets[descriptor] = stamped
+        self._epoll.register(descriptor, select.EPOLLIN)
+
+    def watch(self, descriptor: int, reads: bool, writes: bool) -> None:
+        """A connection that ends is always seen at once."""
+        self._epoll.modify(descriptor, (select.EPOLLIN if reads else select.EPOLLRDHUP) | writes * select.EPOLLOUT)
+
+    def remove(self, descriptor: int) -> None:
+        del self._sockets[descriptor]
+        self._epoll.unregister(descriptor)
+        if not self._sockets:
+            self._loop.remove_reader(self._epoll.fileno())
+            self._epoll.close()
+
+    def _poll(self) -> None:
+        sockets = self._sockets
+        for descriptor, events in self._epoll.poll(0, _READS_PER_PASS):
+            if events & select.EPOLLOUT and descriptor in sockets:
+                sockets[descriptor].send_rest()
+            if events != select.EPOLLOUT and descriptor in sockets:
+                sockets[descriptor].read()
+
+
+class StampedSocket(asyncio.Transport):
+    """As much of a transport as a connection uses."""
+
+    def __init__(self, connected: socket.socket, receiver: Receiver, poller: Poller) -> None:
+        self._socket = connected
+        self._descriptor = connected.fileno()
+        self._receiver = receiver
+        self._poller = poller
+        self._loop = asyncio.get_running_loop()
+        self._unsent = memoryview(b"")
+        self._send_error: OSError | None = None
+        self._next_read: asyncio.TimerHandle | None = None
+        self._watching = (True, False)  # reads, and writes
+        self._latest = monotonic()  # no byte that is still to be read can be older than this
+        self._is_open = True
+        connected.setsockopt(socket.SOL_SOCKET, _TIMESTAMPNS, 1)
+        poller.add(self._descriptor, self)
+
+    def writelines(self, list_of_data: Iterable[Any]) -> None:
+        self._latest = monotonic()
+        self._unsent = memoryview(b"".join(list_of_data))
+        self.send_rest()
+
+    def send_rest(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent) :] or memoryview(b"")
+        except BlockingIOError:
+            pass
+        except OSError as error:  # an early answer may still be there to read
+            self._send_error = error
+        self._watch()
+
+    def get_write_buffer_size(self) -> int:
+        return len(self._unsent)
+
+    def read(self) -> None:
+        was_put_off = self._next_read
+        if was_put_off:
+            was_put_off.cancel()
+            self._next_read = None
+        try:
+            data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_ROOM)
+        except BlockingIOError:
+            return self._watch()
+        except OSError as error:
+            return self._lose(error)
+        if not data:
+            return self._lose(self._send_error)
+        wait_s = self._receiver.received(data, self._arrival(stamps))
+        if wait_s and self._is_open and len(data) < _READ_BYTES:
+            self._next_read = self._loop.call_later(wait_s, self.read)
+        if wait_s or was_put_off:
+            self._watch()
+
+    def _arrival(self, stamps: list[tuple[int, int, bytes]]) -> float:
+        """Of the last segment that was read. The kernel tells it by the wall clock, which may be set meanwhile."""
+        wall = time()  # first, so that a pause between the two makes no arrival too early
+        at = monotonic()
+        if stamps:
+            self._poller.has_stamped = True
+            seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
+            age_s = wall - seconds - nanoseconds / 1e9
+            if 0 < age_s < at - self._latest + _SAME_MOMENT_S:
+                at = max(self._latest, at - age_s)
+        self._latest = at
+        return at
+
+    def _watch(self) -> None:
+        wanted = self._next_read is None, bool(self._unsent) and not self._send_error
+        if wanted != self._watching and self._is_open:
+            self._watching = wanted
+            self._poller.watch(self._descriptor, *wanted)
+
+    def _lose(self, error: OSError | None) -> None:
+        self.abort()
+        self._receiver.connection_lost(error)
+
+    def abort(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            if self._next_read:
+                self._next_read.cancel()
+            self._poller.remove(self._descriptor)
+            self._socket.close()
