@@ -61,7 +61,7 @@ class _Requests(TypedDict, total=False):
 
 
 class _Scale(TypedDict, total=False):
-    workers: int | None
+    workers: int | Literal["auto"] | None
     ray: str | None
     batch_reads: bool | None
 

@@ -78,10 +78,11 @@ class Crew:
         self._cleanup = ExitStack()
 
     async def hire(self, count: int | None, ray: str | None) -> None:
+        """So many in all."""
         if ray:
             self.links = await anyio.to_thread.run_sync(ray_links, ray, count, self._cleanup, abandon_on_cancel=True)
         else:
-            self.links = [ChildLink() for _ in range(count or 1)]
+            self.links += [ChildLink() for _ in range(len(self.links), count or 1)]
         answers = await _from_all((link.call("clock") for link in self.links), _START_S)
         for _, version in answers:
             if version != __version__:

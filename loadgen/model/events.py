@@ -62,6 +62,7 @@ class TrialStart(Stamped, kw_only=True, tag="trial_start"):
     thinks: bool = False  # its users pause
     think_s: float = 0.0  # their mean pause
     duration: float | None = None
+    repeats: int | None = None  # the trial that it takes the place of, with more workers
 
     @property
     def level(self) -> float:

@@ -73,6 +73,8 @@ class Connection(Link):
     def __init__(self) -> None:
         super().__init__()
         self.status = 0
+        self._pieces: list[bytes] = []  # of the body, from the read in hand
+        self.on_body = self._pieces.append  # the parser's callback, which costs no frame
         self._parser = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
         self._patience: Patience | None = None
@@ -121,15 +123,23 @@ class Connection(Link):
         self.answered = True
         self._unexplained += len(data)
         try:
-            self._parser.feed_data(data)
-            if self._unexplained > _HEAD_LIMIT:
-                raise httptools.HttpParserError("the headers do not end")
-        except httptools.HttpParserCallbackError as error:  # loadgen's own bug, not the server's
-            self._finish(RuntimeError(f"while reading a response: {error.__context__!r}"))
-            self.close()
+            self._parse(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._finish(httpx.DecodingError(f"not HTTP ({error}): {data[:QUOTED_BYTES]!r}"))
             self.close()
+        except Exception as error:  # loadgen's own bug, not the server's
+            self._finish(RuntimeError(f"while reading a response: {error!r}"))
+            self.close()
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or RuntimeError(error) from None
+        finally:
+            self._hand_over()
+        if self._unexplained > _HEAD_LIMIT:
+            raise httptools.HttpParserError("the headers do not end")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
@@ -152,13 +162,18 @@ class Connection(Link):
             self.status = status
             self._listener.on_head(status, self._headers)
 
-    def on_body(self, data: bytes) -> None:
-        self._unexplained = 0
-        if self._listener:
-            self._listener.on_body(data, self.at)
+    def _hand_over(self) -> None:
+        """In one piece, unless the listener may want to hang up between two."""
+        pieces = self._pieces
+        if pieces and self._listener:
+            self._unexplained = 0
+            for piece in (b"".join(pieces),) if self._patience else pieces:
+                self._listener.on_body(piece, self.at)
+        pieces.clear()
 
     def on_message_complete(self) -> None:
         if self.status:
+            self._hand_over()
             self._unexplained = 0
             self._finish(None)
             # After an early answer, the unsent rest of the request would spoil the next one.

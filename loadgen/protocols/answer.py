@@ -117,6 +117,10 @@ class Answer:
         """Take one event or a whole body. False if it is JSON of some other protocol."""
         raise NotImplementedError
 
+    def read_tokens(self, events: bytes, at: float) -> bool:
+        """A short cut for whole server-sent events that are all plain tokens. False if it has taken none."""
+        return False
+
     def decoder(self, opening: bytes) -> Decoder | None:
         """None for a body that is read whole, or while the opening does not tell. Content types mislead."""
         return None if opening[:1] in b"{[<" else SseDecoder()
@@ -135,13 +139,13 @@ class Answer:
             self.room += _BYTES_PER_TOKEN * self.limit
         return self.choices[index]
 
-    def add(self, choice: Choice, text: str, at: float, into: bytearray | None = None) -> None:
+    def add(self, choice: Choice, text: str, at: float, into: bytearray | None = None, chunks: int = 1) -> None:
         """`into` is where text that is not the content goes."""
         data = text.encode()
-        self.chunks += 1
+        self.chunks += chunks
         self.progress_at = at
         self.room -= len(data)
-        choice.stamps.append(at)
+        choice.stamps.fromlist([at] * chunks)
         if into is None:
             into = choice.text
         if len(into) < _TEXT_KEPT:

@@ -74,9 +74,9 @@ class Reader:
             return
         answer = self.answer
         try:
-            # Nearly every read is exactly one event. If it is more, it is not valid JSON.
+            # Nearly every read is one whole event, or a batch of plain tokens.
             whole = data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._decoder.idle
-            taken = whole and answer.read(data[6:], at)
+            taken = whole and (answer.read_tokens(data, at) or answer.read(data[6:], at))
         except _UNREADABLE:
             taken = False
         if not taken:

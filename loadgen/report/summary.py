@@ -66,8 +66,8 @@ def trial_summary(fold: Fold, tally: Tally, judgement: Judgement) -> TrialSummar
 def _figures(fold: Fold, verdict: RunVerdict) -> Summary:
     failure = run_failure(fold, verdict)
     first_failing = failure.concurrency if failure else None
-    seconds = sum(tally.seconds for tally in fold.tallies)
-    skipped = sum((tally.skipped for tally in fold.tallies), Counter[str]())
+    seconds = sum(tally.seconds for tally in fold.measured)
+    skipped = sum((tally.skipped for tally in fold.measured), Counter[str]())
     return Summary(
         command=fold.run.command,
         verdict=verdict.verdict,
@@ -167,7 +167,7 @@ def _incident(event: IncidentOpened) -> IncidentSummary:
 
 
 def _client(fold: Fold) -> ClientHealth:
-    tallies = fold.tallies
+    tallies = fold.standing
     return ClientHealth(
         saturated=any(tally.saturated for tally in tallies),
         max_loop_lag_ms=max((tally.lag_ms for tally in tallies), default=None),

@@ -55,7 +55,7 @@ def _of_streams(fold: Fold) -> list[str]:
 
 
 def _of_client(fold: Fold) -> list[str]:
-    busy = [tally for tally in fold.tallies if tally.saturated]
+    busy = [tally for tally in fold.standing if tally.saturated]
     if not busy:
         return []
     return [notices.client_busy(max(tally.lag_ms for tally in busy), max(tally.cpu for tally in busy))]

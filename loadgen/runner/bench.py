@@ -17,7 +17,8 @@ from loadgen.model.summary import DECIDED
 from loadgen.model.trial import PAUSED, Trial
 from loadgen.report.failures import trial_failure
 from loadgen.report.summary import trial_summary
-from loadgen.report.words import activity, stops
+from loadgen.report.words import activity, notices, stops
+from loadgen.runner.reinforcing import IdleCores, more_workers
 from loadgen.runner.remand import Remand
 from loadgen.runner.sending import Sending
 from loadgen.runner.session import Session
@@ -53,13 +54,27 @@ class ServerBench:
 
     async def run(self, trial: Trial, source: Source, stop_rule: StopRule | None = None) -> TrialResult:
         """A trial that has a number is a further stretch of that one."""
+        session = self._session
+        repeats = None
+        while True:
+            idle = IdleCores()
+            result = await self._run(trial, source, stop_rule, repeats)
+            repeats = result.start.trial
+            now = len(session.crew.links) or 1
+            count = more_workers(session.settings, self._fold.trials[repeats], result.judgement, now, idle.mean())
+            if not count:
+                return result
+            session.recorder.warn(notices.more_workers(repeats, count))
+            await session.crew.hire(count, ray=None)
+
+    async def _run(self, trial: Trial, source: Source, stop_rule: StopRule | None, repeats: int | None) -> TrialResult:
         if self._most_trials and len(self._fold.trials) >= self._most_trials:
             raise stops.out_of_trials(self._most_trials)
         if not await self._supervisor.recover(self.job, trial.fresh):
             raise self._supervisor.not_recovered()
         if trial.length:
             source = self._at_length(source, trial.length)
-        trial = self._begin(trial)
+        trial = self._begin(trial, repeats)
         rule = stop_rule or usual_rule(trial, self._fold.rules)
         remand = Remand(self._session, self.job, trial)
         errors: list[Record] = []
@@ -117,7 +132,7 @@ class ServerBench:
     def earlier_results(self) -> list[TrialResult]:
         """Of the trials that a resumed run had finished."""
         results = []
-        for tally in self._fold.tallies:
+        for tally in self._fold.standing:
             end = tally.end or TrialEnd(trial=tally.start.trial, sent=tally.stats.requests)  # killed, having failed
             results.append(_result(self._fold, tally, end, []))
         return [each for each in results if each.judgement.verdict in DECIDED or each.judgement.is_narrow_miss]
@@ -134,7 +149,7 @@ class ServerBench:
         seconds = forecast.trials * longest_s + restarts * supervisor.restart_s
         self._session.progress.note(activity.narrowing(forecast.trials, restarts, seconds, bool(supervisor.restart_s)))
 
-    def _begin(self, trial: Trial) -> Trial:
+    def _begin(self, trial: Trial, repeats: int | None = None) -> Trial:
         load_parser()
         fold = self._fold
         position = fold.unsent_position() if self._in_order or trial.number else 0
@@ -155,6 +170,7 @@ class ServerBench:
             thinks=think is not None,
             think_s=think.mean if think else 0.0,
             duration=trial.duration,
+            repeats=repeats,
         )
         self._session.recorder.begin_trial(start)
         self._session.capture.begin_trial()

@@ -16,7 +16,7 @@ from loadgen.runner.workloads import knowing_bodies
 from loadgen.server.agree import quest_for
 from loadgen.server.contact import Contact, IfBroken, ServerFailed
 from loadgen.server.preflight import Proven, preflight
-from loadgen.settings.options import Settings
+from loadgen.settings.options import AUTO, Settings
 from loadgen.workload.workloads import DataWorkload, Workload
 
 Routine = Callable[[Session, ServerBench, Source], Awaitable[StopReason]]  # a command's trials
@@ -52,9 +52,10 @@ async def prove(session: Session, contact: Contact, job: Job, workload: Workload
 
 async def under_load(session: Session, job: Job, workload: Workload, routine: Routine) -> StopReason:
     settings = session.settings
-    if settings.ray or (settings.workers or 1) > 1:
+    workers = None if settings.workers == AUTO else settings.workers
+    if settings.ray or (workers or 1) > 1:
         session.progress.doing(activity.HIRING)
-        await session.crew.hire(settings.workers, settings.ray)
+        await session.crew.hire(workers, settings.ray)
     bench = ServerBench(session, job, in_order=isinstance(workload, DataWorkload))
     try:
         return await routine(session, bench, workload.source(job.seed, job.endpoint))

@@ -1,7 +1,7 @@
 """The options, in the groups that commands choose from."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -19,6 +19,8 @@ from loadgen.workload.profile import Count, Strict, Tokens, Window
 _MOST_WORKERS = 1024
 _MOST_INPUTS = 2048  # in one request, as OpenAI allows
 HUNT_CONCURRENCY = 64
+AUTO: Final = "auto"
+Workers = Annotated[Annotated[Count, Field(le=_MOST_WORKERS)] | Literal["auto"], Field(union_mode="left_to_right")]
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,9 @@ class ShrinkOptions(Options):
 
 class ScaleOptions(Options):
     panel = "Load"
-    workers: Annotated[Count, Field(le=_MOST_WORKERS)] | None = flag(None, "N", "Send from this many processes.")
+    workers: Workers | None = flag(
+        None, "N|auto", "Send from this many processes. Default: auto, which adds some when one is the limit."
+    )
     ray: str | None = flag(None, "ADDRESS", "Run the workers on this Ray cluster.")
     batch_reads: bool | None = flag(
         None, "", "Read several tokens at a time, to save CPU. Default: under pressure.", negatable=True

@@ -21,7 +21,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import BLOCK
 from loadgen.model.run import Asked, Run
 from loadgen.model.summary import Gap
-from loadgen.model.trial import PAUSED
+from loadgen.model.trial import PAUSED, SINGLE
 from loadgen.store import journal
 from loadgen.store.files import damaged, read_json
 from loadgen.store.folder import RUN, find_run
@@ -85,12 +85,22 @@ class Fold:
         return [self.trials[number] for number in sorted(self.trials)]
 
     @property
+    def standing(self) -> list[Tally]:
+        """Without those that loadgen was too slow for, and has sent again."""
+        return [tally for tally in self.tallies if not tally.superseded]
+
+    @property
     def ongoing_outage(self) -> bool:
         return bool(self.outages) and self.outages[-1].end_s is None
 
+    @property
+    def measured(self) -> list[Tally]:
+        """What the totals are of. A ramp's hold all that it sent, and a run's only its last attempt."""
+        return [tally for tally in self.tallies if not (tally.superseded and tally.phase == SINGLE)]
+
     def totals(self) -> Stats:
         totals = Stats()
-        for tally in self.trials.values():
+        for tally in self.measured:
             totals.merge(tally.stats)
         return totals
 
@@ -104,6 +114,8 @@ class Fold:
 
     def add_record(self, record: Record) -> None:
         tally = self._tally(record.trial)
+        if tally.start.repeats and tally.phase == SINGLE and not tally.stats.requests:
+            self.kinds.clear()
         failed = good = False
         if record.outcome == "ok":
             good = self.rules.is_good(record)
@@ -156,6 +168,8 @@ class Fold:
         tally = self.trials.setdefault(event.trial, Tally(event))
         if tally.end and tally.end.stopped == PAUSED:
             tally.pauses.append((tally.end.t, event.t))
+        if event.repeats in self.trials:
+            self.trials[event.repeats].superseded = True
         tally.end = None
         tally.probe = None
         self.blocks = max(self.blocks, event.first_index // BLOCK)

@@ -15,7 +15,7 @@ from loadgen.store.shortfall import Shortfall
 from loadgen.store.stats import Stats
 from loadgen.store.survival import Survival
 
-_BUSY_CPU = 0.9  # of a core: above this, reads queue behind other work
+BUSY_CPU = 0.9  # of a core: above this, reads queue behind other work
 BUSY_LAG_MS = 200  # a delay that would show in any timing
 _SHORTEST_PULSE_S = 0.5  # over less, the CPU clock is too coarse
 # The client is the limit after this long with a full core, or after half of a shorter trial.
@@ -25,7 +25,7 @@ _LATENESS_CENTROIDS = 100
 
 
 def fills_core(pulse: ClientPulse) -> bool:
-    return pulse.cpu >= _BUSY_CPU and pulse.seconds >= _SHORTEST_PULSE_S
+    return pulse.cpu >= BUSY_CPU and pulse.seconds >= _SHORTEST_PULSE_S
 
 
 class Tally:
@@ -60,6 +60,7 @@ class Tally:
         self.watched_s = 0.0
         self.kernel_clock = False
         self.batched = False
+        self.superseded = False  # it was sent again, with more workers
 
     @property
     def phase(self) -> Phase:

@@ -1,10 +1,10 @@
 """Read the events of a chat or completions answer."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from loadgen.model.format import Json
 from loadgen.protocols.answer import Answer, Choice, Usage, as_strict_json
@@ -14,6 +14,7 @@ from loadgen.protocols.openai.logprobs import read_logprobs
 
 # Servers keep inventing fields for reasoning. So any text counts as a token, except under these names.
 _LABELS = frozenset({"role", "name", "id", "type", "channel", "format", "model", "signature", "obfuscation", "status"})
+_MOST_MISSES = 3  # after these, its tokens are not plain ones, and each would be decoded twice
 
 
 class _Delta(Struct, gc=False):
@@ -46,12 +47,46 @@ class _WholeEvent(Struct, gc=False):
     choices: list[Raw]
 
 
+class _Word(Struct, gc=False):
+    content: Annotated[str, Meta(min_length=1)]
+    tool_calls: None = None
+
+
+class _PlainChoice(Struct, gc=False):
+    delta: _Word
+    index: Literal[0] = 0
+    logprobs: None = None
+    finish_reason: None = None
+
+
+class _PlainToken(Struct, gc=False):
+    """An event that holds anything more does not decode as this."""
+
+    choices: tuple[_PlainChoice]
+    usage: None = None
+    error: None = None
+
+
+_decode_tokens = msgspec.json.Decoder(_PlainToken).decode_lines
 _decode = msgspec.json.Decoder(_Event).decode
 _decode_whole = msgspec.json.Decoder(_WholeEvent).decode
 _decode_choice = msgspec.json.Decoder(_WholeChoice).decode
 
 
 class OpenAiAnswer(Answer):
+    _misses = 0
+
+    def read_tokens(self, events: bytes, at: float) -> bool:
+        if self._misses > _MOST_MISSES or self.first.first_answer_at is None:
+            return False
+        try:
+            tokens = _decode_tokens(events[6:].replace(b"\n\ndata: ", b"\n"))
+        except msgspec.DecodeError:
+            self._misses += 1
+            return False
+        self.add(self.first, "".join([token.choices[0].delta.content for token in tokens]), at, None, len(tokens))
+        return True
+
     def read(self, data: bytes, at: float) -> bool:
         if data == b"[DONE]":
             self.done = True

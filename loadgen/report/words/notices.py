@@ -125,3 +125,7 @@ def not_written(what: str, error: OSError) -> str:
 
 def not_drawn(name: str, error: Exception) -> str:
     return f"{name} could not be drawn: {error!r}"
+
+
+def more_workers(trial: int, count: int) -> str:
+    return f"loadgen itself was the limit in trial {trial}, and cores were free, so it goes again with {count} workers."
