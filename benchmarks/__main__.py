@@ -54,6 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     judging.add_argument(
         "--jobs", metavar="N", type=int, default=verdicts.JOBS, help="Simulated runs at once. Default: %(default)s."
     )
+    judging.add_argument("--batch-reads", action="store_true", help="Force it on, in every case.")
     hunting = parser.add_argument_group("hunts", "All of it takes three hours.")
     hunting.add_argument(
         "--parts",
@@ -106,6 +107,8 @@ def verdicts_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentPa
     cases = verdicts.cases_named([part for part in arguments.cases.split(",") if part])
     if not cases:
         parser.error(f"--cases: no case's name holds {arguments.cases!r}")
+    if arguments.batch_reads:
+        cases = [case._replace(options={**case.options, "batch_reads": True}) for case in cases]
     return partial(verdicts.verdicts, cases, arguments.seeds or verdicts.SEEDS, arguments.jobs)
 
 

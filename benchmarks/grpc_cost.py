@@ -49,7 +49,7 @@ def _once(server: _Server) -> _Row:
     """Less a run of one request: start-up is the same for both, and would bring them closer than they are."""
     with server() as url:
         fixed = run_load(url, _ONE_REQUEST).cost
-        cost = run_load(url, _LOAD).cost
+        cost = run_load(url, _LOAD, "--no-batch-reads").cost
     tokens = _LOAD.requests * _LOAD.tokens
     return _Row((cost.cpu_s - fixed.cpu_s) * 1e6 / tokens, tokens / cost.json()["trials"][0]["duration_s"])
 

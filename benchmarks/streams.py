@@ -37,7 +37,7 @@ class Row(NamedTuple):
 
 def run_load(url: str, load: Load, *flags: str, root: Path = checkout.ROOT) -> Result:
     lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
-    cost = loadgen("run", url, "-c", load.streams, "-n", load.requests, *lengths, *flags, root=root)
+    cost = loadgen("run", url, "-c", load.streams, "-n", load.requests, "--workers", 1, *lengths, *flags, root=root)
     summary = cost.json()
     outcomes = summary["totals"]["outcomes"]
     if outcomes != {"ok": load.requests}:
@@ -45,8 +45,8 @@ def run_load(url: str, load: Load, *flags: str, root: Path = checkout.ROOT) -> R
     return Result(cost, ttft_of(summary))
 
 
-def _unchecked(url: str, load: Load) -> Result:
-    return run_load(url, load, "--no-check-content")
+def _with_flag(flag: str, url: str, load: Load) -> Result:
+    return run_load(url, load, flag)
 
 
 def _floor(url: str, load: Load) -> Result:
@@ -83,7 +83,8 @@ def _median_ttft(runs: list[Ttft]) -> Ttft | None:
 
 
 def _clients(peers_cache: Path | None, against: str | None) -> dict[str, Client]:
-    clients: dict[str, Client] = {_OURS: run_load, "loadgen --no-check-content": _unchecked}
+    clients: dict[str, Client] = {_OURS: run_load}
+    clients |= {f"loadgen {flag}": partial(_with_flag, flag) for flag in ("--no-check-content", "--no-batch-reads")}
     if against is not None:
         root = checkout.export(against)
         checkout.make_ready(root)
@@ -116,7 +117,12 @@ def accuracy(peers_cache: Path | None = None, against: str | None = None, repeat
 
 
 def scale() -> None:
-    loads = [Load(streams=100), Load(streams=1000), Load(streams=10_000, gap_ms=200, tokens=100, rounds=2)]
+    loads = [
+        Load(streams=100),
+        Load(streams=1000),
+        Load(streams=2000),
+        Load(streams=10_000, gap_ms=200, tokens=100, rounds=2),
+    ]
     table("By number of streams", ["Streams", "Tokens/s each", *_HEADER], map(_scale_row, loads))
 
 

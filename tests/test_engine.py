@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -68,8 +69,9 @@ class FakeHttp:
         self.built_in_pass = Counter()
         self.sent_in_pass = Counter()
         self.closed = False
+        self.transport = SimpleNamespace(has_kernel_clock=False)
 
-    async def send(self, path, body, listener, dialect):
+    async def send(self, path, body, listener, dialect, patience):
         loop = asyncio.get_running_loop()
         reply = self.script(int(re.search(rb"request-(\d+)", body)[1]))
         self.built_in_pass[loop.passes] += 1

@@ -128,7 +128,7 @@ def timed(*arrivals):
     events = []
 
     class Scripted:
-        async def send(self, path, body, listener, dialect):
+        async def send(self, path, body, listener, dialect, patience):
             listener.on_sent(0.0, False, False)
             listener.on_head(200, {})
             for at, event in arrivals:

@@ -20,6 +20,7 @@ import loadgen
 from loadgen.commands.execute import execute
 from loadgen.commands.run import RUN
 from loadgen.model.job import Timeouts
+from loadgen.net import transport
 from loadgen.report.progress import Progress
 from tests.support import TINY, TINY_FLAGS, cli, delta, records, sse, text_of
 
@@ -122,7 +123,9 @@ def test_short_requests_do_not_wait_for_a_long_one(mock):
     assert run(mock(answer), concurrency=2, requests=11).passed
 
 
-def test_a_blocked_client_says_so_and_blames_nobody(sim):
+def test_a_blocked_client_with_only_its_own_clock_says_so_and_blames_nobody(sim, monkeypatch):
+    monkeypatch.setattr(transport, "IS_OFFERED", False)
+
     class Blocking(Progress):
         def refresh(self, fold, story, now_s, in_flight):
             time.sleep(0.6 * bool(in_flight))
@@ -286,7 +289,8 @@ def test_https(mock):
     with pytest.raises(loadgen.UsageError, match="--cacert"):
         run(server)
     assert run(server, cacert="ca.pem", concurrency=4).passed
-    assert run(server, insecure=True, requests=1).passed
+    summary = run(server, insecure=True, requests=1)
+    assert (summary.verdict, summary.client.clock) == ("passed", "process")
 
 
 @pytest.mark.parametrize(

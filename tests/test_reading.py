@@ -1,0 +1,206 @@
+"""The kernel's clock, reads in batches, and more workers where loadgen is the limit."""
+
+import asyncio
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import loadgen
+from loadgen.load import batching
+from loadgen.model.events import ClientPulse, TrialStart
+from loadgen.model.judgement import Judgement
+from loadgen.model.request import Request
+from loadgen.net.stamped import IS_OFFERED, Poller, StampedSocket
+from loadgen.runner import bench, reinforcing
+from loadgen.settings.parse import parse_values
+from loadgen.store.tally import Tally
+from tests.support import TINY, delta, reader_for, records, sse
+
+pytestmark = pytest.mark.skipif(not IS_OFFERED, reason="only Linux tells when bytes arrived")
+WORDS = [sse(delta(content=f" w{number}")) for number in range(40)]
+END = sse(delta("length"), b"[DONE]")
+
+
+def over_a_socket(scene, wait_s=0.0):
+    """`scene` gets the server's end, the client's transport, and what that has read."""
+
+    async def main():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            client = socket.create_connection(listener.getsockname())
+            server, _ = listener.accept()
+        client.setblocking(False)
+        read = asyncio.Queue()
+        receiver = SimpleNamespace(
+            received=lambda *both: read.put_nowait(both) or wait_s, connection_lost=read.put_nowait
+        )
+        poller = Poller()
+        transport = StampedSocket(client, receiver, poller)
+        with server:
+            async with asyncio.timeout(30):
+                await scene(server, transport, read, poller)
+        transport.abort()
+
+    asyncio.run(main())
+
+
+def test_a_client_that_is_held_up_knows_when_the_bytes_came():
+    async def scene(server, transport, read, poller):
+        while not poller.has_stamped:  # the kernel takes a moment to begin
+            server.send(b".")
+            await read.get()
+        before = time.monotonic()
+        server.send(b"token")
+        after = time.monotonic()
+        time.sleep(0.3)
+        data, at = await read.get()
+        assert data == b"token"
+        assert before - 0.01 < at < after + 0.15
+
+    over_a_socket(scene)
+
+
+def test_a_read_that_is_put_off_comes_at_once_when_the_connection_ends():
+    async def scene(server, transport, read, poller):
+        server.send(b"first")
+        await read.get()
+        server.send(b"second")
+        await asyncio.sleep(0.05)
+        assert read.empty()
+        server.close()
+        assert [(await read.get())[0], await read.get()] == [b"second", None]
+
+    over_a_socket(scene, wait_s=3600)
+
+
+def test_a_body_that_the_socket_cannot_hold_is_sent_whole():
+    async def scene(server, transport, read, poller):
+        body = bytes(range(256)) * 40_000
+        transport.writelines((b"head", body))
+        assert transport.get_write_buffer_size()
+        assert await asyncio.to_thread(server.recv, len(body) + 4, socket.MSG_WAITALL) == b"head" + body
+
+    over_a_socket(scene)
+
+
+EVENTS = [
+    *WORDS[:3],
+    sse(delta(content="")),
+    sse(delta(reasoning_content="hm")),
+    sse(delta(content="\n\ndata: é")),
+    sse({"choices": [{"index": 1, "delta": {"content": "other"}}]}),
+    sse({"choices": [{"delta": {"content": "x"}, "logprobs": {"content": [{"token": "x", "logprob": -1}]}}]}),
+    sse({"choices": [{"delta": {"content": "x"}}], "usage": {"completion_tokens": 3}}),
+    sse({"choices": [{"delta": {"content": "x"}}], "error": {"message": "boom"}}),
+    sse(delta("stop", content="last")),
+    b"data: {broken}\n\n",
+    b": ping\n\n",
+]
+
+
+@given(st.lists(st.sampled_from(EVENTS), max_size=8))
+def test_a_batch_reads_as_its_events_do_one_by_one(events):
+    def result(reads):
+        reader = reader_for("chat", Request(index=0, output_tokens=40, stream=True))
+        reader.status = 200
+        for data in (WORDS[0], *reads):
+            reader.feed(data, 1.0)
+        answer = reader.answer
+        choices = [vars(choice) for choice in answer.choices.values()]
+        return reader.outcome(None), answer.chunks, answer.usage, answer.room, choices
+
+    assert result([b"".join(events)]) == result(part for event in events for part in (event[:3], event[3:]))
+
+
+def wait_after(tokens, gap_s=0.02, limit=200, event=WORDS[0]):
+    reader = reader_for("chat", Request(index=0, output_tokens=limit, stream=True))
+    reader.status = 200
+    for number in range(tokens):
+        reader.feed(event, number * gap_s)
+    return batching.next_read_s(reader.answer)
+
+
+def test_only_the_middle_of_an_answer_waits_and_never_for_long():
+    assert [wait_after(tokens) for tokens in (1, 2, 3, 150, 197)] == [0, 0, 0.2, 0.2, 0]
+    assert 0.1 < wait_after(190) < 9 * 0.02
+    assert wait_after(10, gap_s=0.001) == pytest.approx(0.048)
+    assert wait_after(10, gap_s=0.1) == wait_after(10, gap_s=0) == 0
+    assert wait_after(10, event=sse(delta(reasoning_content="hm"))) == 0
+
+
+@pytest.mark.parametrize(("reads", "cpu_s", "is_on"), [(50_000, 0.9, True), (50_000, 0.2, False), (500, 0.9, False)])
+def test_pressure_needs_many_reads_and_a_busy_core(monkeypatch, reads, cpu_s, is_on):
+    pressure = batching.Pressure(None)
+    monkeypatch.setattr(batching, "process_time", lambda: cpu_s)
+    pressure.reads = reads
+    pressure.look(1.0)
+    assert pressure.is_on == is_on
+
+
+def paced(*parts):
+    return lambda call: call.stream(*(step for part in parts for step in (part, 0.008)))
+
+
+def batched_run(server, **options):
+    load = {"concurrency": 3, "requests": 3, "input_tokens": 24, "output_tokens": 40, "batch_reads": True}
+    return loadgen.run(server.url, **load | options)
+
+
+def test_batches_lose_no_token_and_the_summary_says_how_it_read(mock):
+    summary = batched_run(mock(paced(*WORDS, END)))
+    assert (summary.verdict, summary.client.clock, summary.client.batched_reads) == ("passed", "kernel", True)
+    assert [(record["output_tokens"], record["bunched"]) for record in records(summary)] == [(40, False)] * 3
+    assert any("from a sample" in warning for warning in summary.warnings)
+    assert summary.totals.itl_ms.p50 > 0
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"), [([sse({"error": "boom"})], "server_error"), ([], "truncated"), ([3.0], "stalled")]
+)
+def test_what_goes_wrong_in_a_batch_is_seen(mock, ending, outcome):
+    summary = batched_run(mock(paced(*WORDS[:10], *ending)), stall_timeout=1)
+    assert [(record["outcome"], record["output_tokens"]) for record in records(summary)] == [(outcome, 10)] * 3
+
+
+def test_a_hang_up_and_an_slo_on_the_longest_gap_are_read_token_by_token(mock):
+    hanging_up = [{"input_tokens": 24, "output_tokens": 40, "cancel": {"after_tokens": 20}}]
+    for options in ({"slo": "itl.max<60s"}, {"profile": hanging_up, "input_tokens": None}):
+        assert not batched_run(mock(paced(*WORDS, END)), **options).client.batched_reads
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, 4),
+        ({"free": 30}, 4),
+        ({"now": 6}, 8),
+        ({"free": 0.2}, None),
+        ({"cpu": 0.3}, None),
+        ({"verdict": "failed"}, None),
+        ({"reason": "quota"}, None),
+        ({"phase": "soak"}, None),
+        ({"settings": {"workers": 1}}, None),
+        ({"settings": {"data": "rows.jsonl"}}, None),
+    ],
+)
+def test_workers_are_added_only_where_they_could_end_a_doubt(monkeypatch, changes, expected):
+    usual = {"verdict": "inconclusive", "reason": "client_saturated", "phase": "run", "settings": {}}
+    case = SimpleNamespace(**usual | {"cpu": 1.0, "now": 1, "free": 3.0} | changes)
+    monkeypatch.setattr(reinforcing, "_usable_cores", lambda: 8)
+    tally = Tally(TrialStart(trial=1, phase=case.phase, first_index=0))
+    tally.add_pulse(ClientPulse(trial=1, lag_ms=1, cpu=case.cpu, seconds=1))
+    settings = parse_values({"url": "h"} | case.settings)
+    judgement = Judgement(case.verdict, case.reason)
+    assert reinforcing.more_workers(settings, tally, judgement, case.now, case.free) == expected
+
+
+def test_a_run_that_goes_again_is_told_by_its_last_attempt(sim, monkeypatch):
+    monkeypatch.setattr(bench, "more_workers", lambda settings, tally, judgement, now, free: 2 if now == 1 else None)
+    live = loadgen.run(sim().url, concurrency=2, requests=6, workers="auto", out="run", **TINY)
+    for summary in (live, loadgen.read_run("run")):
+        assert [trial.requests for trial in summary.trials] == [6, 6]
+        assert [summary.totals.requests, *(kind.requests for kind in summary.kinds.values())] == [6, 6]
+        assert "again with 2 workers" in summary.warnings[-1]
