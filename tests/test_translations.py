@@ -7,8 +7,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from loadgen.checks.check import Answered
-from loadgen.checks.table import CHECKS, flaws_in
-from loadgen.model.endpoint import Dialect, Endpoint
+from loadgen.checks.table import CHECKS, checks_for, flaws_in
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
+from loadgen.model.job import Job
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
 from loadgen.protocols.encode import encode
@@ -128,7 +129,8 @@ def vectors(*embeddings, places=None):
     ("answer", "flaw"),
     [
         (vectors([1.0, 0], [0, 1.0], places=[1, 0]), None),
-        (vectors("AACAPw==", "AACAPw=="), None),
+        (vectors("AACAPw==", "AAAAQA=="), None),
+        (vectors("AACAPw==", "AACAPw=="), "vectors/alike"),
         (vectors([1.0]), "vectors/broken"),
         (vectors([1.0], [1.0], places=[0, 0]), "vectors/broken"),
         (vectors([1.0], [1.0, 2.0]), "vectors/broken"),
@@ -146,6 +148,33 @@ def test_two_inputs_need_two_vectors_of_numbers(answer, flaw):
     assert next(iter(flaws_in(Answered(reader.request, {}, reader.answer, 0), able, str)), None) == flaw
 
 
+@pytest.mark.parametrize(("body", "sizes"), [(b'{"input": "a"}', {1, 32}), (b'{"input": "a", "dimensions": 1}', {1})])
+def test_a_vector_is_held_to_the_idle_size_unless_another_was_asked_for(body, sizes):
+    reader = read("embeddings", vectors([1.0]), body=body, vector_size=32)
+    assert (reader.outcome(None).outcome, reader.answer.vectors.sizes) == ("ok", sizes)
+
+
+@pytest.mark.parametrize(
+    ("reason", "can_force", "flaws"), [("length", False, ["usage/limit"]), ("length", True, []), ("stop", False, [])]
+)
+def test_a_limit_that_is_claimed_early_is_suspect_where_no_length_can_be_forced(reason, can_force, flaws):
+    reader = read("ollama", LINE + json.dumps({"done": True, "done_reason": reason, "eval_count": 1}).encode() + b"\n")
+    job = Job(
+        target=Target(base=""),
+        endpoint=Endpoint(dialect=dialect_of("ollama"), calibration=Calibration(honours_length=can_force)),
+    )
+    answered = Answered(Request(index=0, output_tokens=200), {}, reader.answer, 0)
+    assert list(flaws_in(answered, checks_for(job), str)) == flaws
+
+
+def test_a_call_that_is_broken_only_where_it_is_told_whole_is_broken():
+    item = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": ""}
+    opening = named("response.output_item.added", item=item)
+    arguments = named("response.function_call_arguments.delta", delta='{"city": 1}', item_id="c")
+    closing = named("response.output_item.done", item=item | {"arguments": '{"ci'})
+    assert read("responses", opening, arguments, closing, DONE).text() == '{"ci'
+
+
 EVENTS = b'data: {"a": 1}\n\ndata: [DONE]\n\n'
 
 
@@ -154,6 +183,7 @@ EVENTS = b'data: {"a": 1}\n\ndata: [DONE]\n\n'
     [
         (b'{"score": 1}', b"[1, 2]", "ok"),
         (b'{"score": 1}', b'{"error": "out of memory"}', "server_error"),
+        (b'{"score": 1}', b'[{"error": "out of memory"}]', "server_error"),
         (b'{"score": 1}', b'{"score"', "malformed"),
         (b'{"score": 1}', b"<html>Busy</html>", "malformed"),
         (b'{"score": 1}', b"", "empty"),

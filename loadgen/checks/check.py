@@ -43,6 +43,7 @@ class Check(NamedTuple):
     certain: bool = False  # nothing healthy could, so it needs no inquest
     on_request: bool = False  # it is on only with --check-content
     reads: tuple[Content, ...] = ("text",)
+    unless_forced: bool = False  # where lengths can be forced, the reader finds the same fault for certain
     judges_canaries: bool = False  # every canary passes it when idle. One may well fail another check, by looping.
 
 

@@ -18,11 +18,14 @@ CHECKS = (
     Check(
         "vectors/broken",
         vectors.find_broken,
-        "a vector is missing, or holds no numbers",
+        "a vector is missing, misshapen or not numbers",
         certain=True,
         reads=("vectors",),
     ),
     Check("vectors/zero", vectors.find_zero, "a vector is all zeros", sampled=False, reads=("vectors",)),
+    Check(
+        "vectors/alike", vectors.find_alike, "different inputs got the same vector", sampled=False, reads=("vectors",)
+    ),
     Check("empty", empty.find, "the answer has no text", outcome="empty", tied=True),
     Check("garbage/marks", garbage.find_marks, "the answer is one mark over and over", tied=True),
     Check("garbage/salad", garbage.find_salad, "the answer is a salad of scripts or broken characters", tied=True),
@@ -40,6 +43,7 @@ CHECKS = (
         reads=("text", "vectors"),
         judges_canaries=True,
     ),
+    Check("usage/limit", usage.find_early_limit, "the answer claims its limit far below it", unless_forced=True),
     Check("usage", usage.find, "the answer's token counts are wrong", reads=("text", "vectors")),
 )
 BY_NAME = {check.name: check for check in CHECKS}
@@ -47,7 +51,8 @@ BY_NAME = {check.name: check for check in CHECKS}
 
 def checks_for(job: Job) -> tuple[Check, ...]:
     content = protocol_named(job.dialect.api).answers_with
-    able = (check for check in CHECKS if content in check.reads)
+    is_forced = job.calibration.honours_length
+    able = (check for check in CHECKS if content in check.reads and not (check.unless_forced and is_forced))
     return tuple(check for check in able if job.checks and (job.check_content or not check.on_request))
 
 

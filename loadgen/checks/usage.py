@@ -11,11 +11,22 @@ _MOST_TOKENS_A_BYTE = 2  # no tokenizer needs more than one, but some tokens are
 _PROMPT_FACTOR = 1.25
 _GUESSED_FACTOR = 3.0
 _TEMPLATE_TOKENS = 16
+_EARLY_SHARE = 0.5  # of the limit. Hidden reasoning may take some of it and not be counted.
 
 
 def find(answered: Answered) -> str | None:
     answer = answered.answer
     return _of_output(answered, answer) or _of_input(answered.request, answer.usage) or _of_sums(answer.usage)
+
+
+def find_early_limit(answered: Answered) -> str | None:
+    """A full window, or a cap of the server's own, gives the same when idle."""
+    answer = answered.answer
+    counted = answer.usage.output_tokens
+    allowed = answered.request.answer_tokens
+    if counted and answer.first.finish == "length" and counted + _SLACK_TOKENS < _EARLY_SHARE * allowed:
+        return f"it ended at its limit after {counted} of {allowed} tokens"
+    return None
 
 
 def _of_output(answered: Answered, answer: Answer) -> str | None:

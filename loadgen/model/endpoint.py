@@ -57,6 +57,7 @@ class Dialect(Struct, kw_only=True, frozen=True):
     required: Json = {}  # inputs that even a minimal request cannot do without
     least_limit: int = 0  # it refuses a smaller limit on the answer
     batch_size: Annotated[int, Meta(ge=0)] = 0  # inputs in a request for embeddings; 0 for any other
+    vector_size: int = 0  # of the idle server's embeddings
     framing: Framing | None = None  # of the idle server's answer, on a route that no protocol knows
     # How its streams are read. None where preflight could not tell, and each stream is judged by itself.
     cumulative_text: bool | None = None  # each event repeats the text so far

@@ -19,6 +19,7 @@ CANARY = "canary"  # its answer on the idle server is known
 PLAIN = "plain"  # its text has been replaced by filler
 CANARY_EVERY = 16  # requests: few enough to leave the load as it is
 INPUT = "input"  # the role of each message of a batch for embeddings
+CANARY_INPUTS = 2  # in a canary for batched embeddings: enough to show vectors that change places
 CANARY_TURN = -1  # a canary has the index of the request that it follows
 
 

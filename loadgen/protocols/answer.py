@@ -56,7 +56,7 @@ class Choice:
         self.tokens: list[Token] = []  # the first ones
         self.scored = 0  # all the tokens that came with a logprob
         self.has_nan = False
-        self.vector: Sequence[Any] = ()  # for embeddings, that of the first input
+        self.vector: Sequence[Any] = ()  # for embeddings, those of the first inputs, end to end
         self.finish: str | None = None
 
     @property
@@ -94,6 +94,7 @@ class Vectors(NamedTuple):
     places: list[int | None]  # the input that each says it is for
     sizes: set[int]
     lengths: list[float]
+    all_alike: bool  # although their inputs differ
 
 
 class Answer:

@@ -9,7 +9,7 @@ from loadgen.model.endpoint import Dialect, Framing
 from loadgen.model.format import Json
 from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer, decode_json
-from loadgen.protocols.discovery import Discovery, Pages, Route, field
+from loadgen.protocols.discovery import Discovery, Pages, Route, field, objects
 from loadgen.protocols.faults import find_fault
 from loadgen.protocols.framing import Decoder, LineDecoder, PlainDecoder
 from loadgen.protocols.protocol import Protocol
@@ -90,7 +90,8 @@ class _Answer(Answer):
         if not is_json and self._usual in ("json", "lines"):
             return False
         if is_json:
-            self.fail(find_fault(event) or find_fault(field(event, "response")))
+            for part in (event, field(event, "response"), *objects(event)):
+                self.fail(find_fault(part))
         if self.framing == "nothing":
             self.framing = "other" if not is_json else "lines" if self.is_stream else "json"
         if not self.fault:

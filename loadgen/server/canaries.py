@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from loadgen.model.answers import Canary
 from loadgen.model.events import CheckOff
 from loadgen.model.format import Json
 from loadgen.model.job import Job
-from loadgen.model.request import CANARY, CANARY_TURN, Request
+from loadgen.model.request import CANARY, CANARY_INPUTS, CANARY_TURN, INPUT, Request
 from loadgen.protocols.encode import encode
 from loadgen.protocols.greedy import greedy
 from loadgen.server.contact import Contact
@@ -43,8 +44,8 @@ async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True,
 async def _learn(contact: Contact, job: Job, with_logprobs: bool, params: Json) -> list[Canary] | None:
     """None if one gets no answer, and empty if too few repeat."""
     canaries = []
-    for prompt in _PROMPTS:
-        request = _request(job, prompt, params)
+    for prompts in pairwise((*_PROMPTS, _PROMPTS[0])):
+        request = _request(job, prompts[: min(CANARY_INPUTS, job.dialect.batch_size or 1)], params)
         first = await _send(contact, job, request)
         if not (first.ok and first.heard.text.strip()):
             return None
@@ -63,14 +64,15 @@ def _repeats(first: Solo, second: Solo) -> bool:
     return second.heard.text == first.heard.text
 
 
-def _request(job: Job, prompt: str, params: Json) -> Request:
+def _request(job: Job, prompts: Sequence[str], params: Json) -> Request:
+    role = INPUT if prompts[1:] else "user"
     request = Request(
         index=0,
         kind=CANARY,
         turn=CANARY_TURN,
-        messages=[{"role": "user", "content": prompt}],
+        messages=[{"role": role, "content": prompt} for prompt in prompts],
         params=job.endpoint.required | params,
-        input_tokens=estimate_tokens(prompt) + job.calibration.overhead,
+        input_tokens=sum(estimate_tokens(prompt) + job.calibration.overhead for prompt in prompts),
         output_tokens=_TOKENS,
     )
     return greedy(encode(request, job.dialect), job.dialect)

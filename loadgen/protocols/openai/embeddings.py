@@ -4,6 +4,7 @@ import math
 from array import array
 from base64 import b64decode
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
-from loadgen.model.request import INPUT, Request
+from loadgen.model.request import CANARY_INPUTS, INPUT, Request
 from loadgen.protocols.answer import Answer, Usage, Vectors, decode_event
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
@@ -20,10 +21,12 @@ from loadgen.protocols.messages import flatten
 from loadgen.protocols.openai.listed import Listed
 
 _BYTES_PER_VECTOR = 256 << 10  # 8,192 numbers, each written in full
+_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class _Body(Struct):
     input: str | list[Raw] = ""
+    model: str | None = None
     embed_dtype: str = "float32"
 
 
@@ -51,13 +54,19 @@ class Embeddings(Listed):
         return body
 
     def answer(self, request: Request, dialect: Dialect) -> Answer:
-        return _Answer(request)
+        return _Answer(request, dialect)
+
+    def having_read(self, dialect: Dialect, answer: Answer) -> Dialect:
+        """The first that it reads is the answer to a minimal request."""
+        if dialect.vector_size or not answer.vectors:
+            return dialect
+        return replace(dialect, vector_size=min(answer.vectors.sizes))
 
 
 class _Answer(Answer):
     needs_finish = False
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, dialect: Dialect) -> None:
         super().__init__(request)
         try:
             self._asked = msgspec.json.decode(request.body or b"{}", type=_Body)
@@ -66,6 +75,9 @@ class _Answer(Answer):
         inputs = self._asked.input
         is_one = isinstance(inputs, str) or (inputs and bytes(inputs[0]).isdigit())  # a text, or its token ids
         self._wanted = 1 if is_one else len(inputs)
+        self._is_varied = isinstance(inputs, list) and not is_one and len(set(map(bytes, inputs))) > 1
+        is_plain = self._asked.model == dialect.model and _is_plain(request.body)
+        self._usual_sizes = {dialect.vector_size} if dialect.vector_size and is_plain else set()
         self.largest = self._wanted * _BYTES_PER_VECTOR
 
     @property
@@ -82,14 +94,16 @@ class _Answer(Answer):
         items = [item for item in objects(event.get("data")) if "embedding" in item]
         if not items:
             return event.get("data") == []
+        items.sort(key=lambda item: self.count(item.get("index")) or 0)
         vectors = [self._numbers(item["embedding"]) for item in items]
         self.vectors = Vectors(
             wanted=self._wanted,
             places=[self.count(item.get("index", place)) for place, item in enumerate(items)],
-            sizes=set(map(len, vectors)),
+            sizes=set(map(len, vectors)) | self._usual_sizes,
             lengths=[_length(vector) for vector in vectors],
+            all_alike=self._is_varied and len(vectors) > 1 and all(vector == vectors[0] for vector in vectors),
         )
-        self.first.vector = vectors[0]
+        self.first.vector = list(chain(*vectors[:CANARY_INPUTS]))
         self.first.stamps.append(at)
         self.progress_at = at
         return True
@@ -103,6 +117,14 @@ class _Answer(Answer):
             return array("f", packed) if self._asked.embed_dtype == "float32" else packed
         except (TypeError, ValueError):
             return ()
+
+
+def _is_plain(body: bytes | None) -> bool:
+    """Any other field may ask for vectors of another size."""
+    try:
+        return _fields(body or b"{}").keys() <= {"model", "input"}
+    except msgspec.DecodeError:
+        return False
 
 
 def _length(vector: Sequence[Any]) -> float:

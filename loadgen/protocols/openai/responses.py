@@ -1,5 +1,6 @@
 """/v1/responses"""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -102,6 +103,14 @@ def _part(part: Any, role: str) -> Any:
     return part
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 class _Answer(Answer):
     names_events = True
 
@@ -150,8 +159,11 @@ class _Answer(Answer):
             self._calls[name] = len(self._calls)
             self.add_call(self.first, self._calls[name], at, item.get("name"), call_id=item.get("call_id"))
         call = self.first.calls.get(self._calls[name])
-        if call and not call.arguments and item.get("arguments"):
-            self.add_call(self.first, self._calls[name], at, arguments=item["arguments"])
+        whole = item.get("arguments")
+        if call and whole and not call.arguments:
+            self.add_call(self.first, self._calls[name], at, arguments=whole)
+        elif call and whole and isinstance(whole, str) and not _is_json(whole):  # a client may use either
+            call.arguments = bytearray(whole.encode(errors="replace"))
 
     def _close(self, response: Any, at: float) -> None:
         status = field(response, "status")

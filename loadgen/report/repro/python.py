@@ -69,6 +69,9 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         content=protocol.answers_with,
         translated=protocol.answers_with == "text" and not protocol.is_usual,
         framing=job.dialect.framing,
+        vector_size=job.dialect.vector_size
+        if all(call.body.keys() <= {"model", "input"} for call in calls.every)
+        else 0,
         event_lines=protocol.event_lines,
         opening_events=protocol.opening_events,
         needs_finish=protocol.gives_finish_reason,

@@ -14,7 +14,7 @@ WHAT = {
     "usage": "its token counts were wrong",
     "crosstalk": "an answer held another request's text",
     "drift": "its answers were not those that it gives when idle",
-    "vectors": "its vectors were missing, zero or NaN",
+    "vectors": "its vectors were missing, misshapen or not numbers",
 }
 WHY_OFF = {
     "switched_off": "--no-check-content was given",
@@ -33,7 +33,7 @@ _LOOKED = {
     "stop": "ran past a stop string",
     "usage": "had odd token counts",
     "drift": "differed from the idle server's",
-    "vectors": "had a vector of zeros",
+    "vectors": "had vectors of zeros, or all alike",
 }
 # Runs of format 1 hold these.
 _WARNED = {
