@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from loadgen.errors import UsageError
 from loadgen.model.endpoint import Dialect
 from loadgen.workload.body import body_request, with_params
 
@@ -66,3 +67,39 @@ def test_the_request_says_what_its_new_body_asks_for():
     free = with_params(forced, {"stream": None, "max_tokens": None, "stop": ["a"]})
     assert (free.stream, free.output_tokens, free.forced) == (False, None, False)
     assert with_params(request_of({"prompt": "a"}), {"prompt": "a b c"}).input_tokens == 3
+
+
+OLLAMA = Dialect(api="ollama", root="/api/chat")
+
+
+@pytest.mark.parametrize(
+    ("fields", "params", "dialect", "expected"),
+    [
+        ({"max_completion_tokens": 5}, {"max_tokens": 9}, None, {"max_completion_tokens": 9}),
+        ({"max_tokens": 5}, {"max_completion_tokens": 9}, None, {"max_tokens": 9}),
+        ({"max_completion_tokens": 5}, {"max_tokens": None}, None, {}),
+        ({"n_predict": 5, "max_tokens": 5}, {"max_tokens": 9}, None, {"n_predict": 9, "max_tokens": 9}),
+        ({"max_tokens": 5}, {"max_completion_tokens": 9, "max_tokens": None}, None, {"max_completion_tokens": 9}),
+        (
+            {"parameters": {"max_new_tokens": 5}},
+            {"max_tokens": 9},
+            Dialect(api="raw"),
+            {"parameters": {"max_new_tokens": 9}},
+        ),
+        ({"max_tokens": 5}, {"num_predict": 9}, OLLAMA, {"max_tokens": 9, "options": {"num_predict": 9}}),
+        ({"options": {"num_ctx": 1, "a": 2}}, {"options.num_ctx": 8}, OLLAMA, {"options": {"num_ctx": 8, "a": 2}}),
+        ({}, {"reasoning.effort": "low", "a.b": None}, None, {"reasoning": {"effort": "low"}}),
+        ({"a": [{"b": 1, "c": 2}]}, {"a.0.b": None}, None, {"a": [{"c": 2}]}),
+        ({"a.b": 1}, {"a.b": 2}, None, {"a.b": 2}),
+        ({"sampling_parameters": "{}"}, {"sampling_parameters.n": 2}, None, {"sampling_parameters": '{"n": 2}'}),
+    ],
+)
+def test_a_limit_by_any_name_and_a_field_inside_another(fields, params, dialect, expected):
+    prompt = {"messages": CHAT["messages"]}
+    assert json.loads(with_params(request_of(prompt | fields), params, dialect).body) == prompt | expected
+
+
+@pytest.mark.parametrize("name", ["model.size", "messages.content", "messages.1", "seed."])
+def test_a_dot_that_leads_nowhere_is_refused(name):
+    with pytest.raises(UsageError, match=f"{name.partition('.')[0]} has no place for"):
+        with_params(request_of(CHAT), {name: 1})

@@ -93,7 +93,7 @@ def test_a_daemon_is_ended_and_a_stranger_is_not(cleanup, killed):
 NUMERIC = [
     name
     for name, field in Settings.model_fields.items()
-    if name not in ("url", "source", "pasted", "profile_bodies")
+    if name not in ("url", "source", "pasted", "known_bodies")
     and Spelling.of(field).metavar in ("N", "T", "R", "X", "SHARE", "PERCENT", "1,8,64")
 ]
 

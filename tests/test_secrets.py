@@ -202,3 +202,41 @@ def test_every_printed_command_runs_and_holds_no_secret(mock, monkeypatch):
             assert (settings.url, settings.api_key, settings.restart_cmd) == (url, "MadeUp-1", restart), line
             assert settings.header == [f"Cookie: {cookie}"]
     assert [path for path in Path().rglob("*") if path.is_file() and b"MadeUp" in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"type": "mcp", "authorization": "MadeUp-12345"}]},
+        {"tools": [{"headers": {"Authorization": "Bearer MadeUp-12345"}}]},
+        {"tools": [{"headers": {"X-Team-Key": "MadeUp-12345"}}]},
+        {"tools": [{"server_url": "https://h/mcp?token=MadeUp-12345"}]},
+        {"mcp_servers": [{"name": "a", "authorization_token": "MadeUp-12345"}]},
+        {"data_sources": [{"parameters": {"authentication": {"type": "api_key", "key": "MadeUp-12345"}}}]},
+        {"input": {"api_keys": ["MadeUp-12345"]}},
+    ],
+)
+def test_a_key_is_found_at_any_depth(fields):
+    assert min(screened(param=fields).secrets, key=len) == "MadeUp-12345"
+
+
+def test_schemas_and_messages_hold_no_keys():
+    example = {"password": "correct horse", "token": "the next word"}
+    schema = {"properties": {"password": {"type": "string"}, "token": {"enum": ["a"]}}, "examples": [example]}
+    tools = [{"function": {"parameters": schema}}, {"name": "f", "parameters": schema}, {"input_schema": schema}]
+    messages = [{"role": "assistant", "content": [{"type": "tool_use", "input": example}]}]
+    assert screened(param={"tools": tools, "messages": messages, "guided_json": schema}).secrets == []
+
+
+@pytest.mark.parametrize("way", ["body", "curl", "data", "sweep"])
+def test_a_tools_key_is_sent_and_reaches_no_file(mock, way):
+    server = failing(mock, lambda call: call.raw.decode())
+    tool = {"type": "mcp", "authorization": "MadeUp-12345", "headers": {"Authorization": "Bearer MadeUp-67890"}}
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "tools": [tool]})
+    Path("given").write_text(f"curl http://h/v1/chat/completions -d '{body}'" if way == "curl" else body)
+    if way == "sweep":
+        loadgen.sweep(server.url, body=json.loads(body), grid="param.seed=1,2", max_concurrency=1, out="run")
+    else:
+        loadgen.run(server.url, requests=1, out="run", **{way: "given"})
+    assert any(b"MadeUp-12345" in call.raw for call in server.calls)
+    assert [path for path in Path("run").rglob("*") if path.is_file() and b"MadeUp" in path.read_bytes()] == []

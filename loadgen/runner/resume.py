@@ -7,7 +7,7 @@ from loadgen.report.words import refusals
 from loadgen.runner.command import Experiment
 from loadgen.runner.loading import Routine, from_scratch, under_load
 from loadgen.runner.session import Session
-from loadgen.runner.workloads import asked_workload, stored_workload
+from loadgen.runner.workloads import asked_workload, knowing_bodies, stored_workload
 from loadgen.server.access import make_target
 from loadgen.server.contact import IfBroken
 from loadgen.server.preflight import rejoin
@@ -39,7 +39,7 @@ def resumed(command: str, asked: Settings, routine: Routine, endures: bool = Fal
         job, _ = await rejoin(session.contact(IfBroken.MEND), session.job, known)
         return await under_load(session, job, workload, routine)
 
-    return Experiment(settings, perform)
+    return Experiment(knowing_bodies(settings, workload), perform)
 
 
 def taken_up(command: str, asked: Settings) -> tuple[Settings, Fold]:

@@ -49,10 +49,16 @@ def asked_workload(settings: Settings) -> Workload:
 
 
 def knowing_bodies(settings: Settings, workload: Workload) -> Settings:
-    """So that a key in a profile's body is a secret, as one in --param is."""
-    if not (isinstance(workload, ProfileWorkload) and workload.profile.bodies):
-        return settings
-    return settings.but(profile_bodies=tuple(kind.body.fields for kind in workload.profile.bodies))
+    """So that a key in a file's requests is a secret, as one in --param is."""
+    known = workload.params()
+    if isinstance(workload, BodyWorkload):
+        known.append(workload.fields)
+    elif isinstance(workload, ProfileWorkload):
+        known += [kind.body.fields for kind in workload.profile.bodies]
+    elif isinstance(workload, DataWorkload):
+        known += workload.head.params
+    known = [fields for fields in known if fields]
+    return settings.but(known_bodies=tuple(known)) if known else settings
 
 
 def data_workload(settings: Settings, data: Content) -> DataWorkload:

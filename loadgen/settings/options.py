@@ -271,7 +271,7 @@ class Settings(
     url: str
     source: FileOrContent | None = None  # a command's first argument, where it has two
     pasted: Pasted | None = None  # with --curl, of which `body` is the meaning
-    profile_bodies: tuple[object, ...] = ()  # decoded, once the profile has been read, since they may hold keys
+    known_bodies: tuple[object, ...] = ()  # decoded, once the workload has been read, since they may hold keys
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set."""

@@ -1,10 +1,12 @@
 """The options that can hold a secret: how each is shown, and the secrets themselves."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from loadgen.model.format import Json
+from loadgen.settings.harmless import is_reference, names_a_secret
 from loadgen.settings.options import Settings
 from loadgen.settings.screen import Screen, has_login
 from loadgen.settings.screen_command import screen_command
@@ -12,7 +14,17 @@ from loadgen.text import REDACTED, Guess
 
 _URLS = ("url", "proxy", "metrics_url")
 _COMMANDS = ("server_cmd", "restart_cmd")
-_SECRET_PARAM = re.compile(r"api.?key|secret|password|(access|auth).?token|authorization", re.I)
+_SECRET_PARAM = re.compile(
+    r"api.?key|secret(?!ar)|password|(access|auth|api|bearer|hf|refresh).?token|^token$|authorization|connection.?string",
+    re.I,
+)
+_LOGINS = ("auth", "authentication", "credentials")  # in these, even a plain `key` is one
+# What is said to the model is no secret, whatever it calls its fields: a conversation, and a schema with its examples.
+_CONVERSATIONS = ("messages", "input", "contents", "prompt", "system")
+_SCHEMAS = {
+    *("function", "functions", "input_schema", "input_examples", "properties", "schema", "json_schema"),
+    *("response_format", "format", "guided_json", "structured_outputs"),
+}
 _LONGEST_PLAIN_PATH = 12  # beyond /hook or /api/notify, a webhook's path is its key
 
 
@@ -37,11 +49,11 @@ def screen_settings(settings: Settings) -> Screened:
     if settings.notify:
         _in_webhook(screen, settings.notify)
         shown["notify"] = REDACTED
-    _in_params(screen, "", settings.param)
+    _in_params(screen, settings.param)
     if settings.pasted:
-        _in_params(screen, "", settings.body)
-    for body in settings.profile_bodies:
-        _in_params(screen, "", body)
+        _in_params(screen, settings.body)
+    for body in settings.known_bodies:
+        _in_params(screen, body)
     # A guess that is also on show, as a model's name or in a path, is no secret.
     public = " ".join([settings.model or "", *(shown.get(name, "") for name in (*_URLS, *_COMMANDS))])
     guesses = [Guess(guess) for guess in sorted(screen.guesses - screen.keys) if guess not in public]
@@ -56,9 +68,31 @@ def _in_webhook(screen: Screen, url: str) -> None:
         screen.key(path)
 
 
-def _in_params(screen: Screen, name: str, value: object) -> None:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _in_params(screen, key, item)
-    elif isinstance(value, str) and _SECRET_PARAM.search(name):
-        screen.key(value)
+def _in_params(screen: Screen, fields: object) -> None:
+    for parent, name, text in _texts(fields):
+        if is_reference(text) or text == REDACTED:
+            continue
+        if parent.lower().endswith("headers"):
+            screen.header(f"{name}: {text}")
+        elif _SECRET_PARAM.search(name) or (parent in _LOGINS and names_a_secret(name)):
+            screen.key(text)
+        elif name.endswith("url") and text.startswith(("http://", "https://")):
+            screen.url(text)
+
+
+def _texts(fields: object) -> Iterator[tuple[str, str, str]]:
+    """Each string that is meant for the server itself, after the name of its object and its own."""
+    pending = [("", "", fields)]  # a body may be nested too deeply for recursion
+    while pending:
+        parent, name, value = pending.pop()
+        if isinstance(value, str):
+            yield parent, name, value
+        elif isinstance(value, list) and name not in _CONVERSATIONS:
+            pending += [(parent, name, item) for item in value]
+        elif isinstance(value, dict):
+            pending += [(name, str(key), item) for key, item in value.items() if not _is_schema(name, key, value)]
+
+
+def _is_schema(parent: str, key: str, siblings: Json) -> bool:
+    """Outside a function, `parameters` are options."""
+    return key in _SCHEMAS or (key == "parameters" and bool(parent) and "name" in siblings)

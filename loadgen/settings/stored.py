@@ -21,7 +21,7 @@ from loadgen.workload.workloads import BODY_COPY, CURL_COPY, DATA_COPY, PROFILE_
 # What a stored run may never decide: a secret, a command, an address, or a file to read or write.
 _NEVER_INHERITED = {
     *names_in((TargetOptions, ServerOptions, OutputOptions)),
-    *("ray", "resume", "known", "url", "source", "curl", "pasted", "profile_bodies"),
+    *("ray", "resume", "known", "url", "source", "curl", "pasted", "known_bodies"),
 }
 INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
 _COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -84,7 +85,12 @@ def with_params(request: Request, params: Json, dialect: Dialect | None = None) 
     dialect = dialect or Dialect(api=(protocol_of(before) or DEFAULT).name)
     fields = before
     for name, value in params.items():
-        fields = _with_param(fields, name, value, dialect)
+        if name in bodies.LIMITS:
+            fields = _with_limit(fields, name, params, dialect)
+        elif _is_path(fields, name, dialect):
+            fields = _with_path(fields, name.split("."), value, name)
+        else:
+            fields = _with_param(fields, name, value, dialect)
     body = _encoded(fields)
     if body == _encoded(before):
         return request
@@ -98,6 +104,51 @@ def with_params(request: Request, params: Json, dialect: Dialect | None = None) 
         input_tokens=body_request(body, fields).input_tokens if reworded else request.input_tokens,
         output_tokens=bodies.output_limit(fields),
         forced=bodies.forces_length(fields),
+    )
+
+
+def _with_limit(fields: Json, name: str, params: Json, dialect: Dialect) -> Json:
+    """A limit has many names, and one that kept its old value might be the one that the server heeds."""
+    value = params[name]
+    options = bodies.options(fields)
+    others = [other for other in bodies.LIMITS if other in options and other not in params]
+    for other in others:
+        fields = _replaced(fields, other, value)
+    heeded = protocol_named(dialect.api).limit_fields or bodies.LIMITS
+    if name not in options and any(other in heeded for other in others):
+        return fields
+    return _with_param(fields, name, value, dialect)
+
+
+def _is_path(fields: Json, name: str, dialect: Dialect) -> bool:
+    return "." in name and name not in bodies.options(fields) and name not in dialect.inputs
+
+
+def _with_path(place: Any, steps: list[str], value: object, name: str) -> Any:
+    """`place` with the value at the end of these steps. Objects that are missing on the way are made."""
+    if not steps:
+        return value
+    step, *rest = steps
+    removes = value is None and not rest
+    if isinstance(place, list) and step.isdecimal() and int(step) < len(place):
+        at = int(step)
+        return [*place[:at], *([] if removes else [_with_path(place[at], rest, value, name)]), *place[at + 1 :]]
+    if not step or not isinstance(place, dict):
+        raise _no_such_place(name, steps)
+    if removes:
+        return {key: item for key, item in place.items() if key != step}
+    if step == _NEST_AS_TEXT and (nested := _nested_as_text(place)) is not None:
+        return place | {step: json.dumps(_with_path(nested, rest, value, name))}
+    if place.get(step) is None:
+        return place if value is None else place | {step: _with_path({}, rest, value, name)}
+    return place | {step: _with_path(place[step], rest, value, name)}
+
+
+def _no_such_place(name: str, steps_left: list[str]) -> UsageError:
+    reached = name.removesuffix(".".join(steps_left)).rstrip(".") or "the body"
+    return UsageError(
+        f'--param {name}: {reached} has no place for "{steps_left[0]}".',
+        "A dot reaches into an object, or into a list by a number from 0. Otherwise give the whole field as JSON.",
     )
 
 

@@ -125,10 +125,10 @@ def _cells(ramp: Command, settings: Settings, options: Options, grid: Grid, seed
         own |= _set_by_grid(settings, grid, values)
         try:
             parsed = parse_options(NAME, ramp.options, settings.url, own, None)
-            ramp.prepare(parsed)
+            known = ramp.prepare(parsed).settings.known_bodies
         except UsageError as error:
             raise sweep_refusals.in_cell(values, error) from None
-        yield PlannedCell(number, own, parsed)
+        yield PlannedCell(number, own, parsed.but(known_bodies=known))
 
 
 def _commands(settings: Settings, values: Values) -> Options:

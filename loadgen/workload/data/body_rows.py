@@ -7,6 +7,7 @@ from loadgen.protocols import bodies
 from loadgen.protocols.messages import content_text
 from loadgen.protocols.table import protocol_of
 from loadgen.text import either
+from loadgen.workload.data.as_chat import chat_fields, chat_messages
 from loadgen.workload.data.columns import Role, plain
 from loadgen.workload.data.fields import Fields, is_blank
 from loadgen.workload.data.plain_rows import output_length, prompt_row
@@ -25,6 +26,7 @@ _MARKS = {
     *("parameters", "sampling_parameters", "temperature", "top_p", "top_k", "min_p", "stop", "logprobs"),
     *("response_format", "tool_choice", "logit_bias", "ignore_eos", "min_tokens", "chat_template_kwargs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "reasoning_effort", "continue_final_message"),
+    *("stop_sequences", "n_probs", "cache_prompt", "repeat_penalty", "num_ctx", "keep_alive"),
 }
 _NESTS = ("options", "sampling_params")
 _FIELDS = {*_MARKS, "model", "seed", "n", "user", "tools", "top_logprobs", "parallel_tool_calls", "system"}
@@ -90,8 +92,14 @@ def body_row(fields: Fields, sure: bool = False) -> Row:
     field = _prompt_field(fields.entry)
     if not field:
         raise BadRow(f"the body has no {either(_PROMPTS)}")
-    labels = set() if sure else _labels(fields.entry, fields.used)
-    body = {key: value for key, value in fields.entry.items() if key not in labels | fields.used and value is not None}
+    body = {key: value for key, value in fields.entry.items() if key not in fields.used and value is not None}
+    images = body.pop("images", None)  # Ollama's, beside a prompt
+    if field != "input":
+        written = set(body)
+        body, fields.dropped = chat_fields(body)
+        fields.used.update(written - body.keys())
+    labels = set() if sure else _labels(body | dict.fromkeys(_FIELDS.intersection(fields.entry)), fields.used)
+    body = {key: value for key, value in body.items() if key not in labels}
     prompt = fields.take_prompt(field)
     body.pop(field, None)
     field = field.lower()
@@ -99,8 +107,8 @@ def body_row(fields: Fields, sure: bool = False) -> Row:
         translated = responses_as_chat(prompt, body)
         fields.used.update(translated.used)
         field, prompt, body = "messages", translated.messages, translated.options
-    fields.used.update(body)
-    row = _prompt_of(field, prompt, system=body.pop("system", None))  # Anthropic's and Ollama's stand apart
+    fields.used.update(body, ["images"])
+    row = _prompt_of(field, prompt, body.pop("system", None), images)
     _add_options(row, fields, body)
     # A data set's row that only resembles a request gets the default length, rather than no limit.
     has_marks = field == "messages" or bool(_marks(body))
@@ -109,13 +117,17 @@ def body_row(fields: Fields, sure: bool = False) -> Row:
     return row
 
 
-def _prompt_of(field: str, prompt: Any, system: Any) -> Row:
+def _prompt_of(field: str, prompt: Any, system: Any, images: Any) -> Row:
+    """Anthropic and Ollama keep the system prompt apart."""
     if field != "messages":
         row = prompt_row(Fields({field: prompt}, {}), [field])
     elif _has_roles(prompt):
-        row = Row(prompt)
+        row = Row(chat_messages(prompt))
     else:
         raise BadRow("messages is not a list of objects with a role")
+    if row.messages and images:
+        row.messages[-1:] = chat_messages([row.messages[-1] | {"images": images}])
+        field = "messages"  # a bare prompt cannot carry them
     if row.messages:
         row.messages = said(content_text(system), "system") + row.messages
     protocol = protocol_of({field: prompt})

@@ -65,7 +65,7 @@ _SPELLINGS = {
     Role.QUESTION: ("question questions problem query userprompt prompttext inputtext userinput usermessage",),
     Role.TEXT: ("text texts",),
     Role.INPUT: ("input inputs",),
-    Role.DOCUMENT: ("article document sentence message",),
+    Role.DOCUMENT: ("article document sentence message", "content"),
     Role.IDS: ("inputids", "prompttokenids", "logits"),
     Role.BODY: ("body", "payload", "request", "params"),
     Role.TURNS: ("turns",),

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from loadgen.model.format import Json
 from loadgen.protocols.messages import content_text, flatten
 from loadgen.text import either
+from loadgen.workload.data.as_chat import chat_messages
 from loadgen.workload.data.columns import plain
 from loadgen.workload.data.row import BadRow, said
+from loadgen.workload.data.texts import text_in
 
 _ROLES = {
     **dict.fromkeys(("human", "user", "prompter"), "user"),
@@ -17,7 +19,7 @@ _ROLES = {
     "observation": "user",  # a tool's result, with no id that would tie it to a call
 }
 _CHAT_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call")  # any other is a label, such as `weight`
+_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "images")  # any other is a label
 
 
 class Exchange(NamedTuple):
@@ -56,7 +58,7 @@ def is_conversation(value: Any) -> bool:
 def as_messages(turns: Any) -> list[Json]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow("the conversation is not a list of objects with a role")
-    return list(map(_as_message, turns))
+    return chat_messages(list(map(_as_message, turns)))
 
 
 def _as_message(turn: Json) -> Json:
@@ -66,6 +68,8 @@ def _as_message(turn: Json) -> Json:
     if not speaker:
         raise BadRow("the conversation is not a list of objects with a role")
     content = fields.get("value") or fields.get("content") or fields.get("text") or ""
+    if isinstance(content, dict):
+        content = text_in("content", content)
     message = {"role": _ROLES.get(speaker, speaker), "content": content}
     return message | {key: fields[key] for key in _MESSAGE_KEYS if fields.get(key)}
 
@@ -109,5 +113,5 @@ def from_history(history: list[Any]) -> list[Json]:
         message
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=False)
-        for message in said(content_text(text), role)
+        for message in said(text_in("history", text), role)
     ]

@@ -14,6 +14,7 @@ from loadgen.text import one_line
 from loadgen.workload.data.clock import Clock
 from loadgen.workload.data.entries import Entry
 from loadgen.workload.data.formats import read_row
+from loadgen.workload.data.frames import unframed
 from loadgen.workload.data.json_entries import HeldRow, held_entries, hold
 from loadgen.workload.data.layouts import Layout, Syntax, detect, file_entries
 from loadgen.workload.data.reading import Choices, Reading, settle
@@ -26,6 +27,7 @@ _HEAD_MIN_ROWS = 500  # however slow the machine, so that a small file gets the 
 _SAMPLED_ENTRIES = 300  # for what holds in all of a file. A trace may open with dozens of rows at one time.
 _SAMPLED_CHARS = 8 << 20  # they are held in memory
 _MOST_ORIGINS = 50  # a file whose rows all differ in their keys must not fill the notice
+_MOST_PARAMS = 500  # each row is compared with all that are kept
 
 _BAD_ROW = "bad_row"
 _EMPTY_ROW = "empty_row"
@@ -93,6 +95,7 @@ class Head:
     api: str | None = None  # that of the first request body
     last_time: float = 0.0
     origins: list[Origin] = field(default_factory=list)  # each way in which they were read
+    params: list[Json] = field(default_factory=list)  # each set of fields that they send, which may hold keys
 
     def add(self, row: Row) -> None:
         self.rows += 1
@@ -100,6 +103,8 @@ class Head:
             self.api = row.api
         if len(self.origins) < _MOST_ORIGINS and row.origin not in self.origins:
             self.origins.append(row.origin)
+        if row.params and len(self.params) < _MOST_PARAMS and row.params not in self.params:
+            self.params.append(row.params)
         if row.delay is not None:
             self.timed = True
         if row.time is not None:
@@ -127,7 +132,8 @@ def _name(path: Path | None) -> str:
 
 
 def _entries(path: Path | None, layout: Layout, held: tuple[HeldRow, ...]) -> Iterator[Entry]:
-    return held_entries(held) if path is None else file_entries(path, layout)
+    entries = held_entries(held) if path is None else file_entries(path, layout)
+    return unframed(entries) if layout.syntax in (Syntax.JSON, Syntax.JSONL) else entries
 
 
 def _opened(path: Path | None, layout: Layout, held: tuple[HeldRow, ...], choices: Choices) -> tuple[DataFile, Head]:

@@ -6,7 +6,7 @@ from loadgen.workload.data.body_rows import batch_row, body_row, is_body, wrappe
 from loadgen.workload.data.clock import Clock
 from loadgen.workload.data.columns import Role
 from loadgen.workload.data.conversations import is_conversation
-from loadgen.workload.data.fields import Fields, is_blank
+from loadgen.workload.data.fields import Fields, column_flag, is_blank, quoted
 from loadgen.workload.data.plain_rows import add_output, plain_row
 from loadgen.workload.data.reading import Reading
 from loadgen.workload.data.row import BadRow, Form, Row, said
@@ -59,7 +59,14 @@ def _is_session(turns: Any) -> bool:
 
 def _session_row(fields: Fields, key: str, reading: Reading, clock: Clock) -> Row:
     """aiperf's and MT-Bench's conversations: each turn is a row of its own."""
-    first, *later = [read_row(turn, reading, clock) for turn in fields.take_prompt(key)]
+    try:
+        first, *later = [read_row(turn, reading, clock) for turn in fields.take_prompt(key)]
+    except BadRow as error:
+        if "--column" not in error.hint:
+            raise
+        # That flag names a row's keys, and not a turn's.
+        hint = f'Keep each turn\'s words under "text", or send all turns as one prompt: {column_flag(Role.PROMPT, key)}'
+        raise BadRow(f"in {quoted(key)}, {error}", hint) from None
     first.turns = [turn for turn in later if not turn.empty]
     fields.form = Form.TURNS
     fields.output = first.origin.output

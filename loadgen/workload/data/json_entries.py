@@ -106,9 +106,18 @@ def _unwrapped(number: int, value: Any) -> list[Entry]:
     """Some files wrap their list in an object, as TensorRT-LLM's `samples`."""
     if isinstance(value, dict) and value.keys().isdisjoint(_PROMPT_KEYS):
         for key in _LIST_KEYS:
-            if isinstance(value.get(key), list):
+            if isinstance(value.get(key), list) and not _is_column(value, key):
                 return [Entry(number, _unnumbered(item)) for item in value[key]]
     return [Entry(number, value)]
+
+
+def _is_column(value: dict[str, Any], key: str) -> bool:
+    """Its items are not whole rows: the rest of each, or the names of its cells, stand in another list."""
+    items = value[key]
+    if not items or isinstance(items[0], dict):
+        return False
+    others = [other for name, other in value.items() if name != key and isinstance(other, list)]
+    return (key == "data" and "columns" in value) or any(len(other) == len(items) > 1 for other in others)
 
 
 def _unnumbered(item: Any) -> Any:

@@ -4,17 +4,18 @@ import json
 from typing import Any, TypeGuard
 
 from loadgen.model.format import Json
-from loadgen.protocols.messages import content_text
 from loadgen.text import estimate_tokens
 from loadgen.units import parse_tokens
 from loadgen.workload.data import conversations
+from loadgen.workload.data.as_chat import as_chat_tool
 from loadgen.workload.data.columns import Role, plain
 from loadgen.workload.data.fields import Fields, ambiguous, is_blank, listed, parts_of, path_to, quoted
 from loadgen.workload.data.reading import Reading
 from loadgen.workload.data.row import BadRow, Form, Row, said
+from loadgen.workload.data.texts import holds_media, text_in
 
 _MAX_TOKENS = 16 << 20  # beyond any context window, so the column holds something else
-_NO_LIMIT = (-1, "-1")  # as some data sets and servers spell it
+_NO_LIMIT = (-1, "-1", -2)  # as some data sets and servers spell it
 _TASK = (Role.INSTRUCTION, Role.CONTEXT, Role.QUESTION, Role.INPUT, Role.CHOICES)  # in the order that they are sent
 _NAME_IT = "Name it with --column prompt=NAME, or its length with --column input_tokens=NAME."
 
@@ -59,8 +60,7 @@ def _found_prompt(fields: Fields, reading: Reading) -> Row:
 def _refuse_media(fields: Fields) -> None:
     for key in fields.roles.get(Role.MEDIA, ()):
         if fields.entry[key] and not is_blank(fields.entry[key]):
-            hint = "Send only its text with --column prompt=NAME, or pass --skip-bad-rows."
-            raise BadRow(f"{quoted(key)} holds images, audio or video, which are not read from files", hint)
+            raise holds_media(key)
 
 
 def _conversation_key(fields: Fields) -> str | None:
@@ -114,7 +114,7 @@ def prompt_row(fields: Fields, keys: list[str]) -> Row:
             fields.form = Form.IDS
             return Row(input_tokens=len(fields.take_prompt(keys[0])))
     between = " " if len(keys) == 1 else "\n"  # beside a question, a list holds its choices
-    texts = [_text(fields.take_prompt(key), between) for key in keys]
+    texts = [text_in(key, fields.take_prompt(key), between) for key in keys]
     return Row(said("\n\n".join(text for text in texts if text.strip())))
 
 
@@ -140,21 +140,17 @@ def _conversation_row(fields: Fields, key: str) -> Row:
     return row
 
 
-def as_chat_tool(tool: Json) -> Json:
-    """Data sets and the Responses API give a function with no wrapper."""
-    if "name" not in tool:
-        return tool
-    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
-
-
 def _earlier_messages(fields: Fields, messages: list[Json]) -> list[Json]:
     earlier: list[Json] = []
     key = fields.key(Role.SYSTEM)
     if key and key not in fields.used and messages[0]["role"] != "system":
-        earlier += said(_text(fields.take_prompt(key)), "system")
+        earlier += said(text_in(key, fields.take_prompt(key)), "system")
     key = fields.key(Role.HISTORY)
     if key and key not in fields.used and isinstance(fields.peek(key), list):
-        earlier += conversations.from_history(fields.take_prompt(key))
+        history = conversations.from_history(fields.peek(key))
+        if history or not fields.peek(key):  # otherwise it is listed as not used
+            fields.take_prompt(key)
+        earlier += history
     return earlier
 
 
@@ -190,7 +186,7 @@ def add_output(row: Row, fields: Fields, reading: Reading) -> None:
     value = fields.take(key)
     if value == "" and fields.form is Form.LENGTH:
         raise BadRow("the output length is empty")
-    tokens = output_length(value) if is_number else _answer_length(value)
+    tokens = output_length(value) if is_number else _answer_length(key, value)
     if tokens is not None:
         row.output_tokens = tokens
         fields.output = key
@@ -202,12 +198,12 @@ def _is_task(fields: Fields) -> bool:
     return fields.form is Form.TEXT and any(key in fields.prompt for key in _keys_of(fields, *_TASK))
 
 
-def _answer_length(answer: Any) -> int | None:
+def _answer_length(key: str, answer: Any) -> int | None:
     if _is_token_ids(answer):
         return len(answer)
     if conversations.is_conversation(answer):  # a preferred answer often comes with its question
         answer = answer[-1]
-    return estimate_tokens(_text(answer)) or None
+    return estimate_tokens(text_in(key, answer)) or None
 
 
 def output_length(value: object) -> int | None:
@@ -227,14 +223,3 @@ def _is_token_ids(value: object) -> TypeGuard[list[int]]:
     if not isinstance(value, list) or not value:
         return False
     return isinstance(value[0], int)
-
-
-def _text(value: Any, between: str = " ") -> str:
-    """aiperf's `texts` holds strings, or objects with `contents`."""
-    if is_blank(value):
-        return ""
-    if isinstance(value, list):
-        return between.join(map(_text, value))
-    if isinstance(value, dict):
-        return _text(value.get("contents")) or content_text(value)
-    return str(value)

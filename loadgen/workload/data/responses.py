@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from loadgen.model.format import Json
 from loadgen.protocols.messages import content_text
-from loadgen.workload.data.plain_rows import as_chat_tool
+from loadgen.workload.data.as_chat import as_chat_tool
 from loadgen.workload.data.row import BadRow, said
 
 _ALIKE = ("model", "temperature", "top_p", "stream", "max_output_tokens", "max_tokens")
