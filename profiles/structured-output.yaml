@@ -1,4 +1,4 @@
-description: Two JSON schemas beside plain requests. Looks for grammar crashes and cross-talk. OpenAI APIs only.
+description: Two JSON schemas beside plain requests. Looks for grammar crashes and cross-talk. Not for Triton.
 requests:
   - name: plain
     weight: 2

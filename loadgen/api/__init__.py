@@ -36,7 +36,7 @@ def hunt(url: str, **options: Unpack[keywords.Hunt]) -> Summary:
 
 @with_keywords
 def ramp(url: str, **options: Unpack[keywords.Ramp]) -> Summary:
-    """Raise concurrency until the server fails, then find the exact level."""
+    """Raise concurrency, the rate or a length until the server fails, then find the exact level."""
     return _call(RAMP, url, options)
 
 

@@ -41,7 +41,7 @@ class Job(Struct, kw_only=True, frozen=True):
         return None if phase.recorded or phase.resent else self.think
 
     def batches_in(self, phase: Phase) -> bool | None:
-        """Suspects and shrunk cases turn on the very moment at which an answer ends."""
+        """Suspects, episodes and shrunk cases turn on the very moment at which an answer ends."""
         is_load = phase == PLAYBACK or not (phase.recorded or phase.resent)
         return self.batch_reads if is_load else False
 

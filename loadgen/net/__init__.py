@@ -1,1 +1,1 @@
-"""The httpx client with its transport, and a gRPC channel that can stand in for it."""
+"""The HTTP transport, and a gRPC channel that can stand in for it."""

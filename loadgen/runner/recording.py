@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import msgspec
+
 from loadgen.checks.table import CHECKS
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Endpoint
@@ -97,6 +99,7 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
     """Find the server, and give the recording's requests as it should get them."""
     known = recording.endpoint
     job, window = await rejoin(session.contact(if_broken), session.job, known)
+    job = msgspec.structs.replace(job, batch_reads=False)  # it may turn on the very moment at which an answer ends
     if window and window < min(recording.longest, known.calibration.window):
         raise refusals.window_shrank(recording.longest, window)
     if recording.incident and recording.incident.holds_user_prompts:

@@ -174,7 +174,9 @@ class ShrinkOptions(Options):
 class ScaleOptions(Options):
     panel = "Load"
     workers: Workers | None = flag(
-        None, "N|auto", "Send from this many processes. Default: auto, which adds some when one is the limit."
+        None,
+        "N|auto",
+        "Send from this many processes. auto adds some when one is the limit, as ramps and short runs do.",
     )
     ray: str | None = flag(None, "ADDRESS", "Run the workers on this Ray cluster.")
     batch_reads: bool | None = flag(
