@@ -124,10 +124,10 @@ def wait_after(tokens, gap_s=0.02, limit=200, event=WORDS[0]):
 
 
 def test_only_the_middle_of_an_answer_waits_and_never_for_long():
-    assert [wait_after(tokens) for tokens in (1, 2, 3, 150, 197)] == [0, 0, 0.2, 0.2, 0]
-    assert 0.1 < wait_after(190) < 9 * 0.02
+    assert [wait_after(tokens) for tokens in (1, 2, 150, 198)] == [0, 0.23, 0.23, 0]
+    assert 0.1 < wait_after(190) < 10 * 0.02
     assert wait_after(10, gap_s=0.001) == pytest.approx(0.048)
-    assert wait_after(10, gap_s=0.1) == wait_after(10, gap_s=0) == 0
+    assert wait_after(10, gap_s=0.2) == wait_after(10, gap_s=0) == 0
     assert wait_after(10, event=sse(delta(reasoning_content="hm"))) == 0
 
 

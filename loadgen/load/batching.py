@@ -5,14 +5,13 @@ from time import process_time
 from loadgen.model.request import BLOCK, CANARY, Request
 from loadgen.protocols.answer import Answer
 
-LONGEST_WAIT_S = 0.2  # for which an error in a stream, or its early end, may go unnoticed
+LONGEST_WAIT_S = 0.23  # for which an error in a stream, or its early end, may go unnoticed
 SAMPLED_EVERY = 31  # streams, which are read token by token for their gaps. Prime, so that every worker has its share.
-_OPENING_TOKENS = 3  # they give the first token's time, and the pace
-_CLOSING_TOKENS = 1.5  # before the limit, so that the end is not waited for
-_EARLY = 0.9  # of the time that the rest should take
-_FEWEST_TOKENS = 3  # in a batch, or its timer costs more than it saves
+_OPENING_TOKENS = 2  # they give the first token's time, and the pace
+_CLOSING_TOKENS = 0.3  # before the limit, so that the end is not waited for
+_FEWEST_TOKENS = 2  # in a batch
 _MOST_TOKENS = 48  # far less than a socket holds, so that the server never has to wait
-_SHORTEST_WAIT_S = 0.005
+_SHORTEST_WAIT_S = 0.008
 # It is under pressure when, for this long, so many reads a second have come with this share of a core in use.
 _WATCHED_S = 0.1
 _MANY_READS = 10_000
@@ -61,6 +60,6 @@ def next_read_s(answer: Answer) -> float:
     if choice.finish or answer.fault or len(answer.choices) > 1:
         return 0.0
     gap_s = (stamps[-1] - stamps[0]) / (answer.chunks - 1)
-    tokens = min(_MOST_TOKENS, _EARLY * (answer.limit - answer.chunks - _CLOSING_TOKENS))
+    tokens = min(_MOST_TOKENS, answer.limit - answer.chunks - _CLOSING_TOKENS)
     wait_s = min(LONGEST_WAIT_S, tokens * gap_s)
     return wait_s if wait_s >= max(_SHORTEST_WAIT_S, _FEWEST_TOKENS * gap_s) else 0.0

@@ -15,6 +15,7 @@ _TIMESPEC = struct.Struct("ll")
 _STAMP_ROOM = socket.CMSG_SPACE(_TIMESPEC.size)
 _READ_BYTES = 64 << 10  # more would be mapped and unmapped for each read
 _SAME_MOMENT_S = 0.001  # the two clocks are read one after the other
+_ROUND_S = 0.004
 _READS_PER_PASS = 256  # then timers and sends get their turn
 
 
@@ -31,6 +32,7 @@ class Poller:
     def __init__(self) -> None:
         self.has_stamped = False
         self._sockets: dict[int, StampedSocket] = {}
+        self._rounds: dict[int, list[StampedSocket]] = {}  # those whose reads are put off, by when they are due
 
     def add(self, descriptor: int, stamped: "StampedSocket") -> None:
         if not self._sockets:
@@ -51,6 +53,21 @@ class Poller:
             self._loop.remove_reader(self._epoll.fileno())
             self._epoll.close()
 
+    def put_off(self, stamped: "StampedSocket", seconds: float) -> int:
+        """Reads that are due together share a timer, and cost less in a row. Gives the number of its round."""
+        now = monotonic()
+        number = int((now + seconds) / _ROUND_S)
+        if number not in self._rounds:
+            self._rounds[number] = []
+            self._loop.call_later(number * _ROUND_S - now, self._read_round, number)
+        self._rounds[number].append(stamped)
+        return number
+
+    def _read_round(self, number: int) -> None:
+        for stamped in self._rounds.pop(number):
+            if stamped.round == number:  # or it has been read, or closed, since
+                stamped.read()
+
     def _poll(self) -> None:
         sockets = self._sockets
         for descriptor, events in self._epoll.poll(0, _READS_PER_PASS):
@@ -68,10 +85,9 @@ class StampedSocket(asyncio.Transport):
         self._descriptor = connected.fileno()
         self._receiver = receiver
         self._poller = poller
-        self._loop = asyncio.get_running_loop()
         self._unsent = memoryview(b"")
         self._send_error: OSError | None = None
-        self._next_read: asyncio.TimerHandle | None = None
+        self.round: int | None = None  # in which it is to be read, if not as soon as bytes come
         self._watching = (True, False)  # reads, and writes
         self._latest = monotonic()  # no byte that is still to be read can be older than this
         self._is_open = True
@@ -96,10 +112,8 @@ class StampedSocket(asyncio.Transport):
         return len(self._unsent)
 
     def read(self) -> None:
-        was_put_off = self._next_read
-        if was_put_off:
-            was_put_off.cancel()
-            self._next_read = None
+        was_put_off = self.round is not None
+        self.round = None
         try:
             data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_ROOM)
         except BlockingIOError:
@@ -110,7 +124,7 @@ class StampedSocket(asyncio.Transport):
             return self._lose(self._send_error)
         wait_s = self._receiver.received(data, self._arrival(stamps))
         if wait_s and self._is_open and len(data) < _READ_BYTES:
-            self._next_read = self._loop.call_later(wait_s, self.read)
+            self.round = self._poller.put_off(self, wait_s)
         if wait_s or was_put_off:
             self._watch()
 
@@ -128,7 +142,7 @@ class StampedSocket(asyncio.Transport):
         return at
 
     def _watch(self) -> None:
-        wanted = self._next_read is None, bool(self._unsent) and not self._send_error
+        wanted = self.round is None, bool(self._unsent) and not self._send_error
         if wanted != self._watching and self._is_open:
             self._watching = wanted
             self._poller.watch(self._descriptor, *wanted)
@@ -140,7 +154,6 @@ class StampedSocket(asyncio.Transport):
     def abort(self) -> None:
         if self._is_open:
             self._is_open = False
-            if self._next_read:
-                self._next_read.cancel()
+            self.round = None
             self._poller.remove(self._descriptor)
             self._socket.close()
