@@ -39,7 +39,7 @@ def one_line(text: str, limit: int = 200) -> str:
 
 def either(choices: Sequence[str]) -> str:
     """As in "a, b or c"."""
-    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+    return " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))
 
 
 def estimate_tokens(text: str, sample: int = 20_000) -> int:

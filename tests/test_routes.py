@@ -103,3 +103,11 @@ def test_what_a_protocol_cannot_do_is_refused_at_once(url, options, said):
         loadgen.run(url, **options)
     assert said in f"{refusal.value} {refusal.value.hint}"
     assert not Path("runs").exists()
+
+
+def test_a_field_that_cannot_be_sent_as_it_was_meant_gets_a_notice(sim):
+    server = sim()
+    said = loadgen.run(server.url, api="messages", param={"n": 2, "options.top_k": 3}, requests=1, **SMALL).warnings
+    assert [any(part in warning for warning in said) for part in ("has no n.", "`options.top_k` is sent")] == [True] * 2
+    loadgen.run(server.url, body={"messages": CHAT, "api_key": "sk-0123456789abcdef"}, requests=1, out="run")
+    assert any("lost its secret in api_key" in warning for warning in loadgen.replay("run", server.url).warnings)

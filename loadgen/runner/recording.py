@@ -18,6 +18,7 @@ from loadgen.model.incident import Incident
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, CANARY, Request, Source
+from loadgen.protocols.bodies import options_in
 from loadgen.protocols.encode import encode
 from loadgen.protocols.table import GRPC, protocol_named
 from loadgen.report.failures import run_failure
@@ -28,6 +29,7 @@ from loadgen.server.contact import IfBroken
 from loadgen.server.discover import make_quest
 from loadgen.server.preflight import rejoin
 from loadgen.settings.options import Settings
+from loadgen.settings.secrets import lost_keys
 from loadgen.settings.stored import from_stored, inheriting, judging_of
 from loadgen.settings.thinking import think_time_of
 from loadgen.store import journal
@@ -104,6 +106,9 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
         raise refusals.window_shrank(recording.longest, window)
     if recording.incident and recording.incident.holds_user_prompts:
         session.recorder.warn(notices.REPLAYS_OWN_PROMPTS)
+    for request in islice(only_requests(recording.source, 0), 1):
+        if lost := lost_keys(options_in(request.body) or request.params):
+            session.recorder.warn(notices.keys_lost(lost))
     for check in CHECKS:
         if recording.wanted and recording.wanted.failure.message == check.error:
             session.supervisor.docket.vouch(check.name, _fine_alone(recording, job))

@@ -11,6 +11,7 @@ from loadgen.model.format import Json
 from loadgen.model.run import Run, StoredWorkload
 from loadgen.report.words import data_files, notices, refusals
 from loadgen.settings.options import Settings, as_flag
+from loadgen.settings.secrets import lost_keys
 from loadgen.store.incidents import check_own_file
 from loadgen.workload.body import body_request, parse_body, read_body
 from loadgen.workload.data.file import DataFile, Head, open_data, open_rows
@@ -112,6 +113,8 @@ def _body(body: Content) -> BodyWorkload:
             said.append(notices.converted(path))
     else:
         content, fields = parse_body(json.dumps(body), "body")
+    if lost := lost_keys(fields):
+        said.append(notices.keys_lost(lost))
     return BodyWorkload(body_request(content, fields), fields, notices=tuple(said))
 
 

@@ -56,8 +56,13 @@ def check_carries(dialect: Dialect, workload: Workload) -> None:
 
 def unplaced_fields(dialect: Dialect, workload: Workload) -> Iterator[str]:
     protocol = protocol_named(dialect.api)
-    if protocol.chat_fields is None or isinstance(workload, BodyWorkload):
+    if isinstance(workload, BodyWorkload):
         return
     given = {name for fields in workload.params() for name in fields}
+    for name in sorted(given):
+        if "." in name and name not in dialect.inputs:
+            yield apis.dot_is_no_path(name)
+    if protocol.chat_fields is None:
+        return
     if unplaced := [name for name in _TELLING_FIELDS if name in given and not protocol.takes(name, dialect)]:
         yield apis.no_place_for(unplaced, dialect.api)

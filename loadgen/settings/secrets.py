@@ -80,6 +80,11 @@ def _in_params(screen: Screen, fields: object) -> None:
             screen.url(text)
 
 
+def lost_keys(fields: object) -> list[str]:
+    """The fields of a stored body that had a secret."""
+    return sorted({name for _, name, text in _texts(fields) if REDACTED in text})
+
+
 def _texts(fields: object) -> Iterator[tuple[str, str, str]]:
     """Each string that is meant for the server itself, after the name of its object and its own."""
     pending = [("", "", fields)]  # a body may be nested too deeply for recursion

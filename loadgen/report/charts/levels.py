@@ -6,6 +6,7 @@ from loadgen.model.slo import Slo
 from loadgen.report.cells import ENOUGH
 from loadgen.report.charts.parts import (
     DEFINITIONS,
+    REQUESTS,
     THROUGHPUT,
     TIMINGS,
     Chart,
@@ -45,8 +46,11 @@ class _Series(NamedTuple):
         marker = {"color": self.colour, "size": 8, "symbol": symbols}
         return line(name, self.x, y, self.colour, dash, marker=marker)
 
-    def throughput(self) -> Plot:
+    def throughput(self, measure: str) -> Plot:
         symbols = ["x" if level.verdict == "failed" else self.symbol for level in self.levels]
+        if measure == REQUESTS.id:
+            rates = [level.stats.per_second(level.stats.ok, level.seconds) for level in self.levels]
+            return self.line(self.name or "requests/s", rates, symbols)
         return self.line(self.name or "tokens/s", [level.output_tokens_per_s for level in self.levels], symbols)
 
     def percentile(self, measure: str, name: str) -> Plot:
@@ -79,7 +83,8 @@ def level_charts(
     axis = _axis(loads, axis_label)
     outcomes = [run.outcomes(axis) for run in runs]
     charts = []
-    for panel in (THROUGHPUT, *TIMINGS):
+    generates = any(level.stats.output_tokens for run in runs for level in run.levels)
+    for panel in (THROUGHPUT if generates else REQUESTS, *TIMINGS):
         traces = _traces(runs, panel.id)
         if any(value is not None for trace in traces for value in trace["y"]):
             shapes = _shapes(marks, loads) + slo_rules(slos, panel.id)
@@ -89,8 +94,8 @@ def level_charts(
 
 
 def _traces(runs: list[_Series], measure: str) -> list[Plot]:
-    if measure == THROUGHPUT.id:
-        return [run.throughput() for run in runs]
+    if measure in (THROUGHPUT.id, REQUESTS.id):
+        return [run.throughput(measure) for run in runs]
     if len(runs) <= 2:
         return [run.percentile(measure, name) for run in runs for name in _DASHES]
     return [in_legend_once(run.percentile(measure, name), run.name, name == "p50") for run in runs for name in _DASHES]

@@ -53,6 +53,7 @@ class Style(NamedTuple):
 
 
 THROUGHPUT = Panel("output_tokens_per_s", "Throughput, output tokens/s", DEFINITIONS["tokens/s"])
+REQUESTS = Panel("requests_per_s", "Throughput, requests/s", "Ok requests, for each second of load.")  # of embeddings
 TIMINGS = (
     Panel("ttft_ms", "Time to first token, ms", DEFINITIONS["TTFT"]),
     Panel("tpot_ms", "Time per output token, ms", DEFINITIONS["TPOT"]),

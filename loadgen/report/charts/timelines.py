@@ -8,6 +8,7 @@ from loadgen.model.summary import Summary
 from loadgen.report.cells import MEGABYTE, METRICS
 from loadgen.report.charts.parts import (
     DEFINITIONS,
+    REQUESTS,
     THROUGHPUT,
     TIMINGS,
     Chart,
@@ -134,7 +135,10 @@ def _load_curves(buckets: list[Bucket], width: float) -> Iterator[_Curve]:
     for panel in TIMINGS:
         for name in ("p50", "max"):
             yield _Curve(panel, name, [figure(bucket.digests[panel.id], name) for bucket in buckets])
-    yield _Curve(THROUGHPUT, "", [bucket.output_tokens / width for bucket in buckets])
+    if any(bucket.output_tokens for bucket in buckets):
+        yield _Curve(THROUGHPUT, "", [bucket.output_tokens / width for bucket in buckets])
+    else:
+        yield _Curve(REQUESTS, "", [bucket.ok / width for bucket in buckets])
     requests = Panel("in_flight", "Requests in flight", DEFINITIONS["in flight"])
     yield _Curve(requests, "", [bucket.peak_in_flight or None for bucket in buckets])
     tokens = Panel("prompt_tokens", "Prompt tokens in flight", DEFINITIONS["in flight"])

@@ -128,8 +128,11 @@ class RampStory(Story):
         levels = {"last passing": summary.highest_passing_level, "first failing": summary.first_failing_level}
         noun = "level" if axis is CONCURRENCY else axis.label
         tiles = [(f"{side} {noun}", axis.number(level) if level else "none") for side, level in levels.items()]
-        if capacity := summary.capacity:
+        capacity = summary.capacity
+        if capacity and capacity.output_tokens:
             tiles.append(("tokens/s when passing", number(capacity.output_tokens_per_s)))
+        elif capacity:
+            tiles.append(("requests/s when passing", number(capacity.requests_per_s)))
         return tiles
 
     def in_order(self, trials: list[TrialSummary]) -> list[TrialSummary]:

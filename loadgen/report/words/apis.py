@@ -40,3 +40,7 @@ def cannot_carry(what: str, kind: str, api: str) -> UsageError:
 
 def no_place_for(fields: list[str], api: str) -> str:
     return f"The {api} API has no {either(fields)}. It is sent all the same, and the server may ignore it."
+
+
+def dot_is_no_path(name: str) -> str:
+    return f"`{name}` is sent as one name: a dot reaches only into a body of your own. Give the whole object as JSON."

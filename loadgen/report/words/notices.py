@@ -129,3 +129,10 @@ def not_drawn(name: str, error: Exception) -> str:
 
 def more_workers(trial: int, count: int) -> str:
     return f"loadgen itself was the limit in trial {trial}, and cores were free, so it goes again with {count} workers."
+
+
+def keys_lost(names: list[str]) -> str:
+    listed = one_line(", ".join(names))
+    return (
+        f"The stored request has lost its secret in {listed}, so an error may be the fault of that, not the server's."
+    )
