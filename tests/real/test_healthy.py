@@ -34,16 +34,21 @@ def test_the_profiles_are_found():
 
 
 def test_every_profile_on_llamacpp(tiny):
-    assert outcomes_of_profiles(tiny("-c", 4096, "-np", 2)) == {}
+    found = outcomes_of_profiles(tiny("-c", 4096, "-np", 2))
+    assert list(found) == ["images"]
+    assert found["images"].startswith("refused: The server does not take the images")
 
 
 def test_every_profile_on_ollama(ollama):
-    assert outcomes_of_profiles(ollama()) == {}
+    found = outcomes_of_profiles(ollama())
+    assert list(found) == ["tool-calls"]
+    assert found["tool-calls"].startswith("refused: The server does not take the tools")
 
 
 def test_every_profile_on_triton(triton):
     found = outcomes_of_profiles(triton("ensemble"), model="ensemble", output_tokens="4..12")
-    assert list(found) == ["structured-output"]
+    assert list(found) == ["images", "structured-output", "tool-calls"]
+    assert all(said.startswith("refused: ") for said in found.values())
     assert "has no `response_format` field" in found["structured-output"]
 
 
