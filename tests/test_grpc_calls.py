@@ -120,7 +120,7 @@ def calls(*scripts, count=1, decoupled=True, prompt="hi", tls=None, target=(), u
         )
         sender = Sender(job, Http(job.target), lambda event: None)
         request = Request(index=0, body=json.dumps({"text_input": prompt}).encode(), stream=decoupled, **fields)
-        records = [await Exchange(sender, request).run() for _ in range(count)]
+        records = [(await Exchange(sender, request).run()).record for _ in range(count)]
         async with asyncio.timeout(30):
             while until and not any(isinstance(event, until) for event in seen):
                 await asyncio.sleep(0.01)

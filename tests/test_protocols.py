@@ -33,7 +33,7 @@ def exchange(content, status=200, api="chat", honours_length=False):
     job = Job(target=Target(base="http://server"), endpoint=Endpoint(dialect=dialect, calibration=calibration))
 
     async def send():
-        return await Exchange(Sender(job, Http(job.target, stock=True), id), encode(ASK, dialect)).run()
+        return (await Exchange(Sender(job, Http(job.target, stock=True), id), encode(ASK, dialect)).run()).record
 
     with respx.mock:
         route = respx.post().mock(httpx.Response(status, content=content))
@@ -125,7 +125,6 @@ def test_an_answer_that_was_not_streamed_has_no_ttft():
 def timed(*arrivals):
     """The record of a stream whose events come at the given milliseconds."""
     job = Job(target=Target(base="http://s"), endpoint=Endpoint(dialect=Dialect(api="chat")))
-    events = []
 
     class Scripted:
         async def send(self, path, body, listener, dialect, patience):
@@ -135,10 +134,10 @@ def timed(*arrivals):
                 listener.on_body(event if isinstance(event, bytes) else sse(event), at / 1000)
 
     async def send():
-        await Exchange(Sender(job, Scripted(), events.append), encode(ASK, job.dialect)).run()
+        return await Exchange(Sender(job, Scripted(), id), encode(ASK, job.dialect)).run()
 
-    anyio.run(send)
-    return events[-1].record, [round(gap) for gap in events[-1].gaps]
+    ended = anyio.run(send)
+    return ended.record, [round(gap) for gap in ended.gaps]
 
 
 def test_comments_and_roles_do_not_stop_the_ttft_clock():

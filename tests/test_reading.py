@@ -1,6 +1,7 @@
 """The kernel's clock, reads in batches, and more workers where loadgen is the limit."""
 
 import asyncio
+import math
 import socket
 import time
 from types import SimpleNamespace
@@ -11,7 +12,12 @@ from hypothesis import strategies as st
 
 import loadgen
 from loadgen.load import batching
+from loadgen.load.exchange import Exchange
+from loadgen.load.paperwork import Paperwork
+from loadgen.load.sender import Sender
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
 from loadgen.model.events import ClientPulse, TrialStart
+from loadgen.model.job import Job
 from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
 from loadgen.net.stamped import IS_OFFERED, Poller, StampedSocket
@@ -115,12 +121,12 @@ def test_a_batch_reads_as_its_events_do_one_by_one(events):
     assert result([b"".join(events)]) == result(part for event in events for part in (event[:3], event[3:]))
 
 
-def wait_after(tokens, gap_s=0.02, limit=200, event=WORDS[0]):
+def wait_after(tokens, gap_s=0.02, limit=200, event=WORDS[0], ends_at_limit=True):
     reader = reader_for("chat", Request(index=0, output_tokens=limit, stream=True))
     reader.status = 200
     for number in range(tokens):
         reader.feed(event, number * gap_s)
-    return batching.next_read_s(reader.answer)
+    return batching.next_read_s(reader.answer, ends_at_limit)
 
 
 def test_only_the_middle_of_an_answer_waits_and_never_for_long():
@@ -131,9 +137,42 @@ def test_only_the_middle_of_an_answer_waits_and_never_for_long():
     assert wait_after(10, event=sse(delta(reasoning_content="hm"))) == 0
 
 
+def test_an_answer_that_may_end_at_any_moment_waits_a_fiftieth_of_its_time():
+    waits = [wait_after(tokens, limit=5000, ends_at_limit=False) for tokens in (50, 201, 2000)]
+    assert waits == [0, pytest.approx(0.08), 0.23]
+
+
+@pytest.mark.parametrize(("events", "sees_ends"), [(40, True), (37, True), (10, False)])
+def test_a_forced_answer_of_few_events_shows_that_ends_cannot_be_foreseen(events, sees_ends):
+    pressure = batching.Pressure(True, Calibration(honours_length=True, event_is_token=True))
+    pressure.learn_from(SimpleNamespace(chunks=events, limit=40))
+    assert pressure.sees_ends == sees_ends
+
+
+def test_reports_wait_in_order_while_sends_are_due_but_not_behind_a_failure():
+    async def main():
+        written = []
+        paperwork = Paperwork(written.append, is_rushed=lambda: True)
+        task = asyncio.create_task(paperwork.run())
+        paperwork.emit("at once")
+        paperwork.put_off(lambda: "put off")
+        paperwork.emit("failure")
+        assert written == ["at once"]
+        paperwork.hurry()
+        async with asyncio.timeout(30):
+            while len(written) < 3:
+                await asyncio.sleep(0)
+        paperwork.put_off(lambda: "last")
+        task.cancel()
+        paperwork.finish()
+        return written
+
+    assert asyncio.run(main()) == ["at once", "put off", "failure", "last"]
+
+
 @pytest.mark.parametrize(("reads", "cpu_s", "is_on"), [(50_000, 0.9, True), (50_000, 0.2, False), (500, 0.9, False)])
 def test_pressure_needs_many_reads_and_a_busy_core(monkeypatch, reads, cpu_s, is_on):
-    pressure = batching.Pressure(None)
+    pressure = batching.Pressure(None, Calibration())
     monkeypatch.setattr(batching, "process_time", lambda: cpu_s)
     pressure.reads = reads
     pressure.look(1.0)
@@ -165,9 +204,62 @@ def test_what_goes_wrong_in_a_batch_is_seen(mock, ending, outcome):
     assert [(record["outcome"], record["output_tokens"]) for record in records(summary)] == [(outcome, 10)] * 3
 
 
-def test_a_hang_up_and_an_slo_on_the_longest_gap_are_read_token_by_token(mock):
+@pytest.mark.parametrize(
+    ("limit", "outcome"),
+    [({"stall_timeout": 0.3}, "stalled"), ({"timeout": 0.5}, "timeout")],
+)
+def test_a_limit_that_runs_out_during_a_batch_holds(mock, limit, outcome):
+    summary = batched_run(mock(paced(*WORDS[:10], 0.5, b"".join(WORDS[10:]) + END)), **limit)
+    assert [record["outcome"] for record in records(summary)] == [outcome] * 3
+
+
+def under_pressure(*reads, index=1, read_by=math.inf, has_batched=False, forced=True):
+    """`reads` are seconds from now and bytes. Gives the report, and for how long each read put off the next."""
+    idle = Calibration(honours_length=True, event_is_token=True)
+    job = Job(target=Target(base="http://s"), endpoint=Endpoint(dialect=Dialect(api="chat"), calibration=idle))
+    waits = []
+
+    async def send(path, body, listener, dialect, patience):
+        now = time.monotonic()
+        listener.on_sent(now - 1, False, False)
+        listener.on_head(200, {})
+        for at, data in reads:
+            listener.on_body(data, now + at)
+            waits.append(patience and patience())
+
+    async def main():
+        sender = Sender(job, SimpleNamespace(send=send), id, batches=True)
+        sender.pressure.read_by = read_by
+        sender.pressure.has_batched = has_batched
+        request = Request(index=index, body=b"{}", output_tokens=40, stream=True, forced=forced)
+        return await Exchange(sender, request).run()
+
+    return asyncio.run(main()), waits
+
+
+OPENING = [(-0.02, WORDS[0]), (0, WORDS[1])]
+
+
+def test_no_read_is_put_off_past_the_end_of_the_grace():
+    assert under_pressure(*OPENING)[1] == [0, pytest.approx(0.23)]
+    assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [0, 0]
+
+
+def test_a_sampled_stream_weighs_as_much_as_those_that_it_stands_for():
+    cases = [{"index": 0}, {"index": 0, "has_batched": True}, {"index": 1, "has_batched": True}]
+    reports = [under_pressure(*OPENING, (0, END), forced=False, **case)[0] for case in cases]
+    assert [len(report.gaps) for report in reports] == [1, batching.SAMPLED_EVERY, 0]
+
+
+def test_a_buffered_stream_is_told_from_a_batch():
+    buffered = [(-0.2, b"".join(WORDS[:17])), (0, b"".join(WORDS[17:34])), (0.01, b"".join(WORDS[34:]) + END)]
+    batched = [*OPENING, (0.2, b"".join(WORDS[2:]) + END)]
+    assert [under_pressure(*reads)[0].record.bunched for reads in (buffered, batched)] == [True, False]
+
+
+def test_a_hang_up_and_an_slo_on_gaps_are_read_token_by_token(mock):
     hanging_up = [{"input_tokens": 24, "output_tokens": 40, "cancel": {"after_tokens": 20}}]
-    for options in ({"slo": "itl.max<60s"}, {"profile": hanging_up, "input_tokens": None}):
+    for options in ({"slo": "itl.max<60s"}, {"slo": "itl.p50<60s"}, {"profile": hanging_up, "input_tokens": None}):
         assert not batched_run(mock(paced(*WORDS, END)), **options).client.batched_reads
 
 

@@ -135,7 +135,7 @@ def test_a_slow_reader_holds_the_server_back_and_does_not_blame_it(stock):
             sender = Sender(replace(JOB, target=target), Http(target, stock), lambda event: None)
             return await Exchange(sender, encode(ask(0, read_pause_s=pause_s), JOB.dialect)).run()
 
-    record = anyio.run(main)
+    record = anyio.run(main).record
     assert (record.outcome, record.tpot_ms) == ("ok", None)
     assert held_s[0] >= 0.9 * pause_s
 

@@ -1,17 +1,21 @@
 """Under pressure, the middle of an answer is read several tokens at a time. Most of a token's cost is its read."""
 
+import math
 from time import process_time
 
+from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, CANARY, Request
 from loadgen.protocols.answer import Answer
 
-LONGEST_WAIT_S = 0.23  # for which an error in a stream, or its early end, may go unnoticed
+_LONGEST_WAIT_S = 0.23  # for which an error in a stream, or its early end, may go unnoticed
 SAMPLED_EVERY = 31  # streams, which are read token by token for their gaps. Prime, so that every worker has its share.
 _OPENING_TOKENS = 2  # they give the first token's time, and the pace
 _CLOSING_TOKENS = 0.3  # before the limit, so that the end is not waited for
 _FEWEST_TOKENS = 2  # in a batch
 _MOST_TOKENS = 48  # far less than a socket holds, so that the server never has to wait
 _SHORTEST_WAIT_S = 0.008
+_BLIND_SHARE = 0.02  # of the time that an answer has run, where its end may come at any moment
+_SEEN_SHARE = 0.9  # of its limit, in events. A few are missing wherever a character spans tokens.
 # It is under pressure when, for this long, so many reads a second have come with this share of a core in use.
 _WATCHED_S = 0.1
 _MANY_READS = 10_000
@@ -21,12 +25,14 @@ _BUSY_CPU = 0.5
 class Pressure:
     """Once on, it stays on for the trial, or the relief would switch it off again."""
 
-    def __init__(self, asked: bool | None) -> None:
+    def __init__(self, asked: bool | None, idle: Calibration) -> None:
         """`asked`: always, never, or None for when it is needed."""
         self.is_on = bool(asked)
         self.is_allowed = asked is not False
         self.reads = 0
         self.has_batched = False
+        self.read_by = math.inf  # when the trial hangs up on what is left
+        self.sees_ends = idle.honours_length and idle.event_is_token  # of forced answers, by counting their events
         self._since = 0.0
         self._cpu_before = 0.0
 
@@ -40,6 +46,11 @@ class Pressure:
         self._since = now
         self._cpu_before = cpu
 
+    def learn_from(self, forced: Answer) -> None:
+        """Under load, a server may begin to join tokens, or to end answers early."""
+        if forced.chunks + 1 < _SEEN_SHARE * forced.limit:
+            self.sees_ends = False
+
 
 def is_sampled(request: Request) -> bool:
     return request.index % BLOCK % SAMPLED_EVERY == 0
@@ -51,7 +62,7 @@ def may_be_batched(request: Request) -> bool:
     return bool(request.stream) and is_plain and request.kind != CANARY and not is_sampled(request)
 
 
-def next_read_s(answer: Answer) -> float:
+def next_read_s(answer: Answer, ends_at_limit: bool) -> float:
     """How long its stream may lie unread. Not while it reasons, or the time of its first word would be lost."""
     choice = answer.first
     stamps = choice.stamps
@@ -59,7 +70,10 @@ def next_read_s(answer: Answer) -> float:
         return 0.0
     if choice.finish or answer.fault or len(answer.choices) > 1:
         return 0.0
-    gap_s = (stamps[-1] - stamps[0]) / (answer.chunks - 1)
+    span_s = stamps[-1] - stamps[0]
+    gap_s = span_s / (answer.chunks - 1)
     tokens = min(_MOST_TOKENS, answer.limit - answer.chunks - _CLOSING_TOKENS)
-    wait_s = min(LONGEST_WAIT_S, tokens * gap_s)
+    wait_s = min(_LONGEST_WAIT_S, tokens * gap_s)
+    if not ends_at_limit:  # an end that lies unread holds up its user's next request
+        wait_s = min(wait_s, _BLIND_SHARE * span_s)
     return wait_s if wait_s >= max(_SHORTEST_WAIT_S, _FEWEST_TOKENS * gap_s) else 0.0

@@ -14,6 +14,7 @@ from loadgen.load.closed_loop import ClosedLoop
 from loadgen.load.exchange import Exchange
 from loadgen.load.machine import collect_garbage, manual_collection, raise_descriptor_limit
 from loadgen.load.monitor import Monitor
+from loadgen.load.paperwork import Paperwork
 from loadgen.load.read_ahead import ReadAhead
 from loadgen.load.schedule import Schedule
 from loadgen.load.sender import Sender
@@ -32,12 +33,14 @@ from loadgen.workload.conversation import Conversation
 
 _REFUSALS = BROKEN | {"throttled"}
 _BACK_OFF_S = 0.1  # after a refusal that names no wait, so that a dead server is not hammered
+_LAST_READ_S = 0.05  # before a cut-off, so that no error still lies unread
 _READ_AHEAD_S = 0.001  # of each tick; any longer would show in the tokens' times
 
 
 class _Turn(NamedTuple):
     exchange: Exchange
-    record: Record
+    outcome: str
+    record: Record | None  # None while its report is put off
 
 
 class Engine:
@@ -46,7 +49,8 @@ class Engine:
     def __init__(self, job: Job, http: Http, source: Source, trial: Trial, emit: Callable[[LoadEvent], None]) -> None:
         self._job = job
         self._trial = trial
-        self._emit = emit
+        self._paperwork = Paperwork(emit, lambda: http.is_rushed)
+        self._emit = emit = self._paperwork.emit
         self._sender = Sender(job, http, emit, trial.number, job.batches_in(trial.phase))
         self._clock = Clock()
         requests = in_batches(source, job.dialect).requests(trial.first_index, trial.part, trial.parts)
@@ -82,6 +86,7 @@ class Engine:
             with manual_collection():
                 await self._run(start or _at_once)
         finally:
+            self._paperwork.finish()
             self._sender.http.close_idle()
 
     async def _run(self, start: Callable[[], Awaitable[float]]) -> None:
@@ -92,7 +97,9 @@ class Engine:
                 for ticket in await pacing.prepare():
                     await ticket.ready.wait()
                 self._clock.start = await start()
+                self._sender.pressure.read_by = self._cut_off() - _LAST_READ_S
                 background.start_soon(monitor.run, self._clock.start)
+                background.start_soon(self._paperwork.run)
                 await pacing.run()
             background.cancel_scope.cancel()
 
@@ -110,12 +117,12 @@ class Engine:
             turn = await self._send(request, ticket)
             if turn is not None and request.follow_ups:
                 turn = await self._follow_up(request, turn)
-            if turn is not None and turn.record.outcome == "ok":
+            if turn is not None and turn.outcome == "ok":
                 await self._send_canary(request)
         finally:
             if ticket is not None:
                 ticket.end()
-        if turn is None or turn.record.outcome not in _REFUSALS:
+        if turn is None or turn.outcome not in _REFUSALS:
             return 0.0
         return turn.exchange.retry_after or _BACK_OFF_S
 
@@ -128,7 +135,7 @@ class Engine:
         """Go on for as long as the answers are good. Gives the last turn."""
         conversation = Conversation(first, self._job.calibration)
         for number, follow_up in enumerate(first.follow_ups, 1):
-            if turn.record.outcome != "ok":
+            if turn.record is None or turn.outcome != "ok":
                 break
             pause_s = follow_up.delay_s or self._think_s(first, number)
             if self._outlasts_schedule(pause_s):
@@ -150,10 +157,11 @@ class Engine:
         """Nothing stops an open loop at its end, so a user who would still be thinking then leaves now."""
         if not self._think or self._trial.concurrency:
             return False
-        return monotonic() + pause_s >= self._clock.start + (self._trial.duration or math.inf)
+        return monotonic() + pause_s >= self._end()
 
     async def _send(self, request: Request, ticket: Ticket | None) -> _Turn | None:
         """None if the trial is stopping."""
+        is_alone = not (request.follow_ups or request.turn)  # a later turn is built from the record of the last
         request = encode(request, self._job.dialect)
         request.hang_up_s = hang_up_delay(request, self._job.calibration)
         if self._clock.stopping:
@@ -164,10 +172,22 @@ class Engine:
         else:
             exchange = Exchange(self._sender, request, ticket.wait, peers)
             ticket.exchange = exchange
-        record = await exchange.run()
-        if record.outcome in SILENT:
+        ending = await exchange.carry()
+        if ending.outcome == "ok" and is_alone and exchange.sent and self._sender.pressure.is_on:
+            self._paperwork.put_off(exchange.report)
+            return _Turn(exchange, ending.outcome, None)
+        return self._report(exchange)
+
+    def _report(self, exchange: Exchange) -> _Turn:
+        ended = exchange.report()
+        outcome = ended.record.outcome
+        if exchange.sent or outcome != "cancelled":
+            self._emit(ended)
+        if outcome not in ("ok", "cancelled"):
+            self._paperwork.hurry()
+        if outcome in SILENT:
             self._saw_silence = True
-        return _Turn(exchange, record)
+        return _Turn(exchange, outcome, ended.record)
 
     def _pulse(self, pulse: Pulse) -> None:
         pulse.kernel_clock = self._sender.http.transport.has_kernel_clock
@@ -186,13 +206,16 @@ class Engine:
 
     def _keep_time(self, now: float) -> None:
         """A schedule ends by itself, so only a closed loop is stopped. The grace holds for both."""
-        trial = self._trial
-        duration = trial.duration or math.inf
-        overtime = now - self._clock.start - duration
-        if overtime >= 0 and trial.concurrency and not self._clock.stopping:
+        if now >= self._end() and self._trial.concurrency and not self._clock.stopping:
             self.stop()
-        if trial.grace is not None and overtime >= trial.grace:
+        if now >= self._cut_off():
             self.abort()
+
+    def _end(self) -> float:
+        return self._clock.start + (self._trial.duration or math.inf)
+
+    def _cut_off(self) -> float:
+        return math.inf if self._trial.grace is None else self._end() + self._trial.grace
 
     def _waits_in_vain(self, now: float) -> bool:
         """A server that has hung will not answer those still waiting for their first token either."""

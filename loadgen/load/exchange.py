@@ -10,11 +10,10 @@ from typing import Literal
 import anyio
 import httpx
 
-from loadgen.load.batching import LONGEST_WAIT_S, is_sampled, may_be_batched, next_read_s
+from loadgen.load.batching import SAMPLED_EVERY, is_sampled, may_be_batched, next_read_s
 from loadgen.load.measure import Course, check_answer, make_record
 from loadgen.load.sender import Sender
 from loadgen.load.timing import token_gaps
-from loadgen.model.answers import Flaws
 from loadgen.model.record import OVERDUE, Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, Sent
@@ -52,19 +51,25 @@ class Exchange:
         self.retry_after = 0.0
         self.start = monotonic()
         self.sent = False
-        self.flaws: Flaws = {}
         self._gate = gate
         self._last_read = self.start
         self._reused = False
         self._resent = False
         self._cut: Ending | None = None
         self._slow = False
-        self._is_batched = False
+        self._unbatched: int | None = None  # the chunks that came before any lay unread
+        self._unread_until = 0.0
+        self._watched_at = 0.0  # when its deadlines are next looked at
         self._scope = anyio.CancelScope()
         self._timer: asyncio.Handle | None = None
         self._read_on_at = 0.0  # when a slow reader's pause was over, if it came to one
 
-    async def run(self) -> Record:
+    async def run(self) -> Ended:
+        await self.carry()
+        return self.report()
+
+    async def carry(self) -> Ending:
+        """How it ended, before any check of the answer."""
         sender = self.sender
         sender.open.add(self)
         try:
@@ -73,24 +78,41 @@ class Exchange:
             sender.open.discard(self)
             if self._timer:
                 self._timer.cancel()
+        self._ending = self.reader.outcome(self._cut)
+        self._end = monotonic() if self._cut and self._ending.outcome != "ok" else self._last_read
+        if self._ending.outcome == "ok":
+            sender.last_ok_at = max(sender.last_ok_at, self._last_read)
+            if self.request.forced and self.request.stream:
+                sender.pressure.learn_from(self.reader.answer)
+        return self._ending
+
+    def report(self) -> Ended:
+        sender = self.sender
         course = Course(
-            self.intended, self.start, self._last_read, self.sent, self._reused, self._resent, self._cut, self._slow
+            intended=self.intended,
+            start=self.start,
+            end=self._end,
+            sent=self.sent,
+            reused=self._reused,
+            resent=self._resent,
+            ending=self._ending,
+            slow=self._slow,
+            unbatched=self._unbatched,
         )
         record = make_record(sender, self.reader, course)
         if self._read_on_at:
             self._discount_pause(record)
-        record.bunched = record.bunched and not self._is_batched
-        self.flaws = check_answer(record, self.reader, sender)
-        if record.outcome == "ok":
-            sender.last_ok_at = self._last_read
-        if self.sent:
-            timed = record.outcome == "ok" and record.ttft_ms is not None and not self._read_on_at
-            is_fair = is_sampled(self.request) or not sender.pressure.has_batched
-            gaps = token_gaps(self.reader.answer) if timed and is_fair else []
-            sender.emit(Ended(record, gaps, flaws=self.flaws, text=self.reader.text() if self.flaws else ""))
-        elif record.outcome != "cancelled":
-            sender.emit(Ended(record, [], self.request))
-        return record
+        flaws = check_answer(record, self.reader, sender)
+        if not self.sent:
+            return Ended(record, [], self.request)
+        timed = record.outcome == "ok" and record.ttft_ms is not None and not self._read_on_at
+        return Ended(record, self._gaps() if timed else [], flaws=flaws, text=self.reader.text() if flaws else "")
+
+    def _gaps(self) -> list[float]:
+        """Once there are batches, a sampled stream stands for those that are not."""
+        if not self.sender.pressure.has_batched:
+            return token_gaps(self.reader.answer)
+        return token_gaps(self.reader.answer) * SAMPLED_EVERY if is_sampled(self.request) else []
 
     async def _send(self) -> None:
         dialect = self.sender.job.dialect
@@ -119,10 +141,13 @@ class Exchange:
         if not pressure.is_on:
             pressure.reads += 1
             return 0.0
-        wait_s = next_read_s(self.reader.answer)
-        if wait_s:
-            self._is_batched = pressure.has_batched = True
-        return wait_s
+        wait_s = next_read_s(self.reader.answer, self.request.forced and pressure.sees_ends)
+        if not wait_s:
+            return 0.0
+        pressure.has_batched = True
+        now = monotonic()
+        self._unread_until = min(now + wait_s, self._watched_at, pressure.read_by)
+        return max(0.0, self._unread_until - now)
 
     def _has_begun(self) -> bool:
         """A stream may open long before its first token."""
@@ -166,6 +191,8 @@ class Exchange:
     def on_body(self, data: bytes, at: float) -> None:
         self._last_read = at
         reader = self.reader
+        if self._unbatched is None and at < self._unread_until:
+            self._unbatched = reader.answer.chunks
         reader.feed(data, at)
         after = self.request.hang_up_tokens
         if reader.gave_up or (after is not None and reader.answer.chunks >= max(after, 1)):
@@ -192,9 +219,11 @@ class Exchange:
         """One lazy timer a request, so that a token costs no timer work."""
         loop = asyncio.get_running_loop()
         deadline, name = self._deadline()
-        left = deadline - monotonic()
+        now = monotonic()
+        left = deadline - now
         if left > 0:
             wait = min(left, self.sender.job.timeouts.stall, _LOOK_AGAIN_S)
+            self._watched_at = now + wait
             self._timer = loop.call_later(max(_SHORTEST_WAIT_S, wait), self._watch)
         elif name == "hang_up":
             self.hang_up()
@@ -202,7 +231,7 @@ class Exchange:
             self._give_up(name)
         else:
             # If loadgen itself was held up, the tokens are waiting in the socket. Read them first.
-            self._timer = loop.call_later(_LAST_READ_S + self._is_batched * LONGEST_WAIT_S, self._watch, True)
+            self._timer = loop.call_later(_LAST_READ_S, self._watch, True)
 
     def _give_up(self, name: _Deadline) -> None:
         timeouts = self.sender.job.timeouts

@@ -1,6 +1,5 @@
 """An exchange that has ended, as a record."""
 
-from time import monotonic
 from typing import NamedTuple
 
 from loadgen.checks.check import Answered
@@ -26,20 +25,21 @@ class Course(NamedTuple):
 
     intended: float | None
     start: float
-    last_read: float
+    end: float
     sent: bool
     reused: bool
     resent: bool
-    cut: Ending | None
+    ending: Ending
     slow: bool  # it timed out on a server that kept working
+    unbatched: int | None  # the chunks that came before any lay unread
 
 
 def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     job = sender.job
     request = reader.request
-    ending = reader.outcome(course.cut)
+    ending = course.ending
     outcome = ending.outcome
-    end = monotonic() if course.cut and outcome != "ok" else course.last_read
+    end = course.end
     record = Record(
         trial=sender.trial,
         index=request.index,
@@ -68,7 +68,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     _time(record, reader, course, end)
     if job.dialect.decoupled and record.stream and reader.streamed:  # only a stream shows when its tokens came
         time_tokens(record, reader.answer, course.start)
-        record.bunched = outcome == "ok" and is_bunched(record, reader.answer)
+        record.bunched = outcome == "ok" and is_bunched(record, reader.answer, course.unbatched)
     return record
 
 

@@ -29,7 +29,7 @@ class Sender:
         self.checks = checks_for(job)
         self.idle_answers = {canary.request.body: canary.idle for canary in job.canaries}
         self.open: set[Exchange] = set()
-        self.pressure = Pressure(batches)
+        self.pressure = Pressure(batches, job.calibration)
         self.last_ok_at = 0.0
         self._looked_at = 0.0
         self._advanced_at = 0.0

@@ -27,9 +27,9 @@ def token_gaps(answer: Answer) -> list[float]:
     ]
 
 
-def is_bunched(record: Record, answer: Answer) -> bool:
-    """Whether its tokens arrived together, after a wait in which they could have been made."""
-    stamps = answer.first.stamps[:_CHUNKS_LOOKED_AT]
+def is_bunched(record: Record, answer: Answer, unbatched: int | None = None) -> bool:
+    """Whether its tokens arrived together, after a wait in which they could have been made. A batch shows nothing."""
+    stamps = answer.first.stamps[:_CHUNKS_LOOKED_AT][:unbatched]
     if len(stamps) < LONG_STREAM:
         return False
     breaks = sum(later - earlier > _TOGETHER_S for earlier, later in pairwise(stamps))

@@ -97,6 +97,11 @@ class Http:
         self._channel = open_channel(target, tls) if target.is_grpc else None
         self.transport = self._channel or self._plain
 
+    @property
+    def is_rushed(self) -> bool:
+        """Whether exchanges have ended whose tasks are still to be woken."""
+        return bool(self._plain.finished)
+
     async def send(
         self,
         path: str,

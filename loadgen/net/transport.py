@@ -23,7 +23,7 @@ class Transport(Pool[Connection]):
     def __init__(self, tls: ssl.SSLContext | None, headers: httpx.Headers) -> None:
         super().__init__(tls, Connection)
         self._headers = b"".join(b"%s: %s\r\n" % pair for pair in headers.raw)
-        self._finished: deque[asyncio.Future[None]] = deque()
+        self.finished: deque[asyncio.Future[None]] = deque()
         self._poller = Poller()
 
     @property
@@ -53,9 +53,9 @@ class Transport(Pool[Connection]):
         future: asyncio.Future[None] = loop.create_future()
 
         def done() -> None:
-            if not self._finished:
+            if not self.finished:
                 loop.call_soon(self._wake_some)
-            self._finished.append(future)
+            self.finished.append(future)
 
         if connection.closed:
             connection.error = connection.error or httpx.ReadError("the connection closed before any answer")
@@ -65,9 +65,9 @@ class Transport(Pool[Connection]):
 
     def _wake_some(self) -> None:
         """Reads come before sends: when many answers end together, wake their tasks a few at a time."""
-        for _ in range(min(_WAKES_PER_PASS, len(self._finished))):
-            future = self._finished.popleft()
+        for _ in range(min(_WAKES_PER_PASS, len(self.finished))):
+            future = self.finished.popleft()
             if not future.done():
                 future.set_result(None)
-        if self._finished:
+        if self.finished:
             asyncio.get_running_loop().call_soon(self._wake_some)

@@ -103,11 +103,11 @@ def _job(settings: Settings, target: Target, recorder: Recorder) -> Job:
         checks=run.checks is not False,
         check_content=run.check_content,
         think=think_time_of(settings.think_time),
-        batch_reads=False if _limits_longest_gap(recorder.fold) else settings.batch_reads,
+        batch_reads=False if _limits_gaps(recorder.fold) else settings.batch_reads,
         origin=recorder.origin,
     )
 
 
-def _limits_longest_gap(fold: Fold) -> bool:
-    """No sample of the streams can show that."""
-    return any(slo.metric == "itl_ms" and slo.statistic == "max" for slo in fold.rules.slos)
+def _limits_gaps(fold: Fold) -> bool:
+    """A sample of the streams may miss the very ones that pause."""
+    return any(slo.metric == "itl_ms" for slo in fold.rules.slos)

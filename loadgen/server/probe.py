@@ -99,11 +99,12 @@ class Prober:
             job = replace(job.calibrated(replace(job.calibration, honours_length=False)), check_content=False)
         request = encode(replace(request, hang_up_tokens=None, hang_up_s=None), job.dialect)
         exchange = Exchange(Sender(job, self._http, lambda event: None), request)
-        record = await exchange.run()
+        ended = await exchange.run()
+        record = ended.record
         record.in_flight = 1
         record.prompt_tokens_in_flight = request.input_tokens
         answer = exchange.reader.answer
-        heard = Heard(request, record, exchange.flaws, answer.first.said)
+        heard = Heard(request, record, ended.flaws, answer.first.said)
         return Solo(request, record, exchange.retry_after, heard, idle_answer(answer.first), answer)
 
 
