@@ -119,6 +119,7 @@ def accuracy(peers_cache: Path | None = None, against: str | None = None, repeat
 def scale() -> None:
     loads = [
         Load(streams=100),
+        Load(streams=500),
         Load(streams=1000),
         Load(streams=2000),
         Load(streams=10_000, gap_ms=200, tokens=100, rounds=2),
@@ -139,11 +140,12 @@ class _OpenLoad(NamedTuple):
 def open_loop() -> None:
     loads = [
         _OpenLoad(rate=100, tokens=20),
+        _OpenLoad(rate=400, tokens=20),
         _OpenLoad(rate=1000, tokens=4),
         _OpenLoad(rate=1000, tokens=20),
         _OpenLoad(rate=1000, tokens=20, workers=2),
     ]
-    header = ["Requests/s", "Tokens each", "Workers", "Send lateness p50, ms", "p99", "Highest CPU", "Verdict"]
+    header = ["Requests/s", "Tokens each", "Workers", "Send lateness p50, ms", "p99", "CPU ms a request", "Verdict"]
     table("Poisson arrivals for 20 s", header, map(_open_loop_row, loads))
 
 
@@ -151,7 +153,8 @@ def _open_loop_row(load: _OpenLoad) -> list[object]:
     pace = ["--rate", load.rate, "--duration", "20s", "--workers", load.workers]
     lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
     with pacer() as server:
-        summary = loadgen("run", server.url, *pace, *lengths).json()
+        cost = loadgen("run", server.url, *pace, *lengths)
+    summary = cost.json()
     lateness = summary["trials"][0]["send_lateness_ms"]
     return [
         f"{load.rate:,}",
@@ -159,6 +162,6 @@ def _open_loop_row(load: _OpenLoad) -> list[object]:
         load.workers,
         f"{lateness['p50']:.1f}",
         f"{lateness['p99']:.1f}",
-        f"{summary['client']['max_cpu']:.0%}",
+        f"{cost.cpu_s * 1000 / summary['totals']['requests']:.2f}",
         summary["verdict"],
     ]

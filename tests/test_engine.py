@@ -91,6 +91,9 @@ class FakeHttp:
             await asyncio.sleep(NEVER)
         listener.on_body(sse(delta("stop")), loop.time())
 
+    def catch_up(self):
+        """It puts off no read."""
+
     def close_idle(self):
         self.closed = True
 

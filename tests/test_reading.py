@@ -82,6 +82,23 @@ def test_a_read_that_is_put_off_comes_at_once_when_the_connection_ends():
     over_a_socket(scene, wait_s=3600)
 
 
+def test_reads_that_are_due_go_a_few_in_each_pass_or_all_at_once_on_demand():
+    async def scene(server, transport, read, poller):
+        done = []
+        for _ in range(100):
+            waiting = SimpleNamespace(read=lambda: done.append(True))
+            waiting.round = poller.put_off(waiting, 0)
+        while not done:
+            await asyncio.sleep(0)
+        assert len(done) < 100
+        while poller.is_batching:
+            await asyncio.sleep(0)
+        poller.catch_up()
+        assert len(done) == 100
+
+    over_a_socket(scene)
+
+
 def test_a_body_that_the_socket_cannot_hold_is_sent_whole():
     async def scene(server, transport, read, poller):
         body = bytes(range(256)) * 40_000
@@ -255,6 +272,12 @@ def test_a_buffered_stream_is_told_from_a_batch():
     buffered = [(-0.2, b"".join(WORDS[:17])), (0, b"".join(WORDS[17:34])), (0.01, b"".join(WORDS[34:]) + END)]
     batched = [*OPENING, (0.2, b"".join(WORDS[2:]) + END)]
     assert [under_pressure(*reads)[0].record.bunched for reads in (buffered, batched)] == [True, False]
+
+
+def test_reports_that_are_put_off_are_all_kept_and_count_what_was_in_flight(sim):
+    summary = batched_run(sim(), concurrency=8, requests=64)
+    assert (summary.verdict, len(records(summary))) == ("passed", 64)
+    assert max(record["in_flight"] for record in records(summary)) == 8
 
 
 def test_a_hang_up_and_an_slo_on_gaps_are_read_token_by_token(mock):

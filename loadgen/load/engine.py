@@ -209,6 +209,7 @@ class Engine:
         if now >= self._end() and self._trial.concurrency and not self._clock.stopping:
             self.stop()
         if now >= self._cut_off():
+            self._sender.http.catch_up()
             self.abort()
 
     def _end(self) -> float:

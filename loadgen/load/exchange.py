@@ -218,6 +218,8 @@ class Exchange:
     def _watch(self, overdue: bool = False) -> None:
         """One lazy timer a request, so that a token costs no timer work."""
         loop = asyncio.get_running_loop()
+        if overdue:
+            self.sender.http.catch_up()
         deadline, name = self._deadline()
         now = monotonic()
         left = deadline - now

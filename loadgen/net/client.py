@@ -102,6 +102,10 @@ class Http:
         """Whether exchanges have ended whose tasks are still to be woken."""
         return bool(self._plain.finished)
 
+    def catch_up(self) -> None:
+        """Do the reads that are overdue, before anything is judged by its silence."""
+        self._plain.poller.catch_up()
+
     async def send(
         self,
         path: str,

@@ -5,6 +5,7 @@ import select
 import socket
 import struct
 import sys
+from collections import deque
 from collections.abc import Iterable
 from time import monotonic, time
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ _READ_BYTES = 64 << 10  # more would be mapped and unmapped for each read
 _SAME_MOMENT_S = 0.001  # the two clocks are read one after the other
 _ROUND_S = 0.004
 _READS_PER_PASS = 256  # then timers and sends get their turn
+_BATCHES_PER_PASS = 16  # about a millisecond of work
 
 
 class Receiver(Protocol):
@@ -33,6 +35,11 @@ class Poller:
         self.has_stamped = False
         self._sockets: dict[int, StampedSocket] = {}
         self._rounds: dict[int, list[StampedSocket]] = {}  # those whose reads are put off, by when they are due
+        self._due: deque[tuple[int, StampedSocket]] = deque()
+
+    @property
+    def is_batching(self) -> bool:
+        return bool(self._rounds)
 
     def add(self, descriptor: int, stamped: "StampedSocket") -> None:
         if not self._sockets:
@@ -59,12 +66,25 @@ class Poller:
         number = int((now + seconds) / _ROUND_S)
         if number not in self._rounds:
             self._rounds[number] = []
-            self._loop.call_later(number * _ROUND_S - now, self._read_round, number)
+            self._loop.call_later(number * _ROUND_S - now, self._begin_round, number)
         self._rounds[number].append(stamped)
         return number
 
-    def _read_round(self, number: int) -> None:
-        for stamped in self._rounds.pop(number):
+    def _begin_round(self, number: int) -> None:
+        if not self._due:
+            self._loop.call_soon(self._read_due)
+        self._due.extend((number, stamped) for stamped in self._rounds.pop(number))
+
+    def _read_due(self) -> None:
+        """A few in each pass: they lose nothing by waiting, where a first token or a send does."""
+        self.catch_up(_BATCHES_PER_PASS)
+        if self._due:
+            self._loop.call_soon(self._read_due)
+
+    def catch_up(self, most: int = sys.maxsize) -> None:
+        """Do the reads that were put off and are due."""
+        for _ in range(min(most, len(self._due))):
+            number, stamped = self._due.popleft()
             if stamped.round == number:  # or it has been read, or closed, since
                 stamped.read()
 

@@ -15,6 +15,7 @@ from loadgen.net.stamped import IS_OFFERED, Poller, StampedSocket
 __all__ = ["ClientLimit", "Transport"]
 
 _WAKES_PER_PASS = 4  # each woken task builds and sends a request before the next read
+_WAKES_IN_BATCHES = 16  # most reads can then wait
 
 
 class Transport(Pool[Connection]):
@@ -24,11 +25,11 @@ class Transport(Pool[Connection]):
         super().__init__(tls, Connection)
         self._headers = b"".join(b"%s: %s\r\n" % pair for pair in headers.raw)
         self.finished: deque[asyncio.Future[None]] = deque()
-        self._poller = Poller()
+        self.poller = Poller()
 
     @property
     def has_kernel_clock(self) -> bool:
-        return self._poller.has_stamped
+        return self.poller.has_stamped
 
     async def send(self, url: httpx.URL, body: bytes | None, listener: Listener, patience: Patience | None) -> None:
         await self.carry(url, listener, partial(self._exchange, self._head(url, body), body, listener, patience))
@@ -38,7 +39,7 @@ class Transport(Pool[Connection]):
         if self._tls or narrow or not IS_OFFERED:
             return await super()._take_over(connected, host, narrow)
         connection = Connection()
-        connection.connection_made(StampedSocket(connected, connection, self._poller))
+        connection.connection_made(StampedSocket(connected, connection, self.poller))
         return connection
 
     def _head(self, url: httpx.URL, body: bytes | None) -> bytes:
@@ -65,7 +66,8 @@ class Transport(Pool[Connection]):
 
     def _wake_some(self) -> None:
         """Reads come before sends: when many answers end together, wake their tasks a few at a time."""
-        for _ in range(min(_WAKES_PER_PASS, len(self.finished))):
+        most = _WAKES_IN_BATCHES if self.poller.is_batching else _WAKES_PER_PASS
+        for _ in range(min(most, len(self.finished))):
             future = self.finished.popleft()
             if not future.done():
                 future.set_result(None)
