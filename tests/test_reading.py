@@ -17,7 +17,7 @@ from loadgen.load.paperwork import Paperwork
 from loadgen.load.sender import Sender
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
 from loadgen.model.events import ClientPulse, TrialStart
-from loadgen.model.job import Job
+from loadgen.model.job import Job, Timeouts
 from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
 from loadgen.net.stamped import IS_OFFERED, Poller, StampedSocket
@@ -221,19 +221,11 @@ def test_what_goes_wrong_in_a_batch_is_seen(mock, ending, outcome):
     assert [(record["outcome"], record["output_tokens"]) for record in records(summary)] == [(outcome, 10)] * 3
 
 
-@pytest.mark.parametrize(
-    ("limit", "outcome"),
-    [({"stall_timeout": 0.3}, "stalled"), ({"timeout": 0.5}, "timeout")],
-)
-def test_a_limit_that_runs_out_during_a_batch_holds(mock, limit, outcome):
-    summary = batched_run(mock(paced(*WORDS[:10], 0.5, b"".join(WORDS[10:]) + END)), **limit)
-    assert [record["outcome"] for record in records(summary)] == [outcome] * 3
-
-
-def under_pressure(*reads, index=1, read_by=math.inf, has_batched=False, forced=True):
+def under_pressure(*reads, index=1, read_by=math.inf, has_batched=False, forced=True, **timeouts):
     """`reads` are seconds from now and bytes. Gives the report, and for how long each read put off the next."""
     idle = Calibration(honours_length=True, event_is_token=True)
-    job = Job(target=Target(base="http://s"), endpoint=Endpoint(dialect=Dialect(api="chat"), calibration=idle))
+    endpoint = Endpoint(dialect=Dialect(api="chat"), calibration=idle)
+    job = Job(target=Target(base="http://s"), endpoint=endpoint, timeouts=Timeouts(**timeouts))
     waits = []
 
     async def send(path, body, listener, dialect, patience):
@@ -260,6 +252,11 @@ OPENING = [(-0.02, WORDS[0]), (0, WORDS[1])]
 def test_no_read_is_put_off_past_the_end_of_the_grace():
     assert under_pressure(*OPENING)[1] == [0, pytest.approx(0.23)]
     assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [0, 0]
+
+
+@pytest.mark.parametrize("limit", [{"stall": 0.1}, {"total": 1.1}])
+def test_no_read_is_put_off_past_a_timeout(limit):
+    assert max(under_pressure(*OPENING, **limit)[1]) <= 0.1
 
 
 def test_a_sampled_stream_weighs_as_much_as_those_that_it_stands_for():

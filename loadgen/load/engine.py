@@ -34,6 +34,7 @@ from loadgen.workload.conversation import Conversation
 _REFUSALS = BROKEN | {"throttled"}
 _BACK_OFF_S = 0.1  # after a refusal that names no wait, so that a dead server is not hammered
 _LAST_READ_S = 0.05  # before a cut-off, so that no error still lies unread
+_OWN_VERDICT_S = 0.25  # in which the stream that stalled last is still given up by its own timer
 _READ_AHEAD_S = 0.001  # of each tick; any longer would show in the tokens' times
 
 
@@ -222,7 +223,7 @@ class Engine:
         """A server that has hung will not answer those still waiting for their first token either."""
         if not (self._saw_silence and self._clock.stopping):
             return False
-        return now - self._sender.advanced_at() > self._job.timeouts.stall
+        return now - self._sender.advanced_at() > self._job.timeouts.stall + _OWN_VERDICT_S
 
 
 async def _at_once() -> float:
