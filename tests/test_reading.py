@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 import time
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -185,6 +186,22 @@ def test_reports_wait_in_order_while_sends_are_due_but_not_behind_a_failure():
         return written
 
     assert asyncio.run(main()) == ["at once", "put off", "failure", "last"]
+
+
+def test_reports_that_are_overdue_all_go_in_one_pass(monkeypatch):
+    async def main():
+        written = []
+        paperwork = Paperwork(written.append, is_rushed=lambda: True)
+        task = asyncio.create_task(paperwork.run())
+        for _ in range(20):
+            paperwork.put_off(lambda: "report")
+        while not written:
+            await asyncio.sleep(0)
+        task.cancel()
+        return written
+
+    monkeypatch.setattr("loadgen.load.paperwork.monotonic", count().__next__)  # a second passes at each look
+    assert len(asyncio.run(main())) == 20
 
 
 @pytest.mark.parametrize(("reads", "cpu_s", "is_on"), [(50_000, 0.9, True), (50_000, 0.2, False), (500, 0.9, False)])

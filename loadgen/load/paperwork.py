@@ -47,13 +47,18 @@ class Paperwork:
             await self._has_work.wait()
             await asyncio.sleep(0)
             slice_end = monotonic() + _SLICE_S
-            while self._waiting and (now := monotonic()) < slice_end:
-                if self._is_rushed() and not self._is_urgent and now < self._waiting[0].due:
-                    break
+            while self._waiting and self._is_time(slice_end):
                 self._emit(self._waiting.popleft().write())
             if not self._waiting:
                 self._is_urgent = False
                 self._has_work.clear()
+
+    def _is_time(self, slice_end: float) -> bool:
+        """What is overdue goes whatever it takes, or a full core would let the pile grow without end."""
+        now = monotonic()
+        if now >= self._waiting[0].due:
+            return True
+        return now < slice_end and (self._is_urgent or not self._is_rushed())
 
     def finish(self) -> None:
         while self._waiting:
