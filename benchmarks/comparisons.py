@@ -58,20 +58,26 @@ class _Exits(NamedTuple):
 
 def comparisons() -> None:
     began = time.monotonic()
-    with ExitStack() as stack:
-        lanes = [
-            _Lane(case, number, stack.enter_context(_simulator(1.0)), stack.enter_context(_simulator(_SLOWDOWN)))
-            for case in _CASES
-            for number in range(case.lanes)
-        ]
-        psutil.cpu_percent()  # its next reading counts from here
-        with ProcessPoolExecutor(len(lanes)) as pool:
-            results = list(zip(lanes, pool.map(_run_lane, lanes), strict=True))
-        busy = psutil.cpu_percent()
+    psutil.cpu_percent()  # its next reading counts from here
+    results = [*_run_lanes("run"), *_run_lanes("ramp")]
+    busy = psutil.cpu_percent()
     rows = [_row(case, [exits for lane, exits in results if lane.case == case]) for case in _CASES]
     header = ["Command", "Workload", "Unchanged: exit 0", "1", "3", f"{_SLOWDOWN - 1:.0%} slower: exit 1", "0", "3"]
     harness.table("Comparisons", header, rows)
     print(f"\n{time.monotonic() - began:.0f} s, with the machine {busy:.0f}% busy.")
+
+
+def _run_lanes(command: str) -> list[tuple[_Lane, _Exits]]:
+    """One command at a time. All together would crowd two cores, and loadgen's own lag would leave pairs undecided."""
+    with ExitStack() as stack:
+        lanes = [
+            _Lane(case, number, stack.enter_context(_simulator(1.0)), stack.enter_context(_simulator(_SLOWDOWN)))
+            for case in _CASES
+            if case.command == command
+            for number in range(case.lanes)
+        ]
+        with ProcessPoolExecutor(len(lanes)) as pool:
+            return list(zip(lanes, pool.map(_run_lane, lanes), strict=True))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ _READ_BYTES = 64 << 10  # more would be mapped and unmapped for each read
 _SAME_MOMENT_S = 0.001  # the two clocks are read one after the other
 _ROUND_S = 0.004
 _READS_PER_PASS = 256  # then timers and sends get their turn
+_PASSES_PER_SWEEP = 4  # at most, over all sockets, or sends would keep a first token waiting until the second is there
 _BATCHES_PER_PASS = 16  # about a millisecond of work
 
 
@@ -90,7 +91,8 @@ class Poller:
 
     def _poll(self) -> None:
         sockets = self._sockets
-        for descriptor, events in self._epoll.poll(0, _READS_PER_PASS):
+        most = max(_READS_PER_PASS, len(sockets) // _PASSES_PER_SWEEP)
+        for descriptor, events in self._epoll.poll(0, most):
             if events & select.EPOLLOUT and descriptor in sockets:
                 sockets[descriptor].send_rest()
             if events != select.EPOLLOUT and descriptor in sockets:
