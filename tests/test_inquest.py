@@ -89,6 +89,18 @@ def test_a_model_that_loops_is_not_blamed(loops, traits):
     assert [found for found in rulings(loops=loops, **traits) if found in GUILTY] == []
 
 
+@pytest.mark.parametrize(
+    ("traits", "seeds"),
+    [
+        ({"obeys": False}, [1330, 4278, 6616, 7395, 8883, 8998, 10840, 10905, 11216, 11419]),
+        ({"flips": True}, [2670, 2728, 2883, 3211, 5010, 5429, 7996]),
+    ],
+)
+def test_one_lucky_streak_alone_is_not_enough(traits, seeds):
+    """With these seeds, the idle model goes without a loop for longer than luck gives once in a thousand."""
+    assert {asyncio.run(ruling(FakeLab(seed, loops=0.25, **traits))) for seed in seeds} == {"not_repeated"}
+
+
 def test_nor_is_one_whose_good_answers_are_all_alike():
     assert [found for found in rulings(loops=0.3, obeys=False, terse=True) if found in GUILTY] == []
 

@@ -8,6 +8,7 @@ from loadgen.model.answers import Flaws, Heard
 from loadgen.model.request import Request
 
 RISK = 1e-3  # of blaming the server for a run of bad luck
+SECOND_RISK = 1e-2  # a run holds many inquests, so a blame that rests on a streak must pass a second test
 LONGEST_STREAK = 48  # evidence that would take more requests than this is too weak to be worth them
 _FREE_INQUESTS = 3  # that find nothing and hold up the load. After those, it takes a streak.
 _PATIENCE = 10  # each further one makes the next this many times rarer
@@ -26,6 +27,11 @@ def unlikely_streak(like: int, unlike: int, risk: float = RISK) -> int | None:
         if chance <= risk:
             return more
     return None
+
+
+def decisive_streak(like: int, unlike: int) -> int:
+    """Long enough for both tests at once."""
+    return unlikely_streak(like, unlike, RISK * SECOND_RISK) or LONGEST_STREAK
 
 
 @dataclass

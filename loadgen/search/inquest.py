@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from loadgen.checks.check import Check
 from loadgen.checks.departure import is_beyond_rounding
-from loadgen.checks.docket import LONGEST_STREAK, Dossier, unlikely_streak
+from loadgen.checks.docket import LONGEST_STREAK, RISK, SECOND_RISK, Dossier, decisive_streak, unlikely_streak
 from loadgen.model.answers import Heard, IdleAnswer, Ruling
 from loadgen.model.request import CANARY, Request
 
@@ -76,6 +76,7 @@ class _Inquest:
         self._level = max(1, *(suspect.record.in_flight for suspect in charge.suspects))
         self._alone: dict[bytes | None, Alone] = {}
         self._loaded: list[Heard] = []
+        self._reruns = 0
         self._repeats_itself = True
 
     async def hold(self) -> Outcome:
@@ -109,9 +110,9 @@ class _Inquest:
     async def _wrong_for_good(self) -> Heard | None:
         """Requests that were fine before are now wrong, more times in a row than any habit explains."""
         dossier = self._charge.dossier
-        needed = unlikely_streak(dossier.wrong, dossier.clean)
-        if not (needed and dossier.references):
+        if not (dossier.references and unlikely_streak(dossier.wrong, dossier.clean)):
             return None
+        needed = decisive_streak(dossier.wrong, dossier.clean)
         for reference in islice(cycle(dossier.references), max(needed, _FEWEST_FOR_GOOD)):
             alone = await self._lab.alone(reference)
             if self._check.name not in alone.heard.flaws:
@@ -127,6 +128,7 @@ class _Inquest:
                 break
             heard = await self._lab.together(self._load(rerun), self._level)
             self._loaded += heard
+            self._reruns += 1
             for wrong in self._wrong_among(heard)[:TRIED_ALONE]:
                 if await self._is_witness(wrong):
                     return wrong
@@ -207,17 +209,30 @@ class _Inquest:
 
     async def _wrong_too_often(self) -> Heard | None:
         """Where no one answer proves it: the idle server has a clean streak that the rate under load rules out."""
-        wrong = self._wrong_among(self._loaded)
+        if not await self._is_cleaner_alone(self._loaded, RISK):
+            return None
+        again: list[Heard] = []
+        for rerun in range(self._reruns):
+            again += await self._lab.together(self._load(rerun), self._level)
+        # From the other end, so that other requests are sent alone.
+        again.reverse()
+        if not await self._is_cleaner_alone(again, SECOND_RISK):
+            return None
+        return self._wrong_among(again)[0]
+
+    async def _is_cleaner_alone(self, loaded: list[Heard], risk: float) -> bool:
+        wrong = self._wrong_among(loaded)
         if not wrong:
-            return None
-        alike = [heard for heard in self._loaded if heard.request.kind == wrong[0].request.kind]
-        if self._greedy and self._repeats_itself:  # then the same request again is no new evidence
+            return False
+        alike = [heard for heard in loaded if heard.request.kind == wrong[0].request.kind]
+        is_steady = self._greedy and self._repeats_itself  # then the same request again is no new evidence
+        if is_steady:
             alike = list({heard.request.body: heard for heard in alike}.values())
-        flawed = self._wrong_among(alike)
-        needed = unlikely_streak(len(alike) - len(flawed), len(flawed))
-        if not needed or (self._greedy and self._repeats_itself and needed > len(alike)):
-            return None
+        flawed = len(self._wrong_among(alike))
+        needed = unlikely_streak(len(alike) - flawed, flawed, risk)
+        if not needed or (is_steady and needed > len(alike)):
+            return False
         for heard in islice(cycle(alike), needed):
             if not self._is_fine(await self._lab.alone(heard.request)):
-                return None
-        return flawed[0]
+                return False
+        return True

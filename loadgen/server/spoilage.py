@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from loadgen.checks.docket import unlikely_streak
+from loadgen.checks.docket import decisive_streak
 from loadgen.checks.table import CHECKS, convict
 from loadgen.model.job import Job
 from loadgen.server.contact import Contact
@@ -19,7 +19,7 @@ async def check_unspoilt(contact: Contact, job: Job, controls: list[Solo]) -> No
         was_fine = all(check.name not in control.heard.flaws for control in controls)
         if not (check.tied and was_fine and supervisor.docket.has_cleared(check.name)):
             continue
-        for control in islice(cycle(controls), unlikely_streak(0, len(controls))):
+        for control in islice(cycle(controls), decisive_streak(0, len(controls))):
             again = await contact.send(job, partial(replace, control.request))
             if check.name not in again.heard.flaws:
                 break
