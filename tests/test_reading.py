@@ -163,7 +163,8 @@ def test_an_answer_that_may_end_at_any_moment_waits_a_fiftieth_of_its_time():
 @pytest.mark.parametrize(("events", "sees_ends"), [(40, True), (37, True), (10, False)])
 def test_a_forced_answer_of_few_events_shows_that_ends_cannot_be_foreseen(events, sees_ends):
     pressure = batching.Pressure(True, Calibration(honours_length=True, event_is_token=True))
-    pressure.learn_from(SimpleNamespace(chunks=events, limit=40))
+    forced = Request(index=1, forced=True, stream=True)
+    batching.Batches(pressure, forced, SimpleNamespace(chunks=events, limit=40)).learn()
     assert pressure.sees_ends == sees_ends
 
 

@@ -1,7 +1,7 @@
 """Under pressure, the middle of an answer is read several tokens at a time. Most of a token's cost is its read."""
 
 import math
-from time import process_time
+from time import monotonic, process_time
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, CANARY, Request
@@ -46,10 +46,41 @@ class Pressure:
         self._since = now
         self._cpu_before = cpu
 
-    def learn_from(self, forced: Answer) -> None:
-        """Under load, a server may begin to join tokens, or to end answers early."""
-        if forced.chunks + 1 < _SEEN_SHARE * forced.limit:
-            self.sees_ends = False
+
+class Batches:
+    """When one stream is read."""
+
+    def __init__(self, pressure: Pressure, request: Request, answer: Answer) -> None:
+        self.are_allowed = pressure.is_allowed and may_be_batched(request)
+        self.read_by = 0.0  # when its deadlines are next looked at
+        self.unread_until = 0.0
+        self.chunks_before: int | None = None  # those that came before any lay unread
+        self._pressure = pressure
+        self._is_forced = request.forced and bool(request.stream)
+        self._answer = answer
+
+    def patience(self) -> float:
+        """After a read: the seconds for which what follows may lie unread."""
+        pressure = self._pressure
+        if not pressure.is_on:
+            pressure.reads += 1
+            return 0.0
+        wait_s = next_read_s(self._answer, self._is_forced and pressure.sees_ends)
+        if not wait_s:
+            return 0.0
+        pressure.has_batched = True
+        now = monotonic()
+        self.unread_until = min(now + wait_s, self.read_by, pressure.read_by)
+        return max(0.0, self.unread_until - now)
+
+    def note_batch(self) -> None:
+        if self.chunks_before is None:
+            self.chunks_before = self._answer.chunks
+
+    def learn(self) -> None:
+        """From a good answer. Under load, a server may begin to join tokens, or to end answers early."""
+        if self._is_forced and self._answer.chunks + 1 < _SEEN_SHARE * self._answer.limit:
+            self._pressure.sees_ends = False
 
 
 def is_sampled(request: Request) -> bool:

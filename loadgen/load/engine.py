@@ -40,8 +40,11 @@ _READ_AHEAD_S = 0.001  # of each tick; any longer would show in the tokens' time
 
 class _Turn(NamedTuple):
     exchange: Exchange
-    outcome: str
-    record: Record | None  # None while its report is put off
+    record: Record | None  # None while its report is put off, as only a good one's is
+
+    @property
+    def outcome(self) -> str:
+        return self.record.outcome if self.record else "ok"
 
 
 class Engine:
@@ -174,9 +177,9 @@ class Engine:
             exchange = Exchange(self._sender, request, ticket.wait, peers)
             ticket.exchange = exchange
         ending = await exchange.carry()
-        if ending.outcome == "ok" and is_alone and exchange.sent and self._sender.pressure.is_on:
+        if ending.outcome == "ok" and is_alone and self._sender.pressure.is_on:
             self._paperwork.put_off(exchange.report)
-            return _Turn(exchange, ending.outcome, None)
+            return _Turn(exchange, None)
         return self._report(exchange)
 
     def _report(self, exchange: Exchange) -> _Turn:
@@ -188,7 +191,7 @@ class Engine:
             self._paperwork.hurry()
         if outcome in SILENT:
             self._saw_silence = True
-        return _Turn(exchange, outcome, ended.record)
+        return _Turn(exchange, ended.record)
 
     def _pulse(self, pulse: Pulse) -> None:
         pulse.kernel_clock = self._sender.http.transport.has_kernel_clock

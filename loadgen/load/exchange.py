@@ -10,7 +10,7 @@ from typing import Literal
 import anyio
 import httpx
 
-from loadgen.load.batching import SAMPLED_EVERY, is_sampled, may_be_batched, next_read_s
+from loadgen.load.batching import SAMPLED_EVERY, Batches, is_sampled
 from loadgen.load.measure import Course, check_answer, make_record
 from loadgen.load.sender import Sender
 from loadgen.load.timing import token_gaps
@@ -57,9 +57,7 @@ class Exchange:
         self._resent = False
         self._cut: Ending | None = None
         self._slow = False
-        self._unbatched: int | None = None  # the chunks that came before any lay unread
-        self._unread_until = 0.0
-        self._watched_at = 0.0  # when its deadlines are next looked at
+        self._batches = Batches(sender.pressure, request, self.reader.answer)
         self._scope = anyio.CancelScope()
         self._timer: asyncio.Handle | None = None
         self._read_on_at = 0.0  # when a slow reader's pause was over, if it came to one
@@ -82,8 +80,7 @@ class Exchange:
         self._end = monotonic() if self._cut and self._ending.outcome != "ok" else self._last_read
         if self._ending.outcome == "ok":
             sender.last_ok_at = max(sender.last_ok_at, self._last_read)
-            if self.request.forced and self.request.stream:
-                sender.pressure.learn_from(self.reader.answer)
+            self._batches.learn()
         return self._ending
 
     def report(self) -> Ended:
@@ -97,7 +94,7 @@ class Exchange:
             resent=self._resent,
             ending=self._ending,
             slow=self._slow,
-            unbatched=self._unbatched,
+            unbatched=self._batches.chunks_before,
         )
         record = make_record(sender, self.reader, course)
         if self._read_on_at:
@@ -119,7 +116,7 @@ class Exchange:
         path = route_of(self.request, dialect)
         pause_s = self.request.read_pause_s
         slow_reader = SlowReader(self, pause_s, self._has_begun) if pause_s else None
-        patience = self._patience if self.sender.pressure.is_allowed and may_be_batched(self.request) else None
+        patience = self._batches.patience if self._batches.are_allowed else None
         try:
             with self._scope:
                 await self.sender.http.send(path, self.request.body, slow_reader or self, dialect, patience)
@@ -135,19 +132,6 @@ class Exchange:
             self._cut = self._cut or Ending("disconnected", str(error) or "the connection broke")
         if slow_reader:
             self._read_on_at = slow_reader.resumes_at
-
-    def _patience(self) -> float:
-        pressure = self.sender.pressure
-        if not pressure.is_on:
-            pressure.reads += 1
-            return 0.0
-        wait_s = next_read_s(self.reader.answer, self.request.forced and pressure.sees_ends)
-        if not wait_s:
-            return 0.0
-        pressure.has_batched = True
-        now = monotonic()
-        self._unread_until = min(now + wait_s, self._watched_at, pressure.read_by)
-        return max(0.0, self._unread_until - now)
 
     def _has_begun(self) -> bool:
         """A stream may open long before its first token."""
@@ -191,8 +175,8 @@ class Exchange:
     def on_body(self, data: bytes, at: float) -> None:
         self._last_read = at
         reader = self.reader
-        if self._unbatched is None and at < self._unread_until:
-            self._unbatched = reader.answer.chunks
+        if at < self._batches.unread_until:
+            self._batches.note_batch()
         reader.feed(data, at)
         after = self.request.hang_up_tokens
         if reader.gave_up or (after is not None and reader.answer.chunks >= max(after, 1)):
@@ -225,7 +209,7 @@ class Exchange:
         left = deadline - now
         if left > 0:
             wait = min(left, self.sender.job.timeouts.stall, _LOOK_AGAIN_S)
-            self._watched_at = now + wait
+            self._batches.read_by = now + wait
             self._timer = loop.call_later(max(_SHORTEST_WAIT_S, wait), self._watch)
         elif name == "hang_up":
             self.hang_up()

@@ -39,7 +39,6 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     request = reader.request
     ending = course.ending
     outcome = ending.outcome
-    end = course.end
     record = Record(
         trial=sender.trial,
         index=request.index,
@@ -47,7 +46,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
         kind=request.kind,
         varied=request.varied,
         start_s=round(course.start - job.origin, 6),
-        end_s=round(end - job.origin, 6),
+        end_s=round(course.end - job.origin, 6),
         outcome=outcome,
         status=reader.status or None,
         stream=bool(request.stream),
@@ -65,7 +64,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
     if course.intended is not None:
         record.intended_s = round(course.intended - job.origin, 6)
     _count(record, reader, sender)
-    _time(record, reader, course, end)
+    _time(record, reader, course)
     if job.dialect.decoupled and record.stream and reader.streamed:  # only a stream shows when its tokens came
         time_tokens(record, reader.answer, course.start)
         record.bunched = outcome == "ok" and is_bunched(record, reader.answer, course.unbatched)
@@ -86,11 +85,11 @@ def _count(record: Record, reader: Reader, sender: Sender) -> None:
         record.finish_reason = clip(sender.redact(answer.first.finish), _FINISH_KEPT)
 
 
-def _time(record: Record, reader: Reader, course: Course, end: float) -> None:
+def _time(record: Record, reader: Reader, course: Course) -> None:
     if course.sent:
-        record.latency_ms = round((end - course.start) * 1000, 3)
+        record.latency_ms = round((course.end - course.start) * 1000, 3)
     if record.outcome in SILENT or record.outcome == "cancelled":
-        record.silent_s = round(end - (reader.answer.progress_at or course.start), 3)
+        record.silent_s = round(course.end - (reader.answer.progress_at or course.start), 3)
 
 
 def check_answer(record: Record, reader: Reader, sender: Sender) -> Flaws:
