@@ -1,5 +1,6 @@
 """The entry point. Whatever goes wrong in here, exit code 1 is kept for a server that failed."""
 
+import gc
 import os
 import signal
 import sys
@@ -83,7 +84,9 @@ def main() -> None:
 
 def _run_app() -> None:
     try:
-        build_app(next(iter(sys.argv[1:]), None))(prog_name="loadgen")
+        app = build_app(next(iter(sys.argv[1:]), None))
+        gc.freeze()  # what is imported stays for good, and each pass of the collector would go over it again
+        app(prog_name="loadgen")
     except LoadgenError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
