@@ -125,8 +125,13 @@ EVENTS = [
 ]
 
 
-@given(st.lists(st.sampled_from(EVENTS), max_size=8))
-def test_a_batch_reads_as_its_events_do_one_by_one(events):
+CLOSING = [sse(delta("length")), sse({"choices": [], "usage": {"completion_tokens": 9}}), b"data: [DONE]\n\n"]
+
+
+@given(st.integers(0, 5), st.lists(st.sampled_from(EVENTS + CLOSING), max_size=8), st.integers(0, 3))
+def test_a_batch_reads_as_its_events_do_one_by_one(plain, middle, closing_from):
+    events = [*WORDS[:plain], *middle, *CLOSING[closing_from:]]
+
     def result(reads):
         reader = reader_for("chat", Request(index=0, output_tokens=40, stream=True))
         reader.status = 200
@@ -134,7 +139,7 @@ def test_a_batch_reads_as_its_events_do_one_by_one(events):
             reader.feed(data, 1.0)
         answer = reader.answer
         choices = [vars(choice) for choice in answer.choices.values()]
-        return reader.outcome(None), answer.chunks, answer.usage, answer.room, choices
+        return reader.outcome(None), answer.chunks, answer.usage, answer.room, answer.done, choices
 
     assert result([b"".join(events)]) == result(part for event in events for part in (event[:3], event[3:]))
 

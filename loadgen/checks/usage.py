@@ -39,7 +39,7 @@ def _of_output(answered: Answered, answer: Answer) -> str | None:
     if allowed and shown > allowed + _SLACK_TOKENS * len(choices):
         return f"{counted} tokens were counted, where {allowed} were allowed"
     # A chunk takes a token, and so does a word.
-    chunks = sum(max(len(choice.stamps), len(choice.text.split())) for choice in choices)
+    chunks = sum(max(len(choice.stamps), len(bytes(choice.text).split())) for choice in choices)
     if chunks and (not counted or counted < _FEWEST_COUNTED * chunks - _SLACK_TOKENS):
         return f"{counted} tokens were counted, and at least {chunks} came"
     size = answer.chunks + sum(len(text.encode()) for text in answered.texts)

@@ -22,6 +22,8 @@ _SNIFFED = 64 << 10  # room for leading white space, or a whole first line
 # An answer is endless once it has this many chunks for each token allowed, and this many in all.
 _CHUNKS_PER_TOKEN = 16
 _FEWEST_ENDLESS = 50_000
+_DONE = b"[DONE]\n\n"
+_CLOSING_EVENTS = 3  # the finish reason, the counts and [DONE]
 _BOM = b"\xef\xbb\xbf"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _FORCED = "forced tokens"
@@ -72,17 +74,24 @@ class Reader:
         if not self.streamed:
             self._hold(data, at)
             return
+        if rest := self._skim(data, at):
+            self._split(rest, at)
         answer = self.answer
-        try:
-            # Nearly every read is one whole event, or a batch of plain tokens.
-            whole = data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._decoder.idle
-            taken = whole and (answer.read_tokens(data, at) or answer.read(data[6:], at))
-        except _UNREADABLE:
-            taken = False
-        if not taken:
-            self._split(data, at)
         if answer.room < 0 or answer.chunks > self._chunk_limit * len(answer.choices):
             self._give_up("the answer ran on, far beyond its token limit")
+
+    def _skim(self, data: bytes, at: float) -> bytes:
+        """Nearly every read is one whole event, or a batch of plain tokens. Gives what it has not taken."""
+        if not (data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._decoder.idle):
+            return data
+        answer = self.answer
+        try:
+            if not data.endswith(_DONE):
+                return b"" if answer.read_tokens(data, at) or answer.read(data[6:], at) else data
+            tokens = data.rsplit(b"\n\n", _CLOSING_EVENTS + 1)[0] + b"\n\n"
+            return data[len(tokens) :] if answer.read_tokens(tokens, at) else data
+        except _UNREADABLE:
+            return data
 
     def _split(self, data: bytes, at: float) -> None:
         for event in self._decoder.feed(data):
