@@ -72,3 +72,10 @@ def test_a_soak_whose_server_is_killed_has_one_outage_and_finishes(spawn):
     assert "SIGKILL" in summary.failure["server_exit"]
     assert records(summary)[-1]["outcome"] == "ok"
     assert {"running", "queue_depth", "process_memory_bytes"} <= summary.server_metrics.keys()
+
+
+def test_reads_in_batches_lose_no_token(tiny):
+    lengths = {"input_tokens": 64, "output_tokens": 300}
+    summary = loadgen.run(tiny("-np", 8, "-c", 8192), concurrency=8, requests=16, batch_reads=True, **lengths)
+    assert (summary.verdict, summary.client.clock, summary.client.batched_reads) == ("passed", "kernel", True)
+    assert [record["output_tokens"] for record in records(summary)] == [300] * 16
