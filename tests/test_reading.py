@@ -21,7 +21,7 @@ from loadgen.model.events import ClientPulse, TrialStart
 from loadgen.model.job import Job, Timeouts
 from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
-from loadgen.net.stamped import IS_OFFERED, Poller, StampedSocket
+from loadgen.net.stamped import IS_OFFERED, Poller, Respite, StampedSocket
 from loadgen.runner import bench, reinforcing
 from loadgen.settings.parse import parse_values
 from loadgen.store.tally import Tally
@@ -32,7 +32,7 @@ WORDS = [sse(delta(content=f" w{number}")) for number in range(40)]
 END = sse(delta("length"), b"[DONE]")
 
 
-def over_a_socket(scene, wait_s=0.0):
+def over_a_socket(scene, respite=None):
     """`scene` gets the server's end, the client's transport, and what that has read."""
 
     async def main():
@@ -42,7 +42,7 @@ def over_a_socket(scene, wait_s=0.0):
         client.setblocking(False)
         read = asyncio.Queue()
         receiver = SimpleNamespace(
-            received=lambda *both: read.put_nowait(both) or wait_s, connection_lost=read.put_nowait
+            received=lambda *both: read.put_nowait(both) or respite, connection_lost=read.put_nowait
         )
         poller = Poller()
         transport = StampedSocket(client, receiver, poller)
@@ -80,7 +80,20 @@ def test_a_read_that_is_put_off_comes_at_once_when_the_connection_ends():
         server.close()
         assert [(await read.get())[0], await read.get()] == [b"second", None]
 
-    over_a_socket(scene, wait_s=3600)
+    over_a_socket(scene, Respite(3600, 1000))
+
+
+def test_a_read_that_is_put_off_comes_at_once_when_enough_bytes_have():
+    async def scene(server, transport, read, poller):
+        server.send(b"first")
+        await read.get()
+        server.send(b"four")
+        await asyncio.sleep(0.05)
+        assert read.empty()
+        server.send(b"six...")
+        assert (await read.get())[0] == b"foursix..."
+
+    over_a_socket(scene, Respite(3600, 10))
 
 
 def test_reads_that_are_due_go_a_few_in_each_pass_or_all_at_once_on_demand():
@@ -120,6 +133,9 @@ EVENTS = [
     sse({"choices": [{"delta": {"content": "x"}}], "usage": {"completion_tokens": 3}}),
     sse({"choices": [{"delta": {"content": "x"}}], "error": {"message": "boom"}}),
     sse(delta("stop", content="last")),
+    sse({"choices": [{"delta": {"content": "x"}}], "object": "error", "message": "boom"}),
+    sse({"choices": [{"delta": {"content": "x"}, "text": 5}]}),
+    WORDS[0].strip() + WORDS[1].removeprefix(b"data: "),
     b"data: {broken}\n\n",
     b": ping\n\n",
 ]
@@ -155,7 +171,7 @@ def wait_after(tokens, gap_s=0.02, limit=200, event=WORDS[0], ends_at_limit=True
 def test_only_the_middle_of_an_answer_waits_and_never_for_long():
     assert [wait_after(tokens) for tokens in (1, 2, 150, 198)] == [0, 0.23, 0.23, 0]
     assert 0.1 < wait_after(190) < 10 * 0.02
-    assert wait_after(10, gap_s=0.001) == pytest.approx(0.048)
+    assert wait_after(10, gap_s=0.001) == pytest.approx(0.19, abs=0.001)
     assert wait_after(10, gap_s=0.2) == wait_after(10, gap_s=0) == 0
     assert wait_after(10, event=sse(delta(reasoning_content="hm"))) == 0
 
@@ -245,7 +261,7 @@ def test_what_goes_wrong_in_a_batch_is_seen(mock, ending, outcome):
 
 
 def under_pressure(*reads, index=1, read_by=math.inf, has_batched=False, forced=True, **timeouts):
-    """`reads` are seconds from now and bytes. Gives the report, and for how long each read put off the next."""
+    """`reads` are seconds from now and bytes. Gives the report, and the respite after each read."""
     idle = Calibration(honours_length=True, event_is_token=True)
     endpoint = Endpoint(dialect=Dialect(api="chat"), calibration=idle)
     job = Job(target=Target(base="http://s"), endpoint=endpoint, timeouts=Timeouts(**timeouts))
@@ -257,7 +273,7 @@ def under_pressure(*reads, index=1, read_by=math.inf, has_batched=False, forced=
         listener.on_head(200, {})
         for at, data in reads:
             listener.on_body(data, now + at)
-            waits.append(patience and patience())
+            waits.append(patience and patience(len(data)))
 
     async def main():
         sender = Sender(job, SimpleNamespace(send=send), id, batches=True)
@@ -273,13 +289,18 @@ OPENING = [(-0.02, WORDS[0]), (0, WORDS[1])]
 
 
 def test_no_read_is_put_off_past_the_end_of_the_grace():
-    assert under_pressure(*OPENING)[1] == [0, pytest.approx(0.23)]
-    assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [0, 0]
+    assert under_pressure(*OPENING)[1][-1].seconds == pytest.approx(0.23)
+    assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [None, None]
+
+
+def test_an_answer_that_speeds_up_is_read_before_its_last_token():
+    _, (_, respite) = under_pressure((-0.1, WORDS[0]), (0, WORDS[1]))
+    assert len(b"".join(WORDS[2:30])) < respite.size < len(b"".join(WORDS[2:39]))
 
 
 @pytest.mark.parametrize("limit", [{"stall": 0.1}, {"total": 1.1}])
 def test_no_read_is_put_off_past_a_timeout(limit):
-    assert max(under_pressure(*OPENING, **limit)[1]) <= 0.1
+    assert all(respite.seconds <= 0.1 for respite in under_pressure(*OPENING, **limit)[1] if respite)
 
 
 def test_a_sampled_stream_weighs_as_much_as_those_that_it_stands_for():

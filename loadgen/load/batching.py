@@ -5,6 +5,7 @@ from time import monotonic, process_time
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, CANARY, Request
+from loadgen.net.stamped import Respite
 from loadgen.protocols.answer import Answer
 
 _LONGEST_WAIT_S = 0.23  # for which an error in a stream, or its early end, may go unnoticed
@@ -12,7 +13,8 @@ SAMPLED_EVERY = 31  # streams, which are read token by token for their gaps. Pri
 _OPENING_TOKENS = 2  # they give the first token's time, and the pace
 _CLOSING_TOKENS = 0.3  # before the limit, so that the end is not waited for
 _FEWEST_TOKENS = 2  # in a batch
-_MOST_TOKENS = 48  # far less than a socket holds, so that the server never has to wait
+_MOST_BYTES = 12 << 10  # far less than a socket holds, so that the server never has to wait
+_LEAST_TOKEN_SIZE = 0.9  # of those in the last read. Most of an event is the same for every token.
 _SHORTEST_WAIT_S = 0.008
 _BLIND_SHARE = 0.02  # of the time that an answer has run, where its end may come at any moment
 _SEEN_SHARE = 0.9  # of its limit, in events. A few are missing wherever a character spans tokens.
@@ -58,20 +60,28 @@ class Batches:
         self._pressure = pressure
         self._is_forced = request.forced and bool(request.stream)
         self._answer = answer
+        self._chunks_read = 0
 
-    def patience(self) -> float:
-        """After a read: the seconds for which what follows may lie unread."""
+    def patience(self, size: int) -> Respite | None:
+        """After a read of that many bytes."""
         pressure = self._pressure
+        answer = self._answer
+        chunks = answer.chunks - self._chunks_read
+        self._chunks_read = answer.chunks
         if not pressure.is_on:
             pressure.reads += 1
-            return 0.0
-        wait_s = next_read_s(self._answer, self._is_forced and pressure.sees_ends)
-        if not wait_s:
-            return 0.0
+            return None
+        wait_s = next_read_s(answer, self._is_forced and pressure.sees_ends)
+        if not (wait_s and chunks):
+            return None
         pressure.has_batched = True
         now = monotonic()
         self.unread_until = min(now + wait_s, self.read_by, pressure.read_by)
-        return max(0.0, self.unread_until - now)
+        if self.unread_until <= now:
+            return None
+        # The pace may quicken at any time. The bytes that are left tell the end whatever it does.
+        bytes_left = _LEAST_TOKEN_SIZE * (answer.limit - answer.chunks) * size / chunks
+        return Respite(self.unread_until - now, min(_MOST_BYTES, math.ceil(bytes_left)))
 
     def note_batch(self) -> None:
         if self.chunks_before is None:
@@ -103,7 +113,7 @@ def next_read_s(answer: Answer, ends_at_limit: bool) -> float:
         return 0.0
     span_s = stamps[-1] - stamps[0]
     gap_s = span_s / (answer.chunks - 1)
-    tokens = min(_MOST_TOKENS, answer.limit - answer.chunks - _CLOSING_TOKENS)
+    tokens = answer.limit - answer.chunks - _CLOSING_TOKENS
     wait_s = min(_LONGEST_WAIT_S, tokens * gap_s)
     if not ends_at_limit:  # an end that lies unread holds up its user's next request
         wait_s = min(wait_s, _BLIND_SHARE * span_s)

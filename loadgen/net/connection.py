@@ -8,6 +8,8 @@ from typing import Protocol, cast
 import httptools
 import httpx
 
+from loadgen.net.stamped import Respite
+
 _HEAD_LIMIT = 256 << 10  # far above any real headers, which the parser would hold without end
 QUOTED_BYTES = 80  # enough to tell which protocol answered
 _FIRST_FINAL_STATUS = 200  # after a 1xx the real response is still to come
@@ -28,8 +30,8 @@ class Listener(Protocol):
     def on_body(self, data: bytes, at: float) -> None: ...
 
 
-# Asked after each read: the seconds for which what follows may lie unread.
-Patience = Callable[[], float]
+# Asked after each read, with its size.
+Patience = Callable[[int], Respite | None]
 
 
 class Link(asyncio.Protocol):
@@ -108,10 +110,10 @@ class Connection(Link):
     def data_received(self, data: bytes) -> None:
         self._take(data, monotonic())
 
-    def received(self, data: bytes, at: float) -> float:
+    def received(self, data: bytes, at: float) -> Respite | None:
         """From a socket that knows when the bytes came, and so may be read late."""
         self._take(data, at)
-        return self._patience() if self._patience else 0.0
+        return self._patience(len(data)) if self._patience else None
 
     def _take(self, data: bytes, at: float) -> None:
         self.at = at

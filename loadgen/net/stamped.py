@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic, time
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 IS_OFFERED = sys.platform == "linux"
 _TIMESTAMPNS = 35  # Python has no name for this option
@@ -22,9 +22,15 @@ _PASSES_PER_SWEEP = 4  # at most, over all sockets, or sends would keep a first 
 _BATCHES_PER_PASS = 16  # about a millisecond of work
 
 
+class Respite(NamedTuple):
+    """What follows may lie unread for this long, or until so many bytes have come or the connection ends."""
+
+    seconds: float
+    size: int
+
+
 class Receiver(Protocol):
-    def received(self, data: bytes, at: float) -> float:
-        """Gives the seconds for which what follows may lie unread."""
+    def received(self, data: bytes, at: float) -> Respite | None: ...
 
     def connection_lost(self, exc: Exception | None) -> None: ...
 
@@ -50,9 +56,8 @@ class Poller:
         self._sockets[descriptor] = stamped
         self._epoll.register(descriptor, select.EPOLLIN)
 
-    def watch(self, descriptor: int, reads: bool, writes: bool) -> None:
-        """A connection that ends is always seen at once."""
-        self._epoll.modify(descriptor, (select.EPOLLIN if reads else select.EPOLLRDHUP) | writes * select.EPOLLOUT)
+    def watch_writes(self, descriptor: int, is_wanted: bool) -> None:
+        self._epoll.modify(descriptor, select.EPOLLIN | is_wanted * select.EPOLLOUT)
 
     def remove(self, descriptor: int) -> None:
         del self._sockets[descriptor]
@@ -110,7 +115,8 @@ class StampedSocket(asyncio.Transport):
         self._unsent = memoryview(b"")
         self._send_error: OSError | None = None
         self.round: int | None = None  # in which it is to be read, if not as soon as bytes come
-        self._watching = (True, False)  # reads, and writes
+        self._wakes_at = 1  # bytes
+        self._is_writing = False
         self._latest = monotonic()  # no byte that is still to be read can be older than this
         self._is_open = True
         connected.setsockopt(socket.SOL_SOCKET, _TIMESTAMPNS, 1)
@@ -128,27 +134,28 @@ class StampedSocket(asyncio.Transport):
             pass
         except OSError as error:  # an early answer may still be there to read
             self._send_error = error
-        self._watch()
+        is_writing = bool(self._unsent) and not self._send_error
+        if is_writing != self._is_writing and self._is_open:
+            self._is_writing = is_writing
+            self._poller.watch_writes(self._descriptor, is_writing)
 
     def get_write_buffer_size(self) -> int:
         return len(self._unsent)
 
     def read(self) -> None:
-        was_put_off = self.round is not None
         self.round = None
         try:
             data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_ROOM)
         except BlockingIOError:
-            return self._watch()
+            return self._wake_at(1)
         except OSError as error:
             return self._lose(error)
         if not data:
             return self._lose(self._send_error)
-        wait_s = self._receiver.received(data, self._arrival(stamps))
-        if wait_s and self._is_open and len(data) < _READ_BYTES:
-            self.round = self._poller.put_off(self, wait_s)
-        if wait_s or was_put_off:
-            self._watch()
+        respite = self._receiver.received(data, self._arrival(stamps))
+        if respite and self._is_open:
+            self.round = self._poller.put_off(self, respite.seconds)
+        self._wake_at(respite.size if respite else 1)
 
     def _arrival(self, stamps: list[tuple[int, int, bytes]]) -> float:
         """Of the last segment that was read. The kernel tells it by the wall clock, which may be set meanwhile."""
@@ -163,11 +170,10 @@ class StampedSocket(asyncio.Transport):
         self._latest = at
         return at
 
-    def _watch(self) -> None:
-        wanted = self.round is None, bool(self._unsent) and not self._send_error
-        if wanted != self._watching and self._is_open:
-            self._watching = wanted
-            self._poller.watch(self._descriptor, *wanted)
+    def _wake_at(self, size: int) -> None:
+        if size != self._wakes_at and self._is_open:
+            self._wakes_at = size
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
 
     def _lose(self, error: OSError | None) -> None:
         self.abort()

@@ -55,6 +55,7 @@ class _Word(Struct, gc=False):
 class _PlainChoice(Struct, gc=False):
     delta: _Word
     index: Literal[0] = 0
+    text: None = None
     logprobs: None = None
     finish_reason: None = None
 
@@ -65,6 +66,7 @@ class _PlainToken(Struct, gc=False):
     choices: tuple[_PlainChoice]
     usage: None = None
     error: None = None
+    object: Literal["chat.completion.chunk", "", None] = None
 
 
 _decode_tokens = msgspec.json.Decoder(_PlainToken).decode_lines
@@ -79,9 +81,13 @@ class OpenAiAnswer(Answer):
     def read_tokens(self, events: bytes, at: float) -> bool:
         if self._misses > _MOST_MISSES or self.first.first_answer_at is None:
             return False
+        lines = events.replace(b"\n\ndata: ", b"\n")
+        count = 1 + (len(events) - len(lines)) // len(b"\ndata: ")
         try:
-            tokens = _decode_tokens(events[6:].replace(b"\n\ndata: ", b"\n"))
+            tokens = _decode_tokens(lines[6:])
         except msgspec.DecodeError:
+            tokens = []
+        if len(tokens) != count:  # the decoder also takes two objects in one event
             self._misses += 1
             return False
         self.add(self.first, "".join([token.choices[0].delta.content for token in tokens]), at, None, len(tokens))
