@@ -155,3 +155,16 @@ def test_a_wait_that_does_not_grow_with_the_answer_is_not_buffering(mock, token_
     server = mock(all_at_once, always=True)
     summary = loadgen.run(server.url, requests=2, input_tokens=24, output_tokens=64, slo="tpot.p99<5ms")
     assert summary.stop_reason == expected
+
+
+@pytest.mark.parametrize(
+    ("share", "verdict", "saturated"), [(0.01, "failed", False), (0.3, "failed", True), (0.6, "inconclusive", True)]
+)
+def test_a_client_that_keeps_its_users_waiting_explains_as_much_of_a_rate(share, verdict, saturated):
+    records = [record(start_s=second, end_s=second + 1, in_flight=4) for second in range(10) for _ in range(4)]
+    fold = new_fold(slo=["requests_per_s>8"])
+    pulse = ClientPulse(trial=1, lag_ms=5, cpu=0.5, seconds=1.0, waited_s=4 * share)
+    add_trial(fold, records, more=[pulse] * 10, concurrency=4)
+    fold.add_event(End(stop_reason="completed"))
+    summary = summarize(fold, Story())
+    assert (summary.verdict, summary.client.saturated) == (verdict, saturated)

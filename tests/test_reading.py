@@ -1,10 +1,12 @@
 """The kernel's clock, reads in batches, and more workers where loadgen is the limit."""
 
 import asyncio
+import json
 import math
 import socket
 import time
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loadgen
+from loadgen.commands.execute import execute
+from loadgen.commands.run import RUN
 from loadgen.load import batching
 from loadgen.load.exchange import Exchange
 from loadgen.load.paperwork import Paperwork
@@ -22,6 +26,7 @@ from loadgen.model.job import Job, Timeouts
 from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
 from loadgen.net.stamped import IS_OFFERED, Poller, Respite, StampedSocket
+from loadgen.report.progress import Progress
 from loadgen.runner import bench, reinforcing
 from loadgen.settings.parse import parse_values
 from loadgen.store.tally import Tally
@@ -360,3 +365,14 @@ def test_a_run_that_goes_again_is_told_by_its_last_attempt(sim, monkeypatch):
         assert [trial.requests for trial in summary.trials] == [6, 6]
         assert [summary.totals.requests, *(kind.requests for kind in summary.kinds.values())] == [6, 6]
         assert "again with 2 workers" in summary.warnings[-1]
+
+
+def test_a_run_keeps_how_long_its_answers_waited_for_it(mock):
+    class Blocking(Progress):
+        def refresh(self, fold, story, now_s, in_flight):
+            time.sleep(1.0 * bool(in_flight))
+
+    options = TINY | {"concurrency": 2, "duration": 1, "output_tokens": 2}
+    summary = execute(RUN, mock(paced(*WORDS[:2], END)).url, options, Blocking())
+    events = map(json.loads, Path(summary.run_dir, "events.jsonl").read_text().splitlines())
+    assert sum(event.get("waited_s", 0) for event in events) > 0.5

@@ -101,6 +101,7 @@ class Engine:
                 for ticket in await pacing.prepare():
                     await ticket.ready.wait()
                 self._clock.start = await start()
+                self._sender.http.transport.waited_s = 0.0
                 self._sender.pressure.read_by = self._cut_off() - _LAST_READ_S
                 background.start_soon(monitor.run, self._clock.start)
                 background.start_soon(self._paperwork.run)
@@ -194,7 +195,10 @@ class Engine:
         return _Turn(exchange, ended.record)
 
     def _pulse(self, pulse: Pulse) -> None:
-        pulse.kernel_clock = self._sender.http.transport.has_kernel_clock
+        transport = self._sender.http.transport
+        pulse.waited_s = round(transport.waited_s, 3)
+        transport.waited_s = 0.0
+        pulse.kernel_clock = transport.has_kernel_clock
         pulse.batched = self._sender.pressure.has_batched
         self._emit(pulse)
 

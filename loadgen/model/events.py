@@ -111,6 +111,7 @@ class ClientPulse(Stamped, kw_only=True, tag="pulse"):
     seconds: float
     kernel_clock: bool = False
     batched: bool = False
+    waited_s: float = 0.0
 
 
 class TokenGaps(Stamped, kw_only=True, tag="gaps"):

@@ -73,12 +73,12 @@ class SloBlurred:
 
     miss: SloMissed
     lag_ms: float
-    cpu_bound: bool
+    was_the_limit: bool  # the client, and not only for a moment
 
     @property
     def is_narrow(self) -> bool:
         """Right at a boundary every miss is small, so any delay at all blurs it."""
-        return not self.cpu_bound and abs(self.miss.value - self.miss.slo.limit) <= _NARROW * self.miss.slo.limit
+        return not self.was_the_limit and abs(self.miss.value - self.miss.slo.limit) <= _NARROW * self.miss.slo.limit
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Pulse(Struct):
     seconds: float
     kernel_clock: bool = False  # arrivals were timed by the kernel
     batched: bool = False  # some streams have been read several tokens at a time
+    waited_s: float = 0.0  # by all users together, from the end of an answer until the client got to it
 
 
 LoadEvent = Sent | Ended | Pulse | Skipped

@@ -31,6 +31,7 @@ class ClientLimit(httpx.TransportError):
 class Pool(Generic[L]):
     def __init__(self, tls: ssl.SSLContext | None, new_link: Callable[[], L]) -> None:
         self.reuse = True
+        self.waited_s = 0.0  # by all exchanges together, from their last byte until this process got to them
         self._tls = tls
         self._new_link = new_link
         self._idle: list[L] = []
@@ -60,6 +61,7 @@ class Pool(Generic[L]):
                 listener.on_sent(start, reused, resent)
                 await exchange(connection)
                 if connection.error is None:
+                    self.waited_s += monotonic() - connection.idle_since
                     break
                 if resent or not reused or not self._closed_at_once(connection, start):
                     raise connection.error

@@ -17,7 +17,7 @@ from loadgen.units import plural, show_duration
 _HEADER = ("phase", "load", "result", "sent")
 _FOR_ANSWERS = ("TTFT p50", "TPOT p50", "tokens/s")
 _FOR_VECTORS = ("latency", "req/s", "tokens/s")  # the tokens are those that went in
-_ROW = "{:<8}{:>6}  {:<14}{:>6}{:>10}{:>10}{:>10}  {}"
+_ROW = "{:<8}{:>6}  {:<14}{:>7}{:>10}{:>10}{:>10}  {}"
 _STYLES = {"passed": "", "failed": "red"}
 _REMARKS = {
     "slo": "SLO missed",

@@ -88,9 +88,8 @@ class Recorder:
         if isinstance(event, Sent):
             self.flight.add(event)
         elif isinstance(event, Pulse):
-            seconds = round(event.seconds, 3)
-            how = {"kernel_clock": event.kernel_clock, "batched": event.batched}
-            self.log(ClientPulse(trial=trial, lag_ms=event.lag_ms, cpu=event.cpu, seconds=seconds, **how))
+            event.seconds = round(event.seconds, 3)
+            self.log(ClientPulse(trial=trial, **msgspec.structs.asdict(event)))
             self.flush(trial)
         else:
             self._skipped[event.reason] += 1

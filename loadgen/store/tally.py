@@ -21,6 +21,7 @@ _SHORTEST_PULSE_S = 0.5  # over less, the CPU clock is too coarse
 # The client is the limit after this long with a full core, or after half of a shorter trial.
 LONG_BUSY_S = 10
 _LEAST_BUSY_S = 2  # an opening burst alone can take this long
+_WAITING_SHARE = 0.25  # of its users' time. A process that is starved of CPU is the limit long before it fills a core.
 _LATENESS_CENTROIDS = 100
 
 
@@ -58,6 +59,7 @@ class Tally:
         self.cpu = 0.0
         self.busy_s = 0.0
         self.watched_s = 0.0
+        self.waited_s = 0.0  # by each user of a closed loop, for the client to get to its answers
         self.kernel_clock = False
         self.batched = False
         self.superseded = False  # it was sent again, with more workers
@@ -81,8 +83,12 @@ class Tally:
         return self.busy_s >= min(LONG_BUSY_S, max(_LEAST_BUSY_S, self.watched_s / 2))
 
     @property
+    def kept_users_waiting(self) -> bool:
+        return self.waited_s >= max(_LEAST_BUSY_S / 2, _WAITING_SHARE * self.seconds)
+
+    @property
     def saturated(self) -> bool:
-        return self.cpu_bound or self.lag_ms >= BUSY_LAG_MS
+        return self.cpu_bound or self.kept_users_waiting or self.lag_ms >= BUSY_LAG_MS
 
     def add(self, record: Record, failed: bool, good: bool) -> None:
         self.stats.add(record, failed, good)
@@ -125,6 +131,8 @@ class Tally:
         self.watched_s += pulse.seconds
         self.kernel_clock |= pulse.kernel_clock
         self.batched |= pulse.batched
+        if self.start.concurrency:
+            self.waited_s += pulse.waited_s / self.start.concurrency
         if pulse.seconds >= _SHORTEST_PULSE_S:
             self.cpu = max(self.cpu, pulse.cpu)
         if fills_core(pulse):

@@ -105,9 +105,9 @@ def _undelivered(tally: Tally) -> Judgement | None:
     reached = tally.stats.requests if tally.start.thinks else tally.stats.peak_in_flight
     if reached < asked:
         return _inconclusive(StopReason.LEVEL_NOT_REACHED, LevelNotReached(reached, asked, tally.start.thinks))
+    late = figure(tally.lateness, "p90") or 0
+    if late > _LATE_MS and tally.phase.punctual:  # first, since a late client bunches its requests and so meets the cap
+        return _inconclusive(StopReason.CLIENT_SATURATED, Late(late))
     if dropped := tally.skipped["cap"]:
         return _inconclusive(StopReason.IN_FLIGHT_CAP, HeldBack(dropped))
-    late = figure(tally.lateness, "p90") or 0
-    if late > _LATE_MS and tally.phase.punctual:
-        return _inconclusive(StopReason.CLIENT_SATURATED, Late(late))
     return None

@@ -20,6 +20,7 @@ class Delay(NamedTuple):
 
     lags: Lags
     cpu_bound: bool
+    waited_s: float = 0.0  # by each user, before it could send again
 
     def added_ms(self, lag_ms: float) -> float:
         """The most that this lag adds to one reading of the clock."""
@@ -37,14 +38,14 @@ def delay_of(*tallies: Tally) -> Delay:
     lags = Lags()
     for tally in tallies:
         lags.merge(tally.lags)
-    return Delay(lags, any(tally.cpu_bound for tally in tallies))
+    return Delay(lags, any(tally.cpu_bound for tally in tallies), sum(tally.waited_s for tally in tallies))
 
 
 def highest_rate(rate: float, stats: Stats, seconds: float, delay: Delay) -> float:
     """What a client that was never held up might have measured."""
     # A pulse keeps only its longest lag. One that most pulses had may have met every request of a user.
     rounds = stats.ok / max(1, stats.peak_in_flight)
-    lost_s = max(delay.lost_s, rounds * delay.added_ms(delay.lags.usual_ms) / 1000)
+    lost_s = max(delay.lost_s, delay.waited_s, rounds * delay.added_ms(delay.lags.usual_ms) / 1000)
     if lost_s >= seconds:
         return math.inf
     return rate * seconds / (seconds - lost_s)

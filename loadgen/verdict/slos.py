@@ -51,7 +51,8 @@ def _judge_slo(slo: Slo, tally: Tally) -> Judgement | None:
     else:
         best = highest_rate(value, tally.stats, tally.seconds, delay)
     if slo.holds(best):
-        return Judgement("inconclusive", StopReason.CLIENT_SATURATED, SloBlurred(miss, tally.lag_ms, tally.cpu_bound))
+        blurred = SloBlurred(miss, tally.lag_ms, tally.cpu_bound or tally.kept_users_waiting)
+        return Judgement("inconclusive", StopReason.CLIENT_SATURATED, blurred)
     return Judgement("failed", "slo", miss)
 
 

@@ -167,12 +167,12 @@ def _slo(detail: SloDetail) -> Doubt:
             )
         case SloMissed():
             return Doubt(_missed(detail), "")
-        case SloBlurred(miss, lag_ms, cpu_bound):
+        case SloBlurred(miss, was_the_limit=True):
+            return Doubt(f"{_missed(miss)}, but loadgen could not keep up, which could explain that.", WORKERS_HINT)
+        case SloBlurred(miss, lag_ms):
             lag = show_duration(lag_ms / 1000)
-            return Doubt(
-                f"{_missed(miss)}, but loadgen was held up for {lag}, which could explain that.",
-                WORKERS_HINT if cpu_bound else _QUIETER_HINT,
-            )
+            said = f"{_missed(miss)}, but loadgen was held up for {lag}, which could explain that."
+            return Doubt(said, _QUIETER_HINT)
 
 
 def _missed(miss: SloMissed) -> str:
