@@ -174,9 +174,9 @@ def wait_after(tokens, gap_s=0.02, limit=200, event=WORDS[0], ends_at_limit=True
 
 
 def test_only_the_middle_of_an_answer_waits_and_never_for_long():
-    assert [wait_after(tokens) for tokens in (1, 2, 150, 198)] == [0, 0.23, 0.23, 0]
-    assert 0.1 < wait_after(190) < 10 * 0.02
-    assert wait_after(10, gap_s=0.001) == pytest.approx(0.19, abs=0.001)
+    assert [wait_after(tokens) for tokens in (1, 2, 150, 199)] == [0, 0.23, 0.23, 0]
+    assert 10 * 0.02 < wait_after(190) < 11 * 0.02
+    assert wait_after(10, gap_s=0.001) == pytest.approx(0.1905)
     assert wait_after(10, gap_s=0.2) == wait_after(10, gap_s=0) == 0
     assert wait_after(10, event=sse(delta(reasoning_content="hm"))) == 0
 
@@ -298,7 +298,7 @@ def test_no_read_is_put_off_past_the_end_of_the_grace():
     assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [None, None]
 
 
-def test_an_answer_that_speeds_up_is_read_before_its_last_token():
+def test_an_answer_that_speeds_up_is_read_by_its_last_token():
     _, (_, respite) = under_pressure((-0.1, WORDS[0]), (0, WORDS[1]))
     assert len(b"".join(WORDS[2:30])) < respite.size < len(b"".join(WORDS[2:39]))
 

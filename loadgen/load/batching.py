@@ -11,10 +11,10 @@ from loadgen.protocols.answer import Answer
 _LONGEST_WAIT_S = 0.23  # for which an error in a stream, or its early end, may go unnoticed
 SAMPLED_EVERY = 31  # streams, which are read token by token for their gaps. Prime, so that every worker has its share.
 _OPENING_TOKENS = 2  # they give the first token's time, and the pace
-_CLOSING_TOKENS = 0.3  # before the limit, so that the end is not waited for
+_SPARE_TOKENS = 0.5  # the timer waits this much past the last, whose bytes should have ended the wait
 _FEWEST_TOKENS = 2  # in a batch
 _MOST_BYTES = 12 << 10  # far less than a socket holds, so that the server never has to wait
-_LEAST_TOKEN_SIZE = 0.9  # of those in the last read. Most of an event is the same for every token.
+_LEAST_TOKEN_SIZE = 0.95  # of those in the last read. Most of an event is the same for every token.
 _SHORTEST_WAIT_S = 0.008
 _BLIND_SHARE = 0.02  # of the time that an answer has run, where its end may come at any moment
 _SEEN_SHARE = 0.9  # of its limit, in events. A few are missing wherever a character spans tokens.
@@ -113,7 +113,7 @@ def next_read_s(answer: Answer, ends_at_limit: bool) -> float:
         return 0.0
     span_s = stamps[-1] - stamps[0]
     gap_s = span_s / (answer.chunks - 1)
-    tokens = answer.limit - answer.chunks - _CLOSING_TOKENS
+    tokens = answer.limit - answer.chunks + _SPARE_TOKENS
     wait_s = min(_LONGEST_WAIT_S, tokens * gap_s)
     if not ends_at_limit:  # an end that lies unread holds up its user's next request
         wait_s = min(wait_s, _BLIND_SHARE * span_s)
