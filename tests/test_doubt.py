@@ -158,11 +158,20 @@ def test_a_wait_that_does_not_grow_with_the_answer_is_not_buffering(mock, token_
 
 
 @pytest.mark.parametrize(
-    ("share", "verdict", "saturated"), [(0.01, "failed", False), (0.3, "failed", True), (0.6, "inconclusive", True)]
+    ("slo", "share", "verdict", "saturated"),
+    [
+        ("requests_per_s>8", 0.01, "failed", False),
+        ("requests_per_s>8", 0.3, "failed", True),
+        ("requests_per_s>8", 0.6, "inconclusive", True),
+        ("requests_per_s>3", 0.6, "passed", True),
+        ("latency.p50<9s", 0.2, "passed", False),
+        ("latency.p50<9s", 0.3, "inconclusive", True),
+        ("latency.p50<0.5s", 0.3, "failed", True),
+    ],
 )
-def test_a_client_that_keeps_its_users_waiting_explains_as_much_of_a_rate(share, verdict, saturated):
-    records = [record(start_s=second, end_s=second + 1, in_flight=4) for second in range(10) for _ in range(4)]
-    fold = new_fold(slo=["requests_per_s>8"])
+def test_users_that_wait_for_the_client_lower_the_rate_and_ease_the_timings(slo, share, verdict, saturated):
+    records = [record(start_s=second, end_s=second + 1, latency_ms=1000, in_flight=4) for second in [*range(10)] * 4]
+    fold = new_fold(slo=[slo])
     pulse = ClientPulse(trial=1, lag_ms=5, cpu=0.5, seconds=1.0, waited_s=4 * share)
     add_trial(fold, records, more=[pulse] * 10, concurrency=4)
     fold.add_event(End(stop_reason="completed"))

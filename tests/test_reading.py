@@ -298,9 +298,10 @@ def test_no_read_is_put_off_past_the_end_of_the_grace():
     assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [None, None]
 
 
-def test_an_answer_that_speeds_up_is_read_by_its_last_token():
-    _, (_, respite) = under_pressure((-0.1, WORDS[0]), (0, WORDS[1]))
-    assert len(b"".join(WORDS[2:30])) < respite.size < len(b"".join(WORDS[2:39]))
+@pytest.mark.parametrize("extra", [b"", b": ping - 2026-01-01 00:00:00.000000+00:00\n\n"])
+def test_an_answer_that_speeds_up_is_read_by_its_last_token(extra):
+    _, (_, respite) = under_pressure((-0.1, WORDS[0]), (0, WORDS[1] + extra))
+    assert len(b"".join(WORDS[2:15])) < respite.size < len(b"".join(WORDS[2:39]))
 
 
 @pytest.mark.parametrize("limit", [{"stall": 0.1}, {"total": 1.1}])

@@ -14,7 +14,6 @@ _OPENING_TOKENS = 2  # they give the first token's time, and the pace
 _SPARE_TOKENS = 0.5  # the timer waits this much past the last, whose bytes should have ended the wait
 _FEWEST_TOKENS = 2  # in a batch
 _MOST_BYTES = 12 << 10  # far less than a socket holds, so that the server never has to wait
-_LEAST_TOKEN_SIZE = 0.95  # of those in the last read. Most of an event is the same for every token.
 _SHORTEST_WAIT_S = 0.008
 _BLIND_SHARE = 0.02  # of the time that an answer has run, where its end may come at any moment
 _SEEN_SHARE = 0.9  # of its limit, in events. A few are missing wherever a character spans tokens.
@@ -80,7 +79,8 @@ class Batches:
         if self.unread_until <= now:
             return None
         # The pace may quicken at any time. The bytes that are left tell the end whatever it does.
-        bytes_left = _LEAST_TOKEN_SIZE * (answer.limit - answer.chunks) * size / chunks
+        token_size = size / (chunks + 1)  # the read may also have held a ping, or long words
+        bytes_left = token_size * (answer.limit - answer.chunks)
         return Respite(self.unread_until - now, min(_MOST_BYTES, math.ceil(bytes_left)))
 
     def note_batch(self) -> None:

@@ -61,6 +61,14 @@ class SloBunched:
 
 
 @dataclass(frozen=True)
+class SloEased:
+    """It was met, but by a server that had less load than was asked."""
+
+    slo: Slo
+    waited: float  # the share of their time in which users waited for the client
+
+
+@dataclass(frozen=True)
 class SloMissed:
     slo: Slo
     value: float
@@ -111,7 +119,7 @@ class TooClose:
 
 
 Undelivered = NoOkRequest | Unanswered | LevelNotReached | HeldBack | Late | Unforced | TooClose
-SloDetail = SloUnmeasured | SloBunched | SloMissed | SloBlurred
+SloDetail = SloUnmeasured | SloBunched | SloEased | SloMissed | SloBlurred
 Detail = Excused | Undelivered | SloDetail | Decay | BacklogGrew | LengthCut
 
 

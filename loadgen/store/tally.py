@@ -22,6 +22,7 @@ _SHORTEST_PULSE_S = 0.5  # over less, the CPU clock is too coarse
 LONG_BUSY_S = 10
 _LEAST_BUSY_S = 2  # an opening burst alone can take this long
 _WAITING_SHARE = 0.25  # of its users' time. A process that is starved of CPU is the limit long before it fills a core.
+_LEAST_WAITED_S = 1.0  # less may be one hiccup in a brief trial
 _LATENESS_CENTROIDS = 100
 
 
@@ -84,7 +85,7 @@ class Tally:
 
     @property
     def kept_users_waiting(self) -> bool:
-        return self.waited_s >= max(_LEAST_BUSY_S / 2, _WAITING_SHARE * self.seconds)
+        return self.seconds > 0 and self.waited_s >= max(_LEAST_WAITED_S, _WAITING_SHARE * self.seconds)
 
     @property
     def saturated(self) -> bool:

@@ -13,6 +13,7 @@ from loadgen.model.judgement import (
     SloBlurred,
     SloBunched,
     SloDetail,
+    SloEased,
     SloMissed,
     SloUnmeasured,
     TooClose,
@@ -61,7 +62,7 @@ def explain(judgement: Judgement) -> Doubt | None:
             return None
         case Excused():
             return _excused(judgement.reason, detail.said)
-        case SloUnmeasured() | SloBunched() | SloMissed() | SloBlurred():
+        case SloUnmeasured() | SloBunched() | SloEased() | SloMissed() | SloBlurred():
             return _slo(detail)
         case BacklogGrew():
             return _backlog(judgement.reason, detail)
@@ -164,6 +165,12 @@ def _slo(detail: SloDetail) -> Doubt:
                 f"The SLO {slo.text} cannot be judged: tokens arrived together. "
                 "Either loadgen was held up, or the streams were buffered.",
                 f"{_QUIETER_HINT} {WORKERS_HINT}",
+            )
+        case SloEased(slo, waited):
+            return Doubt(
+                f"The SLO {slo.text} was met, but under less load than was asked: "
+                f"users spent {waited:.0%} of their time waiting for loadgen.",
+                WORKERS_HINT,
             )
         case SloMissed():
             return Doubt(_missed(detail), "")
