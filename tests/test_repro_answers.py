@@ -53,7 +53,8 @@ def test_a_wrong_answer_has_a_working_reproducer(sim, effect):
     whole_search = effect == "drift"  # for the others, the script of the first case will do
     summary = loadgen.shrink("run", url, out="small", max_trials=400 if whole_search else 1)
     assert (summary.exit_code, summary.failure["check"]) == (0, check), summary.message
-    assert not whole_search or summary.shrunk["requests"] == 3
+    # Three suffice only if the simulator reads the canary last, and a busy one reads a burst in any order.
+    assert not whole_search or 3 <= summary.shrunk["requests"] <= 8
     habit = HABITS.get(check, "pings")
     assert repro("small", sim(habit=habit, **TOGETHER_FOR_SHRINK).url) == 0
 
