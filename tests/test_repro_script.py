@@ -11,7 +11,8 @@ import trustme
 
 import loadgen
 from loadgen.report import reproducer
-from tests.support import TINY, delta, repro, shell, sse
+from loadgen.runner import confirm
+from tests.support import TINY, TOGETHER_FOR_SHRINK, delta, repro, shell, sse
 
 WORD = delta(content=" word")
 
@@ -91,6 +92,21 @@ def test_a_case_whose_script_does_not_reproduce_is_unconfirmed(mock, one_attempt
     assert summary.message.startswith("The case is unconfirmed. repro.py did not reproduce it.")
     assert "Unconfirmed" in Path("small/issue.md").read_text()
     assert loadgen.read_run("small").exit_code == 3
+
+
+def test_a_script_that_misses_with_made_up_words_gets_the_cases_own(sim, monkeypatch):
+    scripts = []
+    run = confirm._run
+
+    async def miss_made_up_words(session, job, script, seconds):
+        scripts.append(Path("small/repro.py").read_text())
+        return confirm.Ran(False, "") if "OPENINGS" in scripts[-1] else await run(session, job, script, seconds)
+
+    monkeypatch.setattr(confirm, "_run", miss_made_up_words)
+    url = sim("in-flight=2:error", **TOGETHER_FOR_SHRINK).url
+    loadgen.run(url, concurrency=3, requests=3, out="run", **TINY)
+    assert loadgen.shrink("run", url, out="small").confirmed
+    assert ["OPENINGS" in script for script in scripts[:2]] == [True, False]
 
 
 def test_a_shrink_that_runs_out_of_time_is_unconfirmed(mock):

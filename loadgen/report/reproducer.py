@@ -8,7 +8,7 @@ from loadgen.report.repro.calls import calls_of
 from loadgen.report.repro.case import Reproducer
 from loadgen.report.repro.grpc import issue_over_grpc
 from loadgen.report.repro.issue import Sent, issue
-from loadgen.report.repro.outline import outline
+from loadgen.report.repro.outline import loops_in, outline
 from loadgen.report.repro.python import python_script
 from loadgen.report.repro.shell import shell_script
 from loadgen.store.files import disk_error, write_atomically
@@ -20,12 +20,16 @@ SCRIPT = "repro.py"
 SHELL_SCRIPT = "repro.sh"
 
 
+def has_loop(job: Job, reproducer: Reproducer) -> bool:
+    return any(loops_in(outline(calls_of(job, reproducer).waves)))
+
+
 def write_reproducer(
     folder: Path, fold: Fold, job: Job, reproducer: Reproducer, seen: Collection[str] = (), with_shell: bool = True
 ) -> None:
     """`seen` names the scripts that have been seen to reproduce."""
     calls = calls_of(job, reproducer)
-    steps = outline(calls.waves)
+    steps = outline(calls.waves, reproducer.own_words)
     files = {SCRIPT: python_script(job, reproducer, calls, steps)}
     if with_shell and not job.target.is_grpc and (shell := shell_script(job, reproducer, calls, steps)):
         files[SHELL_SCRIPT] = shell

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import anyio
 from loadgen.errors import Exit
 from loadgen.model.endpoint import Target
 from loadgen.model.job import Job
-from loadgen.report.reproducer import SCRIPT, SHELL_SCRIPT, Reproducer, write_reproducer
+from loadgen.report.reproducer import SCRIPT, SHELL_SCRIPT, Reproducer, has_loop, write_reproducer
 from loadgen.report.words import activity
 from loadgen.runner.session import Session
 from loadgen.text import one_line
@@ -25,6 +26,7 @@ _SAID = 300
 _START_S = 30
 _SLOWER = 3
 _PAUSES_S = 1  # of each attempt
+_MOST_WRITTEN_OUT = 32  # requests, each on lines of its own, before a script is too long to read
 
 
 class Ran(NamedTuple):
@@ -40,8 +42,10 @@ async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproduc
     python = [sys.executable, *isolation, str((folder / SCRIPT).absolute())]
     await _start_afresh(session, job)
     ran = await _run(session, job, python, seconds)
-    if not ran.reproduced and _may_be_hidden(reproducer):
-        reproducer = replace(reproducer, trusts_witness=True)
+    for other in _other_forms(job, reproducer):
+        if ran.reproduced:
+            break
+        reproducer = other
         write_reproducer(folder, fold, job, reproducer)
         await _start_afresh(session, job)
         ran = await _run(session, job, python, seconds)
@@ -58,6 +62,14 @@ def time_limit_s(reproducer: Reproducer) -> float:
     """Each attempt is a load and a probe. To compare answers, requests are also sent alone."""
     loads = reproducer.attempts + (len(reproducer.case) + reproducer.attempts if reproducer.sought.compares else 0)
     return _START_S + _SLOWER * loads * (reproducer.trial_s + _PAUSES_S) + 2 * reproducer.patience_s
+
+
+def _other_forms(job: Job, reproducer: Reproducer) -> Iterator[Reproducer]:
+    """To try when the usual script misses."""
+    if _may_be_hidden(reproducer):
+        yield replace(reproducer, trusts_witness=True)
+    if len(reproducer.case) <= _MOST_WRITTEN_OUT and has_loop(job, reproducer):
+        yield replace(reproducer, own_words=True)
 
 
 def _may_be_hidden(reproducer: Reproducer) -> bool:

@@ -26,6 +26,7 @@ class Reproducer:
     irrelevant: tuple[str, ...] = ()  # what was tried and found not to matter
     title: str | None = None
     trusts_witness: bool = False  # the script does not try it alone first, since even that hides the failure
+    own_words: bool = False  # the script makes up no openings, since a token more or less may decide
 
     @property
     def strikes(self) -> int:

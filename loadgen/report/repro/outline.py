@@ -52,10 +52,13 @@ Step = NewWave | Call | Loop  # every string in such a call's body is a `Text`
 _Item = NewWave | Call
 
 
-def outline(waves: list[list[Call]]) -> list[Step]:
+def outline(waves: list[list[Call]], own_words: bool = False) -> list[Step]:
+    """`own_words`: with no loop, and so no opening that is made up."""
     items: list[_Item] = []
     for wave in waves:
         items += [NewWave(), *wave]
+    if own_words:
+        return [as_written(item) if isinstance(item, Call) else item for item in items]
     return _Outliner(items).steps(0, len(items), None)
 
 
