@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import capacity, checkout, comparisons, finding, grpc_cost, size, streams
+from benchmarks import capacity, checkout, comparisons, finding, grpc_cost, open_loop, size, streams
 from benchmarks.hunts import benchmark as hunts
 from benchmarks.verdicts import benchmark as verdicts
 from loadgen.units import parse_duration
@@ -17,7 +17,7 @@ from loadgen.units import parse_duration
 BENCHMARKS: dict[str, Callable[[], None]] = {
     "accuracy": streams.accuracy,
     "scale": streams.scale,
-    "open-loop": streams.open_loop,
+    "open-loop": open_loop.open_loop,
     "grpc": grpc_cost.grpc,
     "long-prompts": size.long_prompts,
     "million": size.million,
@@ -40,11 +40,15 @@ def make_parser() -> argparse.ArgumentParser:
         type=seeds,
         help=f"Such as 7, 1..20 or 3,5. Default: 1..{verdicts.SEEDS[-1]} for verdicts, 1..{hunts.SEEDS[-1]} for hunts.",
     )
+    parser.add_argument(
+        "--repeats",
+        metavar="N",
+        type=int,
+        default=streams.REPEATS,
+        help="Runs for each row of accuracy and open-loop. Default: %(default)s.",
+    )
     accuracy = parser.add_argument_group("accuracy")
     accuracy.add_argument("--against", metavar="REV", help="Measure this commit too, in turns with the checkout.")
-    accuracy.add_argument(
-        "--repeats", metavar="N", type=int, default=streams.REPEATS, help="Runs of each client. Default: %(default)s."
-    )
     accuracy.add_argument("--peers", action="store_true", help="Install aiperf and evalscope, and measure them too.")
     accuracy.add_argument(
         "--cache", type=Path, default=Path.home() / ".cache/loadgen-bench", help="For the peers' venvs."
@@ -90,8 +94,6 @@ def chosen(names: list[str], parser: argparse.ArgumentParser) -> list[str]:
 
 
 def accuracy_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Callable[[], None]:
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
     commit = None
     if arguments.against is not None:
         commit = checkout.find_commit(arguments.against)
@@ -124,10 +126,13 @@ def main() -> None:
     parser = make_parser()
     arguments = parser.parse_args()
     names = chosen(arguments.names, parser)
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     if arguments.against is not None and "accuracy" not in names:
         parser.error("--against adds a row to the accuracy benchmark, so name that too")
     benchmarks = BENCHMARKS | {
         "accuracy": accuracy_as_asked(arguments, parser),
+        "open-loop": partial(open_loop.open_loop, arguments.repeats),
         "verdicts": verdicts_as_asked(arguments, parser),
         "hunts": hunts_as_asked(arguments, parser),
     }

@@ -129,39 +129,3 @@ def scale() -> None:
 
 def _scale_row(load: Load) -> list[str]:
     return [f"{load.streams:,}", f"{1000 / load.gap_ms:g}", *_once(run_load, load).cells()]
-
-
-class _OpenLoad(NamedTuple):
-    rate: int
-    tokens: int
-    workers: int = 1
-
-
-def open_loop() -> None:
-    loads = [
-        _OpenLoad(rate=100, tokens=20),
-        _OpenLoad(rate=400, tokens=20),
-        _OpenLoad(rate=1000, tokens=4),
-        _OpenLoad(rate=1000, tokens=20),
-        _OpenLoad(rate=1000, tokens=20, workers=2),
-    ]
-    header = ["Requests/s", "Tokens each", "Workers", "Send lateness p50, ms", "p99", "CPU ms a request", "Verdict"]
-    table("Poisson arrivals for 20 s", header, map(_open_loop_row, loads))
-
-
-def _open_loop_row(load: _OpenLoad) -> list[object]:
-    pace = ["--rate", load.rate, "--duration", "20s", "--workers", load.workers]
-    lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
-    with pacer() as server:
-        cost = loadgen("run", server.url, *pace, *lengths)
-    summary = cost.json()
-    lateness = summary["trials"][0]["send_lateness_ms"]
-    return [
-        f"{load.rate:,}",
-        load.tokens,
-        load.workers,
-        f"{lateness['p50']:.1f}",
-        f"{lateness['p99']:.1f}",
-        f"{cost.cpu_s * 1000 / summary['totals']['requests']:.2f}",
-        summary["verdict"],
-    ]

@@ -1,0 +1,91 @@
+"""How late requests leave when they have a schedule to keep."""
+
+from statistics import median
+from time import monotonic
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.client import PROMPT_TOKENS
+from benchmarks.harness import loadgen, pacer, table
+from benchmarks.streams import REPEATS
+
+_SECONDS = 20
+_HEADER = [
+    "Requests/s",
+    "Tokens each",
+    "Workers",
+    "Send lateness p50, ms",
+    "p99",
+    "p99, best to worst",
+    "CPU ms a request",
+    "Stolen",
+    "Passed",
+]
+
+
+class _Load(NamedTuple):
+    rate: int
+    tokens: int
+    workers: int = 1
+
+
+class _Run(NamedTuple):
+    p50_ms: float
+    p99_ms: float
+    cpu_ms: float
+    stolen: float  # of one core, by the host of a virtual machine. No client can send meanwhile.
+    passed: bool
+
+
+_LOADS = [
+    _Load(rate=100, tokens=20),
+    _Load(rate=400, tokens=20),
+    _Load(rate=1000, tokens=4),
+    _Load(rate=1000, tokens=20),
+    _Load(rate=1000, tokens=20, workers=2),
+]
+
+
+def open_loop(repeats: int = REPEATS) -> None:
+    runs: dict[_Load, list[_Run]] = {load: [] for load in _LOADS}
+    # In turns, so that a busy spell on the machine falls on all of them.
+    for _ in range(repeats):
+        for load in _LOADS:
+            runs[load].append(_once(load))
+    title = f"Poisson arrivals for {_SECONDS} s, median of {repeats}"
+    table(title, _HEADER, (_row(load, runs[load]) for load in _LOADS))
+
+
+def _once(load: _Load) -> _Run:
+    pace = ["--rate", load.rate, "--duration", f"{_SECONDS}s", "--workers", load.workers]
+    lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
+    start = monotonic()
+    stolen_before_s = psutil.cpu_times().steal
+    with pacer() as server:
+        cost = loadgen("run", server.url, *pace, *lengths)
+    stolen_s = psutil.cpu_times().steal - stolen_before_s
+    summary = cost.json()
+    lateness = summary["trials"][0]["send_lateness_ms"]
+    return _Run(
+        p50_ms=lateness["p50"],
+        p99_ms=lateness["p99"],
+        cpu_ms=cost.cpu_s * 1000 / summary["totals"]["requests"],
+        stolen=stolen_s / (monotonic() - start),
+        passed=summary["verdict"] == "passed",
+    )
+
+
+def _row(load: _Load, runs: list[_Run]) -> list[object]:
+    tails = [run.p99_ms for run in runs]
+    return [
+        f"{load.rate:,}",
+        load.tokens,
+        load.workers,
+        f"{median(run.p50_ms for run in runs):.1f}",
+        f"{median(tails):.1f}",
+        f"{min(tails):.1f} to {max(tails):.1f}",
+        f"{median(run.cpu_ms for run in runs):.2f}",
+        f"{median(run.stolen for run in runs):.1%}",
+        f"{sum(run.passed for run in runs)} of {len(runs)}",
+    ]
