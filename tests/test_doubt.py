@@ -4,14 +4,16 @@ import random
 import time
 
 import pytest
+from fastdigest import TDigest
 
 import loadgen
 from loadgen.load.timing import is_bunched
-from loadgen.model.events import ClientPulse, End
+from loadgen.model.events import ClientPulse, End, TokenGaps
 from loadgen.model.request import Request
 from loadgen.report.comparison import Contender, compare_runs
 from loadgen.report.stories.story import Story
 from loadgen.report.summary import summarize
+from loadgen.store.stats import stored_digest
 from tests.journals import add_trial, new_fold, record
 from tests.support import reader_for
 
@@ -33,10 +35,11 @@ def answers(count=40, users=1, ttft_ms=20.0, tpot_ms=2.0, tokens=11, noise=lambd
     return records
 
 
-def run_of(records, lags_ms=(), slo=None):
+def run_of(records, lags_ms=(), slo=None, gaps_ms=()):
     fold = new_fold(slo=[slo] if slo else [])
     pulses = [ClientPulse(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0) for lag_ms in lags_ms]
-    add_trial(fold, records, more=pulses, concurrency=records[0].in_flight)
+    gaps = [TokenGaps(trial=1, digest=stored_digest(TDigest.from_values(gaps_ms)))] if gaps_ms else []
+    add_trial(fold, records, more=pulses + gaps, concurrency=records[0].in_flight)
     fold.add_event(End(stop_reason="completed"))
     return fold
 
@@ -70,6 +73,35 @@ ONCE = [1.0] * 9
 )
 def test_doubt_is_as_large_as_the_lag(slo, shape, lags_ms, expected):
     assert summary_of(answers(**shape), lags_ms, slo).verdict == expected
+
+
+IN_FIVES = [0, 0, 0, 0, 100] * 80
+ONE_BY_ONE = [5] * 400
+
+
+@pytest.mark.parametrize(
+    ("slo", "gaps_ms", "lags_ms", "expected"),
+    [
+        ("itl.p50<10ms", IN_FIVES, [80] * 10, "inconclusive"),
+        ("itl.p50<2ms", IN_FIVES, [16] * 10, "inconclusive"),
+        ("itl.p50<10ms", IN_FIVES, [80] * 1000, "inconclusive"),
+        ("tpot.p50<10ms", IN_FIVES, [80] * 10, "inconclusive"),
+        ("itl.mean<25ms", IN_FIVES, [80] * 10, "inconclusive"),
+        # The lag is too short to hide a miss.
+        ("itl.p50<200ms", IN_FIVES, [80] * 10, "passed"),
+        ("tpot.p50<20ms", IN_FIVES, [80] * 10, "passed"),
+        ("itl.max<110ms", IN_FIVES, [80] * 10, "passed"),
+        # The server itself sends several at a time.
+        ("itl.p50<10ms", IN_FIVES, [2] * 10, "passed"),
+        ("itl.p50<10ms", IN_FIVES, [500, *ONCE], "passed"),
+        ("itl.p50<10ms", IN_FIVES, [80] * 40 + ONCE * 400, "passed"),
+        # Nothing was read together.
+        ("itl.p50<10ms", ONE_BY_ONE, [80] * 10, "passed"),
+        ("tpot.p50<10ms", ONE_BY_ONE, [80] * 10, "passed"),
+    ],
+)
+def test_tokens_that_were_read_together_pass_no_slo_that_they_may_have_missed(slo, gaps_ms, lags_ms, expected):
+    assert summary_of(answers(), lags_ms, slo, gaps_ms).verdict == expected
 
 
 def test_one_lag_may_explain_the_slowest_request():

@@ -2,10 +2,10 @@
 
 from itertools import pairwise
 
-from loadgen.model.record import LONG_STREAM, QUICKEST_TOKEN_MS, Record
+from loadgen.model.record import LONG_STREAM, QUICKEST_TOKEN_MS, TOGETHER_MS, Record
 from loadgen.protocols.answer import Answer, Choice
 
-_TOGETHER_S = 0.0002  # chunks this close were not made one after the other
+_TOGETHER_S = TOGETHER_MS / 1000
 _CHUNKS_LOOKED_AT = 32  # so that a long answer costs no more than a short one
 _CHUNKS_PER_BREAK = 12  # a proxy's buffer holds more than this, and an engine's step makes fewer
 _SHORTEST_HOLD_MS = 30  # below this, a wait may be only the machine's scheduling

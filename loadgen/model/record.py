@@ -12,6 +12,7 @@ SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loa
 FAILURES = BROKEN | SILENT | REFUSED | SPOILT
 OVERDUE = "no complete answer"  # opens the error of a request that ran out of its whole time
 LONG_STREAM = 8  # tokens. Fewer may arrive together by chance.
+TOGETHER_MS = 0.2  # chunks this close were not made one after the other
 QUICKEST_TOKEN_MS = 1.0  # a shorter wait for each token hides nothing worth measuring
 
 

@@ -1,5 +1,6 @@
 """How long the client's event loop was held up, pulse by pulse, in bounded memory."""
 
+import math
 from dataclasses import dataclass, field
 
 NOTICEABLE_LAG_MS = 20  # the monitor's own tick
@@ -23,6 +24,11 @@ class Lags:
         if self.pulses < _FEWEST_FOR_A_HABIT:
             return 0.0
         return min(self.worst[: self.pulses // 2 + 1][-1], self.total_ms / self.pulses)
+
+    def reached_by(self, share: float) -> float:
+        """The lag that this share of the pulses had. Beyond those that are kept, only the noticeable ones count."""
+        count = max(1, math.ceil(share * self.pulses))
+        return self.worst[count - 1] if count <= len(self.worst) else min(self.total_ms / count, self.worst_ms)
 
     def add(self, lag_ms: float) -> None:
         self.merge(Lags([lag_ms], lag_ms if lag_ms >= NOTICEABLE_LAG_MS else 0.0, pulses=1))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fastdigest import TDigest
 
+from loadgen.model.record import TOGETHER_MS
 from loadgen.store.lags import NOTICEABLE_LAG_MS, Lags
 from loadgen.store.stats import Stats, figure
 from loadgen.store.tally import Tally
@@ -13,6 +14,7 @@ from loadgen.store.tally import Tally
 # A read waits at most about one lag. With the core full, the sampled lag understates it.
 _LAGS_WAITED = 1.5
 _LAGS_WAITED_WHEN_BUSY = 4
+_TELLING_SHARE = 0.25  # of the gaps, and of the pulses. Less moves a median no further than to its quartile.
 
 
 class Delay(NamedTuple):
@@ -62,6 +64,17 @@ def lowest_timing(stats: Stats, measure: str, statistic: str, delay: Delay) -> f
         return _lowest(digest, statistic, stats, delay, usual)
     tail = _lowest(digest, statistic, stats, delay, stats.largest_token_share)
     return max(tail, _lowest(digest, "p50", stats, delay, usual))
+
+
+def hidden_gap_ms(stats: Stats, measure: str, statistic: str, lags: Lags) -> float:
+    """The most that late reads took off TPOT or ITL. Tokens that are read together get one time, and so look quick."""
+    if stats.itl.is_empty() or stats.itl.cdf(TOGETHER_MS) < _TELLING_SHARE:
+        return 0.0
+    unread_ms = _LAGS_WAITED * lags.reached_by(_TELLING_SHARE)
+    if measure == "itl_ms" and statistic != "mean":
+        return 0.0 if statistic == "max" else unread_ms  # gaps that merge leave a longer one
+    # A mean loses only what came before the first read, spread over the answer's tokens.
+    return unread_ms * stats.token_shares / max(1, stats.tpot.n_values)
 
 
 def _lowest(digest: TDigest, statistic: str, stats: Stats, delay: Delay, share: float) -> float:

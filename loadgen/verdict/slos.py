@@ -12,7 +12,7 @@ from loadgen.store.tally import Tally
 from loadgen.store.timeline import Bucket
 from loadgen.verdict.buffering import STREAM_MEASURES, is_buffered, is_bunched
 from loadgen.verdict.chance import beyond_chance
-from loadgen.verdict.lag import Delay, delay_of, highest_rate, lowest_timing
+from loadgen.verdict.lag import Delay, delay_of, hidden_gap_ms, highest_rate, lowest_timing
 
 _GAPS = ("tpot_ms", "itl_ms")
 _FEWEST_FOR_A_MEAN = 5
@@ -42,7 +42,7 @@ def _judge_slo(slo: Slo, tally: Tally) -> Judgement | None:
     if value is None:
         return Judgement("inconclusive", StopReason.SLO_UNMEASURED, SloUnmeasured(slo))
     if slo.holds(value):
-        if slo.metric in _GAPS and is_bunched(tally.stats):  # tokens that were read late look quick
+        if _may_be_flattered(slo, value, tally):
             return Judgement("inconclusive", StopReason.CLIENT_SATURATED, SloBunched(slo, buffered=False))
         if slo.statistic and tally.kept_users_waiting:
             return Judgement("inconclusive", StopReason.CLIENT_SATURATED, SloEased(slo, tally.waited_s / tally.seconds))
@@ -56,6 +56,14 @@ def _judge_slo(slo: Slo, tally: Tally) -> Judgement | None:
         blurred = SloBlurred(miss, tally.lag_ms, tally.cpu_bound or tally.kept_users_waiting)
         return Judgement("inconclusive", StopReason.CLIENT_SATURATED, blurred)
     return Judgement("failed", "slo", miss)
+
+
+def _may_be_flattered(slo: Slo, value: float, tally: Tally) -> bool:
+    """Tokens that were read late look quick."""
+    if slo.metric not in _GAPS or not slo.statistic:
+        return False
+    hidden_ms = hidden_gap_ms(tally.stats, slo.metric, slo.statistic, tally.lags)
+    return is_bunched(tally.stats) or not slo.holds(value + hidden_ms)
 
 
 def _is_hidden(slo: Slo, tally: Tally) -> bool:
