@@ -11,6 +11,7 @@ from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.recipe import Recipe, Touch
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
+from loadgen.protocols.bodies import holds_user_text
 from loadgen.protocols.encode import route_of
 from loadgen.workload.features.bases import own_recipe
 from loadgen.workload.features.feature import Scope
@@ -374,3 +375,13 @@ def test_a_users_text_and_fields_are_laid_under_features_and_go_one_by_one():
     assert {"top_k": 7, "max_tokens": 30, "seed": 7}.items() <= body_of(whole).items()
     assert "top_k" not in body_of(without_field)
     assert features_of(recipe, scope) == {"seed"}
+
+
+@pytest.mark.parametrize(("kept", "expected"), [("stop", True), ("top_k", False)])
+def test_a_users_field_is_still_their_text_when_their_prompt_has_gone(kept, expected):
+    messages = [{"role": "user", "content": "Translate this sentence."}]
+    params = {"top_k": 7, "stop": ["Patient:"]}
+    own = Request(index=0, messages=messages, params=params, input_tokens=14, output_tokens=30, own_text=True)
+    scope = scope_for("chat", own=(own,))
+    request = sent(scope, keeping(own_recipe(scope, 0), lambda touch: touch.way == kept))
+    assert (request.own_text, holds_user_text(request)) == (False, expected)

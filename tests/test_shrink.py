@@ -75,6 +75,29 @@ def test_no_prompt_or_error_breaks_out_of_the_files(mock):
     assert not any(markup in page for markup in ("<script", "<h1>owned", "\x1b"))
 
 
+@pytest.mark.parametrize(("culprit", "stays"), [("user", True), ("top_k", False)])
+def test_a_shrunk_incident_says_whether_the_users_words_are_still_in_it(mock, culprit, stays):
+    log = Path("server.log").absolute()
+    log.touch()
+
+    def answer(call):
+        with log.open("a") as lines:
+            print("got", call.body, file=lines)
+        call.reply(500, {"error": {"message": "boom"}}) if culprit in call.body else call.good()
+
+    server = mock(answer, always=True)
+    body = {"messages": [{"role": "user", "content": "Diagnose Jane"}], "user": "Jane", "top_k": 3}
+    Path("body.json").write_text(json.dumps(body))
+    loadgen.run(server.url, body="body.json", out="run")
+    for source, out in [("run", "small"), ("small/incidents/001", "again")]:
+        assert loadgen.shrink(source, server.url, server_log=log, out=out).exit_code == 0
+        incident = Path(out, "incidents/001")
+        stored = "".join(path.read_text() for path in incident.rglob("*.*"))
+        assert ("Diagnose" in stored, "Jane" in stored) == (False, stays)
+        assert json.loads((incident / "incident.json").read_text())["holds_user_prompts"] is stays
+        assert ("reporter's own" in Path(out, "issue.md").read_text()) is stays
+
+
 def test_a_bug_that_needs_a_conversation_is_named_as_one(sim):
     url = sim("turns=2:error", tpot_ms=0).url
     loadgen.run(url, profile="multi-turn", requests=12, seed=1, out="run")

@@ -48,6 +48,7 @@ class Request(Struct, kw_only=True):
     output_tokens: int | None = None
     forced: bool = False  # the answer should reach output_tokens
     own_text: bool = False  # the user's text, so input_tokens is an estimate
+    own_fields: bool = False  # the user's tools and other fields, which may stay when the prompt is filler
     estimated: bool = False  # loadgen's own, with tools, images or turns that make input_tokens an estimate
     fits: bool = False  # estimate or not, preflight has measured that it fits the window
     tool_tokens: int = 0  # the part of input_tokens that a profile's tools take

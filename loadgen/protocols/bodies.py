@@ -7,7 +7,7 @@ import msgspec
 
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
-from loadgen.model.request import Request
+from loadgen.model.request import BODY, Request
 from loadgen.protocols.discovery import objects
 from loadgen.protocols.messages import content_text, flatten
 from loadgen.protocols.table import PROTOCOLS, protocol_named
@@ -18,6 +18,7 @@ PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS if
 # Options may also stand in an object of their own, or in a string that holds one as JSON.
 _NESTS = ("parameters", "options", "sampling_params")
 _NESTED_AS_TEXT = "sampling_parameters"
+_NO_ONES_WORDS = ("model", "stream_options")
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -91,6 +92,14 @@ def options_in(body: bytes | None) -> Json:
         return options({name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in PROMPTS})
     except msgspec.DecodeError:  # a user's own may hold NaN
         return {}
+
+
+def holds_user_text(request: Request) -> bool:
+    """In its prompt, or in a field such as a tool or a schema."""
+    if request.own_text or request.kind == BODY:
+        return True
+    fields = options_in(request.body) if request.own_fields else {}
+    return any(isinstance(value, str | list | dict) for name, value in fields.items() if name not in _NO_ONES_WORDS)
 
 
 def wishes_of(request: Request, dialect: Dialect) -> Json:

@@ -10,6 +10,7 @@ from loadgen.model.job import Job
 from loadgen.model.request import BODY
 from loadgen.model.run import Run
 from loadgen.model.waves import has_waves
+from loadgen.protocols.bodies import holds_user_text
 from loadgen.report.words import notices
 from loadgen.settings.stored import judging_of
 from loadgen.store.flight import Scene
@@ -25,7 +26,7 @@ def describe_incident(
     for witness in scene.witnesses:
         offset_s = witness.seen.request.at if in_waves else witness.seen.start_s - origin_s
         requests.append(_request(witness, offset_s, trusts_counts=failure.check != "usage"))
-    own_prompts = any(request.own_text for request in requests)
+    own_prompts = any(holds_user_text(witness.seen.request) for witness in scene.witnesses)
     return Incident(
         loadgen=__version__,
         started=run.started or "",

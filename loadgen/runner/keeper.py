@@ -15,7 +15,7 @@ from loadgen.model.request import Request
 from loadgen.model.result import TrialResult
 from loadgen.model.summary import ShrunkCounts
 from loadgen.model.traffic import Seen
-from loadgen.report.failures import describe_failure
+from loadgen.report.failures import LOG_LINES, describe_failure
 from loadgen.report.incident import describe_incident
 from loadgen.report.repro.irrelevant import taken_away
 from loadgen.report.repro.log import lines_since
@@ -66,11 +66,12 @@ class Keeper:
         job = self._job
         sighting = _as_wanted(best)
         self._smallest = len(best.case)
-        failure = replace(sighting.failure, incident=_INCIDENT, at_s=None)
+        # The lines of earlier trials are beside the point, and may quote prompts that have since been taken away.
+        log = self._logs.get(best.proof.start.trial, best.proof.probe.aftermath.log_tail if best.proof.probe else [])
+        failure = replace(sighting.failure, incident=_INCIDENT, at_s=None, log_tail=log[-LOG_LINES:])
         scene = _scene(best, failure.message)
         incident = describe_incident(fold.run, job, scene, failure, sighting.signatures, best.case[0].ceiling)
         bodies = [request.body or b"" for request in best.case]
-        log = best.proof.probe.aftermath.log_tail if best.proof.probe else []
         finding = best.finding
         words = describe_finding(finding)
         sought = sought_in([best.wanted, sighting])
@@ -80,7 +81,7 @@ class Keeper:
             sought=sought,
             finding=words,
             repeats=best.repeats,
-            log=self._logs.get(best.proof.start.trial, log),
+            log=log,
             probe=self._probe,
             patience_s=patience(job),
             trial_s=fold.trials[best.proof.start.trial].seconds,

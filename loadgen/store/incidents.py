@@ -58,8 +58,7 @@ def read_incident(folder: Path) -> tuple[Incident, list[Request]]:
         name: _read_body(folder, name, is_raw) for name in dict.fromkeys(stored.body for stored in incident.requests)
     }
     requests = [
-        _request(stored, index, contents[stored.body], incident.concurrency)
-        for index, stored in enumerate(incident.requests)
+        _request(stored, index, contents[stored.body], incident) for index, stored in enumerate(incident.requests)
     ]
     return incident, requests
 
@@ -74,7 +73,7 @@ def _in_order(requests: list[IncidentRequest]) -> list[IncidentRequest]:
     return [stored for _, stored in numbered]
 
 
-def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | None) -> Request:
+def _request(stored: IncidentRequest, index: int, body: bytes, incident: Incident) -> Request:
     return Request(
         index=index,
         kind=stored.kind,
@@ -84,6 +83,7 @@ def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | No
         output_tokens=stored.output_tokens,
         forced=stored.forced,
         own_text=stored.own_text,
+        own_fields=incident.holds_user_prompts,
         estimated=stored.estimated,
         fits=stored.fits,
         api=stored.api,
@@ -91,7 +91,7 @@ def _request(stored: IncidentRequest, index: int, body: bytes, ceiling: int | No
         hang_up_tokens=stored.hang_up_tokens,
         hang_up_s=stored.hang_up_s,
         at=stored.offset_s,
-        ceiling=ceiling,
+        ceiling=incident.concurrency,
         waits=stored.waits,
     )
 

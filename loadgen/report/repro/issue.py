@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from loadgen.model.job import Job
+from loadgen.protocols.bodies import holds_user_text
 from loadgen.report.repro.calls import Call, Calls
 from loadgen.report.repro.case import Reproducer
 from loadgen.report.repro.log import at_the_failure
@@ -60,6 +61,7 @@ def issue(fold: Fold, job: Job, reproducer: Reproducer, sent: Sent, seen: Collec
         server_cmd=fold.asked.server_cmd,
         order=_order(reproducer),
         requests=shown[:_MOST_SHOWN],
+        holds_user_text=any(map(holds_user_text, reproducer.case)),
         more=max(0, len(shown) - _MOST_SHOWN),
         expected=_EXPECTED.get(reproducer.sought.check or "", _usually_expected(calls)),
         after=AFTER.get(failure.server_after or ""),

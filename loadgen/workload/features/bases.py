@@ -22,6 +22,7 @@ def _lay_own(draft: Draft, way: str, place: int) -> None:
         draft.prompt = max(draft.prompt, request.input_tokens)
     elif way in request.params:
         draft.params[way] = request.params[way]
+        draft.own_fields |= request.own_text
         draft.extra += request.tool_tokens if way == "tools" else 0
 
 

@@ -97,6 +97,7 @@ class Draft:
     hang_up_s: float | None = None
     read_pause_s: float | None = None
     own: Request | None = None
+    own_fields: bool = False
     canary: bool = False
     adapter: str | None = None
 

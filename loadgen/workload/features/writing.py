@@ -42,6 +42,7 @@ def write(draft: Draft, place: Place) -> Request:
         output_tokens=draft.answer,
         forced=draft.forced,
         own_text=bool(draft.own),
+        own_fields=draft.own_fields,
         estimated=bool(draft.extra) or rerouted,
         api=draft.protocol.name if rerouted else None,
         hang_up_tokens=draft.hang_up_tokens,
