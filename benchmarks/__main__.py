@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import capacity, checkout, comparisons, finding, grpc_cost, open_loop, size, streams
+from benchmarks.harness import REPEATS
 from benchmarks.hunts import benchmark as hunts
 from benchmarks.verdicts import benchmark as verdicts
 from loadgen.units import parse_duration
@@ -44,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--repeats",
         metavar="N",
         type=int,
-        default=streams.REPEATS,
+        default=REPEATS,
         help="Runs for each row of accuracy and open-loop. Default: %(default)s.",
     )
     accuracy = parser.add_argument_group("accuracy")

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from benchmarks import checkout
 from benchmarks.client import Load
-from benchmarks.harness import free_port, pacer, table, wait_until_listening
-from benchmarks.streams import REPEATS, run_load
+from benchmarks.harness import REPEATS, free_port, in_turns, pacer, table, wait_until_listening
+from benchmarks.streams import run_load
 
 # Few enough that neither client fills its core. One that did would read several tokens at once, at less cost.
 _LOAD = Load(streams=200)
@@ -56,9 +56,8 @@ def _once(server: _Server) -> _Row:
 
 def grpc() -> None:
     servers: dict[str, _Server] = {"HTTP (chat)": _http, "gRPC (Triton)": _grpc}
-    # In turns, so that a busy spell on the machine falls on both.
-    rounds = [[_once(server) for server in servers.values()] for _ in range(REPEATS)]
-    http, over_grpc = (_Row(*map(median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True))
+    runs = in_turns(servers.values(), _once, REPEATS)
+    http, over_grpc = (_Row(*map(median, zip(*rows, strict=True))) for rows in runs.values())
     table(
         f"A token over gRPC: {_LOAD.streams} streams, median of {REPEATS} runs",
         ["Protocol", "CPU µs a token", "Tokens/s", f"Against HTTP (at most {_MOST_RATIO})"],

@@ -8,17 +8,21 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
 from benchmarks import checkout
 
+K = TypeVar("K")
+R = TypeVar("R")
+
+REPEATS = 3  # the fewest whose median leaves out one bad run
 HERE = Path(__file__).resolve().parent
 LOADGEN = [sys.executable, "-m", "loadgen"]
 _LIFETIME_S = 1800  # the pacer ends by itself if the benchmark is killed
@@ -158,6 +162,15 @@ def _wait(process: subprocess.Popen[bytes], samples: _Tree | None) -> resource.s
 
 def loadgen(*words: object, root: Path = checkout.ROOT) -> Cost:
     return measure(*LOADGEN, *words, "--json", "--quiet", variables=checkout.variables(root))
+
+
+def in_turns(cases: Collection[K], once: Callable[[K], R], repeats: int) -> dict[K, list[R]]:
+    """So that a busy spell on the machine falls on all of them."""
+    runs: dict[K, list[R]] = {case: [] for case in cases}
+    for _ in range(repeats):
+        for case in cases:
+            runs[case].append(once(case))
+    return runs
 
 
 def ttft_of(summary: Any) -> Ttft:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.client import PROMPT_TOKENS
-from benchmarks.harness import loadgen, pacer, table
-from benchmarks.streams import REPEATS
+from benchmarks.harness import REPEATS, in_turns, loadgen, pacer, table
 
 _SECONDS = 20
 _HEADER = [
@@ -48,11 +47,7 @@ _LOADS = [
 
 
 def open_loop(repeats: int = REPEATS) -> None:
-    runs: dict[_Load, list[_Run]] = {load: [] for load in _LOADS}
-    # In turns, so that a busy spell on the machine falls on all of them.
-    for _ in range(repeats):
-        for load in _LOADS:
-            runs[load].append(_once(load))
+    runs = in_turns(_LOADS, _once, repeats)
     title = f"Poisson arrivals for {_SECONDS} s, median of {repeats}"
     table(title, _HEADER, (_row(load, runs[load]) for load in _LOADS))
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from benchmarks import checkout, peers
 from benchmarks.client import PROMPT_TOKENS, Client, Load, Result
-from benchmarks.harness import HERE, Ttft, loadgen, measure, pacer, table, ttft_of
+from benchmarks.harness import HERE, REPEATS, Ttft, in_turns, loadgen, measure, pacer, table, ttft_of
 
-REPEATS = 3  # the fewest whose median leaves out one bad run
 _OURS = "loadgen"
 _HEADER = ["CPU µs a token", "TTFT error p50, ms", "p99", "Load delivered", "Memory, MB", "First request, s"]
 
@@ -101,11 +100,7 @@ def accuracy(peers_cache: Path | None = None, against: str | None = None, repeat
     """With a folder for their venvs, the peers run too. With a commit, so does loadgen as it was then."""
     load = Load(streams=1000)
     clients = _clients(peers_cache, against)
-    runs: dict[str, list[Row]] = {name: [] for name in clients}
-    # In turns, so that a busy spell on the machine falls on all of them.
-    for _ in range(repeats):
-        for name, client in clients.items():
-            runs[name].append(_once(client, load))
+    runs = in_turns(clients, lambda name: _once(clients[name], load), repeats)
     medians = {name: _median_row(rows) for name, rows in runs.items()}
     our_cpu_us = medians[_OURS].cpu_us
     how = "one run" if repeats == 1 else f"median of {repeats} runs"

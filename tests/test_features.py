@@ -11,7 +11,6 @@ from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.recipe import Recipe, Touch
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
-from loadgen.protocols.bodies import holds_user_text
 from loadgen.protocols.encode import route_of
 from loadgen.workload.features.bases import own_recipe
 from loadgen.workload.features.feature import Scope
@@ -384,4 +383,4 @@ def test_a_users_field_is_still_their_text_when_their_prompt_has_gone(kept, expe
     own = Request(index=0, messages=messages, params=params, input_tokens=14, output_tokens=30, own_text=True)
     scope = scope_for("chat", own=(own,))
     request = sent(scope, keeping(own_recipe(scope, 0), lambda touch: touch.way == kept))
-    assert (request.own_text, holds_user_text(request)) == (False, expected)
+    assert (request.own_text, bodies.holds_user_text(request)) == (False, expected)

@@ -1,7 +1,7 @@
 """Token counts that contradict the request, the stream or each other."""
 
 from loadgen.checks.check import Answered
-from loadgen.model.request import BODY, Request
+from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer, Usage
 
 _SLACK_TOKENS = 2  # start and end tokens, which servers count in different ways
@@ -53,7 +53,7 @@ def _of_input(request: Request, usage: Usage) -> str | None:
     if counted is None:
         return None
     built = request.input_tokens
-    guessed = request.own_text or request.estimated or request.turn or request.kind == BODY
+    guessed = request.has_own_prompt or request.estimated or request.turn
     guessed = guessed or request.api is not None  # only one protocol's template was measured
     factor = _GUESSED_FACTOR if guessed else _PROMPT_FACTOR
     too_few = counted < built / factor - _TEMPLATE_TOKENS

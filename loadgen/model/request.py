@@ -73,6 +73,11 @@ class Request(Struct, kw_only=True):
         """What it takes of the context window."""
         return self.input_tokens + self.answer_tokens
 
+    @property
+    def has_own_prompt(self) -> bool:
+        """The user's, from a file of data or in a body that is sent as it is."""
+        return self.own_text or self.kind == BODY
+
 
 class Skipped(Struct):
     """Something that was asked for and not sent."""

@@ -7,7 +7,7 @@ import msgspec
 
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
-from loadgen.model.request import BODY, Request
+from loadgen.model.request import Request
 from loadgen.protocols.discovery import objects
 from loadgen.protocols.messages import content_text, flatten
 from loadgen.protocols.table import PROTOCOLS, protocol_named
@@ -96,7 +96,7 @@ def options_in(body: bytes | None) -> Json:
 
 def holds_user_text(request: Request) -> bool:
     """In its prompt, or in a field such as a tool or a schema."""
-    if request.own_text or request.kind == BODY:
+    if request.has_own_prompt:
         return True
     fields = options_in(request.body) if request.own_fields else {}
     return any(isinstance(value, str | list | dict) for name, value in fields.items() if name not in _NO_ONES_WORDS)

@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 from loadgen.model.failure import Failure
 from loadgen.model.incident import Incident, IncidentFailure, IncidentRequest, Witness
 from loadgen.model.job import Job
-from loadgen.model.request import BODY
 from loadgen.model.run import Run
 from loadgen.model.waves import has_waves
 from loadgen.protocols.bodies import holds_user_text
@@ -57,7 +56,7 @@ def _request(witness: Witness, offset_s: float, trusts_counts: bool) -> Incident
         input_tokens=request.input_tokens,
         output_tokens=request.output_tokens,
         forced=request.forced,
-        own_text=request.own_text or request.kind == BODY,
+        own_text=request.has_own_prompt,
         estimated=request.estimated,
         fits=request.fits,
         read_pause_s=request.read_pause_s,

@@ -74,6 +74,10 @@ class Stats:
     def ok(self) -> int:
         return self.outcomes["ok"]
 
+    @property
+    def usual_token_share(self) -> float:
+        return self.token_shares / max(1, self.tpot.n_values)
+
     def add(self, record: Record, failed: bool, good: bool) -> None:
         self.outcomes[record.outcome] += 1
         if record.in_flight > self.peak_in_flight:

@@ -59,7 +59,7 @@ def lowest_timing(stats: Stats, measure: str, statistic: str, delay: Delay) -> f
     if measure != "tpot_ms":
         return _lowest(digest, statistic, stats, delay, share=1.0)
     # A delay is spread over an answer's tokens. A tail may be all short answers, but is no lower than the median.
-    usual = stats.token_shares / digest.n_values
+    usual = stats.usual_token_share
     if _quantile(statistic) <= 0.5:
         return _lowest(digest, statistic, stats, delay, usual)
     tail = _lowest(digest, statistic, stats, delay, stats.largest_token_share)
@@ -74,7 +74,7 @@ def hidden_gap_ms(stats: Stats, measure: str, statistic: str, lags: Lags) -> flo
     if measure == "itl_ms" and statistic != "mean":
         return 0.0 if statistic == "max" else unread_ms  # gaps that merge leave a longer one
     # A mean loses only what came before the first read, spread over the answer's tokens.
-    return unread_ms * stats.token_shares / max(1, stats.tpot.n_values)
+    return unread_ms * stats.usual_token_share
 
 
 def _lowest(digest: TDigest, statistic: str, stats: Stats, delay: Delay, share: float) -> float:

@@ -11,7 +11,7 @@ from loadgen.checks.schema import schema_wanted
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.job import Job
-from loadgen.model.request import BODY, CANARY, PLAIN, Request
+from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols.bodies import PROMPTS, choices_wanted, options, options_in, wishes_of
 from loadgen.protocols.encode import encode, hang_up_delay, route_of
 from loadgen.protocols.greedy import greedy
@@ -185,7 +185,7 @@ def _parsed(schema: Any) -> Any:
 
 def _believable_counts(request: Request) -> list[int | None]:
     """Of its prompt. One whose length is a guess may hold images or tools, so it has no most."""
-    if request.own_text or request.estimated or request.api or request.turn or request.kind == BODY:
+    if request.has_own_prompt or request.estimated or request.api or request.turn:
         return [max(1, math.ceil(request.input_tokens / _GUESSED_FACTOR) - _TEMPLATE_TOKENS), None]
     fewest = math.ceil(request.input_tokens / _PROMPT_FACTOR) - _TEMPLATE_TOKENS
     return [max(1, fewest), int(request.input_tokens * _PROMPT_FACTOR) + _TEMPLATE_TOKENS]

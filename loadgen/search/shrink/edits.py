@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loadgen.model.endpoint import Endpoint
 from loadgen.model.format import Json
-from loadgen.model.request import BODY, CANARY, PLAIN, Request
+from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.discovery import objects
 from loadgen.protocols.protocol import Protocol
@@ -98,7 +98,7 @@ class Editor:
         else:
             fields[protocol.other_prompt_field] = text
         tokens = prompts.tokens_for(words, self.calibration)
-        own_fields = request.own_fields or request.own_text or request.kind == BODY
+        own_fields = request.own_fields or request.has_own_prompt
         filled = _with_fields(request, fields)
         return replace(filled, index=index, kind=PLAIN, own_text=False, own_fields=own_fields, input_tokens=tokens)
 
