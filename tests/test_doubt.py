@@ -69,6 +69,11 @@ ONCE = [1.0] * 9
         ("ttft.p50<10ms", {}, [30] * 10, "inconclusive"),
         ("ttft.mean<10ms", {"count": 400}, [30, *ONCE], "failed"),
         ("requests_per_s>30", {"count": 250}, [25] * 10, "inconclusive"),
+        # A short lag counts beside a short figure.
+        ("ttft.p90<8ms", {"ttft_ms": 16.0}, [14] * 10, "inconclusive"),
+        ("ttft.p90<8ms", {"ttft_ms": 16.0}, [5] * 10, "failed"),
+        ("ttft.p90<8ms", {"ttft_ms": 16.0}, [14, *ONCE], "failed"),
+        ("ttft.p90<200ms", {"ttft_ms": 205.0}, [14] * 10, "failed"),
     ],
 )
 def test_doubt_is_as_large_as_the_lag(slo, shape, lags_ms, expected):
@@ -102,6 +107,12 @@ ONE_BY_ONE = [5] * 400
 )
 def test_tokens_that_were_read_together_pass_no_slo_that_they_may_have_missed(slo, gaps_ms, lags_ms, expected):
     assert summary_of(answers(), lags_ms, slo, gaps_ms).verdict == expected
+
+
+@pytest.mark.parametrize(("slo", "expected"), [("tpot.p99<10ms", "inconclusive"), ("tpot.p50<10ms", "passed")])
+def test_a_late_read_may_hide_all_of_a_short_answers_time(slo, expected):
+    records = answers(97, tokens=501) + answers(3, tokens=4, tpot_ms=0.0)
+    assert summary_of(records, [80] * 10, slo, IN_FIVES).verdict == expected
 
 
 def test_one_lag_may_explain_the_slowest_request():

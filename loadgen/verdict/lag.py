@@ -14,6 +14,7 @@ from loadgen.store.tally import Tally
 # A read waits at most about one lag. With the core full, the sampled lag understates it.
 _LAGS_WAITED = 1.5
 _LAGS_WAITED_WHEN_BUSY = 4
+_NOTICEABLE_SHARE = 0.25  # of a timing. Every machine has short lags, which should not blur every near miss.
 _TELLING_SHARE = 0.25  # of the gaps, and of the pulses. Less moves a median no further than to its quartile.
 
 
@@ -24,11 +25,12 @@ class Delay(NamedTuple):
     cpu_bound: bool
     waited_s: float = 0.0  # by each user, before it could send again
 
-    def added_ms(self, lag_ms: float) -> float:
-        """The most that this lag adds to one reading of the clock."""
+    def added_ms(self, lag_ms: float, beside_ms: float = math.inf) -> float:
+        """The most that this lag adds to one reading of the clock. A short one counts only beside a short timing."""
         if self.cpu_bound:
             return _LAGS_WAITED_WHEN_BUSY * lag_ms
-        return _LAGS_WAITED * lag_ms if lag_ms >= NOTICEABLE_LAG_MS else 0.0
+        is_noticeable = lag_ms >= min(NOTICEABLE_LAG_MS, _NOTICEABLE_SHARE * beside_ms)
+        return _LAGS_WAITED * lag_ms if is_noticeable else 0.0
 
     @property
     def lost_s(self) -> float:
@@ -58,12 +60,10 @@ def lowest_timing(stats: Stats, measure: str, statistic: str, delay: Delay) -> f
     digest = stats.digests[measure]
     if measure != "tpot_ms":
         return _lowest(digest, statistic, stats, delay, share=1.0)
-    # A delay is spread over an answer's tokens. A tail may be all short answers, but is no lower than the median.
-    usual = stats.usual_token_share
-    if _quantile(statistic) <= 0.5:
-        return _lowest(digest, statistic, stats, delay, usual)
-    tail = _lowest(digest, statistic, stats, delay, stats.largest_token_share)
-    return max(tail, _lowest(digest, "p50", stats, delay, usual))
+    lowest = _lowest(digest, statistic, stats, delay, _token_share(stats, statistic))
+    if _is_tail(statistic):  # which is no lower than the median
+        return max(lowest, lowest_timing(stats, measure, "p50", delay))
+    return lowest
 
 
 def hidden_gap_ms(stats: Stats, measure: str, statistic: str, lags: Lags) -> float:
@@ -73,16 +73,22 @@ def hidden_gap_ms(stats: Stats, measure: str, statistic: str, lags: Lags) -> flo
     unread_ms = _LAGS_WAITED * lags.reached_by(_TELLING_SHARE)
     if measure == "itl_ms" and statistic != "mean":
         return 0.0 if statistic == "max" else unread_ms  # gaps that merge leave a longer one
-    # A mean loses only what came before the first read, spread over the answer's tokens.
-    return unread_ms * stats.usual_token_share
+    return unread_ms * _token_share(stats, statistic)  # an answer loses only what came before its first read
+
+
+def _token_share(stats: Stats, statistic: str) -> float:
+    """A delay is spread over an answer's tokens, and a tail may be all short answers."""
+    return stats.largest_token_share if _is_tail(statistic) else stats.usual_token_share
 
 
 def _lowest(digest: TDigest, statistic: str, stats: Stats, delay: Delay, share: float) -> float:
     """Each way to set the worst lags aside gives a bound, so the highest holds."""
-    worst_ms = share * delay.added_ms(delay.lags.worst_ms)
-    bounds = [(figure(digest, statistic) or 0.0) - worst_ms]
+    measured_ms = figure(digest, statistic) or 0.0
+    span_ms = measured_ms / share  # between the two readings of the clock
+    worst_ms = share * delay.added_ms(delay.lags.worst_ms, span_ms)
+    bounds = [measured_ms - worst_ms]
     for touched, other_lag_ms in _set_aside(stats, delay):
-        rest_ms = share * delay.added_ms(other_lag_ms)
+        rest_ms = share * delay.added_ms(other_lag_ms, span_ms)
         if statistic == "mean":
             bounds.append(digest.mean() - touched * worst_ms - rest_ms)
         elif touched < _quantile(statistic):
@@ -98,6 +104,10 @@ def _set_aside(stats: Stats, delay: Delay) -> Iterator[tuple[float, float]]:
     each = stats.peak_in_flight / stats.ok + 1 / lags.pulses  # open when it began, or sent during it
     for count, lag_ms in enumerate(lags.worst[1:], 1):
         yield count * each, lag_ms
+
+
+def _is_tail(statistic: str) -> bool:
+    return _quantile(statistic) > 0.5
 
 
 def _quantile(statistic: str) -> float:
