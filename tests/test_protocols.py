@@ -171,6 +171,18 @@ def test_any_text_survives_any_split(texts, newline, data):
     assert (reader.outcome(None), reader.text()) == (Ending("ok"), "".join(texts))
 
 
+@pytest.mark.parametrize("newline", [b"\n", b"\r"])
+@pytest.mark.parametrize("neighbours", [0, 2])
+@pytest.mark.parametrize("size", [7, 10_000])
+def test_an_event_with_a_line_break_in_its_json_is_malformed_however_it_is_read(newline, neighbours, size):
+    broken = sse(*[A] * neighbours, json.dumps(A).encode().replace(b": [", b":" + newline + b"["))
+    reader = reader_for("chat", ASK)
+    reader.status = 200
+    for read in (sse(A), *(broken[start : start + size] for start in range(0, len(broken), size)), sse(STOP)):
+        reader.feed(read, 0.0)
+    assert reader.outcome(None).outcome == "malformed"
+
+
 @given(
     st.lists(st.binary(max_size=30) | st.sampled_from([b"data: ", b"\n\n", b"{", b'{"choices":[1]}', b"[]"])),
     st.sampled_from(["chat", "triton"]),

@@ -23,6 +23,7 @@ _SNIFFED = 64 << 10  # room for leading white space, or a whole first line
 _CHUNKS_PER_TOKEN = 16
 _FEWEST_ENDLESS = 50_000
 _DONE = b"[DONE]\n\n"
+_CR, _LF = b"\r\n"  # JSON takes them for white space, but in a stream they end a line
 _CLOSING_EVENTS = 3  # the finish reason, the counts and [DONE]
 _BOM = b"\xef\xbb\xbf"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -82,12 +83,13 @@ class Reader:
 
     def _skim(self, data: bytes, at: float) -> bytes:
         """Nearly every read is one whole event, or a batch of plain tokens. Gives what it has not taken."""
-        if not (data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._decoder.idle):
+        if not (data[:7] == b"data: {" and data[-2:] == b"\n\n" and self._decoder.idle) or _CR in data:
             return data
         answer = self.answer
         try:
             if not data.endswith(_DONE):
-                return b"" if answer.read_tokens(data, at) or answer.read(data[6:], at) else data
+                is_taken = answer.read_tokens(data, at) or (_LF not in data[:-2] and answer.read(data[6:], at))
+                return b"" if is_taken else data
             tokens = data.rsplit(b"\n\n", _CLOSING_EVENTS + 1)[0] + b"\n\n"
             return data[len(tokens) :] if answer.read_tokens(tokens, at) else data
         except _UNREADABLE:

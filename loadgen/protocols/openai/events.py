@@ -87,7 +87,8 @@ class OpenAiAnswer(Answer):
             tokens = _decode_tokens(lines[6:])
         except msgspec.DecodeError:
             tokens = []
-        if len(tokens) != count:  # the decoder also takes two objects in one event
+        # The decoder also takes two objects in one event, and one object on two lines.
+        if len(tokens) != count or lines.count(b"\n") != count + 1:
             self._misses += 1
             return False
         self.add(self.first, "".join([token.choices[0].delta.content for token in tokens]), at, None, len(tokens))
