@@ -337,3 +337,17 @@ def test_any_row_gives_a_message_or_a_request(row):
         assert all(request.messages for request in read([row])[0])
     except loadgen.UsageError as error:
         assert "data" in error.message
+
+
+def test_a_column_that_the_input_holds_whole_is_sent_once():
+    system = "You answer in as few words as you can."
+    question = "Which river runs through Vienna?"
+    whole = f"[INST] <<SYS>> {system} <</SYS>> {question} [/INST]"
+    requests, told = read([{"system_prompt": system, "question": question, "input": whole, "output": "The Danube."}])
+    assert requests[0].messages == [message("user", whole)]
+    assert "question" in told.partition("not used")[2]
+
+
+def test_a_short_instruction_stays_though_its_input_has_the_same_words():
+    requests, _ = read([{"instruction": "Translate", "input": "Translate is a verb.", "output": "Oui."}])
+    assert requests[0].messages == [message("user", "Translate\n\nTranslate is a verb.")]

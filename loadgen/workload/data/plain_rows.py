@@ -17,6 +17,7 @@ from loadgen.workload.data.texts import holds_media, text_in
 _MAX_TOKENS = 16 << 20  # beyond any context window, so the column holds something else
 _NO_LIMIT = (-1, "-1", -2)  # as some data sets and servers spell it
 _TASK = (Role.INSTRUCTION, Role.CONTEXT, Role.QUESTION, Role.INPUT, Role.CHOICES)  # in the order that they are sent
+_SHORTEST_REPEAT = 20  # characters. A shorter text may be in another by chance.
 _NAME_IT = "Name it with --column prompt=NAME, or its length with --column input_tokens=NAME."
 
 
@@ -85,7 +86,17 @@ def _prompt_keys(fields: Fields) -> list[str]:
     has_answer = Role.RESPONSE in fields.roles or Role.SOLUTION in fields.roles
     if text and not has_answer:
         raise ambiguous(Role.PROMPT, [task, text])
-    return _keys_of(fields, *_TASK)
+    return [key for key in _keys_of(fields, *_TASK) if not _is_in_input(fields, key)]
+
+
+def _is_in_input(fields: Fields, key: str) -> bool:
+    """`input` may be the whole prompt, written out from the other columns."""
+    whole_key = fields.key(Role.INPUT)
+    whole = fields.peek(whole_key)
+    part = fields.peek(key)
+    if key == whole_key or not (isinstance(whole, str) and isinstance(part, str)):
+        return False
+    return len(part) >= _SHORTEST_REPEAT and part in whole
 
 
 def _vaguer_keys(fields: Fields) -> list[str]:
@@ -144,7 +155,9 @@ def _earlier_messages(fields: Fields, messages: list[Json]) -> list[Json]:
     earlier: list[Json] = []
     key = fields.key(Role.SYSTEM)
     if key and key not in fields.used and messages[0]["role"] != "system":
-        earlier += said(text_in(key, fields.take_prompt(key)), "system")
+        is_sent_already = fields.key(Role.INPUT) in fields.prompt and _is_in_input(fields, key)
+        if not is_sent_already:
+            earlier += said(text_in(key, fields.take_prompt(key)), "system")
     key = fields.key(Role.HISTORY)
     if key and key not in fields.used and isinstance(fields.peek(key), list):
         history = conversations.from_history(fields.peek(key))
