@@ -170,3 +170,16 @@ def test_a_triton_model_that_needs_a_parameter_is_replayed_and_shrunk(mock):
     summary = shrunk(server.url, api="triton", model="m", param={"tenant": "a"})
     assert (summary.exit_code, summary.confirmed) == (0, True), summary.message
     assert loadgen.replay("small", server.url).replay["reproduced"] == 1
+
+
+def test_the_scripts_send_text_in_the_bytes_that_failed(mock, one_attempt):
+    def chokes_on_utf8(call):
+        call.reply(500, {"error": "invalid start byte"}) if "🦜é".encode() in call.raw else call.good()
+
+    url = mock(chokes_on_utf8, always=True).url
+    body = {"messages": [{"role": "user", "content": "🦜é\u202e"}], "top_k": 3}
+    Path("body.json").write_bytes(json.dumps(body, ensure_ascii=False).encode())
+    loadgen.run(url, body="body.json", out="run")
+    assert loadgen.shrink("run", url, out="small").confirmed
+    assert shell(f"sh small/repro.sh {url}").returncode == 1
+    assert not re.search("\u202e|top_k", Path("small/repro.sh").read_text(encoding="utf-8"))

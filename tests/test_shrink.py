@@ -102,3 +102,21 @@ def test_a_bug_that_needs_a_conversation_is_named_as_one(sim):
     url = sim("turns=2:error", tpot_ms=0).url
     loadgen.run(url, profile="multi-turn", requests=12, seed=1, out="run")
     assert "a conversation of 5 messages" in loadgen.shrink("run", url).finding
+
+
+@pytest.mark.parametrize(
+    "wording", ["the sampler failed on {}", "prompt {!r} broke the sampler", "sampler failed near '{:.40}...' (step 3)"]
+)
+def test_a_prompt_that_the_error_quotes_is_taken_away_too(mock, wording):
+    def answer(call):
+        call.reply(500, {"error": wording.format(text_of(call.body))}) if "top_k" in call.body else call.good()
+
+    url = mock(answer, always=True).url
+    prompt = "Summarise the merger\nwith Initech, which nobody outside the board may know of."
+    Path("body.json").write_text(json.dumps({"messages": [{"role": "user", "content": prompt}], "top_k": 3}))
+    loadgen.run(url, body="body.json", out="run")
+    assert loadgen.shrink("run", url, out="small").confirmed
+    handed_over = [*Path("small").glob("repro.*"), Path("small/issue.md"), *Path("small/incidents").rglob("*.*")]
+    assert [path for path in handed_over if b"merger" in path.read_bytes()] == []
+    another = mock(lambda call: call.reply(500, {"error": "out of memory"}), always=True)
+    assert repro("small", another.url) == 2

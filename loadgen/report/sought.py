@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from loadgen.model.failure import Failure, Sighting, signature
+from loadgen.model.failure import QUOTE, Failure, Sighting, signature
 from loadgen.model.record import SPOILT
 from loadgen.text import REDACTED
 
@@ -96,7 +96,7 @@ def error_pattern(message: str, status: int | None = None) -> str:
     """The words of an error that stay the same, in their order, with a gap for all that may vary or be escaped."""
     if own := _OWN_WORDS.fullmatch(message):
         return f"^HTTP {own[1]}: '*$" if own[1] else f"finish_reason.*{error_pattern(own[2])}"
-    masked = signature(re.sub(r"\s{2,}|[^\S ]", "#", message)).replace(REDACTED, "#")
+    masked = signature(re.sub(r"\s{2,}|[^\S ]", "#", message)).replace(REDACTED, "#").replace(QUOTE, "#")
     phrases = [phrase.rstrip(" ,:;=-") for phrase in _FIXED_WORDS.findall(masked)][:_MOST_PHRASES]
     if phrases:
         # Error 7 is not error 700.

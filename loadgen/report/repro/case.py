@@ -39,6 +39,11 @@ class Reproducer:
         return max(_FEWEST_ATTEMPTS, _ROUGHNESS * self.repeats) * self.strikes
 
     @property
+    def has_raw_utf8(self) -> bool:
+        """Then a script must not escape it: the server's bug may be in reading those bytes."""
+        return not all((request.body or b"").isascii() for request in self.case)
+
+    @property
     def waves(self) -> list[list[Request]]:
         """Requests that are held to one at a time are each a wave of their own."""
         if all(request.ceiling == 1 and not request.at for request in self.case):

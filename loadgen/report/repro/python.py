@@ -47,6 +47,7 @@ def python_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[St
         route=calls.route,
         extras=extras,
         body='request["body"]' if extras else "request",
+        raw_utf8=reproducer.has_raw_utf8,
         pattern=_in_lines(sought.pattern),
         sought=sought,
         flaw=sought.flaw,

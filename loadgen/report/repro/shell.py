@@ -1,7 +1,9 @@
 """repro.sh, for the failures that curl can show as they are."""
 
 import json
+import re
 import shlex
+from functools import partial
 from typing import Any
 
 from loadgen.model.job import Job
@@ -14,12 +16,15 @@ from loadgen.report.repro.case import Reproducer
 from loadgen.report.repro.outline import Filler, Loop, NewWave, Opening, Step, Text, as_written, loops_in
 from loadgen.report.repro.python import is_overdue, wait_s
 from loadgen.report.repro.templates import template
+from loadgen.text import printable
 
 _SPAWN_S = 0.005  # from one curl to the next
 _WIDEST = 64  # processes at once
 _INDENT = "    "
+_NOT_ASCII = re.compile(r"[^ -~]")
 
 Piece = str | Filler | Opening
+_dumps = partial(json.dumps, ensure_ascii=False)
 
 
 def shell_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[Step]) -> str | None:
@@ -28,14 +33,14 @@ def shell_script(job: Job, reproducer: Reproducer, calls: Calls, steps: list[Ste
         return None
     access = access_of(job)
     sent = steps[1:] if steps[0] == NewWave() else steps  # at first, none is running
-    lines = _commands(sent, protocol_named(job.dialect.api), "")
+    lines = _commands(sent, protocol_named(job.dialect.api), reproducer.has_raw_utf8, "")
     return template("repro.sh.j2").render(
         commands=lines,
         fills=any("$(the " in line for line in lines),
         openings=any("$(opening " in line for line in lines),
         route=calls.route,
         probe_route=calls.probe.extras.get("route"),
-        probe=_word(pieces_of(as_written(calls.probe).body)),
+        probe=_word(pieces_of(as_written(calls.probe).body), reproducer.has_raw_utf8),
         sought=reproducer.sought,
         errors="|".join(reproducer.sought.errors),
         attempts=reproducer.attempts,
@@ -87,24 +92,24 @@ def _whole_answer_s(job: Job, reproducer: Reproducer) -> float:
     return silence_s + 2 * max(sum(_idle_s(request, job) for request in wave) for wave in reproducer.waves)
 
 
-def _commands(steps: list[Step], protocol: Protocol, indent: str) -> list[str]:
+def _commands(steps: list[Step], protocol: Protocol, raw_utf8: bool, indent: str) -> list[str]:
     lines = []
     for step in steps:
         if isinstance(step, NewWave):
             lines.append(f"{indent}wait")
         elif isinstance(step, Loop):
-            inner = _commands(step.steps, protocol, indent + _INDENT)
+            inner = _commands(step.steps, protocol, raw_utf8, indent + _INDENT)
             lines += [f"{indent}for _ in $(seq {step.rounds}); do", *inner, f"{indent}done"]
         else:
             if Opening() in pieces_of(step.body):
                 lines.append(f"{indent}n=$((n + 1))")
-            lines.append(indent + _command(step, protocol))
+            lines.append(indent + _command(step, protocol, raw_utf8))
     return lines
 
 
-def _command(call: Call, protocol: Protocol) -> str:
+def _command(call: Call, protocol: Protocol, raw_utf8: bool) -> str:
     extras = call.extras
-    command = f"post {_word(pieces_of(call.body))}"
+    command = f"post {_word(pieces_of(call.body), raw_utf8)}"
     if "route" in extras:
         command = f"ROUTE={shlex.quote(extras['route'])} {command}"
     if "hang_up_s" in extras:  # to curl, 0 is no limit
@@ -130,21 +135,27 @@ def pieces_of(body: Any) -> list[Piece]:
 
 def _json(value: Any) -> list[Piece]:
     if isinstance(value, Text):
-        return ['"', *(json.dumps(part)[1:-1] if isinstance(part, str) else part for part in value.parts), '"']
+        return ['"', *(_dumps(part)[1:-1] if isinstance(part, str) else part for part in value.parts), '"']
     if isinstance(value, dict):
-        return ["{", *_separated([[f"{json.dumps(key)}: ", *_json(item)] for key, item in value.items()]), "}"]
+        return ["{", *_separated([[f"{_dumps(key)}: ", *_json(item)] for key, item in value.items()]), "}"]
     if isinstance(value, list):
         return ["[", *_separated([_json(item) for item in value]), "]"]
-    return [json.dumps(value)]
+    return [_dumps(value)]
 
 
 def _separated(members: list[list[Piece]]) -> list[Piece]:
     return [piece for member in members for piece in (", ", *member)][1:]
 
 
-def _word(pieces: list[Piece]) -> str:
+def _word(pieces: list[Piece], raw_utf8: bool) -> str:
     """One word for the shell, in which only loadgen's own parts are expanded."""
-    return "".join(map(_quoted, pieces))
+
+    def spelt(found: re.Match[str]) -> str:
+        character = found[0]
+        is_kept = raw_utf8 and printable(character) == character
+        return character if is_kept else json.dumps(character).strip('"')
+
+    return _NOT_ASCII.sub(spelt, "".join(map(_quoted, pieces)))
 
 
 def _quoted(piece: Piece) -> str:

@@ -152,7 +152,9 @@ def _fields(request: Request) -> Json:
 
 
 def _with_fields(request: Request, fields: Json) -> Request:
-    return replace(request, body=json.dumps(fields, separators=(",", ":")).encode())
+    """Text stays escaped or raw as it was, since a server may choke on either."""
+    body = json.dumps(fields, separators=(",", ":"), ensure_ascii=(request.body or b"").isascii())
+    return replace(request, body=body.encode(errors="backslashreplace"))
 
 
 def _with_options(request: Request, edit: Callable[[Json], Json]) -> Request:
