@@ -5,13 +5,16 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-real bench screenshots constraints
+.PHONY: demo test test-long lint test-real bench screenshots constraints
 
 demo: .venv/.run
 	$(BIN)/loadgen demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 5 --dist worksteal
+	$(BIN)/pytest -q -n 5 --dist worksteal -m "not long"
+
+test-long: .venv/.dev
+	$(BIN)/pytest -q -n 3 --dist worksteal -m long
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -85,6 +85,7 @@ def test_each_finding_is_in_every_output_and_the_key_is_in_none(sim, hook):
     assert repro(Path(summary["run_dir"], "findings/001"), sim(**QUICK).url) == 0
 
 
+@pytest.mark.long
 def test_a_crash_is_reported_with_the_servers_command_and_shrinks_again(hunt):
     server = managed("value=model+lora-b:exit", adapter="lora-b", **QUICK)
     flags = ["--server-cmd", server["server_cmd"], "--only", "models"]
@@ -94,6 +95,7 @@ def test_a_crash_is_reported_with_the_servers_command_and_shrinks_again(hunt):
     assert (shrunk.shrunk["requests"], shrunk.confirmed) == (1, True)
 
 
+@pytest.mark.long
 def test_a_finding_that_needs_a_warm_cache_is_replayed_in_its_waves(hunt, sim):
     fault = "cached=40:error"
     assert hunt(sim(fault, **QUICK).url, "night", "--only", "shared-prefix", until=scripted(1)) == 1
@@ -151,6 +153,7 @@ def is_stuck(log):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.long
 def test_a_finding_whose_script_had_not_run_is_finished_on_resume(hunt, sim, hook, sent):
     url = sim("param=seed:error", **QUICK).url
     flags = ["--only", "seed", "--notify", hook.url]
@@ -161,6 +164,7 @@ def test_a_finding_whose_script_had_not_run_is_finished_on_resume(hunt, sim, hoo
     assert [notice for notice in notices(hook) if notice != "end"] == [1]
 
 
+@pytest.mark.long
 def test_a_crash_that_was_being_looked_into_is_one_finding_after_a_resume(hunt, sim):
     hunt(sim("param=seed:exit", **QUICK).url, "night", "--only", "seed", *STUCK, until=is_stuck, sent=signal.SIGKILL)
     server = managed("param=seed:exit", **QUICK)
@@ -169,6 +173,7 @@ def test_a_crash_that_was_being_looked_into_is_one_finding_after_a_resume(hunt, 
     assert ([finding["script"] for finding in summary.findings], summary.unconfirmed) == ([True], [])
 
 
+@pytest.mark.long
 def test_three_nights_fail_only_for_what_is_new(hunt, sim):
     seed, bias = "param=seed:error", "param=logit_bias:error"
     only = ["--only", "seed,logit-bias"]

@@ -291,6 +291,7 @@ def test_the_script_of_a_crash_that_shows_one_time_in_three_tries_again():
         assert finding.trail.repeats * finding.trail.plan.times > 1
 
 
+@pytest.mark.long
 def test_a_wrong_answer_in_company_is_found_beside_a_habit_of_the_same_look():
     bugs = {"mix": beside("seed", "stop", garbles("garbage/loop"))}
     habit = Plant(by_habit(0.05), garbles("garbage/loop"))
@@ -312,6 +313,7 @@ def test_a_failure_that_adds_up_is_not_looked_into_again_for_each_way_of_hanging
     assert strikes_after(found, finding.at_s + 30) <= 4
 
 
+@pytest.mark.long
 def test_wear_from_tokens_is_one_finding_that_a_fresh_server_shows():
     leak = Plant(lambda now: now.past.tokens > 100_000, crashes())
     found = short_hunt({"leak": leak}, "long-prompt", enough=2, duration_s=2400)
@@ -334,6 +336,7 @@ def test_a_stall_is_told_from_the_hang_that_giving_up_on_it_sets_off():
     assert {len(finding.requests): finding.trail.symptom.lasting for finding in found.findings} == {2: False, 3: True}
 
 
+@pytest.mark.long
 def test_turns_that_only_make_a_prompt_longer_are_no_part_of_the_cause():
     long = Plant(lambda now: now.new.prompt > 100 and now.new.has("seed"), fails(VAGUE))
     found = short_hunt({"long": long}, "seed", "multi-turn", enough=2, duration_s=600)

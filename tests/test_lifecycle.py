@@ -21,6 +21,7 @@ def descendants(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.long
 def test_a_signal_leaves_a_whole_summary_and_no_process(spawn, number):
     server = managed("in-flight=4:hang", **TOGETHER)
     command = f"sleep 300 & {server['server_cmd']}"

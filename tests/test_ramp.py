@@ -76,6 +76,7 @@ def test_every_kind_of_failure_gives_the_exact_level(sim, effect, outcome):
     )
 
 
+@pytest.mark.long
 def test_token_budget_crash_with_the_reporters_own_body(tmp_path):
     body = b'{ "max_tokens": 4,\r\n  "text_input": "%s" }\n' % (b"word " * 7999 + b"end")
     Path("body.txt").write_bytes(body)
@@ -125,6 +126,7 @@ def test_mixed_batch_fails_though_each_request_is_valid(sim):
         assert record["asked_output_tokens"] == min(4096, 8192 - record["asked_input_tokens"])
 
 
+@pytest.mark.long
 def test_cache_wear_is_blamed_on_history():
     summary = loadgen.ramp(
         **managed("prefix-hits=60:exit", tpot_ms=0, ttft_ms=5, prefill_ms=0),

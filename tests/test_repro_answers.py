@@ -44,6 +44,7 @@ def failed_run(url, **options):
 
 
 @pytest.mark.parametrize("effect", FAULTS)
+@pytest.mark.long
 def test_a_wrong_answer_has_a_working_reproducer(sim, effect):
     check, options = FAULTS[effect]
     url = sim(f"in-flight=2:{effect}", **TOGETHER_FOR_SHRINK).url

@@ -96,6 +96,7 @@ def test_the_level_is_really_reached(mock):
 
 
 @pytest.mark.parametrize(("hard", "code", "outcome"), [(4096, 0, "ok"), (128, 3, "client_error")])
+@pytest.mark.long
 def test_the_descriptor_limit_is_raised_or_owned_up_to(sim, hard, code, outcome):
     done = cli(
         "run",

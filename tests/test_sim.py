@@ -131,6 +131,7 @@ def test_a_silent_connection_costs_the_barriers_limit_once(sim, connect):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.long
 def test_a_ramp_is_exact_with_no_latency_and_never_needs_the_limit(sim, workers):
     url = sim("in-flight=10:error", **NO_LIMIT).url
     summary = loadgen.ramp(url, workers=workers, first_token_timeout=PATIENCE_S, **TINY)

@@ -153,6 +153,7 @@ def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monke
     assert len(list(Path(summary.run_dir, "incidents").iterdir())) == 20
 
 
+@pytest.mark.long
 def test_kills_and_resumes_lose_no_record_and_repeat_no_prompt(sim, fork):
     server, rng, kept = sim(ttft_ms=10, tpot_ms=0), random.Random(0), []
     arguments = ["--out", "run", "-c", 4, "-n", 900, *TINY_FLAGS]

@@ -26,6 +26,7 @@ def test_the_same_bug_gives_the_same_level_and_its_incident_shrinks(sim):
 
 
 @pytest.mark.parametrize("load", [{"concurrency": 5}, {"rate": 100}], ids=str)
+@pytest.mark.long
 def test_the_same_requests_on_the_same_schedule(sim, load):
     def sent(workers):
         server = sim(ttft_ms=60, tpot_ms=0)
