@@ -73,6 +73,7 @@ ONCE = [1.0] * 9
         ("ttft.p90<8ms", {"ttft_ms": 16.0}, [14] * 10, "inconclusive"),
         ("ttft.p90<8ms", {"ttft_ms": 16.0}, [5] * 10, "failed"),
         ("ttft.p90<8ms", {"ttft_ms": 16.0}, [14, *ONCE], "failed"),
+        ("ttft.p90<78ms", {"ttft_ms": 88.0}, [14] * 10, "inconclusive"),
         ("ttft.p90<200ms", {"ttft_ms": 205.0}, [14] * 10, "failed"),
     ],
 )
@@ -82,6 +83,7 @@ def test_doubt_is_as_large_as_the_lag(slo, shape, lags_ms, expected):
 
 IN_FIVES = [0, 0, 0, 0, 100] * 80
 ONE_BY_ONE = [5] * 400
+A_FEW_MERGED = [0] * 40 + [2] * 360
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,10 @@ ONE_BY_ONE = [5] * 400
         ("itl.p50<10ms", IN_FIVES, [80] * 1000, "inconclusive"),
         ("tpot.p50<10ms", IN_FIVES, [80] * 10, "inconclusive"),
         ("itl.mean<25ms", IN_FIVES, [80] * 10, "inconclusive"),
+        ("tpot.mean<2.1ms", A_FEW_MERGED, [40] * 10, "inconclusive"),
         # The lag is too short to hide a miss.
+        ("tpot.mean<2.1ms", A_FEW_MERGED, [0.5] * 10, "passed"),
+        ("tpot.mean<2.5ms", A_FEW_MERGED, [40] * 10, "passed"),
         ("itl.p50<200ms", IN_FIVES, [80] * 10, "passed"),
         ("tpot.p50<20ms", IN_FIVES, [80] * 10, "passed"),
         ("itl.max<110ms", IN_FIVES, [80] * 10, "passed"),

@@ -30,8 +30,7 @@ _NAMED = re.compile(NAMED)
 # The start of a message names the error. Its end is often the prompt, or a stack that varies.
 _MESSAGE_READ = 400
 _SIGNATURE_KEPT = 200
-SURELY_KEPT = 150  # of a signature, however much of it was masked
-QUOTE = "[prompt]"  # in an error that is sought, it stands for whichever prompt the server quotes there
+_SURELY_KEPT = 150  # of a signature, however much of it was masked
 
 
 def signature(message: str | None) -> str:
@@ -47,17 +46,7 @@ def _is_older_form(stored: str, words: str) -> bool:
 
 
 def _blurred(words: str) -> str:
-    return _MASK.sub("#", words.replace("#", "0"))[:SURELY_KEPT]
-
-
-def _quotes_another(sought: str, words: str) -> bool:
-    """The same error, about another prompt."""
-    parts = (re.escape(part.strip()) for part in sought.split(QUOTE))
-    return QUOTE in sought and bool(re.match(".*".join(parts), words))
-
-
-def _is_same_error(sought: str, words: str) -> bool:
-    return _is_older_form(sought, words) or _quotes_another(sought, words)
+    return _MASK.sub("#", words.replace("#", "0"))[:_SURELY_KEPT]
 
 
 class Aftermath(Struct, kw_only=True):
@@ -81,7 +70,7 @@ class Key(NamedTuple):
 
     def agrees_with(self, other: "Key") -> bool:
         """A server run elsewhere shows no exit and no log, so only the parts that both know can differ."""
-        if self.words and other.words and _is_same_error(self.words, other.words):
+        if self.words and other.words and _is_older_form(self.words, other.words):
             other = other._replace(words=self.words)
         known = (pair for pair in zip(self, other, strict=True) if None not in pair)
         return all(mine == theirs for mine, theirs in known)

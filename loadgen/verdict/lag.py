@@ -14,7 +14,7 @@ from loadgen.store.tally import Tally
 # A read waits at most about one lag. With the core full, the sampled lag understates it.
 _LAGS_WAITED = 1.5
 _LAGS_WAITED_WHEN_BUSY = 4
-_NOTICEABLE_SHARE = 0.25  # of a timing. Every machine has short lags, which should not blur every near miss.
+_NOTICEABLE_SHARE = 0.1  # of a timing. Every machine has short lags, which should not blur every near miss.
 _TELLING_SHARE = 0.25  # of the gaps, and of the pulses. Less moves a median no further than to its quartile.
 
 
@@ -68,12 +68,19 @@ def lowest_timing(stats: Stats, measure: str, statistic: str, delay: Delay) -> f
 
 def hidden_gap_ms(stats: Stats, measure: str, statistic: str, lags: Lags) -> float:
     """The most that late reads took off TPOT or ITL. Tokens that are read together get one time, and so look quick."""
-    if stats.itl.is_empty() or stats.itl.cdf(TOGETHER_MS) < _TELLING_SHARE:
-        return 0.0
+    merged = 0.0 if stats.itl.is_empty() else stats.itl.cdf(TOGETHER_MS)
+    if merged < _TELLING_SHARE:
+        return _hidden_from_mean_ms(stats, measure, merged, lags) if statistic == "mean" else 0.0
     unread_ms = _LAGS_WAITED * lags.reached_by(_TELLING_SHARE)
     if measure == "itl_ms" and statistic != "mean":
         return 0.0 if statistic == "max" else unread_ms  # gaps that merge leave a longer one
     return unread_ms * _token_share(stats, statistic)  # an answer loses only what came before its first read
+
+
+def _hidden_from_mean_ms(stats: Stats, measure: str, merged: float, lags: Lags) -> float:
+    """Even a few merged gaps move a mean. Each may have been as long as the others, if a lag was long enough."""
+    as_the_others_ms = stats.digests[measure].mean() * merged / (1 - merged)
+    return min(as_the_others_ms, _LAGS_WAITED * lags.worst_ms * stats.usual_token_share)
 
 
 def _token_share(stats: Stats, statistic: str) -> float:
