@@ -351,3 +351,16 @@ def test_a_column_that_the_input_holds_whole_is_sent_once():
 def test_a_short_instruction_stays_though_its_input_has_the_same_words():
     requests, _ = read([{"instruction": "Translate", "input": "Translate is a verb.", "output": "Oui."}])
     assert requests[0].messages == [message("user", "Translate\n\nTranslate is a verb.")]
+
+
+@pytest.mark.parametrize("column", ["question", "context"])
+@pytest.mark.parametrize("text", ["What is 2+2?", "哪条河流经维也纳", "Which river is it?\n"])
+def test_short_and_untrimmed_texts_are_sent_once_too(column, text):
+    whole = f"Q: {text.strip()} A:"
+    assert read([{column: text, "input": whole}])[0][0].messages == [message("user", whole)]
+
+
+def test_a_column_that_some_row_uses_is_not_called_unused():
+    task = "Name the river of this city."
+    _, told = read([{"instruction": task, "input": f"{task} Vienna"}, {"instruction": task, "input": "Paris"}])
+    assert "not used" not in told

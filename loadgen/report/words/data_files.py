@@ -49,7 +49,8 @@ def how_read(file: DataFile, head: Head, output_given: bool) -> Iterator[str]:
     if sent := _names(origin.sent for origin in head.origins):
         has_model = any("model" in origin.sent for origin in head.origins)
         yield f"Sent along from the rows: {sent}.{_OWN_MODEL if has_model else ''}"
-    if unused := _names(origin.unused for origin in head.origins):
+    in_prompts = {key for origin in head.origins for key in origin.prompt}
+    if unused := _names(tuple(key for key in origin.unused if key not in in_prompts) for origin in head.origins):
         yield f"Columns not used: {unused}. Choose others with --column ROLE=NAME."
     if any(origin.form is Form.IDS for origin in head.origins):
         yield "Token ids belong to one tokenizer, so text of the same length is sent instead."

@@ -17,7 +17,7 @@ from loadgen.workload.data.texts import holds_media, text_in
 _MAX_TOKENS = 16 << 20  # beyond any context window, so the column holds something else
 _NO_LIMIT = (-1, "-1", -2)  # as some data sets and servers spell it
 _TASK = (Role.INSTRUCTION, Role.CONTEXT, Role.QUESTION, Role.INPUT, Role.CHOICES)  # in the order that they are sent
-_SHORTEST_REPEAT = 20  # characters. A shorter text may be in another by chance.
+_SHORTEST_REPEAT = 4  # tokens. A shorter text may be in another by chance.
 _NAME_IT = "Name it with --column prompt=NAME, or its length with --column input_tokens=NAME."
 
 
@@ -86,6 +86,10 @@ def _prompt_keys(fields: Fields) -> list[str]:
     has_answer = Role.RESPONSE in fields.roles or Role.SOLUTION in fields.roles
     if text and not has_answer:
         raise ambiguous(Role.PROMPT, [task, text])
+    return _task_keys(fields)
+
+
+def _task_keys(fields: Fields) -> list[str]:
     return [key for key in _keys_of(fields, *_TASK) if not _is_in_input(fields, key)]
 
 
@@ -96,12 +100,12 @@ def _is_in_input(fields: Fields, key: str) -> bool:
     part = fields.peek(key)
     if key == whole_key or not (isinstance(whole, str) and isinstance(part, str)):
         return False
-    return len(part) >= _SHORTEST_REPEAT and part in whole
+    return part.strip() in whole and estimate_tokens(part) >= _SHORTEST_REPEAT
 
 
 def _vaguer_keys(fields: Fields) -> list[str]:
     if fields.key(Role.INPUT):
-        return _keys_of(fields, *_TASK)
+        return _task_keys(fields)
     return _keys_of(fields, Role.CONVERSATION) or _keys_of(fields, Role.DOCUMENT)
 
 
