@@ -32,6 +32,11 @@ def clip(text: str, limit: int) -> str:
     return text[: limit - 1] + "…"
 
 
+def clip_middle(text: str, limit: int, end: int) -> str:
+    """Its last `end` characters stay."""
+    return text if len(text) <= limit else clip(text, limit - end) + text[-end:]
+
+
 def one_line(text: str, limit: int = 200) -> str:
     joined = " ".join(text.split())
     return clip(printable(joined), limit)

@@ -120,3 +120,23 @@ def test_a_prompt_that_the_error_quotes_is_taken_away_too(mock, wording):
     assert [path for path in handed_over if b"merger" in path.read_bytes()] == []
     another = mock(lambda call: call.reply(500, {"error": "out of memory"}), always=True)
     assert repro("small", another.url) == 2
+
+
+@pytest.mark.parametrize("words", [10, 1500])
+def test_what_follows_a_quoted_prompt_tells_two_errors_apart(mock, words):
+    def failing(cause):
+        return lambda call: call.reply(500, {"error": f"failed for prompt '{text_of(call.body)}': {cause}"})
+
+    def answer(call):
+        if "top_k" not in call.body:
+            return call.good()
+        failing("cannot encode name" if "Zoltan" in text_of(call.body) else "wrong shape")(call)
+
+    url = mock(answer, always=True).url
+    prompt = "Write to Zoltan. " + " ".join(f"point{number}" for number in range(words))
+    Path("body.json").write_text(json.dumps({"messages": [{"role": "user", "content": prompt}], "top_k": 3}))
+    loadgen.run(url, body="body.json", out="run")
+    summary = loadgen.shrink("run", url, out="small")
+    assert summary.confirmed
+    assert summary.failure.message.endswith("cannot encode name")
+    assert repro("small", mock(failing("out of memory"), always=True).url) == 2

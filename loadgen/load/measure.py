@@ -14,9 +14,10 @@ from loadgen.protocols import bodies
 from loadgen.protocols.headers import telling_headers
 from loadgen.protocols.lengths import output_tokens
 from loadgen.protocols.reader import Ending, Reader
-from loadgen.text import clip
+from loadgen.text import clip, clip_middle
 
 _ERROR_KEPT = 4000  # characters: a stack trace fits, and an echoed prompt does not fill the journal
+_ERROR_END_KEPT = 500  # of those. After a long trace or prompt comes the cause.
 _FINISH_KEPT = 100
 
 
@@ -57,7 +58,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
         asked_output_tokens=request.output_tokens,
     )
     if ending.error:
-        record.error = clip(sender.redact(ending.error), _ERROR_KEPT)
+        record.error = clip_middle(sender.redact(ending.error), _ERROR_KEPT, _ERROR_END_KEPT)
         record.check = ending.check
         record.excuse = excuse_for(reader, ending, course.slow, job.calibration)
         record.headers = telling_headers(reader.headers, sender.redact)

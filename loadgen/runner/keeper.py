@@ -28,6 +28,7 @@ from loadgen.runner.session import Session
 from loadgen.search.reproduce import Likeness
 from loadgen.search.shrink.case import Case
 from loadgen.search.shrink.edits import shape
+from loadgen.search.shrink.quotes import Quotes, quotes_in
 from loadgen.search.shrink.shrinker import Best
 from loadgen.server.probe import patience
 from loadgen.store.files import disk_error
@@ -64,7 +65,8 @@ class Keeper:
     def on_best(self, best: Best) -> None:
         fold = self._recorder.fold
         job = self._job
-        sighting = _as_wanted(best)
+        quotes = quotes_in(best.proof, best.wanted)
+        sighting = _as_wanted(best, quotes)
         self._smallest = len(best.case)
         # The lines of earlier trials are beside the point, and may quote prompts that have since been taken away.
         log = self._logs.get(best.proof.start.trial, best.proof.probe.aftermath.log_tail if best.proof.probe else [])
@@ -74,7 +76,7 @@ class Keeper:
         bodies = [request.body or b"" for request in best.case]
         finding = best.finding
         words = describe_finding(finding)
-        sought = sought_in([best.wanted, sighting])
+        sought = sought_in([best.wanted, quotes.taken_from(sighting)])
         self._kept = Reproducer(
             case=best.case,
             failure=failure,
@@ -109,14 +111,14 @@ class Keeper:
         return ran
 
 
-def _as_wanted(best: Best) -> Sighting:
+def _as_wanted(best: Best, quotes: Quotes) -> Sighting:
     """The first request to fail may have failed in another way than the one that is sought."""
     sighting = best.proof.sighting
     assert sighting  # a proof is a trial that failed
     after = best.proof.probe.aftermath if best.proof.probe else Aftermath()
     records = (seen.record for seen in best.proof.ended if seen.record and seen.record.error)
     for failure in chain([sighting.failure], (describe_failure(record, after) for record in records)):
-        if Sighting(failure).shows(best.wanted):
+        if quotes.taken_from(Sighting(failure)).shows(best.wanted):
             return sighting._replace(failure=failure)
     return sighting
 

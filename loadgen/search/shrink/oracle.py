@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadgen.model.failure import Sighting
 from loadgen.model.finding import Instead
@@ -12,6 +12,7 @@ from loadgen.search.bench import Bench
 from loadgen.search.reproduce import Likeness, likeness
 from loadgen.search.shrink.case import Case, is_burst
 from loadgen.search.shrink.edits import shape
+from loadgen.search.shrink.quotes import without_quotes
 from loadgen.workload.recorded import Script
 
 _MISS = 0.05  # the chance of taking a failing case for a passing one
@@ -67,16 +68,17 @@ class Oracle:
     async def attempt(self, case: Case, fresh: bool = False) -> bool:
         trial = Trial(phase=CANDIDATE, requests=len(case), max_in_flight=len(case), fresh=self.fresh or fresh)
         result = await self._bench.run(trial, Script(case))
-        how = likeness(result, self._wanted)
+        seen = without_quotes(result, self._wanted)
+        how = likeness(replace(result, sighting=seen), self._wanted)
         score = self.score(case)
         score.attempts += 1
         if how == "other":
             score.other += 1
             self.other = result.sighting
-        elif result.sighting:
+        elif seen:
             score.reproduced += 1
             score.fresh += result.start.fresh
-            self._wanted = self._wanted.completed_by(result.sighting)
+            self._wanted = self._wanted.completed_by(seen)
             self._proofs[_key(case)] = result
         self._on_trial(result, case, how)
         return how == "same"
