@@ -354,9 +354,9 @@ def test_a_short_instruction_stays_though_its_input_has_the_same_words():
 
 
 @pytest.mark.parametrize("column", ["question", "context"])
-@pytest.mark.parametrize("text", ["What is 2+2?", "哪条河流经维也纳", "Which river is it?\n"])
+@pytest.mark.parametrize("text", ["What is 2+2?", "哪条河流经维也纳", "Which\xa0river is it?\n"])
 def test_short_and_untrimmed_texts_are_sent_once_too(column, text):
-    whole = f"Q: {text.strip()} A:"
+    whole = f"Q: {' '.join(text.split())} A:"
     assert read([{column: text, "input": whole}])[0][0].messages == [message("user", whole)]
 
 

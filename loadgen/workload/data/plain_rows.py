@@ -100,7 +100,7 @@ def _is_in_input(fields: Fields, key: str) -> bool:
     part = fields.peek(key)
     if key == whole_key or not (isinstance(whole, str) and isinstance(part, str)):
         return False
-    return part.strip() in whole and estimate_tokens(part) >= _SHORTEST_REPEAT
+    return " ".join(part.split()) in " ".join(whole.split()) and estimate_tokens(part) >= _SHORTEST_REPEAT
 
 
 def _vaguer_keys(fields: Fields) -> list[str]:
