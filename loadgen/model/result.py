@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from loadgen.model.events import Probe, TrialEnd, TrialStart
 from loadgen.model.failure import Sighting
 from loadgen.model.judgement import Judgement
+from loadgen.model.record import Record
+from loadgen.model.request import Request
 from loadgen.model.summary import DECIDED
 from loadgen.model.traffic import Seen
 
@@ -32,6 +34,11 @@ class TrialResult:
     @property
     def failed(self) -> bool:
         return self.judgement.verdict == "failed"
+
+    @property
+    def errors(self) -> list[tuple[Request, Record]]:
+        """Those of its last requests that ended in one."""
+        return [(seen.request, seen.record) for seen in self.ended if seen.record and seen.record.error]
 
     def decided(self) -> "TrialResult":
         if self.judgement.verdict not in DECIDED:

@@ -33,6 +33,11 @@ def prompt_text(body: Json) -> str:
     return ""
 
 
+def prompt_in(body: bytes | None) -> str:
+    """The text of an encoded body's prompt."""
+    return prompt_text(json.loads(body or b"{}"))
+
+
 def options(body: Json) -> Json:
     """Every option in one flat mapping, wherever the protocol keeps it."""
     found: Json = {}

@@ -100,7 +100,7 @@ class _Sample:
         self.remarks["clipped to fit"] += item.clipped
         self.span_s = item.at
         if len(self.examples) < _EXAMPLES:
-            text = bodies.prompt_text(json.loads(item.body)) if item.body else flatten(item.messages)
+            text = bodies.prompt_in(item.body) if item.body else flatten(item.messages)
             opening = one_line(text, _OPENING)
             self.examples.append(f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {opening}")
 

@@ -116,8 +116,7 @@ def _as_wanted(best: Best, quotes: Quotes) -> Sighting:
     sighting = best.proof.sighting
     assert sighting  # a proof is a trial that failed
     after = best.proof.probe.aftermath if best.proof.probe else Aftermath()
-    records = (seen.record for seen in best.proof.ended if seen.record and seen.record.error)
-    for failure in chain([sighting.failure], (describe_failure(record, after) for record in records)):
+    for failure in chain([sighting.failure], (describe_failure(record, after) for _, record in best.proof.errors)):
         if quotes.taken_from(Sighting(failure)).shows(best.wanted):
             return sighting._replace(failure=failure)
     return sighting

@@ -1,6 +1,5 @@
 """What each word of a prompt costs, by the server's own tokenizer. It is asked once, and never under load."""
 
-import json
 from itertools import pairwise
 from statistics import fmean
 
@@ -49,4 +48,4 @@ async def _costs(http: Http, job: Job, space: str) -> str:
 
 
 def _words_of(solo: Solo) -> list[str]:
-    return bodies.prompt_text(json.loads(solo.request.body or b"{}")).split()
+    return bodies.prompt_in(solo.request.body).split()

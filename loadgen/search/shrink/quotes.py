@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from loadgen.model.failure import QUOTE, Sighting, signature
 from loadgen.model.request import Request
 from loadgen.model.result import TrialResult
-from loadgen.protocols.bodies import prompt_text
+from loadgen.protocols.bodies import prompt_in
 
 _SHORTEST_QUOTE = 16  # characters. An error may share fewer with a prompt by chance.
 _MOST_PROMPTS = 64  # a crash may quote any that was in flight, and each takes milliseconds
@@ -25,7 +25,7 @@ class Quotes:
     def __init__(self, requests: Iterable[Request]) -> None:
         self._stretches: set[str] = set()
         for request in islice(requests, _MOST_PROMPTS):
-            for text in _spellings(prompt_text(json.loads(request.body or b"{}"))):
+            for text in _spellings(prompt_in(request.body)):
                 self._stretches.update(_stretches(text[:_ENDS_READ]), _stretches(text[-_ENDS_READ:]))
 
     def taken_from(self, sighting: Sighting) -> Sighting:
@@ -51,7 +51,7 @@ class Quotes:
 def quotes_in(result: TrialResult, wanted: Sighting) -> Quotes:
     """Of the requests that failed, if the error that is sought quotes any."""
     said = (wanted.failure.message or "") + (wanted.failure.server_said or "")
-    failed = (seen.request for seen in result.ended if seen.record and seen.record.error)
+    failed = (request for request, _ in result.errors)
     return Quotes(failed if QUOTE in said else ())
 
 
@@ -60,7 +60,7 @@ def without_quotes(result: TrialResult, wanted: Sighting) -> Sighting | None:
     if not result.sighting:
         return None
     quotes = quotes_in(result, wanted)
-    errors = {seen.record.error for seen in result.ended if seen.record and seen.record.error}
+    errors = {record.said for _, record in result.errors}
     known = result.sighting.other_signatures
     unquoted = {signature(quotes.unquoted(error)) for error in errors if signature(error) in known}
     return quotes.taken_from(result.sighting)._replace(other_signatures=known | unquoted)
