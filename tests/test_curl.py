@@ -158,3 +158,12 @@ def test_a_preview_shows_the_request_without_its_keys():
     shown = cli("profiles", "line.txt").stdout.splitlines()
     assert {"POST /v1/chat/completions?key=[redacted]", "x-api-key: [redacted]", "top_k: 7"} <= set(shown)
     assert_no_key(*shown)
+
+
+@pytest.mark.parametrize("option", ["--aws-sigv4 aws:amz:us-east-1:bedrock", "--digest", "--ntlm", "--negotiate"])
+def test_a_password_that_curl_would_not_send_is_not_sent(mock, option):
+    server = mock()
+    line = f"""curl {option} --user me:MadeUp http://h/v1/completions -d '{{"prompt": "Hi"}}'"""
+    with pytest.raises(loadgen.UsageError, match=f"cannot log in as {option.split()[0]} does") as refusal:
+        loadgen.run(server.url, curl=line)
+    assert (server.calls, server.gets, "MadeUp" in str(refusal.value)) == ([], [], False)

@@ -17,6 +17,8 @@ STANDARD_INPUT = "-"
 DATA = ("--data", "--data-ascii", "--data-binary", "--data-raw", "--json")
 _NO_JSON_POST = ("--form", "--form-string", "--data-urlencode", "--upload-file", "--get")
 _UNREAD = ("--config", "--url-query", "--request-target", "--variable")  # they change the request out of sight
+# With these, curl signs the request or answers a challenge. It never sends the password itself.
+_OTHER_LOGINS = ("--aws-sigv4", "--digest", "--ntlm", "--ntlm-wb", "--negotiate", "--anyauth")
 _MOST_COMMANDS = 50  # that are looked at. A whole log may be pasted after the line.
 _ONLY_JSON = "loadgen sends a JSON body by POST. Give the line that asks the model, with its -d or --json."
 
@@ -112,6 +114,9 @@ def _checked(line: Line) -> Line:
         raise UsageError(f"--curl: with {option}, the line sends no JSON body.", _ONLY_JSON)
     for option in line.has(*_UNREAD):
         raise UsageError(f"--curl: loadgen does not follow {option}.", "Write what it stands for into the line.")
+    for option in line.has(*_OTHER_LOGINS):
+        hint = "Test the server behind that login, or take the option and the login out and give a key with --api-key."
+        raise UsageError(f"--curl: loadgen cannot log in as {option} does.", hint)
     if any(method.upper() != "POST" for method in line.values("--request")[-1:]):
         raise UsageError("--curl: the line's method is not POST.", _ONLY_JSON)
     urls = line.values(URL)
