@@ -3,6 +3,7 @@
 from itertools import count
 from pathlib import Path
 
+from loadgen.masking import Redactor
 from loadgen.model import events
 from loadgen.model.record import Record
 from loadgen.model.run import Run
@@ -10,7 +11,6 @@ from loadgen.model.traffic import Ended
 from loadgen.store.fold import Fold
 from loadgen.store.journal import Journal
 from loadgen.store.recorder import Recorder
-from loadgen.text import Redactor
 
 _indexes = count()
 

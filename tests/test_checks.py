@@ -7,8 +7,8 @@ import pytest
 from loadgen.checks.check import Answered, title_of
 from loadgen.checks.departure import idle_answer, is_beyond_rounding
 from loadgen.checks.table import CHECKS, flaws_in
+from loadgen.masking import Redactor
 from loadgen.model.request import Request
-from loadgen.text import Redactor
 from loadgen.workload.prompts import marker
 from tests.support import reader_for
 

@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 import loadgen
 from loadgen.cli.main import build_app
 from loadgen.cli.streams import Forgiving
+from loadgen.masking import Redactor
 from loadgen.server.process import Process
 from loadgen.settings.options import Settings, Spelling
 from loadgen.settings.parse import parse_values
-from loadgen.text import Redactor
 from loadgen.workload.profile_file import load_profile
 from tests.support import FIXTURES, LOADGEN, TINY, TINY_FLAGS, is_gone, wait_for
 
@@ -93,7 +93,7 @@ def test_a_daemon_is_ended_and_a_stranger_is_not(cleanup, killed):
 NUMERIC = [
     name
     for name, field in Settings.model_fields.items()
-    if name not in ("url", "source", "pasted", "known_bodies")
+    if name not in ("url", "source", "pasted", "known_bodies", "private_texts")
     and Spelling.of(field).metavar in ("N", "T", "R", "X", "SHARE", "PERCENT", "1,8,64")
 ]
 

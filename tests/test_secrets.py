@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 import loadgen
 from loadgen.cli import output
 from loadgen.cli.main import build_app
+from loadgen.masking import Private, Redactor
 from loadgen.model.run import Run
 from loadgen.report.words.commandline import script_line
 from loadgen.settings.parse import parse_options, parse_values
 from loadgen.settings.secrets import screen_settings
 from loadgen.store.files import scrubbed
-from loadgen.text import Redactor
-from tests.support import TINY
+from tests.support import TINY, managed, text_of
 
 
 def screened(**options):
@@ -52,7 +52,14 @@ def screened(**options):
         "serve --dsn me:%@db/x",
         "docker run image -api-key %",
         """python -c 'serve(key="%")'""",
-        "serve --password 'two %",
+        "serve --password 'two % three'",
+        "serve --login admin/%",
+        "serve --unheard-of admin/%",
+        "./start %",
+        "sudo unheard-of %",
+        "docker run image %",
+        "sshpass -p % ssh box",
+        "curl -X POST https://hooks.example/services/%",
     ],
 )
 def test_a_secret_anywhere_in_a_command_is_hidden_there_and_in_the_log(command, secret):
@@ -75,7 +82,7 @@ def test_a_secret_anywhere_in_a_command_is_hidden_there_and_in_the_log(command, 
         "loadgen sim --fault value=model+lora-b:exit --fault pair=900+64,chance=0.3:slow=2 --fault one-token:error",
         "docker run vllm/vllm-openai:v0.6.3+cu121",
         "OLLAMA_HOST=127.0.0.1:11434 ollama serve",
-        "sudo systemctl restart llm; docker compose up -d llm; curl -X POST http://localhost:9000/admin/restart",
+        "sudo systemctl restart llm; docker compose restart llm && kubectl rollout restart deploy/llm",
     ],
 )
 def test_a_command_with_no_secret_is_shown_whole(command):
@@ -95,6 +102,111 @@ def test_a_command_with_no_secret_is_shown_whole(command):
 )
 def test_a_plus_joins_only_names_that_stand_where_names_do(command):
     assert "swordfish" not in screened(server_cmd=command).shown["server_cmd"]
+
+
+def test_a_command_that_cannot_be_split_is_hidden_whole():
+    found = screened(server_cmd="serve --password 'two swordfishing")
+    assert (found.shown["server_cmd"], Redactor(found.secrets)("got swordfishing")) == ("[redacted]", "got [redacted]")
+
+
+@pytest.mark.parametrize(
+    ("command", "value", "echo"),
+    [
+        ("serve --hf-token $VALUE", "hf_MadeUp", "args: hf_MadeUp"),
+        ('serve --unheard-of "${VALUE:?}"', "sesame", "got sesame"),
+        ("serve --password $VALUE", "4711", "got 4711"),
+        ("sh -c 'serve $VALUE'", "--port 1 --api-key abc", "got abc"),
+        ("serve --unheard-of sesame", "", "['--unheard-of', 'sesame']"),
+        ("serve --unheard-of sesame", "", "unheard_of='sesame'"),
+        ("./start.sh sesame", "", "./start.sh sesame"),
+        ("serve --login admin/sesame", "", "password sesame"),
+        ("serve --hf-token $(cat token)", "", "{'hf_token': 'hf_MadeUpMadeUpMadeUp'}"),
+        ("serve", "", "Namespace(api_key=['sk-MadeUpMadeUpMadeUp'])"),
+    ],
+)
+def test_an_echo_of_a_commands_values_is_masked(monkeypatch, command, value, echo):
+    monkeypatch.setenv("VALUE", value)
+    masked = Redactor(screened(server_cmd=command).secrets)(echo)
+    assert "[redacted]" in masked
+    assert not re.search("MadeUp|sesame|4711|abc", masked)
+
+
+def test_the_servers_own_words_stay_readable(monkeypatch):
+    monkeypatch.setenv("MODEL", "meta-llama/Llama-3.1-8B")
+    monkeypatch.setenv("CTX", "4096")
+    command = "DISABLE_AUTH=1 serve --model $MODEL -c $CTX --max-token 512 --on-failure error --cache $HOME/x"
+    said = f"error: meta-llama/Llama-3.1-8B takes 1 to 512 of 4096 tokens. Unexpected token: stack in {Path.home()}"
+    assert Redactor(screened(server_cmd=command, api_key="x").secrets)(said) == said
+
+
+def files_holding(text, folder="."):
+    return [path for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+def test_a_variable_that_the_server_echoes_reaches_no_file(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_MadeUp")
+    server = managed("prompt=20:exit")
+    server["server_cmd"] = f"echo starting with $HF_TOKEN; exec {server['server_cmd']}"
+    loadgen.run(**server, requests=1, input_tokens=30, output_tokens=4, out="run")
+    assert "with [redacted]" in Path("run/incidents/001/server.log").read_text()
+    assert files_holding("MadeUp") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "secret"),
+    [
+        ({"param": {"access_key": "MadeUp"}}, "MadeUp"),
+        ({"param": {"session_token": "MadeUp"}}, "MadeUp"),
+        ({"param": {"pin": 90210471}}, "90210471"),
+        ({"api_key": "Zq7"}, "Zq7 "),
+        ({"body": {"messages": [{"role": "user", "content": "Hi"}], "api_key": "MadeUp-8"}}, "MadeUp"),
+        ({"body": {"messages": [{"role": "user", "content": "Hi"}], "password": "Ma deUp"}}, "deUp"),
+    ],
+)
+def test_a_short_or_oddly_named_key_is_sent_and_reaches_no_file(mock, options, secret):
+    server = failing(mock, lambda call: f"{call.headers['Authorization']} is wrong in {call.raw.decode()}")
+    loadgen.run(server.url, requests=1, out="run", **options, **({} if "body" in options else TINY))
+    assert any(secret in f"{call.headers['Authorization']} {call.raw}" for call in server.calls)
+    Path("run/report.html").write_text(re.sub(r"[\w+/]{99,}", "", Path("run/report.html").read_text()))  # base64
+    assert files_holding(secret) == []
+    assert all(json.loads(path.read_text()) for path in Path("run").rglob("*.json"))
+
+
+def test_a_key_that_is_an_ordinary_word_spoils_no_stored_request():
+    body = b'{"model": "ollama", "messages": [{"role": "user", "content": "ollama"}], "api_key": "%s"}'
+    assert scrubbed(body % b"ollama", ["ollama"]) == body % b"[redacted]"
+    assert Redactor(["ollama"]).in_value({"api": "ollama", "token": "ollama"}) == {
+        "api": "ollama",
+        "token": "[redacted]",
+    }
+
+
+def test_a_key_that_only_a_late_row_holds_is_masked_in_its_body():
+    assert scrubbed(b'{"api_key": "sk-MadeUpMadeUpMadeUp"}', []) == b'{"api_key": "[redacted]"}'
+
+
+PRIVATE = "Dear Doctor Quill,\nmy PIN: 4711\nthe results for Zo\u00eb Abernathy came back. " + "What next? " * 12
+
+
+@pytest.mark.parametrize("spell", [str, repr, json.dumps, lambda text: text[:50]])
+def test_shrink_leaves_a_prompt_that_it_replaced_in_no_file(mock, spell):
+    def answer(call):
+        prompt = text_of(call.body)
+        with open("their.log", "a") as log:
+            print("got", spell(prompt), file=log)
+        call.reply(500, {"error": f"cannot embed {spell(prompt)}"}) if len(prompt.split()) > 20 else call.good()
+
+    server = mock(answer, always=True)
+    loadgen.run(server.url, data=[PRIVATE], output_tokens=4, server_log="their.log", out="run")
+    assert loadgen.shrink("run", server.url, server_log="their.log", out="small").exit_code == 0
+    assert not json.loads(Path("small/incidents/001/incident.json").read_text())["holds_user_prompts"]
+    assert files_holding("Quill", "run")
+    assert [files_holding(text, "small") for text in ("Quill", "PIN: 4711", "Abernathy")] == [[], [], []]
+
+
+def test_the_middle_of_a_long_private_prompt_is_masked_too():
+    prompt = " ".join(f"word{number}" for number in range(9000))
+    assert Redactor([Private(prompt)])(f"got {prompt!r} at 9") == "got [prompt] at 9"
 
 
 def test_a_query_shows_only_what_is_known_to_be_safe():

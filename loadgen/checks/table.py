@@ -2,11 +2,12 @@
 
 from loadgen.checks import choices, crosstalk, drift, empty, garbage, logprobs, schema, stop, usage, vectors
 from loadgen.checks.check import Answered, Check, title_of
+from loadgen.masking import Redactor
 from loadgen.model.answers import Flaws
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.protocols.table import protocol_named
-from loadgen.text import Redactor, one_line
+from loadgen.text import one_line
 
 _EXCERPT = 300  # characters
 

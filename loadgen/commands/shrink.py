@@ -12,6 +12,7 @@ from loadgen.model.job import Job
 from loadgen.model.request import CANARY, PLAIN, Request, Source
 from loadgen.model.summary import ShrunkCounts
 from loadgen.model.waves import in_order
+from loadgen.protocols.bodies import user_texts
 from loadgen.protocols.encode import encode
 from loadgen.report.sought import content_check
 from loadgen.report.stories.shrink import ShrinkStory
@@ -24,6 +25,7 @@ from loadgen.runner.recording import Recording, join, judged_as_before, read_rec
 from loadgen.runner.session import Session
 from loadgen.search.shrink.case import Case, Suspects, suspects_in, tidy
 from loadgen.search.shrink.edits import Editor
+from loadgen.search.shrink.quotes import unquoted
 from loadgen.search.shrink.reduce import FIRST_TRIES
 from loadgen.search.shrink.shrinker import shrink
 from loadgen.server.contact import IfBroken
@@ -48,10 +50,13 @@ def _prepare(settings: Settings) -> Experiment:
     if recording.count > _MOST_REQUESTS:
         raise refusals.too_many_to_shrink(recording.count, _MOST_REQUESTS)
     settings = judged_as_before(settings, recording, without=_OF_THE_WHOLE_LOAD)
-    return Experiment(settings, partial(_shrink, recording, recording.wanted))
+    # The result is meant to be shared, so no journal or log of the search may quote the user's prompts.
+    private = {text for request in only_requests(recording.source, 0) for text in user_texts(request)}
+    return Experiment(settings.but(private_texts=tuple(private)), partial(_shrink, recording, recording.wanted))
 
 
 async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> StopReason:
+    wanted = unquoted(wanted, session.recorder.redact.in_error)
     _log_nothing_shown(session, recording.count, attempts=0)
     job, source = await join(session, recording, IfBroken.MEND)
     case = _case_of(source, job, wanted)

@@ -58,7 +58,7 @@ def make_record(sender: Sender, reader: Reader, course: Course) -> Record:
         asked_output_tokens=request.output_tokens,
     )
     if ending.error:
-        record.error = clip_middle(sender.redact(ending.error), _ERROR_KEPT, _ERROR_END_KEPT)
+        record.error = clip_middle(sender.redact.in_error(ending.error), _ERROR_KEPT, _ERROR_END_KEPT)
         record.check = ending.check
         record.excuse = excuse_for(reader, ending, course.slow, job.calibration)
         record.headers = telling_headers(reader.headers, sender.redact)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from loadgen.checks.table import checks_for
 from loadgen.load.batching import Pressure
+from loadgen.masking import Redactor
 from loadgen.model.job import Job
 from loadgen.model.traffic import LoadEvent
 from loadgen.net.client import Http
-from loadgen.text import Redactor
 
 if TYPE_CHECKING:
     from loadgen.load.exchange import Exchange

@@ -31,7 +31,6 @@ _NAMED = re.compile(NAMED)
 _MESSAGE_READ = 400
 _SIGNATURE_KEPT = 200
 _SURELY_KEPT = 150  # of a signature, however much of it was masked
-QUOTE = "[prompt]"  # in an error that is sought, it stands for whichever prompt the server quotes there
 
 
 def signature(message: str | None) -> str:

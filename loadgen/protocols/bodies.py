@@ -19,6 +19,7 @@ PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS if
 _NESTS = ("parameters", "options", "sampling_params")
 _NESTED_AS_TEXT = "sampling_parameters"
 _NO_ONES_WORDS = ("model", "stream_options")
+_KEYWORDS = ("role", "type")  # their values are the API's own words
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -97,6 +98,25 @@ def options_in(body: bytes | None) -> Json:
         return options({name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in PROMPTS})
     except msgspec.DecodeError:  # a user's own may hold NaN
         return {}
+
+
+def user_texts(request: Request) -> list[str]:
+    """Every string that the user wrote, in its prompt or in a field such as a tool or a schema."""
+    if not (request.has_own_prompt or request.own_fields):
+        return []
+    fields = json.loads(request.body) if request.body else request.params | {"messages": request.messages}
+    pending = [value for name, value in fields.items() if name not in _NO_ONES_WORDS]
+    pending += [follow_up.text for follow_up in request.follow_ups]
+    texts = []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, dict):
+            pending += [item for name, item in value.items() if name not in _KEYWORDS]
+        elif isinstance(value, list):
+            pending += value
+    return texts
 
 
 def holds_user_text(request: Request) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from loadgen.text import SECRET_NAME, one_line
+from loadgen.text import one_line
 
 _MOST_KEPT = 12
 _NAME_WIDTH = 60
@@ -15,7 +15,7 @@ _TELLING = (
     re.compile(r"x-cloud-trace-context|retry-after|proxy-status|x-served-by|x-amzn-errortype"),
     re.compile(r"x-envoy-(upstream-service-time|ratelimited|overloaded)|x-litellm-(version|model-id)"),
 )
-_PRIVATE = re.compile(rf"{SECRET_NAME}|cookie|session")
+_PRIVATE = re.compile("key|token|secret|passw|auth|sig|credential|cookie|session")
 
 
 def telling_headers(headers: dict[bytes, bytes], redact: Callable[[str], str]) -> dict[str, str] | None:

@@ -7,8 +7,7 @@ from loadgen.model.failure import Failure
 from loadgen.model.hunt import Coverage, HuntFinding, Sighted
 from loadgen.report.words import findings as words
 from loadgen.store.fold import Fold
-from loadgen.store.folder import incident_in
-from loadgen.store.incidents import MANIFEST
+from loadgen.store.folder import MANIFEST, incident_in
 from loadgen.text import clip
 from loadgen.units import plural, show_duration
 

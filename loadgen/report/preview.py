@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import quantiles
 
+from loadgen.masking import REDACTED, Redactor
 from loadgen.model.request import BLOCK, Request, Skipped, Source
 from loadgen.protocols import bodies
 from loadgen.protocols.messages import flatten
 from loadgen.report.tables import Table
 from loadgen.settings.options import Settings
 from loadgen.settings.secrets import screen_settings
-from loadgen.text import REDACTED, Redactor, one_line, printable
+from loadgen.text import one_line, printable
 from loadgen.units import plural, show_duration
 from loadgen.workload.lengths import Length
 from loadgen.workload.profile import BodyKind, Kind, Profile
@@ -70,12 +71,16 @@ def describe_line(settings: Settings, host: str) -> list[str]:
     """Without its keys."""
     assert settings.pasted
     shown, _, secrets = screen_settings(settings)
-    redact = Redactor(secrets).without_guesses()
+    redact = Redactor(secrets)
     key = [f"authorization: Bearer {REDACTED}"] if settings.api_key else []
-    fields = json.loads(settings.pasted.text)
+    fields = json.loads(redact.in_request(settings.pasted.text))
     lines = [f"POST {shown['url'].removeprefix(host) or '/'}", *key, *shown["header"], ""]
     lines += [f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items()]
-    return [*(one_line(redact(line), _VALUE) for line in lines), "", *map(printable, settings.pasted.notices)]
+    return [
+        *(one_line(redact.in_request(line), _VALUE) for line in lines),
+        "",
+        *map(printable, settings.pasted.notices),
+    ]
 
 
 class _Sample:

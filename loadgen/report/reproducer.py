@@ -13,11 +13,9 @@ from loadgen.report.repro.python import python_script
 from loadgen.report.repro.shell import shell_script
 from loadgen.store.files import disk_error, write_atomically
 from loadgen.store.fold import Fold
+from loadgen.store.folder import ISSUE, SCRIPT, SHELL_SCRIPT
 
-__all__ = ["SCRIPT", "SHELL_SCRIPT", "Reproducer", "write_reproducer"]
-
-SCRIPT = "repro.py"
-SHELL_SCRIPT = "repro.sh"
+__all__ = ["Reproducer", "write_reproducer"]
 
 
 def has_loop(job: Job, reproducer: Reproducer) -> bool:
@@ -33,9 +31,9 @@ def write_reproducer(
     files = {SCRIPT: python_script(job, reproducer, calls, steps)}
     if with_shell and not job.target.is_grpc and (shell := shell_script(job, reproducer, calls, steps)):
         files[SHELL_SCRIPT] = shell
-    files["issue.md"] = issue(fold, job, reproducer, Sent(calls, steps, list(files)), seen)
+    files[ISSUE] = issue(fold, job, reproducer, Sent(calls, steps, list(files)), seen)
     if job.target.is_grpc:
-        files["issue.md"] = issue_over_grpc(files["issue.md"], job.dialect)
+        files[ISSUE] = issue_over_grpc(files[ISSUE], job.dialect)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if SHELL_SCRIPT not in files:  # an earlier case may have had one

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from loadgen.model.failure import QUOTE, Failure, Sighting, signature
+from loadgen.masking import QUOTE, REDACTED
+from loadgen.model.failure import Failure, Sighting, signature
 from loadgen.model.record import SPOILT
-from loadgen.text import REDACTED
 
 _TIMED_OUT = "^no answer: .*timed out"
 _CUT_OFF = "^no answer: (?!.*timed out)"

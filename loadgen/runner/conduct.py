@@ -4,7 +4,6 @@ import errno
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 from msgspec.structs import replace
@@ -25,7 +24,8 @@ from loadgen.runner.signals import Relay, catch_signals
 from loadgen.server.contact import ServerFailed
 from loadgen.settings.stored import inline_copies
 from loadgen.store.files import disk_error, scrubbed
-from loadgen.store.folder import remove_run
+from loadgen.store.folder import EVENTS, INCIDENTS, REQUESTS, RUN, SERVER_LOG, SUMMARY, is_new, remove, remove_incident
+from loadgen.store.recorder import Recorder
 
 _OWN_LIMITS = (errno.ENOMEM, errno.ENFILE, errno.EMFILE)
 
@@ -39,7 +39,7 @@ async def conduct(
 ) -> Summary:
     """Only a `UsageError` is raised, and then no run is left behind."""
     settings = experiment.settings
-    folder_existed = bool(settings.out) and Path(str(settings.out)).expanduser().exists()
+    makes_folder = is_new(settings.out)
     session = open_session(command, settings, progress)
     recorder = session.recorder
     try:
@@ -56,8 +56,16 @@ async def conduct(
     finally:
         recorder.close()
     if not (recorder.fold.trials or recorder.fold.hunt.has_begun) and not settings.resume:
-        remove_run(recorder.fold.folder, whole=not folder_existed)
+        _remove_run(recorder, makes_folder)
     raise refusal
+
+
+def _remove_run(recorder: Recorder, made_folder: bool) -> None:
+    """Leave --out as it was, so that the corrected command can use it again."""
+    fold = recorder.fold
+    for incident in fold.incidents:
+        remove_incident(fold.folder / incident.folder)
+    remove(fold.folder, [RUN, REQUESTS, EVENTS, SUMMARY, SERVER_LOG, *recorder.saved, INCIDENTS], made_folder)
 
 
 async def _to_its_end(session: Session, experiment: Experiment) -> Summary:
@@ -136,4 +144,5 @@ async def _clear_up(session: Session) -> None:
 
 
 def _log_end(session: Session, end: End) -> None:
-    session.recorder.log(replace(end, message=session.recorder.redact(end.message)))
+    redact = session.recorder.redact
+    session.recorder.log(replace(end, message=redact(end.message), hint=redact(end.hint)))

@@ -15,9 +15,10 @@ import anyio
 from loadgen.errors import Exit
 from loadgen.model.endpoint import Target
 from loadgen.model.job import Job
-from loadgen.report.reproducer import SCRIPT, SHELL_SCRIPT, Reproducer, has_loop, write_reproducer
+from loadgen.report.reproducer import Reproducer, has_loop, write_reproducer
 from loadgen.report.words import activity
 from loadgen.runner.session import Session
+from loadgen.store.folder import SCRIPT, SHELL_SCRIPT
 from loadgen.text import one_line
 
 _SHOWED = "Reproduced"

@@ -6,6 +6,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
+from loadgen.masking import Quotes
 from loadgen.model.events import Concluded, Conclusions, IncidentOpened
 from loadgen.model.failure import Aftermath, Sighting
 from loadgen.model.incident import Witness
@@ -28,7 +29,7 @@ from loadgen.runner.session import Session
 from loadgen.search.reproduce import Likeness
 from loadgen.search.shrink.case import Case
 from loadgen.search.shrink.edits import shape
-from loadgen.search.shrink.quotes import Quotes, quotes_in
+from loadgen.search.shrink.quotes import quotes_in, unquoted
 from loadgen.search.shrink.shrinker import Best
 from loadgen.server.probe import patience
 from loadgen.store.files import disk_error
@@ -76,7 +77,7 @@ class Keeper:
         bodies = [request.body or b"" for request in best.case]
         finding = best.finding
         words = describe_finding(finding)
-        sought = sought_in([best.wanted, quotes.taken_from(sighting)])
+        sought = sought_in([best.wanted, unquoted(sighting, quotes.masked_error)])
         self._kept = Reproducer(
             case=best.case,
             failure=failure,
@@ -117,7 +118,7 @@ def _as_wanted(best: Best, quotes: Quotes) -> Sighting:
     assert sighting  # a proof is a trial that failed
     after = best.proof.probe.aftermath if best.proof.probe else Aftermath()
     for failure in chain([sighting.failure], (describe_failure(record, after) for _, record in best.proof.errors)):
-        if quotes.taken_from(Sighting(failure)).shows(best.wanted):
+        if unquoted(Sighting(failure), quotes.masked_error).shows(best.wanted):
             return sighting._replace(failure=failure)
     return sighting
 

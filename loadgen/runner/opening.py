@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 
 from loadgen.load.crew import Crew
+from loadgen.masking import Redactor
 from loadgen.model.endpoint import Dialect, Endpoint, Target
 from loadgen.model.events import Resumed
 from loadgen.model.job import Job, Timeouts
@@ -28,7 +29,6 @@ from loadgen.store.fold import Fold, load_fold
 from loadgen.store.folder import SUMMARY, find_run, new_folder
 from loadgen.store.journal import Journal
 from loadgen.store.recorder import Recorder
-from loadgen.text import Redactor
 from loadgen.version import __version__
 
 SEED_BITS = 32  # short enough to type

@@ -34,8 +34,8 @@ from loadgen.settings.stored import from_stored, inheriting, judging_of
 from loadgen.settings.thinking import think_time_of
 from loadgen.store import journal
 from loadgen.store.fold import Fold, load_fold
-from loadgen.store.folder import REQUESTS, RUN, SUMMARY, incident_in
-from loadgen.store.incidents import MANIFEST, read_incident
+from loadgen.store.folder import MANIFEST, REQUESTS, RUN, SUMMARY, incident_in
+from loadgen.store.incidents import read_incident
 from loadgen.verdict.ramp import axis_of
 from loadgen.verdict.run import judge_run
 from loadgen.workload.batches import in_batches

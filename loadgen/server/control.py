@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from loadgen.masking import Redactor
 from loadgen.report.words import refusals, stops
 from loadgen.server.process import Process, describe_exit, run_command, tail_of_file
 from loadgen.settings.options import ServerOptions
-from loadgen.text import Redactor, one_line
+from loadgen.text import one_line
 
 _RELOAD_S = 1200.0  # a large model takes many minutes to load
 _SELF_RECOVERY_S = 30.0  # with no command to run, a longer wait would most often be for nothing

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import anyio
 import psutil
 
-from loadgen.text import Redactor, clip
+from loadgen.masking import Redactor
+from loadgen.text import clip
 
 LOG_LIMIT = 256 << 20  # a fuller log is rotated, so that a night's soak does not fill the disk
 TAIL_LINES = 200  # room for a traceback and what led to it
@@ -82,7 +83,7 @@ class Process:
         assert self._warden.stderr
         with self._warden.stderr as output:
             while raw := output.readline(_READ_LIMIT):
-                line = redact(raw.decode(errors="replace"))
+                line = redact(raw.decode(errors="replace").removesuffix("\n")) + "\n" * raw.endswith(b"\n")
                 self.tail.append(clip(line.rstrip(), _TAIL_LINE_LENGTH))
                 # A full disk must not block the server on its pipe.
                 with suppress(OSError):

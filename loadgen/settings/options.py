@@ -234,7 +234,7 @@ class ServerOptions(Options):
 
 class OutputOptions(Options):
     panel = "Output"
-    out: File | None = flag(None, "DIR", "Where to keep the run. Default: a dated folder under runs/.")
+    out: File | None = flag(None, "DIR", "A new or empty folder for the run. Default: a dated folder under runs/.")
     junit: File | None = flag(None, "FILE", "Also write the result as JUnit XML.")
     notify: WebUrl | None = flag(None, "URL", "POST JSON here at the first failure, for each finding, and at the end.")
 
@@ -274,6 +274,7 @@ class Settings(
     source: FileOrContent | None = None  # a command's first argument, where it has two
     pasted: Pasted | None = None  # with --curl, of which `body` is the meaning
     known_bodies: tuple[object, ...] = ()  # decoded, once the workload has been read, since they may hold keys
+    private_texts: tuple[str, ...] = ()  # prompts that no file of this run may quote
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set."""

@@ -1,105 +1,211 @@
-"""Show the parts of a value that are known to be safe, hide the rest, and remember what was hidden."""
+"""Shows the values in commands, URLs and headers that are known to be safe, and hides all others.
 
-import json
+A value is safe if it is a number, a path or a $VARIABLE, or if it is a plain name in a place where names stand.
+No value is safe under a name such as `--api-key`. What was hidden is remembered, to be masked in the server's words.
+"""
+
+import os
 import re
+import shlex
 from base64 import b64decode
 from contextlib import suppress
 from urllib.parse import unquote, unquote_plus
 
-from loadgen.settings.harmless import is_harmless, is_name, is_reference, names_a_secret
-from loadgen.text import REDACTED
+from loadgen.masking import DISTINCTIVE, REDACTED, names_a_secret, plain_name
 
+# A name stands after a flag or a variable that ends in one of these words.
+_SETTINGS = """
+    m model models model_id name alias tokenizer revision adapter adapters modules lora repo repository hf host address
+    port device devices gpus backend engine runtime platform network image dtype type format mode policy method
+    strategy level parser template quantization task version v deployment region fault habit file dir path log home
+"""
+# A name also stands after one of these programs and subcommands.
+_PROGRAMS = """
+    exec env sudo nohup setsid nice time if then else do cd docker podman compose kubectl rollout systemctl
+    supervisorctl service uv run up start restart vllm ollama serve loadgen pkill
+"""
+_NAME_FOLLOWS_SETTING = re.compile(rf"(?!.*user)(.*_)?({'|'.join(_SETTINGS.split())})")
+_NAME_FOLLOWS_PROGRAM = frozenset(_PROGRAMS.split())
 # With those that a browser adds, or a command made from its curl line would ask for a dozen variables.
-_HARMLESS_HEADER = re.compile(
+_SAFE_HEADER = re.compile(
     r"accept(-encoding|-language)?|content-type|user-agent|host|connection|cache-control|pragma|priority|dnt"
     r"|sec-(ch-ua.*|fetch-.*|gpc)|x-requested-with|anthropic-(version|beta)|openai-beta"
 )
-_PAGE_HEADERS = ("origin", "referer")
+
+# Up to eight digits with a unit, lists and addresses of such, switches, and the names of number formats.
+_NUMBER = re.compile(
+    r"-?\d{1,8}([.,:x/-]\d{1,8}){0,15}(e-?\d{1,2})?([kmgt]i?b?|m?s|h|%)?"
+    r"|true|false|yes|no|on|off|none|null|auto|all|localhost|https?|(b?f|fp|int|q)\d{1,2}(_\d)?|",
+    re.I,
+)
+_VARIABLE = re.compile(r"\$([A-Z_][A-Z_0-9]*|\{\w+\}|[\d@*$!?])?")
+# As in Llama, SmolLM2, Q4, 8x7B or TheBloke. A random key changes between letters and digits more often.
+_NAME_PART = re.compile(r"[A-Z]{0,5}[a-z]{0,20}([A-Z][a-z]{2,12}){0,3}[A-Z]{0,4}(\d{1,5}[A-Za-z]{0,2}){0,2}|\d{1,8}")
+_KEY_PREFIX = re.compile(r"(sk|pk|hf|gh[pousr]|xox.|nvapi|glpat)[-_]")
+_PIECE = re.compile(r"""([^\s"',;&?#:=@/+(){}\[\]]+)(=(?![=\s]|$)|["']\s*:)?""")  # with what makes it a label
+_PASSWORD = re.compile(r":([^\s:/]+)@")
+_SHORTEST_PART = 6  # of a key. A server may echo one part, such as a cookie's value or one key of a list.
+_SHORTEST_NUMERIC_KEY = 4  # DISABLE_AUTH=1 holds none
+
+_OPERATORS = ";&|()<>\n"
+_FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z]{0,3}|-[a-z]+(-[a-z]+)+|--?|-\d")
+_ASSIGNMENT = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=([^=].*)", re.S)
 _URL = re.compile(
     r"(?P<scheme>[\w+.:-]+://)?(?:(?P<login>[^/?]*)@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<rest>.*)", re.S
 )
 _QUERY_PART = re.compile(r"(?<=[?&#])(?:([^&#=]*)=(?!=*(?:$|[&#])))?([^&#]*)")
-_SHORTEST_KEY = 8  # a value of no known purpose is looked for in other text once it is long enough to be a key
-_KEY_LIKE = re.compile(r"[\w+/~-]{8,}=*")
-_PASSWORD = re.compile(r":([^\s:/]+)@")
-_ASSIGNED = re.compile(r"""([\w-]+)["']?\s*[=:]\s*["']?([^\s"',;&)}]+)""")
+
+
+def is_name(text: str) -> bool:
+    """True if it is made of words and small numbers, as people name things."""
+    return not _KEY_PREFIX.match(text) and all(map(_NAME_PART.fullmatch, re.split("[-_./:]", text)))
+
+
+def has_login(url: str) -> bool:
+    parts = _URL.fullmatch(url)
+    return bool(parts and parts["login"])
+
+
+def _is_path(text: str) -> bool:
+    rooted = re.match(r"(~|\.{0,2}|\$\w+|\$\{\w+\})/", text)
+    return os.path.exists(os.path.expanduser(text)) or bool(rooted and is_name(text[rooted.end() :].replace("~", "")))
+
+
+def _takes_a_name(place: str) -> bool:
+    return bool(_NAME_FOLLOWS_SETTING.fullmatch(plain_name(place)))
 
 
 class Screen:
+    """Each method returns its value as it may be shown, and adds what it hid to `keys` or `guesses`."""
+
     def __init__(self, model: str | None = None) -> None:
         self.keys: set[str] = set()  # their place says that they are secret
         self.guesses: set[str] = set()  # they are only not known to be safe
         self._model = model
 
-    def key(self, value: str) -> str:
-        if not value or value == self._model:
-            return value
-        self.keys.add(value)
-        # A server may echo one part: the token without "Bearer", or one key of a list.
-        self.keys.update(part for part in re.split(r"[\s,]+", value) if len(part) >= _SHORTEST_KEY)
-        return REDACTED
-
-    def guess(self, value: str) -> str:
-        if not value or value == self._model:
-            return value
-        if len(value) >= _SHORTEST_KEY and not re.search(r"\s", value):
-            self.guesses.add(value)
-        # The rest of a phrase or a script may be just what the server's log should say.
-        self.guesses.update(word for word in _KEY_LIKE.findall(value) if not is_name(word) or _is_mixed(word))
-        self.guesses.update(_PASSWORD.findall(value))
-        for name, assigned in _ASSIGNED.findall(value):
-            if names_a_secret(name) and not is_reference(assigned):
-                self.guesses.add(assigned)
-        return REDACTED
-
-    def value(self, name: str, text: str) -> str:
-        """Of a flag, a variable, a query or a JSON key."""
-        if is_reference(text):
+    def key(self, text: str) -> str:
+        if not text or text == self._model:
             return text
-        if names_a_secret(name):
+        self.keys.add(text)
+        parts = {part for separators in (r"[\s,;]", r"[\s,;:/=@\"]") for part in re.split(separators, text)}
+        parts -= {"Bearer", text}
+        self.guesses.update(part for part in parts | set(map(unquote, parts)) if len(part) >= _SHORTEST_PART)
+        return REDACTED
+
+    def value(self, place: str, text: str, may_be_name: bool = False) -> str:
+        """`place` is the flag, the variable or the field that it belongs to."""
+        if _VARIABLE.fullmatch(text):
+            if not _VARIABLE.fullmatch(expanded := os.path.expandvars(text)):
+                self.value(place, expanded, may_be_name)
+            return text
+        is_number = bool(_NUMBER.fullmatch(text))
+        is_count = len(text) < (DISTINCTIVE if plain_name(place).endswith("token") else _SHORTEST_NUMERIC_KEY)
+        if names_a_secret(place) and not (is_number and is_count):
             return self.key(text)
-        if text.startswith(("{", "[")):
-            return self._json_text(name, text)
-        if re.fullmatch(r"[\w+.:-]+://\S*", text):
-            return self._foreign_url(text)
-        if (pair := re.fullmatch(r"([\w.-]+)=([^=].*)", text, re.S)) and is_name(pair[1]):
-            return text if is_harmless(name, text) else f"{pair[1]}={self.value(pair[1], pair[2])}"
-        return text if is_harmless(name, text) else self.guess(text)
+        may_be_name = may_be_name or _takes_a_name(place)
+        if is_number or text == self._model or _is_path(text) or (may_be_name and is_name(text)):
+            return text
+        if " " in text and not text.startswith(("{", "[")):
+            is_safe = self.command(text) == text
+            return text if is_safe and re.fullmatch("-[a-z]*c", place) else REDACTED  # as in sh -c
+        if self._pieces_are_safe(place, text, may_be_name):
+            return text
+        # A short word such as "error" is masked only after its flag or script, or the server's log could not be read.
+        is_word = len(text) < DISTINCTIVE and (text.isalpha() or len(text) < _SHORTEST_NUMERIC_KEY)
+        if not is_word or plain_name(place):
+            self.guesses.add(f"{plain_name(place).rpartition('_')[2]} {text}" if is_word else text)
+        return REDACTED
+
+    def _pieces_are_safe(self, place: str, text: str, may_be_name: bool) -> bool:
+        """Screen each piece of JSON, a URL or a list such as a=1,b=2, since a server may echo any one of them."""
+        pieces = _PIECE.findall(text)
+        if pieces == [(text, "")]:
+            return False
+        verdicts = [self.key(password) == password for password in _PASSWORD.findall(text)]
+        for piece, labels in pieces:
+            if labels and is_name(piece):
+                place = piece
+            else:
+                verdicts.append(self.value(place, piece, may_be_name) == piece)
+                place = piece if names_a_secret(piece) else place
+        return bool(verdicts) and all(verdicts)
+
+    def command(self, command: str) -> str:
+        """A shell command with nothing to hide is returned as it is, so that it can be run again."""
+        for name in re.findall(r"\$\{?(\w+)", command):
+            self._variable(name)
+        lexer = shlex.shlex(command.replace("\\\n", ""), posix=True, punctuation_chars=_OPERATORS)
+        lexer.whitespace = " \t\r"
+        lexer.whitespace_split = True
+        lexer.commenters = ""
+        try:
+            words = list(lexer)
+        except ValueError:  # a quote is left open, so nothing can be told from a word's place
+            self._pieces_are_safe("", command, may_be_name=False)
+            return REDACTED
+        shown = self._words(words)
+        return command if shown == words else " ".join(shlex.quote(word) if " " in word else word for word in shown)
+
+    def _variable(self, name: str) -> None:
+        text = os.environ.get(name, "")
+        if self.value(name, text) != text and len(text) >= _SHORTEST_NUMERIC_KEY:
+            self.guesses.add(text)
+
+    def _words(self, words: list[str]) -> list[str]:
+        shown = []
+        program = "exec"  # the last word that was no flag and no flag's value
+        flag = ""
+        for word in words:
+            pair = _ASSIGNMENT.fullmatch(word)
+            if word and not word.strip(_OPERATORS):
+                is_redirect = "<" in word or ">" in word
+                flag = "--file" if is_redirect and "<<" not in word else ""
+                program = "" if is_redirect or word == ")" else "exec"
+            elif _FLAG.fullmatch(word):
+                flag = word
+            elif pair and is_name(pair[1]) and (word.startswith("--") or not names_a_secret(flag)):
+                word = f"{pair[1]}={self.value(pair[1], pair[2], _takes_a_name(flag) and word[0] != '-')}"
+                flag = ""
+            elif flag:
+                word = self.value(program if names_a_secret(program) else flag, word)  # as in sshpass -p
+                program = "" if names_a_secret(flag) else program  # such a flag may take several values
+                program = word if word in _NAME_FOLLOWS_PROGRAM else program  # as in python -m
+                flag = ""
+            elif program in ("echo", "printf") and all(map(is_name, word.split())):
+                word = REDACTED  # but not in the log: plain words that are printed were meant to be read there
+            else:
+                # A value may be joined to its flag, as in -pSECRET.
+                place = program if "/" in program or names_a_secret(program) else ""
+                place, joined = (word[:2], word[2:]) if word.startswith("-") else (place, word)
+                word = word.removesuffix(joined) + self.value(place, joined, program in _NAME_FOLLOWS_PROGRAM)
+                program = word.rpartition("bin/")[2]
+            shown.append(word)
+        return shown
 
     def header(self, line: str) -> str:
         name, _, value = line.partition(":")
         value = value.strip()
         scheme, _, credential = value.rpartition(" ")
-        if _HARMLESS_HEADER.fullmatch(name.lower()) or value in ("", self._model):
+        is_variable = _VARIABLE.fullmatch(credential) and scheme in ("", "Bearer")
+        if _SAFE_HEADER.fullmatch(name.lower()) or value in ("", self._model) or is_variable:
             return line
-        if name.lower() in _PAGE_HEADERS and self.value(name, value) == value:
+        if name.lower() in ("origin", "referer") and self.value("address", value) == value:
             return line
-        if is_reference(credential) and scheme in ("", "Bearer"):
-            return line
-        if name.lower() == "cookie":
-            self._cookies(value)
         if scheme.lower() == "basic":
             with suppress(ValueError):
                 self.login(b64decode(credential).decode())
         if names_a_secret(name):
             self.key(value)
             self.key(credential)
-        elif not is_harmless(name, value):
-            self.guess(value)
+        else:
+            self.value(name, value.replace(" ", ","))
         return f"{name}: {REDACTED}"
 
-    def _cookies(self, value: str) -> None:
-        for cookie in value.split(";"):
-            name, _, content = cookie.strip().partition("=")
-            self.value(name, content.strip('"'))
-            self.value(name, unquote(content.strip('"')))
-
-    def login(self, login: str) -> str:
+    def login(self, login: str) -> None:
         user, _, password = login.partition(":")
         self.key(password or user)
         self.key(unquote(password or user))
-        self.guess(user if not is_name(user) else "")
-        return REDACTED
+        self.value("", user, may_be_name=True)
 
     def url(self, text: str) -> str:
         """One that loadgen itself calls. It is shown without its login."""
@@ -107,61 +213,13 @@ class Screen:
         assert parts
         if parts["login"]:
             self.login(parts["login"])
-        return f"{parts['scheme'] or ''}{parts['host']}{parts['path']}{self._query(parts['rest'])}"
-
-    def _foreign_url(self, text: str) -> str:
-        """It may be a webhook, whose path is its key, or a database's, whose password is seldom escaped."""
-        scheme, _, rest = text.partition("://")
-        login, at, address = rest.rpartition("@")
-        parts = _URL.fullmatch(address)
-        assert parts
-        host, *settings = parts["host"].split(";")
-        authority = ";".join([host, *(self.value("", setting) for setting in settings)])
-        steps = [step if is_name(step) else self.guess(step) for step in parts["path"].split("/")]
-        return f"{scheme}://{login and self.login(login)}{at}{authority}{'/'.join(steps)}{self._query(parts['rest'])}"
-
-    def _query(self, query: str) -> str:
-        return _QUERY_PART.sub(self._query_part, query)
+        query = _QUERY_PART.sub(self._query_part, parts["rest"])
+        return f"{parts['scheme'] or ''}{parts['host']}{parts['path']}{query}"
 
     def _query_part(self, part: re.Match[str]) -> str:
         name, written = part[1] or "", part[2]
-        meant = unquote(written)
-        secret_here = name == "code"  # Azure's name for a function's key
-        if not secret_here and self.value(name, meant) == meant:
+        place = "key" if name in ("code", "sig") else name  # Azure's names for one
+        shown = [self.value(place, text) == text for text in (written, unquote(written), unquote_plus(written))]
+        if shown[1]:
             return part[0]
-        hide = self.key if secret_here or names_a_secret(name) else self.guess
-        for spelling in (written, meant, unquote_plus(written)):
-            hide(spelling)
         return f"{name}={REDACTED}" if name else REDACTED
-
-    def _json_text(self, name: str, text: str) -> str:
-        try:
-            value = json.loads(text)
-            shown = self._json(name, value)
-        except (ValueError, RecursionError):
-            return self.guess(text)
-        return text if shown == value else json.dumps(shown)
-
-    def _json(self, name: str, value: object) -> object:
-        if isinstance(value, dict):
-            shown = {}
-            for key, item in value.items():
-                item_name = name if names_a_secret(name) else key
-                shown[key if is_name(key) else self.guess(key)] = self._json(item_name, item)
-            return shown
-        if isinstance(value, list):
-            return [self._json(name, item) for item in value]
-        if isinstance(value, str):
-            return self.value(name, value)
-        if type(value) is int and self.value(name, str(value)) == REDACTED:
-            return REDACTED
-        return value
-
-
-def _is_mixed(word: str) -> bool:
-    return bool(re.search(r"\d", word) and re.search("[A-Za-z]", word))
-
-
-def has_login(url: str) -> bool:
-    parts = _URL.fullmatch(url)
-    return bool(parts and parts["login"])

@@ -1,24 +1,16 @@
 """The options that can hold a secret: how each is shown, and the secrets themselves."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from loadgen.masking import REDACTED, Guess, Private, names_a_secret
 from loadgen.model.format import Json
-from loadgen.settings.harmless import is_reference, names_a_secret
 from loadgen.settings.options import Settings
 from loadgen.settings.screen import Screen, has_login
-from loadgen.settings.screen_command import screen_command
-from loadgen.text import REDACTED, Guess
 
 _URLS = ("url", "proxy", "metrics_url")
 _COMMANDS = ("server_cmd", "restart_cmd")
-_SECRET_PARAM = re.compile(
-    r"api.?key|secret(?!ar)|password|(access|auth|api|bearer|hf|refresh).?token|^token$|authorization|connection.?string",
-    re.I,
-)
-_LOGINS = ("auth", "authentication", "credentials")  # in these, even a plain `key` is one
 # What is said to the model is no secret, whatever it calls its fields: a conversation, and a schema with its examples.
 _CONVERSATIONS = ("messages", "input", "contents", "prompt", "system")
 _SCHEMAS = {
@@ -42,7 +34,7 @@ def screen_settings(settings: Settings) -> Screened:
         shown[name] = screen.url(url)
     for name in _COMMANDS:
         if command := getattr(settings, name):
-            shown[name] = screen_command(screen, command)
+            shown[name] = screen.command(command)
     if settings.api_key:
         screen.key(settings.api_key)
         shown["api_key"] = REDACTED
@@ -58,7 +50,7 @@ def screen_settings(settings: Settings) -> Screened:
     public = " ".join([settings.model or "", *(shown.get(name, "") for name in (*_URLS, *_COMMANDS))])
     guesses = [Guess(guess) for guess in sorted(screen.guesses - screen.keys) if guess not in public]
     logins = [name for name, url in urls.items() if has_login(url)]
-    return Screened(shown, logins, [*sorted(screen.keys), *guesses])
+    return Screened(shown, logins, [*sorted(screen.keys), *guesses, *map(Private, settings.private_texts)])
 
 
 def _in_webhook(screen: Screen, url: str) -> None:
@@ -70,12 +62,12 @@ def _in_webhook(screen: Screen, url: str) -> None:
 
 def _in_params(screen: Screen, fields: object) -> None:
     for parent, name, text in _texts(fields):
-        if is_reference(text) or text == REDACTED:
+        if text == REDACTED:
             continue
         if parent.lower().endswith("headers"):
             screen.header(f"{name}: {text}")
-        elif _SECRET_PARAM.search(name) or (parent in _LOGINS and names_a_secret(name)):
-            screen.key(text)
+        elif names_a_secret(name):
+            screen.value(name, text)
         elif name.endswith("url") and text.startswith(("http://", "https://")):
             screen.url(text)
 
@@ -86,12 +78,12 @@ def lost_keys(fields: object) -> list[str]:
 
 
 def _texts(fields: object) -> Iterator[tuple[str, str, str]]:
-    """Each string that is meant for the server itself, after the name of its object and its own."""
+    """Each string or whole number that is meant for the server itself, after the name of its object and its own."""
     pending = [("", "", fields)]  # a body may be nested too deeply for recursion
     while pending:
         parent, name, value = pending.pop()
-        if isinstance(value, str):
-            yield parent, name, value
+        if isinstance(value, str) or type(value) is int:
+            yield parent, name, str(value)
         elif isinstance(value, list) and name not in _CONVERSATIONS:
             pending += [(parent, name, item) for item in value]
         elif isinstance(value, dict):

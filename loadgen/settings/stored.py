@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from loadgen.masking import Redactor
 from loadgen.model.format import Json
 from loadgen.settings.options import (
     Groups,
@@ -15,13 +16,12 @@ from loadgen.settings.options import (
 )
 from loadgen.settings.parse import check_together, parse_values
 from loadgen.settings.secrets import screen_settings
-from loadgen.text import Redactor
 from loadgen.workload.workloads import BODY_COPY, CURL_COPY, DATA_COPY, PROFILE_COPY, as_lines
 
 # What a stored run may never decide: a secret, a command, an address, or a file to read or write.
 _NEVER_INHERITED = {
     *names_in((TargetOptions, ServerOptions, OutputOptions)),
-    *("ray", "resume", "known", "url", "source", "curl", "pasted", "known_bodies"),
+    *("ray", "resume", "known", "url", "source", "curl", "pasted", "known_bodies", "private_texts"),
 }
 INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
 _COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
@@ -57,7 +57,7 @@ def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor
     stored = settings.but(**paths).model_dump(mode="json", include=names) | screened.shown
     if screened.logins:
         stored[LOGINS] = screened.logins
-    without_keys: Json = redact.without_guesses().deep(stored)
+    without_keys: Json = redact.in_value(stored)
     return without_keys
 
 

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from loadgen.errors import UsageError
+from loadgen.masking import REDACTED, Guess, Redactor, names_a_secret
 from loadgen.model.sweep import Dimension, Grid
 from loadgen.settings.grid import Lists
-from loadgen.settings.harmless import is_name, names_a_secret
 from loadgen.settings.placeholders import fill, stand_ins
-from loadgen.settings.screen import Screen
-from loadgen.settings.screen_command import screen_command
-from loadgen.text import REDACTED, Guess, Redactor
+from loadgen.settings.screen import Screen, is_name
 
 # All that a stored file may put into a command. Any other word could be a program, a path or an address.
 _INERT = re.compile(r"\d+(\.\d+)?[kKmM]?|on|off|true|false")
@@ -20,7 +18,7 @@ _INERT = re.compile(r"\d+(\.\d+)?[kKmM]?|on|off|true|false")
 
 def shown_grid(grid: Grid, secrets: Sequence[str]) -> Grid:
     """A value labels its cells, so one that reads as a name is shown unless its place says that it is secret."""
-    hidden = [secret for secret in secrets if not (isinstance(secret, Guess) and is_name(secret))]
+    hidden = [secret for secret in secrets if not isinstance(secret, Guess) or _may_be_key(secret)]
     redact = Redactor(hidden)
 
     def shown(dimension: Dimension, place: int, value: str) -> str:
@@ -34,10 +32,14 @@ def shown_grid(grid: Grid, secrets: Sequence[str]) -> Grid:
     ]
 
 
+def _may_be_key(text: str) -> bool:
+    return bool(re.fullmatch(r"[!-~]{8,}", text)) and not is_name(text)
+
+
 def shown_command(command: str, grid: Grid, model: str | None) -> str:
     """With its placeholders, which the screen would hide."""
     numbers = stand_ins(command, [dimension.name for dimension in grid])
-    shown = screen_command(Screen(model), fill(command, numbers))
+    shown = Screen(model).command(fill(command, numbers))
     for name, number in numbers.items():
         shown = shown.replace(number, f"{{{name}}}")
     return shown

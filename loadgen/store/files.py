@@ -2,18 +2,16 @@
 
 import codecs
 import os
-from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from loadgen.errors import Inconclusive, StopReason, UsageError
+from loadgen.masking import Redactor
 from loadgen.model.format import FORMAT
-from loadgen.text import Guess, Redactor
 
 T = TypeVar("T")
-_SHORTEST_SCRUBBED = 10  # a shorter secret may be an ordinary word of a prompt
 
 
 class _Versioned(msgspec.Struct):
@@ -30,15 +28,7 @@ def disk_error(error: OSError, folder: Path) -> Inconclusive:
 
 def scrubbed(content: bytes, secrets: list[str]) -> bytes:
     """A request's body, exact but for the true keys in it."""
-    keys = tuple(secret for secret in secrets if len(secret) >= _SHORTEST_SCRUBBED and not isinstance(secret, Guess))
-    if not keys:
-        return content
-    return _redactor(keys)(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-
-
-@lru_cache(maxsize=1)
-def _redactor(keys: tuple[str, ...]) -> Redactor:
-    return Redactor(keys)
+    return Redactor(secrets).in_request(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

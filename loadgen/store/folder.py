@@ -1,10 +1,13 @@
-"""A run's folder, and the names in it."""
+"""A run's folder, and the names in it.
+
+loadgen writes only into a folder that is new, empty or its own run. It removes only files that it wrote.
+"""
 
 import errno
 import os
 import re
-import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -20,11 +23,17 @@ REPORT = "report.html"
 SERVER_LOG = "server.log"
 SWEEP = "sweep.json"
 CELLS = "cells"
-_OWN = (RUN, REQUESTS, EVENTS, SUMMARY, "incidents", "findings", "unconfirmed", REPORT, SWEEP)
+INCIDENTS = "incidents"
+MANIFEST = "incident.json"
+SCRIPT = "repro.py"
+SHELL_SCRIPT = "repro.sh"
+ISSUE = "issue.md"
+_OF_A_RUN = (RUN, REQUESTS, EVENTS, SUMMARY, REPORT, SWEEP)
+_BODIES = f"bodies/{'[0-9a-f]' * 12}.json"  # each is named by its digest
 
 
 def incident_name(number: int) -> str:
-    return f"incidents/{number:03}"
+    return f"{INCIDENTS}/{number:03}"
 
 
 def finding_name(number: int) -> str:
@@ -51,12 +60,12 @@ def remove_failures_but(folder: Path, names: Collection[str]) -> None:
     for path in (*folder.glob("findings/*"), *folder.glob("unconfirmed/*")):
         name = path.relative_to(folder).as_posix()
         if incident_in(folder, name) and name not in names and not path.parent.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
+            remove_incident(path)
 
 
 def find_run(path: Path) -> Path:
     """The run's folder, given it or one of its files."""
-    folder = path.parent if path.is_file() and path.name in _OWN else path
+    folder = path.parent if path.is_file() and path.name in _OF_A_RUN else path
     if (folder / RUN).is_file():
         return folder
     if (folder / SWEEP).is_file():
@@ -70,19 +79,32 @@ def is_a_sweep(folder: Path) -> UsageError:
     return UsageError(f"{folder} is a sweep.", f"Give one of its cells, such as {folder / cell_name(1)}.")
 
 
+def is_new(out: str | None) -> bool:
+    """True if `new_folder` will have to make the folder. It may then be removed again, once it is empty."""
+    return not (out and os.path.exists(os.path.realpath(Path(out).expanduser())))
+
+
 def new_folder(out: str | None, label: str, resumable: bool = False) -> Path:
-    """`out`, or a dated folder under runs/ whose name ends in `label`."""
+    """Return `out`, which must be new or empty, or else a dated folder under runs/ whose name ends in `label`."""
     folder = Path(out or "runs").expanduser()
-    if out and any(os.path.exists(folder / name) for name in _OWN):
-        resume = f", or continue it with --resume {out}" if resumable else ""
-        raise UsageError(f"{out} already holds a run.", f"Choose another --out{resume}.")
     try:
+        # The real path, since "missing/../mine" leads to the user's folder once "missing" has been made.
+        if out and not is_new(out) and (names := sorted(os.listdir(os.path.realpath(folder)))):
+            raise _not_empty(out, names, resumable)
         folder.mkdir(parents=True, exist_ok=True)
         return folder if out else _dated(folder, label)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise disk_error(error, folder) from None
         raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.", "Choose another --out.") from None
+
+
+def _not_empty(out: str, names: list[str], resumable: bool) -> UsageError:
+    if RUN in names or SWEEP in names:
+        resume = f", or continue it with --resume {out}" if resumable else ""
+        return UsageError(f"{out} already holds a run.", f"Choose another --out{resume}.")
+    hint = f"Give --out a folder that is new or empty, such as {Path(out, 'run')}."
+    return UsageError(f"{out} is not empty: it holds {names[0]}.", hint)
 
 
 def _dated(parent: Path, label: str) -> Path:
@@ -97,9 +119,17 @@ def _dated(parent: Path, label: str) -> Path:
             folder = parent / f"{stamp}-{next(later)}"
 
 
-def remove_run(folder: Path, whole: bool) -> None:
-    """So that a mended command can use the same --out. A folder that the user made keeps their files."""
-    for name in (RUN, REQUESTS, EVENTS, SUMMARY):
-        (folder / name).unlink(missing_ok=True)
-    if whole:
-        shutil.rmtree(folder, ignore_errors=True)
+def bodies_in(incident: Path) -> set[str]:
+    return {path.relative_to(incident).as_posix() for path in incident.glob(_BODIES)}
+
+
+def remove_incident(folder: Path) -> None:
+    if not folder.is_symlink():
+        remove(folder, [*bodies_in(folder), "bodies", MANIFEST, SERVER_LOG, SCRIPT, SHELL_SCRIPT, ISSUE], itself=True)
+
+
+def remove(folder: Path, names: Iterable[str], itself: bool = False) -> None:
+    """Remove what loadgen wrote under these names. A folder goes only if it is empty by then."""
+    for path in [*(folder / name for name in names), *([folder] if itself else [])]:
+        with suppress(OSError):
+            path.rmdir() if path.is_dir() else path.unlink()

@@ -11,9 +11,8 @@ from loadgen.model.incident import Incident, IncidentRequest
 from loadgen.model.request import Request
 from loadgen.protocols.table import RAW, protocol_named, protocol_of
 from loadgen.store.files import damaged, read_json, scrubbed, write_atomically, write_json
-from loadgen.store.folder import SERVER_LOG
+from loadgen.store.folder import MANIFEST, SERVER_LOG, bodies_in, remove
 
-MANIFEST = "incident.json"
 _BODY_LIMIT = 64 << 20  # as for --body
 
 
@@ -28,9 +27,7 @@ def write_incident(folder: Path, incident: Incident, contents: list[bytes], log:
     if log:
         write_atomically(folder / SERVER_LOG, "\n".join(log) + "\n")
     write_json(folder / MANIFEST, incident)
-    present = {f"bodies/{path.name}" for path in (folder / "bodies").iterdir()}
-    for stale in present - set(names.values()):
-        (folder / stale).unlink()
+    remove(folder, bodies_in(folder) - set(names.values()))
 
 
 def _write_body(folder: Path, content: bytes) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from fastdigest import TDigest
 
 from loadgen.errors import Inconclusive
+from loadgen.masking import Redactor
 from loadgen.model.events import ClientPulse, Event, Notice, Skips, TokenGaps, TrialStart
 from loadgen.model.request import Skipped
 from loadgen.model.run import Run
@@ -19,7 +20,6 @@ from loadgen.store.fold import Fold
 from loadgen.store.folder import RUN
 from loadgen.store.journal import Journal
 from loadgen.store.stats import stored_digest
-from loadgen.text import Redactor
 
 E = TypeVar("E", bound=Event)
 _FOREIGN = {"workload", "dialect", "models"}  # a profile may hold a key, and a server may echo one as a model's name
@@ -39,6 +39,7 @@ class Recorder:
         self.redact = redact
         self.origin = monotonic() - fold.now_s  # a resumed run's clock goes on from where it stopped
         self.flight = Flight()
+        self.saved: set[str] = set()  # the names of the files that `save_file` wrote
         self._journal = journal
         self._on_disk_error = on_disk_error
         self._on_notice = on_notice
@@ -67,7 +68,7 @@ class Recorder:
     def save_run(self, run: Run) -> None:
         stored = msgspec.to_builtins(run)
         for name in stored.keys() & _FOREIGN:
-            stored[name] = self.redact.without_guesses().deep(stored[name])
+            stored[name] = self.redact.in_value(stored[name])
         self.fold.run = msgspec.convert(stored, Run)
         try:
             write_json(self.fold.folder / RUN, self.fold.run)
@@ -75,6 +76,7 @@ class Recorder:
             raise disk_error(error, self.fold.folder) from None
 
     def save_file(self, name: str, content: bytes) -> None:
+        self.saved.add(name)
         try:
             write_atomically(self.fold.folder / name, content)
         except OSError as error:

@@ -2,9 +2,8 @@
 
 import fcntl
 import math
-import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import BinaryIO
 from loadgen.errors import UsageError
 from loadgen.model.sweep import StoredSweep
 from loadgen.store.files import damaged, disk_error, read_json, write_json
-from loadgen.store.folder import CELLS, REPORT, SUMMARY, SWEEP
+from loadgen.store.folder import CELLS, REPORT, SUMMARY, SWEEP, remove
 from loadgen.store.journal import taken
 
 _LOCK = ".lock"  # sweep.json is replaced at each write, so it cannot hold one
@@ -88,11 +87,6 @@ def set_aside(cell: Path) -> None:
             raise disk_error(error, cell) from None
 
 
-def remove_sweep(folder: Path, whole: bool) -> None:
-    """So that a mended command can use the same --out. A folder that the user made keeps their files."""
-    for name in (SWEEP, SUMMARY, _LOCK):
-        (folder / name).unlink(missing_ok=True)
-    if whole:
-        shutil.rmtree(folder, ignore_errors=True)
-    elif (folder / CELLS).is_dir() and not any((folder / CELLS).iterdir()):
-        (folder / CELLS).rmdir()
+def remove_sweep(folder: Path, copies: Iterable[str], made_folder: bool) -> None:
+    """Leave --out as it was, so that the corrected command can use it again. A refused cell has removed itself."""
+    remove(folder, [SWEEP, SUMMARY, _LOCK, *copies, CELLS], made_folder)

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from loadgen.errors import UsageError
+from loadgen.masking import names_a_secret
 from loadgen.model.sweep import Values
 from loadgen.report.sweep.words import label
-from loadgen.settings.harmless import names_a_secret
 from loadgen.settings.options import as_flag
 
 

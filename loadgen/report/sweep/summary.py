@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason, UsageError
+from loadgen.masking import REDACTED
 from loadgen.model.events import End
 from loadgen.model.summary import Doubt, Summary
 from loadgen.model.sweep import NAME, TO_DO, Cell, StoredSweep, SweepSummary, Unrun, Values, cells_of
@@ -17,7 +18,6 @@ from loadgen.settings.options import BudgetOptions
 from loadgen.store import journal
 from loadgen.store.fold import load_fold
 from loadgen.store.folder import RUN, cell_name
-from loadgen.text import REDACTED
 from loadgen.verdict.sweep import ranking
 from loadgen.verdict.sweep.cells import status_of, sweep_verdict
 from loadgen.verdict.sweep.laws import find_laws

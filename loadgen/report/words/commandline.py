@@ -8,10 +8,10 @@ from decimal import Decimal
 
 from msgspec import UNSET
 
+from loadgen.masking import REDACTED
 from loadgen.model.run import Run
 from loadgen.settings.options import Settings, Spelling, as_flag
 from loadgen.settings.stored import LOGINS
-from loadgen.text import REDACTED
 
 # What any command needs to reach the same server.
 REACH = (

@@ -1,6 +1,5 @@
 """Writes a hunt down as it goes, so that one that is killed keeps what it had."""
 
-import shutil
 from collections.abc import Collection
 
 from msgspec.structs import asdict, replace
@@ -26,7 +25,7 @@ from loadgen.search.hunt.oracle import Proof
 from loadgen.search.hunt.survey import Menu
 from loadgen.search.hunt.symptoms import ANSWER
 from loadgen.server.probe import patience
-from loadgen.store.folder import finding_name, unconfirmed_name
+from loadgen.store.folder import finding_name, remove_incident, unconfirmed_name
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.table import NAMES
 
@@ -92,7 +91,7 @@ class HuntKeeper:
 
     def withdraw(self, bug: Bug) -> None:
         self._recorder.log(Withdrawn(id=bug.number))
-        shutil.rmtree(self._fold.folder / unconfirmed_name(bug.number), ignore_errors=True)
+        remove_incident(self._fold.folder / unconfirmed_name(bug.number))
 
     def rechecked(self, bug: Bug, status: Status) -> None:
         known = replace(self._log.known[bug.number].known, status=status)

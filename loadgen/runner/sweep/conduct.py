@@ -24,7 +24,7 @@ from loadgen.runner.sweep.plan import COMMANDS, Earlier, Plan, stored_settings
 from loadgen.runner.sweep.sweeper import Sweeper
 from loadgen.settings.stored import inline_copies
 from loadgen.store.files import disk_error, scrubbed, write_atomically
-from loadgen.store.folder import new_folder
+from loadgen.store.folder import is_new, new_folder
 from loadgen.store.sweep import locked, read_sweep, remove_sweep, save_sweep
 from loadgen.version import __version__
 
@@ -32,7 +32,7 @@ from loadgen.version import __version__
 def conduct_sweep(plan: Plan, view: Callable[[], Progress], said: Sequence[str], relay: Relay) -> SweepSummary:
     """`view` gives a new one for each cell. A sweep that is refused whole leaves nothing behind."""
     out = plan.settings.out
-    folder_existed = bool(out) and Path(str(out)).expanduser().exists()
+    makes_folder = is_new(out)
     folder = plan.earlier.folder if plan.earlier else new_folder(out, NAME, resumable=True)
     with locked(folder):
         stored = _taken_up(plan, folder) if plan.earlier else _begun(plan, folder)
@@ -47,7 +47,7 @@ def conduct_sweep(plan: Plan, view: Callable[[], Progress], said: Sequence[str],
             if plan.earlier:
                 _put_back(plan, plan.earlier)
             else:
-                remove_sweep(folder, whole=not folder_existed)
+                remove_sweep(folder, inline_copies(plan.settings), makes_folder)
             raise
         return _finish(plan, sweeper)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loadgen.errors import UsageError
+from loadgen.masking import REDACTED, Redactor
 from loadgen.model.sweep import NAME, Dimension, Grid, StoredSweep, Values, cells_of, loading
 from loadgen.net.client import tls_context
 from loadgen.report.sweep import refusals as sweep_refusals
@@ -24,7 +25,6 @@ from loadgen.settings.placeholders import fill, names_in_command
 from loadgen.settings.stored import INHERITABLE, to_stored
 from loadgen.store.fold import load_fold
 from loadgen.store.sweep import find_sweep, read_sweep
-from loadgen.text import REDACTED, Redactor
 
 Options = dict[str, object]  # as the user gave them, since each cell parses them anew
 COMMANDS = ("server_cmd", "restart_cmd")
@@ -91,7 +91,7 @@ def stored_settings(plan: Plan, folder: Path) -> Options:
     stored = to_stored(settings, plan.ramp.options, folder, plan.redact)
     for name in settings.given(*COMMANDS):
         shown = stored_grid.shown_command(getattr(settings, name), plan.grid, settings.model)
-        stored[name] = plan.redact.without_guesses()(shown)
+        stored[name] = plan.redact.in_request(shown)
     return stored
 
 

@@ -12,7 +12,7 @@ from loadgen.search.shrink.case import Case, Suspects
 from loadgen.search.shrink.edits import Editor
 from loadgen.search.shrink.finding import finding_of
 from loadgen.search.shrink.oracle import Oracle
-from loadgen.search.shrink.quotes import Quotes
+from loadgen.search.shrink.quotes import quotes_of, unquoted
 from loadgen.search.shrink.reduce import Reducer, Reduction
 
 
@@ -47,8 +47,8 @@ async def shrink(
     bench: Bench, wanted: Sighting, suspects: Suspects, editor: Editor, onlooker: Onlooker, fresh: bool = False
 ) -> Shrunk:
     """`fresh`: history is known to matter, so every trial gets a restarted server."""
-    quotes = Quotes(filter(None, (suspects.failed, *suspects.in_flight)))
-    oracle = Oracle(bench, quotes.taken_from(wanted), onlooker.on_trial, fresh)
+    quotes = quotes_of(filter(None, (suspects.failed, *suspects.in_flight)))
+    oracle = Oracle(bench, unquoted(wanted, quotes.masked_error), onlooker.on_trial, fresh)
     best: Best | None = None
 
     def keep(state: Reduction) -> None:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from loadgen.errors import UsageError
+from loadgen.masking import names_a_secret
 from loadgen.protocols.address import parse_url, read_path
 from loadgen.protocols.discovery import Route
 from loadgen.protocols.table import RAW
 from loadgen.settings.curl.line import unknown
 from loadgen.settings.curl.quoting import HOLE
-from loadgen.settings.harmless import names_a_secret
 
 _URL = re.compile(r"(?:\w+://)?(?:(?P<login>[^/?#]*)@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*).*", re.S)
 _MARKDOWN_LINK = re.compile(r"^<(.*)>$|^\[.*\]\((.*)\)$")

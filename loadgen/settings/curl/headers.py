@@ -4,9 +4,9 @@ import re
 from base64 import b64encode
 
 from loadgen.errors import UsageError
+from loadgen.masking import names_a_secret
 from loadgen.settings.curl.line import Line, unknown
 from loadgen.settings.curl.quoting import HOLE, hole
-from loadgen.settings.harmless import names_a_secret
 from loadgen.settings.values import HEADER
 
 Headers = dict[str, str]  # by their names in lower case

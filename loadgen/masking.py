@@ -1,0 +1,181 @@
+"""Masks secrets and private prompts in what a server says, and keys in the requests that are stored."""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from html.entities import codepoint2name
+from typing import Any
+
+REDACTED = "[redacted]"
+QUOTE = "[prompt]"  # stands where a server quoted a prompt
+DISTINCTIVE = 8  # characters. From this length on, a match inside a word or a prompt is no accident.
+
+_SECRET_NAME = re.compile(
+    r"secret(?!ar)|passw|passphrase|credential|connection_?string"
+    r"|(keys?|key_id|token|auth|authorization|authentication|jwt|bearer|cookies?|login)$"
+    r"|(^|_)(sshpass|pass|pwd?|pin|otp|dsn)$"
+)
+# A server may print a key that loadgen was never given, such as one from its own configuration.
+_LABELLED_KEY = re.compile(
+    r"""((?:key|token|secret|password)(?:=|["']\s*[:,]\s*)[\["']*"""
+    r"""|--[\w-]{0,40}(?:key|token|secret|password) +|Bearer +)"""
+    r"[\w+/.~-]{16,}=*",
+    re.I,
+)
+_JSON_FIELD = re.compile(r'("([\w.-]{1,80})"\s*:\s*\[?\s*)("(?:[^"\\]|\\.){1,4000}"|\d+\b)')
+_KEY_LIKE = re.compile(r"(Bearer )?\S{16,}")
+
+_STRETCH = 16  # characters. An error may share fewer with a prompt by chance.
+_LONGEST_END = 4000  # characters of a prompt. No more of an error is kept.
+_ALL_ENDS = 250_000  # characters, since every stretch of them is held in memory
+_MARK = "\0"
+_MARKED = re.compile(rf"\W*{_MARK}\W*")  # with the quotation marks and dots round it, which vary with the text
+
+
+class Guess(str):
+    """A value that is not known to be safe. It is masked in a server's words, and never in a request."""
+
+
+class Private(str):
+    """A user's prompt. Whatever a server quotes of it is masked."""
+
+
+def plain_name(name: str) -> str:
+    """Return one spelling for `--api-key`, `apiKey` and `API_KEY`."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
+
+
+@lru_cache(maxsize=1024)
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(plain_name(name)))
+
+
+class Redactor:
+    """Masks secrets wherever they turn up, in any usual spelling."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        secrets = [secret for secret in secrets if secret.strip()]
+        self._quotes = _quotes_of(tuple(text for text in secrets if isinstance(text, Private)))
+        self._keys = {secret for secret in secrets if not isinstance(secret, Guess | Private)}
+        # Longest first, since one secret can hold another.
+        ordered = sorted({secret for secret in secrets if not isinstance(secret, Private)}, key=len, reverse=True)
+        self._patterns = {secret: _pattern_of(secret) for secret in ordered}
+
+    def __call__(self, text: str) -> str:
+        """Mask a server's words."""
+        return self._quotes.masked(self._without_secrets(text))
+
+    def in_error(self, message: str) -> str:
+        return self._quotes.masked_error(self._without_secrets(message))
+
+    def _without_secrets(self, text: str) -> str:
+        for pattern in self._patterns.values():
+            text = REDACTED.join(pattern.sub(REDACTED, part) for part in text.split(REDACTED))
+        return _LABELLED_KEY.sub(rf"\1{REDACTED}", text)
+
+    def in_request(self, text: str) -> str:
+        """Mask the keys in JSON that requests are made from. All the rest must stay exact.
+
+        A short key may be an ordinary word, so it is masked only in a field whose name says that it is secret.
+        """
+        return self._without_long_keys(_JSON_FIELD.sub(self._field, text))
+
+    def in_value(self, value: Any, name: str = "") -> Any:
+        """Return a copy of a JSON value, masked as by `in_request`."""
+        if isinstance(value, dict):
+            return {key: self.in_value(item, str(key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.in_value(item, name) for item in value]
+        if type(value) in (str, int) and self._is_key(name, str(value)):
+            return REDACTED
+        return self._without_long_keys(value) if isinstance(value, str) else value
+
+    def _field(self, field: re.Match[str]) -> str:
+        is_key = self._is_key(field[2], field[3].removeprefix('"').removesuffix('"'))
+        return f'{field[1]}"{REDACTED}"' if is_key else field[0]
+
+    def _is_key(self, name: str, value: str) -> bool:
+        """Each row of a file may have a key of its own, so one that looks like a key need not be known."""
+        if not names_a_secret(name):
+            return False
+        return bool(_KEY_LIKE.fullmatch(value)) or any(self._patterns[key].fullmatch(value) for key in self._keys)
+
+    def _without_long_keys(self, text: str) -> str:
+        for secret, pattern in self._patterns.items():
+            if secret in self._keys and len(secret) >= DISTINCTIVE:
+                text = pattern.sub(REDACTED, text)
+        return text
+
+
+@lru_cache(maxsize=1024)
+def _pattern_of(secret: str) -> re.Pattern[str]:
+    """A short key such as "test" is replaced as a whole word only, or it would garble messages."""
+    spelt = "".join(map(_spellings, secret))
+    if len(secret) < DISTINCTIVE:
+        return re.compile(rf"(?:(?<![^\W_])(?<!\d\.)|(?<=%[\dA-F]{{2}})|(?<=\\[nrt])){spelt}(?![^\W_]|\.\d)")
+    in_base64 = b64encode(secret.encode(errors="replace")).decode().rstrip("=")
+    return re.compile(f"{spelt}|{''.join(map(_spellings, in_base64))}")
+
+
+def _spellings(character: str) -> str:
+    """As itself, and escaped for JSON, a URL or HTML. Each gateway on the way may escape it once more."""
+    code = ord(character)
+    backslashes = r"\\\\{0,6}"
+    in_json = json.dumps(character).strip('"')
+    in_url = "".join(f"%(?:25)*(?i:{byte:02x})" for byte in character.encode(errors="replace"))
+    forms = [in_url, rf"{backslashes}(?i:u{code:04x}|x{code:02x})", rf"&#(?:0*{code}|(?i:x0*{code:x}));"]
+    if not character.isalnum():
+        forms.append(backslashes + re.escape(character))
+    if character == " ":  # also as it stands between a flag and its value, in a list or a dict
+        forms.append(r"[+=:,'\" ]{1,4}")
+    if not character.isascii() or not character.isprintable():
+        forms.append(re.escape(in_json))
+    if code in codepoint2name:
+        forms.append(f"&{codepoint2name[code]};")
+    return f"(?:{'|'.join([*forms, re.escape(character)])})"
+
+
+class Quotes:
+    """Finds where a server quotes some prompts, as they are or as JSON and Python escape them."""
+
+    def __init__(self, prompts: Sequence[str]) -> None:
+        self._stretches: set[str] = set()
+        end = max(_STRETCH, min(_LONGEST_END, _ALL_ENDS // max(1, len(prompts))))
+        for prompt in prompts:
+            for text in _escaped_forms(prompt):
+                last = len(text) - _STRETCH
+                # Servers quote an end or the whole. So in the middle it is enough that the stretches touch.
+                starts = (*range(min(end, last + 1)), *range(end, last, _STRETCH), *range(max(0, last - end), last + 1))
+                self._stretches.update(text[start : start + _STRETCH] for start in starts)
+            # A log is read line by line.
+            self._stretches.update(line for line in prompt.splitlines() if DISTINCTIVE <= len(line) < _STRETCH)
+        self._lengths = set(map(len, self._stretches))
+
+    def masked(self, text: str) -> str:
+        return f" {QUOTE} ".join(self._own_parts(text))
+
+    def masked_error(self, message: str) -> str:
+        """If all of an error is in a prompt, the prompt is about that error, and the words are the server's."""
+        parts = self._own_parts(message)
+        return f" {QUOTE} ".join(parts) if any(parts) else message
+
+    def _own_parts(self, text: str) -> list[str]:
+        if not self._stretches:
+            return [text]
+        characters = list(text)
+        for length in self._lengths:
+            for start in range(len(text) - length + 1):
+                if text[start : start + length] in self._stretches:
+                    characters[start : start + length] = _MARK * length
+        return _MARKED.split("".join(characters))
+
+
+_quotes_of = lru_cache(maxsize=2)(Quotes)  # every trial and probe has a redactor of its own
+
+
+def _escaped_forms(prompt: str) -> set[str]:
+    escaped = json.dumps(prompt), json.dumps(prompt, ensure_ascii=False), repr(prompt)
+    as_bytes = repr(prompt.encode(errors="replace")).removeprefix("b")
+    return {prompt, *(text[1:-1] for text in (*escaped, as_bytes))}
