@@ -44,6 +44,8 @@ class StopReason(StrEnum):
     SLOW = auto()
     TOO_LONG = auto()
     NO_OK_REQUEST = auto()
+    NO_USABLE_ANSWER = auto()
+    UNCONFIRMED = auto()
     LEVEL_NOT_REACHED = auto()
     IN_FLIGHT_CAP = auto()
     SLO_UNMEASURED = auto()

@@ -487,6 +487,9 @@ class FakeKeeper:
     def on_habit(self, check):
         self.habits.add(check)
 
+    def on_unexplained(self, check):
+        pass
+
     def suspect(self, bug, proof, why):
         self.unconfirmed[bug] = why
 

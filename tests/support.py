@@ -249,13 +249,16 @@ class Call(BaseHTTPRequestHandler):
         for part in (*parts, b""):
             self.chunk(part) if isinstance(part, bytes) else time.sleep(part)
 
-    def good(self, tokens=None, finish="length", text=" word"):
+    def good(self, tokens=None, finish="length", text=None):
         tokens = tokens or self.body.get("max_tokens") or self.body.get("max_completion_tokens") or 4
         usage = {"prompt_tokens": self.server.count(text_of(self.body)), "completion_tokens": tokens}
+        words = [text or f" w{place}" for place in range(tokens)]
         if not self.body.get("stream"):
-            choice = {"message": {"content": text * tokens}, "finish_reason": finish}
+            choice = {"message": {"content": "".join(words)}, "finish_reason": finish}
             return self.reply(200, {"choices": [choice], "usage": usage})
-        self.stream(sse(*[delta(content=text)] * tokens, delta(finish), {"choices": [], "usage": usage}, b"[DONE]"))
+        self.stream(
+            sse(*(delta(content=word) for word in words), delta(finish), {"choices": [], "usage": usage}, b"[DONE]")
+        )
 
     def hang(self):
         self.server.closing.wait(120)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 import loadgen
@@ -22,7 +23,7 @@ from loadgen.verdict.entrant import entrant_of
 from loadgen.verdict.noise import chance_of_mean, standard_errors_for
 from loadgen.verdict.reach import falls_short
 from tests.journals import add_trial, new_fold, record
-from tests.support import FIXTURES, cli
+from tests.support import FIXTURES, TINY, cli
 
 SLO = "latency.p50<1s"
 LEVELS = (1, 2, 4, 8, 16)
@@ -214,3 +215,58 @@ def test_a_third_argument_is_a_run_or_the_tolerance():
 def test_levels_that_missed_an_slo_still_show_the_speed():
     old, new = (ramp(lambda level, ms=ms: ms * (3 + level), levels=(1, 2, 4, 8)) for ms in (100, 120))
     assert any(text.startswith("Over 6 levels") for text in compared(old, new).regressions)
+
+
+def test_a_fall_in_throughput_on_little_data_never_passes():
+    healthy = plain([100, 300, 1200])
+    comparison = compared(healthy, plain([700, 2100, 8400]))
+    assert comparison.exit_code == 3
+    assert "may be worse" in comparison.message
+    assert compared(healthy, plain([105, 300, 1200])).exit_code == 0
+
+
+def test_runs_with_nothing_to_compare_do_not_pass():
+    assert "too few answers" in compared(plain([300] * 2, users=2), plain([300] * 2, users=2)).message
+    assert compared(plain([300] * 50), plain([300] * 50, users=2)).exit_code == 3
+    assert compared(holding(16), holding(16, levels=(1, 2, 4))).exit_code == 3
+
+
+def answering(name, **changes):
+    """A run of 400 answers, in every `one_in` of which the fields differ."""
+    one_in = changes.pop("one_in", 1)
+    fold = new_fold(max_error_rate=0.5)
+    fold.folder = Path(name)
+    fold.run.checks = True
+    records = [
+        each if place % one_in else replace(each, **changes) for place, each in enumerate(batches(4, [300] * 100))
+    ]
+    add_trial(fold, records, concurrency=4)
+    fold.add_event(End(stop_reason="completed"))
+    return Contender(fold, Story())
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "said"),
+    [
+        ({"warning": "empty: no text", "output_tokens": 0}, 1, "had no text rose from 0.0% to 100.0%"),
+        ({"warning": "garbage: la la", "one_in": 10}, 1, "looped or made no sense rose from 0.0% to 10.0%"),
+        ({"warning": "garbage: la la", "one_in": 200}, 0, "No regression"),
+        ({"outcome": "server_error", "error": "boom", "one_in": 3}, 1, "The error rate rose"),
+        ({"output_tokens": 2}, 3, "throughput fell by 82%"),
+    ],
+)
+def test_what_a_run_excuses_in_itself_is_still_compared(changes, code, said):
+    comparison = compared(answering("before"), answering("after", **changes))
+    assert (comparison.exit_code, said in comparison.message) == (code, True), comparison.message
+
+
+def test_a_server_that_only_gives_empty_answers_is_a_regression(sim):
+    runs = [loadgen.run(sim(*faults).url, requests=8, **TINY).run_dir for faults in ([], ["always:empty"])]
+    assert loadgen.compare(*runs).exit_code == 1
+
+
+def test_a_context_window_that_was_halved_is_a_regression(sim):
+    quick = {"ttft_ms": 0, "prefill_ms": 0, "tpot_ms": 0}
+    runs = [loadgen.ramp(sim(context_window=size, **quick).url, axis="input-tokens").run_dir for size in (1024, 512)]
+    assert loadgen.compare(*runs).regressions == ["The context window fell from 1,024 to 512 tokens."]
+    assert loadgen.compare(*reversed(runs)).regressions == []

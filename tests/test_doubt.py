@@ -144,7 +144,7 @@ def test_a_few_rounds_show_a_fivefold_slowdown_and_nothing_in_noise(users, count
         moment = slowdown * rng.uniform(1, 2)  # the machine's, which all requests of a short level share
         return run_of(answers(count, users, noise=lambda: moment * rng.uniform(1, 1.1)))
 
-    assert {compared(level(1), level(1)).verdict for _ in range(20)} == {"passed"}
+    assert {compared(level(1), level(1)).verdict for _ in range(20)} == {"passed", "inconclusive"}
     assert {compared(level(1), level(5.5)).verdict for _ in range(20)} == {"failed"}
 
 
@@ -211,7 +211,7 @@ def test_a_wait_that_does_not_grow_with_the_answer_is_not_buffering(mock, token_
         ("requests_per_s>8", 0.01, "failed", False),
         ("requests_per_s>8", 0.3, "failed", True),
         ("requests_per_s>8", 0.6, "inconclusive", True),
-        ("requests_per_s>3", 0.6, "passed", True),
+        ("requests_per_s>3", 0.6, "inconclusive", True),
         ("latency.p50<9s", 0.2, "passed", False),
         ("latency.p50<9s", 0.3, "inconclusive", True),
         ("latency.p50<0.5s", 0.3, "failed", True),

@@ -362,3 +362,15 @@ def test_an_adapter_whose_answers_change_in_a_batch_is_found_by_its_canary():
 
     [finding] = short_hunt({"mixed": Plant(beside_another, garbles("drift"))}, "models").findings
     assert finding.features == {"models"}
+
+
+@pytest.mark.parametrize(
+    "does", [garbles("garbage/loop"), fails("The sampler broke", "rejected")], ids=["answer", "4xx"]
+)
+def test_no_moment_at_which_a_hunt_is_cut_off_loses_what_it_was_looking_into(does):
+    bugs = {"bug": beside("top_k", "logprobs", does)}
+    whole = short_hunt(bugs)
+    first_s = whole.grounds.strikes[0][0]
+    for share in (0.3, 0.5, 0.7, 0.9):
+        cut = short_hunt(bugs, grace_s=first_s + share * (whole.findings[0].at_s - first_s) - 1200)
+        assert (cut.findings, list(cut.unconfirmed.values())) == ([], ["no_time"])

@@ -256,7 +256,7 @@ def triton(mock, handler, *inputs):
 def test_a_triton_stream_that_ends_cleanly_at_half_its_length_is_truncated(mock):
     def answer(call):
         tokens = 8 if call.server.is_load(call.body) else call.body["max_tokens"]
-        call.stream(sse(*[{"text_output": " lengthy"}] * tokens))
+        call.stream(sse(*({"text_output": f" lengthy{place}"} for place in range(tokens))))
 
     _, url = triton(mock, answer, "min_length?")
     assert loadgen.run(url, input_tokens=24, output_tokens=16, requests=2).totals["outcomes"] == {"truncated": 2}
@@ -268,7 +268,7 @@ def test_tokens_that_are_joined_under_load_are_not_missing():
 
 
 def growing(*lengths):
-    return [{"text_output": " a" * length} for length in lengths]
+    return [{"text_output": "".join(f" a{place or ''}" for place in range(length))} for length in lengths]
 
 
 def counted(*counts):

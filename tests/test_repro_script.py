@@ -157,7 +157,7 @@ def test_a_triton_model_that_needs_a_parameter_is_replayed_and_shrunk(mock):
             return call.reply(400, {"error": "expected 3 inputs but got 2 inputs for model 'm'"})
         if call.server.is_load(call.body):
             return call.reply(500, {"error": "boom"})
-        event = {"model_name": "m", "text_output": " word" * call.body["max_tokens"]}
+        event = {"model_name": "m", "text_output": "".join(f" w{n}" for n in range(call.body["max_tokens"]))}
         call.stream(sse(event)) if call.path.endswith("stream") else call.reply(200, event)
 
     server = mock(answer, always=True)

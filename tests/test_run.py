@@ -25,6 +25,7 @@ from loadgen.report.progress import Progress
 from tests.support import TINY, TINY_FLAGS, cli, delta, records, sse, text_of
 
 TOKEN, STOP = sse(delta(content=" a")), sse(delta("length"))
+LAST = sse(delta(content=" b"))  # so that an answer is no loop
 
 
 def run(server, **options):
@@ -193,13 +194,13 @@ def test_comments_do_not_keep_a_stalled_stream_alive(mock):
 
 
 def test_tokens_with_empty_text_are_progress(mock):
-    server = mock(lambda call: call.stream(TOKEN * 8, *[0.05, sse(delta(content=""))] * 40, STOP))
+    server = mock(lambda call: call.stream(TOKEN * 7, LAST, *[0.05, sse(delta(content=""))] * 40, STOP))
     assert run(server, requests=1, stall_timeout=1.5).passed
 
 
 def test_a_stream_left_open_after_its_end_is_ok(mock, monkeypatch):
     monkeypatch.setattr("loadgen.load.exchange._LOOK_AGAIN_S", 0.1)
-    summary = run(mock(lambda call: call.stream(TOKEN * 8 + STOP + sse(b"[DONE]"), 60)), requests=1)
+    summary = run(mock(lambda call: call.stream(TOKEN * 7 + LAST + STOP + sse(b"[DONE]"), 60)), requests=1)
     assert summary.passed
     assert summary.totals["latency_ms"]["max"] < 2000
 
@@ -212,7 +213,7 @@ def test_requests_that_never_end_are_counted_after_the_grace(mock):
 @pytest.mark.parametrize(("given", "verdict"), [(False, "inconclusive"), (True, "failed")])
 def test_a_default_timeout_on_a_working_server_means_slow(mock, monkeypatch, given, verdict):
     monkeypatch.setattr("loadgen.runner.opening.Timeouts", lambda **limits: Timeouts(**limits | {"first_token": 1.0}))
-    server = mock(lambda call: call.hang() if call.number == 0 else call.stream(*[TOKEN, 0.05] * 30, STOP))
+    server = mock(lambda call: call.hang() if call.number == 0 else call.stream(*[TOKEN, 0.05] * 29, LAST, STOP))
     summary = run(server, concurrency=2, requests=2, **({"first_token_timeout": 1} if given else {}))
     assert (summary.verdict, summary.totals["outcomes"]) == (verdict, {"ok": 1, "timeout": 1})
 
@@ -264,7 +265,7 @@ def test_connections_are_reused_and_idle_closes_do_no_harm(mock):
 
 def test_a_body_that_ends_with_its_connection(mock):
     def old_style(call):
-        call.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\n\r\n" + TOKEN * 8 + STOP)
+        call.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\n\r\n" + TOKEN * 7 + LAST + STOP)
         call.close_connection = True
 
     assert run(mock(old_style), requests=2).passed

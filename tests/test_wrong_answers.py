@@ -97,7 +97,7 @@ def test_a_server_that_a_sample_of_preflight_spoils_has_no_mere_habit(mock):
 
 def test_what_is_wrong_from_the_start_costs_no_traffic(sim):
     server = sim("always:garbage", **QUICK)
-    summary = loadgen.run(server.url, concurrency=2, requests=20, **TINY)
+    summary = loadgen.run(server.url, concurrency=2, requests=20, allow="garbage", **TINY)
     assert (summary.verdict, states(summary)["garbage"]["habit_of"]) == ("passed", ["default"])
     assert '"inquest"' not in Path(summary.run_dir, "events.jsonl").read_text()
 
@@ -107,7 +107,7 @@ def test_answers_that_go_wrong_for_good_fail_and_replay_while_the_server_stays_s
     summary = loadgen.run(server.url, requests=40, **TINY)
     assert (summary.failure.check, summary.failure.server_after) == ("garbage", "erroring")
     incident = Path(summary.run_dir, summary.failure.incident)
-    assert loadgen.replay(incident, server.url).replay.reproduced == 1
+    assert loadgen.replay(incident, server.url).failure.check == "garbage"
     assert loadgen.replay(incident, sim(**QUICK).url).passed
 
 

@@ -29,6 +29,21 @@ class MoreErrors:
 
 
 @dataclass(frozen=True)
+class WindowFell:
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class MoreSuspects:
+    """A larger share of the answers looked wrong, though no run could blame that on the load."""
+
+    check: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
 class LessAvailable:
     before: float
     after: float
@@ -57,8 +72,30 @@ class NewError:
     example: str | None
 
 
+@dataclass(frozen=True)
+class MayBeSlower:
+    """A figure is worse by more than the tolerance, on data too scant or too scattered to be sure of it."""
+
+    measure: str
+    growth: float  # in the time that it takes
+
+
+@dataclass(frozen=True)
+class NotReached:
+    """The later ramp ended, with no failure, below a level that the baseline passed."""
+
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class NothingToCompare:
+    shares_level: bool  # then it has too few answers
+
+
+Unsettled = MayBeSlower | NotReached | NothingToCompare
 Slowdown = Slower | SlowerOverall
-Regression = NowFails | LevelFell | MoreErrors | LessAvailable | Slowdown | NewError
+Regression = NowFails | LevelFell | WindowFell | MoreErrors | MoreSuspects | LessAvailable | Slowdown | NewError
 
 
 class Gain(StrEnum):

@@ -9,7 +9,7 @@ from loadgen.model.format import FORMAT, Health, Metrics
 from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
 from loadgen.model.recipe import Trail
 from loadgen.model.record import Record
-from loadgen.model.summary import ReplayCounts, ShrunkCounts
+from loadgen.model.summary import ErrorGroup, ReplayCounts, ShrunkCounts
 from loadgen.model.trial import Wear
 
 
@@ -89,6 +89,12 @@ class Probe(_Probed, kw_only=True, tag="probe"):
     @property
     def failed(self) -> bool:
         return self.state != "recovered" and not self.excuse
+
+
+class ProbeFailed(Stamped, kw_only=True, tag="probe_failed"):
+    """A request that loadgen sent outside the load has failed: a probe, a recheck or one of preflight's."""
+
+    record: Record
 
 
 class FirstFailure(Stamped, kw_only=True, tag="failure"):
@@ -203,6 +209,9 @@ class Hunted(Stamped, kw_only=True, tag="hunted"):
 
     episodes: int = 0
     outcomes: dict[str, int] = {}
+    errors: list[ErrorGroup] = []  # only the first of a signature has an example
+    unusable: int = 0  # ok answers that were empty or garbage, or a canary's
+    served_s: float = 0.0  # when the last ok answer ended
     input_tokens: int = 0
     output_tokens: int = 0
     pairs: list[tuple[str, str]] = []  # of features that met for the first time
@@ -258,6 +267,7 @@ Event = (
     | TrialStart
     | TrialEnd
     | Probe
+    | ProbeFailed
     | FirstFailure
     | IncidentOpened
     | ClientPulse

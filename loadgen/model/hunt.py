@@ -31,6 +31,11 @@ class Unconfirmed(Sighted, kw_only=True):
         """One stray error fails no hunt. A server that was lost does, and so does an error that keeps coming."""
         return self.lasting or self.seen > 1
 
+    @property
+    def is_open(self) -> bool:
+        """True if it was never tried again to the end, so that the hunt cannot pass."""
+        return self.why != "not_repeated"
+
 
 class HuntFinding(Sighted, kw_only=True):
     attempts: int

@@ -23,6 +23,18 @@ class NoOkRequest:
 
 
 @dataclass(frozen=True)
+class NoUsableAnswer:
+    check: str  # the one that suspected most of them
+
+
+@dataclass(frozen=True)
+class KeptWaiting:
+    """The users of a closed loop could not send, because loadgen had not got to their answers."""
+
+    share: float  # of their time
+
+
+@dataclass(frozen=True)
 class Unanswered:
     """They were hung up on after an unusual silence, too soon to call it a hang."""
 
@@ -58,14 +70,6 @@ class SloBunched:
 
     slo: Slo
     buffered: bool  # otherwise the client's own delay may have done it
-
-
-@dataclass(frozen=True)
-class SloEased:
-    """It was met, but by a server that had less load than was asked."""
-
-    slo: Slo
-    waited: float  # the share of their time in which users waited for the client
 
 
 @dataclass(frozen=True)
@@ -118,9 +122,9 @@ class TooClose:
     requests: int
 
 
-Undelivered = NoOkRequest | Unanswered | LevelNotReached | HeldBack | Late | Unforced | TooClose
-SloDetail = SloUnmeasured | SloBunched | SloEased | SloMissed | SloBlurred
-Detail = Excused | Undelivered | SloDetail | Decay | BacklogGrew | LengthCut
+Undelivered = NoOkRequest | KeptWaiting | Unanswered | LevelNotReached | HeldBack | Late | Unforced | TooClose
+SloDetail = SloUnmeasured | SloBunched | SloMissed | SloBlurred
+Detail = Excused | NoUsableAnswer | Undelivered | SloDetail | Decay | BacklogGrew | LengthCut
 
 
 @dataclass(frozen=True)

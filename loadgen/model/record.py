@@ -9,6 +9,7 @@ BROKEN = frozenset({"disconnected", "unreachable"})
 SILENT = frozenset({"stalled", "timeout"})
 REFUSED = frozenset({"throttled", "rejected", "server_error"})  # the server said so itself
 SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loadgen noticed
+UNUSABLE = frozenset({"empty", "garbage", "vectors"})  # an answer that these checks suspect is of no use to anyone
 FAILURES = BROKEN | SILENT | REFUSED | SPOILT
 OVERDUE = "no complete answer"  # opens the error of a request that ran out of its whole time
 LONG_STREAM = 8  # tokens. Fewer may arrive together by chance.

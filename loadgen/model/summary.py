@@ -209,6 +209,7 @@ class Summary(Struct, kw_only=True):
     trials: list[TrialSummary]
     kinds: dict[str, KindSummary]
     errors: list[ErrorGroup]
+    probe_errors: list[ErrorGroup] = []  # of the requests that loadgen sent outside the load
     outages: list[Outage]
     decay: Decay | None
     restarts: int

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from loadgen.model.record import Record
 from loadgen.protocols.limits import Limits, limits_in
 
 _OVERLOAD = re.compile(
@@ -22,6 +23,18 @@ _TOO_LONG = re.compile(
     r"|exceed_context|max_new_tokens",
     re.I,
 )
+_UNSUPPORTED = re.compile(
+    r"not (yet )?(support|implement|enabled|available)|unsupported|(does|do)n.t support|requires? (the )?--", re.I
+)
+# The words of an interpreter or a GPU's driver. No server turns a request down with them on purpose.
+_INTERNAL = re.compile(
+    r"' object (is not|has no|does not|cannot)|unsupported operand|not supported between instances|division by zero"
+    r"|index out of (range|bounds)|values to unpack|referenced before assignment|cannot access local variable"
+    r"|name '\w+' is not defined|nil pointer dereference|panicked at"
+    r"|\b(cuda|cublas|cudnn|nccl|hip)[ _]?(error|out of memory)|illegal memory access|device-side assert",
+    re.I,
+)
+_READ = 400  # characters of an error. Further on, it may quote the prompt.
 _LOADING = re.compile(r"loading|not ready|starting|initiali[sz]ing|warming", re.I)
 _UNREADABLE = re.compile(r"parse_error|failed to parse|unable to parse|type_error", re.I)
 # TGI gives every error in a stream the status 422, so there only these words tell a refusal.
@@ -81,6 +94,8 @@ def outcome_of(fault: Fault, status: int, begun: bool = True) -> str:
     """`begun`: some of the answer had come. A stream's 200 is often sent before the request has been looked at."""
     if fault.code in _BUSY or _OVERLOAD.search(fault.words):
         return "throttled"
+    if is_internal(fault.message):  # vLLM gives a TypeError of its own the status 400
+        return "server_error"
     if status < 300:
         return "rejected" if not begun and _blames_request(fault) else "server_error"
     code = fault.code or status
@@ -103,8 +118,24 @@ def is_quota(fault: Fault, status: int) -> bool:
     return code in (401, 402)
 
 
+def is_internal(message: str) -> bool:
+    """True if the error is a fault inside the server, whatever else it says."""
+    return bool(_INTERNAL.search(message[:_READ]))
+
+
 def is_too_long(message: str) -> bool:
-    return bool(_TOO_LONG.search(message)) or limits_in(message) != Limits()
+    return not is_internal(message) and (bool(_TOO_LONG.search(message)) or limits_in(message) != Limits())
+
+
+def is_refused_with_500(message: str) -> bool:
+    return not is_internal(message) and (bool(_UNSUPPORTED.search(message)) or is_too_long(message))
+
+
+def is_refusal(record: Record) -> bool:
+    """True if the server will not serve such a request, and says so. Some say it with a 500."""
+    if record.outcome == "server_error" and not record.output_tokens:
+        return is_refused_with_500(record.said)
+    return record.outcome == "rejected"
 
 
 def is_loading(message: str) -> bool:

@@ -7,18 +7,20 @@ from typing import NamedTuple
 from loadgen.errors import StopReason
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
-from loadgen.model.summary import Outage, Summary, Totals
+from loadgen.model.summary import ErrorGroup, Outage, Summary, Totals
+from loadgen.protocols.faults import is_refused_with_500
 from loadgen.report.catch import failure_is_listed
 from loadgen.report.cells import metrics_text, not_ok, number, percentile, read_per_s
 from loadgen.report.stories.story import Story
 from loadgen.report.words import capacity, findings, patterns
-from loadgen.report.words.reasons import AFTER, show_change
+from loadgen.report.words.reasons import AFTER, allow_hint, show_change
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
 _WIDTH = 600
 _OUTAGES_LISTED = 4
 _PAIRS_LISTED = 4
+_ERRORS_LISTED = 4
 _WHY_WIDTH = 200
 _NO_LIMIT = (StopReason.HISTORY, StopReason.NOT_REPEATED)
 
@@ -35,6 +37,10 @@ def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
         found += _measurements(summary.totals)
     if story.measures:
         found.append(Fact("Tool calls", _tool_calls(summary)))
+    if not summary.failure:
+        found += under_one_label(
+            "Probe errors", _errors([each for each in summary.probe_errors if not _is_refused(each)])
+        )
     found = [Fact(label, one_line(text, width)) for label, text in found]
     found.append(Fact("Evidence", one_line(summary.evidence, _WIDTH)))
     if summary.doubt and summary.failure:
@@ -62,8 +68,20 @@ def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
         *under_one_label("Unsupported", unsupported),
         *under_one_label("Not checked", unchecked),
         Fact("Not ok", not_ok(unplanned)),
+        *under_one_label("Refused", _errors([group for group in summary.errors if _is_refused(group)], why_width)),
     ]
     return [Fact(label, one_line(text, _WIDTH)) for label, text in found if text]
+
+
+def _is_refused(group: ErrorGroup) -> bool:
+    return group.outcome == "rejected" or is_refused_with_500(group.example or "")
+
+
+def _errors(groups: list[ErrorGroup], width: int = _WHY_WIDTH) -> list[str]:
+    lines = [f"{group.count:,} × {one_line(group.example or group.outcome, width)}" for group in groups]
+    if len(lines) > _ERRORS_LISTED + 1:
+        lines[_ERRORS_LISTED:] = [f"and {len(lines) - _ERRORS_LISTED} other messages, under Errors in the report"]
+    return lines
 
 
 def _by_reason(reasons: dict[str, str], width: int) -> list[str]:
@@ -103,6 +121,8 @@ def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
     status = f", HTTP {failure.status}" if failure.status else ""
     yield Fact("Error", f"{failure.message} ({failure.outcome}{status})")
     yield Fact("Answer", failure.excerpt or "")
+    if failure.reason == "control" and failure.excerpt is not None and failure.check:
+        yield Fact("To do", f"A dozen ordinary prompts got no better answer. {allow_hint(failure.check)}")
     yield Fact("Headers", "; ".join(f"{name}: {value}" for name, value in (failure.headers or {}).items()))
     if failure.server_said and failure.reason != "startup":  # there, the error has quoted it
         yield Fact("Server log", failure.server_said)

@@ -81,6 +81,7 @@ def _figures(fold: Fold, verdict: RunVerdict) -> Summary:
         trials=[trial_summary(fold, tally, judgement) for tally, judgement in verdict.trials],
         kinds=_kinds(fold, seconds),
         errors=fold.groups.errors(),
+        probe_errors=fold.probe_groups.errors(),
         outages=verdict.outages,
         decay=verdict.decay,
         restarts=len(fold.restarts),

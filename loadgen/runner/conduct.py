@@ -119,8 +119,7 @@ def _ending(session: Session, error: Exception) -> End:
         case UsageError():
             raise error from None
         case ServerFailed():
-            if error.solo:
-                session.capture.of_preflight(error.job, error.solo.request, error.solo.record, error.aftermath)
+            session.record_failure(error)
             return End(stop_reason=StopReason.PREFLIGHT_FAILED)
         case Undecided():
             return end_for(reasons.as_stop(error.judgement))

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from loadgen.load.engine import Engine
 from loadgen.model.answers import Heard
 from loadgen.model.job import Job
-from loadgen.model.record import Record
+from loadgen.model.record import REFUSED, Record
 from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, LoadEvent, Sent
 from loadgen.model.trial import RERUN, Trial
 from loadgen.protocols.encode import encode
+from loadgen.protocols.faults import is_internal
 from loadgen.protocols.greedy import greedy
 from loadgen.search.inquest import Alone
 from loadgen.server.supervisor import Supervisor
@@ -40,16 +41,21 @@ class ServerLab:
         self._job = job
         self._spend = spend
         self._flight = Flight()
+        self._altered: set[bytes | None] = set()  # the bodies that have those additions
 
     def greedy(self, request: Request, logprobs: bool = False) -> Request:
-        return greedy(request, self._job.dialect, logprobs)
+        altered = greedy(request, self._job.dialect, logprobs)
+        if altered.body != request.body:
+            self._altered.add(altered.body)
+        return altered
 
     async def alone(self, request: Request) -> Alone:
         self._count(request)
         solo = await self._supervisor.alone(self._job, lambda: request)
         record = solo.record
-        # Some refuse with a 500. That it came before any token shows that the request was the trouble.
-        if record.outcome not in _HARMLESS and not (record.outcome == "server_error" and not record.output_tokens):
+        # Some turn the additions down with a 500, before any token.
+        at_once = record.outcome == "server_error" and not (record.output_tokens or is_internal(record.said))
+        if record.outcome not in _HARMLESS and not (at_once and request.body in self._altered):
             raise Adjourned(request, record)
         return Alone(solo.heard, solo.idle)
 
@@ -85,6 +91,8 @@ class ServerLab:
         for each in heard:
             if each.record.outcome not in _HARMLESS:
                 raise Adjourned(each.request, each.record)
+            if each.record.outcome in REFUSED:
+                self._supervisor.on_failed(each)
         return [each for each in heard if each.record.outcome == "ok"]
 
     def scene_of(self, record: Record) -> Scene | None:

@@ -29,13 +29,13 @@ def from_scratch(
     quest_for(settings, workload)  # refuses what cannot agree, before anything is made
 
     async def perform(session: Session) -> StopReason:
-        proven = await prove(session, session.contact(if_broken), session.job, workload, endures)
+        proven = await _prove(session, session.contact(if_broken), session.job, workload, endures)
         return await under_load(session, proven.job, proven.workload, routine)
 
     return Experiment(knowing_bodies(settings, workload), perform)
 
 
-async def prove(session: Session, contact: Contact, job: Job, workload: Workload, endures: bool) -> Proven:
+async def _prove(session: Session, contact: Contact, job: Job, workload: Workload, endures: bool) -> Proven:
     """`endures`: a failure is recorded, and ends the run only if it repeats or the server stays down."""
     failures = _ENDURED_FAILURES if endures and session.settings.on_failure != "stop" else 0
     for _ in range(failures):
@@ -45,7 +45,7 @@ async def prove(session: Session, contact: Contact, job: Job, workload: Workload
             solo = failure.solo
             if not solo or failure.aftermath.state != "recovered":
                 raise
-            session.capture.of_preflight(failure.job, solo.request, solo.record, failure.aftermath)
+            session.record_failure(failure)
             session.recorder.warn(notices.failed_by_chance(solo.record.said))
     return await preflight(contact, job, workload)
 

@@ -11,7 +11,7 @@ from loadgen.model.job import Job
 from loadgen.report.progress import Progress
 from loadgen.report.stories.story import Story
 from loadgen.runner.capture import Capture
-from loadgen.server.contact import Contact, IfBroken
+from loadgen.server.contact import Contact, IfBroken, ServerFailed
 from loadgen.server.supervisor import Supervisor
 from loadgen.settings.options import Settings
 from loadgen.store.recorder import Recorder
@@ -55,3 +55,9 @@ class Session:
 
     def contact(self, if_broken: IfBroken) -> Contact:
         return Contact(self.settings, self.supervisor, self.recorder, self.progress, if_broken)
+
+    def record_failure(self, failure: ServerFailed) -> None:
+        """Journal a failure in preflight, and keep its request as an incident."""
+        self.recorder.log(failure.event)
+        if solo := failure.solo:
+            self.capture.of_preflight(failure.job, solo.request, solo.record, failure.aftermath)

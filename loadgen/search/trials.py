@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from loadgen.errors import StopReason
 from loadgen.model.axis import CONCURRENCY, RATE
-from loadgen.model.judgement import SloBlurred, SloBunched, SloEased, SloMissed
+from loadgen.model.judgement import KeptWaiting, SloBlurred, SloBunched, SloMissed
 from loadgen.model.record import BLAMELESS
 from loadgen.model.request import BLOCK, Source
 from loadgen.model.result import TrialResult
@@ -128,7 +128,7 @@ class Trials:
         """One hiccup of this machine, in timings that earlier levels could judge, must not end a long search."""
         result = await self._bench.run(trial, source)
         judgement = result.judgement
-        blurred = isinstance(judgement.detail, SloBunched | SloEased | SloBlurred) and not judgement.is_narrow_miss
+        blurred = isinstance(judgement.detail, SloBunched | KeptWaiting | SloBlurred) and not judgement.is_narrow_miss
         return await self._bench.run(trial, source) if blurred and self.steps else result
 
     def _is_full(self, result: TrialResult) -> bool:

@@ -5,6 +5,7 @@ import math
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration, Dialect
+from loadgen.protocols.faults import is_internal
 from loadgen.server.probe import CONTROL_WORDS, Solo
 
 CONTROL_TOKENS = 16  # far more than "yes" takes, so a forced answer shows
@@ -22,7 +23,7 @@ _MOST_ASSUMED_VARIANCE = 0.5  # of a word's cost, as in a vocabulary of only 4,0
 def settles(dialect: Dialect, answer: Solo) -> bool:
     """Whether the search for a richer spelling ends here: it works, or the server has failed outright."""
     record = answer.record
-    if record.outcome in ("rejected", "server_error") and not record.output_tokens:
+    if record.outcome in ("rejected", "server_error") and not (record.output_tokens or is_internal(record.said)):
         return False
     return not answer.ok or not dialect.force_field or is_full(answer)
 

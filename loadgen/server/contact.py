@@ -30,6 +30,7 @@ from loadgen.server.lessons import with_longer_limit
 from loadgen.server.mistakes import check_address, check_credentials, check_refusal, check_sample, check_start
 from loadgen.server.probe import Solo
 from loadgen.server.supervisor import Supervisor, poll_pause
+from loadgen.server.usable import judged_for_use
 from loadgen.settings.options import Settings
 from loadgen.store.recorder import Recorder
 from loadgen.verdict.last_words import last_words
@@ -56,10 +57,11 @@ class _Knock(Page):
 class ServerFailed(Exception):
     """Preflight found the server broken. `solo` is the request that showed it, if it ever started."""
 
-    def __init__(self, job: Job, solo: Solo | None, aftermath: Aftermath) -> None:
+    def __init__(self, job: Job, solo: Solo | None, aftermath: Aftermath, event: PreflightFailed) -> None:
         self.job = job
         self.solo = solo
         self.aftermath = aftermath
+        self.event = event  # for the journal, unless a hunt looks into it
 
 
 class Contact:
@@ -99,7 +101,7 @@ class Contact:
         while True:
             self.progress.doing(activity.CONTROLLING)
             solo = await self.send(job, partial(self.supervisor.prober.control, job, CONTROL_TOKENS))
-            if solo.ok:
+            if solo.ok and (await judged_for_use(self.supervisor, job, solo)).ok:
                 return job, solo
             respelt = protocol_named(job.dialect.api).adapted(job.dialect, solo.record, named=bool(quest.api))
             if adapt and (respelt := with_longer_limit(job.dialect, solo) or respelt):
@@ -133,21 +135,7 @@ class Contact:
             after = (await self.supervisor.probe(job)).aftermath
         if not depends_on:
             depends_on = "chance" if after.state == "recovered" else "request"
-        self._log_failure(reason, solo.record, after, depends_on)
-        raise ServerFailed(job, solo, after)
-
-    def _log_failure(self, reason: str, record: Record, after: Aftermath, depends_on: str | None) -> None:
-        event = PreflightFailed(
-            reason=reason,
-            record=record,
-            depends_on=depends_on,
-            state=str(after.state),
-            message=after.message,
-            health=after.health,
-            server_exit=after.server_exit,
-            log_tail=after.log_tail,
-        )
-        self.recorder.log(event)
+        raise ServerFailed(job, solo, after, _failure(reason, solo.record, after, depends_on))
 
     async def _start(self, job: Job) -> None:
         if not self.settings.server_cmd or self._started:
@@ -233,10 +221,21 @@ class Contact:
         if self._if_broken is IfBroken.MEND:
             raise stops.cannot_start(death)
         now = self.recorder.now()
-        self._log_failure(
-            "startup", Record(index=0, start_s=now, end_s=now, outcome="unreachable", error=death), after, None
-        )
-        raise ServerFailed(job, None, after)
+        record = Record(index=0, start_s=now, end_s=now, outcome="unreachable", error=death)
+        raise ServerFailed(job, None, after, _failure("startup", record, after, None))
 
     def _never_ready(self, job: Job, said: str) -> Inconclusive:
         return stops.never_ready(job.target.base, monotonic() - self._since, said)
+
+
+def _failure(reason: str, record: Record, after: Aftermath, depends_on: str | None) -> PreflightFailed:
+    return PreflightFailed(
+        reason=reason,
+        record=record,
+        depends_on=depends_on,
+        state=str(after.state),
+        message=after.message,
+        health=after.health,
+        server_exit=after.server_exit,
+        log_tail=after.log_tail,
+    )

@@ -9,7 +9,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols.discovery import Discovery
 from loadgen.protocols.encode import route
-from loadgen.protocols.faults import is_loading, is_too_long, is_unreadable
+from loadgen.protocols.faults import is_internal, is_loading, is_too_long, is_unreadable
 from loadgen.report.words import refusals
 from loadgen.server.probe import Solo
 from loadgen.text import one_line
@@ -71,6 +71,8 @@ def check_sample(solo: Solo) -> None:
     """Of a request of the workload, refused twice by a server that stays well."""
     record = solo.record
     said = one_line(record.said, _READ)
+    if is_internal(said):
+        return
     too_long = is_too_long(said) or record.status == _TOO_LARGE
     if record.outcome in ("rejected", "server_error") and not record.output_tokens and not too_long:
         _check_takes(solo.request, said)

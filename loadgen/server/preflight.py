@@ -13,7 +13,7 @@ from loadgen.report.words import activity, notices, stops
 from loadgen.server import calibrate
 from loadgen.server.agree import agree, limit_notices, model_notices, quest_for, stated_window
 from loadgen.server.canaries import learn_canaries
-from loadgen.server.contact import Contact
+from loadgen.server.contact import Contact, ServerFailed
 from loadgen.server.discover import make_quest
 from loadgen.server.examination import Examination, Lesson
 from loadgen.server.forcing import Forcing, try_forcing
@@ -34,8 +34,23 @@ class Proven(NamedTuple):
     workload: Workload
 
 
+class Unproven(ServerFailed):
+    """The server answered a minimal request, and failed on a later one. A hunt goes on with what is known `so_far`."""
+
+    def __init__(self, failure: ServerFailed, so_far: Proven) -> None:
+        super().__init__(failure.job, failure.solo, failure.aftermath, failure.event)
+        self.so_far = so_far
+
+
 async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
     job, workload, plain = await _meet(contact, job, workload)
+    try:
+        return await _learn(contact, job, workload, plain)
+    except ServerFailed as failure:
+        raise Unproven(failure, Proven(failure.job, workload)) from None
+
+
+async def _learn(contact: Contact, job: Job, workload: Workload, plain: Solo) -> Proven:
     contact.progress.doing(activity.SAMPLING)
     job, forced = await _negotiate(contact, job, plain)
     forcing = await try_forcing(contact, job, plain, forced)
@@ -46,7 +61,7 @@ async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
     if not isinstance(workload, BodyWorkload):
         for notice in _length_notices(job):
             contact.recorder.warn(notice)
-    _save(contact, job, workload)
+    save_endpoint(contact, job, workload)
     contact.progress.note(activity.testing(job.endpoint))
     return Proven(job, workload)
 
@@ -119,7 +134,7 @@ async def _examine(contact: Contact, job: Job, workload: Workload, controls: lis
         examination = Examination(contact, job, workload, controls)
         try:
             await examination.measure()
-            _save(contact, examination.job, workload)  # a sample may kill the server, and must then be replayed
+            save_endpoint(contact, examination.job, workload)  # a sample may kill the server, and must then be replayed
             full = await examination.try_samples()
             examined = await learn_canaries(contact, examination.job)
             await check_unspoilt(contact, examined, controls)
@@ -146,7 +161,7 @@ def _length_notices(job: Job) -> Iterator[str]:
         yield notices.LENGTHS_NOT_FORCED
 
 
-def _save(contact: Contact, job: Job, workload: Workload) -> None:
+def save_endpoint(contact: Contact, job: Job, workload: Workload) -> None:
     recorder = contact.recorder
     if isinstance(workload, BodyWorkload):
         recorder.save_file(BODY_COPY, scrubbed(workload.request.body or b"", job.target.secrets))

@@ -10,7 +10,8 @@ from msgspec import UNSET, UnsetType
 from loadgen.checks.docket import Docket
 from loadgen.checks.table import BY_NAME, convict
 from loadgen.errors import Inconclusive
-from loadgen.model.events import Probe, Recovery, Restart
+from loadgen.model.answers import Heard
+from loadgen.model.events import Probe, ProbeFailed, Recovery, Restart
 from loadgen.model.job import Job
 from loadgen.model.request import Request
 from loadgen.model.trial import Wear
@@ -47,12 +48,19 @@ def _most_tries(solo: Solo) -> int:
     return _RATE_LIMITED_TRIES if rate_limited else _TOLERATED_TRIES
 
 
+def _log_failed(recorder: Recorder, heard: Heard) -> None:
+    recorder.log(ProbeFailed(record=heard.record))
+
+
 class Supervisor:
     def __init__(self, settings: Settings, http: Http, recorder: Recorder, progress: Progress) -> None:
         self.http = http
         self.control = Control(settings, recorder.fold.folder / SERVER_LOG, recorder.redact)
         self.prober = Prober(http, len(recorder.fold.gaps) * _INDEXES_A_SITTING)
         self.docket = Docket()
+        self.rules = recorder.fold.rules
+        self.on_failed: Callable[[Heard], None] = lambda heard: _log_failed(recorder, heard)
+        self._has_answered = False  # until then it may still be starting
         self._spoilt: tuple[Request, str] | None = None  # a request, and the check that it now fails
         self._settings = settings
         self._recorder = recorder
@@ -123,6 +131,9 @@ class Supervisor:
         for attempt in count(1):
             solo = await self.prober.send(job, make(), timeout)
             self.count(solo.request)
+            self._has_answered |= solo.ok
+            if self._has_answered and not solo.ok:
+                self.on_failed(solo.heard)
             if not self._deserves_another(solo) or attempt >= _most_tries(solo):
                 break
             if solo.record.outcome != "unreachable":
@@ -132,8 +143,7 @@ class Supervisor:
     def _deserves_another(self, solo: Solo) -> bool:
         if solo.ok or solo.record.excuse or solo.state == "hung":
             return False
-        rules = self._recorder.fold.rules
-        return solo.state == "throttled" or rules.max_error_rate > 0 or rules.allows(solo.record)
+        return solo.state == "throttled" or self.rules.max_error_rate > 0 or self.rules.allows(solo.record)
 
     async def probe(
         self, job: Job, trial: int | UnsetType = UNSET, after_failure: bool = True, backlog: bool = False

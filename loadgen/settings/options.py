@@ -194,7 +194,7 @@ class BudgetOptions(Options):
 class JudgingOptions(Options):
     panel = "Judging"
     max_error_rate: values.ErrorRate = flag(0.0, "SHARE", "The share of requests that may fail: 0.01 or 1%.")
-    allow: values.Allowed = flag([], "OUTCOME|TEXT", "Do not count this outcome, or errors with this text.")
+    allow: values.Allowed = flag([], "OUTCOME|TEXT", "Do not count this outcome or check, or errors with this text.")
     slo: values.Slos = flag([], "SLO", "An objective to hold, such as 'ttft.p99<2s'.")
     stall_timeout: Seconds = flag(60.0, "T", "The longest gap between tokens.")
     first_token_timeout: Seconds = flag(600.0, "T", "The longest wait for the first token.")

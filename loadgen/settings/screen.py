@@ -171,7 +171,7 @@ class Screen:
                 program = "" if names_a_secret(flag) else program  # such a flag may take several values
                 program = word if word in _NAME_FOLLOWS_PROGRAM else program  # as in python -m
                 flag = ""
-            elif program in ("echo", "printf") and all(map(is_name, word.split())):
+            elif program in ("echo", "printf") and all(map(is_name, word.split())) and not word.isdigit():
                 word = REDACTED  # but not in the log: plain words that are printed were meant to be read there
             else:
                 # A value may be joined to its flag, as in -pSECRET.

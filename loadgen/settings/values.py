@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Val
 
 from loadgen.model.axis import AXES, CONCURRENCY, Axis
 from loadgen.model.format import Json
-from loadgen.model.record import FAILURES
+from loadgen.model.record import FAILURES, UNUSABLE
 from loadgen.model.slo import parse_slo
 from loadgen.protocols.table import LISTED, NAMES
 from loadgen.settings.spans import HIGHEST_RATE, LOWEST_RATE, MOST_IN_FLIGHT, parse_level, parse_range, parse_think_time
@@ -172,7 +172,7 @@ def _outcomes_or_text(text: str) -> list[str]:
     for part in parts:
         if part.lower() not in FAILURES and (close := difflib.get_close_matches(part, FAILURES, 1, _NEAR_MISS)):
             raise ValueError(f"there is no outcome {part}. Did you mean {close[0]}?")
-    return parts if FAILURES.issuperset(parts) else [text]
+    return parts if (FAILURES | UNUSABLE).issuperset(parts) else [text]
 
 
 def _features(texts: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 Events and records are separate files, so nothing here may depend on how the two interleave.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from msgspec.structs import asdict, replace
 from loadgen.model import events
 from loadgen.model.format import Metrics
 from loadgen.model.record import Record
-from loadgen.model.request import BLOCK
+from loadgen.model.request import BLOCK, CANARY
 from loadgen.model.run import Asked, Run
 from loadgen.model.summary import Gap
 from loadgen.model.trial import PAUSED, SINGLE
@@ -55,6 +55,9 @@ class Fold:
         self.trials: dict[int, Tally] = {}
         self.kinds: dict[str, Stats] = defaultdict(Stats)
         self.groups = Groups()
+        self.probe_groups = Groups()
+        self.suspects: Counter[str] = Counter()  # ok answers of the workload, by the check that suspected them
+        self.answers = 0  # all ok answers of the workload
         self.samples = Samples()
         self.timeline = Timeline(_FINEST_S, _BUCKETS)
         self.windows: Timeline | None = None
@@ -119,6 +122,8 @@ class Fold:
         failed = good = False
         if record.outcome == "ok":
             good = self.rules.is_good(record)
+            if record.kind != CANARY:
+                self._add_answer(record)
         elif record.outcome != "cancelled":
             failed = self.rules.counts(record)
             self.groups.add_error(record, failed)
@@ -137,6 +142,11 @@ class Fold:
         self.clipped += record.clipped
         self.now_s = max(self.now_s, record.end_s)
         self.position = max(self.position, record.index % BLOCK + 1)
+
+    def _add_answer(self, record: Record) -> None:
+        self.answers += 1
+        if record.warning:
+            self.suspects[record.warning.partition(":")[0]] += 1
 
     def add_event(self, event: events.Event | journal.UnknownEvent) -> None:
         self.now_s = max(self.now_s, event.t)
@@ -231,6 +241,11 @@ class Fold:
         news = {name: value for name, value in asdict(event.values).items() if value is not UNSET}
         self.conclusions = replace(self.conclusions, **news)
 
+    def _hunted(self, event: events.Hunted) -> None:
+        self.hunt.add_progress(event)
+        for group in event.errors:
+            self.groups.add_group(group)
+
     def _resumed(self, event: events.Resumed) -> None:
         self.gaps.append(Gap(event.t, event.gap_s))
         self.end = None
@@ -247,6 +262,7 @@ _TAKERS: dict[type, Callable[[Fold, Any], None]] = {
     events.TrialStart: Fold._trial_start,
     events.TrialEnd: Fold._trial_end,
     events.Probe: Fold._probe,
+    events.ProbeFailed: lambda fold, event: fold.probe_groups.add_error(event.record, counted=False),
     events.FirstFailure: Fold._first_failure,
     events.IncidentOpened: Fold._incident,
     events.ClientPulse: Fold._pulse,
@@ -261,7 +277,7 @@ _TAKERS: dict[type, Callable[[Fold, Any], None]] = {
     events.OutageEnd: Fold._outage_end,
     events.Concluded: Fold._concluded,
     events.Surveyed: lambda fold, event: fold.hunt.add_survey(event),
-    events.Hunted: lambda fold, event: fold.hunt.add_progress(event),
+    events.Hunted: Fold._hunted,
     events.Found: lambda fold, event: fold.hunt.add_finding(event),
     events.Suspected: lambda fold, event: fold.hunt.add_suspect(event),
     events.Withdrawn: lambda fold, event: fold.hunt.drop_suspect(event),

@@ -4,6 +4,8 @@ from collections import Counter
 from copy import copy
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from loadgen.model.failure import signature
 from loadgen.model.record import Record
 from loadgen.model.summary import ErrorGroup
@@ -27,23 +29,33 @@ class Groups:
         self._errors: dict[tuple[str, str], ErrorGroup] = {}
 
     def add_error(self, record: Record, counted: bool) -> None:
-        key = record.outcome, signature(record.error)
+        group = ErrorGroup(
+            outcome=record.outcome,
+            signature=signature(record.error),
+            count=1,
+            counted=int(counted),
+            example=record.error,
+            status=record.status,
+            kind=record.kind,
+            first_s=record.end_s,
+            last_s=record.end_s,
+        )
+        self.add_group(group)
+
+    def add_group(self, more: ErrorGroup) -> None:
+        key = more.outcome, more.signature
         if key not in self._errors and len(self._errors) >= _MOST_SIGNATURES:
-            key = record.outcome, "(other messages)"
+            key = more.outcome, "(other messages)"
         if key not in self._errors:
-            self._errors[key] = ErrorGroup(
-                outcome=record.outcome,
-                signature=key[1],
-                example=record.error and page_text(record.error),
-                status=record.status,
-                kind=record.kind,
-                first_s=record.end_s,
-                last_s=record.end_s,
-            )
+            example = more.example and page_text(more.example)
+            self._errors[key] = replace(more, signature=key[1], example=example, count=0, counted=0)
         group = self._errors[key]
-        group.count += 1
-        group.counted += counted
-        group.last_s = record.end_s
+        group.count += more.count
+        group.counted += more.counted
+        group.last_s = more.last_s
+
+    def needs_example(self, group: ErrorGroup) -> bool:
+        return (group.outcome, group.signature) not in self._errors and len(self._errors) < _MOST_SIGNATURES
 
     def add_warning(self, warning: str) -> None:
         check, _, example = warning.partition(": ")

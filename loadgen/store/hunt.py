@@ -17,6 +17,8 @@ class HuntLog:
         self.steered: list[str] = []
         self.episodes = 0
         self.outcomes: Counter[str] = Counter()
+        self.unusable = 0
+        self.served_s = 0.0
         self.input_tokens = 0
         self.output_tokens = 0
         self.points: list[events.Hunted] = []  # neighbours are added up as the hunt grows long
@@ -52,6 +54,8 @@ class HuntLog:
     def add_progress(self, event: events.Hunted) -> None:
         self.episodes += event.episodes
         self.outcomes.update(event.outcomes)
+        self.unusable += event.unusable
+        self.served_s = max(self.served_s, event.served_s)
         self.input_tokens += event.input_tokens
         self.output_tokens += event.output_tokens
         self.pairs.update(event.pairs)

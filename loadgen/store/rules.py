@@ -1,8 +1,8 @@
 """What the user allows of the server."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from loadgen.model.record import BLAMELESS, FAILURES, Record
+from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record
 from loadgen.model.slo import parse_slo
 
 
@@ -17,7 +17,19 @@ class Rules:
         self._texts = [text for text in self._allowed if text not in FAILURES]
 
     def allows(self, record: Record) -> bool:
-        return record.outcome in self._allowed or any(text in record.said.lower() for text in self._texts)
+        if record.outcome in self._allowed or record.check in self._allowed:
+            return True
+        return any(text in record.said.lower() for text in self._texts)
+
+    def allows_check(self, name: str) -> bool:
+        """`name` may be that of one form of a check, as in garbage/loop."""
+        return name.partition("/")[0] in self._allowed
+
+    def unusable(self, checks: Iterable[str]) -> str | None:
+        """Return the first of the checks that suspect an answer, among those that make it unusable."""
+        return next(
+            (name for name in checks if name.partition("/")[0] in UNUSABLE and not self.allows_check(name)), None
+        )
 
     def counts(self, record: Record) -> bool:
         """Whether this record counts against the server."""

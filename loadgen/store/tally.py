@@ -88,6 +88,10 @@ class Tally:
         return self.seconds > 0 and self.waited_s >= max(_LEAST_WAITED_S, _WAITING_SHARE * self.seconds)
 
     @property
+    def waited_share(self) -> float:
+        return min(1.0, self.waited_s / max(self.seconds, self.watched_s))
+
+    @property
     def saturated(self) -> bool:
         return self.cpu_bound or self.kept_users_waiting or self.lag_ms >= BUSY_LAG_MS
 
@@ -133,7 +137,9 @@ class Tally:
         self.kernel_clock |= pulse.kernel_clock
         self.batched |= pulse.batched
         if self.start.concurrency:
-            self.waited_s += pulse.waited_s / self.start.concurrency
+            # Without the kernel's clock, an answer that lay unread during a pause seems to have come after it.
+            paused_s = pulse.lag_ms / 1000 if pulse.lag_ms >= BUSY_LAG_MS and not pulse.kernel_clock else 0.0
+            self.waited_s += max(paused_s, pulse.waited_s / self.start.concurrency)
         if pulse.seconds >= _SHORTEST_PULSE_S:
             self.cpu = max(self.cpu, pulse.cpu)
         if fills_core(pulse):

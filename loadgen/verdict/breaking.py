@@ -3,7 +3,16 @@
 import math
 
 from loadgen.model.axis import CONCURRENCY
-from loadgen.model.comparison import LessAvailable, LevelFell, MoreErrors, NewError, NowFails, Regression
+from loadgen.model.comparison import (
+    LessAvailable,
+    LevelFell,
+    MoreErrors,
+    MoreSuspects,
+    NewError,
+    NowFails,
+    Regression,
+    WindowFell,
+)
 from loadgen.model.summary import ErrorGroup, Summary, Totals
 from loadgen.verdict.entrant import Entrant
 from loadgen.verdict.noise import STANDARD_ERRORS
@@ -31,6 +40,10 @@ def error_regressions(old: Entrant, new: Entrant) -> list[Regression]:
 def breaking_regressions(old: Entrant, new: Entrant, tolerance: float) -> list[Regression]:
     before = old.summary
     after = new.summary
+    if after.verdict != "failed" and ends_lower(old, new, tolerance) and old.axis.length:
+        return [WindowFell(old.window, new.window)] if old.window and new.window and new.window < old.window else []
+    if before.verdict == after.verdict == "passed" and not new.is_ramp and old.samples.keys() == new.samples.keys():
+        return _more_errors(before.totals, after.totals, new.passing, tolerance)  # within --max-error-rate
     if after.verdict != "failed" or is_untried(old, new):
         return []
     if old.is_ramp and new.is_ramp and old.passing and new.failing and fails_gradually(new):
@@ -44,6 +57,26 @@ def breaking_regressions(old: Entrant, new: Entrant, tolerance: float) -> list[R
     if old.failing != new.failing:
         return []
     return _more_errors(before.totals, after.totals, new.failing, tolerance) + _less_available(before, after)
+
+
+def ends_lower(old: Entrant, new: Entrant, tolerance: float) -> bool:
+    """True if the later ramp never failed, and never came near the highest level that the earlier one passed."""
+    if not (old.is_ramp and new.is_ramp and old.passing and new.passing) or new.failing:
+        return False
+    return new.passing < old.passing * (1 - tolerance)
+
+
+def suspect_regressions(old: Entrant, new: Entrant, tolerance: float) -> list[Regression]:
+    """Each run excuses what its own idle server does too. So only a comparison shows that the model got worse."""
+    found: list[Regression] = []
+    for check in sorted(old.suspects.keys() & new.suspects.keys()) if old.answers and new.answers else ():
+        was = old.suspects[check] / old.answers
+        now = new.suspects[check] / new.answers
+        both = (old.suspects[check] + new.suspects[check]) / (old.answers + new.answers)
+        error = math.sqrt(both * (1 - both) * (1 / old.answers + 1 / new.answers))
+        if now > was * (1 + tolerance) and now - was > STANDARD_ERRORS * error:
+            found.append(MoreSuspects(check, was, now))
+    return found
 
 
 def is_untried(old: Entrant, new: Entrant) -> bool:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from loadgen.model.comparison import Gain, Regression, Slowdown
+from loadgen.model.comparison import Gain, NothingToCompare, NotReached, Regression, Slowdown, Unsettled
 from loadgen.model.summary import DECIDED, Summary, Verdict
-from loadgen.verdict.breaking import breaking_regressions, error_regressions
+from loadgen.verdict.breaking import breaking_regressions, ends_lower, error_regressions, suspect_regressions
 from loadgen.verdict.entrant import Entrant, Shared, shared_levels
-from loadgen.verdict.noise import standard_errors_for
-from loadgen.verdict.overall import finishes_sooner, overall_slowdowns
+from loadgen.verdict.noise import FEWEST_SAMPLES, standard_errors_for
+from loadgen.verdict.overall import finishes_sooner, overall_slowdowns, unsettled_slowdown
 from loadgen.verdict.reach import fails_gradually, goes_further
 from loadgen.verdict.speed import FIGURES, slowdowns
 
@@ -21,6 +21,7 @@ class Weighed:
     gain: Gain | None
     trade_offs: list[Slowdown]  # the price of that gain
     other_slos: bool  # it fails sooner, but by SLOs that the baseline was not held to
+    unsettled: Unsettled | None  # why these runs cannot show that the later one is no worse
 
 
 def weigh(old: Entrant, new: Entrant, tolerance: float, later_runs: int) -> Weighed:
@@ -35,15 +36,28 @@ def weigh(old: Entrant, new: Entrant, tolerance: float, later_runs: int) -> Weig
     gain = None if breaking else _gain(old, new, levels, tolerance)
     blurred = [] if gain else [each for each in slower if each.blurred]
     regressions = [*breaking, *([] if gain else clear), *error_regressions(old, new)]
+    regressions += suspect_regressions(old, new, tolerance)
+    unsettled = None if regressions or gain else _unsettled(old, new, levels, tolerance)
     return Weighed(
-        verdict=_verdict(old.summary, new.summary, bool(regressions), bool(blurred) or other_slos),
+        verdict=_verdict(old.summary, new.summary, bool(regressions), bool(blurred or other_slos or unsettled)),
         levels=levels,
         regressions=regressions,
         blurred=blurred,
         gain=gain,
         trade_offs=clear if gain else [],
         other_slos=other_slos,
+        unsettled=unsettled,
     )
+
+
+def _unsettled(old: Entrant, new: Entrant, levels: list[Shared], tolerance: float) -> Unsettled | None:
+    if ends_lower(old, new, tolerance):
+        return NotReached(old.passing or 0, new.passing or 0)
+    # Two ramps have their capacities to go by, and a run that failed has its failure.
+    if not (old.is_ramp and new.is_ramp) and old.summary.verdict == new.summary.verdict == "passed":
+        if sum(min(shared.old.stats.ok, shared.new.stats.ok) for shared in levels) < FEWEST_SAMPLES:
+            return NothingToCompare(shares_level=bool(levels))
+    return unsettled_slowdown(levels, tolerance)
 
 
 def _fails_by_other_slos(old: Entrant, new: Entrant) -> bool:

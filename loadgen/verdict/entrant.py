@@ -60,6 +60,9 @@ class Entrant(NamedTuple):
     axis: Axis
     slos: list[str]
     samples: dict[float, Sample]  # by level, rising
+    window: int | None  # the longest prompt that the server itself said it takes
+    answers: int  # the ok ones of the workload
+    suspects: dict[str, int]  # of those, for each check that was on
 
     @property
     def passing(self) -> float | None:
@@ -98,7 +101,15 @@ def entrant_of(fold: Fold, summary: Summary, is_ramp: bool) -> Entrant:
         level: Sample(merged, level in closed, _spells(buckets[level])) for level, merged in by_level(fold).items()
     }
     slos = sorted({slo.text for slo in fold.rules.slos})
-    return Entrant(summary, is_ramp, AXES[fold.asked.axis], slos, samples)
+    suspects = {state.check: fold.suspects[state.check] for state in summary.checks if state.on}
+    return Entrant(summary, is_ramp, AXES[fold.asked.axis], slos, samples, _window(fold), fold.answers, suspects)
+
+
+def _window(fold: Fold) -> int | None:
+    calibration = fold.run.calibration
+    if not (calibration and calibration.window_known) or "context_window" in fold.run.given:
+        return None
+    return min(calibration.window, calibration.max_prompt or calibration.window)
 
 
 def shared_levels(old: Entrant, new: Entrant) -> list[Shared]:

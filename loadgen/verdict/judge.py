@@ -3,7 +3,17 @@
 from msgspec.structs import replace
 
 from loadgen.errors import StopReason
-from loadgen.model.judgement import Detail, Excused, HeldBack, Judgement, Late, LevelNotReached, NoOkRequest, Unanswered
+from loadgen.model.judgement import (
+    Detail,
+    Excused,
+    HeldBack,
+    Judgement,
+    KeptWaiting,
+    Late,
+    LevelNotReached,
+    NoOkRequest,
+    Unanswered,
+)
 from loadgen.store.rules import Rules
 from loadgen.store.stats import figure
 from loadgen.store.tally import Tally
@@ -105,6 +115,8 @@ def _undelivered(tally: Tally) -> Judgement | None:
     reached = tally.stats.requests if tally.start.thinks else tally.stats.peak_in_flight
     if reached < asked:
         return _inconclusive(StopReason.LEVEL_NOT_REACHED, LevelNotReached(reached, asked, tally.start.thinks))
+    if tally.kept_users_waiting:
+        return _inconclusive(StopReason.CLIENT_SATURATED, KeptWaiting(tally.waited_share))
     late = figure(tally.lateness, "p90") or 0
     if late > _LATE_MS and tally.phase.punctual:  # first, since a late client bunches its requests and so meets the cap
         return _inconclusive(StopReason.CLIENT_SATURATED, Late(late))

@@ -10,7 +10,7 @@ from loadgen.verdict.entrant import Sample
 
 STANDARD_ERRORS = 3.0  # the least, however few figures are looked at
 FALSE_ALARMS = 0.01  # of comparisons, for each kind of test. It is shared out among all the figures looked at.
-_FEWEST_SAMPLES = 6  # for a median. A higher quantile needs as many beyond it.
+FEWEST_SAMPLES = 6  # for a median. A higher quantile needs as many beyond it.
 _UNLUCKY_BATCHES = 3  # so few slow batches may be one hiccup, however many requests they hold
 
 
@@ -27,7 +27,7 @@ def _intervals_apart(old: Sample, new: Sample, measure: str, quantile: float, er
     """The two quantiles' confidence intervals, which assume no shape of distribution."""
     before = old.stats.digests[measure]
     after = new.stats.digests[measure]
-    if min(before.n_values, after.n_values) < _FEWEST_SAMPLES / (2 * (1 - quantile)):
+    if min(before.n_values, after.n_values) < FEWEST_SAMPLES / (2 * (1 - quantile)):
         return False
     highest_old = quantile + _margin(before, old.batch, quantile, errors)
     lowest_new = min(quantile - _margin(after, new.batch, quantile, errors), 1 - _UNLUCKY_BATCHES / new.rounds)

@@ -8,16 +8,18 @@ import math
 from statistics import fmean, median
 from typing import NamedTuple
 
-from loadgen.model.comparison import SlowerOverall
+from loadgen.model.comparison import MayBeSlower, SlowerOverall
 from loadgen.store.stats import Stats, figure
 from loadgen.verdict.entrant import Shared
 from loadgen.verdict.lag import lowest_timing
 from loadgen.verdict.noise import FALSE_ALARMS, chance_of_mean
-from loadgen.verdict.speed import floor_ms, measures_of, rounds_of
+from loadgen.verdict.speed import ROUNDS_THAT_SPEAK, floor_ms, measures_of, rounds_of
 
 _FEWEST_LEVELS = 4  # fewer have too little scatter to go by
 # A mean grows with the mean lengths at most in proportion, so another seed's mix can be allowed for.
 _STATISTICS = {"ttft_ms": "mean", "tpot_ms": "p50", "latency_ms": "mean"}
+_THROUGHPUT = "output_tokens_per_s"
+_GROSS = 1.0  # twice as slow never passes for noise, however much data there is
 
 
 class _Change(NamedTuple):
@@ -33,6 +35,36 @@ def overall_slowdowns(levels: list[Shared], tolerance: float, later_runs: int) -
     steady = [shared for shared in levels if shared.old.is_steady and shared.new.is_steady]
     found = [_slowdown(steady, measure, tolerance, risk) for measure in _STATISTICS]
     return [slower for slower in found if slower]
+
+
+def unsettled_slowdown(levels: list[Shared], tolerance: float) -> MayBeSlower | None:
+    """Return the largest change that is too large to pass, for runs in which no test could prove one."""
+    steady = [shared for shared in levels if shared.old.is_steady and shared.new.is_steady]
+    rounds = sum(map(rounds_of, steady))
+    is_scant = len(steady) < _FEWEST_LEVELS and rounds < ROUNDS_THAT_SPEAK
+    found = []
+    for measure in (*_STATISTICS, _THROUGHPUT):
+        if measure == _THROUGHPUT:
+            changes = [change for shared in steady if (change := _throughput_change(shared))]
+        else:
+            changes = [_change(shared, measure) for shared in steady if measure in measures_of(shared)]
+        if changes := [change for change in changes if change.expected > 0]:
+            growth = median(change.found / change.expected for change in changes) - 1
+            rise_ms = median(change.found - change.expected for change in changes)
+            allowed = tolerance if is_scant and measure != _THROUGHPUT else max(tolerance, _GROSS)
+            if growth > allowed and rise_ms > floor_ms(measure if measure in _STATISTICS else "latency_ms", 1):
+                found.append(MayBeSlower(measure, growth))
+    return max(found, key=lambda slower: slower.growth, default=None)
+
+
+def _throughput_change(shared: Shared) -> _Change | None:
+    """As the time for the tokens of one round. It also grows where answers get shorter, or are turned away."""
+    was = shared.old.merged.output_tokens_per_s
+    now = shared.new.merged.output_tokens_per_s
+    if not (was and now):
+        return None
+    round_ms = 1000 * shared.old.merged.seconds / shared.old.rounds
+    return _Change(round_ms, round_ms * was / now, round_ms)
 
 
 def finishes_sooner(shared: Shared, tolerance: float) -> bool:

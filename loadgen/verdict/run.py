@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from loadgen.errors import StopReason
 from loadgen.model.events import End
-from loadgen.model.judgement import Judgement
+from loadgen.model.judgement import Judgement, NoUsableAnswer
 from loadgen.model.summary import Decay, Outage, Verdict
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
@@ -30,6 +30,7 @@ class RunVerdict:
     decay: Decay | None
     end: End
     failed_in_preflight: bool
+    unusable: Judgement | None  # set if no answer of the whole run was usable
 
     @property
     def worst(self) -> Judged | None:
@@ -49,7 +50,7 @@ class RunVerdict:
             return "failed"
         if reason in (StopReason.INTERRUPTED, StopReason.KILLED):
             return "interrupted"
-        if reason == StopReason.RUNNING or self.end.message or not self.trials:
+        if reason == StopReason.RUNNING or self.end.message or not self.trials or self.unusable:
             return "inconclusive"
         return "passed" if self.trials[-1].judgement.verdict == "passed" else "inconclusive"
 
@@ -62,7 +63,9 @@ class RunVerdict:
         if self.end.stop_reason in unended and not self.failed:
             return None
         last = self.trials[-1].judgement
-        return last if last.verdict == "inconclusive" else None
+        if last.verdict == "inconclusive":
+            return last
+        return None if self.failed else self.unusable
 
     @property
     def stop_reason(self) -> str:
@@ -83,4 +86,15 @@ def judge_run(fold: Fold, running: bool = False) -> RunVerdict:
             judgement = judge_over_time(fold, judgement, outages, decay)
         trials.append(Judged(tally, judgement))
     end = fold.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
-    return RunVerdict(trials, outages, decay, end, fold.preflight_failure is not None)
+    return RunVerdict(trials, outages, decay, end, fold.preflight_failure is not None, _unusable(fold))
+
+
+def _unusable(fold: Fold) -> Judgement | None:
+    """One short trial may get only such answers by luck, so the run is judged as a whole.
+
+    A replayed incident has no workload. Its prompts may be filler, on which a healthy model loops.
+    """
+    counts = {check: count for check, count in fold.suspects.items() if fold.rules.unusable([check])}
+    if not (fold.run.workload and counts and sum(counts.values()) == fold.answers):
+        return None
+    return Judgement("inconclusive", StopReason.NO_USABLE_ANSWER, NoUsableAnswer(max(counts, key=counts.__getitem__)))

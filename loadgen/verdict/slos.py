@@ -3,7 +3,7 @@
 from fastdigest import TDigest
 
 from loadgen.errors import StopReason
-from loadgen.model.judgement import Judgement, SloBlurred, SloBunched, SloEased, SloMissed, SloUnmeasured
+from loadgen.model.judgement import Judgement, SloBlurred, SloBunched, SloMissed, SloUnmeasured
 from loadgen.model.slo import Slo
 from loadgen.store.lags import Lags
 from loadgen.store.rules import Rules
@@ -44,8 +44,6 @@ def _judge_slo(slo: Slo, tally: Tally) -> Judgement | None:
     if slo.holds(value):
         if _may_be_flattered(slo, value, tally):
             return Judgement("inconclusive", StopReason.CLIENT_SATURATED, SloBunched(slo, buffered=False))
-        if slo.statistic and tally.kept_users_waiting:
-            return Judgement("inconclusive", StopReason.CLIENT_SATURATED, SloEased(slo, tally.waited_s / tally.seconds))
         return None
     miss = SloMissed(slo, value)
     if slo.statistic:

@@ -8,20 +8,28 @@ from loadgen.model.comparison import (
     Gain,
     LessAvailable,
     LevelFell,
+    MayBeSlower,
     MoreErrors,
+    MoreSuspects,
     NewError,
+    NothingToCompare,
+    NotReached,
     NowFails,
     Regression,
     Slowdown,
     Slower,
     SlowerOverall,
+    Unsettled,
+    WindowFell,
 )
 from loadgen.model.summary import DECIDED
+from loadgen.report.words.answers import looked
 from loadgen.report.words.reasons import show_change
 from loadgen.text import one_line
 from loadgen.verdict.breaking import is_untried
 from loadgen.verdict.comparison import Weighed
 from loadgen.verdict.entrant import Entrant
+from loadgen.verdict.speed import ROUNDS_THAT_SPEAK
 
 _FIGURES = {"ttft_ms": "mean TTFT", "tpot_ms": "median TPOT", "latency_ms": "mean latency"}
 _GAINS = {Gain.CAPACITY: "has the higher capacity", Gain.THROUGHPUT: "gets through the highest shared load sooner"}
@@ -58,11 +66,33 @@ def ruling(pair: Pair, old: Entrant, new: Entrant, weighed: Weighed, tolerance: 
         return f"{subject} fails sooner, but by an SLO that {pair.old} was not held to. Run both with the same --slo."
     if new.summary.verdict not in DECIDED:
         return f"No regression so far, but {pair.new} did not reach a verdict."
+    if weighed.unsettled:
+        return _unsettled(pair, weighed.unsettled, new)
     if weighed.verdict != "passed":
         return f"{subject} failed, and {pair.old} has no verdict to compare it with."
     if pair.named:
         return f"No regression against {pair.old} beyond {tolerance:.0%} and noise."
     return " ".join(filter(None, (f"No regression beyond {tolerance:.0%} and noise.", _failure(pair, old, new))))
+
+
+def _unsettled(pair: Pair, doubt: Unsettled, new: Entrant) -> str:
+    subject = pair.opening(pair.new)
+    more = f"Send at least {ROUNDS_THAT_SPEAK} requests for each user."
+    match doubt:
+        case MayBeSlower(measure, growth):
+            change = f"throughput fell by {1 - 1 / (1 + growth):.0%}"
+            if measure in _FIGURES:
+                change = f"{_FIGURES[measure]} rose by {growth:.0%}"
+            return f"{subject} may be worse: its {change}. These runs cannot show whether that is noise. {more}"
+        case NotReached(before, after):
+            return (
+                f"{subject} ended at {new.axis.say(after)}, so it does not show that {new.axis.say(before)} "
+                "still passes. Run both over the same range."
+            )
+        case NothingToCompare(shares_level=True):
+            return f"The runs have too few answers to compare. {more}"
+        case NothingToCompare():
+            return "The runs share no load level, so they cannot be compared. Run both with the same load."
 
 
 def _failure(pair: Pair, old: Entrant, new: Entrant) -> str:
@@ -101,6 +131,10 @@ def worse(regression: Regression, new: Entrant) -> str:
             return f"The first failing level fell from {new.axis.number(before)} to {new.axis.number(after)}."
         case MoreErrors(was, now):
             return f"The error rate rose from {was:.2%} to {now:.2%}."
+        case WindowFell(longer, shorter):
+            return f"The context window fell from {longer:,} to {shorter:,} tokens."
+        case MoreSuspects(check, was, now):
+            return f"The share of answers that {looked(check)} rose from {was:.1%} to {now:.1%}."
         case LessAvailable(was, now):
             return f"Availability fell from {was:.2%} to {now:.2%}."
         case NewError(example):

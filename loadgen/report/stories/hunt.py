@@ -4,20 +4,26 @@ from msgspec.structs import replace
 
 from loadgen.errors import StopReason
 from loadgen.model.failure import Failure
-from loadgen.model.record import FAILURES
+from loadgen.model.record import BROKEN, FAILURES
 from loadgen.model.run import Run
-from loadgen.model.summary import Summary, Totals
+from loadgen.model.summary import Doubt, Summary, Totals
 from loadgen.report.coverage import coverage_of, supported_pairs
 from loadgen.report.gateway import add_gateway
 from loadgen.report.stories.story import RESTART_PLACEHOLDER, Standing, Story, Tile, can_go_on, needs_restart
 from loadgen.report.words import findings as words
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
+from loadgen.report.words.reasons import no_usable_answer
 from loadgen.report.words.script_command import script_command
 from loadgen.store.fold import Fold
 from loadgen.store.hunt import HuntLog
 from loadgen.units import plural, show_duration
 
 _COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, and a server may say no
+# A silence may have been slow work, and a short answer the model's own. Nothing healthy explains these.
+_NEVER_HARMLESS = BROKEN | {"server_error", "malformed", "corrupted", "empty"}
+# A hunt was not delivered if nothing was served in this last share of its time, or if this share was turned away.
+_UNSERVED = 0.1
+_TURNED_AWAY = 0.9
 _ENDINGS: dict[str, str] = {
     StopReason.COMPLETED: "ended",
     StopReason.RUNNING: "is still going",
@@ -89,7 +95,7 @@ class HuntStory(Story):
             return []
         sent = f"{plural(summary.totals.requests, 'request')} in {plural(summary.coverage.episodes, 'episode')}"
         parts = [f"{sent}, with {plural(summary.restarts, 'restart')}." if summary.restarts else f"{sent}."]
-        if strays := sum(not suspect.fails for suspect in summary.unconfirmed or ()):
+        if strays := sum(not (suspect.fails or suspect.is_open) for suspect in summary.unconfirmed or ()):
             parts.append(f"{plural(strays, 'error')} showed only once.")
         if summary.known:
             parts.append(words.known_counts(summary.known))
@@ -142,14 +148,34 @@ def _first_failure(hunt: HuntLog) -> Failure | None:
 
 
 def _judge_empty_handed(summary: Summary, hunt: HuntLog) -> None:
-    """Finding nothing is a pass only if the server was really tried."""
-    if not hunt.episodes:
-        summary.doubt = words.NO_EPISODE
-    elif not summary.totals.ok:
-        summary.doubt = words.NO_ANSWER
-        summary.stop_reason = StopReason.NO_OK_REQUEST
+    """Finding nothing is a pass only if the server was really tried, and nothing that was seen is left open."""
+    if doubt := _doubt(summary, hunt):
+        summary.stop_reason, summary.doubt = doubt
     else:
         summary.verdict = "passed"
+
+
+def _doubt(summary: Summary, hunt: HuntLog) -> tuple[str, Doubt] | None:
+    totals = summary.totals
+    throttled = [group for group in summary.errors if group.outcome == "throttled"]
+    unserved_s = max(
+        (summary.duration_s - hunt.served_s for each in throttled if each.last_s > hunt.served_s), default=0
+    )
+    turned_away = totals.outcomes.get("throttled", 0)
+    if throttled and (unserved_s > _UNSERVED * summary.duration_s or turned_away > _TURNED_AWAY * totals.requests):
+        return StopReason.QUOTA, words.turned_away(throttled[0])
+    if left_open := [suspect for suspect in summary.unconfirmed or () if suspect.is_open]:
+        return StopReason.UNCONFIRMED, words.left_open(left_open[0])
+    errors = [group for group in summary.errors if group.counted and group.outcome in _NEVER_HARMLESS]
+    if errors and not (summary.unconfirmed or summary.known):
+        return StopReason.UNCONFIRMED, words.not_looked_into(errors[0])
+    if not hunt.episodes:
+        return StopReason.COMPLETED, words.NO_EPISODE
+    if not totals.ok:
+        return StopReason.NO_OK_REQUEST, words.NO_ANSWER
+    if hunt.unusable == totals.ok:
+        return StopReason.NO_USABLE_ANSWER, no_usable_answer("empty,garbage")
+    return None
 
 
 def _length(summary: Summary) -> str:

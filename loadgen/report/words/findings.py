@@ -3,20 +3,38 @@
 from collections.abc import Sequence
 
 from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Sighted, Unconfirmed
-from loadgen.model.summary import Doubt
+from loadgen.model.summary import Doubt, ErrorGroup
 from loadgen.protocols.gateways import page_text
 from loadgen.text import one_line
 from loadgen.units import plural
 
 NO_EPISODE = Doubt("The hunt ended before its first episode.", "Give it a longer --duration.")
+_HUNT_LONGER = "Hunt again with the same --seed and a longer --duration."
 NO_ANSWER = Doubt("No request of the hunt got a complete answer.", "If it was throttled, lower --max-concurrency.")
 STATUS = {"shows": "still shows", "mended": "mended", "untried": "not tried"}
 _WHY_UNCONFIRMED = {
     "not_repeated": "It did not come back when its requests were sent again",
     "no_restart": "The server could not be restarted to try it again",
-    "no_time": "The hunt ended before it was tried again",
+    "no_time": "The hunt ended before it was confirmed",
 }
 _TITLE_WIDTH = 200
+
+
+def turned_away(errors: ErrorGroup) -> Doubt:
+    count = plural(errors.count, "request")
+    return Doubt(
+        f"The hunt could not deliver its load. The server turned {count} away: {errors.example}",
+        "Lift the rate limit, or lower --max-concurrency.",
+    )
+
+
+def left_open(suspect: Unconfirmed) -> Doubt:
+    return Doubt(f"The hunt ended before it could confirm or rule out a failure: {title(suspect)}", _HUNT_LONGER)
+
+
+def not_looked_into(errors: ErrorGroup) -> Doubt:
+    failed = plural(errors.count, "request")
+    return Doubt(f"The hunt ended before it had looked into {failed} that failed: {errors.example}", _HUNT_LONGER)
 
 
 def title(sighted: Sighted | KnownFinding) -> str:
@@ -49,6 +67,8 @@ def why_unconfirmed(suspect: Unconfirmed) -> str:
     seen = "once" if suspect.seen == 1 else f"in {plural(suspect.seen, 'episode')}"
     lost = ", and the server stayed broken" if suspect.lasting else ""
     weight = "That fails the hunt." if suspect.fails else "That does not fail the hunt."
+    if suspect.is_open and not suspect.fails:
+        weight = "So the hunt cannot pass."
     return f"It showed {seen}{lost}. {_WHY_UNCONFIRMED.get(suspect.why, suspect.why)}. {weight}"
 
 

@@ -52,6 +52,11 @@ def habit(check: str) -> str:
     return f"Some answers {looked} with nothing else in flight. That counts only where other requests make it worse."
 
 
+def unexplained(check: str) -> str:
+    looked = answers.looked(check.partition("/")[0])
+    return f"Some answers {looked}. Sending such requests again did not confirm it, so they are not counted."
+
+
 def spoilt_for_good() -> Inconclusive:
     return Inconclusive(
         "The server's answers have gone wrong for good.",

@@ -6,14 +6,15 @@ from loadgen.model.judgement import (
     Excused,
     HeldBack,
     Judgement,
+    KeptWaiting,
     Late,
     LengthCut,
     LevelNotReached,
     NoOkRequest,
+    NoUsableAnswer,
     SloBlurred,
     SloBunched,
     SloDetail,
-    SloEased,
     SloMissed,
     SloUnmeasured,
     TooClose,
@@ -62,8 +63,10 @@ def explain(judgement: Judgement) -> Doubt | None:
             return None
         case Excused():
             return _excused(judgement.reason, detail.said)
-        case SloUnmeasured() | SloBunched() | SloEased() | SloMissed() | SloBlurred():
+        case SloUnmeasured() | SloBunched() | SloMissed() | SloBlurred():
             return _slo(detail)
+        case NoUsableAnswer(check):
+            return no_usable_answer(check)
         case BacklogGrew():
             return _backlog(judgement.reason, detail)
         case LengthCut(axis, asked, counted):
@@ -72,6 +75,17 @@ def explain(judgement: Judgement) -> Doubt | None:
             return Doubt(show_change(detail.metric, detail.baseline, detail.latest), "")
         case _:
             return _undelivered(detail)
+
+
+def no_usable_answer(check: str) -> Doubt:
+    return Doubt(
+        "Every answer to the workload was empty or garbage, so nothing shows that the server works.",
+        f"The idle server may answer these prompts no better. Try others with --data. {allow_hint(check)}",
+    )
+
+
+def allow_hint(check: str) -> str:
+    return f"If such answers are expected, as with dummy weights, give --allow {check}."
 
 
 def as_stop(judgement: Judgement) -> Inconclusive:
@@ -121,6 +135,11 @@ def _undelivered(detail: Undelivered) -> Doubt:
                 "No request ran to its end, so nothing shows that the server works.",
                 "Let some requests finish: lower the share that cancels, or raise --grace or --context-window.",
             )
+        case KeptWaiting(share):
+            return Doubt(
+                f"The load was not delivered: users spent {share:.0%} of their time waiting for loadgen.",
+                f"{WORKERS_HINT} If loadgen was paused, or the machine was busy, run it again.",
+            )
         case Unanswered(count, longest_s):
             return Doubt(
                 f"loadgen hung up on {plural(count, 'request')} that had been silent for up to "
@@ -165,12 +184,6 @@ def _slo(detail: SloDetail) -> Doubt:
                 f"The SLO {slo.text} cannot be judged: tokens arrived together. "
                 "Either loadgen was held up, or the streams were buffered.",
                 f"{_QUIETER_HINT} {WORKERS_HINT}",
-            )
-        case SloEased(slo, waited):
-            return Doubt(
-                f"The SLO {slo.text} was met, but under less load than was asked: "
-                f"users spent {waited:.0%} of their time waiting for loadgen.",
-                WORKERS_HINT,
             )
         case SloMissed():
             return Doubt(_missed(detail), "")

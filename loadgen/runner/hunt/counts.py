@@ -3,9 +3,13 @@
 from collections import Counter
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
+from loadgen.model.answers import Heard
 from loadgen.model.events import Hunted
-from loadgen.model.record import Record
-from loadgen.search.hunt.symptoms import is_refusal
+from loadgen.model.request import CANARY
+from loadgen.protocols.faults import is_refusal
+from loadgen.store.groups import Groups
 from loadgen.store.recorder import Recorder
 
 _MOST_LINES = 3000  # in one hunt, however long
@@ -19,14 +23,24 @@ class Counts:
         self._logged_s = 0.0
         self._news = Hunted(steered=recorder.fold.hunt.steered)
         self._outcomes: Counter[str] = Counter()
+        self._errors = Groups()
 
-    def add_record(self, record: Record) -> None:
-        """One that the survey sent alone and saw refused is no failure."""
-        if self._recorder.fold.hunt.survey or not is_refusal(record):
+    def add(self, heard: Heard) -> None:
+        """A request that the survey sent alone and saw refused is listed with its text, but is no failure."""
+        record = heard.record
+        fold = self._recorder.fold
+        is_refused = is_refusal(record)
+        if fold.hunt.survey or not is_refused:
             self._outcomes[record.outcome] += 1
         if record.outcome == "ok":
             self._news.input_tokens += record.input_tokens or 0
             self._news.output_tokens += record.output_tokens or 0
+            self._news.unusable += record.kind == CANARY or bool(fold.rules.unusable(heard.flaws))
+            self._news.served_s = record.end_s
+        elif record.outcome != "cancelled":
+            self._errors.add_error(
+                record, fold.rules.counts(record) and not is_refused and record.outcome != "throttled"
+            )
         if self._recorder.now() - self._logged_s > self._every_s:
             self.flush()
 
@@ -40,6 +54,10 @@ class Counts:
 
     def flush(self) -> None:
         self._news.outcomes = dict(self._outcomes)
+        known = self._recorder.fold.groups
+        errors = self._errors.errors()
+        self._news.errors = [group if known.needs_example(group) else replace(group, example=None) for group in errors]
+        self._errors = Groups()
         self._logged_s = self._recorder.log(self._news).t
         self._news = Hunted(steered=self._news.steered)
         self._outcomes.clear()

@@ -8,13 +8,14 @@ import anyio
 import httpx
 from msgspec.structs import replace
 
-from loadgen.model.answers import Canary
+from loadgen.model.answers import Canary, Heard
 from loadgen.model.events import Probe
-from loadgen.model.failure import signature
+from loadgen.model.failure import Aftermath, signature
 from loadgen.model.format import Metrics
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import Request
+from loadgen.protocols.faults import is_refusal
 from loadgen.report.words import hunting, stops
 from loadgen.runner.hunt.wave import WaveSending
 from loadgen.runner.session import Session
@@ -34,7 +35,7 @@ _ANCHOR_LINES = 4  # of a log, that mark a place in it
 
 
 class ServerGrounds:
-    def __init__(self, session: Session, job: Job, on_ended: Callable[[Record], None]) -> None:
+    def __init__(self, session: Session, job: Job, on_ended: Callable[[Heard], None]) -> None:
         self.job = job
         self._session = session
         self._supervisor = session.supervisor
@@ -44,6 +45,8 @@ class ServerGrounds:
         self._spoilt = False
         self._hung_up = False
         self._log_before: list[str] = []
+        self._failed_probes: list[Heard] = []
+        self._supervisor.on_failed = self._on_failed_probe
 
     @property
     def can_restart(self) -> bool:
@@ -82,14 +85,22 @@ class ServerGrounds:
             raise stops.out_of_tokens()
         supervisor = self._supervisor
         supervisor.begin_trial()
-        answers = await WaveSending(self.job, supervisor.http, wave, supervisor.count).run(patience)
+        answers = await WaveSending(self.job, supervisor.http, wave, supervisor.count, self._on_ended).run(patience)
         records = [heard.record for heard in answers.heard]
         self._hung_up = any(record.outcome == "cancelled" for record in records)
         for record in records:
-            self._on_ended(record)
             if record.outcome == "client_error" or record.excuse == "quota":
                 raise hunting.cannot_go_on(record.excuse, record.said)
-        return answers
+        return answers._replace(heard=list(map(self._less_allowed, answers.heard)))
+
+    def _less_allowed(self, heard: Heard) -> Heard:
+        allows = self._supervisor.rules.allows_check
+        return heard._replace(flaws={check: seen for check, seen in heard.flaws.items() if not allows(check)})
+
+    def _on_failed_probe(self, heard: Heard) -> None:
+        self._on_ended(heard)
+        if self.counts(heard.record) and heard.record.outcome != "throttled" and not is_refusal(heard.record):
+            self._failed_probes.append(heard)
 
     async def probe(self, patience_s: float) -> Remains:
         if self._hung_up:
@@ -100,7 +111,9 @@ class ServerGrounds:
             raise hunting.cannot_go_on(probe.excuse, probe.message or "")
         if probe.state != "recovered":
             log = self._new_log()
-        return Remains(replace(probe.aftermath, log_tail=log), _last_words(log))
+        survived = tuple(self._failed_probes) if probe.state == "recovered" else ()
+        self._failed_probes.clear()
+        return remains_of(replace(probe.aftermath, log_tail=log))._replace(failed_probes=survived)
 
     async def learn_canaries(self, with_logprobs: bool, adapters: Sequence[str]) -> tuple[Canary, ...]:
         self._supervisor.begin_trial()
@@ -143,6 +156,10 @@ class ServerGrounds:
         anchor = self._log_before[-_ANCHOR_LINES:]
         ends = range(min(len(log), len(self._log_before)), len(anchor) - 1, -1)
         return log[next((end for end in ends if log[end - len(anchor) : end] == anchor), 0) :]
+
+
+def remains_of(after: Aftermath) -> Remains:
+    return Remains(after, _last_words(after.log_tail))
 
 
 def _last_words(log: list[str]) -> str | None:

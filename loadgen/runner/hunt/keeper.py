@@ -75,6 +75,9 @@ class HuntKeeper:
             self._recorder.log(Inquest(trial=0, check=title_of(check), kinds=["default"], ruling="habit", requests=0))
             self._recorder.warn(hunting.habit(check))
 
+    def on_unexplained(self, check: str) -> None:
+        self._recorder.warn(hunting.unexplained(check))
+
     def suspect(self, bug: Bug, proof: Proof, why: str) -> None:
         if not bug.number:
             self._suspects += 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -9,21 +10,26 @@ from msgspec.structs import replace
 from loadgen.model.events import Found
 from loadgen.model.format import Json
 from loadgen.model.job import Job
-from loadgen.model.request import BLOCK, Request
+from loadgen.model.request import BLOCK, CONTROL, RULER, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.discovery import objects
 from loadgen.protocols.table import RAW, protocol_named
 from loadgen.report.words import apis, hunting, notices
+from loadgen.runner.hunt.grounds import remains_of
 from loadgen.runner.hunt.known import can_try
 from loadgen.runner.session import Session
 from loadgen.runner.workloads import asked_workload
 from loadgen.search.hunt.hunter import Brief
 from loadgen.search.hunt.ledger import Bug
+from loadgen.search.hunt.symptoms import Shot
+from loadgen.server.contact import ServerFailed
+from loadgen.server.probe import Solo
 from loadgen.settings.options import Settings
 from loadgen.text import estimate_tokens
+from loadgen.workload.features.bases import own_recipe, recipe_like
 from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Scope
-from loadgen.workload.features.recipes import SMALLEST_BURST
+from loadgen.workload.features.recipes import SMALLEST_BURST, with_touches
 from loadgen.workload.features.table import NAMES
 from loadgen.workload.recorded import only_requests
 from loadgen.workload.workloads import BodyWorkload, ProfileWorkload, Workload
@@ -54,7 +60,8 @@ def workload_of(settings: Settings) -> Workload:
     return dataclasses.replace(workload, notices=said)
 
 
-def scope_of(settings: Settings, job: Job, workload: Workload) -> Scope:
+def scope_of(settings: Settings, job: Job, workload: Workload, failed: Sequence[Request] = ()) -> Scope:
+    """`failed` are preflight's. One of them may be a row of the workload that is not among the first."""
     own: tuple[Request, ...] = ()
     params = settings.param
     if isinstance(workload, BodyWorkload):
@@ -64,6 +71,7 @@ def scope_of(settings: Settings, job: Job, workload: Workload) -> Scope:
     elif settings.given(*_OWN_WORKLOAD):
         requests = islice(only_requests(workload.source(job.seed, job.endpoint), BLOCK), _OWN_REQUESTS)
         own = tuple(_row(request, job, isinstance(workload, ProfileWorkload)) for request in requests)
+        own += tuple(_failed_row(request, job) for request in failed[-1:] if request.kind not in (CONTROL, RULER))
     return Scope(job.endpoint, job.seed, job.endpoint.required | params, own)
 
 
@@ -86,6 +94,18 @@ def _row(request: Request, job: Job, synthetic: bool) -> Request:
     return replace(request, messages=[] if synthetic else request.messages, follow_ups=[])
 
 
+def _failed_row(sent: Request, job: Job) -> Request:
+    is_written = bool(sent.messages)  # and so its body is only their encoding
+    return _row(replace(sent, body=None) if is_written else sent, job, synthetic=not sent.has_own_prompt)
+
+
+def _shot_of(solo: Solo, scope: Scope) -> Shot:
+    recipe = recipe_like(solo.request, scope)
+    if scope.own and solo.request.kind not in (CONTROL, RULER):
+        recipe = with_touches(own_recipe(scope, len(scope.own) - 1), recipe.touches)
+    return Shot(recipe, solo.heard)
+
+
 def _of_body(request: Request, fields: Json, job: Job) -> Request:
     protocol = protocol_named(job.dialect.api)
     messages = objects(fields.get(protocol.prompt_field)) if protocol.has_roles else None
@@ -94,7 +114,7 @@ def _of_body(request: Request, fields: Json, job: Job) -> Request:
     return replace(request, body=None, messages=messages, params=params, own_text=True)
 
 
-def brief_of(session: Session, job: Job, scope: Scope) -> Brief:
+def brief_of(session: Session, job: Job, scope: Scope, failures: Sequence[ServerFailed]) -> Brief:
     settings = session.settings
     fold = session.recorder.fold
     log = fold.hunt
@@ -120,6 +140,9 @@ def brief_of(session: Session, job: Job, scope: Scope) -> Brief:
             bug for number, bug in suspects.items() if log.unconfirmed[number].unconfirmed.why != "not_repeated"
         ],
         met=frozenset(log.pairs),
+        from_preflight=tuple(
+            (_shot_of(each.solo, scope), remains_of(each.aftermath)) for each in failures if each.solo
+        ),
     )
 
 

@@ -13,6 +13,7 @@ from loadgen.model.request import Request
 from loadgen.model.traffic import Ended, LoadEvent, Sent
 from loadgen.model.trial import Phase, Trial
 from loadgen.net.client import Http
+from loadgen.protocols.table import protocol_named
 from loadgen.search.hunt.grounds import Answers, Patience
 from loadgen.store.flight import Flight
 from loadgen.workload.recorded import Script
@@ -27,7 +28,16 @@ SILENCES = {
 
 
 class WaveSending:
-    def __init__(self, job: Job, http: Http, requests: Sequence[Request], on_sent: Callable[[Request], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        http: Http,
+        requests: Sequence[Request],
+        on_sent: Callable[[Request], None],
+        on_ended: Callable[[Heard], None],
+    ) -> None:
+        self._on_ended = on_ended
+        self._gives_finish_reason = protocol_named(job.dialect.api).gives_finish_reason
         self._requests = requests
         self._on_sent = on_sent
         self._flight = Flight()
@@ -58,7 +68,11 @@ class WaveSending:
             if self._hung and record.outcome == "cancelled":
                 record.outcome = record.silent_outcome
                 record.error = SILENCES[record.outcome]
-            self._heard[record.index] = Heard(self._requests[record.index], record, event.flaws, event.text)
+            heard = Heard(self._requests[record.index], record, event.flaws, event.text)
+            if record.outcome == "empty" and not self._gives_finish_reason:
+                heard = _as_suspect(heard)
+            self._heard[record.index] = heard
+            self._on_ended(heard)
         else:
             return
         self._event_at = monotonic()
@@ -79,3 +93,9 @@ class WaveSending:
                 self._hung = True
                 break
         self._engine.abort()
+
+
+def _as_suspect(heard: Heard) -> Heard:
+    """Where answers have no finish reason, a model that says nothing cannot be told from a stream that is lost."""
+    record = replace(heard.record, outcome="ok", error=None, check=None, headers=None)
+    return heard._replace(record=record, flaws={"empty": heard.record.said})

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from loadgen.errors import Inconclusive
 from loadgen.model.recipe import Plan, Recipe, Symptom, Trail
+from loadgen.protocols.faults import is_refusal
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.investigation import Investigation, Lead
 from loadgen.search.hunt.keeper import Keeper
@@ -16,7 +17,7 @@ from loadgen.search.hunt.ledger import Bug, Ledger
 from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
 from loadgen.search.hunt.scout import Attempt, Scout, Waiting
 from loadgen.search.hunt.steering import runs_into
-from loadgen.search.hunt.symptoms import ANSWER, is_refusal, looks_like
+from loadgen.search.hunt.symptoms import ANSWER, looks_like
 from loadgen.workload.features.recipes import kind_of
 
 _MOST_LEADS = 8  # waiting. A failure that is dropped will show again.
@@ -46,18 +47,51 @@ class FollowUp:
         self._leads: deque[Lead] = deque()
         self._spent_s = 0.0
 
-    async def follow(self, attempt: Attempt) -> None:
-        self._leads += self._leads_in(attempt)[:_MOST_LEADS]
-        while self._leads:
-            lead = self._leads.popleft()
+    async def follow(self, attempt: Attempt | None = None) -> None:
+        """Look into what the attempt showed, and into every other failure that is met meanwhile."""
+        if attempt:
+            self._leads += self._leads_in(attempt)[:_MOST_LEADS]
+        while self._leads or self._take_adopted():
+            lead = self._leads[0]  # it stays there until it is settled, for `leave_open`
             began_s = self._scout.grounds.now()
-            if not (self._is_known(lead) or (attempt.quick and lead.symptom.family == "hang")):
+            if not (self._is_known(lead) or (attempt and attempt.quick and lead.symptom.family == "hang")):
                 try:
                     await self._look_into(lead)
                 finally:
                     seconds = self._scout.grounds.now() - began_s
                     self._spent_s += seconds
                     self._keeper.on_investigated(seconds)
+            self._leads.popleft()
+
+    def leave_open(self) -> None:
+        """The hunt is over. Whatever it had not settled is kept as unconfirmed."""
+        while self._leads or self._take_adopted():
+            lead = self._leads.popleft()
+            if not (self._is_habit(lead) or self._ledger.may_follow(lead.symptom, lead.proof.plan, lead.beside)):
+                self._keep_open(lead)
+
+    def _take_adopted(self) -> bool:
+        """A probe can fail of a bug that is known, and then shows no new way to it."""
+        while self._scout.adopted and not self._leads:
+            self._leads += [lead for lead in self._leads_in(self._scout.adopted.popleft()) if not self._is_listed(lead)]
+        return bool(self._leads)
+
+    def _is_listed(self, lead: Lead) -> bool:
+        return any(bug.looks_like(lead.symptom) for bug in self._ledger.of("finding", "known"))
+
+    def _is_habit(self, lead: Lead) -> bool:
+        return lead.is_doubtful and lead.symptom.words in self._habits.habitual
+
+    def _keep_open(self, lead: Lead) -> None:
+        """It is noted only once, since a wrong answer must never fail a hunt by merely coming again."""
+        is_settled = self._is_listed(lead) or any(bug.looks_like(lead.symptom) for bug in self._ledger.of("refusal"))
+        if not (is_settled or self._ledger.suspect_like(lead.symptom)) and (suspect := self._note(lead)):
+            self._keeper.suspect(suspect, lead.proof, "no_time")
+
+    def _withdraw(self, suspect: Bug | None) -> None:
+        if suspect:
+            self._ledger.bugs.remove(suspect)
+            self._keeper.withdraw(suspect)
 
     async def recheck(self, bug: Bug) -> None:
         """One of an earlier hunt's. Without a restart, trying one that ends the server would end this hunt."""
@@ -183,6 +217,8 @@ class FollowUp:
             self._habits.waste(account, self._scout.grounds.now() - began_s)
         if check in self._habits.habitual:
             self._keeper.on_habit(check)
+        elif not self._is_listed(lead):
+            self._keeper.on_unexplained(check)
 
     async def _suspect(self, lead: Lead) -> None:
         """It is written down first, in case the hunt is killed."""
@@ -217,9 +253,11 @@ class FollowUp:
                 self._keeper.suspect(suspect, lead.proof, "no_restart")
             raise
         if not (investigation.case and await investigation.is_true(oracle.until_s + self._budget_s() / 2)):
+            in_time = self._scout.grounds.now() < self._scout.end_s - self._closing_s()
             if suspect:
-                in_time = self._scout.grounds.now() < self._scout.end_s - self._closing_s()
                 self._keeper.suspect(suspect, lead.proof, "not_repeated" if in_time else "no_time")
+            elif not in_time and not self._is_habit(lead):
+                self._keep_open(lead)
             return False
         if bug := self._enter(investigation, suspect):
             oracle.until_s = self._scout.grounds.now() + self._budget_s() / 2
@@ -244,9 +282,7 @@ class FollowUp:
             bug = Bug(case.trail, "finding", seen=suspect.seen if suspect else 1)
             ledger.bugs.append(bug)
             self._keeper.found(bug, case)
-        if suspect:
-            ledger.bugs.remove(suspect)
-            self._keeper.withdraw(suspect)
+        self._withdraw(suspect or ledger.suspect_like(case.trail.symptom))
         return bug
 
     async def _hand_over(self, bug: Bug, investigation: Investigation) -> None:

@@ -26,6 +26,7 @@ class Remains(NamedTuple):
 
     after: Aftermath
     last_words: str | None = None
+    failed_probes: tuple[Heard, ...] = ()  # those that failed before one passed
 
 
 class Grounds(Protocol):

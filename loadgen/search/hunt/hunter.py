@@ -9,14 +9,14 @@ import anyio
 from loadgen.model.recipe import Plan
 from loadgen.search.hunt.episodes import Composer
 from loadgen.search.hunt.follow_up import FollowUp
-from loadgen.search.hunt.grounds import Grounds
+from loadgen.search.hunt.grounds import Grounds, Remains
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.keeper import Keeper
 from loadgen.search.hunt.ledger import Bug, Ledger
 from loadgen.search.hunt.scout import CLEAR_HANG_S, Scout, Waiting
 from loadgen.search.hunt.steering import Steering, is_bare, runs_into
 from loadgen.search.hunt.survey import Menu, Survey
-from loadgen.search.hunt.symptoms import ANSWER
+from loadgen.search.hunt.symptoms import ANSWER, Shot
 from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import LONG_ANSWER, LONG_PROMPT
@@ -49,6 +49,7 @@ class Brief:
     unchecked: list[Bug]  # those of them that an earlier hunt found
     interrupted: list[Bug]  # those that were being looked into
     met: frozenset[tuple[str, str]] = frozenset()
+    from_preflight: tuple[tuple[Shot, Remains], ...] = ()  # its requests that failed
 
 
 class Hunter:
@@ -66,12 +67,21 @@ class Hunter:
         shortest_s, longest_s = _LONGEST_S
         self._longest_s = min(longest_s, max(shortest_s, _LONGEST_SHARE * brief.end_s))
         self._life_s = _SHORTEST_LIFE_S
+        for shot, remains in brief.from_preflight:
+            self._scout.adopt(shot, remains)
 
     async def hunt(self) -> None:
+        try:
+            await self._hunt()
+        finally:
+            self._follow_up.leave_open()
+
+    async def _hunt(self) -> None:
         brief = self._brief
         unfinished = [bug for bug in self._ledger.of("finding") if not bug.trail.finished]
         await self._recheck(answers=False)
         await self._catch_up(unfinished, answers=False)  # first, or the survey would run into them again
+        await self._follow_up.follow()
         menu = await self._survey()
         await self._recheck(answers=True)  # now that habits and canaries are known
         await self._catch_up(unfinished, answers=True)

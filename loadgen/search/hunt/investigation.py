@@ -10,13 +10,14 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Plan, Recipe, Symptom, Trail, Wave
+from loadgen.protocols.faults import is_refusal
 from loadgen.search.hunt import edits, wear
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.hazards import hazard_of, is_token_budget
 from loadgen.search.hunt.oracle import Effort, Oracle, OutOfTime, Proof
 from loadgen.search.hunt.reducer import Reducer
 from loadgen.search.hunt.scout import Scout
-from loadgen.search.hunt.symptoms import ANSWER, common_stem, is_refusal
+from loadgen.search.hunt.symptoms import ANSWER, common_stem
 from loadgen.workload.features.recipes import kind_of, with_touches
 from loadgen.workload.features.sampling import GREEDY
 
@@ -42,6 +43,11 @@ class Lead:
     history: tuple[Wave, ...] = ()  # since the server started, with its own waves
     wear: int = 0  # requests
     beside: tuple[Symptom, ...] = ()  # all that showed with it
+
+    @property
+    def is_doubtful(self) -> bool:
+        """True if a healthy model could have given such an answer."""
+        return self.symptom.family == ANSWER and not self.symptom.lasting
 
 
 @dataclass
@@ -85,8 +91,7 @@ class Investigation:
 
     @property
     def _doubtful(self) -> bool:
-        """A healthy model could have given such an answer."""
-        return self._lead.symptom.family == ANSWER and not self._lead.symptom.lasting
+        return self._lead.is_doubtful
 
     @property
     def _is_noisy(self) -> bool:

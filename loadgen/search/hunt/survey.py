@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Plan, Recipe, Touch
+from loadgen.protocols.faults import is_refusal
 from loadgen.search.hunt.habits import Habits
 from loadgen.search.hunt.scout import Attempt, Scout
-from loadgen.search.hunt.symptoms import ANSWER, Shot, is_refusal
+from loadgen.search.hunt.symptoms import ANSWER, Shot
 from loadgen.workload.features.feature import Feature
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE, LONG_PROMPT, WINDOW_EDGE
 from loadgen.workload.features.recipes import with_touches

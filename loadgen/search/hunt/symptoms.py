@@ -13,7 +13,6 @@ from loadgen.model.answers import Heard
 from loadgen.model.failure import signature
 from loadgen.model.recipe import Recipe, Symptom
 from loadgen.model.record import BROKEN, REFUSED, SILENT, Record
-from loadgen.protocols.faults import is_too_long
 from loadgen.protocols.reader import is_forced_short
 from loadgen.search.hunt.grounds import Remains
 from loadgen.workload.features.recipes import is_overdriven
@@ -23,9 +22,6 @@ ANSWER = "answer"  # the family that a healthy model may cause too
 SHORT = "short"  # stands for a check: the answer fell short of its forced length
 # After its JSON has closed, an answer that may not end holds padding, or end tokens that are counted and not shown.
 _PAST_THE_END = frozenset({"garbage/marks", "garbage/loop", "schema", "usage"})
-_UNSUPPORTED = re.compile(
-    r"not (yet )?(support|implement|enabled|available)|unsupported|(does|do)n.t support|requires? (the )?--", re.I
-)
 # Any bug could be reported in these words.
 _GENERIC_WORDS = """
 a aborted about above administrator after again an and api assertion asyncenginedeaderror asyncllmengine already
@@ -59,11 +55,7 @@ class Shot(NamedTuple):
     @property
     def flaws(self) -> list[str]:
         """What a healthy model might do too. The first is the likeliest cause of the others."""
-        found = list(self.heard.flaws)
-        if self.record.outcome == "empty":
-            found = ["empty"]
-        elif is_forced_short(self.record):
-            found = [SHORT]
+        found = [SHORT] if is_forced_short(self.record) else list(self.heard.flaws)
         excused = {check for touch in self.recipe.touches for check in BY_NAME[touch.feature].excuses}
         if is_overdriven(self.recipe):
             excused |= _PAST_THE_END
@@ -76,7 +68,7 @@ class Shot(NamedTuple):
     @property
     def is_doubtful(self) -> bool:
         """Its outcome is a failure, but of a sort that only a comparison can hold against the server."""
-        return self.record.outcome == "empty" or is_forced_short(self.record)
+        return is_forced_short(self.record)
 
 
 class Shown(NamedTuple):
@@ -167,10 +159,3 @@ def is_telling(symptom: Symptom) -> bool:
 
 def is_particular(words: str) -> bool:
     return len(_own_words(words)) >= _FEWEST_TELLING
-
-
-def is_refusal(record: Record) -> bool:
-    """Of a request by itself: the server will not do that, and says so. Some say it with a 500."""
-    if record.outcome == "server_error" and not record.output_tokens:
-        return bool(_UNSUPPORTED.search(record.said)) or is_too_long(record.said)
-    return record.outcome == "rejected"

@@ -29,7 +29,7 @@ def status_of(ramp: Summary, command_varies: bool) -> Status:
         return "not_started" if command_varies else "unfinished"
     if ramp.stop_reason in _NEVER_FOUND:  # by a resume
         return "unfinished"
-    if not ramp.highest_passing_level:
+    if not ramp.highest_passing_level or ramp.stop_reason == StopReason.NO_USABLE_ANSWER:
         return "fails" if ramp.verdict == "failed" else "unclear"
     if _is_erratic(ramp):
         return "erratic"
@@ -65,7 +65,7 @@ def cell_verdict(cell: Cell) -> Verdict:
     """As a part of the sweep, whose aim is to find limits. An unfinished ramp may yet pass a lower level."""
     if cell.status in TO_DO:
         return "inconclusive"
-    if cell.highest_passing_level:
+    if cell.highest_passing_level and cell.status != "unclear":
         return "passed"
     return "failed" if cell.verdict == "failed" else "inconclusive"
 

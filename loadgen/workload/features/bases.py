@@ -5,7 +5,10 @@ import json
 from msgspec.structs import replace
 
 from loadgen.model.recipe import Recipe, Touch
+from loadgen.model.request import CANARY as CANARY_KIND
+from loadgen.model.request import CONTROL, Request
 from loadgen.workload.features.feature import Draft, Feature, Scope
+from loadgen.workload.features.lengths import FORCED_LENGTH
 from loadgen.workload.features.routing import MODELS
 from loadgen.workload.features.sampling import GREEDY
 
@@ -43,6 +46,16 @@ def own_recipe(scope: Scope, place: int) -> Recipe:
     touches = tuple(Touch(WORKLOAD.name, way, json.dumps(place)) for way in sorted(ways))
     text_tokens = request.input_tokens - request.tool_tokens - request.image_tokens
     return Recipe(prompt=text_tokens, answer=request.output_tokens or scope.small.answer, touches=touches)
+
+
+def recipe_like(request: Request, scope: Scope) -> Recipe:
+    """Return the nearest recipe to a request that loadgen wrote for itself, such as a probe."""
+    touches = FORCED_LENGTH.touches(scope) if request.forced else []
+    if request.kind == CANARY_KIND or request.params.get("temperature") == 0:
+        touches = [*touches, GREEDY]
+    prompt = max(scope.small.prompt, request.input_tokens)
+    answer = request.output_tokens or scope.small.answer
+    return Recipe(prompt=prompt, answer=answer, touches=tuple(sorted(touches)), brief=request.kind == CONTROL)
 
 
 def canary_recipe(scope: Scope, beside: Recipe | None = None) -> Recipe:

@@ -1,0 +1,42 @@
+"""Tells a server whose every answer is empty or garbage from a model that gives such an answer now and then."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from loadgen.checks.table import BY_NAME, convict
+from loadgen.model.job import Job
+from loadgen.server.probe import Solo
+from loadgen.server.supervisor import Supervisor
+
+# Any model answers some of these, be it a base model or a chat model. They differ, since a habit follows the prompt.
+_PROMPTS = (
+    "The capital of France is",
+    "Name three colours.",
+    "Once upon a time, there was a",
+    "What is two plus three?",
+    "The days of the week are Monday,",
+    "Write one sentence about the sea.",
+    "To make a cup of tea, first",
+    "How many legs has a spider?",
+    "Count from one to five: one,",
+    "Say hello in Spanish.",
+    "The opposite of hot is",
+    "Why is the sky blue?",
+)
+_TOKENS = 32
+
+
+async def judged_for_use(supervisor: Supervisor, job: Job, control: Solo) -> Solo:
+    """Return `control`, marked as failed if neither it nor any of a dozen ordinary prompts gets a usable answer."""
+    check = supervisor.rules.unusable(control.heard.flaws)
+    if not check:
+        return control
+    for prompt in _PROMPTS:
+        request = replace(supervisor.prober.control(job, _TOKENS), messages=[{"role": "user", "content": prompt}])
+        solo = await supervisor.alone(job, partial(replace, request))
+        if not (solo.ok and supervisor.rules.unusable(solo.heard.flaws)):
+            return control
+    convict(control.record, BY_NAME[check], control.heard.flaws[check])
+    supervisor.distrust(control.request, check)
+    return control
