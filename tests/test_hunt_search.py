@@ -374,3 +374,11 @@ def test_no_moment_at_which_a_hunt_is_cut_off_loses_what_it_was_looking_into(doe
     for share in (0.3, 0.5, 0.7, 0.9):
         cut = short_hunt(bugs, grace_s=first_s + share * (whole.findings[0].at_s - first_s) - 1200)
         assert (cut.findings, list(cut.unconfirmed.values())) == ([], ["no_time"])
+
+
+def test_a_refusal_that_the_survey_met_is_no_finding_when_the_history_is_sent_again():
+    once = iter([True])
+    stray = Plant(lambda now: len(now.batch) > 3 and next(once, False), fails("A passing fault"))
+    refuses = Plant(lambda now: now.new.has("top_k"), fails("top_k is not allowed", "rejected"))
+    result = short_hunt({}, quirks=[stray, refuses], duration_s=600)
+    assert (result.findings, list(result.unconfirmed.values())) == ([], ["not_repeated"])

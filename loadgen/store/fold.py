@@ -69,6 +69,7 @@ class Fold:
         self.skip_examples: dict[str, str] = {}
         self.notices: list[str] = []
         self.habits: dict[str, set[str]] = defaultdict(set)  # by check, the kinds that are wrong alone too
+        self.not_repeated: set[str] = set()  # checks whose suspects were fine when they were sent again
         self.checks_off: dict[str, str] = {}
         self.damage: journal.Damage = {}
         self.outages: list[OutageSpan] = []
@@ -167,6 +168,8 @@ class Fold:
     def _inquest(self, event: events.Inquest) -> None:
         if event.ruling == "habit":
             self.habits[event.check].update(event.kinds)
+        elif event.ruling == "not_repeated":
+            self.not_repeated.add(event.check)
 
     def _check_off(self, event: events.CheckOff) -> None:
         self.checks_off[event.check] = event.why

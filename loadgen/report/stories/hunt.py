@@ -11,6 +11,7 @@ from loadgen.report.coverage import coverage_of, supported_pairs
 from loadgen.report.gateway import add_gateway
 from loadgen.report.stories.story import RESTART_PLACEHOLDER, Standing, Story, Tile, can_go_on, needs_restart
 from loadgen.report.words import findings as words
+from loadgen.report.words import hunting
 from loadgen.report.words.commandline import REACH, flags, loadgen_line
 from loadgen.report.words.reasons import no_usable_answer
 from loadgen.report.words.script_command import script_command
@@ -44,6 +45,8 @@ class HuntStory(Story):
         summary.known = [rechecked.known for _, rechecked in sorted(hunt.known.items())]
         summary.coverage = coverage_of(hunt)
         summary.totals = _totals(summary.totals, hunt)
+        explained = {each.check for each in (*summary.findings, *summary.unconfirmed)}.union(fold.habits)
+        summary.warnings += [hunting.unexplained(check) for check in sorted(fold.not_repeated - explained)]
         if failure := _first_failure(hunt):
             summary.verdict = "failed"
             summary.failure = failure

@@ -76,7 +76,9 @@ class HuntKeeper:
             self._recorder.warn(hunting.habit(check))
 
     def on_unexplained(self, check: str) -> None:
-        self._recorder.warn(hunting.unexplained(check))
+        if title_of(check) not in self._fold.not_repeated:
+            ruling = Inquest(trial=0, check=title_of(check), kinds=["default"], ruling="not_repeated", requests=0)
+            self._recorder.log(ruling)
 
     def suspect(self, bug: Bug, proof: Proof, why: str) -> None:
         if not bug.number:

@@ -134,6 +134,8 @@ class FollowUp:
             symptom = shown.symptom
             if symptom.family == ANSWER:
                 shown = shown._replace(shot=self._habits.likeliest(symptom.words, attempt.shots))
+            elif shown.shot and shown.shot.recipe in self._habits.refused and not symptom.lasting:
+                continue  # a history that is sent again holds what the survey saw refused
             if shown.shot or symptom.family != ANSWER:
                 leads.append(Lead(symptom, Proof.of(attempt, shown), waves, history.requests, beside))
         return leads

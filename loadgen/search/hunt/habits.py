@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 
 from loadgen.checks.docket import unlikely_streak
 from loadgen.model.recipe import Plan, Recipe, Symptom, Touch
+from loadgen.protocols.faults import is_refusal
 from loadgen.search.hunt.scout import Scout
 from loadgen.search.hunt.symptoms import ANSWER, Shot
 from loadgen.workload.features.bases import CANARY
@@ -42,6 +43,7 @@ class Habits:
     def __init__(self, scout: Scout) -> None:
         self.habitual: set[str] = set()  # checks that a request has failed by itself
         self.served: set[Recipe] = set()  # in the survey
+        self.refused: set[Recipe] = set()
         self._scout = scout
         self._blind: dict[str, list[set[str | Touch]]] = defaultdict(list)  # by check, what it always fails with
         self._plain_answers = 0
@@ -55,6 +57,8 @@ class Habits:
         self.habitual.update(shot.flaws)
         if shot.is_answered:
             self.served.add(shot.recipe)
+        elif is_refusal(shot.record):
+            self.refused.add(shot.recipe)
         self._takes_greedy |= GREEDY in shot.recipe.touches and shot.is_answered
         if shot.recipe == self._scout.scope.small:
             self._plain_answers += 1
