@@ -14,7 +14,7 @@ spec:
       spec:
         containers:
           - name: head
-            image: loadgen-ray:0.1.0
+            image: loadgen-ray:0.2.0
             resources:
               requests: {cpu: "2", memory: 4Gi}
               limits: {memory: 4Gi}
@@ -28,7 +28,7 @@ spec:
         spec:
           containers:
             - name: worker
-              image: loadgen-ray:0.1.0
+              image: loadgen-ray:0.2.0
               resources: # no CPU limit: a throttled client measures its own delay
                 requests: {cpu: "1", memory: 2Gi}
                 limits: {memory: 2Gi}

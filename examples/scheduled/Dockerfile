@@ -1,4 +1,4 @@
-# From the project's root: docker build -f examples/scheduled/Dockerfile -t loadgen:0.1.0 .
+# From the project's root: docker build -f examples/scheduled/Dockerfile -t loadgen:0.2.0 .
 FROM python:3.12-slim
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./

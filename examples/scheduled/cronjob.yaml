@@ -24,7 +24,7 @@ spec:
           securityContext: {runAsUser: 1000, fsGroup: 1000}
           containers:
             - name: loadgen
-              image: loadgen:0.1.0 # built from the Dockerfile here, and pushed where the cluster can pull it
+              image: loadgen:0.2.0 # built from the Dockerfile here, and pushed where the cluster can pull it
               # Kubernetes restarts the server; loadgen waits for that, and records the outage.
               args: [soak, "llm:8000", -c, "64", --duration, 8h, --wait-ready, 20m]
               env:
