@@ -17,11 +17,13 @@ _SECRET_NAME = re.compile(
     r"|(keys?|key_id|token|auth|authorization|authentication|jwt|bearer|cookies?|login)$"
     r"|(^|_)(sshpass|pass|pwd?|pin|otp|dsn)$"
 )
+# Masking these would change what a replay tests.
+_OTHER_SENSE = re.compile(r"(cache|routing)_key$|(^|_)(eos|bos|pad|stop)_token$")
 # A server may print a key that loadgen was never given, such as one from its own configuration.
+_LABEL = r"(?:key|token|secret|password)"
 _LABELLED_KEY = re.compile(
-    r"""((?:key|token|secret|password)(?:=|["']\s*[:,]\s*)[\["']*"""
-    r"""|--[\w-]{0,40}(?:key|token|secret|password) +|Bearer +)"""
-    r"[\w+/.~-]{16,}=*",
+    rf"""({_LABEL}(?:=|["']\s*[:,]\s*)[\["']*|--[\w-]{{0,40}}{_LABEL} +|Bearer +|\b(?=(?:hf_|sk-)[a-z\d-]{{16}}))"""
+    r"(?:[\w+/.~-]{16,}|(?=\w*\d)(?=\w*[a-z])\w{6}[\w+/.~-]*)=*",  # a long value, or one of letters and digits
     re.I,
 )
 _JSON_FIELD = re.compile(r'("([\w.-]{1,80})"\s*:\s*\[?\s*)("(?:[^"\\]|\\.){1,4000}"|\d+\b)')
@@ -49,7 +51,7 @@ def plain_name(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def names_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(plain_name(name)))
+    return bool(_SECRET_NAME.search(plain_name(name))) and not _OTHER_SENSE.search(plain_name(name))
 
 
 class Redactor:

@@ -261,8 +261,11 @@ def test_what_a_run_excuses_in_itself_is_still_compared(changes, code, said):
 
 
 def test_a_server_that_only_gives_empty_answers_is_a_regression(sim):
-    runs = [loadgen.run(sim(*faults).url, requests=8, **TINY).run_dir for faults in ([], ["always:empty"])]
-    assert loadgen.compare(*runs).exit_code == 1
+    runs = [
+        loadgen.run(sim(*faults).url, requests=8, **TINY).run_dir
+        for faults in ([], ["always:garbage"], ["always:empty"])
+    ]
+    assert [loadgen.compare(earlier, runs[2]).exit_code for earlier in runs] == [1, 1, 0]
 
 
 def test_a_context_window_that_was_halved_is_a_regression(sim):

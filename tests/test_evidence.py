@@ -71,6 +71,26 @@ def test_a_workload_that_gets_no_usable_answer_does_not_pass(sim, command):
     assert {each.stop_reason for each in summary.get("cells", [summary])} == {"no_usable_answer"}
 
 
+@pytest.mark.parametrize(("unusable", "verdict"), [(90, "inconclusive"), (55, "passed")])
+def test_a_few_usable_answers_are_not_enough(unusable, verdict):
+    fold = new_fold()
+    add_trial(fold, [record(warning="empty: no text" if n < unusable else None) for n in range(100)], concurrency=1)
+    fold.add_event(End(stop_reason="completed"))
+    assert summarize(fold, Story()).verdict == verdict
+
+
+@pytest.mark.parametrize(("token", "code"), [("!", 3), (" the", 0)])
+def test_a_replay_needs_usable_answers_and_may_get_its_own_filler(mock, token, code):
+    loadgen.run(mock(lambda call: call.reply(500, {})).url, requests=1, out="run", **TINY)
+    server = mock(lambda call: call.good(text=None if text_of(call.body).endswith("word yes") else token), always=True)
+    assert loadgen.replay("run/incidents/001", server.url).exit_code == code
+
+
+def test_a_near_tie_in_the_reasoning_is_not_taken_for_drift(sim):
+    server = sim(habit=["ties", "thinks"], ttft_ms=10, tpot_ms=0)
+    assert loadgen.run(server.url, concurrency=8, requests=100, check_content=True, **TINY).exit_code == 0
+
+
 INTERNAL = [
     (400, "'NoneType' object is not subscriptable"),
     (500, "unsupported operand type(s) for +: 'int' and 'NoneType'"),
@@ -84,6 +104,19 @@ def test_a_fault_inside_the_server_is_no_refusal_whatever_its_status(status, mes
     outcome = outcome_of(Fault(message), status)
     assert outcome == "server_error"
     assert not is_refusal(Record(index=0, start_s=0, end_s=0, outcome=outcome, error=message))
+
+
+@pytest.mark.parametrize(
+    ("message", "refuses"),
+    [
+        ("KeyError: 'seed_state'", False),
+        ("Internal Server Error", False),
+        ("RuntimeError: n > 1 is not supported", True),
+        ("TypeError: unexpected keyword argument", True),
+    ],
+)
+def test_an_exception_is_a_refusal_only_if_it_says_so(message, refuses):
+    assert is_refusal(Record(index=0, start_s=0, end_s=0, outcome="rejected", error=message)) == refuses
 
 
 def test_such_a_fault_in_preflight_is_not_the_users_mistake(mock):
@@ -116,10 +149,15 @@ def test_a_load_is_not_delivered_while_loadgen_is_paused(sim, fork):
 
 
 @pytest.mark.parametrize(("lag_ms", "verdict"), [(900, "inconclusive"), (100, "passed")])
-def test_a_pause_is_seen_without_the_kernels_clock_too(lag_ms, verdict):
+def test_a_pause_counts_even_if_no_answer_was_seen_to_wait(lag_ms, verdict):
     fold = new_fold()
     records = [record(start_s=second, end_s=second + 1, in_flight=4) for second in range(8)]
-    add_trial(fold, records, more=[ClientPulse(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0)] * 8, concurrency=4)
+    add_trial(
+        fold,
+        records,
+        more=[ClientPulse(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0, kernel_clock=True)] * 8,
+        concurrency=4,
+    )
     fold.add_event(End(stop_reason="completed"))
     assert summarize(fold, Story()).verdict == verdict
 
@@ -182,6 +220,19 @@ def test_a_hunt_that_is_turned_away_does_not_pass(mock):
     assert (summary.exit_code, summary.findings) == (3, [])
 
 
+@pytest.mark.long
+def test_a_hunt_fails_for_an_outage_behind_a_gateway(mock):
+    probes = []
+
+    def answer(call):
+        is_out = call.number >= 60 and len(probes) < 8
+        if is_out and text_of(call.body).endswith("word yes"):
+            probes.append(call)
+        call.reply(503, {"error": "no healthy upstream"}) if is_out else call.good()
+
+    assert hunt(mock(answer, always=True), max_total_tokens=30_000).exit_code == 1
+
+
 def test_errors_that_only_probes_meet_are_counted_and_fail_the_hunt(mock):
     probes = count(1)
     failed = []
@@ -230,3 +281,9 @@ def test_a_hunt_that_ends_while_it_looks_into_a_wrong_answer_does_not_pass(sim, 
     summary = hunt(sim("in-flight=1:garbage", ttft_ms=20), only="burst", max_total_tokens=None)
     assert (summary.exit_code, summary.stop_reason) == (3, "unconfirmed")
     assert ("garbage", "no_time") in [(suspect.check, suspect.why) for suspect in summary.unconfirmed]
+
+
+@pytest.mark.long
+def test_a_finding_that_is_worded_as_a_refusal_is_counted(sim):
+    summary = hunt(sim("pair=10+4:batch-error", ttft_ms=20), only="burst", max_total_tokens=30_000)
+    assert [(group.outcome, group.counted == group.count) for group in summary.errors] == [("rejected", True)]

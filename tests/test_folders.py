@@ -81,3 +81,11 @@ def test_a_users_notes_outlive_a_finding_that_is_removed():
     remove_failures_but(hunt, ["findings/001"])
     assert sorted(path.name for path in hunt.glob("findings/*")) == ["001", "002"]
     assert [path.name for path in hunt.glob("findings/002/*")] == ["notes.txt"]
+
+
+def test_junit_replaces_an_earlier_report_and_no_other_file(mock):
+    write("data.txt")
+    with pytest.raises(loadgen.UsageError, match="no JUnit report"):
+        loadgen.run(URL, data="data.txt", junit="data.txt")
+    assert contents() == {"data.txt": "mine"}
+    assert all(loadgen.run(mock().url, requests=1, junit="junit.xml", **TINY).passed for _ in range(2))

@@ -81,6 +81,8 @@ def test_a_secret_anywhere_in_a_command_is_hidden_there_and_in_the_log(command, 
         "/usr/bin/python -P -m loadgen sim --port 20 --fault in-flight=2:exit --fault tokens=24000:exit",
         "loadgen sim --fault value=model+lora-b:exit --fault pair=900+64,chance=0.3:slow=2 --fault one-token:error",
         "docker run vllm/vllm-openai:v0.6.3+cu121",
+        "ssh gpu1 sudo systemctl restart llm && kubectl rollout status deploy/llm",
+        "VLLM_ATTENTION_BACKEND=FLASHINFER docker run --ipc=host vllm/vllm-openai",
         "OLLAMA_HOST=127.0.0.1:11434 ollama serve",
         "sudo systemctl restart llm; docker compose restart llm && kubectl rollout restart deploy/llm",
     ],
@@ -117,6 +119,11 @@ def test_a_command_that_cannot_be_split_is_hidden_whole():
         ("serve --password $VALUE", "4711", "got 4711"),
         ("sh -c 'serve $VALUE'", "--port 1 --api-key abc", "got abc"),
         ("serve --unheard-of sesame", "", "['--unheard-of', 'sesame']"),
+        ("serve $VALUE", "$VALUE --api-key abc", "got abc"),
+        ("docker run -e VALUE image", "sesame", "got sesame"),
+        ("serve --unheard-of ${UNSET:-MadeUp42}", "", "got MadeUp42"),
+        ('serve --api-key "$(cat key)"', "", "serve --api-key MadeUp42"),
+        ("serve", "", "Using token hf_MadeUpMadeUpMadeUp"),
         ("serve --unheard-of sesame", "", "unheard_of='sesame'"),
         ("./start.sh sesame", "", "./start.sh sesame"),
         ("serve --login admin/sesame", "", "password sesame"),
@@ -145,8 +152,10 @@ def files_holding(text, folder="."):
 
 def test_a_variable_that_the_server_echoes_reaches_no_file(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_MadeUp")
+    monkeypatch.setenv("DB_PASSWORD", "MadeUpToo")
+    Path("start.sh").write_text('echo "$DB_PASSWORD"')
     server = managed("prompt=20:exit")
-    server["server_cmd"] = f"echo starting with $HF_TOKEN; exec {server['server_cmd']}"
+    server["server_cmd"] = f"sh start.sh; echo starting with $HF_TOKEN; exec {server['server_cmd']}"
     loadgen.run(**server, requests=1, input_tokens=30, output_tokens=4, out="run")
     assert "with [redacted]" in Path("run/incidents/001/server.log").read_text()
     assert files_holding("MadeUp") == []
@@ -158,6 +167,8 @@ def test_a_variable_that_the_server_echoes_reaches_no_file(monkeypatch):
         ({"param": {"access_key": "MadeUp"}}, "MadeUp"),
         ({"param": {"session_token": "MadeUp"}}, "MadeUp"),
         ({"param": {"pin": 90210471}}, "90210471"),
+        ({"param": {"api_base": "https://me:MadeUp-1@h/v1?sig=MadeUp-2"}}, "MadeUp"),
+        ({"param": {"extra_headers": {"X-Foo": "MadeUp-1"}}}, "MadeUp"),
         ({"api_key": "Zq7"}, "Zq7 "),
         ({"body": {"messages": [{"role": "user", "content": "Hi"}], "api_key": "MadeUp-8"}}, "MadeUp"),
         ({"body": {"messages": [{"role": "user", "content": "Hi"}], "password": "Ma deUp"}}, "deUp"),
@@ -202,6 +213,31 @@ def test_shrink_leaves_a_prompt_that_it_replaced_in_no_file(mock, spell):
     assert not json.loads(Path("small/incidents/001/incident.json").read_text())["holds_user_prompts"]
     assert files_holding("Quill", "run")
     assert [files_holding(text, "small") for text in ("Quill", "PIN: 4711", "Abernathy")] == [[], [], []]
+
+
+def test_a_rows_own_fields_are_private_in_preflights_sample_too(mock):
+    server = mock(lambda call: call.reply(500, {}) if "user" in call.body else call.good(), always=True)
+    row = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "user": "quill@example.org"}
+    loadgen.run(server.url, data=[row], out="run")
+    assert json.loads(Path("run/incidents/001/incident.json").read_text())["holds_user_prompts"]
+
+
+@pytest.mark.parametrize("way", ["param", "body"])
+def test_a_resumed_run_sends_its_real_key_or_is_refused(mock, way):
+    server = mock()
+    Path("body.json").write_text('{"messages": [{"role": "user", "content": "Hi"}], "access_key": "MadeUp"}')
+    options = {"param": {"access_key": "MadeUp"}, **TINY} if way == "param" else {"body": "body.json"}
+    loadgen.soak(server.url, requests=4, check_content=False, out="run", **options)
+    events = Path("run/events.jsonl")
+    events.write_text("".join(events.read_text().splitlines(keepends=True)[:-1]))  # as after a kill
+    if way == "param":
+        assert "${LOADGEN_PARAM_ACCESS_KEY:?}" in loadgen.read_run("run").next_command
+        with pytest.raises(loadgen.UsageError, match="did not store its secret in access_key"):
+            loadgen.soak(server.url, resume="run")
+    server.calls.clear()
+    assert loadgen.soak(server.url, resume="run", param=options.get("param")).passed
+    assert {call.body.get("access_key") for call in server.calls} - {None} == {"MadeUp"}
+    assert files_holding("MadeUp", "run") == []
 
 
 def test_the_middle_of_a_long_private_prompt_is_masked_too():

@@ -139,6 +139,7 @@ _HEALTHY = [
     Case("habit-ignores-schema", exact("ignores-schema"), "ramp", RAMP | asking(SCHEMA), HEALTHY),
     Case("habit-pings", exact("pings"), "ramp", RAMP, HEALTHY),
     Case("habit-thinks", exact("thinks"), "ramp", RAMP | CANARIES | asking(SCHEMA), HEALTHY),
+    Case("habits-thinking-ties", paced("ties thinks"), "soak", SOAK, HEALTHY),
     Case("habits-blind-ties", paced("ties no-logprobs"), "soak", SOAK, HEALTHY),
     Case("habits-always-sampling", exact("rambles unrepeatable"), "ramp", RAMP | CANARIES, HEALTHY),
     Case("habits-greedy", paced("loops ties"), "run", RUN | CANARIES | asking(GREEDY), HEALTHY),

@@ -78,6 +78,7 @@ class MayBeSlower:
 
     measure: str
     growth: float  # in the time that it takes
+    is_scant: bool  # more requests could settle it
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,7 @@ class Hunted(Stamped, kw_only=True, tag="hunted"):
     episodes: int = 0
     outcomes: dict[str, int] = {}
     errors: list[ErrorGroup] = []  # only the first of a signature has an example
-    unusable: int = 0  # ok answers that were empty or garbage, or a canary's
+    unusable: int = 0  # ok answers that were empty or garbage
     served_s: float = 0.0  # when the last ok answer ended
     input_tokens: int = 0
     output_tokens: int = 0

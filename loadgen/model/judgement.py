@@ -24,6 +24,8 @@ class NoOkRequest:
 
 @dataclass(frozen=True)
 class NoUsableAnswer:
+    unusable: int
+    answers: int
     check: str  # the one that suspected most of them
 
 

@@ -34,6 +34,11 @@ _INTERNAL = re.compile(
     r"|\b(cuda|cublas|cudnn|nccl|hip)[ _]?(error|out of memory)|illegal memory access|device-side assert",
     re.I,
 )
+# These mean the same for a request that is known to be valid. A user's own body may deserve one.
+_EXCEPTION = re.compile(
+    r"\b(Key|Index|Attribute|Type|Name|Assertion|Runtime|Recursion|Memory|OutOfMemory|EngineDead)Error\b"
+    r"(?!.*unexpected keyword)|bad_alloc|(?i:internal server error)"
+)
 _READ = 400  # characters of an error. Further on, it may quote the prompt.
 _LOADING = re.compile(r"loading|not ready|starting|initiali[sz]ing|warming", re.I)
 _UNREADABLE = re.compile(r"parse_error|failed to parse|unable to parse|type_error", re.I)
@@ -92,15 +97,13 @@ def fault_in_body(body: bytes) -> Fault:
 
 def outcome_of(fault: Fault, status: int, begun: bool = True) -> str:
     """`begun`: some of the answer had come. A stream's 200 is often sent before the request has been looked at."""
-    if fault.code in _BUSY or _OVERLOAD.search(fault.words):
+    if (fault.code or status) in _BUSY or status == 429 or _OVERLOAD.search(fault.words):
         return "throttled"
     if is_internal(fault.message):  # vLLM gives a TypeError of its own the status 400
         return "server_error"
     if status < 300:
         return "rejected" if not begun and _blames_request(fault) else "server_error"
     code = fault.code or status
-    if code in _BUSY or status == 429:
-        return "throttled"
     return "server_error" if code >= 500 or code == _GENERATION_FAILED else "rejected"
 
 
@@ -132,10 +135,11 @@ def is_refused_with_500(message: str) -> bool:
 
 
 def is_refusal(record: Record) -> bool:
-    """True if the server will not serve such a request, and says so. Some say it with a 500."""
+    """True if the server will not serve such a valid request, and says so. Some say it with a 500."""
     if record.outcome == "server_error" and not record.output_tokens:
         return is_refused_with_500(record.said)
-    return record.outcome == "rejected"
+    is_exception = _EXCEPTION.search(record.said[:_READ]) and not is_refused_with_500(record.said)
+    return record.outcome == "rejected" and not is_exception
 
 
 def is_loading(message: str) -> bool:

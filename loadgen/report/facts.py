@@ -74,7 +74,9 @@ def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
 
 
 def _is_refused(group: ErrorGroup) -> bool:
-    return group.outcome == "rejected" or is_refused_with_500(group.example or "")
+    return not group.counted and (
+        group.outcome in ("rejected", "throttled") or is_refused_with_500(group.example or "")
+    )
 
 
 def _errors(groups: list[ErrorGroup], width: int = _WHY_WIDTH) -> list[str]:

@@ -23,6 +23,7 @@ from loadgen.runner.session import Halt, Session
 from loadgen.server.access import make_target
 from loadgen.server.supervisor import Supervisor
 from loadgen.settings.options import Settings
+from loadgen.settings.secrets import secrets_in_environment
 from loadgen.settings.stored import to_stored
 from loadgen.settings.thinking import think_time_of
 from loadgen.store.fold import Fold, load_fold
@@ -40,7 +41,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
     if settings.cacert:
         tls_context(target)  # a bad file is refused before a folder is made
     http = Http(target)  # and so is what gRPC cannot do
-    redact = Redactor(target.secrets)
+    redact = Redactor([*target.secrets, *secrets_in_environment()])
     halt = Halt()
     if settings.resume:
         folder = find_run(Path(settings.resume).expanduser())

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from loadgen.errors import StopReason
+from loadgen.masking import Redactor
 from loadgen.report.words import refusals
 from loadgen.runner.command import Experiment
 from loadgen.runner.loading import Routine, from_scratch, under_load
 from loadgen.runner.session import Session
-from loadgen.runner.workloads import asked_workload, knowing_bodies, stored_workload
+from loadgen.runner.workloads import asked_workload, knowing_bodies, lacks_keys, stored_workload, with_its_keys
 from loadgen.server.access import make_target
 from loadgen.server.contact import IfBroken
 from loadgen.server.preflight import rejoin
@@ -32,8 +33,10 @@ def resumed(command: str, asked: Settings, routine: Routine, endures: bool = Fal
     settings, fold = taken_up(command, asked)
     known = fold.run.endpoint
     if not known or not fold.trials:  # it was killed in preflight
-        return from_scratch(settings, asked_workload(settings), routine, endures=endures)
+        return from_scratch(settings, with_its_keys(asked_workload(settings)), routine, endures=endures)
     workload = stored_workload(settings, fold.run, fold.folder)
+    if lacks_keys(workload):
+        return from_scratch(settings, with_its_keys(asked_workload(settings)), routine, IfBroken.MEND, endures)
 
     async def perform(session: Session) -> StopReason:
         job, _ = await rejoin(session.contact(IfBroken.MEND), session.job, known)
@@ -64,8 +67,9 @@ def _as_before(asked: Settings, fold: Fold) -> Settings:
     before = from_stored(fold.run.given_options)
     settings = inheriting(asked, before)
     original = before.but(seed=fold.run.seed)
+    masked = asked.but(param=Redactor(make_target(asked).secrets).in_value(asked.param))
     for name in to_compare(asked, fold.folder):
-        if getattr(asked, name) != getattr(original, name):
+        if getattr(masked, name) != getattr(original, name):
             raise refusals.differs_on_resume(name)
     return settings
 

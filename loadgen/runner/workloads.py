@@ -92,6 +92,19 @@ def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
         raise refusals.no_workload(folder) from None
 
 
+def lacks_keys(workload: Workload) -> list[str]:
+    """Return the fields whose secrets were masked when the workload was stored."""
+    own = [workload.fields] if isinstance(workload, BodyWorkload) else workload.own_bodies()
+    return lost_keys([*workload.params(), *own])
+
+
+def with_its_keys(workload: Workload) -> Workload:
+    """A resumed run reads its workload again if the stored one lacks keys. Without them, the server would be blamed."""
+    if lost := lacks_keys(workload):
+        raise refusals.keys_not_stored(lost)
+    return workload
+
+
 def _with_bodies(profile: Json | None, folder: Path) -> Json | None:
     """The names of the copies are fixed, so that a stored run cannot have any other file sent."""
     if not profile or not isinstance(kinds := profile.get("requests"), list):

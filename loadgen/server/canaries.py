@@ -34,28 +34,31 @@ async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True,
     if BY_NAME["drift"] not in checks_for(job):
         return job
     canaries = await _learn(contact, job, with_logprobs, {})
-    if not canaries:
-        return _without(contact, job, "no_answer" if canaries is None else "unrepeatable")
+    if isinstance(canaries, str):
+        return _without(contact, job, why=canaries)
     for adapter in adapters:
-        canaries += await _learn(contact, job, with_logprobs, {"model": adapter}) or []
+        more = await _learn(contact, job, with_logprobs, {"model": adapter})
+        canaries += [] if isinstance(more, str) else more
     return replace(job, canaries=tuple(canaries))
 
 
-async def _learn(contact: Contact, job: Job, with_logprobs: bool, params: Json) -> list[Canary] | None:
-    """None if one gets no answer, and empty if too few repeat."""
+async def _learn(contact: Contact, job: Job, with_logprobs: bool, params: Json) -> list[Canary] | str:
+    """Return the canaries, or why there can be none."""
     canaries = []
     for prompts in pairwise((*_PROMPTS, _PROMPTS[0])):
         request = _request(job, prompts[: min(CANARY_INPUTS, job.dialect.batch_size or 1)], params)
         first = await _send(contact, job, request)
         if not (first.ok and first.heard.text.strip()):
-            return None
+            return "no_answer"
+        if first.answer.first.reasoning.strip() and first.answer.first.text.strip():
+            return "reasons_first"  # a near tie in its reasoning could change its content from the first word
         second = await _send(contact, job, greedy(request, job.dialect, logprobs=with_logprobs))
         if not second.ok:
             second = await _send(contact, job, request)
         if _repeats(first, second):
             known = replace(request, input_tokens=first.record.input_tokens or 0)
             canaries.append(Canary(known, second.idle, params.get("model")))
-    return canaries if len(canaries) >= _FEWEST else []
+    return canaries if len(canaries) >= _FEWEST else "unrepeatable"
 
 
 def _repeats(first: Solo, second: Solo) -> bool:

@@ -235,7 +235,7 @@ class ServerOptions(Options):
 class OutputOptions(Options):
     panel = "Output"
     out: File | None = flag(None, "DIR", "A new or empty folder for the run. Default: a dated folder under runs/.")
-    junit: File | None = flag(None, "FILE", "Also write the result as JUnit XML.")
+    junit: values.JunitFile | None = flag(None, "FILE", "Also write the result as JUnit XML.")
     notify: WebUrl | None = flag(None, "URL", "POST JSON here at the first failure, for each finding, and at the end.")
 
 

@@ -17,12 +17,12 @@ from loadgen.masking import DISTINCTIVE, REDACTED, names_a_secret, plain_name
 _SETTINGS = """
     m model models model_id name alias tokenizer revision adapter adapters modules lora repo repository hf host address
     port device devices gpus backend engine runtime platform network image dtype type format mode policy method
-    strategy level parser template quantization task version v deployment region fault habit file dir path log home
+    strategy level parser template quantization task version v deployment region ipc fault habit file dir path log home
 """
 # A name also stands after one of these programs and subcommands.
 _PROGRAMS = """
     exec env sudo nohup setsid nice time if then else do cd docker podman compose kubectl rollout systemctl
-    supervisorctl service uv run up start restart vllm ollama serve loadgen pkill
+    supervisorctl service ssh status uv run up start restart vllm ollama serve loadgen pkill
 """
 _NAME_FOLLOWS_SETTING = re.compile(rf"(?!.*user)(.*_)?({'|'.join(_SETTINGS.split())})")
 _NAME_FOLLOWS_PROGRAM = frozenset(_PROGRAMS.split())
@@ -40,7 +40,9 @@ _NUMBER = re.compile(
 )
 _VARIABLE = re.compile(r"\$([A-Z_][A-Z_0-9]*|\{\w+\}|[\d@*$!?])?")
 # As in Llama, SmolLM2, Q4, 8x7B or TheBloke. A random key changes between letters and digits more often.
-_NAME_PART = re.compile(r"[A-Z]{0,5}[a-z]{0,20}([A-Z][a-z]{2,12}){0,3}[A-Z]{0,4}(\d{1,5}[A-Za-z]{0,2}){0,2}|\d{1,8}")
+_NAME_PART = re.compile(
+    r"[A-Z]{0,5}[a-z]{0,20}([A-Z][a-z]{2,12}){0,3}[A-Z]{0,4}(\d{1,5}[A-Za-z]{0,2}){0,2}|\d{1,8}|[A-Z]{,12}"
+)
 _KEY_PREFIX = re.compile(r"(sk|pk|hf|gh[pousr]|xox.|nvapi|glpat)[-_]")
 _PIECE = re.compile(r"""([^\s"',;&?#:=@/+(){}\[\]]+)(=(?![=\s]|$)|["']\s*:)?""")  # with what makes it a label
 _PASSWORD = re.compile(r":([^\s:/]+)@")
@@ -82,6 +84,7 @@ class Screen:
         self.keys: set[str] = set()  # their place says that they are secret
         self.guesses: set[str] = set()  # they are only not known to be safe
         self._model = model
+        self._expanded: set[tuple[str, str]] = set()  # a variable's value may name that variable again
 
     def key(self, text: str) -> str:
         if not text or text == self._model:
@@ -95,14 +98,18 @@ class Screen:
     def value(self, place: str, text: str, may_be_name: bool = False) -> str:
         """`place` is the flag, the variable or the field that it belongs to."""
         if _VARIABLE.fullmatch(text):
-            if not _VARIABLE.fullmatch(expanded := os.path.expandvars(text)):
-                self.value(place, expanded, may_be_name)
+            if (place, text) not in self._expanded:
+                self._expanded.add((place, text))
+                self.value(place, os.path.expandvars(text), may_be_name)
             return text
         is_number = bool(_NUMBER.fullmatch(text))
         is_count = len(text) < (DISTINCTIVE if plain_name(place).endswith("token") else _SHORTEST_NUMERIC_KEY)
         if names_a_secret(place) and not (is_number and is_count):
             return self.key(text)
-        may_be_name = may_be_name or _takes_a_name(place)
+        if text.isupper() and text in os.environ:  # as in docker run -e HF_TOKEN
+            self._variable(text)
+            return text
+        may_be_name = may_be_name or text in _NAME_FOLLOWS_PROGRAM or _takes_a_name(place)
         if is_number or text == self._model or _is_path(text) or (may_be_name and is_name(text)):
             return text
         if " " in text and not text.startswith(("{", "[")):
@@ -126,6 +133,7 @@ class Screen:
             if labels and is_name(piece):
                 place = piece
             else:
+                piece = piece.lstrip("-")  # as in ${NAME:-value}
                 verdicts.append(self.value(place, piece, may_be_name) == piece)
                 place = piece if names_a_secret(piece) else place
         return bool(verdicts) and all(verdicts)
@@ -148,6 +156,9 @@ class Screen:
 
     def _variable(self, name: str) -> None:
         text = os.environ.get(name, "")
+        if (name, text) in self._expanded:
+            return
+        self._expanded.add((name, text))
         if self.value(name, text) != text and len(text) >= _SHORTEST_NUMERIC_KEY:
             self.guesses.add(text)
 

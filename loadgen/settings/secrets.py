@@ -1,10 +1,11 @@
 """The options that can hold a secret: how each is shown, and the secrets themselves."""
 
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from loadgen.masking import REDACTED, Guess, Private, names_a_secret
+from loadgen.masking import DISTINCTIVE, REDACTED, Guess, Private, names_a_secret
 from loadgen.model.format import Json
 from loadgen.settings.options import Settings
 from loadgen.settings.screen import Screen, has_login
@@ -64,12 +65,19 @@ def _in_params(screen: Screen, fields: object) -> None:
     for parent, name, text in _texts(fields):
         if text == REDACTED:
             continue
-        if parent.lower().endswith("headers"):
-            screen.header(f"{name}: {text}")
-        elif names_a_secret(name):
+        if names_a_secret(name):
             screen.value(name, text)
-        elif name.endswith("url") and text.startswith(("http://", "https://")):
-            screen.url(text)
+        elif parent.lower().endswith("headers") or text.startswith(("http://", "https://")):
+            # A stored request loses only keys, so here whatever is hidden must be one.
+            inner = Screen()
+            inner.url(text) if text.startswith("http") else inner.header(f"{name}: {text}")
+            screen.keys |= inner.keys | {guess for guess in inner.guesses if len(guess) >= DISTINCTIVE}
+
+
+def secrets_in_environment() -> list[str]:
+    """A server that loadgen starts inherits these, and may print them. They are never sent to workers."""
+    values = (value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= DISTINCTIVE)
+    return [Guess(value) for value in values if not os.path.exists(value)]
 
 
 def lost_keys(fields: object) -> list[str]:

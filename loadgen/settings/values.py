@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -113,6 +114,17 @@ def _path(value: object) -> object:
     return str(Path(value).expanduser()) if isinstance(value, os.PathLike) else value
 
 
+def _junit_file(name: str) -> str:
+    """An earlier test report is replaced, and nothing else is."""
+    path = Path(name).expanduser()
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if b"<testsuite" not in file.read(1000):
+                    raise ValueError(f"{name} exists and is no JUnit report; choose another file")
+    return name
+
+
 def _file_or_content(value: object) -> str | Json | list[object]:
     """From Python, what the file would hold may be given in its place."""
     value = _path(value)
@@ -209,6 +221,7 @@ Restarts = Annotated[int, Field(ge=0), _between(0, LARGEST_COUNT)]
 Seed = Annotated[int, _between(-(2**63), _SEED_LIMIT)]
 ErrorRate = Annotated[Fraction, BeforeValidator(_not_bare_one)]
 File = Annotated[str, BeforeValidator(_path)]
+JunitFile = Annotated[File, AfterValidator(_junit_file)]
 FileOrContent = Annotated[str | Json | list[object], PlainValidator(_file_or_content)]
 WebUrl = Annotated[str, AfterValidator(_web_url)]
 _Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]

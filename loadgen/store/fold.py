@@ -32,6 +32,7 @@ from loadgen.store.samples import Samples
 from loadgen.store.stats import Stats
 from loadgen.store.tally import Tally
 from loadgen.store.timeline import Timeline
+from loadgen.workload.prompts import FILLER
 
 WINDOWS = 48  # ten minutes each, in a night of eight hours
 _FINEST_S = 0.125  # a timeline's buckets start this wide, and double
@@ -146,7 +147,8 @@ class Fold:
 
     def _add_answer(self, record: Record) -> None:
         self.answers += 1
-        if record.warning:
+        # A healthy model may go on with the filler of a shrunk prompt.
+        if record.warning and not record.warning.endswith(FILLER * 3):
             self.suspects[record.warning.partition(":")[0]] += 1
 
     def add_event(self, event: events.Event | journal.UnknownEvent) -> None:

@@ -137,8 +137,8 @@ class Tally:
         self.kernel_clock |= pulse.kernel_clock
         self.batched |= pulse.batched
         if self.start.concurrency:
-            # Without the kernel's clock, an answer that lay unread during a pause seems to have come after it.
-            paused_s = pulse.lag_ms / 1000 if pulse.lag_ms >= BUSY_LAG_MS and not pulse.kernel_clock else 0.0
+            # An answer that lay unread during a pause may seem to have come after it, so the pause itself counts.
+            paused_s = pulse.lag_ms / 1000 if pulse.lag_ms >= BUSY_LAG_MS else 0.0
             self.waited_s += max(paused_s, pulse.waited_s / self.start.concurrency)
         if pulse.seconds >= _SHORTEST_PULSE_S:
             self.cpu = max(self.cpu, pulse.cpu)

@@ -53,7 +53,7 @@ def unsettled_slowdown(levels: list[Shared], tolerance: float) -> MayBeSlower | 
             rise_ms = median(change.found - change.expected for change in changes)
             allowed = tolerance if is_scant and measure != _THROUGHPUT else max(tolerance, _GROSS)
             if growth > allowed and rise_ms > floor_ms(measure if measure in _STATISTICS else "latency_ms", 1):
-                found.append(MayBeSlower(measure, growth))
+                found.append(MayBeSlower(measure, growth, is_scant))
     return max(found, key=lambda slower: slower.growth, default=None)
 
 

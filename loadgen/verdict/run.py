@@ -1,5 +1,6 @@
 """The verdict of a whole run."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +10,12 @@ from loadgen.model.judgement import Judgement, NoUsableAnswer
 from loadgen.model.summary import Decay, Outage, Verdict
 from loadgen.store.fold import Fold
 from loadgen.store.tally import Tally
+from loadgen.verdict.chance import is_share_above
 from loadgen.verdict.ramp import judge_trials
 from loadgen.verdict.windows import decay_of, judge_over_time, outages_of
+
+# Of the answers. A healthy model that is given random words and a forced length may spoil half of them.
+_MOST_UNUSABLE = 2 / 3
 
 
 class Judged(NamedTuple):
@@ -30,7 +35,7 @@ class RunVerdict:
     decay: Decay | None
     end: End
     failed_in_preflight: bool
-    unusable: Judgement | None  # set if no answer of the whole run was usable
+    unusable: Judgement | None  # set if too few answers of the whole run were usable
 
     @property
     def worst(self) -> Judged | None:
@@ -90,11 +95,13 @@ def judge_run(fold: Fold, running: bool = False) -> RunVerdict:
 
 
 def _unusable(fold: Fold) -> Judgement | None:
-    """One short trial may get only such answers by luck, so the run is judged as a whole.
-
-    A replayed incident has no workload. Its prompts may be filler, on which a healthy model loops.
-    """
-    counts = {check: count for check, count in fold.suspects.items() if fold.rules.unusable([check])}
-    if not (fold.run.workload and counts and sum(counts.values()) == fold.answers):
+    """One short trial may get only such answers by luck, so the run is judged as a whole."""
+    counts = Counter({check: count for check, count in fold.suspects.items() if fold.rules.unusable([check])})
+    if not is_mostly_unusable(counts.total(), fold.answers):
         return None
-    return Judgement("inconclusive", StopReason.NO_USABLE_ANSWER, NoUsableAnswer(max(counts, key=counts.__getitem__)))
+    detail = NoUsableAnswer(counts.total(), fold.answers, counts.most_common(1)[0][0])
+    return Judgement("inconclusive", StopReason.NO_USABLE_ANSWER, detail)
+
+
+def is_mostly_unusable(unusable: int, answers: int) -> bool:
+    return unusable > 0 and (unusable == answers or is_share_above(unusable / answers, _MOST_UNUSABLE, answers))

@@ -46,7 +46,8 @@ def notices(before: Fold, after: Fold) -> list[str]:
     found = []
     old = _traits(before)
     new = _traits(after)
-    if differing := ", ".join(name for name in old if old[name] != new[name]):
+    differing = ", ".join(name for name in old if old[name] != new[name])
+    if differing and before.trials and after.trials:  # a run that ended in preflight has stored few of them
         found.append(f"The workloads differ ({differing}), so the figures may not be comparable.")
     if _slos(before) != _slos(after):
         found.append(f"The SLOs differ ({_slos(before)}, against {_slos(after)}), so the runs are not ranked.")

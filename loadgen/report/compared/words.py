@@ -33,6 +33,7 @@ from loadgen.verdict.speed import ROUNDS_THAT_SPEAK
 
 _FIGURES = {"ttft_ms": "mean TTFT", "tpot_ms": "median TPOT", "latency_ms": "mean latency"}
 _GAINS = {Gain.CAPACITY: "has the higher capacity", Gain.THROUGHPUT: "gets through the highest shared load sooner"}
+_SAME_MEDIAN = "The usual request is not clearly slower, so look for shorter answers or a few very slow ones."
 
 
 class Pair(NamedTuple):
@@ -79,11 +80,12 @@ def _unsettled(pair: Pair, doubt: Unsettled, new: Entrant) -> str:
     subject = pair.opening(pair.new)
     more = f"Send at least {ROUNDS_THAT_SPEAK} requests for each user."
     match doubt:
-        case MayBeSlower(measure, growth):
+        case MayBeSlower(measure, growth, is_scant):
+            why = f"There is too little data to be sure. {more}" if is_scant else _SAME_MEDIAN
             change = f"throughput fell by {1 - 1 / (1 + growth):.0%}"
             if measure in _FIGURES:
                 change = f"{_FIGURES[measure]} rose by {growth:.0%}"
-            return f"{subject} may be worse: its {change}. These runs cannot show whether that is noise. {more}"
+            return f"{subject} may be worse: its {change}. {why}"
         case NotReached(before, after):
             return (
                 f"{subject} ended at {new.axis.say(after)}, so it does not show that {new.axis.say(before)} "

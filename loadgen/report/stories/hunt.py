@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from loadgen.errors import StopReason
-from loadgen.model.failure import Failure
+from loadgen.model.failure import Failure, signature
+from loadgen.model.judgement import NoUsableAnswer
 from loadgen.model.record import BROKEN, FAILURES
 from loadgen.model.run import Run
 from loadgen.model.summary import Doubt, Summary, Totals
@@ -18,6 +19,7 @@ from loadgen.report.words.script_command import script_command
 from loadgen.store.fold import Fold
 from loadgen.store.hunt import HuntLog
 from loadgen.units import plural, show_duration
+from loadgen.verdict.run import is_mostly_unusable
 
 _COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, and a server may say no
 # A silence may have been slow work, and a short answer the model's own. Nothing healthy explains these.
@@ -45,6 +47,10 @@ class HuntStory(Story):
         summary.known = [rechecked.known for _, rechecked in sorted(hunt.known.items())]
         summary.coverage = coverage_of(hunt)
         summary.totals = _totals(summary.totals, hunt)
+        blamed = {signature(each.message) for each in (*summary.findings, *summary.unconfirmed)}
+        for group in summary.errors:
+            if group.signature in blamed:  # a bug may be worded as a refusal
+                group.counted = group.count
         explained = {each.check for each in (*summary.findings, *summary.unconfirmed)}.union(fold.habits)
         summary.warnings += [hunting.unexplained(check) for check in sorted(fold.not_repeated - explained)]
         if failure := _first_failure(hunt):
@@ -176,8 +182,8 @@ def _doubt(summary: Summary, hunt: HuntLog) -> tuple[str, Doubt] | None:
         return StopReason.COMPLETED, words.NO_EPISODE
     if not totals.ok:
         return StopReason.NO_OK_REQUEST, words.NO_ANSWER
-    if hunt.unusable == totals.ok:
-        return StopReason.NO_USABLE_ANSWER, no_usable_answer("empty,garbage")
+    if is_mostly_unusable(hunt.unusable, totals.ok):
+        return StopReason.NO_USABLE_ANSWER, no_usable_answer(NoUsableAnswer(hunt.unusable, totals.ok, "empty,garbage"))
     return None
 
 

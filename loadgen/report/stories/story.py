@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason
+from loadgen.masking import REDACTED
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool, RateLimit
 from loadgen.model.run import Run
@@ -69,7 +70,7 @@ class Story:
             return self._failure_headline(summary, summary.failure)
         if summary.verdict == "passed":
             return self.passed(summary)
-        level = highest_passing(summary)
+        level = None if summary.stop_reason == StopReason.NO_USABLE_ANSWER else highest_passing(summary)
         so_far = f" {axis_of(summary).say(level).capitalize()} had passed." if level else ""
         if summary.doubt:
             return one_line(summary.doubt.message, _DOUBT_WIDTH) + so_far
@@ -114,7 +115,8 @@ class Story:
 
     def next_command(self, summary: Summary, run: Run) -> str | None:
         if self.resumable and can_go_on(summary):
-            return loadgen_line(summary.command, summary.url, "--resume", summary.run_dir, *flags(run, REACH))
+            again = (*REACH, "param") if REDACTED in str(run.settings.get("param")) else REACH
+            return loadgen_line(summary.command, summary.url, "--resume", summary.run_dir, *flags(run, again))
         failure = summary.failure
         if not failure:
             return self.after_a_pass(summary, run) if summary.verdict == "passed" else None
@@ -201,7 +203,7 @@ def ruled_out(summary: Summary, subject: str) -> list[str]:
     level = highest_passing(summary)
     at_level = [trial for trial in summary.trials if level in (None, trial.level)]
     clean = sum(trial.ok for trial in at_level if trial.rules_out_failure_rate and (level or not trial.concurrency))
-    if not clean:
+    if not clean or summary.stop_reason == StopReason.NO_USABLE_ANSWER:
         return []
     claim = f"rules out a failure rate above {100 * excluded_rate(clean):.2g}% (95% confidence)"
     return [f"{subject} passed {plural(clean, 'request')}, which {claim}."]

@@ -21,6 +21,7 @@ WHY_OFF = {
     "not_asked": "it needs --check-content",
     "no_answer": "the idle server refused a canary, or said nothing to it",
     "unrepeatable": "the idle server does not repeat its own greedy answers",
+    "reasons_first": "the model reasons before it answers, so rounding could change its whole answer",
     "no_text": "loadgen reads no text in this API's answers",
     "not_in_version": "the version that made this run did not have it",
 }

@@ -65,8 +65,8 @@ def explain(judgement: Judgement) -> Doubt | None:
             return _excused(judgement.reason, detail.said)
         case SloUnmeasured() | SloBunched() | SloMissed() | SloBlurred():
             return _slo(detail)
-        case NoUsableAnswer(check):
-            return no_usable_answer(check)
+        case NoUsableAnswer():
+            return no_usable_answer(detail)
         case BacklogGrew():
             return _backlog(judgement.reason, detail)
         case LengthCut(axis, asked, counted):
@@ -77,10 +77,10 @@ def explain(judgement: Judgement) -> Doubt | None:
             return _undelivered(detail)
 
 
-def no_usable_answer(check: str) -> Doubt:
+def no_usable_answer(found: NoUsableAnswer) -> Doubt:
     return Doubt(
-        "Every answer to the workload was empty or garbage, so nothing shows that the server works.",
-        f"The idle server may answer these prompts no better. Try others with --data. {allow_hint(check)}",
+        f"The server cannot pass: {found.unusable:,} of {plural(found.answers, 'answer')} had no text or were garbage.",
+        f"Load was not shown to be the cause. Try other prompts with --data. {allow_hint(found.check)}",
     )
 
 

@@ -253,3 +253,10 @@ def hunt_is_no_recording(folder: Path) -> UsageError:
     kept = [*sorted(folder.glob("findings/*")), *sorted(folder.glob("unconfirmed/*"))]
     hint = f"Give one of its failures, such as {kept[0]}." if kept else "It met no failure, so it kept none."
     return UsageError(f"{folder} is a hunt, which keeps only the requests of its failures.", hint)
+
+
+def keys_not_stored(names: list[str]) -> UsageError:
+    return UsageError(
+        f"The run did not store its secret in {one_line(', '.join(names))}.",
+        "Give its --param or --curl flags again, as they were.",
+    )

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from loadgen.model.answers import Heard
 from loadgen.model.events import Hunted
-from loadgen.model.request import CANARY
 from loadgen.protocols.faults import is_refusal
 from loadgen.store.groups import Groups
 from loadgen.store.recorder import Recorder
@@ -35,7 +34,7 @@ class Counts:
         if record.outcome == "ok":
             self._news.input_tokens += record.input_tokens or 0
             self._news.output_tokens += record.output_tokens or 0
-            self._news.unusable += record.kind == CANARY or bool(fold.rules.unusable(heard.flaws))
+            self._news.unusable += bool(fold.rules.unusable(heard.flaws))
             self._news.served_s = record.end_s
         elif record.outcome != "cancelled":
             self._errors.add_error(

@@ -16,6 +16,7 @@ from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols.faults import is_refusal
+from loadgen.protocols.gateways import says_no_upstream
 from loadgen.report.words import hunting, stops
 from loadgen.runner.hunt.wave import WaveSending
 from loadgen.runner.session import Session
@@ -130,6 +131,8 @@ class ServerGrounds:
         if self._hung_up:
             solo = await self._after_backlog(solo, patience_s)
         while solo.state == "throttled" and not solo.record.excuse:
+            if says_no_upstream(None, solo.record.said):  # that is an outage, and no queue
+                break
             limited = solo.record.status == httpx.codes.TOO_MANY_REQUESTS
             if monotonic() - began > (_RATE_LIMITED_S if limited else max(CLEAR_HANG_S, patience_s)):
                 if limited:

@@ -62,6 +62,7 @@ class RequestBuilder:
             output_tokens=output,
             forced=stated is not None and not row.is_body,  # a body's limit is only a limit
             own_text=bool(row.messages),
+            own_fields=bool(row.params),
             clipped=prompt.clipped or answer_clipped,
             follow_ups=self._follow_ups(row, index, lap),
             at=at,
