@@ -382,3 +382,9 @@ def test_a_refusal_that_the_survey_met_is_no_finding_when_the_history_is_sent_ag
     refuses = Plant(lambda now: now.new.has("top_k"), fails("top_k is not allowed", "rejected"))
     result = short_hunt({}, quirks=[stray, refuses], duration_s=600)
     assert (result.findings, list(result.unconfirmed.values())) == ([], ["not_repeated"])
+
+
+def test_a_full_queue_leaves_nothing_open_whenever_the_hunt_ends():
+    full = Plant(lambda now: len(now.batch) > 2, fails("The queue is full", "throttled"))
+    hunts = [short_hunt({}, quirks=[full], grace_s=-cut / 2) for cut in range(300, 340)]
+    assert [each.unconfirmed for each in hunts] == [{}] * len(hunts)

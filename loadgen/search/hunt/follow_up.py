@@ -67,7 +67,7 @@ class FollowUp:
         """The hunt is over. Whatever it had not settled is kept as unconfirmed."""
         while self._leads or self._take_adopted():
             lead = self._leads.popleft()
-            if not (self._is_habit(lead) or self._ledger.may_follow(lead.symptom, lead.proof.plan, lead.beside)):
+            if not (self._is_usual(lead) or self._ledger.may_follow(lead.symptom, lead.proof.plan, lead.beside)):
                 self._keep_open(lead)
 
     def _take_adopted(self) -> bool:
@@ -79,7 +79,11 @@ class FollowUp:
     def _is_listed(self, lead: Lead) -> bool:
         return any(bug.looks_like(lead.symptom) for bug in self._ledger.of("finding", "known"))
 
-    def _is_habit(self, lead: Lead) -> bool:
+    def _is_usual(self, lead: Lead) -> bool:
+        """True for what a healthy server does all the time: a full queue, or what this model also does when idle."""
+        witness = lead.proof.witness
+        if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
+            return True
         return lead.is_doubtful and lead.symptom.words in self._habits.habitual
 
     def _keep_open(self, lead: Lead) -> None:
@@ -258,7 +262,7 @@ class FollowUp:
             in_time = self._scout.grounds.now() < self._scout.end_s - self._closing_s()
             if suspect:
                 self._keeper.suspect(suspect, lead.proof, "not_repeated" if in_time else "no_time")
-            elif not in_time and not self._is_habit(lead):
+            elif not in_time and not self._is_usual(lead):
                 self._keep_open(lead)
             return False
         if bug := self._enter(investigation, suspect):
