@@ -166,10 +166,14 @@ class Sim:
     def __init__(self, log, faults, flags):
         port = free_port()
         self.log, self.url = log, f"http://127.0.0.1:{port}"
-        words = sim_command(port, faults, flags | {"log": log})[len(LOADGEN) :]
-        self.process = _forks.Process(target=_serve, args=[words])
+        self._port = port
+        self._words = sim_command(port, faults, flags | {"log": log})[len(LOADGEN) :]
+        self.start()
+
+    def start(self):
+        self.process = _forks.Process(target=_serve, args=[self._words])
         self.process.start()
-        wait_for(lambda: is_listening(port))
+        wait_for(lambda: is_listening(self._port))
 
     def seen(self):
         """Every request that arrived, with its body decoded."""

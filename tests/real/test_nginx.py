@@ -3,6 +3,7 @@
 import re
 import shlex
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,22 @@ def test_a_half_dead_pool_is_one_lasting_state(nginx, sim):
     assert (summary.pattern["kind"], summary.pattern["share"]) == ("partly_dead_pool", pytest.approx(0.5, abs=0.06))
     assert re.search(r"from then on \d+% of requests got HTTP 502, answered by nginx", summary.message)
     assert (summary.outages, summary.failure["status"]) == ([], 502)
+
+
+def test_availability_counts_what_two_restarts_in_turn_lose(nginx, sim):
+    backends = [sim(ttft_ms=20), sim(ttft_ms=20)]
+
+    def restart_each():
+        for backend in backends:
+            wait_for(has_lines(backend.log, 60 + 100 * backends.index(backend)))
+            backend.close()
+            time.sleep(1)
+            backend.start()
+
+    url = nginx("", *(backend.url for backend in backends))
+    threading.Thread(target=restart_each, daemon=True).start()
+    summary = loadgen.soak(url, rate=60, requests=600, check_content=False, **TINY)
+    print(summary.message, summary.evidence)
+    lost = summary.totals.failures / summary.totals.requests
+    assert lost > 0
+    assert summary.availability < 1 - lost / 2
