@@ -7,18 +7,21 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from html.entities import codepoint2name
 from typing import Any
+from urllib.parse import quote
 
 REDACTED = "[redacted]"
 QUOTE = "[prompt]"  # stands where a server quoted a prompt
 DISTINCTIVE = 8  # characters. From this length on, a match inside a word or a prompt is no accident.
 
-_SECRET_NAME = re.compile(
-    r"secret(?!ar)|passw|passphrase|credential|connection_?string"
-    r"|(keys?|key_id|token|auth|authorization|authentication|jwt|bearer|cookies?|login)$"
-    r"|(^|_)(sshpass|pass|pwd?|pin|otp|dsn)$"
+_SURELY_SECRET = re.compile(
+    r"secret(?!ar)|passw|passphrase|credential|connection_?string|authorization|(api|access|private)_?key"
+    r"|(access|auth|api|bearer|hf|refresh|session)_?token"
+)
+_MAY_BE_SECRET = re.compile(
+    r"(keys?|token|auth|authentication|jwt|bearer|cookies?|login)$|(^|_)(pass|pwd?|pin|otp|dsn)$"
 )
 # Masking these would change what a replay tests.
-_OTHER_SENSE = re.compile(r"(cache|routing)_key$|(^|_)(eos|bos|pad|stop)_token$")
+_OTHER_SENSE = re.compile(r"(cache|routing)_key$|(^|_)(eos|bos|pad|stop|max|min|num|per|one)_token$|^pwd$")
 # A server may print a key that loadgen was never given, such as one from its own configuration.
 _LABEL = r"(?:key|token|secret|password)"
 _LABELLED_KEY = re.compile(
@@ -29,11 +32,13 @@ _LABELLED_KEY = re.compile(
 _JSON_FIELD = re.compile(r'("([\w.-]{1,80})"\s*:\s*\[?\s*)("(?:[^"\\]|\\.){1,4000}"|\d+\b)')
 _KEY_LIKE = re.compile(r"(Bearer )?\S{16,}")
 
+_LONGEST_RESPELT = 400  # characters. The pattern for all spellings of a longer secret takes seconds to compile.
+
 _STRETCH = 16  # characters. An error may share fewer with a prompt by chance.
 _LONGEST_END = 4000  # characters of a prompt. No more of an error is kept.
 _ALL_ENDS = 250_000  # characters, since every stretch of them is held in memory
 _MARK = "\0"
-_MARKED = re.compile(rf"\W*{_MARK}\W*")  # with the quotation marks and dots round it, which vary with the text
+_MARKED = re.compile(rf"(?<!\W)\W*{_MARK}\W*")  # with the quotation marks and dots round it, which vary
 
 
 class Guess(str):
@@ -51,7 +56,8 @@ def plain_name(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def names_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(plain_name(name))) and not _OTHER_SENSE.search(plain_name(name))
+    name = plain_name(name)
+    return bool(_SURELY_SECRET.search(name) or (_MAY_BE_SECRET.search(name) and not _OTHER_SENSE.search(name)))
 
 
 class Redactor:
@@ -73,8 +79,9 @@ class Redactor:
         return self._quotes.masked_error(self._without_secrets(message))
 
     def _without_secrets(self, text: str) -> str:
-        for pattern in self._patterns.values():
-            text = REDACTED.join(pattern.sub(REDACTED, part) for part in text.split(REDACTED))
+        for secret, pattern in self._patterns.items():
+            if len(secret) > 1:  # a dummy such as "x" or "1" would only garble the server's words
+                text = REDACTED.join(pattern.sub(REDACTED, part) for part in text.split(REDACTED))
         return _LABELLED_KEY.sub(rf"\1{REDACTED}", text)
 
     def in_request(self, text: str) -> str:
@@ -102,7 +109,9 @@ class Redactor:
         """Each row of a file may have a key of its own, so one that looks like a key need not be known."""
         if not names_a_secret(name):
             return False
-        return bool(_KEY_LIKE.fullmatch(value)) or any(self._patterns[key].fullmatch(value) for key in self._keys)
+        if _KEY_LIKE.fullmatch(value) and _SURELY_SECRET.search(plain_name(name)):
+            return True
+        return any(self._patterns[key].fullmatch(value) for key in self._keys)
 
     def _without_long_keys(self, text: str) -> str:
         for secret, pattern in self._patterns.items():
@@ -114,9 +123,13 @@ class Redactor:
 @lru_cache(maxsize=1024)
 def _pattern_of(secret: str) -> re.Pattern[str]:
     """A short key such as "test" is replaced as a whole word only, or it would garble messages."""
+    if len(secret) > _LONGEST_RESPELT:
+        return re.compile(
+            "|".join(map(re.escape, (secret, json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace"))))
+        )
     spelt = "".join(map(_spellings, secret))
     if len(secret) < DISTINCTIVE:
-        return re.compile(rf"(?:(?<![^\W_])(?<!\d\.)|(?<=%[\dA-F]{{2}})|(?<=\\[nrt])){spelt}(?![^\W_]|\.\d)")
+        return re.compile(rf"(?:(?<![^\W_])(?<!\d\.)|(?<=%[\dA-F]{{2}})|(?<=\\[nrt])){spelt}(?![^\W_]|\.\d|-\w)")
     in_base64 = b64encode(secret.encode(errors="replace")).decode().rstrip("=")
     return re.compile(f"{spelt}|{''.join(map(_spellings, in_base64))}")
 

@@ -53,6 +53,15 @@ def test_a_model_that_says_nothing_only_to_the_minimal_request_passes(mock):
     assert loadgen.run(mock(answer, always=True).url, **BRIEFLY["run"]).exit_code == 0
 
 
+def test_reasoning_that_is_neither_shown_nor_counted_needs_only_room(mock):
+    def answer(call):
+        tokens = call.body.get("max_tokens") or call.body["max_completion_tokens"]
+        call.good(tokens) if tokens > 60 else call.good(tokens, text=" ")
+
+    url = mock(answer, always=True).url
+    assert [loadgen.run(url, requests=4, output_tokens=tokens).exit_code for tokens in (1, 200)] == [0, 0]
+
+
 def test_reasoning_that_is_counted_and_not_shown_is_no_empty_answer(mock):
     def answer(call):
         tokens = call.body.get("max_tokens") or call.body["max_completion_tokens"]

@@ -120,6 +120,11 @@ def test_a_command_that_cannot_be_split_is_hidden_whole():
         ("sh -c 'serve $VALUE'", "--port 1 --api-key abc", "got abc"),
         ("serve --unheard-of sesame", "", "['--unheard-of', 'sesame']"),
         ("serve $VALUE", "$VALUE --api-key abc", "got abc"),
+        ("serve --api-key 4711", "", "got 4711"),
+        ("serve --hf-token 4711", "", "got 4711"),
+        ("curl -u admin:sesame -b session=4711 h", "", "got sesame and 4711"),
+        ("redis-cli -a 4711 flushall", "", "got 4711"),
+        ("serve --host redis://:se/abc@h", "", "got se/abc"),
         ("docker run -e VALUE image", "sesame", "got sesame"),
         ("serve --unheard-of ${UNSET:-MadeUp42}", "", "got MadeUp42"),
         ('serve --api-key "$(cat key)"', "", "serve --api-key MadeUp42"),
@@ -141,8 +146,10 @@ def test_an_echo_of_a_commands_values_is_masked(monkeypatch, command, value, ech
 def test_the_servers_own_words_stay_readable(monkeypatch):
     monkeypatch.setenv("MODEL", "meta-llama/Llama-3.1-8B")
     monkeypatch.setenv("CTX", "4096")
-    command = "DISABLE_AUTH=1 serve --model $MODEL -c $CTX --max-token 512 --on-failure error --cache $HOME/x"
+    command = "DISABLE_AUTH=1 serve --model $MODEL -c $CTX --max-token 512 --foo error --x $HOME/x -v $PWD:/x"
     said = f"error: meta-llama/Llama-3.1-8B takes 1 to 512 of 4096 tokens. Unexpected token: stack in {Path.home()}"
+    monkeypatch.setenv("PWD", str(Path.cwd()))
+    said += f" of {Path.cwd()}"
     assert Redactor(screened(server_cmd=command, api_key="x").secrets)(said) == said
 
 
@@ -169,6 +176,7 @@ def test_a_variable_that_the_server_echoes_reaches_no_file(monkeypatch):
         ({"param": {"pin": 90210471}}, "90210471"),
         ({"param": {"api_base": "https://me:MadeUp-1@h/v1?sig=MadeUp-2"}}, "MadeUp"),
         ({"param": {"extra_headers": {"X-Foo": "MadeUp-1"}}}, "MadeUp"),
+        ({"param": {"api_key_2": "MadeUp-1", "authorization_header": "Bearer MadeUp-2"}}, "MadeUp"),
         ({"api_key": "Zq7"}, "Zq7 "),
         ({"body": {"messages": [{"role": "user", "content": "Hi"}], "api_key": "MadeUp-8"}}, "MadeUp"),
         ({"body": {"messages": [{"role": "user", "content": "Hi"}], "password": "Ma deUp"}}, "deUp"),
@@ -190,6 +198,17 @@ def test_a_key_that_is_an_ordinary_word_spoils_no_stored_request():
         "api": "ollama",
         "token": "[redacted]",
     }
+
+
+def test_a_tool_call_with_an_argument_named_key_stays_exact():
+    body = b'{"messages": [{"content": [{"type": "tool_use", "input": {"key": "invoices/2024/report.pdf"}}]}]}'
+    assert scrubbed(body, ["MadeUp-12345"]) == body
+
+
+def test_a_key_from_the_environment_is_masked_in_errors_too(mock, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "MadeUpByTheShell")
+    loadgen.run(failing(mock, lambda _: "no MadeUpByTheShell").url, requests=1, restart_cmd="true", **TINY)
+    assert files_holding("MadeUp") == []
 
 
 def test_a_key_that_only_a_late_row_holds_is_masked_in_its_body():

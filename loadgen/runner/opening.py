@@ -41,7 +41,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
     if settings.cacert:
         tls_context(target)  # a bad file is refused before a folder is made
     http = Http(target)  # and so is what gRPC cannot do
-    redact = Redactor([*target.secrets, *secrets_in_environment()])
+    redact = Redactor([*target.secrets, *secrets_in_environment(settings)])
     halt = Halt()
     if settings.resume:
         folder = find_run(Path(settings.resume).expanduser())

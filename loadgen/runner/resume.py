@@ -66,8 +66,9 @@ def _as_before(asked: Settings, fold: Fold) -> Settings:
     """A scheduler repeats the whole command line, so an option may be given again as long as it is the same."""
     before = from_stored(fold.run.given_options)
     settings = inheriting(asked, before)
-    original = before.but(seed=fold.run.seed)
-    masked = asked.but(param=Redactor(make_target(asked).secrets).in_value(asked.param))
+    mask = Redactor(make_target(asked).secrets).in_value
+    masked = asked.but(param=mask(asked.param))
+    original = before.but(seed=fold.run.seed, param=mask(before.param))
     for name in to_compare(asked, fold.folder):
         if getattr(masked, name) != getattr(original, name):
             raise refusals.differs_on_resume(name)

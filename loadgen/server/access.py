@@ -6,7 +6,7 @@ from loadgen.model.endpoint import Target
 from loadgen.protocols.address import parse_url
 from loadgen.protocols.table import DEFAULT, protocol_named
 from loadgen.settings.options import Settings
-from loadgen.settings.secrets import screen_settings
+from loadgen.settings.secrets import screen_settings, secrets_in_environment
 
 _OWN_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")  # a pasted one would break the framing
 
@@ -20,6 +20,8 @@ def make_target(settings: Settings) -> Target:
     protocol = protocol_named(settings.api or next(iter(address.apis), DEFAULT.name))
     headers = protocol.headers(settings.api_key) | _headers(settings, address.login)
     secrets = screen_settings(settings).secrets
+    if not settings.ray:  # a target travels to its workers, and these must not leave the machine
+        secrets += secrets_in_environment(settings)
     if address.login:
         secrets.append(basic_auth(address.login).removeprefix("Basic "))
     return Target(

@@ -25,6 +25,8 @@ _PROMPTS = (
     "Why is the sky blue?",
 )
 _TOKENS = 32
+_REASONING_TOKENS = 1024
+_FEWEST = 8  # answers, where some requests are turned away
 
 
 async def judged_for_use(supervisor: Supervisor, job: Job, control: Solo) -> Solo:
@@ -32,11 +34,17 @@ async def judged_for_use(supervisor: Supervisor, job: Job, control: Solo) -> Sol
     check = supervisor.rules.unusable(control.heard.flaws)
     if not check:
         return control
-    for prompt in _PROMPTS:
-        request = replace(supervisor.prober.control(job, _TOKENS), messages=[{"role": "user", "content": prompt}])
+    unusable = 0
+    # The last one has room for reasoning that the server neither shows nor counts.
+    limits = [*[_TOKENS] * (len(_PROMPTS) - 1), min(_REASONING_TOKENS, job.calibration.window // 2)]
+    for prompt, limit in zip(_PROMPTS, limits, strict=True):
+        request = replace(supervisor.prober.control(job, limit), messages=[{"role": "user", "content": prompt}])
         solo = await supervisor.alone(job, partial(replace, request))
-        if not (solo.ok and supervisor.rules.unusable(solo.heard.flaws)):
+        if solo.ok and not supervisor.rules.unusable(solo.heard.flaws):
             return control
+        unusable += solo.ok
+    if unusable < _FEWEST:
+        return control
     convict(control.record, BY_NAME[check], control.heard.flaws[check])
     supervisor.distrust(control.request, check)
     return control

@@ -45,9 +45,12 @@ _NAME_PART = re.compile(
 )
 _KEY_PREFIX = re.compile(r"(sk|pk|hf|gh[pousr]|xox.|nvapi|glpat)[-_]")
 _PIECE = re.compile(r"""([^\s"',;&?#:=@/+(){}\[\]]+)(=(?![=\s]|$)|["']\s*:)?""")  # with what makes it a label
-_PASSWORD = re.compile(r":([^\s:/]+)@")
+_PASSWORD = re.compile(r":(?!//)([^\s:]+)@")
 _SHORTEST_PART = 6  # of a key. A server may echo one part, such as a cookie's value or one key of a list.
-_SHORTEST_NUMERIC_KEY = 4  # DISABLE_AUTH=1 holds none
+_SHORTEST_GUESS = 4  # characters. A shorter value turns up in any log.
+_SWITCH = re.compile(r"[01]?|true|false", re.I)  # DISABLE_AUTH=1 holds no key
+# In a request's body these are ordinary fields, and the last three are programs.
+_ALSO_SECRET = re.compile(r"(.*_)?(session(_?id)?|sig|signature)|code|(.*_)?(sshpass|mysql|redis_cli)")
 
 _OPERATORS = ";&|()<>\n"
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z]{0,3}|-[a-z]+(-[a-z]+)+|--?|-\d")
@@ -71,6 +74,10 @@ def has_login(url: str) -> bool:
 def _is_path(text: str) -> bool:
     rooted = re.match(r"(~|\.{0,2}|\$\w+|\$\{\w+\})/", text)
     return os.path.exists(os.path.expanduser(text)) or bool(rooted and is_name(text[rooted.end() :].replace("~", "")))
+
+
+def _is_secret_place(place: str) -> bool:
+    return names_a_secret(place) or bool(_ALSO_SECRET.fullmatch(plain_name(place)))
 
 
 def _takes_a_name(place: str) -> bool:
@@ -103,8 +110,7 @@ class Screen:
                 self.value(place, os.path.expandvars(text), may_be_name)
             return text
         is_number = bool(_NUMBER.fullmatch(text))
-        is_count = len(text) < (DISTINCTIVE if plain_name(place).endswith("token") else _SHORTEST_NUMERIC_KEY)
-        if names_a_secret(place) and not (is_number and is_count):
+        if _is_secret_place(place) and not _SWITCH.fullmatch(text):
             return self.key(text)
         if text.isupper() and text in os.environ:  # as in docker run -e HF_TOKEN
             self._variable(text)
@@ -118,7 +124,7 @@ class Screen:
         if self._pieces_are_safe(place, text, may_be_name):
             return text
         # A short word such as "error" is masked only after its flag or script, or the server's log could not be read.
-        is_word = len(text) < DISTINCTIVE and (text.isalpha() or len(text) < _SHORTEST_NUMERIC_KEY)
+        is_word = len(text) < DISTINCTIVE and (text.isalpha() or len(text) < _SHORTEST_GUESS)
         if not is_word or plain_name(place):
             self.guesses.add(f"{plain_name(place).rpartition('_')[2]} {text}" if is_word else text)
         return REDACTED
@@ -159,7 +165,7 @@ class Screen:
         if (name, text) in self._expanded:
             return
         self._expanded.add((name, text))
-        if self.value(name, text) != text and len(text) >= _SHORTEST_NUMERIC_KEY:
+        if self.value(name, text) != text and len(text) >= _SHORTEST_GUESS:
             self.guesses.add(text)
 
     def _words(self, words: list[str]) -> list[str]:
@@ -177,8 +183,11 @@ class Screen:
             elif pair and is_name(pair[1]) and (word.startswith("--") or not names_a_secret(flag)):
                 word = f"{pair[1]}={self.value(pair[1], pair[2], _takes_a_name(flag) and word[0] != '-')}"
                 flag = ""
+            elif flag in ("-u", "--user") and ":" in word and not _NUMBER.fullmatch(word) and "$" not in word:
+                self.login(word)
+                word, flag = REDACTED, ""
             elif flag:
-                word = self.value(program if names_a_secret(program) else flag, word)  # as in sshpass -p
+                word = self.value(program if _is_secret_place(program) else flag, word)  # as in sshpass -p
                 program = "" if names_a_secret(flag) else program  # such a flag may take several values
                 program = word if word in _NAME_FOLLOWS_PROGRAM else program  # as in python -m
                 flag = ""
@@ -186,7 +195,7 @@ class Screen:
                 word = REDACTED  # but not in the log: plain words that are printed were meant to be read there
             else:
                 # A value may be joined to its flag, as in -pSECRET.
-                place = program if "/" in program or names_a_secret(program) else ""
+                place = program if "/" in program or _is_secret_place(program) else ""
                 place, joined = (word[:2], word[2:]) if word.startswith("-") else (place, word)
                 word = word.removesuffix(joined) + self.value(place, joined, program in _NAME_FOLLOWS_PROGRAM)
                 program = word.rpartition("bin/")[2]
@@ -229,8 +238,7 @@ class Screen:
 
     def _query_part(self, part: re.Match[str]) -> str:
         name, written = part[1] or "", part[2]
-        place = "key" if name in ("code", "sig") else name  # Azure's names for one
-        shown = [self.value(place, text) == text for text in (written, unquote(written), unquote_plus(written))]
+        shown = [self.value(name, text) == text for text in (written, unquote(written), unquote_plus(written))]
         if shown[1]:
             return part[0]
         return f"{name}={REDACTED}" if name else REDACTED

@@ -74,8 +74,10 @@ def _in_params(screen: Screen, fields: object) -> None:
             screen.keys |= inner.keys | {guess for guess in inner.guesses if len(guess) >= DISTINCTIVE}
 
 
-def secrets_in_environment() -> list[str]:
-    """A server that loadgen starts inherits these, and may print them. They are never sent to workers."""
+def secrets_in_environment(settings: Settings) -> list[str]:
+    """A server that loadgen starts inherits these, and may print them."""
+    if not (settings.server_cmd or settings.restart_cmd or settings.server_log):
+        return []
     values = (value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= DISTINCTIVE)
     return [Guess(value) for value in values if not os.path.exists(value)]
 

@@ -17,7 +17,7 @@ from msgspec.structs import asdict, replace
 
 from loadgen.model import events
 from loadgen.model.format import Metrics
-from loadgen.model.record import Record
+from loadgen.model.record import LONG_STREAM, Record
 from loadgen.model.request import BLOCK, CANARY
 from loadgen.model.run import Asked, Run
 from loadgen.model.summary import Gap
@@ -58,7 +58,7 @@ class Fold:
         self.groups = Groups()
         self.probe_groups = Groups()
         self.suspects: Counter[str] = Counter()  # ok answers of the workload, by the check that suspected them
-        self.answers = 0  # all ok answers of the workload
+        self.answers = 0  # the ok answers of the workload that are long enough to judge
         self.samples = Samples()
         self.timeline = Timeline(_FINEST_S, _BUCKETS)
         self.windows: Timeline | None = None
@@ -146,6 +146,8 @@ class Fold:
         self.position = max(self.position, record.index % BLOCK + 1)
 
     def _add_answer(self, record: Record) -> None:
+        if record.finish_reason == "length" and (record.asked_output_tokens or LONG_STREAM) < LONG_STREAM:
+            return  # its few tokens may be white space, or a tag that the server hides
         self.answers += 1
         # A healthy model may go on with the filler of a shrunk prompt.
         if record.warning and not record.warning.endswith(FILLER * 3):

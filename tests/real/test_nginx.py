@@ -127,5 +127,5 @@ def test_availability_counts_what_two_restarts_in_turn_lose(nginx, sim):
     summary = loadgen.soak(url, rate=60, requests=600, check_content=False, **TINY)
     print(summary.message, summary.evidence)
     lost = summary.totals.failures / summary.totals.requests
-    assert lost > 0
+    assert (lost > 0, summary.next_command) == (True, None)
     assert summary.availability < 1 - lost / 2

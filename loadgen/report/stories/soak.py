@@ -2,7 +2,9 @@
 
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
+from loadgen.model.run import Run
 from loadgen.model.summary import Summary
+from loadgen.protocols.gateways import says_no_upstream
 from loadgen.report.stories.story import Story, Tile, at_load, blamed_kind, ruled_out
 from loadgen.store.fold import Fold
 from loadgen.units import plural, show_duration
@@ -40,6 +42,12 @@ class SoakStory(Story):
             outages = plural(len(summary.outages), "outage")
             parts.append(f"{outages}; {summary.availability:.2%} available, counting time down and lost requests.")
         return parts + blamed_kind(summary)
+
+    def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
+        """A gateway that lost a server for a while says so in its own log. No request is known to be the cause."""
+        if not summary.outages and says_no_upstream(failure.status, failure.message or ""):
+            return None
+        return super().after_a_failure(summary, run, failure)
 
     def leading_tiles(self, summary: Summary) -> list[Tile]:
         tiles = super().leading_tiles(summary)
