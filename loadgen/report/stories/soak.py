@@ -45,7 +45,9 @@ class SoakStory(Story):
 
     def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
         """A gateway that lost a server for a while says so in its own log. No request is known to be the cause."""
-        if not summary.outages and says_no_upstream(failure.status, failure.message or ""):
+        if not summary.outages and any(
+            says_no_upstream(most.status, most.example or "") for most in summary.errors[:1]
+        ):
             return None
         return super().after_a_failure(summary, run, failure)
 
