@@ -29,6 +29,7 @@ _LABELLED_KEY = re.compile(
     r"(?:[\w+/.~-]{16,}|(?=\w*\d)(?=\w*[a-z])\w{6}[\w+/.~-]*)=*",  # a long value, or one of letters and digits
     re.I,
 )
+# A field's name and its value, if that is a string or a whole number. Of a list, it takes the first item.
 _JSON_FIELD = re.compile(r'("([\w.-]{1,80})"\s*:\s*\[?\s*)("(?:[^"\\]|\\.){1,4000}"|\d+\b)')
 _KEY_LIKE = re.compile(r"(Bearer )?\S{16,}")
 

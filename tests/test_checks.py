@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from loadgen.checks.check import Answered, title_of
+from loadgen.checks.check import Answered
 from loadgen.checks.departure import idle_answer, is_beyond_rounding
 from loadgen.checks.table import CHECKS, flaws_in
 from loadgen.masking import Redactor
+from loadgen.model.record import title_of
 from loadgen.model.request import Request
 from loadgen.workload.prompts import marker
 from tests.support import reader_for

@@ -45,8 +45,3 @@ class Check(NamedTuple):
     reads: tuple[Content, ...] = ("text",)
     unless_forced: bool = False  # where lengths can be forced, the reader finds the same fault for certain
     judges_canaries: bool = False  # every canary passes it when idle. One may well fail another check, by looping.
-
-
-def title_of(name: str) -> str:
-    """The check as users know it, without its form."""
-    return name.partition("/")[0]

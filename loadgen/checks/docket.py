@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from loadgen.checks.check import title_of
 from loadgen.model.answers import Flaws, Heard
+from loadgen.model.record import title_of
 from loadgen.model.request import Request
 
 RISK = 1e-3  # of blaming the server for a run of bad luck

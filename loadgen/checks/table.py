@@ -1,11 +1,11 @@
 """Every check."""
 
 from loadgen.checks import choices, crosstalk, drift, empty, garbage, logprobs, schema, stop, usage, vectors
-from loadgen.checks.check import Answered, Check, title_of
+from loadgen.checks.check import Answered, Check
 from loadgen.masking import Redactor
 from loadgen.model.answers import Flaws
 from loadgen.model.job import Job
-from loadgen.model.record import Record
+from loadgen.model.record import Record, title_of
 from loadgen.protocols.table import protocol_named
 from loadgen.text import one_line
 

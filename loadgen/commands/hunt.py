@@ -9,7 +9,7 @@ from loadgen.runner.hunt.conduct import hunt
 from loadgen.runner.hunt.known import known_for
 from loadgen.runner.hunt.start import wanted_features, workload_of
 from loadgen.runner.resume import taken_up
-from loadgen.runner.workloads import knowing_bodies, lacks_keys, stored_workload, with_its_keys
+from loadgen.runner.workloads import knowing_bodies, masked_fields, require_keys, stored_workload
 from loadgen.server.agree import quest_for
 from loadgen.settings import options
 from loadgen.settings.options import Settings
@@ -31,8 +31,8 @@ def _prepare(settings: Settings) -> Experiment:
     wanted_features(settings)
     has_workload = fold and fold.run.workload
     workload = stored_workload(settings, fold.run, fold.folder) if fold and has_workload else workload_of(settings)
-    if fold and lacks_keys(workload):
-        workload = with_its_keys(workload_of(settings))
+    if fold and masked_fields(workload):
+        workload = require_keys(workload_of(settings))
     quest_for(settings, workload)  # refuses what cannot agree, before anything is made
     return Experiment(knowing_bodies(settings, workload), partial(hunt, workload, known_for(settings, fold)))
 

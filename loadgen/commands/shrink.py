@@ -58,7 +58,7 @@ def _prepare(settings: Settings) -> Experiment:
 async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> StopReason:
     wanted = unquoted(wanted, session.recorder.redact.in_error)
     _log_nothing_shown(session, recording.count, attempts=0)
-    job, source = await join(session, recording, IfBroken.MEND)
+    job, source = await join(session, recording, IfBroken.RECOVER)
     case = _case_of(source, job, wanted)
     if len(case) > _MOST_REQUESTS:
         raise refusals.too_many_to_shrink(len(case), _MOST_REQUESTS)

@@ -74,11 +74,11 @@ class NewError:
 
 @dataclass(frozen=True)
 class MayBeSlower:
-    """A figure is worse by more than the tolerance, on data too scant or too scattered to be sure of it."""
+    """A figure is worse by more than the tolerance, but there is too little data or too much noise to be sure."""
 
     measure: str
-    growth: float  # in the time that it takes
-    is_scant: bool  # more requests could settle it
+    growth: float  # 0.2 means that it takes a fifth longer
+    has_little_data: bool  # more requests could settle it
 
 
 @dataclass(frozen=True)

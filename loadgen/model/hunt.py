@@ -33,7 +33,7 @@ class Unconfirmed(Sighted, kw_only=True):
 
     @property
     def is_open(self) -> bool:
-        """True if it was never tried again to the end, so that the hunt cannot pass."""
+        """True if the hunt could not finish checking it. The hunt then cannot pass."""
         return self.why != "not_repeated"
 
 

@@ -17,6 +17,11 @@ TOGETHER_MS = 0.2  # chunks this close were not made one after the other
 QUICKEST_TOKEN_MS = 1.0  # a shorter wait for each token hides nothing worth measuring
 
 
+def title_of(check: str) -> str:
+    """Return the check's name as users know it, without its form: garbage for garbage/loop."""
+    return check.partition("/")[0]
+
+
 class Record(Struct, kw_only=True, gc=False):
     """A line of requests.jsonl."""
 

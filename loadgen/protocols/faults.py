@@ -34,7 +34,7 @@ _INTERNAL = re.compile(
     r"|\b(cuda|cublas|cudnn|nccl|hip)[ _]?(error|out of memory)|illegal memory access|device-side assert",
     re.I,
 )
-# These mean the same for a request that is known to be valid. A user's own body may deserve one.
+# These are faults only if the request is known to be valid, as a hunt's are. A user's wrong body may raise one.
 _EXCEPTION = re.compile(
     r"\b(Key|Index|Attribute|Type|Name|Assertion|Runtime|Recursion|Memory|OutOfMemory|EngineDead)Error\b"
     r"(?!.*unexpected keyword)|bad_alloc|(?i:internal server error)"
@@ -130,15 +130,16 @@ def is_too_long(message: str) -> bool:
     return not is_internal(message) and (bool(_TOO_LONG.search(message)) or limits_in(message) != Limits())
 
 
-def is_refused_with_500(message: str) -> bool:
+def says_unsupported(message: str) -> bool:
+    """True if the error says that the server lacks a feature, or that the request is too long for it."""
     return not is_internal(message) and (bool(_UNSUPPORTED.search(message)) or is_too_long(message))
 
 
 def is_refusal(record: Record) -> bool:
-    """True if the server will not serve such a valid request, and says so. Some say it with a 500."""
+    """True if the server turned a valid request down on purpose. Some do that with a 500."""
     if record.outcome == "server_error" and not record.output_tokens:
-        return is_refused_with_500(record.said)
-    is_exception = _EXCEPTION.search(record.said[:_READ]) and not is_refused_with_500(record.said)
+        return says_unsupported(record.said)
+    is_exception = _EXCEPTION.search(record.said[:_READ]) and not says_unsupported(record.said)
     return record.outcome == "rejected" and not is_exception
 
 

@@ -1,7 +1,8 @@
 """The summary's `checks`: which were on, and why any was not."""
 
-from loadgen.checks.check import Check, title_of
+from loadgen.checks.check import Check
 from loadgen.checks.table import CHECKS
+from loadgen.model.record import title_of
 from loadgen.model.summary import CheckState
 from loadgen.protocols.table import NAMES, protocol_named
 from loadgen.report.words.answers import WHY_OFF

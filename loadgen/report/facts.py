@@ -8,7 +8,7 @@ from loadgen.errors import StopReason
 from loadgen.model.failure import Failure
 from loadgen.model.pattern import DeadPool
 from loadgen.model.summary import ErrorGroup, Outage, Summary, Totals
-from loadgen.protocols.faults import is_refused_with_500
+from loadgen.protocols.faults import says_unsupported
 from loadgen.report.catch import failure_is_listed
 from loadgen.report.cells import metrics_text, not_ok, number, percentile, read_per_s
 from loadgen.report.stories.story import Story
@@ -74,9 +74,7 @@ def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
 
 
 def _is_refused(group: ErrorGroup) -> bool:
-    return not group.counted and (
-        group.outcome in ("rejected", "throttled") or is_refused_with_500(group.example or "")
-    )
+    return not group.counted and (group.outcome in ("rejected", "throttled") or says_unsupported(group.example or ""))
 
 
 def _errors(groups: list[ErrorGroup], width: int = _WHY_WIDTH) -> list[str]:

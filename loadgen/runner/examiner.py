@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loadgen.checks.check import Check, title_of
+from loadgen.checks.check import Check
 from loadgen.checks.table import CHECKS, convict
 from loadgen.model.answers import GUILTY, Heard
 from loadgen.model.events import Inquest
 from loadgen.model.job import Job
+from loadgen.model.record import title_of
 from loadgen.model.request import Request
 from loadgen.model.trial import Trial
 from loadgen.protocols.lengths import falls_short

@@ -41,6 +41,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
     if settings.cacert:
         tls_context(target)  # a bad file is refused before a folder is made
     http = Http(target)  # and so is what gRPC cannot do
+    # With --ray the target leaves out the secrets of the environment, but the logs still need them masked.
     redact = Redactor([*target.secrets, *secrets_in_environment(settings)])
     halt = Halt()
     if settings.resume:

@@ -8,7 +8,7 @@ from loadgen.report.words import refusals
 from loadgen.runner.command import Experiment
 from loadgen.runner.loading import Routine, from_scratch, under_load
 from loadgen.runner.session import Session
-from loadgen.runner.workloads import asked_workload, knowing_bodies, lacks_keys, stored_workload, with_its_keys
+from loadgen.runner.workloads import asked_workload, knowing_bodies, masked_fields, require_keys, stored_workload
 from loadgen.server.access import make_target
 from loadgen.server.contact import IfBroken
 from loadgen.server.preflight import rejoin
@@ -33,13 +33,13 @@ def resumed(command: str, asked: Settings, routine: Routine, endures: bool = Fal
     settings, fold = taken_up(command, asked)
     known = fold.run.endpoint
     if not known or not fold.trials:  # it was killed in preflight
-        return from_scratch(settings, with_its_keys(asked_workload(settings)), routine, endures=endures)
+        return from_scratch(settings, require_keys(asked_workload(settings)), routine, endures=endures)
     workload = stored_workload(settings, fold.run, fold.folder)
-    if lacks_keys(workload):
-        return from_scratch(settings, with_its_keys(asked_workload(settings)), routine, IfBroken.MEND, endures)
+    if masked_fields(workload):
+        return from_scratch(settings, require_keys(asked_workload(settings)), routine, IfBroken.RECOVER, endures)
 
     async def perform(session: Session) -> StopReason:
-        job, _ = await rejoin(session.contact(IfBroken.MEND), session.job, known)
+        job, _ = await rejoin(session.contact(IfBroken.RECOVER), session.job, known)
         return await under_load(session, job, workload, routine)
 
     return Experiment(knowing_bodies(settings, workload), perform)

@@ -92,15 +92,15 @@ def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
         raise refusals.no_workload(folder) from None
 
 
-def lacks_keys(workload: Workload) -> list[str]:
+def masked_fields(workload: Workload) -> list[str]:
     """Return the fields whose secrets were masked when the workload was stored."""
     own = [workload.fields] if isinstance(workload, BodyWorkload) else workload.own_bodies()
     return lost_keys([*workload.params(), *own])
 
 
-def with_its_keys(workload: Workload) -> Workload:
-    """A resumed run reads its workload again if the stored one lacks keys. Without them, the server would be blamed."""
-    if lost := lacks_keys(workload):
+def require_keys(workload: Workload) -> Workload:
+    """Return the workload, or refuse it if a key in it is masked. The server would be blamed for rejecting that."""
+    if lost := masked_fields(workload):
         raise refusals.keys_not_stored(lost)
     return workload
 

@@ -30,7 +30,7 @@ from loadgen.server.lessons import with_longer_limit
 from loadgen.server.mistakes import check_address, check_credentials, check_refusal, check_sample, check_start
 from loadgen.server.probe import Solo
 from loadgen.server.supervisor import Supervisor, poll_pause
-from loadgen.server.usable import judged_for_use
+from loadgen.server.usable import gives_usable_answers
 from loadgen.settings.options import Settings
 from loadgen.store.recorder import Recorder
 from loadgen.verdict.last_words import last_words
@@ -44,7 +44,7 @@ class IfBroken(Enum):
 
     FAIL = auto()  # that is the result
     RESTART = auto()  # an earlier run may have broken it, so restart it once if possible, and then FAIL
-    MEND = auto()  # this run continues or repeats another, so it is that run's doing and never a result
+    RECOVER = auto()  # this run continues or repeats another, so it is that run's doing and never a result
 
 
 class _Knock(Page):
@@ -101,7 +101,7 @@ class Contact:
         while True:
             self.progress.doing(activity.CONTROLLING)
             solo = await self.send(job, partial(self.supervisor.prober.control, job, CONTROL_TOKENS))
-            if solo.ok and (await judged_for_use(self.supervisor, job, solo)).ok:
+            if solo.ok and await gives_usable_answers(self.supervisor, job, solo):
                 return job, solo
             respelt = protocol_named(job.dialect.api).adapted(job.dialect, solo.record, named=bool(quest.api))
             if adapt and (respelt := with_longer_limit(job.dialect, solo) or respelt):
@@ -169,14 +169,14 @@ class Contact:
         if self._if_broken is not IfBroken.FAIL and await self._restart():
             return True
         # Where the error is never a result, one that came by chance should not end the run.
-        again = self._if_broken is IfBroken.MEND and solo.state == "erroring" and not self._tried_again
+        again = self._if_broken is IfBroken.RECOVER and solo.state == "erroring" and not self._tried_again
         self._tried_again = True
         return again
 
     async def _give_up(self, job: Job, solo: Solo) -> NoReturn:
         if solo.record.status == httpx.codes.TOO_MANY_REQUESTS:
             raise stops.rate_limited(solo.record.said)
-        if self._if_broken is IfBroken.MEND:
+        if self._if_broken is IfBroken.RECOVER:
             raise stops.still_broken(solo.record.said)
         await self.fail(job, "control", solo)
 
@@ -218,7 +218,7 @@ class Contact:
         after = Aftermath(state="down", server_exit=await control.its_exit(down=True), log_tail=control.log_tail())
         check_start(after.log_tail)
         death = stops.death_at_start(after.server_exit, last_words(after.log_tail))
-        if self._if_broken is IfBroken.MEND:
+        if self._if_broken is IfBroken.RECOVER:
             raise stops.cannot_start(death)
         now = self.recorder.now()
         record = Record(index=0, start_s=now, end_s=now, outcome="unreachable", error=death)

@@ -34,7 +34,7 @@ class Proven(NamedTuple):
     workload: Workload
 
 
-class Unproven(ServerFailed):
+class FailedAfterFirstAnswer(ServerFailed):
     """The server answered a minimal request, and failed on a later one. A hunt goes on with what is known `so_far`."""
 
     def __init__(self, failure: ServerFailed, so_far: Proven) -> None:
@@ -47,7 +47,7 @@ async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
     try:
         return await _learn(contact, job, workload, plain)
     except ServerFailed as failure:
-        raise Unproven(failure, Proven(failure.job, workload)) from None
+        raise FailedAfterFirstAnswer(failure, Proven(failure.job, workload)) from None
 
 
 async def _learn(contact: Contact, job: Job, workload: Workload, plain: Solo) -> Proven:

@@ -9,7 +9,7 @@ from loadgen.model.job import Job
 from loadgen.server.probe import Solo
 from loadgen.server.supervisor import Supervisor
 
-# Any model answers some of these, be it a base model or a chat model. They differ, since a habit follows the prompt.
+# Any model answers some of these, be it a base model or a chat model. A model may loop on one, but not on all.
 _PROMPTS = (
     "The capital of France is",
     "Name three colours.",
@@ -26,14 +26,14 @@ _PROMPTS = (
 )
 _TOKENS = 32
 _REASONING_TOKENS = 1024
-_FEWEST = 8  # answers, where some requests are turned away
+_FEWEST = 8  # unusable answers that fail the server. The other requests may have been refused.
 
 
-async def judged_for_use(supervisor: Supervisor, job: Job, control: Solo) -> Solo:
-    """Return `control`, marked as failed if neither it nor any of a dozen ordinary prompts gets a usable answer."""
+async def gives_usable_answers(supervisor: Supervisor, job: Job, control: Solo) -> bool:
+    """True if `control` or any of a dozen ordinary prompts gets a usable answer. If not, `control` is marked failed."""
     check = supervisor.rules.unusable(control.heard.flaws)
     if not check:
-        return control
+        return True
     unusable = 0
     # The last one has room for reasoning that the server neither shows nor counts.
     limits = [*[_TOKENS] * (len(_PROMPTS) - 1), min(_REASONING_TOKENS, job.calibration.window // 2)]
@@ -41,10 +41,10 @@ async def judged_for_use(supervisor: Supervisor, job: Job, control: Solo) -> Sol
         request = replace(supervisor.prober.control(job, limit), messages=[{"role": "user", "content": prompt}])
         solo = await supervisor.alone(job, partial(replace, request))
         if solo.ok and not supervisor.rules.unusable(solo.heard.flaws):
-            return control
+            return True
         unusable += solo.ok
     if unusable < _FEWEST:
-        return control
+        return True
     convict(control.record, BY_NAME[check], control.heard.flaws[check])
     supervisor.distrust(control.request, check)
-    return control
+    return False

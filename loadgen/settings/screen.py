@@ -103,7 +103,7 @@ class Screen:
         return REDACTED
 
     def value(self, place: str, text: str, may_be_name: bool = False) -> str:
-        """`place` is the flag, the variable or the field that it belongs to."""
+        """Return `text` if it is safe, or else [redacted]. `place` is its flag, its variable or its field."""
         if _VARIABLE.fullmatch(text):
             if (place, text) not in self._expanded:
                 self._expanded.add((place, text))

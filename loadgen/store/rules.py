@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record
+from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record, title_of
 from loadgen.model.slo import parse_slo
 
 
@@ -21,15 +21,12 @@ class Rules:
             return True
         return any(text in record.said.lower() for text in self._texts)
 
-    def allows_check(self, name: str) -> bool:
-        """`name` may be that of one form of a check, as in garbage/loop."""
-        return name.partition("/")[0] in self._allowed
+    def allows_check(self, check: str) -> bool:
+        return title_of(check) in self._allowed
 
     def unusable(self, checks: Iterable[str]) -> str | None:
-        """Return the first of the checks that suspect an answer, among those that make it unusable."""
-        return next(
-            (name for name in checks if name.partition("/")[0] in UNUSABLE and not self.allows_check(name)), None
-        )
+        """Return the first of these failed checks that makes an answer unusable, unless the user allows it."""
+        return next((check for check in checks if title_of(check) in UNUSABLE and not self.allows_check(check)), None)
 
     def counts(self, record: Record) -> bool:
         """Whether this record counts against the server."""

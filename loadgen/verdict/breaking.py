@@ -70,7 +70,7 @@ def ends_lower(old: Entrant, new: Entrant, tolerance: float) -> bool:
 
 
 def suspect_regressions(old: Entrant, new: Entrant, tolerance: float) -> list[Regression]:
-    """Each run excuses what its own idle server does too. So only a comparison shows that the model got worse."""
+    """Return the checks that suspect clearly more answers. A run alone excuses what its idle server also does."""
     found: list[Regression] = []
     for check in sorted(old.suspects.keys() & new.suspects.keys()) if old.answers and new.answers else ():
         was = old.suspects[check] / old.answers

@@ -13,13 +13,13 @@ from loadgen.store.stats import Stats, figure
 from loadgen.verdict.entrant import Shared
 from loadgen.verdict.lag import lowest_timing
 from loadgen.verdict.noise import FALSE_ALARMS, chance_of_mean
-from loadgen.verdict.speed import ROUNDS_THAT_SPEAK, floor_ms, measures_of, rounds_of
+from loadgen.verdict.speed import ENOUGH_ROUNDS, floor_ms, measures_of, rounds_of
 
 _FEWEST_LEVELS = 4  # fewer have too little scatter to go by
 # A mean grows with the mean lengths at most in proportion, so another seed's mix can be allowed for.
 _STATISTICS = {"ttft_ms": "mean", "tpot_ms": "p50", "latency_ms": "mean"}
 _THROUGHPUT = "output_tokens_per_s"
-_GROSS = 1.0  # twice as slow never passes for noise, however much data there is
+_TOO_LARGE_FOR_NOISE = 1.0  # twice as slow never passes for noise, however much data there is
 
 
 class _Change(NamedTuple):
@@ -41,7 +41,7 @@ def unsettled_slowdown(levels: list[Shared], tolerance: float) -> MayBeSlower | 
     """Return the largest change that is too large to pass, for runs in which no test could prove one."""
     steady = [shared for shared in levels if shared.old.is_steady and shared.new.is_steady]
     rounds = sum(map(rounds_of, steady))
-    is_scant = len(steady) < _FEWEST_LEVELS and rounds < ROUNDS_THAT_SPEAK
+    has_little_data = len(steady) < _FEWEST_LEVELS and rounds < ENOUGH_ROUNDS
     found = []
     for measure in (*_STATISTICS, _THROUGHPUT):
         if measure == _THROUGHPUT:
@@ -51,14 +51,14 @@ def unsettled_slowdown(levels: list[Shared], tolerance: float) -> MayBeSlower | 
         if changes := [change for change in changes if change.expected > 0]:
             growth = median(change.found / change.expected for change in changes) - 1
             rise_ms = median(change.found - change.expected for change in changes)
-            allowed = tolerance if is_scant and measure != _THROUGHPUT else max(tolerance, _GROSS)
+            allowed = tolerance if has_little_data and measure != _THROUGHPUT else max(tolerance, _TOO_LARGE_FOR_NOISE)
             if growth > allowed and rise_ms > floor_ms(measure if measure in _STATISTICS else "latency_ms", 1):
-                found.append(MayBeSlower(measure, growth, is_scant))
+                found.append(MayBeSlower(measure, growth, has_little_data))
     return max(found, key=lambda slower: slower.growth, default=None)
 
 
 def _throughput_change(shared: Shared) -> _Change | None:
-    """As the time for the tokens of one round. It also grows where answers get shorter, or are turned away."""
+    """Return the change in throughput as a time: how long each run takes to give the tokens of one earlier round."""
     was = shared.old.merged.output_tokens_per_s
     now = shared.new.merged.output_tokens_per_s
     if not (was and now):

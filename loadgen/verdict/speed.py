@@ -20,13 +20,13 @@ FIGURES = len(_FLOORS_MS) * len(_QUANTILES) + 1  # that are looked at for each l
 # divided by their number, up to a limit.
 _LUCK_OF_ONE_ROUND = 4.0
 _MOST_LUCK = 2.0
-ROUNDS_THAT_SPEAK = 30  # a level that failed was cut short, so it needs this many
+ENOUGH_ROUNDS = 30  # a level that failed was cut short, so it needs this many
 
 
 def slowdowns(shared: Shared, tolerance: float, errors: float) -> list[Slower]:
     """`errors`: how many standard errors are beyond noise."""
     rounds = rounds_of(shared)
-    if not (shared.both_passed or rounds >= ROUNDS_THAT_SPEAK):
+    if not (shared.both_passed or rounds >= ENOUGH_ROUNDS):
         return []
     luck = min(_MOST_LUCK, _LUCK_OF_ONE_ROUND / rounds)
     found = [_timing(shared, measure, max(tolerance, luck), errors) for measure in measures_of(shared)]

@@ -29,7 +29,7 @@ from loadgen.text import one_line
 from loadgen.verdict.breaking import is_untried
 from loadgen.verdict.comparison import Weighed
 from loadgen.verdict.entrant import Entrant
-from loadgen.verdict.speed import ROUNDS_THAT_SPEAK
+from loadgen.verdict.speed import ENOUGH_ROUNDS
 
 _FIGURES = {"ttft_ms": "mean TTFT", "tpot_ms": "median TPOT", "latency_ms": "mean latency"}
 _GAINS = {Gain.CAPACITY: "has the higher capacity", Gain.THROUGHPUT: "gets through the highest shared load sooner"}
@@ -78,10 +78,10 @@ def ruling(pair: Pair, old: Entrant, new: Entrant, weighed: Weighed, tolerance: 
 
 def _unsettled(pair: Pair, doubt: Unsettled, new: Entrant) -> str:
     subject = pair.opening(pair.new)
-    more = f"Send at least {ROUNDS_THAT_SPEAK} requests for each user."
+    more = f"Send at least {ENOUGH_ROUNDS} requests for each user."
     match doubt:
-        case MayBeSlower(measure, growth, is_scant):
-            why = f"There is too little data to be sure. {more}" if is_scant else _SAME_MEDIAN
+        case MayBeSlower(measure, growth, has_little_data):
+            why = f"There is too little data to be sure. {more}" if has_little_data else _SAME_MEDIAN
             change = f"throughput fell by {1 - 1 / (1 + growth):.0%}"
             if measure in _FIGURES:
                 change = f"{_FIGURES[measure]} rose by {growth:.0%}"

@@ -22,11 +22,10 @@ from loadgen.units import plural, show_duration
 from loadgen.verdict.run import is_mostly_unusable
 
 _COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, and a server may say no
-# A silence may have been slow work, and a short answer the model's own. Nothing healthy explains these.
+# A healthy server never gives these outcomes. It can time out when it is slow, and its model can end early.
 _NEVER_HARMLESS = BROKEN | {"server_error", "malformed", "corrupted", "empty"}
-# A hunt was not delivered if nothing was served in this last share of its time, or if this share was turned away.
-_UNSERVED = 0.1
-_TURNED_AWAY = 0.9
+_MOST_TIME_THROTTLED = 0.1  # of the hunt, at its end, with no request served
+_MOST_REQUESTS_THROTTLED = 0.9
 _ENDINGS: dict[str, str] = {
     StopReason.COMPLETED: "ended",
     StopReason.RUNNING: "is still going",
@@ -167,11 +166,10 @@ def _judge_empty_handed(summary: Summary, hunt: HuntLog) -> None:
 def _doubt(summary: Summary, hunt: HuntLog) -> tuple[str, Doubt] | None:
     totals = summary.totals
     throttled = [group for group in summary.errors if group.outcome == "throttled"]
-    unserved_s = max(
-        (summary.duration_s - hunt.served_s for each in throttled if each.last_s > hunt.served_s), default=0
-    )
-    turned_away = totals.outcomes.get("throttled", 0)
-    if throttled and (unserved_s > _UNSERVED * summary.duration_s or turned_away > _TURNED_AWAY * totals.requests):
+    ended_throttled = any(group.last_s > hunt.served_s for group in throttled)
+    long_unserved = ended_throttled and summary.duration_s - hunt.served_s > _MOST_TIME_THROTTLED * summary.duration_s
+    mostly_throttled = totals.outcomes.get("throttled", 0) > _MOST_REQUESTS_THROTTLED * totals.requests
+    if throttled and (long_unserved or mostly_throttled):
         return StopReason.QUOTA, words.turned_away(throttled[0])
     if left_open := [suspect for suspect in summary.unconfirmed or () if suspect.is_open]:
         return StopReason.UNCONFIRMED, words.left_open(left_open[0])

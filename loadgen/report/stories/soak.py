@@ -44,10 +44,9 @@ class SoakStory(Story):
         return parts + blamed_kind(summary)
 
     def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
-        """A gateway that lost a server for a while says so in its own log. No request is known to be the cause."""
-        if not summary.outages and any(
-            says_no_upstream(most.status, most.example or "") for most in summary.errors[:1]
-        ):
+        """Advise no shrink if most errors came from a gateway that lost a server. No request is known to cause that."""
+        commonest = next(iter(summary.errors), None)
+        if commonest and not summary.outages and says_no_upstream(commonest.status, commonest.example or ""):
             return None
         return super().after_a_failure(summary, run, failure)
 

@@ -53,8 +53,7 @@ def habit(check: str) -> str:
 
 
 def unexplained(check: str) -> str:
-    looked = answers.looked(check.partition("/")[0])
-    return f"Some answers {looked}. Sending such requests again did not confirm it, so they are not counted."
+    return f"Some answers {answers.looked(check)}. That did not happen again on a recheck, so it is not counted."
 
 
 def spoilt_for_good() -> Inconclusive:

@@ -80,7 +80,7 @@ def explain(judgement: Judgement) -> Doubt | None:
 def no_usable_answer(found: NoUsableAnswer) -> Doubt:
     return Doubt(
         f"The server cannot pass: {found.unusable:,} of {plural(found.answers, 'answer')} had no text or were garbage.",
-        f"Load was not shown to be the cause. Try other prompts with --data. {allow_hint(found.check)}",
+        f"The load does not seem to be the cause. Try other prompts with --data. {allow_hint(found.check)}",
     )
 
 

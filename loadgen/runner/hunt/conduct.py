@@ -13,7 +13,7 @@ from loadgen.runner.hunt.start import brief_of, scope_of
 from loadgen.runner.session import Session
 from loadgen.search.hunt.hunter import Hunter
 from loadgen.server.contact import IfBroken, ServerFailed
-from loadgen.server.preflight import Proven, Unproven, preflight, save_endpoint
+from loadgen.server.preflight import FailedAfterFirstAnswer, Proven, preflight, save_endpoint
 from loadgen.store.fold import Fold
 from loadgen.store.folder import remove_failures_but
 from loadgen.workload.workloads import Workload
@@ -60,7 +60,7 @@ async def _prove_in_time(session: Session, workload: Workload, duration_s: float
 
 async def _prove(session: Session, workload: Workload) -> tuple[Proven, list[ServerFailed]]:
     """Also return the failures that preflight met. They are for the hunt to look into, if it can go on."""
-    contact = session.contact(IfBroken.MEND if session.recorder.fold.hunt.has_begun else IfBroken.FAIL)
+    contact = session.contact(IfBroken.RECOVER if session.recorder.fold.hunt.has_begun else IfBroken.FAIL)
     # Canaries ask for logprobs, so they wait until the survey has shown that this does no harm.
     job = replace(session.job, check_content=False)
     failures: list[ServerFailed] = []
@@ -72,7 +72,7 @@ async def _prove(session: Session, workload: Workload) -> tuple[Proven, list[Ser
             answers = failure.aftermath.state == "recovered"
             if answers and len(failures) < _PREFLIGHT_TRIES:
                 continue
-            if not (isinstance(failure, Unproven) and (answers or session.supervisor.may_restart)):
+            if not (isinstance(failure, FailedAfterFirstAnswer) and (answers or session.supervisor.may_restart)):
                 raise
             save_endpoint(contact, *failure.so_far)
             return failure.so_far, failures

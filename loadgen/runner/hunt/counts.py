@@ -7,12 +7,19 @@ from msgspec.structs import replace
 
 from loadgen.model.answers import Heard
 from loadgen.model.events import Hunted
+from loadgen.model.record import Record
 from loadgen.protocols.faults import is_refusal
 from loadgen.store.groups import Groups
 from loadgen.store.recorder import Recorder
+from loadgen.store.rules import Rules
 
 _MOST_LINES = 3000  # in one hunt, however long
 _SHORTEST_S = 0.5  # between two, so that the live view keeps up
+
+
+def is_server_fault(record: Record, rules: Rules) -> bool:
+    """True if a hunt holds this failure against the server. A server may refuse or throttle a request."""
+    return rules.counts(record) and record.outcome != "throttled" and not is_refusal(record)
 
 
 class Counts:
@@ -28,8 +35,7 @@ class Counts:
         """A request that the survey sent alone and saw refused is listed with its text, but is no failure."""
         record = heard.record
         fold = self._recorder.fold
-        is_refused = is_refusal(record)
-        if fold.hunt.survey or not is_refused:
+        if fold.hunt.survey or not is_refusal(record):
             self._outcomes[record.outcome] += 1
         if record.outcome == "ok":
             self._news.input_tokens += record.input_tokens or 0
@@ -37,9 +43,7 @@ class Counts:
             self._news.unusable += bool(fold.rules.unusable(heard.flaws))
             self._news.served_s = record.end_s
         elif record.outcome != "cancelled":
-            self._errors.add_error(
-                record, fold.rules.counts(record) and not is_refused and record.outcome != "throttled"
-            )
+            self._errors.add_error(record, is_server_fault(record, fold.rules))
         if self._recorder.now() - self._logged_s > self._every_s:
             self.flush()
 

@@ -15,9 +15,9 @@ from loadgen.model.format import Metrics
 from loadgen.model.job import Job
 from loadgen.model.record import Record
 from loadgen.model.request import Request
-from loadgen.protocols.faults import is_refusal
 from loadgen.protocols.gateways import says_no_upstream
 from loadgen.report.words import hunting, stops
+from loadgen.runner.hunt.counts import is_server_fault
 from loadgen.runner.hunt.wave import WaveSending
 from loadgen.runner.session import Session
 from loadgen.search.hunt.grounds import Answers, Patience, Remains
@@ -92,15 +92,15 @@ class ServerGrounds:
         for record in records:
             if record.outcome == "client_error" or record.excuse == "quota":
                 raise hunting.cannot_go_on(record.excuse, record.said)
-        return answers._replace(heard=list(map(self._less_allowed, answers.heard)))
+        return answers._replace(heard=list(map(self._without_allowed_flaws, answers.heard)))
 
-    def _less_allowed(self, heard: Heard) -> Heard:
+    def _without_allowed_flaws(self, heard: Heard) -> Heard:
         allows = self._supervisor.rules.allows_check
         return heard._replace(flaws={check: seen for check, seen in heard.flaws.items() if not allows(check)})
 
     def _on_failed_probe(self, heard: Heard) -> None:
         self._on_ended(heard)
-        if self.counts(heard.record) and heard.record.outcome != "throttled" and not is_refusal(heard.record):
+        if is_server_fault(heard.record, self._supervisor.rules):
             self._failed_probes.append(heard)
 
     async def probe(self, patience_s: float) -> Remains:
@@ -118,7 +118,7 @@ class ServerGrounds:
 
     async def learn_canaries(self, with_logprobs: bool, adapters: Sequence[str]) -> tuple[Canary, ...]:
         self._supervisor.begin_trial()
-        self.job = await learn_canaries(self._session.contact(IfBroken.MEND), self.job, with_logprobs, adapters)
+        self.job = await learn_canaries(self._session.contact(IfBroken.RECOVER), self.job, with_logprobs, adapters)
         return self.job.canaries
 
     async def _settled(self, patience_s: float) -> Probe:
@@ -131,7 +131,7 @@ class ServerGrounds:
         if self._hung_up:
             solo = await self._after_backlog(solo, patience_s)
         while solo.state == "throttled" and not solo.record.excuse:
-            if says_no_upstream(None, solo.record.said):  # that is an outage, and no queue
+            if says_no_upstream(None, solo.record.said):  # a gateway has lost its server, so no queue will drain
                 break
             limited = solo.record.status == httpx.codes.TOO_MANY_REQUESTS
             if monotonic() - began > (_RATE_LIMITED_S if limited else max(CLEAR_HANG_S, patience_s)):

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from msgspec.structs import asdict, replace
 
-from loadgen.checks.check import title_of
 from loadgen.model.events import Found, Inquest, Rechecked, Surveyed, Suspected, Withdrawn
 from loadgen.model.failure import Failure
 from loadgen.model.hunt import HuntFinding, Sighted, Status, Unconfirmed
 from loadgen.model.job import Job
 from loadgen.model.recipe import Plan, Symptom
+from loadgen.model.record import title_of
 from loadgen.report.reproducer import Reproducer, write_reproducer
 from loadgen.report.sought import sought_in
 from loadgen.report.words import hunting, plans

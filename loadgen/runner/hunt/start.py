@@ -61,7 +61,7 @@ def workload_of(settings: Settings) -> Workload:
 
 
 def scope_of(settings: Settings, job: Job, workload: Workload, failed: Sequence[Request] = ()) -> Scope:
-    """`failed` are preflight's. One of them may be a row of the workload that is not among the first."""
+    """`failed` are the requests that failed in preflight. The last is added, so that the hunt can send it again."""
     own: tuple[Request, ...] = ()
     params = settings.param
     if isinstance(workload, BodyWorkload):

@@ -29,7 +29,7 @@ def after_mending(experiment: Experiment) -> Experiment:
 
     async def perform(session: Session) -> StopReason:
         settings = session.settings if session.supervisor.may_restart else _patient(session)
-        await _await_server(session, settings, IfBroken.MEND)
+        await _await_server(session, settings, IfBroken.RECOVER)
         return await experiment.perform(session)
 
     return Experiment(experiment.settings, perform)

@@ -51,7 +51,7 @@ class FollowUp:
         """Look into what the attempt showed, and into every other failure that is met meanwhile."""
         if attempt:
             self._leads += self._leads_in(attempt)[:_MOST_LEADS]
-        while self._leads or self._take_adopted():
+        while self._leads or self._take_unplanned():
             lead = self._leads[0]  # it stays there until it is settled, for `leave_open`
             began_s = self._scout.grounds.now()
             if not (self._is_known(lead) or (attempt and attempt.quick and lead.symptom.family == "hang")):
@@ -65,15 +65,17 @@ class FollowUp:
 
     def leave_open(self) -> None:
         """The hunt is over. Whatever it had not settled is kept as unconfirmed."""
-        while self._leads or self._take_adopted():
+        while self._leads or self._take_unplanned():
             lead = self._leads.popleft()
             if not (self._is_usual(lead) or self._ledger.may_follow(lead.symptom, lead.proof.plan, lead.beside)):
                 self._keep_open(lead)
 
-    def _take_adopted(self) -> bool:
-        """A probe can fail of a bug that is known, and then shows no new way to it."""
-        while self._scout.adopted and not self._leads:
-            self._leads += [lead for lead in self._leads_in(self._scout.adopted.popleft()) if not self._is_listed(lead)]
+    def _take_unplanned(self) -> bool:
+        """Queue the next failure of a probe or of preflight, unless it is a known bug. Return True if one waits."""
+        while self._scout.unplanned_failures and not self._leads:
+            self._leads += [
+                lead for lead in self._leads_in(self._scout.unplanned_failures.popleft()) if not self._is_listed(lead)
+            ]
         return bool(self._leads)
 
     def _is_listed(self, lead: Lead) -> bool:
@@ -87,7 +89,7 @@ class FollowUp:
         return lead.is_doubtful and lead.symptom.words in self._habits.habitual
 
     def _keep_open(self, lead: Lead) -> None:
-        """It is noted only once, since a wrong answer must never fail a hunt by merely coming again."""
+        """Keep it as unconfirmed, but only once. A second count would fail the hunt with no proof."""
         is_settled = self._is_listed(lead) or any(bug.looks_like(lead.symptom) for bug in self._ledger.of("refusal"))
         if not (is_settled or self._ledger.suspect_like(lead.symptom)) and (suspect := self._note(lead)):
             self._keeper.suspect(suspect, lead.proof, "no_time")
@@ -139,7 +141,7 @@ class FollowUp:
             if symptom.family == ANSWER:
                 shown = shown._replace(shot=self._habits.likeliest(symptom.words, attempt.shots))
             elif shown.shot and shown.shot.recipe in self._habits.refused and not symptom.lasting:
-                continue  # a history that is sent again holds what the survey saw refused
+                continue  # the survey saw this request refused, and it was only sent again with the rest
             if shown.shot or symptom.family != ANSWER:
                 leads.append(Lead(symptom, Proof.of(attempt, shown), waves, history.requests, beside))
         return leads

@@ -68,7 +68,7 @@ class Hunter:
         self._longest_s = min(longest_s, max(shortest_s, _LONGEST_SHARE * brief.end_s))
         self._life_s = _SHORTEST_LIFE_S
         for shot, remains in brief.from_preflight:
-            self._scout.adopt(shot, remains)
+            self._scout.add_unplanned_failure(shot, remains)
 
     async def hunt(self) -> None:
         try:

@@ -26,7 +26,7 @@ LONGEST_HISTORY = 20_000  # requests
 MOST_TOKENS = 4_000_000
 CLEAR_HANG_S = 5.0  # a healthy server may pause for a few seconds, to collect garbage or to compile
 _PATIENT_TIMES = 4  # the usual wait
-_MOST_ADOPTED = 8
+_MOST_UNPLANNED = 8
 _CLOSING_S = 2.0  # for a probe and the reports, after the last wait
 
 
@@ -86,7 +86,9 @@ class Scout:
         self.on_wave: Callable[[Wave], None] = lambda wave: None
         self.on_fresh: Callable[[], None] = lambda: None
         self.hang_s = hang_s
-        self.adopted: deque[Attempt] = deque(maxlen=_MOST_ADOPTED)  # failures that are still to be followed up
+        self.unplanned_failures: deque[Attempt] = deque(
+            maxlen=_MOST_UNPLANNED
+        )  # failures that are still to be followed up
         self._indexes = count(first_index)
 
     @property
@@ -144,11 +146,13 @@ class Scout:
             self.on_wave(wave)
         await self._probe([], quick=True)
 
-    def adopt(self, shot: Shot, remains: Remains) -> None:
+    def add_unplanned_failure(self, shot: Shot, remains: Remains) -> None:
         """Take the failure of a request that was part of no plan, such as a probe, as if its recipe had been sent."""
         shown = symptoms_of([shot], remains, self.grounds.counts)
         seconds = shot.record.end_s - shot.record.start_s
-        self.adopted.append(Attempt(Plan(((shot.recipe,),)), [shot], remains, shown, seconds, 0.0, quick=False))
+        self.unplanned_failures.append(
+            Attempt(Plan(((shot.recipe,),)), [shot], remains, shown, seconds, 0.0, quick=False)
+        )
 
     async def _send(self, wave: Wave, requests: list[Request], waiting: Waiting) -> list[Shot]:
         self.history.add(wave)
@@ -167,7 +171,7 @@ class Scout:
         wait_s = self.pace.wait_s(self.pace.backlog_s(abandoned), self._sure_s, quick or hung)
         remains = await self.grounds.probe(wait_s)
         for heard in remains.failed_probes:
-            self.adopt(Shot(recipe_like(heard.request, self.scope), heard), remains)
+            self.add_unplanned_failure(Shot(recipe_like(heard.request, self.scope), heard), remains)
         return remains
 
     def _may_be_lost(self, shots: list[Shot]) -> bool:

@@ -115,7 +115,7 @@ def _checked(line: Line) -> Line:
     for option in line.has(*_UNREAD):
         raise UsageError(f"--curl: loadgen does not follow {option}.", "Write what it stands for into the line.")
     for option in line.has(*_OTHER_LOGINS):
-        hint = "Test the server behind that login, or take the option and the login out and give a key with --api-key."
+        hint = "Remove that option and --user from the line. If the server takes a key, give it with --api-key."
         raise UsageError(f"--curl: loadgen cannot log in as {option} does.", hint)
     if any(method.upper() != "POST" for method in line.values("--request")[-1:]):
         raise UsageError("--curl: the line's method is not POST.", _ONLY_JSON)
