@@ -15,8 +15,7 @@ from grpclib.const import Cardinality, Handler
 from grpclib.server import Server, Stream
 from hyperframe.frame import DataFrame
 
-from loadgen.sim.grpc.schema import MESSAGES
-from loadgen.sim.grpc.tensors import read_body, shape_of, write_response
+from loadgen.sim.grpc.schema import MESSAGES, read_body, shape_of, write_response
 
 _LIFETIME_S = 600  # it ends by itself if the benchmark is killed
 _BACKLOG = 4096

@@ -13,21 +13,20 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
+from loadgen.commands.hunt.known_bugs import Bug
+from loadgen.commands.hunt.loop import HuntConfig, Hunter
+from loadgen.commands.hunt.server import Answers, Remains, WaveTimeouts
 from loadgen.errors import Inconclusive
 from loadgen.model.answers import Canary, Heard, IdleAnswer
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.failure import Aftermath
-from loadgen.model.recipe import Trail
 from loadgen.model.record import BLAMELESS, Record
 from loadgen.model.request import BLOCK, CANARY, CONTROL, Request
+from loadgen.model.spec import StoredFinding
 from loadgen.protocols import bodies
-from loadgen.protocols.encode import encode, hang_up_delay
-from loadgen.search.hunt.grounds import Answers, Patience, Remains
-from loadgen.search.hunt.hunter import Brief, Hunter
-from loadgen.search.hunt.ledger import Bug
+from loadgen.protocols.bodies import encode, hang_up_delay
 from loadgen.workload.features.feature import Scope
-from loadgen.workload.features.recipes import features_of
-from loadgen.workload.features.table import NAMES
+from loadgen.workload.features.table import NAMES, features_of
 
 CHAT = Endpoint(
     dialect=Dialect(api="chat", model="base", force_field="ignore_eos"),
@@ -319,7 +318,7 @@ class FakeGrounds:
     async def probe(self, patience_s):
         control = self._short(CONTROL, "reply with only the word yes")
         for _ in range(2):  # one error may be its own bad luck
-            [heard] = self._exchange([control], Patience(lambda waiting: patience_s, math.inf)).heard
+            [heard] = self._exchange([control], WaveTimeouts(lambda waiting: patience_s, math.inf)).heard
             if heard.record.outcome in ("ok", "timeout"):
                 break
         state = self._server.state
@@ -338,7 +337,7 @@ class FakeGrounds:
         before = len(self.strikes)
         for _ in range(tries):
             for wave in waves:
-                await self.send(wave, Patience(lambda waiting: 10.0, math.inf))
+                await self.send(wave, WaveTimeouts(lambda waiting: 10.0, math.inf))
             if len(self.strikes) > before:
                 return True
         return False
@@ -427,7 +426,7 @@ def _heard(seen, clock_s, seconds, hung):
 
 @dataclass
 class Finding:
-    trail: Trail
+    stored_finding: StoredFinding
     waves: list[list[Request]]  # of its script
     features: set[str]
     causes: set[str]  # the names of the bugs that its script meets
@@ -503,7 +502,7 @@ class FakeKeeper:
         if bug.standing == "known":
             self.statuses[bug.number] = "shows"
         elif bug.standing == "finding":
-            self._findings[bug].trail = bug.trail
+            self._findings[bug].stored_finding = bug.stored_finding
 
     def found(self, bug, case):
         waves = []
@@ -511,13 +510,15 @@ class FakeKeeper:
             if shot.heard.request.waits or not waves:
                 waves.append([])
             waves[-1].append(shot.heard.request)
-        features = set().union(*(features_of(recipe, self._scope) for recipe in bug.trail.plan.recipes))
+        features = set().union(*(features_of(spec, self._scope) for spec in bug.stored_finding.plan.specs))
         at_s = self._findings[bug].at_s if bug in self._findings else self.grounds.now()
-        self._findings[bug] = Finding(bug.trail, waves, features, self.grounds.causes(waves, case.trail.repeats), at_s)
+        self._findings[bug] = Finding(
+            bug.stored_finding, waves, features, self.grounds.causes(waves, case.stored_finding.repeats), at_s
+        )
 
     async def run_script(self, bug):
         finding = self._findings[bug]
-        finding.script = await self.grounds.run_script(finding.waves, finding.trail.repeats)
+        finding.script = await self.grounds.run_script(finding.waves, finding.stored_finding.repeats)
         return finding.script
 
 
@@ -541,9 +542,9 @@ def hunt(
     """
     scope = Scope(endpoint, seed)
     grounds = FakeGrounds(bugs, quirks, endpoint, seed, restart_s, duration_s + grace_s)
-    keeper = FakeKeeper(grounds, scope, enough)
-    earlier = [Bug(trail, "known", number) for number, trail in enumerate(known, 1)]
-    brief = Brief(
+    writer = FakeKeeper(grounds, scope, enough)
+    earlier = [Bug(stored_finding, "known", number) for number, stored_finding in enumerate(known, 1)]
+    brief = HuntConfig(
         features=tuple(features),
         widest=widest,
         end_s=duration_s,
@@ -557,9 +558,9 @@ def hunt(
     async def run():
         try:
             with suppress(TimeUp):
-                await Hunter(grounds, scope, keeper, brief).hunt()
+                await Hunter(grounds, scope, writer, brief).hunt()
         except Inconclusive:
-            keeper.stopped = True
+            writer.stopped = True
 
     anyio.run(run)
-    return keeper
+    return writer

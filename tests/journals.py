@@ -5,23 +5,22 @@ from pathlib import Path
 
 from loadgen.masking import Redactor
 from loadgen.model import events
+from loadgen.model.answers import Ended
 from loadgen.model.record import Record
 from loadgen.model.run import Run
-from loadgen.model.traffic import Ended
-from loadgen.store.fold import Fold
 from loadgen.store.journal import Journal
-from loadgen.store.recorder import Recorder
+from loadgen.store.state import Recorder, RunState
 
 _indexes = count()
 
 
-def new_fold(command="run", **settings):
+def new_state(command="run", **settings):
     run = Run(command=command, started="2026-01-01T00:00:00", settings={"url": "server"} | settings, given=[*settings])
-    return Fold(run, Path())
+    return RunState(run, Path())
 
 
 def new_recorder(cleanup, **settings):
-    recorder = Recorder(Journal(Path()), new_fold(**settings), Redactor(), print, print)
+    recorder = Recorder(Journal(Path()), new_state(**settings), Redactor(), print, print)
     cleanup.callback(recorder.close)
     return recorder
 
@@ -44,17 +43,17 @@ def record(outcome="ok", **fields):
     return Record(outcome=outcome, **usual | fields)
 
 
-def add_trial(fold, records, stopped=None, probe="recovered", excuse=None, ended=True, more=(), **start):
+def add_trial(state, records, stopped=None, probe="recovered", excuse=None, ended=True, more=(), **start):
     """A whole trial, as the next of the fold."""
-    number = len(fold.trials) + 1
-    fold.add_event(events.TrialStart(trial=number, first_index=0, **{"phase": "run"} | start))
+    number = len(state.trials) + 1
+    state.add_event(events.TrialStart(trial=number, first_index=0, **{"phase": "run"} | start))
     for each in records:
         each.trial = number
-        fold.add_record(each)
+        state.add_record(each)
     for event in more:
-        fold.add_event(event)
+        state.add_event(event)
     if ended:
-        fold.add_event(events.TrialEnd(trial=number, stopped=stopped))
+        state.add_event(events.TrialEnd(trial=number, stopped=stopped))
     if ended and probe:
-        fold.add_event(events.Probe(trial=number, state=probe, excuse=excuse))
-    return fold.trials[number]
+        state.add_event(events.Probe(trial=number, state=probe, excuse=excuse))
+    return state.trials[number]

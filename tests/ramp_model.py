@@ -5,16 +5,16 @@ import random
 from dataclasses import dataclass
 from itertools import count, islice
 
+from loadgen.commands.ramp.search import find_boundary
+from loadgen.commands.ramp.trials import Ladder, doubling
+from loadgen.model.answers import Seen
 from loadgen.model.events import TrialEnd, TrialStart
+from loadgen.model.executor import TrialResult
 from loadgen.model.judgement import Judgement, SloMissed
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request
-from loadgen.model.result import TrialResult
-from loadgen.model.traffic import Seen
 from loadgen.model.trial import Wear
-from loadgen.search.boundary import find_boundary
-from loadgen.search.ladder import Ladder, doubling
-from tests.fake_bench import sighting
+from tests.fake_executor import sighting
 
 PREFLIGHT = 5
 
@@ -122,19 +122,19 @@ class ModelBench:
 
 def limit(rng):
     most = rng.randint(1, 100)
-    return lambda bench, _: len(bench.open) > most
+    return lambda executor, _: len(executor.open) > most
 
 
 def noisy_limit(rng):
     """Above the limit, only some requests fail."""
     most = rng.randint(1, 60)
     share = rng.choice([0.05, 0.2, 0.5])
-    return lambda bench, _: len(bench.open) > most and bench.rng.random() < share
+    return lambda executor, _: len(executor.open) > most and executor.rng.random() < share
 
 
 def token_budget(rng):
     most = rng.randint(1500, 25_000)
-    return lambda bench, _: sum(seen.request.input_tokens for *_, seen in bench.open) > most
+    return lambda executor, _: sum(seen.request.input_tokens for *_, seen in executor.open) > most
 
 
 def poison(one_in):
@@ -148,13 +148,13 @@ def poison(one_in):
 def wear(measure, least, most):
     def plant(rng):
         lasts = least * (most / least) ** rng.random()
-        return lambda bench, _: getattr(bench.worn, measure) > lasts
+        return lambda executor, _: getattr(executor.worn, measure) > lasts
 
     return plant
 
 
 def chance(rate):
-    return lambda _: lambda bench, _: bench.rng.random() < rate
+    return lambda _: lambda executor, _: executor.rng.random() < rate
 
 
 FAULTS = {

@@ -8,16 +8,15 @@ from types import SimpleNamespace
 import anyio
 from msgspec.structs import replace
 
+from loadgen.commands.shrink.describe import describe_finding
 from loadgen.model.endpoint import Dialect, Endpoint
 from loadgen.model.request import BLOCK
-from loadgen.protocols.encode import encode
-from loadgen.report.words.finding import describe_finding
-from loadgen.search.shrink import shrinker
-from loadgen.search.shrink.case import Suspects
-from loadgen.search.shrink.edits import Editor
+from loadgen.protocols.bodies import encode
+from loadgen.reduce import reducer
+from loadgen.reduce.case import Editor, Suspects
 from loadgen.workload.profile_file import load_profile
 from loadgen.workload.synthetic import Synthetic
-from tests.fake_bench import FakeBench, sighting
+from tests.fake_executor import FakeBench, sighting
 
 ENDPOINT = Endpoint(dialect=Dialect(api="chat", model="m", force_field="min_tokens"))
 
@@ -27,21 +26,21 @@ def burst(profile, count, seed=0):
     return tuple(replace(encode(request, ENDPOINT.dialect), index=place) for place, request in enumerate(requests))
 
 
-def shrink_on(bench, case, wanted=None):
+def shrink_on(executor, case, wanted=None):
     """The result, and what the onlooker was told."""
     told = []
-    onlooker = SimpleNamespace(
+    listener = SimpleNamespace(
         on_trial=lambda *_: None, on_best=told.append, on_starting_afresh=lambda: told.append("afresh")
     )
     suspects = Suspects(case, case[0], case)
-    return anyio.run(shrinker.shrink, bench, wanted or sighting(), suspects, Editor(ENDPOINT, 0), onlooker), told
+    return anyio.run(reducer.shrink, executor, wanted or sighting(), suspects, Editor(ENDPOINT, 0), listener), told
 
 
 def shrink(case, bug, chance=1.0, seed=0):
     """`bug` sees what is in flight: (prompt words, body, request) for each. Returns the result and its cost."""
     rng = random.Random(seed)
 
-    def behave(bench, trial, script):
+    def behave(executor, trial, script):
         seen = []
         for request in script.calls:
             body = json.loads(request.body)
@@ -52,6 +51,6 @@ def shrink(case, bug, chance=1.0, seed=0):
         shows = any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance
         return sighting() if shows else None
 
-    bench = FakeBench(behave, can_restart=False)
-    best = shrink_on(bench, case)[0].best
-    return best, best and describe_finding(best.finding), len(bench.trials)
+    executor = FakeBench(behave, can_restart=False)
+    best = shrink_on(executor, case)[0].best
+    return best, best and describe_finding(best.finding), len(executor.trials)

@@ -5,10 +5,10 @@ from pathlib import Path
 from loadgen.model import events
 from loadgen.model.failure import Failure
 from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
-from loadgen.model.recipe import Plan, Symptom, Trail
-from loadgen.store.files import write_json
+from loadgen.model.spec import Plan, StoredFinding, Symptom
+from loadgen.store.folder import write_json
 from loadgen.store.journal import Journal
-from tests.journals import new_fold
+from tests.journals import new_state
 
 SURVEY = events.Surveyed(features=["stop", "cancel", "seed"], unsupported={"images": "no vision"}, skipped=["tools"])
 EPISODES = events.Hunted(
@@ -21,8 +21,8 @@ EPISODES = events.Hunted(
 COMPLETED = events.End(t=60, stop_reason="completed")
 
 
-def _trail(finished=True):
-    return Trail(symptom=Symptom(family="error"), plan=Plan(()), finished=finished)
+def _stored_finding(finished=True):
+    return StoredFinding(symptom=Symptom(family="error"), plan=Plan(()), finished=finished)
 
 
 def _sighting(number, folder, fields):
@@ -45,33 +45,33 @@ def _sighting(number, folder, fields):
 def found(number=1, finished=True, **fields):
     usual = {"attempts": 5, "reproduced": 4, "needs": "needs 2 requests", "minimal": finished, "script": finished}
     fields, failure = _sighting(number, "findings", usual | fields)
-    return events.Found(finding=HuntFinding(**fields), failure=failure, trail=_trail(finished))
+    return events.Found(finding=HuntFinding(**fields), failure=failure, stored_finding=_stored_finding(finished))
 
 
 def suspected(number=1, **fields):
     fields, failure = _sighting(number, "unconfirmed", {"why": "not_repeated", "title": f"Stray {number}"} | fields)
-    return events.Suspected(unconfirmed=Unconfirmed(**fields), failure=failure, trail=_trail())
+    return events.Suspected(unconfirmed=Unconfirmed(**fields), failure=failure, stored_finding=_stored_finding())
 
 
 def rechecked(number, status):
     known = KnownFinding(id=number, title=f"Old {number}", status=status, folder=f"last/findings/{number:03}")
-    return events.Rechecked(known=known, trail=_trail())
+    return events.KnownRetested(known=known, stored_finding=_stored_finding())
 
 
-def hunt_fold(*happenings, duration=60):
-    fold = new_fold("hunt", duration=duration)
+def hunt_state(*happenings, duration=60):
+    state = new_state("hunt", duration=duration)
     for event in happenings:
-        fold.add_event(event)
-    return fold
+        state.add_event(event)
+    return state
 
 
 def stored_hunt(name, *happenings, duration=60):
-    fold = hunt_fold(*happenings, duration=duration)
-    fold.folder = Path(name)
-    fold.folder.mkdir()
-    write_json(fold.folder / "run.json", fold.run)
-    journal = Journal(fold.folder)
+    state = hunt_state(*happenings, duration=duration)
+    state.folder = Path(name)
+    state.folder.mkdir()
+    write_json(state.folder / "run.json", state.run)
+    journal = Journal(state.folder)
     for event in happenings:
         journal.event(event)
     journal.close()
-    return fold
+    return state

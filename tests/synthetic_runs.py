@@ -4,34 +4,36 @@ import random
 from pathlib import Path
 
 from loadgen.api.summary import as_dict
+from loadgen.commands.compare import summary as comparison
+from loadgen.commands.compare.summary import LoadedRun
+from loadgen.commands.soak.view import SoakReport
 from loadgen.model import events
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK
 from loadgen.model.run import Run
-from loadgen.report import comparison, files, summary
-from loadgen.report.stories.soak import SoakStory
-from loadgen.store.files import write_json
-from loadgen.store.fold import Fold
+from loadgen.report import files, summary
+from loadgen.store.folder import write_json
 from loadgen.store.journal import Journal
+from loadgen.store.state import RunState
 
 NIGHT = 8 * 3600
 
 
-def soak_fold(
+def soak_state(
     seed=0, requests=3000, slowdown=lambda t: 1, error=lambda t, rng: None, prompt=lambda t: 1, folder=None, **settings
 ):
     """A varied closed loop, with noise for each request and a slow wobble over all of them."""
     rng = random.Random(seed)
     settings = {"url": "server", "duration": NIGHT, "concurrency": 8} | settings
     run = Run(command="soak", started="2026-01-01T00:00:00", settings=settings)
-    fold, writer = Fold(run, Path(folder or ".")), None
+    state, writer = RunState(run, Path(folder or ".")), None
     if folder:
-        fold.folder.mkdir()
-        write_json(fold.folder / "run.json", run)
-        writer = Journal(fold.folder)
+        state.folder.mkdir()
+        write_json(state.folder / "run.json", run)
+        writer = Journal(state.folder)
 
     def log(event):
-        fold.add_event(event)
+        state.add_event(event)
         if writer:
             writer.event(event)
 
@@ -51,7 +53,7 @@ def soak_fold(
             outcome="server_error" if message else "ok", error=message, ttft_ms=ttft, tpot_ms=tpot,
             latency_ms=latency, input_tokens=tokens_in, output_tokens=tokens_out, prompt_tokens_in_flight=8 * tokens_in,
         )  # fmt: skip
-        fold.add_record(record)
+        state.add_record(record)
         if writer:
             writer.record(record)
         t, index = t + NIGHT / requests * latency / 3500, index + 1
@@ -60,17 +62,17 @@ def soak_fold(
     log(events.End(t=NIGHT, stop_reason="completed"))
     if writer:
         writer.close()
-    return fold
+    return state
 
 
-def summarize(fold):
-    return as_dict(summary.summarize(fold, SoakStory()))
+def summarize(state):
+    return as_dict(summary.summarize(state, SoakReport()))
 
 
-def write_reports(fold):
-    return as_dict(files.write_reports(fold, SoakStory()))
+def write_reports(state):
+    return as_dict(files.write_reports(state, SoakReport()))
 
 
 def compare_runs(before, after, tolerance):
-    sides = [comparison.Contender(fold, SoakStory()) for fold in (before, after)]
+    sides = [LoadedRun(state, SoakReport()) for state in (before, after)]
     return as_dict(comparison.compare_runs(sides, tolerance, "compare"))

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadgen.commands.ramp import RAMP
+from loadgen.commands.ramp.command import RAMP
+from loadgen.commands.sweep.plan import plan_sweep, stored_settings
+from loadgen.commands.sweep.summary import summarize_sweep
 from loadgen.model.events import End
 from loadgen.model.run import Run
 from loadgen.model.summary import Capacity
 from loadgen.model.sweep import StoredSweep, cells_of
 from loadgen.report.summary import summarize
-from loadgen.report.sweep.summary import summarize_sweep
-from loadgen.runner.sweep.plan import plan_sweep, stored_settings
-from loadgen.store.fold import load_fold
+from loadgen.store.state import load_state
 from tests.support import FIXTURES
 
 URL = "127.0.0.1:1"  # nothing is sent
@@ -25,7 +25,7 @@ def plan(*grid, **options):
 
 @cache
 def _stored_ramp():
-    return summarize(load_fold(FIXTURES / "format-1/ramp"), RAMP.story)
+    return summarize(load_state(FIXTURES / "format-1/ramp"), RAMP.command_report)
 
 
 def ramp(passes, fails="next", prompt=100, answer=10, tokens_per_s=50.0, band=None, depends_on="load", **changes):

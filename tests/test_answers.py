@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loadgen.load.timing import time_tokens, token_gaps
+from loadgen.load.measure import time_tokens, token_gaps
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols.lengths import output_tokens

@@ -14,7 +14,7 @@ import yaml
 
 import loadgen
 from loadgen.commands.table import COMMANDS
-from loadgen.settings.options import names_in
+from loadgen.config.options import names_in
 from tests.support import FIXTURES, TINY, TOGETHER, cli, text_of
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import loadgen
-from loadgen.verdict.judge import judge
-from tests.journals import add_trial, new_fold, record
+from loadgen.verdict.trial import judge
+from tests.journals import add_trial, new_state, record
 from tests.support import TINY, lines
 
 
@@ -31,8 +31,8 @@ TOLERATED = ["server_error", *["ok"] * 20, "server_error"]
     ],
 )
 def test_the_blame_goes_to_what_the_server_did_not_survive(ending, probe, expected):
-    fold = new_fold(max_error_rate=0.15)
-    judgement = judge(add_trial(fold, in_turn(*TOLERATED, *ending), probe=probe), fold.rules)
+    state = new_state(max_error_rate=0.15)
+    judgement = judge(add_trial(state, in_turn(*TOLERATED, *ending), probe=probe), state.rules)
     assert (judgement.reason, judgement.record and judgement.record.start_s) == expected
 
 

@@ -9,10 +9,10 @@ import pytest
 
 import loadgen
 from loadgen import UsageError
+from loadgen.commands.hunt.command import scope_of, workload_of
+from loadgen.config.parse import parse_values
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.request import BLOCK
-from loadgen.runner.hunt.start import scope_of, workload_of
-from loadgen.settings.parse import parse_values
 from loadgen.workload.profile import Profile
 from loadgen.workload.profile_file import load_profile, profile_from
 from loadgen.workload.synthetic import Synthetic

@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loadgen.commands.ramp.search import find_boundary
+from loadgen.commands.ramp.trials import Ladder, ResumedExecutor, doubling
+from loadgen.model.executor import Undecided
 from loadgen.model.judgement import Judgement
-from loadgen.model.result import Undecided
-from loadgen.search.bench import Recalling
-from loadgen.search.boundary import find_boundary
-from loadgen.search.ladder import Ladder, doubling
-from tests.fake_bench import FakeBench, sighting
+from tests.fake_executor import FakeBench, sighting
 
 PREFLIGHT_WEAR = 5
 
@@ -18,27 +17,31 @@ PREFLIGHT_WEAR = 5
 def server(fails):
     """`fails(level, wear)` is asked for each request."""
 
-    def behave(bench, trial, source):
+    def behave(executor, trial, source):
         failed = False
-        while not failed and bench.sent < trial.requests:
-            bench.count()
-            failed = fails(trial.concurrency, bench.wear)
-        bench.count(max(0, trial.concurrency - bench.sent))  # the rest of the opening burst had left too
+        while not failed and executor.sent < trial.requests:
+            executor.count()
+            failed = fails(trial.concurrency, executor.wear)
+        executor.count(max(0, trial.concurrency - executor.sent))  # the rest of the opening burst had left too
         return sighting() if failed else None
 
     return FakeBench(behave, wear=PREFLIGHT_WEAR)
 
 
 def search(fails, levels=None, **ladder):
-    bench = server(fails)
-    bench.forecasts = []
+    executor = server(fails)
+    executor.forecasts = []
     ladder = Ladder(levels or doubling(256), **ladder)
-    conclusion = anyio.run(find_boundary, bench, None, ladder, bench.forecasts.append)
-    return (conclusion.stop_reason, conclusion.depends_on), min(levels_of(bench, failed=True), default=None), bench
+    conclusion = anyio.run(find_boundary, executor, None, ladder, executor.forecasts.append)
+    return (
+        (conclusion.stop_reason, conclusion.depends_on),
+        min(levels_of(executor, failed=True), default=None),
+        executor,
+    )
 
 
-def levels_of(bench, failed):
-    return [result.start.concurrency for result in bench.results if result.failed == failed]
+def levels_of(executor, failed):
+    return [result.start.concurrency for result in executor.results if result.failed == failed]
 
 
 def test_doubling_ends_on_the_top():
@@ -47,24 +50,24 @@ def test_doubling_ends_on_the_top():
 
 @given(st.integers(1, 255), st.sampled_from([None, [8, 64, 256], [256]]))
 def test_a_limit_is_found_exactly_and_both_sides_are_confirmed(limit, levels):
-    conclusion, lowest, bench = search(lambda level, _: level > limit, levels)
+    conclusion, lowest, executor = search(lambda level, _: level > limit, levels)
     assert (conclusion, lowest) == (("boundary_found", "load"), limit + 1)
-    assert levels_of(bench, failed=True).count(limit + 1) >= 2
-    assert (bench.trials[-1].concurrency, bench.results[-1].failed) == (limit, False)
-    assert bench.trials[-1].requests >= max(24, 3 * (limit + 1))
-    climbed = next(n for n, result in enumerate(bench.results, 1) if result.failed)
-    assert len(bench.results) - climbed <= bench.forecasts[0].trials
+    assert levels_of(executor, failed=True).count(limit + 1) >= 2
+    assert (executor.trials[-1].concurrency, executor.results[-1].failed) == (limit, False)
+    assert executor.trials[-1].requests >= max(24, 3 * (limit + 1))
+    climbed = next(n for n, result in enumerate(executor.results, 1) if result.failed)
+    assert len(executor.results) - climbed <= executor.forecasts[0].trials
 
 
 @given(st.integers(1, 255), st.integers(1, 32))
 def test_the_bracket_is_no_wider_than_the_resolution(limit, resolution):
-    _, lowest, bench = search(lambda level, _: level > limit, resolution=resolution)
-    assert 0 < lowest - max(levels_of(bench, failed=False)) <= resolution
+    _, lowest, executor = search(lambda level, _: level > limit, resolution=resolution)
+    assert 0 < lowest - max(levels_of(executor, failed=False)) <= resolution
 
 
 def test_a_healthy_server_is_only_climbed():
-    conclusion, lowest, bench = search(lambda *_: False)
-    assert (conclusion, lowest, len(bench.results)) == (("max_concurrency", None), None, 9)
+    conclusion, lowest, executor = search(lambda *_: False)
+    assert (conclusion, lowest, len(executor.results)) == (("max_concurrency", None), None, 9)
 
 
 def test_failing_alone_is_the_requests_doing():
@@ -77,25 +80,25 @@ def test_wear_never_fakes_a_boundary(lasts):
 
 
 def test_one_round_is_one_burst_at_every_level():
-    _, _, bench = search(lambda level, _: level > 5, rounds=1)
-    assert all(trial.requests == trial.concurrency for trial in bench.trials if not trial.phase.resent)
+    _, _, executor = search(lambda level, _: level > 5, rounds=1)
+    assert all(trial.requests == trial.concurrency for trial in executor.trials if not trial.phase.resent)
 
 
 def test_a_trial_with_no_verdict_ends_the_search():
-    bench = FakeBench(lambda _, trial, __: Judgement("inconclusive", "quota") if trial.concurrency == 4 else None)
+    executor = FakeBench(lambda _, trial, __: Judgement("inconclusive", "quota") if trial.concurrency == 4 else None)
     with pytest.raises(Undecided, match="quota"):
-        anyio.run(find_boundary, bench, None, Ladder(doubling(64)), print)
-    assert len(bench.trials) == 3
+        anyio.run(find_boundary, executor, None, Ladder(doubling(64)), print)
+    assert len(executor.trials) == 3
 
 
 @given(st.integers(0, 12))
 def test_a_resumed_search_runs_only_the_trials_that_were_left(done):
     conclusion, _, whole = search(lambda level, _: level > 22)
     later = server(lambda level, _: level > 22)
-    resumed = anyio.run(find_boundary, Recalling(later, whole.results[:done]), None, Ladder(doubling(256)), id)
+    resumed = anyio.run(find_boundary, ResumedExecutor(later, whole.results[:done]), None, Ladder(doubling(256)), id)
     assert (resumed[:2], later.trials) == (conclusion, whole.trials[done:])
 
 
 def test_suspects_of_people_who_pause_are_not_sent_as_a_crowd():
-    _, _, bench = search(lambda level, wear: level > 40, thinks=True)
-    assert {trial.concurrency for trial in bench.trials if trial.phase.resent} == {1}
+    _, _, executor = search(lambda level, wear: level > 40, thinks=True)
+    assert {trial.concurrency for trial in executor.trials if trial.phase.resent} == {1}

@@ -6,12 +6,12 @@ import pytest
 from fastdigest import TDigest
 
 import loadgen
-from loadgen.model.slo import parse_slo
+from loadgen.commands.ramp.trials import doubling, from_hint
+from loadgen.commands.ramp.view import RampReport
+from loadgen.model.judgement import parse_slo
 from loadgen.report.facts import facts
-from loadgen.report.stories.ramp import RampStory
-from loadgen.search.ladder import doubling, from_hint
 from loadgen.verdict.ramp import axis_of
-from loadgen.verdict.samples import interval_of
+from loadgen.verdict.slos import interval_of
 from tests.queue_model import QueueBench
 from tests.support import cli, lines, text_of
 
@@ -27,9 +27,9 @@ def varying(rng, running):
 
 
 def rate_found(slots, service, seed=0, top=1000, arrivals="constant", **settings):
-    bench = QueueBench(slots, service, seed, axis="rate", **settings)
+    executor = QueueBench(slots, service, seed, axis="rate", **settings)
     ladder = {"least": 1 / 32, "resolution": 0, "share": 0.05, "idle_latency_s": 1.0, "arrivals": arrivals}
-    return bench.ramp(levels=doubling(top, 0.5), **ladder)
+    return executor.ramp(levels=doubling(top, 0.5), **ladder)
 
 
 def users_found(service, slo, seed=0, top=256):
@@ -70,7 +70,7 @@ def test_a_range_that_ends_with_no_failure_says_so():
     summary = rate_found(20, varying, top=6)
     assert (summary.verdict, summary.stop_reason, summary.highest_passing_level) == ("passed", "range_ended", 6)
     assert "the limit lies above it" in summary.evidence
-    assert facts(summary, RampStory())[0].text.startswith("at least 6 requests/s and 60 tokens/s")
+    assert facts(summary, RampReport())[0].text.startswith("at least 6 requests/s and 60 tokens/s")
 
 
 def test_a_p99_is_confirmed_with_enough_requests_and_clear_levels_are_short():
@@ -104,10 +104,10 @@ def test_a_noisy_boundary_is_a_band_round_the_true_one():
     """Half of the requests take over a second for every ten users."""
     bands = []
     for seed in range(6):
-        bench = QueueBench(
+        executor = QueueBench(
             1000, lambda rng, running: running / 10 * rng.lognormvariate(0, 1), seed, slo=["ttft.p50<4s"]
         )
-        summary = bench.ramp(levels=doubling(256))
+        summary = executor.ramp(levels=doubling(256))
         assert (summary.stop_reason, summary.failure.depends_on) == ("boundary_found", "load")
         bands.append(summary.capacity.band)
     assert sum(bool(band) and band[0] <= 1.25 * 40 and band[1] >= 40 for band in bands) >= 5
@@ -127,8 +127,8 @@ def test_too_few_samples_bound_no_percentile_from_above():
 
 @pytest.mark.parametrize("hint", [5, 19, 20, 30, 200])
 def test_a_hint_changes_the_path_and_not_the_answer(hint):
-    bench = QueueBench(4, steady(1.0), slo=["ttft.max<5.5s"])
-    summary = bench.ramp(levels=from_hint(hint, 256, axis_of(bench.fold)), hinted=True)
+    executor = QueueBench(4, steady(1.0), slo=["ttft.max<5.5s"])
+    summary = executor.ramp(levels=from_hint(hint, 256, axis_of(executor.state)), hinted=True)
     assert (summary.trials[0].concurrency, summary.highest_passing_level) == (hint, 20)
 
 

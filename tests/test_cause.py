@@ -7,28 +7,28 @@ from pathlib import Path
 import pytest
 
 import loadgen
+from loadgen.commands.ramp.trials import ResumedExecutor
+from loadgen.model.judgement import parse_slo
 from loadgen.model.request import BLOCK
-from loadgen.model.slo import parse_slo
-from loadgen.search.bench import Recalling
 from loadgen.verdict.ramp import judge_trials
-from tests.journals import add_trial, new_fold, record
+from tests.journals import add_trial, new_state, record
 from tests.ramp_model import FAULTS, ModelBench, planted
 from tests.support import TINY, records
 
 SEEDS = range(8)  # one for each way to fail, to restart and to order the requests
 
 
-def failing_levels(bench):
-    return [result.start.concurrency for result in bench.results if result.failed]
+def failing_levels(executor):
+    return [result.start.concurrency for result in executor.results if result.failed]
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_each_planted_fault_gets_its_own_cause(name):
     cause, _ = FAULTS[name]
     for seed in SEEDS:
-        bench = planted(name, seed)
-        assert bench.search().depends_on == cause, seed
-        levels = failing_levels(bench)
+        executor = planted(name, seed)
+        assert executor.search().depends_on == cause, seed
+        levels = failing_levels(executor)
         if cause == "request":
             assert min(levels) == 1
         if cause == "load":
@@ -36,32 +36,32 @@ def test_each_planted_fault_gets_its_own_cause(name):
 
 
 def test_a_level_that_failed_only_once_is_not_blamed_on_load():
-    def fault(bench, _):
-        once = len(bench.open) == 6 and 6 not in failing_levels(bench) and 8 in failing_levels(bench)
-        return len(bench.open) >= 8 or (once and len(bench.results) == 6)
+    def fault(executor, _):
+        once = len(executor.open) == 6 and 6 not in failing_levels(executor) and 8 in failing_levels(executor)
+        return len(executor.open) >= 8 or (once and len(executor.results) == 6)
 
-    bench = ModelBench(fault)
-    conclusion = bench.search()
-    assert sorted(failing_levels(bench))[:2] == [6, 8]
+    executor = ModelBench(fault)
+    conclusion = executor.search()
+    assert sorted(failing_levels(executor))[:2] == [6, 8]
     assert conclusion.depends_on == "chance"
 
 
 def test_a_bad_request_does_not_pose_as_a_boundary_between_single_bursts():
-    bench = ModelBench(lambda _, request: request.index % BLOCK == 5, kills=True)
-    assert bench.search(rounds=1).depends_on == "request"
+    executor = ModelBench(lambda _, request: request.index % BLOCK == 5, kills=True)
+    assert executor.search(rounds=1).depends_on == "request"
 
 
 def test_a_server_too_worn_for_any_long_request_does_not_get_a_request_blamed():
-    bench = ModelBench(lambda bench, _: bench.worn.requests > 40, can_restart=False)
-    assert bench.search().depends_on == "history"
+    executor = ModelBench(lambda executor, _: executor.worn.requests > 40, can_restart=False)
+    assert executor.search().depends_on == "history"
 
 
 @pytest.mark.parametrize(
     ("is_slow", "cause"),
     [
-        (lambda bench, _: bench.worn.requests > 40, "history"),
+        (lambda executor, _: executor.worn.requests > 40, "history"),
         (lambda _, request: request.index % BLOCK == 20, "request"),
-        (lambda bench, _: len(bench.open) > 5, "load"),
+        (lambda executor, _: len(executor.open) > 5, "load"),
     ],
 )
 def test_a_missed_slo_has_a_cause_too(is_slow, cause):
@@ -69,9 +69,9 @@ def test_a_missed_slo_has_a_cause_too(is_slow, cause):
 
 
 def test_a_sharp_limit_costs_only_one_short_trial_more():
-    bench = ModelBench(lambda bench, _: len(bench.open) > 100, kills=True)
-    assert bench.search().depends_on == "load"
-    [resent] = [result for result in bench.results if result.start.phase == "resend"]
+    executor = ModelBench(lambda executor, _: len(executor.open) > 100, kills=True)
+    assert executor.search().depends_on == "load"
+    [resent] = [result for result in executor.results if result.start.phase == "resend"]
     assert resent.end.sent <= 4 * resent.start.concurrency
 
 
@@ -83,7 +83,7 @@ def test_a_resumed_search_needs_no_bodies(name):
         later = planted(name, 4)
         later.results = [replace(result, ended=[]) for result in whole.results[:done]]
         later.position = max(seen.request.index % BLOCK + 1 for past in whole.results[:done] for seen in past.ended)
-        assert later.search(Recalling(later, later.results)).depends_on == cause, done
+        assert later.search(ResumedExecutor(later, later.results)).depends_on == cause, done
 
 
 def test_one_bad_row_is_found_alone_and_the_file_keeps_its_order(mock):
@@ -104,8 +104,8 @@ def test_one_bad_row_is_found_alone_and_the_file_keeps_its_order(mock):
 
 def test_a_crash_at_the_fifth_hang_up_is_history():
     for seed in SEEDS:
-        bench = ModelBench(lambda bench, _: bench.worn.hang_ups >= 5, seed, kills=True)
-        assert bench.search().depends_on == "history", seed
+        executor = ModelBench(lambda executor, _: executor.worn.hang_ups >= 5, seed, kills=True)
+        assert executor.search().depends_on == "history", seed
 
 
 def test_low_levels_that_miss_only_a_floor_are_no_failure(sim):
@@ -123,21 +123,21 @@ def test_a_floor_that_no_level_meets_fails_the_ramp_and_blames_no_level(sim):
     assert loadgen.read_run(summary.run_dir).message == summary.message
 
 
-def verdicts(fold):
-    return [judgement.verdict for judgement in judge_trials(fold)]
+def verdicts(state):
+    return [judgement.verdict for judgement in judge_trials(state)]
 
 
 def test_a_floor_binds_once_a_lower_level_has_met_it():
-    fold = new_fold("ramp", slo=["requests_per_s>3"])
+    state = new_state("ramp", slo=["requests_per_s>3"])
     for level, requests in [(1, 1), (2, 4), (4, 2), (1, 1)]:
-        add_trial(fold, [record(in_flight=level) for _ in range(requests)], phase="climb", concurrency=level)
-    assert verdicts(fold) == ["passed", "passed", "failed", "passed"]
+        add_trial(state, [record(in_flight=level) for _ in range(requests)], phase="climb", concurrency=level)
+    assert verdicts(state) == ["passed", "passed", "failed", "passed"]
 
 
 def test_a_floor_that_is_not_met_yet_hides_no_other_slo():
-    fold = new_fold("ramp", slo=["requests_per_s>3", "ttft.max<50ms"])
-    add_trial(fold, [record()], phase="climb", concurrency=1)
-    assert verdicts(fold) == ["failed"]
+    state = new_state("ramp", slo=["requests_per_s>3", "ttft.max<50ms"])
+    add_trial(state, [record()], phase="climb", concurrency=1)
+    assert verdicts(state) == ["failed"]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,6 @@ def test_a_floor_that_is_not_met_yet_hides_no_other_slo():
     ],
 )
 def test_a_resent_suspect_fails_only_by_what_one_request_can_show(outcome, probe, rules, verdict):
-    fold = new_fold("ramp", **rules)
-    add_trial(fold, [record(outcome)], probe=probe, phase="resend", concurrency=2)
-    assert verdicts(fold) == [verdict]
+    state = new_state("ramp", **rules)
+    add_trial(state, [record(outcome)], probe=probe, phase="resend", concurrency=2)
+    assert verdicts(state) == [verdict]

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from loadgen.checks.check import Answered
-from loadgen.checks.departure import idle_answer, is_beyond_rounding
+from loadgen.checks.answers import Answered
+from loadgen.checks.drift import idle_answer, is_beyond_rounding
 from loadgen.checks.table import CHECKS, flaws_in
 from loadgen.masking import Redactor
 from loadgen.model.record import title_of

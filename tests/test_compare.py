@@ -10,19 +10,17 @@ from pytest import approx
 
 import loadgen
 from loadgen.api.summary import as_dict
-from loadgen.model.events import ClientPulse, End
-from loadgen.model.slo import parse_slo
-from loadgen.report.compared.facts import comparison_facts
-from loadgen.report.compared.names import names_of
-from loadgen.report.compared.page import comparison_page
-from loadgen.report.comparison import Contender, compare_runs
-from loadgen.report.stories.ramp import RampStory
-from loadgen.report.stories.story import Story
+from loadgen.commands.compare.page import comparison_page
+from loadgen.commands.compare.regressions import falls_short
+from loadgen.commands.compare.runs import chance_of_mean, entrant_of, standard_errors_for
+from loadgen.commands.compare.summary import LoadedRun, compare_runs, names_of
+from loadgen.commands.compare.view import comparison_facts
+from loadgen.commands.ramp.view import RampReport
+from loadgen.model.events import ClientLag, End
+from loadgen.model.judgement import parse_slo
+from loadgen.report.command import CommandReport
 from loadgen.report.summary import summarize
-from loadgen.verdict.entrant import entrant_of
-from loadgen.verdict.noise import chance_of_mean, standard_errors_for
-from loadgen.verdict.reach import falls_short
-from tests.journals import add_trial, new_fold, record
+from tests.journals import add_trial, new_state, record
 from tests.support import FIXTURES, TINY, cli
 
 SLO = "latency.p50<1s"
@@ -42,21 +40,21 @@ def batches(users, latencies_ms, start_s=0.0, tokens=11):
 
 def ramp(latency_ms, name="run", slo=SLO, levels=LEVELS, tokens=11, lag_ms=0, **settings):
     """It climbs until the SLO is missed, and then tries every level up to that one."""
-    fold = new_fold("ramp", slo=[slo] if slo else [], **settings)
-    fold.folder = Path(name)
+    state = new_state("ramp", slo=[slo] if slo else [], **settings)
+    state.folder = Path(name)
 
     def passes(level):
         latency = latency_ms(level)
-        pulse = ClientPulse(trial=len(fold.trials) + 1, lag_ms=lag_ms, cpu=0.1, seconds=1.0)
-        records = batches(level, [latency] * 3, fold.now_s + 1, tokens)
-        add_trial(fold, records, phase="climb", concurrency=level, more=[pulse])
+        lag_sample = ClientLag(trial=len(state.trials) + 1, lag_ms=lag_ms, cpu=0.1, seconds=1.0)
+        records = batches(level, [latency] * 3, state.now_s + 1, tokens)
+        add_trial(state, records, phase="climb", concurrency=level, more=[lag_sample])
         return not slo or parse_slo(slo).holds(latency)
 
     failing = next((level for level in levels if not passes(level)), None)
     if failing:
         all(passes(level) for level in range(failing // 2 + 1, failing))
-    fold.add_event(End(stop_reason="boundary_found" if failing else "max_concurrency"))
-    return Contender(fold, RampStory())
+    state.add_event(End(stop_reason="boundary_found" if failing else "max_concurrency"))
+    return LoadedRun(state, RampReport())
 
 
 def holding(users, name="run", each_ms=300, **options):
@@ -64,11 +62,11 @@ def holding(users, name="run", each_ms=300, **options):
 
 
 def plain(latencies_ms, name="run", users=8, slo=None):
-    fold = new_fold(slo=[slo] if slo else [])
-    fold.folder = Path(name)
-    add_trial(fold, batches(users, latencies_ms), concurrency=users)
-    fold.add_event(End(stop_reason="completed"))
-    return Contender(fold, Story())
+    state = new_state(slo=[slo] if slo else [])
+    state.folder = Path(name)
+    add_trial(state, batches(users, latencies_ms), concurrency=users)
+    state.add_event(End(stop_reason="completed"))
+    return LoadedRun(state, CommandReport())
 
 
 def compared(*runs, tolerance=0.1):
@@ -118,7 +116,9 @@ def test_a_capacity_within_tolerance_or_the_bracket_is_no_regression():
 
 
 def test_a_capacity_within_the_band_is_no_regression():
-    old, new = (entrant_of(fold, summarize(fold, story), True) for fold, story in (holding(12), holding(9)))
+    old, new = (
+        entrant_of(state, summarize(state, command_report), True) for state, command_report in (holding(12), holding(9))
+    )
     assert falls_short(old, new, 0.1)
     old.capacity.band = (10, 13)
     assert not falls_short(old, new, 0.1)
@@ -234,15 +234,15 @@ def test_runs_with_nothing_to_compare_do_not_pass():
 def answering(name, **changes):
     """A run of 400 answers, in every `one_in` of which the fields differ."""
     one_in = changes.pop("one_in", 1)
-    fold = new_fold(max_error_rate=0.5)
-    fold.folder = Path(name)
-    fold.run.checks = True
+    state = new_state(max_error_rate=0.5)
+    state.folder = Path(name)
+    state.run.checks = True
     records = [
         each if place % one_in else replace(each, **changes) for place, each in enumerate(batches(4, [300] * 100))
     ]
-    add_trial(fold, records, concurrency=4)
-    fold.add_event(End(stop_reason="completed"))
-    return Contender(fold, Story())
+    add_trial(state, records, concurrency=4)
+    state.add_event(End(stop_reason="completed"))
+    return LoadedRun(state, CommandReport())
 
 
 @pytest.mark.parametrize(

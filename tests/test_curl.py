@@ -10,14 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 import loadgen
-from loadgen.commands.hunt import HUNT
-from loadgen.model.endpoint import Calibration, Dialect, Endpoint
-from loadgen.model.job import Job
-from loadgen.runner.hunt.start import scope_of, workload_of
-from loadgen.server.access import make_target
-from loadgen.settings.parse import parse_options
-from loadgen.workload.features.bases import own_recipe
-from loadgen.workload.features.recipes import draft_of
+from loadgen.commands.hunt.command import HUNT, scope_of, workload_of
+from loadgen.config.parse import parse_options
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job
+from loadgen.server.probe import make_target
+from loadgen.workload.features.table import draft_of, own_spec
 from loadgen.workload.features.writing import Place, write
 from tests.support import cli, lines
 
@@ -132,7 +129,7 @@ def hunted(api, fields, params):
     endpoint = Endpoint(dialect=Dialect(api=api), calibration=Calibration(window=4096))
     workload = workload_of(settings).varied(settings.param, endpoint.dialect)
     scope = scope_of(settings, Job(target=make_target(settings), endpoint=endpoint), workload)
-    own = own_recipe(scope, len(scope.own) - 1)
+    own = own_spec(scope, len(scope.own) - 1)
     return [json.loads(write(draft_of(each, scope), Place(1, 1)).body) for each in (own, replace(own, answer=50))]
 
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import loadgen
 from loadgen.commands.profiles import preview_of
 from loadgen.commands.replay import REPLAY
+from loadgen.config.parse import parse_values
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, Request
-from loadgen.runner.workloads import asked_workload
-from loadgen.settings.parse import parse_values
+from loadgen.session.workloads import asked_workload
 from loadgen.workload.data.source import DataSource
 from tests.support import cli, records, text_of
 

@@ -7,14 +7,14 @@ import pytest
 from fastdigest import TDigest
 
 import loadgen
-from loadgen.load.timing import is_bunched
-from loadgen.model.events import ClientPulse, End, TokenGaps
+from loadgen.commands.compare.summary import LoadedRun, compare_runs
+from loadgen.load.measure import is_bunched
+from loadgen.model.events import ClientLag, End, TokenGaps
 from loadgen.model.request import Request
-from loadgen.report.comparison import Contender, compare_runs
-from loadgen.report.stories.story import Story
+from loadgen.report.command import CommandReport
 from loadgen.report.summary import summarize
 from loadgen.store.stats import stored_digest
-from tests.journals import add_trial, new_fold, record
+from tests.journals import add_trial, new_state, record
 from tests.support import reader_for
 
 
@@ -36,20 +36,20 @@ def answers(count=40, users=1, ttft_ms=20.0, tpot_ms=2.0, tokens=11, noise=lambd
 
 
 def run_of(records, lags_ms=(), slo=None, gaps_ms=()):
-    fold = new_fold(slo=[slo] if slo else [])
-    pulses = [ClientPulse(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0) for lag_ms in lags_ms]
+    state = new_state(slo=[slo] if slo else [])
+    lag_samples = [ClientLag(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0) for lag_ms in lags_ms]
     gaps = [TokenGaps(trial=1, digest=stored_digest(TDigest.from_values(gaps_ms)))] if gaps_ms else []
-    add_trial(fold, records, more=pulses + gaps, concurrency=records[0].in_flight)
-    fold.add_event(End(stop_reason="completed"))
-    return fold
+    add_trial(state, records, more=lag_samples + gaps, concurrency=records[0].in_flight)
+    state.add_event(End(stop_reason="completed"))
+    return state
 
 
 def summary_of(*arguments, **options):
-    return summarize(run_of(*arguments, **options), Story())
+    return summarize(run_of(*arguments, **options), CommandReport())
 
 
 def compared(before, after):
-    return compare_runs([Contender(before, Story()), Contender(after, Story())], 0.2, "compare")
+    return compare_runs([LoadedRun(before, CommandReport()), LoadedRun(after, CommandReport())], 0.2, "compare")
 
 
 ONCE = [1.0] * 9
@@ -219,9 +219,9 @@ def test_a_wait_that_does_not_grow_with_the_answer_is_not_buffering(mock, token_
 )
 def test_users_that_wait_for_the_client_lower_the_rate_and_ease_the_timings(slo, share, verdict, saturated):
     records = [record(start_s=second, end_s=second + 1, latency_ms=1000, in_flight=4) for second in [*range(10)] * 4]
-    fold = new_fold(slo=[slo])
-    pulse = ClientPulse(trial=1, lag_ms=5, cpu=0.5, seconds=1.0, waited_s=4 * share)
-    add_trial(fold, records, more=[pulse] * 10, concurrency=4)
-    fold.add_event(End(stop_reason="completed"))
-    summary = summarize(fold, Story())
+    state = new_state(slo=[slo])
+    lag_sample = ClientLag(trial=1, lag_ms=5, cpu=0.5, seconds=1.0, waited_s=4 * share)
+    add_trial(state, records, more=[lag_sample] * 10, concurrency=4)
+    state.add_event(End(stop_reason="completed"))
+    summary = summarize(state, CommandReport())
     assert (summary.verdict, summary.client.saturated) == (verdict, saturated)

@@ -12,10 +12,9 @@ import pytest
 from pytest import approx
 
 from loadgen.load.engine import Engine
-from loadgen.model.endpoint import Dialect, Endpoint, Target
-from loadgen.model.job import Job, Timeouts
-from loadgen.model.request import FollowUp, Request, Skipped
-from loadgen.model.traffic import Ended, Pulse, Sent
+from loadgen.model.answers import ClientLagSample, Ended, Sent
+from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
+from loadgen.model.request import NextTurn, Request, Skipped
 from loadgen.model.trial import SINGLE, Trial
 from tests.support import delta, sse
 from tests.virtual_time import run_in_virtual_time
@@ -31,7 +30,7 @@ def make_job(**timeouts):
 
 def ask(index, turns=1, think_s=0.0, **fields):
     messages = [{"role": "user", "content": f"request-{index}"}]
-    follow_ups = [FollowUp("and then?", 3, 4, think_s)] * (turns - 1)
+    follow_ups = [NextTurn("and then?", 3, 4, think_s)] * (turns - 1)
     return Request(index=index, messages=messages, input_tokens=3, output_tokens=4, follow_ups=follow_ups, **fields)
 
 
@@ -357,9 +356,9 @@ def test_pulses_cover_the_trial_and_show_when_the_client_was_held_up():
         asyncio.get_running_loop().block(0.3)
 
     done = run(script=lambda index: Reply(answer_s=2.5), at={1.5: hold_up}, concurrency=1, requests=1)
-    pulses = done.all(Pulse)
-    assert [pulse.lag_ms for pulse in pulses] == approx([0, 300, 0], abs=TICK * 1000)
-    assert sum(pulse.seconds for pulse in pulses) == approx(2.5, abs=0.001)
+    lag_samples = done.all(ClientLagSample)
+    assert [lag_sample.lag_ms for lag_sample in lag_samples] == approx([0, 300, 0], abs=TICK * 1000)
+    assert sum(lag_sample.seconds for lag_sample in lag_samples) == approx(2.5, abs=0.001)
 
 
 @pytest.mark.parametrize(("part", "parts"), [(0, 1), (0, 7), (3, 7), (1, 14)])

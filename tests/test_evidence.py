@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 
 import loadgen
-from loadgen.model.events import ClientPulse, End
+from loadgen.commands.hunt.loop import Hunter
+from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.shrinking import OutOfTime
+from loadgen.commands.soak.view import SoakReport
+from loadgen.model.events import ClientLag, End
 from loadgen.model.record import Record
 from loadgen.protocols.faults import Fault, is_refusal, outcome_of
-from loadgen.report.stories.soak import SoakStory
-from loadgen.report.stories.story import Story
+from loadgen.report.command import CommandReport
 from loadgen.report.summary import summarize
-from loadgen.search.hunt.habits import Habits
-from loadgen.search.hunt.hunter import Hunter
-from loadgen.search.hunt.oracle import OutOfTime
-from tests.journals import add_trial, new_fold, record
+from tests.journals import add_trial, new_state, record
 from tests.support import TINY, TINY_FLAGS, cli, delta, has_lines, repro, sse, text_of, wait_for
 
 QUICK = {"ttft_ms": 2, "prefill_ms": 0, "tpot_ms": 0}
@@ -82,10 +82,10 @@ def test_a_workload_that_gets_no_usable_answer_does_not_pass(sim, command):
 
 @pytest.mark.parametrize(("unusable", "verdict"), [(90, "inconclusive"), (55, "passed")])
 def test_a_few_usable_answers_are_not_enough(unusable, verdict):
-    fold = new_fold()
-    add_trial(fold, [record(warning="empty: no text" if n < unusable else None) for n in range(100)], concurrency=1)
-    fold.add_event(End(stop_reason="completed"))
-    assert summarize(fold, Story()).verdict == verdict
+    state = new_state()
+    add_trial(state, [record(warning="empty: no text" if n < unusable else None) for n in range(100)], concurrency=1)
+    state.add_event(End(stop_reason="completed"))
+    assert summarize(state, CommandReport()).verdict == verdict
 
 
 @pytest.mark.parametrize(("token", "code"), [("!", 3), (" the", 0)])
@@ -159,16 +159,16 @@ def test_a_load_is_not_delivered_while_loadgen_is_paused(sim, fork):
 
 @pytest.mark.parametrize(("lag_ms", "verdict"), [(900, "inconclusive"), (100, "passed")])
 def test_a_pause_counts_even_if_no_answer_was_seen_to_wait(lag_ms, verdict):
-    fold = new_fold()
+    state = new_state()
     records = [record(start_s=second, end_s=second + 1, in_flight=4) for second in range(8)]
     add_trial(
-        fold,
+        state,
         records,
-        more=[ClientPulse(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0, kernel_clock=True)] * 8,
+        more=[ClientLag(trial=1, lag_ms=lag_ms, cpu=0.1, seconds=1.0, kernel_clock=True)] * 8,
         concurrency=4,
     )
-    fold.add_event(End(stop_reason="completed"))
-    assert summarize(fold, Story()).verdict == verdict
+    state.add_event(End(stop_reason="completed"))
+    assert summarize(state, CommandReport()).verdict == verdict
 
 
 def test_availability_counts_the_requests_that_were_lost_with_no_outage():
@@ -178,9 +178,9 @@ def test_availability_counts_the_requests_that_were_lost_with_no_outage():
     records = [outcome(tick) for tick in range(100)]
     for tick, each in enumerate(records):
         each.start_s, each.end_s = tick, tick + 1
-    fold = new_fold("soak", duration=100)
-    add_trial(fold, records, phase="soak", concurrency=1)
-    summary = summarize(fold, SoakStory())
+    state = new_state("soak", duration=100)
+    add_trial(state, records, phase="soak", concurrency=1)
+    summary = summarize(state, SoakReport())
     assert (summary.outages, summary.availability) == ([], 0.86)
 
 
@@ -282,7 +282,7 @@ def test_a_hunt_that_ends_while_it_looks_into_a_wrong_answer_does_not_pass(sim, 
         try:
             await episode(self, *arguments)
         except OutOfTime:
-            self._scout.end_s = 0
+            self._runner.end_s = 0
 
     episode = Hunter._episode
     monkeypatch.setattr(Habits, "triage", time_is_up)

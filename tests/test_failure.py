@@ -7,9 +7,9 @@ import pytest
 
 from loadgen.model.failure import signature
 from loadgen.model.trial import PLAYBACK, Trial
-from loadgen.search.reproduce import attempts
-from loadgen.verdict.last_words import fatal_line, last_words
-from tests.fake_bench import FakeBench, sighting
+from loadgen.reduce.oracle import attempts
+from loadgen.verdict.server_log import fatal_line, last_words
+from tests.fake_executor import FakeBench, sighting
 
 ABORTED = "was killed by SIGABRT"
 
@@ -136,8 +136,8 @@ def test_attempts_tell_the_failure_from_others():
     endings = iter([sighting(), None, sighting(message="another"), sighting()])
 
     async def counts():
-        bench = FakeBench(lambda *_: next(endings))
-        return [each async for each in attempts(bench, Trial(phase=PLAYBACK), None, sighting(), 4)]
+        executor = FakeBench(lambda *_: next(endings))
+        return [each async for each in attempts(executor, Trial(phase=PLAYBACK), None, sighting(), 4)]
 
     assert [(each.reproduced, each.other_failures) for each in anyio.run(counts)] == [(1, 0), (1, 0), (1, 1), (2, 1)]
 

@@ -8,15 +8,22 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
-from loadgen.model.recipe import Recipe, Touch
 from loadgen.model.request import Request
+from loadgen.model.spec import FeatureValue, RequestSpec
 from loadgen.protocols import bodies
-from loadgen.protocols.encode import route_of
-from loadgen.workload.features.bases import own_recipe
+from loadgen.protocols.bodies import route_of
 from loadgen.workload.features.feature import Scope
-from loadgen.workload.features.recipes import draft_of, features_in, features_of, keeping, with_touches
-from loadgen.workload.features.sampling import GREEDY
-from loadgen.workload.features.table import BY_NAME, FEATURES
+from loadgen.workload.features.fields import GREEDY
+from loadgen.workload.features.table import (
+    BY_NAME,
+    FEATURES,
+    draft_of,
+    features_in,
+    features_of,
+    keeping,
+    own_spec,
+    with_feature_values,
+)
 from loadgen.workload.features.writing import Place, write
 
 few = settings(max_examples=60)
@@ -48,8 +55,8 @@ every_api = pytest.mark.parametrize("scope", SCOPES.values(), ids=SCOPES)
 scopes = st.sampled_from(list(SCOPES.values()))
 
 
-def sent(scope, recipe, index=5, group=0):
-    return write(draft_of(recipe, scope), Place(index, group))
+def sent(scope, spec, index=5, group=0):
+    return write(draft_of(spec, scope), Place(index, group))
 
 
 def body_of(request):
@@ -66,10 +73,13 @@ def length_of(request):
 
 def variants(scope, name, **lengths):
     """The request for each of the feature's variants, with its way and value."""
-    touches = BY_NAME[name].touches(scope)
-    assert touches
+    feature_values = BY_NAME[name].feature_values(scope)
+    assert feature_values
     base = replace(scope.small, **lengths)
-    return [(touch.way, json.loads(touch.value), sent(scope, with_touches(base, [touch]))) for touch in touches]
+    return [
+        (feature_value.way, json.loads(feature_value.value), sent(scope, with_feature_values(base, [feature_value])))
+        for feature_value in feature_values
+    ]
 
 
 def added(scope, request):
@@ -79,23 +89,25 @@ def added(scope, request):
 
 
 def having(scope, *names, **lengths):
-    return with_touches(replace(scope.small, **lengths), [BY_NAME[name].touches(scope)[0] for name in names])
+    return with_feature_values(
+        replace(scope.small, **lengths), [BY_NAME[name].feature_values(scope)[0] for name in names]
+    )
 
 
 @st.composite
-def recipes(draw, scope, leave_out=()):
+def specs(draw, scope, leave_out=()):
     """With features that go together, and any lengths."""
-    offered = [feature for feature in FEATURES if feature.touches(scope) and feature.name not in leave_out]
+    offered = [feature for feature in FEATURES if feature.feature_values(scope) and feature.name not in leave_out]
     chosen = []
     for feature in draw(st.lists(st.sampled_from(offered), max_size=5, unique_by=lambda feature: feature.name)):
         if not any(feature.name in other.clashes or other.name in feature.clashes for other in chosen):
             chosen.append(feature)
-    touches = [draw(st.sampled_from(feature.touches(scope))) for feature in chosen]
+    feature_values = [draw(st.sampled_from(feature.feature_values(scope))) for feature in chosen]
     prompt = draw(st.integers(scope.small.prompt, 2 * WINDOW))
     answer = draw(st.integers(scope.small.answer, 2 * WINDOW) | st.just(scope.small.answer))
     brief = answer < 0.97 * WINDOW and draw(st.booleans())  # no longer one is drawn
-    recipe = Recipe(prompt=prompt, answer=answer, brief=brief, plain=draw(st.booleans()))
-    return keeping(with_touches(recipe, touches), lambda touch: True)
+    spec = RequestSpec(prompt=prompt, answer=answer, brief=brief, plain=draw(st.booleans()))
+    return keeping(with_feature_values(spec, feature_values), lambda feature_value: True)
 
 
 def test_the_plain_request_has_only_what_its_api_needs():
@@ -108,7 +120,7 @@ def test_the_plain_request_has_only_what_its_api_needs():
 
 def test_each_api_is_offered_the_features_that_it_has_a_place_for():
     lacking = {
-        api: {feature.name for feature in FEATURES if not (feature.touches(scope) or feature.shows_in)}
+        api: {feature.name for feature in FEATURES if not (feature.feature_values(scope) or feature.shows_in)}
         for api, scope in SCOPES.items()
     }
     assert lacking == {
@@ -217,8 +229,10 @@ def test_a_client_hangs_up_at_each_stage_while_the_answer_is_still_going(scope):
 
 
 def test_clients_that_hang_up_together_do_so_whenever_each_began():
-    together = [touch for touch in BY_NAME["cancel"].touches(CHAT) if touch.way == "together"]
-    early, late = (sent(CHAT, with_touches(replace(CHAT.small, at=at), together)) for at in (0.0, 0.1))
+    together = [
+        feature_value for feature_value in BY_NAME["cancel"].feature_values(CHAT) if feature_value.way == "together"
+    ]
+    early, late = (sent(CHAT, with_feature_values(replace(CHAT.small, at=at), together)) for at in (0.0, 0.1))
     assert early.at + early.hang_up_s == pytest.approx(late.at + late.hang_up_s)
 
 
@@ -246,9 +260,9 @@ def test_one_token_and_a_forced_length_set_only_the_answer(scope):
 @few
 @given(scopes, st.sampled_from(["long-prompt", "long-answer"]), st.randoms(use_true_random=True))
 def test_a_long_length_is_long_on_the_wire(scope, name, rng):
-    recipe = BY_NAME[name].resize(scope.small, rng, scope)
-    request = sent(scope, recipe)
-    assert features_of(recipe, scope) == {name}
+    spec = BY_NAME[name].resize(scope.small, rng, scope)
+    request = sent(scope, spec)
+    assert features_of(spec, scope) == {name}
     assert (length_of(request) >= scope.long_prompt) == (name == "long-prompt")
     assert (request.output_tokens >= scope.long_answer) == (name == "long-answer")
 
@@ -260,8 +274,10 @@ def test_a_burst_is_several_requests_at_one_moment():
 
 
 def test_being_greedy_does_not_count_as_trying_sampling():
-    assert features_of(with_touches(CHAT.small, [GREEDY]), CHAT) == set()
-    assert features_of(with_touches(CHAT.small, [Touch("sampling", "temperature", "0.7")]), CHAT) == {"sampling"}
+    assert features_of(with_feature_values(CHAT.small, [GREEDY]), CHAT) == set()
+    assert features_of(with_feature_values(CHAT.small, [FeatureValue("sampling", "temperature", "0.7")]), CHAT) == {
+        "sampling"
+    }
 
 
 @every_api
@@ -269,20 +285,20 @@ def test_taking_a_feature_away_restores_the_plain_request(scope):
     base = replace(scope.small, prompt=100)
     plain = sent(scope, base)
     for feature in FEATURES:
-        for touch in feature.touches(scope):
-            recipe = with_touches(base, [touch])
-            assert sent(scope, recipe) != plain, touch
-            assert sent(scope, keeping(recipe, touch.__ne__)) == plain, touch
+        for feature_value in feature.feature_values(scope):
+            spec = with_feature_values(base, [feature_value])
+            assert sent(scope, spec) != plain, feature_value
+            assert sent(scope, keeping(spec, feature_value.__ne__)) == plain, feature_value
 
 
 def test_what_requires_a_feature_goes_with_it():
-    recipe = having(CHAT, "shared-prefix", "same-prompt", "seed")
-    assert features_of(keeping(recipe, lambda touch: touch.feature != "shared-prefix"), CHAT) == {"seed"}
+    spec = having(CHAT, "shared-prefix", "same-prompt", "seed")
+    assert features_of(keeping(spec, lambda feature_value: feature_value.feature != "shared-prefix"), CHAT) == {"seed"}
 
 
 @given(st.data(), scopes)
 def test_any_request_fits_the_window(data, scope):
-    request = sent(scope, data.draw(recipes(scope)))
+    request = sent(scope, data.draw(specs(scope)))
     assert request.output_tokens >= 1
     assert length_of(request) + request.output_tokens <= WINDOW
 
@@ -291,13 +307,13 @@ def test_any_request_fits_the_window(data, scope):
 @given(st.data())
 def test_no_prompt_passes_a_limit_on_prompts_alone(data):
     scope = scope_for("chat", max_prompt=700)
-    assert length_of(sent(scope, data.draw(recipes(scope)))) <= 700
+    assert length_of(sent(scope, data.draw(specs(scope)))) <= 700
 
 
 @few
 @given(st.data(), scopes)
 def test_a_request_knows_its_own_length_unless_it_says_otherwise(data, scope):
-    request = sent(scope, data.draw(recipes(scope)))
+    request = sent(scope, data.draw(specs(scope)))
     assert request.estimated or request.input_tokens == length_of(request)
 
 
@@ -313,20 +329,20 @@ def test_a_block_edge_is_exact(scope, prompt, answer, brief):
 @given(st.data(), scopes, st.sampled_from([0, 1]))
 def test_the_window_edge_is_exact_whatever_else_a_request_has(data, scope, gap):
     edge = BY_NAME["window-edge"]
-    recipe = data.draw(recipes(scope, leave_out=edge.clashes))
-    recipe = with_touches(replace(recipe, answer=min(recipe.answer, WINDOW // 2)), [edge.touches(scope)[gap]])
-    request = sent(scope, recipe)
+    spec = data.draw(specs(scope, leave_out=edge.clashes))
+    spec = with_feature_values(replace(spec, answer=min(spec.answer, WINDOW // 2)), [edge.feature_values(scope)[gap]])
+    request = sent(scope, spec)
     assert length_of(request) + request.output_tokens == WINDOW - gap
 
 
 def test_an_unknown_window_has_no_edge():
-    assert not BY_NAME["window-edge"].touches(scope_for("chat", window_known=False))
+    assert not BY_NAME["window-edge"].feature_values(scope_for("chat", window_known=False))
 
 
 @given(st.data(), scopes)
 def test_only_a_feature_puts_a_request_on_an_edge(data, scope):
     edge = BY_NAME["window-edge"]
-    request = sent(scope, replace(data.draw(recipes(scope, leave_out=[edge.name, *edge.clashes])), brief=False))
+    request = sent(scope, replace(data.draw(specs(scope, leave_out=[edge.name, *edge.clashes])), brief=False))
     assert length_of(request) % 16 not in (15, 0, 1)
     assert length_of(request) + request.output_tokens < WINDOW - 1
 
@@ -334,9 +350,9 @@ def test_only_a_feature_puts_a_request_on_an_edge(data, scope):
 @few
 @given(st.data(), scopes, st.lists(st.integers(0, 10**10), min_size=2, max_size=2, unique=True))
 def test_a_prompt_follows_from_its_index_and_opens_like_no_other(data, scope, indexes):
-    recipe = data.draw(recipes(scope, leave_out=["shared-prefix"]))
-    one, other = (sent(scope, recipe, index) for index in indexes)
-    assert sent(scope, recipe, indexes[0]) == one
+    spec = data.draw(specs(scope, leave_out=["shared-prefix"]))
+    one, other = (sent(scope, spec, index) for index in indexes)
+    assert sent(scope, spec, indexes[0]) == one
     assert words_of(one)[:4] != words_of(other)[:4]
 
 
@@ -358,22 +374,22 @@ def test_an_opening_is_shared_within_a_group_whatever_the_lengths(scope, first, 
 
 @every_api
 def test_the_same_prompt_is_the_same_bytes_only_within_a_group(scope):
-    recipe = having(scope, "shared-prefix", "same-prompt", prompt=100)
-    assert sent(scope, recipe, 1, group=9).body == sent(scope, recipe, 2, group=9).body
-    assert sent(scope, recipe, 1, group=9).body != sent(scope, recipe, 1, group=10).body
+    spec = having(scope, "shared-prefix", "same-prompt", prompt=100)
+    assert sent(scope, spec, 1, group=9).body == sent(scope, spec, 2, group=9).body
+    assert sent(scope, spec, 1, group=9).body != sent(scope, spec, 1, group=10).body
 
 
 def test_a_users_text_and_fields_are_laid_under_features_and_go_one_by_one():
     messages = [{"role": "user", "content": "Translate this sentence."}]
     own = Request(index=0, messages=messages, params={"top_k": 7}, input_tokens=14, output_tokens=30, own_text=True)
     scope = scope_for("chat", own=(own,))
-    recipe = with_touches(own_recipe(scope, 0), BY_NAME["seed"].touches(scope)[:1])
-    whole = sent(scope, recipe)
-    without_field = sent(scope, keeping(recipe, lambda touch: touch.way != "top_k"))
+    spec = with_feature_values(own_spec(scope, 0), BY_NAME["seed"].feature_values(scope)[:1])
+    whole = sent(scope, spec)
+    without_field = sent(scope, keeping(spec, lambda feature_value: feature_value.way != "top_k"))
     assert words_of(whole)[-3:] == words_of(without_field)[-3:] == ["Translate", "this", "sentence."]
     assert {"top_k": 7, "max_tokens": 30, "seed": 7}.items() <= body_of(whole).items()
     assert "top_k" not in body_of(without_field)
-    assert features_of(recipe, scope) == {"seed"}
+    assert features_of(spec, scope) == {"seed"}
 
 
 @pytest.mark.parametrize(("kept", "expected"), [("stop", True), ("top_k", False)])
@@ -382,5 +398,5 @@ def test_a_users_field_is_still_their_text_when_their_prompt_has_gone(kept, expe
     params = {"top_k": 7, "stop": ["Patient:"]}
     own = Request(index=0, messages=messages, params=params, input_tokens=14, output_tokens=30, own_text=True)
     scope = scope_for("chat", own=(own,))
-    request = sent(scope, keeping(own_recipe(scope, 0), lambda touch: touch.way == kept))
+    request = sent(scope, keeping(own_spec(scope, 0), lambda feature_value: feature_value.way == kept))
     assert (request.own_text, bodies.holds_user_text(request)) == (False, expected)

@@ -13,8 +13,8 @@ from loadgen.errors import StopReason
 from loadgen.model.events import Event
 from loadgen.model.failure import Failure
 from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Unconfirmed
-from loadgen.model.recipe import Trail
 from loadgen.model.record import Record
+from loadgen.model.spec import StoredFinding
 from loadgen.model.summary import Summary
 from loadgen.store.journal import UnknownEvent, read_events
 from tests.support import FIXTURES, ROOT, lines
@@ -78,11 +78,14 @@ def undocumented(names, text):
 
 
 def test_the_docs_name_every_field_and_stop_reason():
-    assert undocumented(Record.__struct_fields__, section("requests.jsonl")) == []
-    assert undocumented([*Summary.__struct_fields__, *Failure.__struct_fields__], section("summary.json")) == []
-    for kind in (HuntFinding, Unconfirmed, KnownFinding, Coverage, Trail):
-        assert undocumented(kind.__struct_fields__, section("A hunt's summary")) == []
+    assert undocumented(Record.__struct_encode_fields__, section("requests.jsonl")) == []
+    assert (
+        undocumented([*Summary.__struct_encode_fields__, *Failure.__struct_encode_fields__], section("summary.json"))
+        == []
+    )
+    for kind in (HuntFinding, Unconfirmed, KnownFinding, Coverage, StoredFinding):
+        assert undocumented(kind.__struct_encode_fields__, section("A hunt's summary")) == []
     assert undocumented(StopReason, section("Stop reasons")) == []
     for kind in get_args(Event):
         [row] = re.findall(rf"(?m)^\| `{kind.__struct_config__.tag}` \|.*", section("events.jsonl"))
-        assert undocumented(set(kind.__struct_fields__) - {"format", "t"}, row) == []
+        assert undocumented(set(kind.__struct_encode_fields__) - {"format", "t"}, row) == []

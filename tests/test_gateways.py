@@ -9,17 +9,16 @@ from pathlib import Path
 import pytest
 
 import loadgen
+from loadgen.commands.ramp.view import RampReport
+from loadgen.commands.soak.view import SoakReport
 from loadgen.model import events
-from loadgen.model.pattern import DeadPool, FixedTimeout, RateLimit
-from loadgen.protocols.gateways import page_text, who_answered
-from loadgen.protocols.headers import telling_headers
+from loadgen.model.summary import DeadPool, FixedTimeout, RateLimit
+from loadgen.protocols.faults import page_text, telling_headers, who_answered
+from loadgen.report.command import CommandReport
 from loadgen.report.facts import facts
-from loadgen.report.stories.ramp import RampStory
-from loadgen.report.stories.soak import SoakStory
-from loadgen.report.stories.story import Story
 from loadgen.report.summary import summarize
-from loadgen.store.samples import Samples
-from tests.journals import add_trial, new_fold, record
+from loadgen.store.timeline import Samples
+from tests.journals import add_trial, new_state, record
 from tests.support import TINY, records
 
 NGINX = {"server": "nginx/1.22.1", "x-request-id": "abc123"}
@@ -63,11 +62,11 @@ def loop(answer, users=8, seconds=6.0, seed=0):
     return sorted(made, key=lambda each: each.end_s)
 
 
-def told(made, story=None, users=8, phase="run", **settings):
-    fold = new_fold(**settings)
-    add_trial(fold, made, concurrency=users, phase=phase)
-    fold.add_event(events.End(stop_reason="completed"))
-    return summarize(fold, story or Story())
+def told(made, command_report=None, users=8, phase="run", **settings):
+    state = new_state(**settings)
+    add_trial(state, made, concurrency=users, phase=phase)
+    state.add_event(events.End(stop_reason="completed"))
+    return summarize(state, command_report or CommandReport())
 
 
 def bucket(rate, burst):
@@ -120,14 +119,14 @@ def test_a_rate_limit_is_told_from_one_slot_when_answers_barely_overlap():
 
 def test_a_ramp_that_is_rate_limited_blames_no_level():
     admits = bucket(5, 1)
-    fold = new_fold("ramp")
+    state = new_state("ramp")
     refused = {name: value for name, value in BUSY.items() if name != "seconds"}
     for phase in ("climb", "retest"):
-        add_trial(fold, [record(**refused)], concurrency=1, phase=phase)
-    fold.add_event(events.Concluded(values=events.Conclusions(depends_on="request")))
-    add_trial(fold, loop(lambda now, *_: served(0.04) if admits(now) else BUSY, seconds=4), concurrency=8)
-    fold.add_event(events.End(stop_reason="boundary_found"))
-    summary = summarize(fold, RampStory())
+        add_trial(state, [record(**refused)], concurrency=1, phase=phase)
+    state.add_event(events.Concluded(values=events.Conclusions(depends_on="request")))
+    add_trial(state, loop(lambda now, *_: served(0.04) if admits(now) else BUSY, seconds=4), concurrency=8)
+    state.add_event(events.End(stop_reason="boundary_found"))
+    summary = summarize(state, RampReport())
     assert summary.message.startswith("The server is rate limited, near ")
     assert "concurrency" not in summary.message
     assert summary.first_failing_concurrency is None
@@ -139,17 +138,17 @@ def test_a_rate_limit_that_is_allowed_passes_and_is_still_named():
     admits = bucket(5, 1)
     summary = told(loop(lambda now, *_: served(0.04) if admits(now) else BUSY), allow=["throttled"])
     assert summary.verdict == "passed"
-    assert dict(facts(summary, Story()))["Pattern"].startswith("rate limited, near ")
+    assert dict(facts(summary, CommandReport()))["Pattern"].startswith("rate limited, near ")
 
 
 @pytest.mark.parametrize(("answered_first", "named"), [(True, RateLimit(requests_per_s=None)), (False, None)])
 def test_a_429_in_preflight_is_a_rate_limit_only_after_an_answer(answered_first, named):
-    fold = new_fold("ramp")
+    state = new_state("ramp")
     refusal = record("throttled", status=429)
     for each in [record()] * answered_first + [refusal]:
-        fold.add_event(events.Preflight(record=each))
-    fold.add_event(events.PreflightFailed(reason="control", record=refusal, state="throttled", depends_on="request"))
-    summary = summarize(fold, RampStory())
+        state.add_event(events.Preflight(record=each))
+    state.add_event(events.PreflightFailed(reason="control", record=refusal, state="throttled", depends_on="request"))
+    summary = summarize(state, RampReport())
     assert (summary.pattern, "concurrency 1" in summary.message) == (named, not named)
 
 
@@ -194,9 +193,9 @@ def test_a_few_times_that_were_measured_short_or_long_do_not_move_the_figure():
 
 
 def test_a_crash_is_not_hidden_behind_the_timeouts_before_it():
-    fold = new_fold()
-    add_trial(fold, loop(read_timeout), probe="down", concurrency=8)
-    summary = summarize(fold, Story())
+    state = new_state()
+    add_trial(state, loop(read_timeout), probe="down", concurrency=8)
+    summary = summarize(state, CommandReport())
     assert (summary.pattern, "went down" in summary.message) == (None, True)
 
 
@@ -221,7 +220,7 @@ def pool(dead, refusal=BAD_GATEWAY, start_s=2.0, end_s=99.0):
     ],
 )
 def test_a_pool_that_loses_a_server_is_one_lasting_state(dead, refusal, share):
-    summary = told(loop(pool(dead, refusal)), SoakStory(), phase="soak", duration=6)
+    summary = told(loop(pool(dead, refusal)), SoakReport(), phase="soak", duration=6)
     found = summary.pattern
     assert (found.onset_s, found.recovered) == (pytest.approx(2, abs=0.15), False)
     assert found.share == pytest.approx(share, abs=0.05)

@@ -19,17 +19,15 @@ from hypothesis import strategies as st
 
 from loadgen.load.exchange import Exchange
 from loadgen.load.machine import run_loop
-from loadgen.load.sender import Sender
-from loadgen.model.endpoint import Dialect, Endpoint, Target, Tensor
-from loadgen.model.job import Job, Timeouts
+from loadgen.load.measure import Sender
+from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Tensor, Timeouts
 from loadgen.model.request import Request
 from loadgen.net.client import Http
 from loadgen.net.connection import Connection
 from loadgen.net.grpc import messages
 from loadgen.net.grpc.link import GrpcLink
-from loadgen.net.grpc.tensors import Unsendable, event_of, infer_request
-from loadgen.sim.grpc.schema import MESSAGES
-from loadgen.sim.grpc.tensors import read_body, write_response
+from loadgen.net.grpc.messages import Unsendable, event_of, infer_request
+from loadgen.sim.grpc.schema import MESSAGES, read_body, write_response
 
 TENSORS = {
     "text_input": Tensor("BYTES", (-1, 1)),

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 import pytest
 
 import loadgen
+from loadgen.commands.hunt.command import can_try
+from loadgen.config.parse import parse_values
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
-from loadgen.model.recipe import Plan, Recipe, Touch
-from loadgen.runner.hunt.known import can_try
-from loadgen.settings.parse import parse_values
-from loadgen.store.fold import load_fold
+from loadgen.model.spec import FeatureValue, Plan, RequestSpec
+from loadgen.store.state import load_state
 from loadgen.workload.features.feature import Scope
 from tests.support import Call, cli, managed, repro, wait_for
 from tests.synthetic_hunts import stored_hunt
@@ -29,13 +29,13 @@ def hunt(fork):
 
     def start(url, folder, *flags, until, sent=signal.SIGTERM):
         resumed = Path(folder).exists()
-        sittings = len(load_fold(Path(folder)).gaps) + 1 if resumed else 0
+        sittings = len(load_state(Path(folder)).gaps) + 1 if resumed else 0
         process = fork("hunt", url, "--resume" if resumed else "--out", folder, "--seed", 1, *flags)
 
         def is_due():
             assert process.poll() is None, [path.read_text() for path in process.outputs]
-            fold = Path(folder, "run.json").exists() and load_fold(Path(folder))
-            return fold and len(fold.gaps) == sittings and until(fold.hunt)
+            state = Path(folder, "run.json").exists() and load_state(Path(folder))
+            return state and len(state.gaps) == sittings and until(state.hunt)
 
         wait_for(is_due, 120)
         os.kill(process.pid, sent)
@@ -54,7 +54,9 @@ def notices(hook):
 
 
 def scripted(count):
-    return lambda log: sum(found.trail.finished and found.finding.script for found in log.findings.values()) >= count
+    return lambda log: (
+        sum(found.stored_finding.finished and found.finding.script for found in log.findings.values()) >= count
+    )
 
 
 def an_episode(log):
@@ -116,9 +118,9 @@ def test_with_no_way_to_restart_it_stops_with_what_it_has(sim):
 def test_a_server_that_is_still_down_when_the_time_is_up_names_the_flag_too(sim, monkeypatch):
     async def time_is_up(self):
         server.close()
-        await self._scout.grounds.probe(10)
+        await self._runner.grounds.probe(10)
 
-    monkeypatch.setattr("loadgen.search.hunt.hunter.Hunter.hunt", time_is_up)
+    monkeypatch.setattr("loadgen.commands.hunt.loop.Hunter.hunt", time_is_up)
     server = sim(**QUICK)
     summary = loadgen.hunt(server.url)
     assert (summary.passed, summary.stop_reason) == (False, "server_not_recovered")
@@ -126,7 +128,7 @@ def test_a_server_that_is_still_down_when_the_time_is_up_names_the_flag_too(sim,
 
 
 def test_a_silent_preflight_keeps_to_the_duration_and_blames_nobody(mock, monkeypatch):
-    monkeypatch.setattr("loadgen.runner.hunt.conduct._PREFLIGHT_S", 0)
+    monkeypatch.setattr("loadgen.commands.hunt.command._PREFLIGHT_S", 0)
     summary = loadgen.hunt(mock(Call.hang, always=True).url, duration=0.3)
     assert (summary.exit_code, summary.stop_reason) == (3, "never_ready")
 
@@ -139,7 +141,7 @@ def test_a_killed_hunt_keeps_its_findings_and_goes_on_without_repeating_them(hun
     assert Path("night/report.html").exists()
 
     Path("night/findings/002").mkdir()  # as if the kill had come before its line in the journal
-    before = load_fold(Path("night")).hunt.episodes
+    before = load_state(Path("night")).hunt.episodes
     assert hunt(url, "night", *flags, until=lambda log: log.episodes > before, sent=signal.SIGINT) == 1
     assert ([path.name for path in Path("night/findings").iterdir()], notices(hook)) == (["001"], [1, "end"])
 
@@ -199,19 +201,19 @@ def test_three_nights_fail_only_for_what_is_new(hunt, sim):
     assert triton.coverage["features"] == ["stop"]
 
 
-def plan_of(*touches, width=1, prompt=20):
-    return Plan(((Recipe(prompt=prompt, answer=16, touches=touches),) * width,))
+def plan_of(*feature_values, width=1, prompt=20):
+    return Plan(((RequestSpec(prompt=prompt, answer=16, feature_values=feature_values),) * width,))
 
 
 @pytest.mark.parametrize(
     ("plan", "options", "tried"),
     [
-        (plan_of(Touch("seed", "seed", "7")), {"only": "stop"}, True),
-        (plan_of(Touch("seed", "seed", "7")), {"skip": "seed"}, False),
+        (plan_of(FeatureValue("seed", "seed", "7")), {"only": "stop"}, True),
+        (plan_of(FeatureValue("seed", "seed", "7")), {"skip": "seed"}, False),
         (plan_of(width=3), {"max_concurrency": 2}, False),
         (plan_of(prompt=5000), {}, False),
-        (plan_of(Touch("models", "model", '"another-adapter"')), {}, False),
-        (plan_of(Touch("workload", "own text", "0")), {}, False),
+        (plan_of(FeatureValue("models", "model", '"another-adapter"')), {}, False),
+        (plan_of(FeatureValue("workload", "own text", "0")), {}, False),
     ],
 )
 def test_a_known_finding_is_tried_only_where_it_can_be_sent_as_it_was(plan, options, tried):
@@ -225,7 +227,7 @@ def test_the_users_own_requests_and_limits_hold_across_a_resume(hunt, sim, optio
     Path("own.json").write_text(json.dumps({"messages": [{"role": "user", "content": "my own words"}]}))
     flags = [f"--{option}", "own.json", "--max-concurrency", width, "--only", "stop,same-prompt"]
     hunt(server.url, "night", *flags, until=lambda log: log.points, sent=signal.SIGKILL)
-    before = load_fold(Path("night")).hunt.episodes
+    before = load_state(Path("night")).hunt.episodes
 
     def has_laid_a_feature_over_them(log):
         sent = server.log.read_text().splitlines() if log.episodes > before + 2 else []

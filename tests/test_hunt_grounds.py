@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from loadgen.commands.hunt.sending import ServerGrounds
 from loadgen.model.endpoint import Calibration
 from loadgen.model.record import Record
-from loadgen.runner.hunt.grounds import ServerGrounds
-from loadgen.server.probe import Solo
+from loadgen.server.probe import ProbeResult
 
 
 def solo(outcome, seconds):
-    return Solo(None, Record(index=0, start_s=0, end_s=seconds, outcome=outcome), 0, None, None, None)
+    return ProbeResult(None, Record(index=0, start_s=0, end_s=seconds, outcome=outcome), 0, None, None, None)
 
 
 @pytest.mark.parametrize(("error_s", "state"), [(2.0, "recovered"), (0.001, "erroring")])

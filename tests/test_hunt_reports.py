@@ -11,24 +11,22 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from loadgen import UsageError
-from loadgen.commands import compare
+from loadgen.commands.compare.command import compare
+from loadgen.commands.hunt.view import HuntReport
 from loadgen.model import events
-from loadgen.report.cards import pair_matrix
-from loadgen.report.charts.hunt import hunt_charts
-from loadgen.report.exports.junit import as_junit
-from loadgen.report.exports.markdown import as_markdown
-from loadgen.report.exports.spreadsheet import as_csv
+from loadgen.report.charts.timelines import hunt_charts
+from loadgen.report.exports import as_csv, as_junit, as_markdown
 from loadgen.report.html import run_page
+from loadgen.report.hunt import pair_matrix
 from loadgen.report.live import LiveView
 from loadgen.report.progress import Lines
-from loadgen.report.stories.hunt import HuntStory
 from loadgen.report.summary import summarize
 from loadgen.report.terminal import print_report
-from loadgen.store.fold import load_fold
+from loadgen.store.state import load_state
 from tests.journals import record
-from tests.synthetic_hunts import COMPLETED, EPISODES, SURVEY, found, hunt_fold, rechecked, stored_hunt, suspected
+from tests.synthetic_hunts import COMPLETED, EPISODES, SURVEY, found, hunt_state, rechecked, stored_hunt, suspected
 
-STORY = HuntStory()
+COMMAND_REPORT = HuntReport()
 INTERRUPTED = events.End(t=40, stop_reason="interrupted", signal=15)
 LOST = events.End(t=40, stop_reason="server_not_recovered", message="It died.", hint="Pass --restart-cmd.")
 DEAD_AT_ONCE = events.PreflightFailed(state="down", reason="control", record=record("disconnected"))
@@ -37,18 +35,18 @@ HOSTILE = "=cmd </script><img src=x> \x1b[2J [bold]![a](http://x) ```"
 
 
 def summary_of(*happenings):
-    return summarize(hunt_fold(SURVEY, *happenings), STORY)
+    return summarize(hunt_state(SURVEY, *happenings), COMMAND_REPORT)
 
 
 def screen(summary):
     console = Console(file=io.StringIO(), width=80, markup=False)
-    print_report(console, summary, STORY)
+    print_report(console, summary, COMMAND_REPORT)
     return console.file.getvalue()
 
 
-def page_of(fold):
+def page_of(state):
     """Without its scripts."""
-    return run_page(fold, summarize(fold, STORY), STORY).partition("</main>")[0]
+    return run_page(state, summarize(state, COMMAND_REPORT), COMMAND_REPORT).partition("</main>")[0]
 
 
 @pytest.mark.parametrize(
@@ -128,25 +126,24 @@ def test_the_next_command(happenings, command):
 
 def test_a_killed_hunt_keeps_its_findings():
     stored_hunt("night", SURVEY, EPISODES, found(finished=False), found(title="Shrunk"))
-    summary = summarize(load_fold(Path("night")), STORY)
+    summary = summarize(load_state(Path("night")), COMMAND_REPORT)
     assert summary.message == "The hunt was killed after 30s, with 1 finding."
     assert [finding.title for finding in summary.findings] == ["Shrunk"]
 
 
-def test_hunts_are_not_compared(monkeypatch):
+def test_hunts_are_not_compared():
     stored_hunt("night", SURVEY, EPISODES, COMPLETED)
-    monkeypatch.setattr(compare, "story_of", lambda fold: STORY)
     with pytest.raises(UsageError, match="--known night"):
-        compare.compare(Path("night"), Path("night"), "10%", None, draw=False)
+        compare(Path("night"), Path("night"), "10%", None, draw=False)
 
 
 def test_the_log_gives_each_finding_once_and_the_time_left():
-    fold = hunt_fold(SURVEY, EPISODES, events.Restart(), found(1), found(2, finished=False))
+    state = hunt_state(SURVEY, EPISODES, events.Restart(), found(1), found(2, finished=False))
     out = io.StringIO()
     lines = Lines(out)
     lines.doing("episode 5")
     for now_s in (30, 31, 40):
-        lines.refresh(fold, STORY, now_s, 0)
+        lines.refresh(state, COMMAND_REPORT, now_s, 0)
     assert out.getvalue().splitlines() == [
         "Finding 1: Bug 1",
         "[40s] 20s left, 4 episodes, 2 of 3 pairs, 1 restart, 2 findings; episode 5",
@@ -159,17 +156,17 @@ def test_the_live_view_shows_a_finding_that_is_still_being_shrunk(monkeypatch):
     out = io.StringIO()
     view = LiveView(out)
     view.doing("shrinking")
-    view.refresh(hunt_fold(SURVEY, EPISODES, found(finished=False)), STORY, 30, 0)
+    view.refresh(hunt_state(SURVEY, EPISODES, found(finished=False)), COMMAND_REPORT, 30, 0)
     view.close()
     assert all(part in out.getvalue() for part in ("━" * 8 + "─" * 8, "shrinking", "30s left", "Finding 1: Bug 1"))
 
 
 def test_the_page_leads_with_findings_and_links_only_what_is_there():
     elsewhere = found(2, folder="../night/findings/001")
-    fold = stored_hunt("night", SURVEY, EPISODES, found(), elsewhere, suspected(), rechecked(1, "mended"), COMPLETED)
+    state = stored_hunt("night", SURVEY, EPISODES, found(), elsewhere, suspected(), rechecked(1, "mended"), COMPLETED)
     Path("night/findings/001").mkdir(parents=True)
     Path("night/findings/001/repro.py").touch()
-    page = page_of(fold)
+    page = page_of(state)
     assert re.findall("<h2>(.*?)<", page) == [
         "Findings",
         "Unconfirmed",
@@ -182,12 +179,12 @@ def test_the_page_leads_with_findings_and_links_only_what_is_there():
 
 
 def test_a_page_has_no_empty_section():
-    assert re.findall("<h2>(.*?)<", page_of(hunt_fold(SURVEY, EPISODES, COMPLETED))) == [
+    assert re.findall("<h2>(.*?)<", page_of(hunt_state(SURVEY, EPISODES, COMPLETED))) == [
         "Coverage",
         "Over time",
         "Settings",
     ]
-    assert re.findall("<h2>(.*?)<", page_of(hunt_fold(DEAD_AT_ONCE))) == ["Settings"]
+    assert re.findall("<h2>(.*?)<", page_of(hunt_state(DEAD_AT_ONCE))) == ["Settings"]
 
 
 def test_the_matrix_marks_pairs_and_features_that_fail_alone():
@@ -203,7 +200,8 @@ def test_the_matrix_marks_pairs_and_features_that_fail_alone():
 def test_the_timeline():
     later = events.Hunted(t=40, outcomes={"ok": 20}, pairs=[("cancel", "stop"), ("seed", "stop")], investigating_s=1)
     charts = {
-        chart.id: chart.data for chart in hunt_charts(hunt_fold(SURVEY, EPISODES, later, found(), events.Restart(t=12)))
+        chart.id: chart.data
+        for chart in hunt_charts(hunt_state(SURVEY, EPISODES, later, found(), events.Restart(t=12)))
     }
     assert [(row["name"], row["x"]) for row in charts["hunt-marks"]] == [("restart", [12]), ("finding", [10])]
     assert charts["hunt-requests"][0]["y"][1:] == [3.333, 2]
@@ -212,14 +210,14 @@ def test_the_timeline():
 
 
 def test_a_night_keeps_few_points_and_loses_no_count():
-    hunt = hunt_fold(*(events.Hunted(t=t, episodes=1, outcomes={"ok": 2}) for t in range(2001))).hunt
+    hunt = hunt_state(*(events.Hunted(t=t, episodes=1, outcomes={"ok": 2}) for t in range(2001))).hunt
     assert len(hunt.points) <= 400
     assert (sum(point.outcomes["ok"] for point in hunt.points), hunt.points[-1].t) == (4002, 2000)
 
 
 def test_junit_has_a_case_for_each():
     catch = found(), suspected(1, seen=3), suspected(2), rechecked(1, "shows"), rechecked(2, "mended")
-    [suite] = ElementTree.fromstring(as_junit(summary_of(EPISODES, *catch, COMPLETED), STORY))
+    [suite] = ElementTree.fromstring(as_junit(summary_of(EPISODES, *catch, COMPLETED), COMMAND_REPORT))
     assert {case.get("name"): [child.tag for child in case] for case in suite} == {
         "verdict": ["failure"],
         "finding 1: Bug 1": ["failure"],
@@ -234,14 +232,14 @@ def test_junit_has_a_case_for_each():
 def test_hostile_text_stays_text_in_a_hunt():
     survey = events.Surveyed(features=[HOSTILE, "seed"], unsupported={"images": HOSTILE}, skipped=[])
     texts = {"title": HOSTILE, "message": HOSTILE, "features": [HOSTILE]}
-    fold = hunt_fold(survey, EPISODES, found(needs=HOSTILE, **texts), suspected(**texts), COMPLETED)
-    summary = summarize(fold, STORY)
-    page = run_page(fold, summary, STORY)
-    markdown = MarkdownIt().render(as_markdown(summary, STORY))
+    state = hunt_state(survey, EPISODES, found(needs=HOSTILE, **texts), suspected(**texts), COMPLETED)
+    summary = summarize(state, COMMAND_REPORT)
+    page = run_page(state, summary, COMMAND_REPORT)
+    markdown = MarkdownIt().render(as_markdown(summary, COMMAND_REPORT))
     assert all("&lt;img src=x" in text and "<img src=x" not in text for text in (page, markdown))
     assert "<a " not in markdown
     assert "\\x1b[2J [bold]" in screen(summary)
-    assert "\x1b" not in screen(summary) + markdown + page_of(fold)
-    assert "<img src=x>" in ElementTree.fromstring(as_junit(summary, STORY))[0][1].get("name")
+    assert "\x1b" not in screen(summary) + markdown + page_of(state)
+    assert "<img src=x>" in ElementTree.fromstring(as_junit(summary, COMMAND_REPORT))[0][1].get("name")
     rows = [(row["sort"], row["title"][:5]) for row in csv.DictReader(io.StringIO(as_csv(summary)))]
     assert rows == [("finding", "'=cmd"), ("unconfirmed", "'=cmd")]

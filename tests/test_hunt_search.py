@@ -57,7 +57,7 @@ def test_a_pair_bug_shrinks_to_two_small_requests_with_a_feature_each(does):
     assert sorted(sorted(set(request.params) - {"temperature"}) for request in wave) == [["seed"], ["stop"]]
     assert max(request.tokens for request in wave) < 50
     assert finding.script
-    assert finding.trail.minimal
+    assert finding.stored_finding.minimal
     assert not found.unconfirmed
 
 
@@ -140,7 +140,7 @@ def test_a_bug_that_shows_one_time_in_three_still_shrinks():
     [finding] = short_hunt({"flaky": Plant(sometimes, fails(VAGUE))}, "seed").findings
     assert "seed" in finding.features
     assert finding.features.isdisjoint(BYSTANDERS)
-    assert finding.trail.plan.width <= 4
+    assert finding.stored_finding.plan.width <= 4
 
 
 def test_answers_that_go_wrong_for_good_are_traced_to_the_request_that_spoilt_them():
@@ -148,7 +148,7 @@ def test_answers_that_go_wrong_for_good_are_traced_to_the_request_that_spoilt_th
     found = short_hunt({"poison": poison}, "seed", "stop")
     [finding] = found.findings
     assert finding.features == {"seed", "stop"}
-    assert finding.trail.symptom.lasting
+    assert finding.stored_finding.symptom.lasting
     assert not found.unconfirmed
 
 
@@ -158,7 +158,9 @@ def test_a_crash_that_never_comes_again_is_unconfirmed():
         {"once": Plant(lambda now: len(now.batch) > 3 and left and left.pop(), crashes())}, duration_s=300
     )
     assert not found.findings
-    assert [(bug.trail.symptom.family, why) for bug, why in found.unconfirmed.items()] == [("crash", "not_repeated")]
+    assert [(bug.stored_finding.symptom.family, why) for bug, why in found.unconfirmed.items()] == [
+        ("crash", "not_repeated")
+    ]
 
 
 def test_with_no_way_to_restart_a_crash_ends_the_hunt_and_is_kept():
@@ -234,7 +236,7 @@ def test_a_hunt_uses_its_time_and_ends_by_itself(bugs):
 def test_a_shrink_that_is_cut_short_still_gives_a_true_finding():
     count = Plant(lambda now: len(now.batch) >= 7, crashes())
     [finding] = short_hunt({"count": count}, restart_s=30, duration_s=200).findings
-    assert not finding.trail.minimal
+    assert not finding.stored_finding.minimal
     assert finding.causes == {"count"}
 
 
@@ -242,14 +244,14 @@ KNOWN = {"bias": in_company("logit_bias", crashes()), "pair": SEED_BESIDE_STOP}
 
 
 @cache
-def earlier_trails():
+def earlier_stored_findings():
     found = short_hunt(KNOWN, "seed", "stop", "logit-bias")
-    trails = {name: finding.trail for finding in found.findings for name in finding.causes}
-    return [trails[name] for name in KNOWN]
+    stored_findings = {name: finding.stored_finding for finding in found.findings for name in finding.causes}
+    return [stored_findings[name] for name in KNOWN]
 
 
 def test_known_bugs_are_said_to_show_and_are_steered_round():
-    found = short_hunt(KNOWN, "seed", "stop", "logit-bias", known=earlier_trails(), seed=2, duration_s=200)
+    found = short_hunt(KNOWN, "seed", "stop", "logit-bias", known=earlier_stored_findings(), seed=2, duration_s=200)
     assert found.statuses == {1: "shows", 2: "shows"}
     assert not found.findings
     assert strikes_after(found, 30) == 0
@@ -258,7 +260,7 @@ def test_known_bugs_are_said_to_show_and_are_steered_round():
 
 def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
     bugs = {"bias": KNOWN["bias"], "new": beside("n", "stop", crashes())}
-    found = short_hunt(bugs, "seed", "stop", "logit-bias", "choices", known=earlier_trails(), seed=2, enough=1)
+    found = short_hunt(bugs, "seed", "stop", "logit-bias", "choices", known=earlier_stored_findings(), seed=2, enough=1)
     assert found.statuses == {1: "shows", 2: "mended"}
     assert found.causes == ["new"]
     assert ("seed", "stop") in found.pairs
@@ -266,7 +268,7 @@ def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
 
 def test_nearly_every_pair_of_features_meets_within_the_limit_in_flight():
     found = hunt({}, duration_s=400, widest=12)
-    assert set(found.menu.touches) == set(NAMES)
+    assert set(found.menu.feature_values) == set(NAMES)
     assert len(found.pairs) >= 0.95 * len(list(combinations(NAMES, 2)))
     assert found.grounds.widest == 12
     assert found.grounds.restarts == 0
@@ -288,7 +290,7 @@ def test_the_script_of_a_crash_that_shows_one_time_in_three_tries_again():
     flaky = Plant(lambda now: now.new.has("seed") and len(now.batch) > 1 and now.rng.random() < 1 / 3, crashes())
     for seed in (0, 2, 4):
         [finding] = short_hunt({"flaky": flaky}, "seed", seed=seed).findings
-        assert finding.trail.repeats * finding.trail.plan.times > 1
+        assert finding.stored_finding.repeats * finding.stored_finding.plan.times > 1
 
 
 @pytest.mark.long
@@ -333,7 +335,10 @@ def test_a_stall_is_told_from_the_hang_that_giving_up_on_it_sets_off():
         "third": Plant(lambda now: now.past.hang_ups >= 3, wedges, at_hang_up=True),
     }
     found = short_hunt(bugs, "seed", "stop", "cancel")
-    assert {len(finding.requests): finding.trail.symptom.lasting for finding in found.findings} == {2: False, 3: True}
+    assert {len(finding.requests): finding.stored_finding.symptom.lasting for finding in found.findings} == {
+        2: False,
+        3: True,
+    }
 
 
 @pytest.mark.long

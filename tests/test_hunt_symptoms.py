@@ -8,24 +8,23 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from loadgen.commands.hunt.episodes import EpisodeGenerator
+from loadgen.commands.hunt.failures import Shot, is_telling, looks_like
+from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.runner import LatencyModel
+from loadgen.commands.hunt.survey import SupportedFeatures, Survey
 from loadgen.model.answers import Heard
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.failure import signature
-from loadgen.model.recipe import Symptom, Touch
 from loadgen.model.record import Record
-from loadgen.search.hunt.episodes import Composer
-from loadgen.search.hunt.habits import Habits
-from loadgen.search.hunt.pace import Pace
-from loadgen.search.hunt.survey import Menu, Survey
-from loadgen.search.hunt.symptoms import Shot, is_telling, looks_like
+from loadgen.model.spec import FeatureValue, Symptom
 from loadgen.workload.features.feature import Scope, clash
-from loadgen.workload.features.recipes import draft_of, features_of, with_touches
-from loadgen.workload.features.sampling import GREEDY
-from loadgen.workload.features.table import BY_NAME, FEATURES
+from loadgen.workload.features.fields import GREEDY
+from loadgen.workload.features.table import BY_NAME, FEATURES, draft_of, features_of, with_feature_values
 from loadgen.workload.features.writing import Place, write
 
 LOOP = "garbage/loop"
-WARM = Touch("sampling", "temperature", "0.7")
+WARM = FeatureValue("sampling", "temperature", "0.7")
 
 
 def scope_with(force_field="ignore_eos", **fixed):
@@ -37,35 +36,35 @@ def scope_with(force_field="ignore_eos", **fixed):
 SCOPE = scope_with()
 
 
-def recipe_with(*names):
-    return with_touches(SCOPE.small, [BY_NAME[name].touches(SCOPE)[0] for name in names])
+def spec_with(*names):
+    return with_feature_values(SCOPE.small, [BY_NAME[name].feature_values(SCOPE)[0] for name in names])
 
 
-def request_for(recipe, scope=SCOPE):
-    return write(draft_of(recipe, scope), Place(1, 0))
+def request_for(spec, scope=SCOPE):
+    return write(draft_of(spec, scope), Place(1, 0))
 
 
-def shot(recipe, *flaws):
-    record = Record(index=1, start_s=0, end_s=1, outcome="ok", asked_input_tokens=recipe.prompt)
-    return Shot(recipe, Heard(request_for(recipe), record, dict.fromkeys(flaws, ""), ""))
+def shot(spec, *flaws):
+    record = Record(index=1, start_s=0, end_s=1, outcome="ok", asked_input_tokens=spec.prompt)
+    return Shot(spec, Heard(request_for(spec), record, dict.fromkeys(flaws, ""), ""))
 
 
 @pytest.mark.parametrize("ending", ["schema", "tools", "stop"])
 def test_a_length_is_forced_beside_what_ends_an_answer_but_is_not_expected(ending):
-    request = request_for(recipe_with("forced-length", ending))
+    request = request_for(spec_with("forced-length", ending))
     assert json.loads(request.body)["ignore_eos"] is True
     assert not request.forced
-    assert "ignore_eos" not in json.loads(request_for(recipe_with(ending)).body)
+    assert "ignore_eos" not in json.loads(request_for(spec_with(ending)).body)
 
 
 def test_a_forced_minimum_keeps_to_the_limit():
-    request = request_for(recipe_with("forced-length", "schema", "one-token"), scope_with("min_tokens"))
+    request = request_for(spec_with("forced-length", "schema", "one-token"), scope_with("min_tokens"))
     body = json.loads(request.body)
     assert (body["min_tokens"], body["max_tokens"]) == (1, 1)
 
 
 def test_a_users_own_field_is_not_overruled():
-    request = request_for(recipe_with("forced-length"), scope_with(ignore_eos=False))
+    request = request_for(spec_with("forced-length"), scope_with(ignore_eos=False))
     assert json.loads(request.body)["ignore_eos"] is False
 
 
@@ -82,18 +81,20 @@ def test_a_users_own_field_is_not_overruled():
     ],
 )
 def test_a_flaw_that_was_asked_for_does_not_count(features, check, counts):
-    assert shot(recipe_with(*features), check).flaws == [check] * counts
+    assert shot(spec_with(*features), check).flaws == [check] * counts
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_two_fields_soon_share_a_request(seed):
-    menu = Menu({feature.name: feature.touches(SCOPE) for feature in FEATURES if feature.name != "models"})
-    scout = SimpleNamespace(scope=SCOPE, pace=Pace(SCOPE), left_s=3600)
-    composer = Composer(scout, menu, widest=8, longest_s=10, rng=Random(seed))
+    menu = SupportedFeatures(
+        {feature.name: feature.feature_values(SCOPE) for feature in FEATURES if feature.name != "models"}
+    )
+    runner = SimpleNamespace(scope=SCOPE, pace=LatencyModel(SCOPE), left_s=3600)
+    composer = EpisodeGenerator(runner, menu, widest=8, longest_s=10, rng=Random(seed))
     shared = set()
     for _ in range(16):
-        for recipe in composer.draw().recipes:
-            shared.update(combinations(sorted(features_of(recipe, SCOPE)), 2))
+        for spec in composer.draw().specs:
+            shared.update(combinations(sorted(features_of(spec, SCOPE)), 2))
     fields = ["apis", "choices", "forced-length", "logit-bias", "logprobs", "schema", "stop", "tools", "unstreamed"]
     for pair in combinations(fields, 2):
         assert (pair in shared) != clash(*map(BY_NAME.get, pair)), pair
@@ -128,24 +129,24 @@ class Idle:
     def __init__(self, loops=(False,), request_s=0.0, end_s=180):
         self.sent = []
         self.end_s = end_s
-        self.pace = Pace(SCOPE)
+        self.pace = LatencyModel(SCOPE)
         self.grounds = SimpleNamespace(now=lambda: request_s * len(self.sent))
         self._loops = cycle(loops)
 
-    async def alone(self, recipe):
-        self.sent.append(recipe)
-        return SimpleNamespace(shots=[shot(recipe, *[LOOP] * next(self._loops))], shown=[])
+    async def alone(self, spec):
+        self.sent.append(spec)
+        return SimpleNamespace(shots=[shot(spec, *[LOOP] * next(self._loops))], shown=[])
 
     async def again(self, suspect):
-        return shot(suspect.recipe)
+        return shot(suspect.spec)
 
 
-def triage(recipe, scout, habitual=False):
+def triage(spec, runner, habitual=False):
     async def run():
-        habits = Habits(scout)
-        await habits.note_alone(shot(with_touches(SCOPE.small, [GREEDY])))
+        habits = Habits(runner)
+        await habits.note_alone(shot(with_feature_values(SCOPE.small, [GREEDY])))
         await habits.note_alone(shot(SCOPE.small, *[LOOP] * habitual))
-        return await habits.triage(LOOP, shot(recipe, LOOP))
+        return await habits.triage(LOOP, shot(spec, LOOP))
 
     return anyio.run(run)
 
@@ -157,20 +158,20 @@ def test_a_rare_habit_is_not_investigated():
 
 def test_a_known_habit_is_investigated_only_where_the_request_chose_its_temperature():
     assert triage(SCOPE.small, Idle(), habitual=True) is None
-    for touch in (GREEDY, WARM):
-        assert triage(with_touches(SCOPE.small, [touch]), Idle(), habitual=True) is not None
+    for feature_value in (GREEDY, WARM):
+        assert triage(with_feature_values(SCOPE.small, [feature_value]), Idle(), habitual=True) is not None
 
 
 def test_a_slow_request_that_is_wrong_alone_does_not_take_the_hunt():
-    scout = Idle([True], request_s=7)
-    assert triage(SCOPE.small, scout) is None
-    assert len(scout.sent) == 1
+    runner = Idle([True], request_s=7)
+    assert triage(SCOPE.small, runner) is None
+    assert len(runner.sent) == 1
 
 
 @pytest.mark.parametrize(("end_s", "tried"), [(180, 3), (8 * 3600, 15)])
 def test_a_survey_that_is_late_tries_one_value_of_each_way(end_s, tried):
-    scout = Idle(request_s=2, end_s=end_s)
-    survey = Survey(scout, Habits(scout), longest_s=60, is_safe=lambda plan: True, follow=None)
+    runner = Idle(request_s=2, end_s=end_s)
+    survey = Survey(runner, Habits(runner), longest_s=60, is_safe=lambda plan: True, follow=None)
     menu = anyio.run(survey.run, ["block-edge"])
-    assert len(menu.touches["block-edge"]) == 15
-    assert sum("block-edge" in features_of(recipe, SCOPE) for recipe in scout.sent) == tried
+    assert len(menu.feature_values["block-edge"]) == 15
+    assert sum("block-edge" in features_of(spec, SCOPE) for spec in runner.sent) == tried

@@ -9,7 +9,7 @@ import pytest
 
 import loadgen
 from tests.support import TINY, TINY_FLAGS, TOGETHER, cli, managed, wait_for
-from tests.synthetic_runs import soak_fold
+from tests.synthetic_runs import soak_state
 
 
 def manifest(folder="run/incidents/001"):
@@ -133,7 +133,7 @@ def test_a_server_with_a_smaller_window_is_not_blamed(sim):
 
 def test_decay_is_not_passed_by_a_replay_that_cannot_see_it(sim):
     loadgen.run(sim().url, requests=1, out="run", **TINY)
-    soak_fold(slowdown=lambda t: 3 if t > 14_000 else 1, folder="soak")
+    soak_state(slowdown=lambda t: 3 if t > 14_000 else 1, folder="soak")
     learned = json.loads(Path("run/run.json").read_text())
     Path("soak/run.json").write_text(json.dumps(learned | json.loads(Path("soak/run.json").read_text())))
     with pytest.raises(loadgen.UsageError, match="only a soak can judge"):

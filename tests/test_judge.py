@@ -2,11 +2,11 @@
 
 import pytest
 
-from loadgen.model.events import ClientPulse, End, Skips
-from loadgen.report.words.reasons import explain
-from loadgen.verdict.judge import failure_is_certain, judge
+from loadgen.model.events import ClientLag, End, Skips
+from loadgen.report.reasons import explain
 from loadgen.verdict.run import judge_run
-from tests.journals import add_trial, new_fold, record
+from loadgen.verdict.trial import failure_is_certain, judge
+from tests.journals import add_trial, new_state, record
 
 
 def ok(count=1, **fields):
@@ -14,12 +14,12 @@ def ok(count=1, **fields):
 
 
 def judged(records, rules=None, **trial):
-    fold = new_fold(**rules or {})
-    return judge(add_trial(fold, records, **trial), fold.rules)
+    state = new_state(**rules or {})
+    return judge(add_trial(state, records, **trial), state.rules)
 
 
-def pulse(lag_ms=0.0, cpu=0.1, seconds=1.0):
-    return [ClientPulse(trial=1, lag_ms=lag_ms, cpu=cpu, seconds=seconds)]
+def lag_sample(lag_ms=0.0, cpu=0.1, seconds=1.0):
+    return [ClientLag(trial=1, lag_ms=lag_ms, cpu=cpu, seconds=seconds)]
 
 
 ERROR = "server_error"
@@ -66,13 +66,13 @@ CASES = {
     "a late candidate": (ok(intended_s=0.0, start_s=0.3), {"phase": "shrink"}, "passed"),
     "an SLO that is met": (ok(), {"rules": {"slo": ["ttft.max<=100ms"]}}, "passed"),
     "an SLO that is missed": (ok(), {"rules": SLOW}, "failed slo"),
-    "by less than the client's lag": (ok(), {"rules": SLOW, "more": pulse(40)}, "inconclusive client_saturated"),
-    "by more than it": (ok(), {"rules": SLOW, "more": pulse(25)}, "failed slo"),
+    "by less than the client's lag": (ok(), {"rules": SLOW, "more": lag_sample(40)}, "inconclusive client_saturated"),
+    "by more than it": (ok(), {"rules": SLOW, "more": lag_sample(25)}, "failed slo"),
     "an SLO with no samples": (ok(ttft_ms=None), {"rules": SLOW}, "inconclusive slo_unmeasured"),
     "a floor that is missed": (ok(), {"rules": {"slo": ["requests_per_s>2"]}}, "failed slo"),
     "with the core full": (
         ok(),
-        {"rules": {"slo": ["requests_per_s>2"]}, "more": pulse(cpu=1.0, seconds=5)},
+        {"rules": {"slo": ["requests_per_s>2"]}, "more": lag_sample(cpu=1.0, seconds=5)},
         "inconclusive client_saturated",
     ),
 }
@@ -97,17 +97,17 @@ def test_the_blame_goes_to_the_first_failure_that_counts():
     [(10, {"requests": 100}, False), (11, {"requests": 100}, True), (4, {}, False), (12, {}, True)],
 )
 def test_a_failure_is_certain_once_no_later_request_could_undo_it(errors, start, certain):
-    fold = new_fold(**TENTH)
-    tally = add_trial(fold, ok(10) + [record(ERROR) for _ in range(errors)], ended=False, **start)
-    assert failure_is_certain(tally, fold.rules) == certain
+    state = new_state(**TENTH)
+    trial_stats = add_trial(state, ok(10) + [record(ERROR) for _ in range(errors)], ended=False, **start)
+    assert failure_is_certain(trial_stats, state.rules) == certain
 
 
 def run_of(*trials, end):
-    fold = new_fold()
+    state = new_state()
     for level, records in trials:
-        add_trial(fold, records, concurrency=level)
-    fold.end = end
-    return judge_run(fold)
+        add_trial(state, records, concurrency=level)
+    state.end = end
+    return judge_run(state)
 
 
 BUDGET = End(stop_reason="max_duration", message="out of time")

@@ -7,8 +7,7 @@ import pytest
 
 from benchmarks.hunts.planted import ADAPTERS, SETS
 from loadgen.sim.apis.openai import OpenAi
-from loadgen.sim.bugs import parse_bug
-from loadgen.sim.effects import Effect
+from loadgen.sim.bugs import Effect, parse_bug
 from loadgen.sim.engine import Engine
 from tests.test_sim_answers import CHAT, LOGPROBS, STRUCTURED, TOOLS, Server, chat
 from tests.test_sim_triggers import IMAGE

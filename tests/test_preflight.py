@@ -12,9 +12,8 @@ import pytest
 import loadgen
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.request import Request
-from loadgen.protocols.faults import Fault, is_quota
+from loadgen.protocols.faults import Fault, Limits, is_quota, limits_in
 from loadgen.protocols.lengths import output_tokens
-from loadgen.protocols.limits import Limits, limits_in
 from loadgen.protocols.reader import Reader
 from loadgen.protocols.table import protocol_named
 from tests.support import ANY_SPEED, TINY, delta, free_port, records, sse, text_of

@@ -10,17 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadgen.load.exchange import Exchange
-from loadgen.load.sender import Sender
-from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
-from loadgen.model.job import Job
+from loadgen.load.measure import Sender
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job, Target
 from loadgen.model.request import Request
 from loadgen.net.client import Http
-from loadgen.protocols.encode import encode
+from loadgen.protocols.bodies import encode
+from loadgen.protocols.framing import SseDecoder
 from loadgen.protocols.lengths import output_tokens
 from loadgen.protocols.reader import Ending
-from loadgen.protocols.sse import SseDecoder
 from loadgen.protocols.triton.events import TritonAnswer
-from loadgen.protocols.triton.inputs import force_field
+from loadgen.protocols.triton.generate import force_field
 from tests.support import delta, reader_for, sse
 
 A, B, STOP = delta(content="a"), delta(content=" b"), delta("stop")

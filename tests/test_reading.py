@@ -16,20 +16,21 @@ from hypothesis import strategies as st
 import loadgen
 from loadgen.commands.execute import execute
 from loadgen.commands.run import RUN
+from loadgen.config.parse import parse_values
 from loadgen.load import batching
+from loadgen.load.batching import DeferredRecords
 from loadgen.load.exchange import Exchange
-from loadgen.load.paperwork import Paperwork
-from loadgen.load.sender import Sender
-from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
-from loadgen.model.events import ClientPulse, TrialStart
-from loadgen.model.job import Job, Timeouts
+from loadgen.load.measure import Sender
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job, Target, Timeouts
+from loadgen.model.events import ClientLag, TrialStart
 from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
 from loadgen.net.stamped import IS_OFFERED, Poller, Respite, StampedSocket
 from loadgen.report.progress import Progress
-from loadgen.runner import bench, reinforcing
-from loadgen.settings.parse import parse_values
-from loadgen.store.tally import Tally
+from loadgen.session import executor as executor
+from loadgen.session import executor as reinforcing
+from loadgen.session.executor import more_workers
+from loadgen.store.trial import TrialStats
 from tests.support import TINY, delta, reader_for, records, sse
 
 pytestmark = pytest.mark.skipif(not IS_OFFERED, reason="only Linux tells when bytes arrived")
@@ -197,19 +198,19 @@ def test_a_forced_answer_of_few_events_shows_that_ends_cannot_be_foreseen(events
 def test_reports_wait_in_order_while_sends_are_due_but_not_behind_a_failure():
     async def main():
         written = []
-        paperwork = Paperwork(written.append, is_rushed=lambda: True)
-        task = asyncio.create_task(paperwork.run())
-        paperwork.emit("at once")
-        paperwork.put_off(lambda: "put off")
-        paperwork.emit("failure")
+        deferred = DeferredRecords(written.append, is_rushed=lambda: True)
+        task = asyncio.create_task(deferred.run())
+        deferred.emit("at once")
+        deferred.put_off(lambda: "put off")
+        deferred.emit("failure")
         assert written == ["at once"]
-        paperwork.hurry()
+        deferred.hurry()
         async with asyncio.timeout(30):
             while len(written) < 3:
                 await asyncio.sleep(0)
-        paperwork.put_off(lambda: "last")
+        deferred.put_off(lambda: "last")
         task.cancel()
-        paperwork.finish()
+        deferred.finish()
         return written
 
     assert asyncio.run(main()) == ["at once", "put off", "failure", "last"]
@@ -218,16 +219,16 @@ def test_reports_wait_in_order_while_sends_are_due_but_not_behind_a_failure():
 def test_reports_that_are_overdue_all_go_in_one_pass(monkeypatch):
     async def main():
         written = []
-        paperwork = Paperwork(written.append, is_rushed=lambda: True)
-        task = asyncio.create_task(paperwork.run())
+        deferred = DeferredRecords(written.append, is_rushed=lambda: True)
+        task = asyncio.create_task(deferred.run())
         for _ in range(20):
-            paperwork.put_off(lambda: "report")
+            deferred.put_off(lambda: "report")
         while not written:
             await asyncio.sleep(0)
         task.cancel()
         return written
 
-    monkeypatch.setattr("loadgen.load.paperwork.monotonic", count().__next__)  # a second passes at each look
+    monkeypatch.setattr("loadgen.load.batching.monotonic", count().__next__)  # a second passes at each look
     assert len(asyncio.run(main())) == 20
 
 
@@ -352,15 +353,17 @@ def test_workers_are_added_only_where_they_could_end_a_doubt(monkeypatch, change
     usual = {"verdict": "inconclusive", "reason": "client_saturated", "phase": "run", "settings": {}}
     case = SimpleNamespace(**usual | {"cpu": 1.0, "now": 1, "free": 3.0} | changes)
     monkeypatch.setattr(reinforcing, "_usable_cores", lambda: 8)
-    tally = Tally(TrialStart(trial=1, phase=case.phase, first_index=0))
-    tally.add_pulse(ClientPulse(trial=1, lag_ms=1, cpu=case.cpu, seconds=1))
+    trial_stats = TrialStats(TrialStart(trial=1, phase=case.phase, first_index=0))
+    trial_stats.add_lag_sample(ClientLag(trial=1, lag_ms=1, cpu=case.cpu, seconds=1))
     settings = parse_values({"url": "h"} | case.settings)
     judgement = Judgement(case.verdict, case.reason)
-    assert reinforcing.more_workers(settings, tally, judgement, case.now, case.free) == expected
+    assert more_workers(settings, trial_stats, judgement, case.now, case.free) == expected
 
 
 def test_a_run_that_goes_again_is_told_by_its_last_attempt(sim, monkeypatch):
-    monkeypatch.setattr(bench, "more_workers", lambda settings, tally, judgement, now, free: 2 if now == 1 else None)
+    monkeypatch.setattr(
+        executor, "more_workers", lambda settings, trial_stats, judgement, now, free: 2 if now == 1 else None
+    )
     live = loadgen.run(sim().url, concurrency=2, requests=6, workers="auto", out="run", **TINY)
     for summary in (live, loadgen.read_run("run")):
         assert [trial.requests for trial in summary.trials] == [6, 6]
@@ -370,7 +373,7 @@ def test_a_run_that_goes_again_is_told_by_its_last_attempt(sim, monkeypatch):
 
 def test_a_run_keeps_how_long_its_answers_waited_for_it(mock):
     class Blocking(Progress):
-        def refresh(self, fold, story, now_s, in_flight):
+        def refresh(self, state, command_report, now_s, in_flight):
             time.sleep(1.0 * bool(in_flight))
 
     options = TINY | {"concurrency": 2, "duration": 1, "output_tokens": 2}

@@ -20,7 +20,7 @@ import loadgen
 from loadgen.commands.report import report
 from loadgen.report.notify import payload
 from tests.support import FIXTURES, TINY, TOGETHER, cli
-from tests.synthetic_runs import soak_fold, write_reports
+from tests.synthetic_runs import soak_state, write_reports
 
 HOSTILE = (
     "=cmd|' /C calc'!A0;@x </script><img src=x onerror=alert(1)> \x1b[2J\x00 [bold]![a](http://x) <!channel> $(id)"
@@ -81,10 +81,10 @@ def test_the_knee_is_where_throughput_stops_growing(mock):
 
 def test_thinning_hides_no_failure_and_no_spike():
     failed, slowed = iter([None] * 20_000 + ["the only one"]), iter([1] * 30_000 + [500])
-    fold = soak_fold(
+    state = soak_state(
         requests=40_000, error=lambda *_: next(failed, None), slowdown=lambda t: next(slowed, 1), folder="run"
     )
-    summary = write_reports(fold)
+    summary = write_reports(state)
     charts = figures("run/report.html")
     assert sum(charts["time-errors"]["data"][0]["y"]) == 1
     assert max(filter(None, charts["time-ttft_ms"]["data"][1]["y"])) == summary["totals"]["ttft_ms"]["max"]
@@ -99,7 +99,7 @@ def test_the_verdict_stands_if_drawing_fails(mock, monkeypatch):
 
 
 def test_drawing_libraries_load_only_when_a_page_is_drawn():
-    code = "import sys, loadgen.cli.load, loadgen.cli.inspection; print({'jinja2', 'plotly'} & sys.modules.keys())"
+    code = "import sys, loadgen.cli.flags, loadgen.cli.inspection; print({'jinja2', 'plotly'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

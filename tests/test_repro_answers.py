@@ -3,7 +3,7 @@
 import pytest
 
 import loadgen
-from loadgen.report import reproducer
+from loadgen.repro.case import Reproducer
 from tests.support import TOGETHER_FOR_SHRINK, repro
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -35,7 +35,7 @@ FAULTS = {
 @pytest.fixture(autouse=True)
 def two_attempts(monkeypatch):
     """On a mended server, more would only wait."""
-    monkeypatch.setattr(reproducer.Reproducer, "attempts", 2)
+    monkeypatch.setattr(Reproducer, "attempts", 2)
 
 
 def failed_run(url, **options):

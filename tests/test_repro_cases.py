@@ -8,23 +8,21 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from loadgen.model.endpoint import Dialect, Endpoint, Target
+from loadgen.commands.hunt.sending import SILENCES
+from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
 from loadgen.model.failure import Failure, Sighting
-from loadgen.model.job import Job, Timeouts
 from loadgen.model.record import OVERDUE
 from loadgen.model.request import CONTROL, PLAIN, Request
-from loadgen.protocols.encode import encode
-from loadgen.report.repro.log import at_the_failure, lines_since
-from loadgen.report.reproducer import Reproducer, write_reproducer
-from loadgen.report.sought import sought_in
-from loadgen.runner.hunt.wave import SILENCES
+from loadgen.protocols.bodies import encode
+from loadgen.repro.case import Reproducer, at_the_failure, lines_since, sought_in
+from loadgen.repro.files import write_reproducer
 from loadgen.workload.prompts import marker
 from tests.support import TOGETHER, repro, text_of
 
 DIALECT = Dialect(api="chat", model="sim", server="vLLM", version="0.9")
 JOB = Job(target=Target(base="http://host"), endpoint=Endpoint(dialect=DIALECT), timeouts=Timeouts(first_token=20))
 RUN = SimpleNamespace(command="run", settings={"url": "host"}, given_options={})
-FOLD = SimpleNamespace(asked=SimpleNamespace(server_cmd="serve --fast"), run=RUN)
+STATE = SimpleNamespace(asked=SimpleNamespace(server_cmd="serve --fast"), run=RUN)
 BOOM = Failure(outcome="server_error", message="slot 3 went boom", status=500, server_after="recovered")
 CRASH = Failure(outcome="disconnected", message="reset", server_after="down")
 GARBAGE = Failure(outcome="corrupted", message="a loop", check="garbage", excerpt="a a a", server_after="recovered")
@@ -41,7 +39,7 @@ def write(case, failure, job=JOB, **more):
     probe = Request(index=0, kind=CONTROL, output_tokens=4)
     sought = sought_in([Sighting(failure)])
     fields = {"finding": "needs little", "repeats": 1, "log": [], "probe": probe, "patience_s": 20} | more
-    write_reproducer(Path("found"), FOLD, job, Reproducer(tuple(case), failure, sought, **fields))
+    write_reproducer(Path("found"), STATE, job, Reproducer(tuple(case), failure, sought, **fields))
     return Path("found/repro.py").read_text()
 
 

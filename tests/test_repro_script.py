@@ -10,8 +10,8 @@ import pytest
 import trustme
 
 import loadgen
-from loadgen.report import reproducer
-from loadgen.runner import confirm
+from loadgen.repro.case import Reproducer
+from loadgen.session import confirm
 from tests.support import TINY, TOGETHER_FOR_SHRINK, delta, repro, shell, sse
 
 WORD = delta(content=" word")
@@ -66,7 +66,7 @@ def shrunk(url, **options):
 @pytest.fixture
 def one_attempt(monkeypatch):
     """On a mended server, each would only wait."""
-    monkeypatch.setattr(reproducer.Reproducer, "attempts", 1)
+    monkeypatch.setattr(Reproducer, "attempts", 1)
 
 
 @pytest.mark.parametrize("name", BUGS)

@@ -19,7 +19,7 @@ import trustme
 import loadgen
 from loadgen.commands.execute import execute
 from loadgen.commands.run import RUN
-from loadgen.model.job import Timeouts
+from loadgen.model.endpoint import Timeouts
 from loadgen.net import transport
 from loadgen.report.progress import Progress
 from tests.support import TINY, TINY_FLAGS, cli, delta, records, sse, text_of
@@ -129,7 +129,7 @@ def test_a_blocked_client_with_only_its_own_clock_says_so_and_blames_nobody(sim,
     monkeypatch.setattr(transport, "IS_OFFERED", False)
 
     class Blocking(Progress):
-        def refresh(self, fold, story, now_s, in_flight):
+        def refresh(self, state, command_report, now_s, in_flight):
             time.sleep(0.6 * bool(in_flight))
 
     options = TINY | {"concurrency": 4, "duration": 1, "slo": "latency.max<500ms", "stall_timeout": 0.5}
@@ -212,7 +212,9 @@ def test_requests_that_never_end_are_counted_after_the_grace(mock):
 
 @pytest.mark.parametrize(("given", "verdict"), [(False, "inconclusive"), (True, "failed")])
 def test_a_default_timeout_on_a_working_server_means_slow(mock, monkeypatch, given, verdict):
-    monkeypatch.setattr("loadgen.runner.opening.Timeouts", lambda **limits: Timeouts(**limits | {"first_token": 1.0}))
+    monkeypatch.setattr(
+        "loadgen.session.lifecycle.Timeouts", lambda **limits: Timeouts(**limits | {"first_token": 1.0})
+    )
     server = mock(lambda call: call.hang() if call.number == 0 else call.stream(*[TOKEN, 0.05] * 29, LAST, STOP))
     summary = run(server, concurrency=2, requests=2, **({"first_token_timeout": 1} if given else {}))
     assert (summary.verdict, summary.totals["outcomes"]) == (verdict, {"ok": 1, "timeout": 1})

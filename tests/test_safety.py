@@ -14,12 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 import loadgen
-from loadgen.cli.main import build_app
-from loadgen.cli.streams import Forgiving
+from loadgen.cli.main import Forgiving, build_app
+from loadgen.config.options import Settings, Spelling
+from loadgen.config.parse import parse_values
 from loadgen.masking import Redactor
 from loadgen.server.process import Process
-from loadgen.settings.options import Settings, Spelling
-from loadgen.settings.parse import parse_values
 from loadgen.workload.profile_file import load_profile
 from tests.support import FIXTURES, LOADGEN, TINY, TINY_FLAGS, is_gone, wait_for
 

@@ -15,12 +15,12 @@ from typer.testing import CliRunner
 import loadgen
 from loadgen.cli import output
 from loadgen.cli.main import build_app
+from loadgen.config.parse import parse_options, parse_values
+from loadgen.config.secrets import screen_settings
 from loadgen.masking import Private, Redactor
 from loadgen.model.run import Run
-from loadgen.report.words.commandline import script_line
-from loadgen.settings.parse import parse_options, parse_values
-from loadgen.settings.secrets import screen_settings
-from loadgen.store.files import scrubbed
+from loadgen.report.commandline import script_line
+from loadgen.store.folder import scrubbed
 from tests.support import TINY, managed, text_of
 
 

@@ -5,12 +5,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from loadgen.report.words.finding import describe_finding
-from loadgen.search.shrink.edits import Editor
-from loadgen.search.shrink.finding import finding_of
-from loadgen.search.shrink.reduce import Reduction
+from loadgen.commands.shrink.describe import describe_finding
+from loadgen.reduce.case import Editor
+from loadgen.reduce.reducer import Reduction, finding_of
 from loadgen.workload.recorded import Script
-from tests.fake_bench import FakeBench, sighting
+from tests.fake_executor import FakeBench, sighting
 from tests.shrink_model import ENDPOINT, burst, shrink, shrink_on
 
 few = settings(max_examples=10)
@@ -86,7 +85,7 @@ def test_a_bug_that_fires_one_time_in_three_still_shrinks():
 
 
 def test_a_smaller_case_that_fails_differently_is_not_taken():
-    def behave(bench, trial, script):
+    def behave(executor, trial, script):
         return sighting(message="boom" if len(script.calls) > 3 else "another")
 
     result, _ = shrink_on(FakeBench(behave), burst("short", 16))
@@ -94,20 +93,20 @@ def test_a_smaller_case_that_fails_differently_is_not_taken():
 
 
 def test_a_failure_that_never_shows_gives_no_case():
-    bench = FakeBench(lambda *_: None)
-    result, told = shrink_on(bench, burst("short", 4))
-    assert (result.confirmed, told, len(bench.trials)) == (False, [], 12)
+    executor = FakeBench(lambda *_: None)
+    result, told = shrink_on(executor, burst("short", 4))
+    assert (result.confirmed, told, len(executor.trials)) == (False, [], 12)
 
 
 def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
-    def behave(bench, trial, script):
-        bench.count(len(script.calls))
-        worn = bench.wear == len(script.calls) == 1 and len(bench.trials) == 3  # one lucky failure of one request
+    def behave(executor, trial, script):
+        executor.count(len(script.calls))
+        worn = executor.wear == len(script.calls) == 1 and len(executor.trials) == 3  # one lucky failure of one request
         return sighting() if worn or len(script.calls) > 2 else None
 
-    bench = FakeBench(behave)
-    result, told = shrink_on(bench, burst("short", 8))
-    assert (len(result.best.case), "afresh" in told, bench.trials[0].fresh, bench.trials[-1].fresh) == (
+    executor = FakeBench(behave)
+    result, told = shrink_on(executor, burst("short", 8))
+    assert (len(result.best.case), "afresh" in told, executor.trials[0].fresh, executor.trials[-1].fresh) == (
         3,
         True,
         False,
@@ -129,12 +128,12 @@ def tokens_in(script):
 )
 @pytest.mark.parametrize(("smaller", "word"), [(None, "pass"), (sighting(message="another"), "fail")])
 def test_the_finding_says_what_a_smaller_case_did(fails, said, smaller, word):
-    def behave(bench, trial, script):
+    def behave(executor, trial, script):
         in_flight = Script(script.calls[: script.calls[0].ceiling])
         return sighting() if fails(in_flight) else smaller
 
-    bench = FakeBench(behave)
-    words = describe_finding(shrink_on(bench, burst("chat", 64))[0].best.finding)
+    executor = FakeBench(behave)
+    words = describe_finding(shrink_on(executor, burst("chat", 64))[0].best.finding)
     assert said.format(word) in words
     assert ("pass" in words, "in another way" in words) == (not smaller, bool(smaller))
 
@@ -143,9 +142,9 @@ def hang_ups(count):
     return tuple(replace(request, hang_up_tokens=2) for request in burst("short", count))
 
 
-def dies_at_the_fifth_hang_up(bench, trial, script):
-    bench.count(sum(request.hang_up_tokens is not None for request in script.calls))
-    return sighting() if bench.wear >= 5 else None
+def dies_at_the_fifth_hang_up(executor, trial, script):
+    executor.count(sum(request.hang_up_tokens is not None for request in script.calls))
+    return sighting() if executor.wear >= 5 else None
 
 
 @pytest.mark.parametrize("in_the_incident", [1, 2, 3, 5, 9])
@@ -156,16 +155,16 @@ def test_a_failure_that_needs_five_hang_ups_shrinks_to_five(in_the_incident):
 
 
 def test_with_no_restart_the_finding_says_that_wear_may_play_a_part():
-    def behave(bench, trial, script):
-        return sighting() if len(bench.trials) % 3 == 0 else None
+    def behave(executor, trial, script):
+        return sighting() if len(executor.trials) % 3 == 0 else None
 
     best = shrink_on(FakeBench(behave, can_restart=False), hang_ups(1))[0].best
     assert "never showed on a fresh server" in describe_finding(best.finding)
 
 
 def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
-    def behave(bench, trial, script):
-        after = ("hung", "recovered", "erroring", "throttled", "down")[len(bench.trials) % 5]
+    def behave(executor, trial, script):
+        after = ("hung", "recovered", "erroring", "throttled", "down")[len(executor.trials) % 5]
         return sighting("stalled", after=after) if len(script.calls) > 2 else None
 
     finding = shrink_on(FakeBench(behave), burst("short", 8), sighting("stalled", after="hung"))[0].best.finding

@@ -4,13 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 import loadgen
-from loadgen.model.endpoint import Dialect, Endpoint, Target
+from loadgen.model.answers import ClientLagSample, Ended, Sent
+from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
 from loadgen.model.events import Probe, TrialEnd, TrialStart
-from loadgen.model.job import Job, Timeouts
 from loadgen.model.request import Request
-from loadgen.model.traffic import Ended, Pulse, Sent
-from loadgen.runner.hangups import HangUps
-from loadgen.verdict.judge import judge
+from loadgen.session.sending import HangUps
+from loadgen.verdict.trial import judge
 from tests.journals import feed, new_recorder, record
 from tests.support import TINY
 
@@ -40,13 +39,13 @@ def verdict_of(cleanup, records, stopped=None, defaults=DEFAULTS, lag_ms=0.0, **
     hang_ups = HangUps(recorder, job, 1, lambda event: feed(recorder, event))
     events = [(each.start_s, Sent(Request(index=each.index), each.start_s)) for each in records]
     events += [(each.end_s, Ended(each, [])) for each in records]
-    hang_ups.take(Pulse(lag_ms=lag_ms, cpu=0.1, seconds=1.0))
+    hang_ups.take(ClientLagSample(lag_ms=lag_ms, cpu=0.1, seconds=1.0))
     for _, event in sorted(events, key=lambda timed: timed[0]):
         hang_ups.take(event)
     hang_ups.release()
     recorder.log(TrialEnd(trial=1, stopped=stopped))
     recorder.log(Probe(trial=1, state="recovered"))
-    judgement = judge(recorder.fold.trials[1], recorder.fold.rules)
+    judgement = judge(recorder.state.trials[1], recorder.state.rules)
     return f"{judgement.verdict} {judgement.record.outcome if judgement.record else judgement.reason}".strip()
 
 
@@ -94,8 +93,8 @@ def test_a_hang_up_after_a_silence(cleanup, name):
 
 @pytest.mark.parametrize("options", [{}, {"stream": False, "workers": 2}], ids=["streamed", "unstreamed workers"])
 def test_users_that_hung_before_the_grace_ended_fail_the_soak(mock, monkeypatch, options):
-    monkeypatch.setattr("loadgen.verdict.silence._CLEAR_S", 1.0)
-    monkeypatch.setattr("loadgen.verdict.silence._CLEAR_TIMES", 3)
+    monkeypatch.setattr("loadgen.verdict.lag._CLEAR_S", 1.0)
+    monkeypatch.setattr("loadgen.verdict.lag._CLEAR_TIMES", 3)
     server = mock(lambda call: call.hang() if call.number >= 6 else call.good())
     summary = loadgen.soak(server.url, concurrency=2, duration=2.5, grace=0.5, check_content=False, **TINY, **options)
     assert (summary.exit_code, summary.failure.outcome) == (1, "timeout")

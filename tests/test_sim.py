@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 import loadgen
-from loadgen.sim.bugs import parse_bug
-from loadgen.sim.effects import EFFECTS
-from loadgen.sim.habits import HABITS
+from loadgen.sim.bugs import EFFECTS, parse_bug
+from loadgen.sim.compose import HABITS
 from loadgen.sim.triggers import TRIGGERS
 from tests.support import ROOT, TINY, TOGETHER, cli, records, wait_for
 

@@ -10,9 +10,9 @@ import pytest
 
 from loadgen.sim.app import App
 from loadgen.sim.bugs import parse_bug
+from loadgen.sim.compose import parse_habit
 from loadgen.sim.config import Config
-from loadgen.sim.habits import parse_habit
-from loadgen.sim.schemas import example
+from loadgen.sim.language import example
 
 CHAT = "/v1/chat/completions"
 PROMPTS = [f"{'the same opening ' * 5}and then {number}" for number in range(60)]

@@ -101,7 +101,7 @@ def test_a_server_that_never_comes_back_is_an_outage_to_the_end(sim):
     assert (summary.exit_code, [outage["recovered"] for outage in summary.outages]) == (1, [False])
 
 
-def without_pulses(summary):
+def without_lag_samples(summary):
     """The run as judged on its records alone. A pulse that shows a busy client sets the windows around it aside."""
     path = Path(summary.run_dir, "events.jsonl")
     kept = [event for event in lines(path) if event["event"] != "pulse"]
@@ -121,7 +121,7 @@ def test_a_step_is_caught_on_a_real_clock(sim):
     assert step_s - first_request_s == pytest.approx(3, abs=1)
     assert {record["outcome"] for record in rows} == {"ok"}
 
-    judged = without_pulses(live)
+    judged = without_lag_samples(live)
     assert (judged.verdict, judged.failure["outcome"]) == ("failed", "decay")
     assert judged.decay["onset_s"] == pytest.approx(step_s, abs=1)
     if not live.client["saturated"]:
@@ -145,7 +145,7 @@ def test_an_answer_that_repeats_its_own_prompt_is_fine(mock):
 
 
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
-    monkeypatch.setattr("loadgen.runner.capture.SAME_EVENT_S", 0)
+    monkeypatch.setattr("loadgen.session.incidents.SAME_EVENT_S", 0)
     names = ["same"] * 30 + [f"kind {'x' * n}" for n in range(1, 30)]
     server = mock(lambda call: call.good() if call.number % 2 else call.reply(500, names[call.number // 2].encode()))
     summary = loadgen.soak(server.url, requests=2 * len(names), **TINY)

@@ -2,17 +2,17 @@
 
 import pytest
 
+from loadgen.commands.soak.command import OutageDetector
 from loadgen.model.trial import SINGLE, Trial
-from loadgen.runner.stopping import usual_rule
-from loadgen.runner.suspicion import Suspicion
-from tests.journals import add_trial, new_fold, new_recorder, record
+from loadgen.session.sending import usual_rule
+from tests.journals import add_trial, new_recorder, new_state, record
 
 
-def stops_at(rule, fold, records):
-    tally = add_trial(fold, [], ended=False)
+def stops_at(rule, state, records):
+    trial_stats = add_trial(state, [], ended=False)
     for number, each in enumerate(records, 1):
-        fold.add_record(each)
-        if rule(tally, each):
+        state.add_record(each)
+        if rule(trial_stats, each):
             return number
     return None
 
@@ -32,18 +32,18 @@ def outcomes(*names, **fields):
     ],
 )
 def test_a_run_goes_on_through_errors_until_the_server_has_gone(at_failure, names, expected):
-    fold = new_fold()
+    state = new_state()
     assert (
-        stops_at(usual_rule(Trial(phase=SINGLE, stop_at_failure=at_failure), fold.rules), fold, outcomes(*names))
+        stops_at(usual_rule(Trial(phase=SINGLE, stop_at_failure=at_failure), state.rules), state, outcomes(*names))
         == expected
     )
 
 
 @pytest.mark.parametrize(("end_s", "expected"), [(1.5, None), (9.0, 101)])
 def test_a_rate_limit_is_not_a_server_that_has_gone(end_s, expected):
-    fold = new_fold()
+    state = new_state()
     records = outcomes("ok") + outcomes(*["throttled"] * 200, end_s=end_s)
-    assert stops_at(usual_rule(Trial(phase=SINGLE), fold.rules), fold, records) == expected
+    assert stops_at(usual_rule(Trial(phase=SINGLE), state.rules), state, records) == expected
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,4 @@ def test_a_rate_limit_is_not_a_server_that_has_gone(end_s, expected):
 )
 def test_a_soak_of_four_users_pauses_when_the_server_may_be_out(cleanup, records, expected):
     recorder = new_recorder(cleanup)
-    assert stops_at(Suspicion(recorder, 4, stop_at_failure=False), recorder.fold, records) == expected
+    assert stops_at(OutageDetector(recorder, 4, stop_at_failure=False), recorder.state, records) == expected

@@ -14,7 +14,7 @@ import pytest
 
 import loadgen
 from loadgen.commands.table import OPTIONS
-from loadgen.settings.options import names_in
+from loadgen.config.options import names_in
 from tests.support import TOGETHER, Call, cli, free_port, lines, wait_for
 
 SMALL = {"output_tokens": 2, "max_concurrency": 2, "rounds": 1}

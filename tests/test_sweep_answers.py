@@ -9,14 +9,13 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
+from loadgen.commands.sweep.cells import CellPosition, CellResult, likely_level
+from loadgen.commands.sweep.page import sweep_page
+from loadgen.commands.sweep.terminal import print_sweep
+from loadgen.commands.sweep.view import as_csv, as_junit, as_markdown, cells_table
 from loadgen.model.summary import Doubt
 from loadgen.model.sweep import Cell, Law, Pick, StoredSweep, SweepSummary, Unrun
-from loadgen.report.sweep import exports
-from loadgen.report.sweep.page import sweep_page
-from loadgen.report.sweep.tables import cells_table
-from loadgen.report.sweep.terminal import print_sweep
 from loadgen.report.terminal import console_for
-from loadgen.search.neighbours import Found, Place, likely_level
 from tests.support import ROOT
 from tests.synthetic_sweeps import ramp, swept
 
@@ -142,15 +141,15 @@ def test_no_law_unless_the_brackets_really_agree(grid, limit):
 
 def test_a_cell_starts_from_its_neighbours():
     def at(line, size):
-        return Place((line,), (str(size),), size)
+        return CellPosition((line,), (str(size),), size)
 
-    first = [Found(at("a", 1000), 40), Found(at("a", 2000), 40)]
+    first = [CellResult(at("a", 1000), 40), CellResult(at("a", 2000), 40)]
     assert likely_level(at("a", 1000), []) is None
     assert likely_level(at("a", 2000), first[:1]) == pytest.approx(20)
     assert likely_level(at("a", 4000), first) == 40
     assert likely_level(at("b", 1000), first) == 40
-    assert likely_level(at("b", 2000), [*first, Found(at("b", 1000), 9)]) == 9
-    assert likely_level(at("a", 250), [first[0], Found(at("a", 2000), 20)]) == pytest.approx(160)
+    assert likely_level(at("b", 2000), [*first, CellResult(at("b", 1000), 9)]) == 9
+    assert likely_level(at("a", 250), [first[0], CellResult(at("a", 2000), 20)]) == pytest.approx(160)
 
 
 def test_a_narrow_terminal_loses_figures_and_breaks_no_word():
@@ -169,10 +168,10 @@ def test_foreign_text_stays_text():
     print_sweep(console_for(screen), summary)
     assert "[red]\\x1b[2J" in screen.getvalue()
     assert "\x1b" not in screen.getvalue()
-    assert "<img src=x" not in sweep_page(Path("sweep"), stored, summary) + exports.as_markdown(summary)
-    suite = ElementTree.fromstring(exports.as_junit(summary))[0]
+    assert "<img src=x" not in sweep_page(Path("sweep"), stored, summary) + as_markdown(summary)
+    suite = ElementTree.fromstring(as_junit(summary))[0]
     assert (suite.get("tests"), suite.get("failures")) == ("7", "4")
-    row = list(csv.DictReader(io.StringIO(exports.as_csv(summary))))[1]
+    row = list(csv.DictReader(io.StringIO(as_csv(summary))))[1]
     assert row["grid.np"][:2] == row["message"][:2] == "'="
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import loadgen
+from loadgen.commands.sweep.grid import as_text, read_lists
+from loadgen.commands.sweep.plan import stored_settings
+from loadgen.config.placeholders import fill
 from loadgen.model.sweep import cells_of
-from loadgen.runner.sweep.plan import stored_settings
-from loadgen.settings.grid import as_text, read_lists
-from loadgen.settings.placeholders import fill
 from tests.synthetic_sweeps import URL, plan
 
 VALUES = ["a b", "it's", 'say "x"', "$(touch hit) `touch hit` $HOME", "; touch hit #", "a\\", "*", "", "{x}", "a\nb"]

@@ -8,14 +8,13 @@ from msgspec.structs import replace
 from pytest import approx
 
 import loadgen
+from loadgen.commands.soak.view import SoakReport
+from loadgen.config.values import think_time_of
 from loadgen.load.engine import Engine
-from loadgen.model.think import ThinkTime
-from loadgen.model.trial import CANDIDATE, CLIMB, PLAYBACK, RERUN, RESEND
-from loadgen.report.stories.soak import SoakStory
+from loadgen.model.trial import CANDIDATE, CLIMB, PLAYBACK, RERUN, RESEND, ThinkTime
 from loadgen.report.summary import summarize
-from loadgen.settings.thinking import think_time_of
 from loadgen.workload.recorded import Rebuilt, Stretch
-from tests.journals import add_trial, new_fold, record
+from tests.journals import add_trial, new_state, record
 from tests.support import TINY
 from tests.test_engine import TICK, Endless, Reply, Rows, ask, make_job, run
 
@@ -34,8 +33,8 @@ def test_a_user_pauses_between_requests_and_turns_and_not_after_the_last():
 @pytest.mark.parametrize(("users", "low", "high"), [(1, 4, 4), (3, 4, 4), (60, 4, 4), (60, 1, 7), (60, 0, 8)])
 def test_three_rounds_give_the_rate_of_littles_law(users, low, high):
     done = run(script=lambda _: Reply(answer_s=0.5), job=thinking(low, high), concurrency=users, requests=3 * users)
-    tally = add_trial(new_fold(), done.records, concurrency=users, thinks=True, think_s=4.0)
-    assert len(done.records) / tally.seconds == approx(users / 4.5, rel=0.08)
+    trial_stats = add_trial(new_state(), done.records, concurrency=users, thinks=True, think_s=4.0)
+    assert len(done.records) / trial_stats.seconds == approx(users / 4.5, rel=0.08)
     assert done.peak <= max(1, users / 3)
 
 
@@ -103,10 +102,10 @@ def test_a_replay_keeps_the_pauses_between_turns():
 
 
 def test_the_pause_before_a_hang_is_not_downtime():
-    fold = new_fold("soak", duration=100)
+    state = new_state("soak", duration=100)
     hung = record("timeout", start_s=90.0, end_s=100.0, silent_s=10.0)
-    add_trial(fold, [record(), hung], phase="soak", concurrency=1, thinks=True, think_s=89.0)
-    assert summarize(fold, SoakStory()).availability == approx(0.9)
+    add_trial(state, [record(), hung], phase="soak", concurrency=1, thinks=True, think_s=89.0)
+    assert summarize(state, SoakReport()).availability == approx(0.9)
 
 
 def test_a_connection_that_the_server_closed_during_a_pause_is_no_failure(mock):

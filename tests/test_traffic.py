@@ -11,7 +11,7 @@ from statistics import fmean, pstdev
 import pytest
 
 import loadgen
-from loadgen.load.arrivals import arrival_times
+from loadgen.load.loops import arrival_times
 from tests.support import TINY, TOGETHER, delta, records, sse, wait_for
 
 PLANTED = {

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from loadgen.checks.check import Answered
+from loadgen.checks.answers import Answered
 from loadgen.checks.table import CHECKS, checks_for, flaws_in
-from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Target
-from loadgen.model.job import Job
+from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job, Target
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
-from loadgen.protocols.encode import encode
+from loadgen.protocols.bodies import encode
 from loadgen.protocols.reader import Reader
 from loadgen.protocols.table import NAMES, protocol_named
 

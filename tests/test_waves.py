@@ -9,23 +9,19 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from loadgen.commands.shrink import _case_of
+from loadgen.commands.shrink.command import _case_of
 from loadgen.errors import UsageError
 from loadgen.load.exchange import Exchange
-from loadgen.load.sender import Sender
+from loadgen.load.measure import Sender
+from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.model.failure import Failure, Sighting
-from loadgen.model.incident import Witness
-from loadgen.model.request import PLAIN
+from loadgen.model.failure import Failure, Sighting, Witness
+from loadgen.model.request import PLAIN, in_order, waves_of
 from loadgen.model.run import Run
-from loadgen.model.traffic import Seen
-from loadgen.model.waves import in_order, waves_of
 from loadgen.net.client import Http
-from loadgen.protocols.encode import encode, route_of
-from loadgen.protocols.greedy import greedy
-from loadgen.report.incident import describe_incident
-from loadgen.search.shrink.case import is_burst, repeated, suspects_in, tidy, together, without
-from loadgen.search.shrink.edits import Editor, shape
+from loadgen.protocols.bodies import encode, greedy, route_of
+from loadgen.reduce.case import Editor, is_burst, repeated, shape, suspects_in, tidy, together, without
+from loadgen.report.failures import describe_incident
 from loadgen.store.flight import Scene
 from loadgen.store.incidents import read_incident, write_incident
 from loadgen.workload.recorded import Retimed, Script

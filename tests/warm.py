@@ -10,7 +10,7 @@ _SLOW_IMPORTS = [
     "anyio._backends._asyncio",
     "loadgen.cli.demo",
     "loadgen.cli.inspection",
-    "loadgen.cli.load",
+    "loadgen.cli.flags",
     "loadgen.cli.main",
     "loadgen.commands.table",
     "loadgen.sim.serve",

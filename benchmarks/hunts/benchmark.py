@@ -10,7 +10,7 @@ from benchmarks.harness import table
 from benchmarks.hunts.attribution import Grade, graded
 from benchmarks.hunts.planted import SETS
 from benchmarks.hunts.running import hunt
-from loadgen.sim.habits import HABITS
+from loadgen.sim.compose import HABITS
 
 SEEDS = range(1, 6)
 COVERAGE = "coverage"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks.verdicts.case import HEALTHY, Case, Simulated, fails
-from loadgen.sim.habits import HABITS
+from loadgen.sim.compose import HABITS
 
 # It takes no time, and each burst is in flight together, so a level is exact however busy the machine is.
 _TOGETHER = "--barrier 2 --ttft-ms 0 --prefill-ms 0 --tpot-ms 0"

@@ -9,20 +9,22 @@ from typing import Any, Unpack
 from loadgen.api import keywords
 from loadgen.api.keywords import Rows, Where, with_keywords
 from loadgen.api.summary import Summary, as_dict
-from loadgen.commands import compare as comparing
-from loadgen.commands import sweep as sweeping
+from loadgen.commands.compare import command as comparing
+from loadgen.commands.compare.command import is_tolerance
 from loadgen.commands.execute import execute
-from loadgen.commands.hunt import HUNT
-from loadgen.commands.ramp import RAMP
+from loadgen.commands.hunt.command import HUNT
+from loadgen.commands.ramp.command import RAMP
 from loadgen.commands.replay import REPLAY
 from loadgen.commands.report import report
 from loadgen.commands.run import RUN
-from loadgen.commands.shrink import SHRINK
-from loadgen.commands.soak import SOAK
+from loadgen.commands.shrink.command import SHRINK
+from loadgen.commands.soak.command import SOAK
+from loadgen.commands.sweep import command as sweeping
+from loadgen.commands.sweep.command import report_sweep
 from loadgen.model import summary as stored
 from loadgen.model.sweep import SweepSummary
 from loadgen.report.progress import Progress
-from loadgen.runner.command import Command
+from loadgen.session.session import Command
 from loadgen.store.sweep import find_sweep
 
 __all__ = ["Summary", "compare", "hunt", "ramp", "read_run", "replay", "run", "shrink", "soak", "sweep"]
@@ -73,7 +75,7 @@ def shrink(source: Where, url: str, **options: Unpack[keywords.Shrink]) -> Summa
 def read_run(folder: Where) -> Summary:
     """Rebuild a run's summary and report from its journal."""
     if found := find_sweep(Path(folder)):
-        return as_dict(sweeping.report_sweep(found))
+        return as_dict(report_sweep(found))
     summary, _ = report(Path(folder))
     return as_dict(summary)
 
@@ -86,7 +88,7 @@ def compare(
     With `out`, the page is drawn there. The tolerance may also follow the runs, without its name.
     """
     later: list[Any] = list(more)
-    if later and comparing.is_tolerance(later[-1]):
+    if later and is_tolerance(later[-1]):
         tolerance = later.pop()
     folder = os.fspath(out) if out else None
     others = [Path(run) for run in later]

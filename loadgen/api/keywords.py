@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from loadgen.commands.table import OPTIONS
-from loadgen.settings.options import describe
+from loadgen.config.options import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 Where = str | os.PathLike[str]

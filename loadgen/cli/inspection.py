@@ -7,15 +7,13 @@ from typing import Annotated
 
 import typer
 
-from loadgen.cli import sweep
-from loadgen.cli.output import print_json
-from loadgen.commands import compare as comparing
-from loadgen.commands import profiles as previewing
+from loadgen.cli.output import print_json, print_report
 from loadgen.commands import report as reporting
-from loadgen.commands.sweep import report_sweep
-from loadgen.report.exports.markdown import as_markdown
-from loadgen.report.exports.spreadsheet import as_csv
-from loadgen.settings.options import Settings
+from loadgen.commands.compare import command as comparing
+from loadgen.commands.profiles import file_of, listing, preview_of
+from loadgen.commands.sweep.command import report_sweep
+from loadgen.config.options import Settings
+from loadgen.report.exports import as_csv, as_markdown
 from loadgen.store.sweep import find_sweep
 from loadgen.workload.profile import json_schema
 
@@ -39,19 +37,19 @@ def report(
     from loadgen.report import terminal
 
     if folder := find_sweep(run):
-        sweep.print_report(report_sweep(folder), Format.json if as_json else form, quiet)
+        print_report(report_sweep(folder), Format.json if as_json else form, quiet)
         return
-    summary, story = reporting.report(run)
+    summary, command_report = reporting.report(run)
     if as_json or form is Format.json:
         print_json(summary)
     elif form is Format.markdown:
-        print(as_markdown(summary, story), end="")
+        print(as_markdown(summary, command_report), end="")
     elif form is Format.csv:
         print(as_csv(summary), end="")
     elif quiet:
         terminal.print_verdict(terminal.console_for(sys.stdout), summary)
     else:
-        terminal.print_report(terminal.console_for(sys.stdout), summary, story)
+        terminal.print_report(terminal.console_for(sys.stdout), summary, command_report)
 
 
 def compare(
@@ -66,8 +64,8 @@ def compare(
     quiet: Quiet = False,
 ) -> None:
     """Rank runs side by side. Exits 1 on a regression against the first."""
+    from loadgen.commands.compare.terminal import print_comparison
     from loadgen.report import terminal
-    from loadgen.report.compared.terminal import print_comparison
 
     comparison = comparing.compare(before, after, tolerance, out, draw=True, more=more or ())
     if as_json:
@@ -105,11 +103,11 @@ def profiles(
     if schema:
         print_json(json_schema())
     elif as_yaml:
-        print(previewing.file_of(name), end="")
+        print(file_of(name), end="")
     elif name:
-        lines = previewing.preview_of(
+        lines = preview_of(
             name, seed, context_window=context_window, skip_bad_rows=skip_bad_rows, column=column, time_unit=time_unit
         )
         print("\n".join(lines))
     else:
-        terminal.print_table(terminal.console_for(sys.stdout), previewing.listing())
+        terminal.print_table(terminal.console_for(sys.stdout), listing())

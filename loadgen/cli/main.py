@@ -1,22 +1,79 @@
 """The entry point. Whatever goes wrong in here, exit code 1 is kept for a server that failed."""
 
+import errno
 import gc
+import io
 import os
+import select
 import signal
 import sys
 import traceback
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
 from loadgen.cli.help import PlainCommand, PlainGroup
 from loadgen.cli.simulate import sim
-from loadgen.cli.streams import protect_streams
 from loadgen.errors import SIGNAL_EXIT, Exit, LoadgenError
-from loadgen.report.words.usage import output_lost
+from loadgen.load.machine import fill_closed_descriptors
 from loadgen.text import printable
 from loadgen.version import __version__
+
+# Standard streams that outlive their reader, and that tell when output was lost.
+
+
+class Forgiving(io.TextIOBase):
+    """No failure to write ends a run. A reader that left is no error at all, while a full disk is kept in `lost`."""
+
+    def __init__(self, stream: TextIO | None, descriptor: int) -> None:
+        self._encoding = stream.encoding if stream else "utf-8"  # None if it was closed before the program began
+        self._descriptor = descriptor
+        self._tty = os.isatty(descriptor)
+        self._given_up = False
+        self.lost: OSError | None = None
+
+    @property
+    def encoding(self) -> Any:  # type: ignore[override]
+        return self._encoding
+
+    def isatty(self) -> bool:
+        return self._tty
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, text: str) -> int:
+        content = text.encode(self._encoding, "replace")
+        try:
+            if not self._given_up:
+                self._write_all(memoryview(content))
+        except OSError as error:
+            self._given_up = True
+            if not self._tty and error.errno not in (errno.EPIPE, errno.ECONNRESET):
+                self.lost = error
+        return len(text)
+
+    def _write_all(self, rest: memoryview) -> None:
+        """Python's own unbuffered streams drop what a short write leaves over."""
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+
+
+def protect_streams() -> Forgiving:
+    """Returns the new stdout."""
+    fill_closed_descriptors()
+    stdout = Forgiving(sys.stdout, 1)
+    sys.stdout = cast(TextIO, stdout)
+    sys.stderr = cast(TextIO, Forgiving(sys.stderr, 2))
+    return stdout
+
+
+# The entry point. Whatever goes wrong in here, exit code 1 is kept for a server that failed.
+
 
 _ERROR_SHOWN = 500  # it may hold a whole prompt
 
@@ -55,7 +112,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 
 
 def _add_client(app: typer.Typer, wanted: str | None) -> None:
-    from loadgen.cli import inspection, load, output, sweep
+    from loadgen.cli import flags, inspection, output
     from loadgen.cli.demo import demo
     from loadgen.commands.table import COMMANDS, OPTIONS
     from loadgen.model.sweep import NAME as SWEEP
@@ -63,10 +120,12 @@ def _add_client(app: typer.Typer, wanted: str | None) -> None:
     app.command(cls=PlainCommand)(demo)
     for name, command in COMMANDS.items():
         if name == wanted or wanted not in OPTIONS:
-            call = load.as_function(command.options, partial(output.perform, command), command.takes_source)
-            app.command(name, help=command.help, cls=load.LoadCommand)(call)
+            call = flags.as_function(command.options, partial(output.perform, command), command.takes_source)
+            app.command(name, help=command.help, cls=flags.LoadCommand)(call)
     if wanted not in COMMANDS:
-        app.command(SWEEP, help=sweep.HELP, cls=load.LoadCommand)(load.as_function(OPTIONS[SWEEP], sweep.perform))
+        app.command(SWEEP, help=output.SWEEP_HELP, cls=flags.LoadCommand)(
+            flags.as_function(OPTIONS[SWEEP], output.perform_sweep)
+        )
     for function in (inspection.report, inspection.compare, inspection.profiles):
         app.command(cls=PlainCommand)(function)
 
@@ -98,3 +157,7 @@ def _run_app() -> None:
         print(f"Error: a bug in loadgen: {printable(repr(error)[:_ERROR_SHOWN])}", file=sys.stderr)
         print("Please report it. LOADGEN_DEBUG=1 shows where it happened.", file=sys.stderr)
         sys.exit(Exit.INCONCLUSIVE)
+
+
+def output_lost(error: OSError) -> str:
+    return f"The output is incomplete: cannot write to stdout: {error.strerror}."

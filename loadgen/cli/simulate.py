@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from loadgen.errors import UsageError
-from loadgen.sim import habits
 from loadgen.sim.bugs import HELP, parse_bug
+from loadgen.sim.compose import HABITS_HELP, parse_habit
 
 
 def sim(
@@ -16,7 +16,7 @@ def sim(
         int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve Triton's gRPC too, on this port.")
     ] = None,
     fault: Annotated[list[str] | None, typer.Option(metavar="TRIGGER:EFFECT", help=HELP)] = None,
-    habit: Annotated[list[str] | None, typer.Option(metavar="NAME", help=habits.HELP)] = None,
+    habit: Annotated[list[str] | None, typer.Option(metavar="NAME", help=HABITS_HELP)] = None,
     adapter: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="List an adapter beside the model. Can be repeated.")
     ] = None,
@@ -54,9 +54,9 @@ def sim(
     except ValueError as error:
         raise UsageError(f"--fault: {error}.", HELP) from None
     try:
-        chosen_habits = [habits.parse_habit(name) for name in habit or ()]
+        chosen_habits = [parse_habit(name) for name in habit or ()]
     except ValueError as error:
-        raise UsageError(f"--habit: {error}.", habits.HELP) from None
+        raise UsageError(f"--habit: {error}.", HABITS_HELP) from None
     config = Config(
         bugs=bugs,
         habits=chosen_habits,

@@ -1,1 +1,1 @@
-"""One short file for each command, which only composes the other packages."""
+"""One module or package for each command. `table.py` lists those that send load."""

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
 
-from loadgen.load.links import check_ray
+from loadgen.config.parse import parse_options
 from loadgen.load.machine import run_loop
+from loadgen.load.pool import check_ray
 from loadgen.model.summary import Summary
 from loadgen.report.progress import Progress
-from loadgen.runner.command import Command
-from loadgen.runner.conduct import conduct
-from loadgen.runner.signals import GLANCE_S, Relay
-from loadgen.settings.parse import parse_options
+from loadgen.session.lifecycle import run_session
+from loadgen.session.session import GLANCE_S, Command, SignalRelay
 
 T = TypeVar("T")
 
@@ -29,15 +28,15 @@ def execute(
     settings = parse_options(command.name, command.options, url, options, source)
     if settings.ray:
         check_ray(settings.ray)
-    main = partial(conduct, command, command.prepare(settings), progress, notices)
+    main = partial(run_session, command, command.prepare(settings), progress, notices)
     if not _in_event_loop():
         return run_loop(main)
     return with_signals(lambda relay: run_loop(partial(main, relay)))
 
 
-def with_signals(work: Callable[[Relay], T]) -> T:
+def with_signals(work: Callable[[SignalRelay], T]) -> T:
     """Does it where it may start event loops of its own, and passes Ctrl-C and SIGTERM on to it."""
-    relay = Relay()
+    relay = SignalRelay()
     if not _in_event_loop():
         with relay.listening():
             return work(relay)

@@ -1,23 +1,175 @@
 """`loadgen profiles`"""
 
+import json
+import math
 import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from statistics import quantiles
 
+from loadgen.config.curl.words import starts_with_command
+from loadgen.config.options import Settings
+from loadgen.config.parse import completed, parse_values
+from loadgen.config.secrets import screen_settings
+from loadgen.errors import UsageError
+from loadgen.masking import REDACTED, Redactor
 from loadgen.model.endpoint import Dialect, Endpoint
+from loadgen.model.request import BLOCK, Request, Skipped, Source
+from loadgen.protocols import bodies
+from loadgen.protocols.messages import flatten
 from loadgen.protocols.table import DEFAULT
-from loadgen.report import preview
 from loadgen.report.tables import Table
-from loadgen.report.words import data_files, refusals
-from loadgen.runner.workloads import asked_workload
-from loadgen.server.agree import calibration_for
-from loadgen.settings.curl.words import starts_with_command
-from loadgen.settings.parse import completed, parse_values
+from loadgen.server.discover import calibration_for
+from loadgen.session.workloads import asked_workload
+from loadgen.text import one_line, printable
+from loadgen.units import plural, show_duration
+from loadgen.workload.data.notices import unclear_times
 from loadgen.workload.data.parquet import is_parquet
+from loadgen.workload.lengths import Length
+from loadgen.workload.profile import BodyKind, Kind, Profile
 from loadgen.workload.profile_file import builtin_profiles, load_profile
 from loadgen.workload.synthetic import Synthetic
 from loadgen.workload.textfile import open_text
+from loadgen.workload.tools import names_of
 from loadgen.workload.workloads import DataWorkload, ProfileWorkload
+
+# What a profile, a data file or a curl line would send.
+
+
+_SAMPLE = 1000  # enough for a p99, and drawn in a moment
+_EXAMPLES = 3
+_BINS = 8
+_BAR = 40
+_LONG_TAIL = 8  # times the shortest: beyond this, even bins would put nearly all in the first
+# Widths, so that a line fits 80 columns or, for a value, 120.
+_DESCRIPTION = 400
+_NAME = 40
+_VALUE = 100
+_OPENING = 56
+
+
+def profiles_table(profiles: dict[str, Profile]) -> Table:
+    return Table("", ["name", "looks for"], [[name, profile.description] for name, profile in profiles.items()])
+
+
+def describe_profile(profile: Profile) -> list[str]:
+    lines = [one_line(profile.description, _DESCRIPTION), ""] if profile.description else []
+    total = sum(kind.weight for kind in profile.requests)
+    for kind in profile.requests:
+        lines.append(f"{one_line(kind.name, _NAME)} ({kind.weight / total:.0%}): {_outline(kind)}")
+        lines += [f"    {one_line(line, _VALUE)}" for line in _attached(kind)]
+        shown = {"name", "weight", "input_tokens", "output_tokens", "body", "tools", "images"}
+        for key, value in kind.model_dump(mode="json", exclude_defaults=True, exclude=shown).items():
+            lines.append(f"    {key}: {one_line(json.dumps(value, ensure_ascii=False), _VALUE)}")
+    if any(kind.tools or kind.images for kind in profile.written):
+        lines += ["", "The tokens of tools and images are a guess here. A run measures them on its server."]
+    return [*lines, ""]
+
+
+def _outline(kind: Kind | BodyKind) -> str:
+    if isinstance(kind, BodyKind):
+        return f"a body of {plural(len(kind.body.content), 'byte')}"
+    return f"input {kind.input_tokens}; output {kind.output_tokens}"
+
+
+def _attached(kind: Kind | BodyKind) -> Iterator[str]:
+    if isinstance(kind, BodyKind):
+        return
+    if kind.tools:
+        made_up = f"{kind.tools} made up, of " if isinstance(kind.tools, Length) else ""
+        yield f"tools: {made_up}{', '.join(names_of(kind.most_tools))}"
+    if kind.images:
+        yield f"images: {kind.images.count} of {kind.images.size} pixels"
+
+
+def describe_line(settings: Settings, host: str) -> list[str]:
+    """Without its keys."""
+    assert settings.pasted
+    shown, _, secrets = screen_settings(settings)
+    redact = Redactor(secrets)
+    key = [f"authorization: Bearer {REDACTED}"] if settings.api_key else []
+    fields = json.loads(redact.in_request(settings.pasted.text))
+    lines = [f"POST {shown['url'].removeprefix(host) or '/'}", *key, *shown["header"], ""]
+    lines += [f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items()]
+    return [
+        *(one_line(redact.in_request(line), _VALUE) for line in lines),
+        "",
+        *map(printable, settings.pasted.notices),
+    ]
+
+
+class _Sample:
+    """Keeps lengths and not prompts, of which a thousand can be gigabytes."""
+
+    def __init__(self) -> None:
+        self.inputs: list[int] = []
+        self.outputs: list[int] = []
+        self.examples: list[str] = []
+        self.remarks: Counter[str] = Counter()
+        self.seen = 0
+        self.span_s = 0.0
+
+    def add(self, item: Request | Skipped) -> None:
+        self.seen += 1
+        if isinstance(item, Skipped):
+            self.remarks[f"skipped ({item.reason.replace('_', ' ')})"] += 1
+            return
+        self.inputs.append(max(1, item.input_tokens))
+        if item.output_tokens:
+            self.outputs.append(item.output_tokens)
+        self.remarks["clipped to fit"] += item.clipped
+        self.span_s = item.at
+        if len(self.examples) < _EXAMPLES:
+            text = bodies.prompt_in(item.body) if item.body else flatten(item.messages)
+            opening = one_line(text, _OPENING)
+            self.examples.append(f"  {item.input_tokens:,} in, {item.output_tokens or 'any'} out: {opening}")
+
+    def title(self, window: int) -> str:
+        count = plural(len(self.inputs), "request")
+        parts = [f"The first {count}" if self.seen == _SAMPLE else count, f"with a context window of {window:,}"]
+        parts += [f"{times:,} {what}" for what, times in self.remarks.items() if times]
+        if self.span_s:
+            parts.append(f"over {show_duration(self.span_s)}")
+        return ", ".join(parts) + "."
+
+
+def describe_sample(source: Source, window: int) -> list[str]:
+    sample = _Sample()
+    for item in islice(source.requests(BLOCK, 0, 1), _SAMPLE):
+        sample.add(item)
+    histograms = [*_histogram("Input tokens", sample.inputs), *_histogram("Output tokens", sample.outputs)]
+    return [sample.title(window), *histograms, "", "It begins:", *sample.examples]
+
+
+def _histogram(title: str, values: list[int]) -> list[str]:
+    if not values:
+        return []
+    low = min(values)
+    high = max(values)
+    percentiles = dict(enumerate(quantiles(values * 2, n=100, method="inclusive"), 1))  # it needs two values
+    lines = ["", f"{title}: min {low:,}, median {percentiles[50]:,.0f}, p99 {percentiles[99]:,.0f}, max {high:,}"]
+    edges = _edges(low, high)
+    counts = Counter(bisect_right(edges, value) - 1 for value in values)
+    for place, (start, following) in enumerate(zip(edges, [*edges[1:], high + 1], strict=True)):
+        span = f"{start:,}..{following - 1:,}" if following - 1 > start else f"{start:,}"
+        bar = "█" * math.ceil(_BAR * counts[place] / max(counts.values()))
+        lines.append(f"  {span:>16}  {bar} {counts[place]:,}")
+    return lines
+
+
+def _edges(low: int, high: int) -> list[int]:
+    shares = [place / _BINS for place in range(_BINS)]
+    if high > _LONG_TAIL * low:
+        return sorted({round(low * (high / low) ** share) for share in shares})
+    return sorted({round(low + (high - low) * share) for share in shares})
+
+
+# `loadgen profiles`
+
 
 _PASTED_SUFFIXES = ("", ".txt", ".sh", ".curl", ".md", ".bat", ".cmd", ".ps1")
 _ANY_HOST = "server"
@@ -26,13 +178,13 @@ _REQUESTS_KEY = re.compile(r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requ
 
 
 def listing() -> Table:
-    return preview.profiles_table({name: load_profile(name) for name in builtin_profiles()})
+    return profiles_table({name: load_profile(name) for name in builtin_profiles()})
 
 
 def file_of(name: str | None) -> str:
     builtin = builtin_profiles()
     if name not in builtin:
-        raise refusals.not_built_in(list(builtin))
+        raise not_built_in(list(builtin))
     return builtin[name].read_text()
 
 
@@ -40,21 +192,21 @@ def preview_of(name: str, seed: int, **options: object) -> list[str]:
     """`options` are those of a run, and None where they are not given."""
     if _is_curl_line(name):
         settings = completed(parse_values({"url": _ANY_HOST, "curl": name}))
-        return preview.describe_line(settings, _ANY_HOST)
+        return describe_line(settings, _ANY_HOST)
     given = {option: value for option, value in options.items() if value is not None}
     settings = parse_values({"url": "", "profile" if _is_profile(name) else "data": name, **given})
     workload = asked_workload(settings)
     if isinstance(workload, DataWorkload):
-        untimed = data_files.unclear_times(workload.file.reading.timing)
+        untimed = unclear_times(workload.file.reading.timing)
         workload = replace(workload, once=True, max_gap=0.0 if untimed else workload.max_gap)
     calibration = calibration_for(workload.window or settings.context_window)
     workload.check_fit(seed, calibration)
     source = workload.source(seed, Endpoint(dialect=Dialect(api=DEFAULT.name), calibration=calibration))
     if isinstance(source, Synthetic):
         source = replace(source, with_pixels=False)
-    kinds = preview.describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
+    kinds = describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
     said = ["", *workload.notices] if workload.notices else []
-    return [*kinds, *preview.describe_sample(source, calibration.window), *said]
+    return [*kinds, *describe_sample(source, calibration.window), *said]
 
 
 def _is_curl_line(name: str) -> bool:
@@ -75,3 +227,7 @@ def _is_profile(name: str) -> bool:
         return False
     with open_text(path) as file:
         return bool(_REQUESTS_KEY.search(file.read(_SNIFFED)))
+
+
+def not_built_in(names: list[str]) -> UsageError:
+    return UsageError("--yaml needs a built-in profile.", f"Built in: {', '.join(names)}.")

@@ -1,16 +1,15 @@
 """`loadgen run`"""
 
+from loadgen.config import options
+from loadgen.config.options import Settings
 from loadgen.errors import StopReason
 from loadgen.model.request import Source
 from loadgen.model.trial import SINGLE
-from loadgen.report.stories.story import Story
-from loadgen.runner.bench import ServerBench
-from loadgen.runner.command import Command, Experiment
-from loadgen.runner.loading import asked_trial, from_scratch, single, with_extent
-from loadgen.runner.session import Session
-from loadgen.runner.workloads import asked_workload
-from loadgen.settings import options
-from loadgen.settings.options import Settings
+from loadgen.report.command import CommandReport
+from loadgen.session.executor import ServerExecutor
+from loadgen.session.session import Command, Experiment, Session
+from loadgen.session.start import asked_trial, from_scratch, single, with_extent
+from loadgen.session.workloads import asked_workload
 
 # With no end given: enough for a median, for every user to send again, and for a rate to settle.
 _FEWEST_REQUESTS = 20
@@ -22,11 +21,11 @@ def _prepare(settings: Settings) -> Experiment:
     return from_scratch(settings, with_extent(settings, asked_workload(settings)), _run)
 
 
-async def _run(session: Session, bench: ServerBench, source: Source) -> StopReason:
+async def _run(session: Session, executor: ServerExecutor, source: Source) -> StopReason:
     trial = asked_trial(session.settings, SINGLE)
     if not (trial.requests or trial.duration or session.settings.data):
         trial.requests = max(_FEWEST_REQUESTS, _ROUNDS * (trial.concurrency or 0), round(_SECONDS * (trial.rate or 0)))
-    return await single(bench, trial, source)
+    return await single(executor, trial, source)
 
 
 RUN = Command(
@@ -34,5 +33,5 @@ RUN = Command(
     help="Send one load: -c N in flight or --rate R, for -n N requests or --duration T.",
     options=(*options.SENDING, *options.PACING, *options.EVERYWHERE),
     prepare=_prepare,
-    story=Story(),
+    command_report=CommandReport(),
 )

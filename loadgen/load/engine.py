@@ -8,28 +8,20 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
-from loadgen.load.canaries import Canaries
-from loadgen.load.clock import Clock
-from loadgen.load.closed_loop import ClosedLoop
+from loadgen.load.batching import DeferredRecords
 from loadgen.load.exchange import Exchange
-from loadgen.load.machine import collect_garbage, manual_collection, raise_descriptor_limit
-from loadgen.load.monitor import Monitor
-from loadgen.load.paperwork import Paperwork
-from loadgen.load.read_ahead import ReadAhead
-from loadgen.load.schedule import Schedule
-from loadgen.load.sender import Sender
-from loadgen.load.supply import Supply
-from loadgen.load.thinking import ThinkingLoop
-from loadgen.load.ticket import Ticket
-from loadgen.model.job import Job
+from loadgen.load.loops import ClosedLoop, Schedule, ThinkingLoop
+from loadgen.load.machine import Monitor, collect_garbage, manual_collection, raise_descriptor_limit
+from loadgen.load.measure import Sender
+from loadgen.load.supply import Canaries, Clock, ReadAhead, Supply, Ticket
+from loadgen.model.answers import ClientLagSample, LoadEvent
+from loadgen.model.endpoint import Job
 from loadgen.model.record import BROKEN, SILENT, Record
 from loadgen.model.request import Request, Source
-from loadgen.model.traffic import LoadEvent, Pulse
 from loadgen.model.trial import Trial
 from loadgen.net.client import Http
-from loadgen.protocols.encode import encode, hang_up_delay
-from loadgen.workload.batches import in_batches
-from loadgen.workload.conversation import Conversation
+from loadgen.protocols.bodies import encode, hang_up_delay
+from loadgen.workload.synthetic import Conversation, in_batches
 
 _REFUSALS = BROKEN | {"throttled"}
 _BACK_OFF_S = 0.1  # after a refusal that names no wait, so that a dead server is not hammered
@@ -53,8 +45,8 @@ class Engine:
     def __init__(self, job: Job, http: Http, source: Source, trial: Trial, emit: Callable[[LoadEvent], None]) -> None:
         self._job = job
         self._trial = trial
-        self._paperwork = Paperwork(emit, lambda: http.is_rushed)
-        self._emit = emit = self._paperwork.emit
+        self._deferred = DeferredRecords(emit, lambda: http.is_rushed)
+        self._emit = emit = self._deferred.emit
         self._sender = Sender(job, http, emit, trial.number, job.batches_in(trial.phase))
         self._clock = Clock()
         requests = in_batches(source, job.dialect).requests(trial.first_index, trial.part, trial.parts)
@@ -90,11 +82,11 @@ class Engine:
             with manual_collection():
                 await self._run(start or _at_once)
         finally:
-            self._paperwork.finish()
+            self._deferred.finish()
             self._sender.http.close_idle()
 
     async def _run(self, start: Callable[[], Awaitable[float]]) -> None:
-        monitor = Monitor(self._pulse, self._on_tick)
+        monitor = Monitor(self._lag_sample, self._on_tick)
         async with anyio.create_task_group() as background:
             async with anyio.create_task_group() as tasks:
                 pacing = self._pacing(tasks)
@@ -104,7 +96,7 @@ class Engine:
                 self._sender.http.transport.waited_s = 0.0
                 self._sender.pressure.read_by = self._cut_off() - _LAST_READ_S
                 background.start_soon(monitor.run, self._clock.start)
-                background.start_soon(self._paperwork.run)
+                background.start_soon(self._deferred.run)
                 await pacing.run()
             background.cancel_scope.cancel()
 
@@ -179,7 +171,7 @@ class Engine:
             ticket.exchange = exchange
         ending = await exchange.carry()
         if ending.outcome == "ok" and is_alone and self._sender.pressure.is_on:
-            self._paperwork.put_off(exchange.report)
+            self._deferred.put_off(exchange.report)
             return _Turn(exchange, None)
         return self._report(exchange)
 
@@ -189,18 +181,18 @@ class Engine:
         if exchange.sent or outcome != "cancelled":
             self._emit(ended)
         if outcome not in ("ok", "cancelled"):
-            self._paperwork.hurry()
+            self._deferred.hurry()
         if outcome in SILENT:
             self._saw_silence = True
         return _Turn(exchange, ended.record)
 
-    def _pulse(self, pulse: Pulse) -> None:
+    def _lag_sample(self, lag_sample: ClientLagSample) -> None:
         transport = self._sender.http.transport
-        pulse.waited_s = round(transport.waited_s, 3)
+        lag_sample.waited_s = round(transport.waited_s, 3)
         transport.waited_s = 0.0
-        pulse.kernel_clock = transport.has_kernel_clock
-        pulse.batched = self._sender.pressure.has_batched
-        self._emit(pulse)
+        lag_sample.kernel_clock = transport.has_kernel_clock
+        lag_sample.batched = self._sender.pressure.has_batched
+        self._emit(lag_sample)
 
     def _on_tick(self, now: float) -> None:
         self._keep_time(now)

@@ -11,16 +11,13 @@ import anyio
 import httpx
 
 from loadgen.load.batching import SAMPLED_EVERY, Batches, is_sampled
-from loadgen.load.measure import Course, check_answer, make_record
-from loadgen.load.sender import Sender
-from loadgen.load.timing import token_gaps
+from loadgen.load.measure import Course, Sender, check_answer, make_record, token_gaps
+from loadgen.model.answers import Ended, Sent
 from loadgen.model.record import OVERDUE, Record
 from loadgen.model.request import Request
-from loadgen.model.traffic import Ended, Sent
-from loadgen.net.connection import Unfinished
-from loadgen.net.slow import SlowReader
+from loadgen.net.connection import SlowReader, Unfinished
 from loadgen.net.transport import ClientLimit
-from loadgen.protocols.encode import route_of
+from loadgen.protocols.bodies import route_of
 from loadgen.protocols.reader import EVENT_LIMIT, UNFINISHED, Ending, Reader
 from loadgen.units import show_duration
 

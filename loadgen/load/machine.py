@@ -1,14 +1,21 @@
 """Get this process ready for load."""
 
+import asyncio
 import gc
 import os
 import resource
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from time import monotonic, process_time
 from typing import TypeVar
 
 import anyio
+
+from loadgen.model.answers import ClientLagSample
+
+# Get this process ready for load.
+
 
 T = TypeVar("T")
 
@@ -58,3 +65,55 @@ def collect_garbage(open_requests: int) -> None:
     new_objects = gc.get_count()[0]
     if new_objects > _SPARE_OBJECTS + _OBJECTS_PER_REQUEST * open_requests:
         gc.collect()
+
+
+# Watch whether this process keeps up, so that its own delay is not blamed on the server.
+
+
+_TICK_S = 0.02  # short enough to catch a lag that would show in a TTFT
+_LAG_SAMPLE_S = 1.0  # long enough for a share of the CPU to mean something
+_SHORTEST_LAG_SAMPLE_S = 1e-6  # the last pulse may follow another at once, and its length is a divisor
+
+
+class Monitor:
+    """Wakes on a fixed tick. How late it wakes is how long a token could have lain unread."""
+
+    def __init__(self, emit: Callable[[ClientLagSample], None], on_tick: Callable[[float], None]) -> None:
+        self._emit = emit
+        self._on_tick = on_tick
+        self._last_tick = 0.0
+        self._lag_sample_start = 0.0
+        self._cpu_before = 0.0
+        self._worst_lag_s = 0.0
+
+    async def run(self, start: float) -> None:
+        """Until cancelled. The first lag counts from `start`, so that it covers the opening burst."""
+        self._last_tick = start
+        self._begin_lag_sample(monotonic())
+        try:
+            while True:
+                await asyncio.sleep(_TICK_S)
+                now = monotonic()
+                self._note_lag(now)
+                if now - self._lag_sample_start >= _LAG_SAMPLE_S:
+                    self._emit_lag_sample(now)
+                    self._begin_lag_sample(now)
+                self._on_tick(now)
+        finally:
+            now = monotonic()
+            self._note_lag(now)
+            self._emit_lag_sample(now + _SHORTEST_LAG_SAMPLE_S)
+
+    def _note_lag(self, now: float) -> None:
+        self._worst_lag_s = max(self._worst_lag_s, now - self._last_tick - _TICK_S)
+        self._last_tick = now
+
+    def _begin_lag_sample(self, now: float) -> None:
+        self._lag_sample_start = now
+        self._cpu_before = process_time()
+        self._worst_lag_s = 0.0
+
+    def _emit_lag_sample(self, now: float) -> None:
+        seconds = now - self._lag_sample_start
+        cpu = (process_time() - self._cpu_before) / seconds
+        self._emit(ClientLagSample(lag_ms=round(self._worst_lag_s * 1000, 1), cpu=round(cpu, 2), seconds=seconds))

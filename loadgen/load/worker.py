@@ -5,21 +5,73 @@ Run as a module, it serves calls from its parent over an inherited socket.
 
 import asyncio
 import os
+import pickle
 import socket
+import struct
 import sys
 import tempfile
+from enum import Enum, auto
 from pathlib import Path
 from time import monotonic
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from loadgen.load.engine import Engine
 from loadgen.load.machine import run_loop
-from loadgen.load.wire import Call, Order, Poll, Reply, Stamped, frame, read_frame
-from loadgen.model.job import Job
+from loadgen.model.answers import LoadEvent
+from loadgen.model.endpoint import Job
 from loadgen.model.request import Source
-from loadgen.model.traffic import LoadEvent
 from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.version import __version__
+
+# What the coordinator and a worker say to each other, and how it crosses a socket.
+
+
+_LENGTH = struct.Struct("!Q")
+
+
+class Order(Enum):
+    GO_ON = auto()
+    STOP = auto()
+    ABORT = auto()
+
+
+class TimedTraffic(Struct, gc=False):
+    at_s: float  # since the run's start
+    event: LoadEvent
+
+
+class Poll(NamedTuple):
+    events: list[TimedTraffic]  # since the last poll
+    complete_to_s: float | None  # no earlier event is still to come; None once the worker is done
+
+
+class WorkerCall(NamedTuple):
+    method: str
+    arguments: tuple[object, ...]
+
+
+class Reply(NamedTuple):
+    result: Any = None
+    error: str | None = None
+
+
+def frame(message: WorkerCall | Reply) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+async def read_frame(reader: asyncio.StreamReader) -> Any:
+    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+    return pickle.loads(await reader.readexactly(length))
+
+
+# A share of a trial, sent from another process: a local child, or a Ray actor.
+#
+# Run as a module, it serves calls from its parent over an inherited socket.
+
 
 ORPHAN_S = 3.0  # with no poll for this long, the coordinator is taken for dead
 _WATCH_S = 0.25  # adds little to that limit
@@ -29,7 +81,7 @@ class Worker:
     """For each trial it is called to `prepare`, then to `go`, and then polled until it is done."""
 
     def __init__(self) -> None:
-        self._events: list[Stamped] = []
+        self._events: list[TimedTraffic] = []
         self._http: Http | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._orphaned = False
@@ -68,7 +120,7 @@ class Worker:
         return start
 
     def _keep(self, event: LoadEvent) -> None:
-        self._events.append(Stamped(monotonic() - self._origin, event))
+        self._events.append(TimedTraffic(monotonic() - self._origin, event))
 
     async def go(self, at_s: float) -> None:
         self._polled = monotonic()
@@ -104,7 +156,7 @@ class Worker:
             self._folder.cleanup()
 
 
-async def _answer(worker: Worker, call: Call) -> bytes:
+async def _answer(worker: Worker, call: WorkerCall) -> bytes:
     try:
         method = getattr(worker, call.method)
         return frame(Reply(result=await method(*call.arguments)))
@@ -123,5 +175,6 @@ async def _serve(descriptor: int) -> None:
         os._exit(0)  # the parent has gone, so nothing may go on sending
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Run a local worker, on the socket whose descriptor is the first argument."""
     run_loop(lambda: _serve(int(sys.argv[1])))

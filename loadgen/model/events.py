@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
 
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Health, Metrics
 from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
-from loadgen.model.recipe import Trail
 from loadgen.model.record import Record
+from loadgen.model.spec import StoredFinding
 from loadgen.model.summary import ErrorGroup, ReplayCounts, ShrunkCounts
 from loadgen.model.trial import Wear
 
 
-class Stamped(Struct, kw_only=True, tag_field="event"):
+class BaseEvent(Struct, kw_only=True, tag_field="event"):
     format: int = FORMAT
     t: float = 0.0  # the recorder sets it
 
 
-class _Probed(Stamped, kw_only=True):
+class _Probed(BaseEvent, kw_only=True):
     state: str
     outcome: str | None = None
     message: str | None = None
@@ -38,7 +38,7 @@ class _Probed(Stamped, kw_only=True):
         )
 
 
-class Preflight(Stamped, kw_only=True, tag="preflight"):
+class Preflight(BaseEvent, kw_only=True, tag="preflight"):
     record: Record
 
 
@@ -48,7 +48,7 @@ class PreflightFailed(_Probed, kw_only=True, tag="preflight_failed"):
     depends_on: str | None = None
 
 
-class TrialStart(Stamped, kw_only=True, tag="trial_start"):
+class TrialStart(BaseEvent, kw_only=True, tag="trial_start"):
     trial: int
     fresh: bool = False
     phase: str
@@ -75,7 +75,7 @@ class TrialStart(Stamped, kw_only=True, tag="trial_start"):
         return self.think_s / self.concurrency if self.concurrency else 0.0
 
 
-class TrialEnd(Stamped, kw_only=True, tag="trial_end"):
+class TrialEnd(BaseEvent, kw_only=True, tag="trial_end"):
     trial: int
     stopped: str | None = None  # why it did not send all of its load
     wear: Wear = Wear()  # at its first failure, or else at its end
@@ -91,18 +91,18 @@ class Probe(_Probed, kw_only=True, tag="probe"):
         return self.state != "recovered" and not self.excuse
 
 
-class ProbeFailed(Stamped, kw_only=True, tag="probe_failed"):
+class ProbeFailed(BaseEvent, kw_only=True, tag="probe_failed"):
     """A request that loadgen sent outside the load has failed: a probe, a recheck or one of preflight's."""
 
     record: Record
 
 
-class FirstFailure(Stamped, kw_only=True, tag="failure"):
+class FirstFailure(BaseEvent, kw_only=True, tag="failure"):
     trial: int
     metrics: Metrics | None = None
 
 
-class IncidentOpened(Stamped, kw_only=True, tag="incident"):
+class IncidentOpened(BaseEvent, kw_only=True, tag="incident"):
     folder: str
     trial: int
     outcome: str | None = None
@@ -110,7 +110,7 @@ class IncidentOpened(Stamped, kw_only=True, tag="incident"):
     metrics: Metrics | None = None
 
 
-class ClientPulse(Stamped, kw_only=True, tag="pulse"):
+class ClientLag(BaseEvent, kw_only=True, tag="pulse"):
     trial: int
     lag_ms: float
     cpu: float
@@ -120,27 +120,27 @@ class ClientPulse(Stamped, kw_only=True, tag="pulse"):
     waited_s: float = 0.0
 
 
-class TokenGaps(Stamped, kw_only=True, tag="gaps"):
+class TokenGaps(BaseEvent, kw_only=True, tag="gaps"):
     trial: int
     digest: dict[str, Any]  # in the form of the t-digest libraries
 
 
-class Skips(Stamped, kw_only=True, tag="skipped"):
+class Skips(BaseEvent, kw_only=True, tag="skipped"):
     trial: int
     reason: str
     count: int
     detail: str = ""
 
 
-class Scrape(Stamped, kw_only=True, tag="metrics"):
+class Scrape(BaseEvent, kw_only=True, tag="metrics"):
     values: Metrics
 
 
-class Notice(Stamped, kw_only=True, tag="warning"):
+class Notice(BaseEvent, kw_only=True, tag="warning"):
     text: str
 
 
-class Inquest(Stamped, kw_only=True, tag="inquest"):
+class Recheck(BaseEvent, kw_only=True, tag="inquest"):
     trial: int
     check: str
     kinds: list[str]
@@ -148,21 +148,21 @@ class Inquest(Stamped, kw_only=True, tag="inquest"):
     requests: int
 
 
-class CheckOff(Stamped, kw_only=True, tag="check_off"):
+class CheckOff(BaseEvent, kw_only=True, tag="check_off"):
     check: str
     why: str
 
 
-class Restart(Stamped, kw_only=True, tag="restart"):
+class Restart(BaseEvent, kw_only=True, tag="restart"):
     pass
 
 
-class Recovery(Stamped, kw_only=True, tag="recovery"):
+class Recovery(BaseEvent, kw_only=True, tag="recovery"):
     recovered: bool
     seconds: float
 
 
-class OutageStart(Stamped, kw_only=True, tag="outage_start"):
+class OutageStart(BaseEvent, kw_only=True, tag="outage_start"):
     start_s: float
     cause: str
     outcome: str | None = None
@@ -171,11 +171,11 @@ class OutageStart(Stamped, kw_only=True, tag="outage_start"):
     probe: Aftermath
 
 
-class OutageEnd(Stamped, kw_only=True, tag="outage_end"):
+class OutageEnd(BaseEvent, kw_only=True, tag="outage_end"):
     pass
 
 
-class Workers(Stamped, kw_only=True, tag="workers"):
+class Workers(BaseEvent, kw_only=True, tag="workers"):
     count: int
     clock_offsets_s: list[float]
     round_trip_s: float
@@ -194,17 +194,17 @@ class Conclusions(Struct, kw_only=True):
     limit: str | UnsetType | None = UNSET
 
 
-class Concluded(Stamped, kw_only=True, tag="findings"):
+class Concluded(BaseEvent, kw_only=True, tag="findings"):
     values: Conclusions
 
 
-class Surveyed(Stamped, kw_only=True, tag="survey"):
+class Surveyed(BaseEvent, kw_only=True, tag="survey"):
     features: list[str]
     unsupported: dict[str, str]  # with the server's words, or loadgen's reason
     skipped: list[str]
 
 
-class Hunted(Stamped, kw_only=True, tag="hunted"):
+class Hunted(BaseEvent, kw_only=True, tag="hunted"):
     """What a hunt has sent since the last of these."""
 
     episodes: int = 0
@@ -219,42 +219,42 @@ class Hunted(Stamped, kw_only=True, tag="hunted"):
     investigating_s: float = 0.0  # spent on confirming and shrinking
 
 
-class Found(Stamped, kw_only=True, tag="found"):
+class Found(BaseEvent, kw_only=True, tag="found"):
     """A later one with the same id replaces it."""
 
     finding: HuntFinding
     failure: Failure
-    trail: Trail
+    stored_finding: StoredFinding = field(name="trail")
 
 
-class Suspected(Stamped, kw_only=True, tag="suspected"):
+class Suspected(BaseEvent, kw_only=True, tag="suspected"):
     unconfirmed: Unconfirmed
     failure: Failure
-    trail: Trail
+    stored_finding: StoredFinding = field(name="trail")
 
 
-class Withdrawn(Stamped, kw_only=True, tag="withdrawn"):
+class Withdrawn(BaseEvent, kw_only=True, tag="withdrawn"):
     """What was suspected has become a finding, or has been explained."""
 
     id: int
 
 
-class Rechecked(Stamped, kw_only=True, tag="rechecked"):
+class KnownRetested(BaseEvent, kw_only=True, tag="rechecked"):
     known: KnownFinding
-    trail: Trail
+    stored_finding: StoredFinding = field(name="trail")
 
 
-class Announced(Stamped, kw_only=True, tag="announced"):
+class Announced(BaseEvent, kw_only=True, tag="announced"):
     """--notify has had its turn with this, so a resume leaves it alone."""
 
     finding: int | None  # None for the hunt's first unconfirmed failure
 
 
-class Resumed(Stamped, kw_only=True, tag="resume"):
+class Resumed(BaseEvent, kw_only=True, tag="resume"):
     gap_s: float
 
 
-class End(Stamped, kw_only=True, tag="end"):
+class End(BaseEvent, kw_only=True, tag="end"):
     stop_reason: str
     signal: int | UnsetType = UNSET
     message: str = ""  # set when it was cut short
@@ -270,12 +270,12 @@ Event = (
     | ProbeFailed
     | FirstFailure
     | IncidentOpened
-    | ClientPulse
+    | ClientLag
     | TokenGaps
     | Skips
     | Scrape
     | Notice
-    | Inquest
+    | Recheck
     | CheckOff
     | Restart
     | Recovery
@@ -289,7 +289,7 @@ Event = (
     | Suspected
     | Withdrawn
     | Announced
-    | Rechecked
+    | KnownRetested
     | Resumed
     | End
 )

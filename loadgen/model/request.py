@@ -1,11 +1,15 @@
 """What is sent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loadgen.model.format import Json
+
+# What is sent.
+
 
 # A request's index is `block * BLOCK + position`. Each trial has its own block, so its prompts are new,
 # while lengths follow the position alone, so a level that is tried again gets the same mix.
@@ -23,7 +27,7 @@ CANARY_INPUTS = 2  # in a canary for batched embeddings: enough to show vectors 
 CANARY_TURN = -1  # a canary has the index of the request that it follows
 
 
-class FollowUp(Struct):
+class NextTurn(Struct):
     """What the user says next in a conversation."""
 
     text: str
@@ -58,7 +62,7 @@ class Request(Struct, kw_only=True):
     read_pause_s: float | None = None  # its client stops reading for this long once the answer has begun
     hang_up_tokens: int | None = None
     hang_up_s: float | None = None
-    follow_ups: list[FollowUp] = []
+    follow_ups: list[NextTurn] = []
     at: float = 0.0  # seconds into a timed trial
     ceiling: int | None = None  # in a timed trial, wait while this many are in flight
     waits: bool = False  # it opens a wave: all before it end first, and later times count from then
@@ -92,3 +96,33 @@ class Source(Protocol):
     def requests(self, first: int, part: int, parts: int) -> Iterator[Request | Skipped]:
         """Every `parts`th request from index `first + part` on."""
         ...
+
+
+# Requests in waves. Each wave starts when the one before it has ended, and has its own time zero.
+
+
+def has_waves(requests: Iterable[Request]) -> bool:
+    return any(request.waits for request in requests)
+
+
+def waves_of(requests: Iterable[Request]) -> list[list[Request]]:
+    waves: list[list[Request]] = []
+    for request in requests:
+        if request.waits or not waves:
+            waves.append([])
+        waves[-1].append(request)
+    return waves
+
+
+def joined(waves: Iterable[Iterable[Request]]) -> list[Request]:
+    """One after another. Whichever request now opens a later wave is the one that waits."""
+    requests: list[Request] = []
+    for wave in waves:
+        for place, request in enumerate(wave):
+            requests.append(replace(request, waits=place == 0 and bool(requests)))
+    return requests
+
+
+def in_order(requests: Iterable[Request]) -> list[Request]:
+    """As they leave: wave by wave, and by their times within each."""
+    return joined(sorted(wave, key=lambda request: request.at) for wave in waves_of(requests))

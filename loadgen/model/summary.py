@@ -7,7 +7,38 @@ from msgspec import UNSET, Struct, UnsetType
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Metrics
 from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Unconfirmed
-from loadgen.model.pattern import Pattern
+
+# What a run's errors have in common, where that names their cause. Tagged by `kind`.
+
+
+Clock = Literal["silence", "total"]  # from the last token (or from the send, before any), or always from the send
+
+
+class _Pattern(Struct, kw_only=True, frozen=True, tag_field="kind"):
+    pass
+
+
+class FixedTimeout(_Pattern, kw_only=True, frozen=True, tag="fixed_timeout"):
+    seconds: float
+    clock: Clock
+
+
+class RateLimit(_Pattern, kw_only=True, frozen=True, tag="rate_limit"):
+    requests_per_s: float | None  # None where it let no load through to measure it by
+
+
+class DeadPool(_Pattern, kw_only=True, frozen=True, tag="partly_dead_pool"):
+    onset_s: float
+    length_s: float
+    share: float  # of the requests in that time
+    recovered: bool
+
+
+Pattern = FixedTimeout | RateLimit | DeadPool
+
+
+# summary.json. A key that is UNSET belongs to another command, and is left out.
+
 
 Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
 DECIDED: tuple[Verdict, ...] = ("passed", "failed")

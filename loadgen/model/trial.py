@@ -1,9 +1,41 @@
 """One stretch of load, and the part that it plays in a run."""
 
+import math
+import random
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+from loadgen.model.request import BLOCK
+
+# What a ramp raises.
+
+
+class Axis(NamedTuple):
+    name: str
+    label: str  # of a chart's axis
+    wording: str  # of one level, in a sentence
+    suffix: str = ""  # of one level, in a table
+    whole: bool = True  # its levels are counts
+    length: str = ""  # the field of a request that it sets, at a fixed concurrency
+
+    def number(self, level: float) -> str:
+        return f"{level:,.0f}" if self.whole else f"{level:,g}"
+
+    def say(self, level: float) -> str:
+        return self.wording.format(self.number(level))
+
+
+CONCURRENCY = Axis("concurrency", "concurrency", "concurrency {}")
+RATE = Axis("rate", "requests a second", "{} requests a second", "/s", whole=False)
+INPUT_TOKENS = Axis("input-tokens", "prompt tokens", "{} prompt tokens", length="input_tokens")
+OUTPUT_TOKENS = Axis("output-tokens", "answer tokens", "{} answer tokens", length="output_tokens")
+AXES = {axis.name: axis for axis in (CONCURRENCY, RATE, INPUT_TOKENS, OUTPUT_TOKENS)}
+
+
+# One stretch of load, and the part that it plays in a run.
+
 
 PAUSED = "paused"  # why a stretch of a trial stopped, when an inquest comes before its next
 
@@ -84,3 +116,40 @@ class Trial(Struct, kw_only=True):
 
     def share(self, total: int) -> int:
         return len(range(self.part, total, self.parts))
+
+
+# How long a user pauses. Each draw has a generator of its own, so it shifts no other draw of the run.
+
+
+class ThinkTime(NamedTuple):
+    """Uniform between two numbers of seconds."""
+
+    low: float
+    high: float
+
+    @property
+    def mean(self) -> float:
+        return (self.low + self.high) / 2
+
+    def pause(self, seed: int, index: int, turn: int) -> float:
+        """Before that turn of a request. Turn 0 stands for the pause after the whole conversation."""
+        return random.Random(f"think {seed} {index % BLOCK} {turn}").uniform(self.low, self.high)
+
+    def arrival(self, seed: int, user: int, users: int) -> float:
+        """When a user first sends. Each has its own slice of the spread, and the first starts the trial at once."""
+        if not user:
+            return 0.0
+        jitter = random.Random(f"arrive {seed} {user}").uniform(-1 / 2, 1 / 2)
+        return self._rest_of_pause((user + jitter) / users)
+
+    def _rest_of_pause(self, quantile: float) -> float:
+        """What is left of a pause that is met at a random moment. Starting so gives the steady rate from the first."""
+        seconds = quantile * self.mean
+        if seconds <= self.low:
+            return seconds
+        return self.high - math.sqrt(2 * (self.high - self.low) * (self.mean - seconds))
+
+
+class Forecast(NamedTuple):
+    trials: int
+    restarts: int

@@ -12,11 +12,9 @@ import httpx
 
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.net.connection import Listener, Patience
+from loadgen.net.connection import Listener, Patience, SlowReader
 from loadgen.net.grpc.opening import open_channel
-from loadgen.net.pool import CONNECT_TIMEOUT_S
-from loadgen.net.slow import SlowReader
-from loadgen.net.transport import ClientLimit, Transport
+from loadgen.net.transport import CONNECT_TIMEOUT_S, ClientLimit, Transport
 from loadgen.version import __version__
 
 _PAGE_LIMIT = 16 << 20  # far above any list of models or page of metrics

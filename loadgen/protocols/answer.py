@@ -11,8 +11,7 @@ import msgspec
 from loadgen.model.format import Json
 from loadgen.model.request import Request
 from loadgen.protocols.faults import Fault
-from loadgen.protocols.framing import Decoder
-from loadgen.protocols.sse import SseDecoder
+from loadgen.protocols.framing import Decoder, SseDecoder
 
 _MOST_TOKENS = 1 << 31  # a count above this is a sentinel or an overflow
 _UNLIMITED_TOKENS = 65_536  # stands in for the limit of a request that has none

@@ -5,12 +5,20 @@ from typing import Any
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import Request
-from loadgen.protocols import chat_terms
 from loadgen.protocols.answer import Answer, Usage, decode_event
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
-from loadgen.protocols.messages import content_text, flatten
-from loadgen.protocols.openai.listed import Listed
+from loadgen.protocols.messages import (
+    IMAGES,
+    as_chat_tool,
+    calls_in,
+    content_text,
+    flatten,
+    image_in,
+    named_tool,
+    renamed,
+)
+from loadgen.protocols.openai.models import Listed
 
 _VERSION = "2023-06-01"
 _DEFAULT_LIMIT = 256  # it requires one, even of a request that has none
@@ -35,7 +43,7 @@ class Messages(Listed):
     example_path = "/v1/messages"
     prompt_field = "messages"
     limit_fields = ("max_tokens",)
-    chat_fields = frozenset({"temperature", "top_p", "top_k", "stop", "tools", chat_terms.IMAGES})
+    chat_fields = frozenset({"temperature", "top_p", "top_k", "stop", "tools", IMAGES})
     has_roles = True
     event_lines = 3
     opening_events = 2
@@ -59,7 +67,7 @@ class Messages(Listed):
     def in_chat_terms(self, options: Json) -> Json:
         tools = objects(options.get("tools"))
         return {
-            "tools": [chat_terms.as_chat_tool(tool.get("name"), tool.get("input_schema")) for tool in tools],
+            "tools": [as_chat_tool(tool.get("name"), tool.get("input_schema")) for tool in tools],
             "response_format": field(options.get("output_config"), "format"),
             "stop": options.get("stop_sequences"),
         }
@@ -69,13 +77,13 @@ class Messages(Listed):
 
 
 def _spelt(params: Json) -> Json:
-    fields = chat_terms.renamed(params, _RENAMED)
+    fields = renamed(params, _RENAMED)
     if isinstance(fields.get("stop_sequences"), str):
         fields["stop_sequences"] = [fields["stop_sequences"]]
     if tools := objects(fields.get("tools")):
         fields["tools"] = list(map(_tool, tools))
     choice = fields.get("tool_choice")
-    if name := chat_terms.named_tool(choice):
+    if name := named_tool(choice):
         fields["tool_choice"] = {"type": "tool", "name": name}
     elif isinstance(choice, str):
         fields["tool_choice"] = {"type": _TOOL_CHOICES.get(choice, choice)}
@@ -86,7 +94,7 @@ def _tool(tool: Json) -> Json:
     function = tool.get("function")
     if not isinstance(function, dict):
         return tool
-    return {"input_schema": {"type": "object"}} | chat_terms.renamed(function, {"parameters": "input_schema"})
+    return {"input_schema": {"type": "object"}} | renamed(function, {"parameters": "input_schema"})
 
 
 def _turns(messages: list[Json]) -> list[Json]:
@@ -107,7 +115,7 @@ def _turns(messages: list[Json]) -> list[Json]:
 
 def _content(message: Json) -> Any:
     content = message.get("content") or ""
-    calls = chat_terms.calls_in(message)
+    calls = calls_in(message)
     if isinstance(content, list):
         blocks = list(map(_block, content))
     elif calls:
@@ -118,7 +126,7 @@ def _content(message: Json) -> Any:
 
 
 def _block(part: Any) -> Any:
-    image = chat_terms.image_in(part)
+    image = image_in(part)
     if not image:
         return part
     if image.base64 is None:

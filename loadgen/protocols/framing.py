@@ -1,8 +1,86 @@
 """Streams that are not server-sent events."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from loadgen.protocols.sse import Event
+# Server-sent events from bytes, however they are split.
+
+
+_FIELDS = (b":", b"id:", b"retry:")
+_JUNK_BYTES = 500  # enough of a stray line to show what it is
+_LINE_OVERHEAD = 40  # the memory that a held line takes, however short it is
+
+
+class Event(NamedTuple):
+    data: bytes
+    name: bytes = b""  # none for the usual kind, "message"
+
+
+class SseDecoder:
+    """Splits on CR and LF only: U+2028 and its kin may sit raw inside a JSON string."""
+
+    def __init__(self) -> None:
+        self.held = 0  # bytes of the event being read
+        self.idle = True  # between two events
+        self.junk = b""  # the first line that was not SSE
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._name = b""
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that this chunk finishes."""
+        if self._after_cr:  # a CRLF may be split between two chunks
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._line:  # the first ends a line that an earlier chunk began
+            self.held -= len(self._line)
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        events = []
+        for line in lines:
+            if line:
+                self._read(line)
+                continue
+            data = b"\n".join(self._data).strip()
+            if data:
+                events.append(Event(data, self._name))
+            self._data = []
+            self._name = b""
+            self.held = 0
+        self._line += rest
+        self.held += len(rest)
+        self.idle = not (self.held or self._name or self._after_cr)
+        return events
+
+    def flush(self) -> list[Event]:
+        """The event that the stream ended in, if it lacked its blank line."""
+        self._after_cr = False
+        return self.feed(b"\n\n")
+
+    def _read(self, line: bytes) -> None:
+        if line.startswith(b"data:"):
+            data = line[5:]
+        elif line.startswith(b"error:"):  # older llama.cpp
+            data = line[6:]
+            self._name = b"error"
+        elif line.startswith(b"{"):  # an error body written into a stream that had begun
+            data = line
+        elif line.startswith(b"event:"):
+            name = line[6:].strip()
+            self._name = b"" if name == b"message" else name
+            return
+        else:
+            if not line.startswith(_FIELDS) and not self.junk:
+                self.junk = line[:_JUNK_BYTES]
+            return
+        self._data.append(data)
+        self.held += len(data) + _LINE_OVERHEAD
+
+
+# Streams that are not server-sent events.
 
 
 class Decoder(Protocol):

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import Request
-from loadgen.protocols import chat_terms
 from loadgen.protocols.answer import Answer, Choice, Usage, decode_json
 from loadgen.protocols.discovery import Discovery, Pages, Route, field
 from loadgen.protocols.faults import find_fault
-from loadgen.protocols.messages import flatten
-from loadgen.protocols.openai import models, tokenizer
-from loadgen.protocols.openai.logprobs import read_logprobs
+from loadgen.protocols.messages import CHAT_LIMITS, flatten, renamed, schema_in
+from loadgen.protocols.openai import models
+from loadgen.protocols.openai.events import read_logprobs
+from loadgen.protocols.openai.models import tokenize
 from loadgen.protocols.protocol import Protocol
 
 _PATH = "/completion"
@@ -61,17 +61,17 @@ class LlamaCpp(Protocol):
         yield replace(dialect, force_field="ignore_eos")
 
     async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
-        return await tokenizer.tokenize(pages, dialect, text)
+        return await tokenize(pages, dialect, text)
 
 
 def _spelt(params: Json) -> Json:
-    fields = chat_terms.renamed(params, dict.fromkeys(chat_terms.CHAT_LIMITS, _LIMIT))
+    fields = renamed(params, dict.fromkeys(CHAT_LIMITS, _LIMIT))
     rivals = fields.pop("top_logprobs", None)
     if asked := fields.pop("logprobs", None):
         fields["n_probs"] = rivals or int(asked is True) or asked
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    if (schema := chat_terms.schema_in(fields.pop("response_format", None))) is not None:
+    if (schema := schema_in(fields.pop("response_format", None))) is not None:
         fields["json_schema"] = schema
     return fields
 

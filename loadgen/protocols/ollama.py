@@ -7,14 +7,23 @@ from msgspec.structs import replace
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import Request
-from loadgen.protocols import chat_terms
 from loadgen.protocols.answer import Answer, Usage, decode_event
 from loadgen.protocols.discovery import Discovery, Pages, Route, field, objects
 from loadgen.protocols.faults import find_fault
 from loadgen.protocols.framing import Decoder, LineDecoder
-from loadgen.protocols.messages import content_text, flatten
+from loadgen.protocols.messages import (
+    CHAT_LIMITS,
+    IMAGES,
+    as_response_format,
+    calls_in,
+    content_text,
+    flatten,
+    images_in,
+    renamed,
+    schema_in,
+)
 from loadgen.protocols.openai import models
-from loadgen.protocols.openai.logprobs import read_logprobs
+from loadgen.protocols.openai.events import read_logprobs
 from loadgen.protocols.protocol import Protocol
 
 _CHAT = "/api/chat"
@@ -38,7 +47,7 @@ class Ollama(Protocol):
     other_prompt_field = "prompt"
     limit_fields = (_LIMIT,)
     logprob_fields = {"logprobs": True, "top_logprobs": 5}
-    chat_fields = frozenset({*_SAMPLING, "seed", "stop", "logprobs", "response_format", "tools", chat_terms.IMAGES})
+    chat_fields = frozenset({*_SAMPLING, "seed", "stop", "logprobs", "response_format", "tools", IMAGES})
     has_roles = True
     streams_unasked = True
     root_is_route = True
@@ -80,7 +89,7 @@ class Ollama(Protocol):
     def in_chat_terms(self, options: Json) -> Json:
         if not (form := options.get("format")):
             return options
-        return options | {"response_format": chat_terms.as_response_format(form if isinstance(form, dict) else {})}
+        return options | {"response_format": as_response_format(form if isinstance(form, dict) else {})}
 
     def prompt(self, text: str) -> object:
         return [{"role": "user", "content": text}]
@@ -108,24 +117,24 @@ def _with_fields(body: Json, fields: Json) -> Json:
 
 
 def _spelt(params: Json) -> Json:
-    fields = chat_terms.renamed(params, dict.fromkeys(chat_terms.CHAT_LIMITS, _LIMIT))
+    fields = renamed(params, dict.fromkeys(CHAT_LIMITS, _LIMIT))
     fields.pop("tool_choice", None)  # its model always chooses
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    if (schema := chat_terms.schema_in(fields.pop("response_format", None))) is not None:
+    if (schema := schema_in(fields.pop("response_format", None))) is not None:
         fields["format"] = schema
     return fields
 
 
 def _images(message: Json) -> list[str]:
-    return [image.base64 or image.url for image in chat_terms.images_in(message)]
+    return [image.base64 or image.url for image in images_in(message)]
 
 
 def _message(message: Json) -> Json:
     spelt = message | {"content": content_text(message.get("content"))}
     if images := _images(message):
         spelt["images"] = images
-    if calls := chat_terms.calls_in(message):
+    if calls := calls_in(message):
         spelt["tool_calls"] = [
             {"id": call.id, "function": {"name": call.name, "arguments": call.parsed}} for call in calls
         ]

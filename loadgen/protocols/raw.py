@@ -11,9 +11,8 @@ from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer, decode_json
 from loadgen.protocols.discovery import Discovery, Pages, Route, field, objects
 from loadgen.protocols.faults import find_fault
-from loadgen.protocols.framing import Decoder, LineDecoder, PlainDecoder
+from loadgen.protocols.framing import Decoder, LineDecoder, PlainDecoder, SseDecoder
 from loadgen.protocols.protocol import Protocol
-from loadgen.protocols.sse import SseDecoder
 
 _SSE = re.compile(rb"(data|event|id|retry)?:")
 _LONGEST_FIELD = len(b"event:")

@@ -10,9 +10,8 @@ from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.protocols import bodies
 from loadgen.protocols.faults import fault_in_body, is_quota, outcome_of
-from loadgen.protocols.framing import Decoder
+from loadgen.protocols.framing import Decoder, Event, SseDecoder
 from loadgen.protocols.lengths import is_short, output_tokens
-from loadgen.protocols.sse import Event, SseDecoder
 from loadgen.protocols.table import dialect_for, protocol_named
 
 EVENT_LIMIT = 32 << 20  # far above any honest event or body

@@ -9,14 +9,12 @@ from loadgen.model.request import Request
 from loadgen.protocols.anthropic import Messages
 from loadgen.protocols.llamacpp import LlamaCpp
 from loadgen.protocols.ollama import Ollama
-from loadgen.protocols.openai.chat import Chat
-from loadgen.protocols.openai.completions import Completions
+from loadgen.protocols.openai.chat import Chat, Completions
 from loadgen.protocols.openai.embeddings import Embeddings
 from loadgen.protocols.openai.responses import Responses
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.raw import Raw
-from loadgen.protocols.triton.generate import Generate
-from loadgen.protocols.triton.grpc import GenerateOverGrpc
+from loadgen.protocols.triton.generate import Generate, GenerateOverGrpc
 from loadgen.text import either
 
 GRPC = GenerateOverGrpc()

@@ -6,16 +6,77 @@ from typing import NamedTuple
 
 from loadgen.errors import StopReason
 from loadgen.model.failure import Failure
-from loadgen.model.pattern import DeadPool
-from loadgen.model.summary import ErrorGroup, Outage, Summary, Totals
+from loadgen.model.summary import Capacity, DeadPool, ErrorGroup, Outage, SloResult, Summary, Totals
 from loadgen.protocols.faults import says_unsupported
-from loadgen.report.catch import failure_is_listed
-from loadgen.report.cells import metrics_text, not_ok, number, percentile, read_per_s
-from loadgen.report.stories.story import Story
-from loadgen.report.words import capacity, findings, patterns
-from loadgen.report.words.reasons import AFTER, allow_hint, show_change
+from loadgen.report.cells import ENOUGH, metrics_text, milliseconds, not_ok, number, percentile, read_per_s
+from loadgen.report.command import CommandReport, axis_of, named, shown_by
+from loadgen.report.hunt import failure_is_listed, pairs, some_of
+from loadgen.report.reasons import AFTER, OUTCOME_TEXTS, allow_hint, show_change
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
+
+# A ramp's capacity, in words.
+
+
+def delivered(summary: Summary, capacity: Capacity) -> str:
+    axis = axis_of(summary)
+    load = [axis.say(capacity.level)] if axis.length else []
+    if capacity.users:
+        load.append(plural(capacity.users, "user"))
+    load.append(f"{number(capacity.requests_per_s)} requests/s")
+    at_least = "" if summary.first_failing_level else "at least "
+    if not capacity.output_tokens:
+        read = number((capacity.requests_per_s or 0) * capacity.input_tokens)
+        each = number(round(capacity.input_tokens))
+        return f"{at_least}{', '.join(load)} and {read} input tokens/s, with {each} in each"
+    shape = f"{number(round(capacity.input_tokens))} tokens in and {number(round(capacity.output_tokens))} out"
+    return f"{at_least}{', '.join(load)} and {number(capacity.output_tokens_per_s)} tokens/s, with {shape}"
+
+
+def slo_name(slo: SloResult) -> str:
+    return f"{slo.metric.removesuffix('_ms')}.{slo.statistic}" if slo.statistic else slo.metric
+
+
+def slo_figure(slo: SloResult) -> str:
+    """As short as a table's cell."""
+    if not slo.statistic:
+        return f"{slo_name(slo)} {number(slo.value)}"
+    mark = "*" if 0 < slo.samples < ENOUGH.get(slo.statistic, 0) else ""
+    return f"{slo_name(slo)} {milliseconds(slo.value)}{mark}"
+
+
+def slo_standing(slo: SloResult) -> str:
+    value = milliseconds(slo.value) if slo.statistic else number(slo.value)
+    if not slo.samples:
+        return f"{slo.slo} is {value}"
+    samples = plural(slo.samples, "sample")
+    if slo.low is not None and slo.high is not None:
+        return f"{slo.slo} is {value} (95% interval {milliseconds(slo.low)} to {milliseconds(slo.high)}, {samples})"
+    return f"{slo.slo} is {value} ({samples}{'' if slo.statistic == 'max' else ', too few for an interval'})"
+
+
+def breaks_next(summary: Summary, capacity: Capacity) -> str:
+    level = summary.first_failing_level
+    if not (level and capacity.breaks_next):
+        return ""
+    at = f"at {axis_of(summary).say(level)}"
+    if any(slo.slo == capacity.breaks_next for slo in capacity.slos):
+        return f"{capacity.breaks_next}, {at}"
+    return f"no SLO: {at} {OUTCOME_TEXTS.get(capacity.breaks_next, 'it failed')}" if capacity.slos else ""
+
+
+def band(summary: Summary, capacity: Capacity) -> str:
+    if not capacity.band:
+        return ""
+    axis = axis_of(summary)
+    low, high = capacity.band
+    if low == high:
+        return f"{axis.say(low)} is within the noise of its samples"
+    return f"from {axis.number(low)} to {axis.say(high).removeprefix('concurrency ')} the result is within the noise"
+
+
+# What stands under the verdict, in every format.
+
 
 _WIDTH = 600
 _OUTAGES_LISTED = 4
@@ -30,12 +91,12 @@ class Fact(NamedTuple):
     text: str
 
 
-def facts(summary: Summary, story: Story, width: int = _WIDTH) -> list[Fact]:
+def facts(summary: Summary, command_report: CommandReport, width: int = _WIDTH) -> list[Fact]:
     """Text from the server is cut to `width`."""
-    found = [*_capacity(summary), *_pattern(summary), *_failure(summary, story), *_over_time(summary)]
-    if story.measures and not story.by_level:
+    found = [*_capacity(summary), *_pattern(summary), *_failure(summary, command_report), *_over_time(summary)]
+    if command_report.measures and not command_report.by_level:
         found += _measurements(summary.totals)
-    if story.measures:
+    if command_report.measures:
         found.append(Fact("Tool calls", _tool_calls(summary)))
     if not summary.failure:
         found += under_one_label(
@@ -61,8 +122,8 @@ def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
     unsupported = _by_reason(coverage.why_unsupported, why_width)
     unchecked = _by_reason({state.check: state.why for state in summary.checks if state.why}, why_width)
     found = [
-        Fact("Covered", f"{plural(len(coverage.features), 'feature')}; {findings.pairs(coverage)}"),
-        Fact("Not tried", findings.some_of(untried, _PAIRS_LISTED)),
+        Fact("Covered", f"{plural(len(coverage.features), 'feature')}; {pairs(coverage)}"),
+        Fact("Not tried", some_of(untried, _PAIRS_LISTED)),
         Fact("Steered", steered and f"round {steered}, wholly or in part"),
         Fact("Skipped", ", ".join(coverage.skipped)),
         *under_one_label("Unsupported", unsupported),
@@ -103,18 +164,18 @@ def _capacity(summary: Summary) -> Iterator[Fact]:
         return
     if summary.stop_reason == StopReason.BOUNDARY_UNSTABLE and not (failure and failure.depends_on):
         return
-    yield Fact("Capacity", capacity.delivered(summary, found))
-    yield from under_one_label("There", [capacity.slo_standing(slo) for slo in found.slos])
-    yield Fact("Breaks next", capacity.breaks_next(summary, found))
-    yield Fact("Band", capacity.band(summary, found))
+    yield Fact("Capacity", delivered(summary, found))
+    yield from under_one_label("There", [slo_standing(slo) for slo in found.slos])
+    yield Fact("Breaks next", breaks_next(summary, found))
+    yield Fact("Band", band(summary, found))
 
 
 def _pattern(summary: Summary) -> Iterator[Fact]:
     if pattern := summary.pattern:
-        yield Fact("Pattern", f"{patterns.named(pattern)}: {patterns.shown_by(pattern)}")
+        yield Fact("Pattern", f"{named(pattern)}: {shown_by(pattern)}")
 
 
-def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
+def _failure(summary: Summary, command_report: CommandReport) -> Iterator[Fact]:
     failure = summary.failure
     if not failure or failure_is_listed(summary):
         return
@@ -129,7 +190,7 @@ def _failure(summary: Summary, story: Story) -> Iterator[Fact]:
     if failure.in_flight:
         tokens = failure.prompt_tokens_in_flight
         yield Fact("In flight", f"{plural(failure.in_flight, 'request')}, {tokens:,} prompt tokens")
-    if story.measures:
+    if command_report.measures:
         yield Fact("Failed first", _first_to_fail(summary, failure))
     yield Fact("Just before", metrics_text(failure.metrics))
     if not isinstance(summary.pattern, DeadPool):  # there, a single probe passes or fails by luck

@@ -8,27 +8,24 @@ import msgspec
 from markupsafe import Markup
 
 from loadgen.errors import UsageError
-from loadgen.model.axis import AXES
-from loadgen.model.incident import Incident
+from loadgen.model.failure import Incident
 from loadgen.model.summary import Summary
+from loadgen.model.trial import AXES
 from loadgen.report import cells, tables
-from loadgen.report.cards import finding_cards, pair_matrix, unconfirmed_cards
-from loadgen.report.catch import failure_is_listed
-from loadgen.report.charts.hunt import hunt_charts
 from loadgen.report.charts.incident import incident_charts
 from loadgen.report.charts.levels import Mark, level_charts
 from loadgen.report.charts.parts import DEFINITIONS, Chart
-from loadgen.report.charts.timelines import timeline_charts
+from loadgen.report.charts.timelines import hunt_charts, timeline_charts
+from loadgen.report.command import CommandReport, recording_of
+from loadgen.report.commandline import REACH, flags, loadgen_line
 from loadgen.report.facts import coverage_facts, facts
-from loadgen.report.stories.story import Story, recording_of
-from loadgen.report.words.commandline import REACH, flags, loadgen_line
-from loadgen.report.words.findings import STATUS
-from loadgen.store.fold import Fold
+from loadgen.report.hunt import STATUS, failure_is_listed, finding_cards, pair_matrix, unconfirmed_cards
 from loadgen.store.folder import incident_in
 from loadgen.store.incidents import read_manifest
+from loadgen.store.state import RunState
 from loadgen.text import printable
 from loadgen.units import show_duration
-from loadgen.verdict.levels import by_level
+from loadgen.verdict.ramp import by_level
 from loadgen.version import __version__
 
 _FACT_WIDTH = 1000
@@ -45,25 +42,25 @@ _environment = jinja2.Environment(
 )
 
 
-def run_page(fold: Fold, summary: Summary, story: Story) -> str:
-    sections = _load_charts(fold, summary, story)
+def run_page(state: RunState, summary: Summary, command_report: CommandReport) -> str:
+    sections = _load_charts(state, summary, command_report)
     left_out = 0
     listed = failure_is_listed(summary)
-    incident = None if listed else _incident(fold, summary)
+    incident = None if listed else _incident(state, summary)
     if incident:
         sections["incident"], left_out = incident_charts(incident)
-    shown = [tables.outages_table(summary), tables.trials_table(summary, story), tables.kinds_table(summary)]
+    shown = [tables.outages_table(summary), tables.trials_table(summary, command_report), tables.kinds_table(summary)]
     return render(
-        story.page,
+        command_report.page,
         sections,
         result=summary,
         reproduced=summary.has_reproducer,
-        facts=facts(summary, story, _FACT_WIDTH),
-        tiles=story.tiles(summary),
+        facts=facts(summary, command_report, _FACT_WIDTH),
+        tiles=command_report.tiles(summary),
         listed=listed,
-        reproduce=_command_line(fold) if listed else _reproduce(fold, summary),
-        finding_cards=finding_cards(fold),
-        unconfirmed_cards=unconfirmed_cards(fold),
+        reproduce=_command_line(state) if listed else _reproduce(state, summary),
+        finding_cards=finding_cards(state),
+        unconfirmed_cards=unconfirmed_cards(state),
         statuses=STATUS,
         coverage_facts=coverage_facts(summary),
         matrix=pair_matrix(summary.coverage, summary.findings or []) if summary.coverage else {},
@@ -71,8 +68,8 @@ def run_page(fold: Fold, summary: Summary, story: Story) -> str:
         left_out=left_out,
         tables=[table for table in shown if table.rows],
         health=_client_health(summary),
-        command=_command_line(fold),
-        settings=json.dumps(msgspec.to_builtins(fold.run), indent=2, ensure_ascii=False)[:_SETTINGS_SHOWN],
+        command=_command_line(state),
+        settings=json.dumps(msgspec.to_builtins(state.run), indent=2, ensure_ascii=False)[:_SETTINGS_SHOWN],
     )
 
 
@@ -92,37 +89,37 @@ def render(template: str, sections: Sections, **values: object) -> str:
     )
 
 
-def _load_charts(fold: Fold, summary: Summary, story: Story) -> Sections:
-    if not story.has_trials:
-        return {"hunt": hunt_charts(fold)}
-    if story.by_level and summary.trials:
+def _load_charts(state: RunState, summary: Summary, command_report: CommandReport) -> Sections:
+    if not command_report.has_trials:
+        return {"hunt": hunt_charts(state)}
+    if command_report.by_level and summary.trials:
         marks = [Mark(summary.first_failing_level or None, "fails"), Mark(summary.knee_concurrency, "knee", "@muted")]
-        return {"levels": level_charts({"": by_level(fold)}, fold.rules.slos, marks, AXES[fold.asked.axis].label)}
-    if story.measures and summary.totals.requests:
-        return {"time": timeline_charts({"": fold}, summary)}
+        return {"levels": level_charts({"": by_level(state)}, state.rules.slos, marks, AXES[state.asked.axis].label)}
+    if command_report.measures and summary.totals.requests:
+        return {"time": timeline_charts({"": state}, summary)}
     return {}
 
 
-def _incident(fold: Fold, summary: Summary) -> Incident | None:
-    folder = incident_in(fold.folder, summary.failure.incident) if summary.failure else None
+def _incident(state: RunState, summary: Summary) -> Incident | None:
+    folder = incident_in(state.folder, summary.failure.incident) if summary.failure else None
     try:
         return read_manifest(folder) if folder else None
     except UsageError:  # it was moved away, or a full disk cut it short
         return None
 
 
-def _command_line(fold: Fold) -> str:
-    source = [fold.asked.source] if fold.asked.source else []
-    return loadgen_line(fold.run.command, *source, fold.asked.url, *flags(fold.run))
+def _command_line(state: RunState) -> str:
+    source = [state.asked.source] if state.asked.source else []
+    return loadgen_line(state.run.command, *source, state.asked.url, *flags(state.run))
 
 
-def _reproduce(fold: Fold, summary: Summary) -> str:
+def _reproduce(state: RunState, summary: Summary) -> str:
     failure = summary.failure
     if summary.has_reproducer:
         return str(summary.next_command)
     if failure and failure.incident and failure.reason not in ("decay", "backlog", "cut"):
-        return loadgen_line("replay", recording_of(summary, failure), summary.url, *flags(fold.run, REACH))
-    return _command_line(fold)
+        return loadgen_line("replay", recording_of(summary, failure), summary.url, *flags(state.run, REACH))
+    return _command_line(state)
 
 
 def _client_health(summary: Summary) -> dict[str, str]:

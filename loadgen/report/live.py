@@ -6,9 +6,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from loadgen.report.command import CommandReport
 from loadgen.report.progress import Lines
-from loadgen.report.stories.story import Story
-from loadgen.store.fold import Fold
+from loadgen.store.state import RunState
 from loadgen.text import one_line
 from loadgen.units import show_duration
 
@@ -30,16 +30,16 @@ class LiveView(Lines):
     def write(self, text: str, style: str = "") -> None:
         self._console.print(Text(text, style))
 
-    def refresh(self, fold: Fold, story: Story, now_s: float, in_flight: int) -> None:
-        text, done = self.status(fold, now_s, in_flight)
-        standing = story.standing(fold, now_s)
+    def refresh(self, state: RunState, command_report: CommandReport, now_s: float, in_flight: int) -> None:
+        text, done = self.status(state, now_s, in_flight)
+        standing = command_report.standing(state, now_s)
         self.tell_news(standing)
         bar = self._bar(standing.done if standing else done)
         lines = [Text.assemble((bar, "cyan"), f" {show_duration(max(1, round(now_s)))}  {text}")]
         if standing:
             lines.append(Text(f"  {standing.text}"))
             lines += [Text(f"  {work}", "red") for work in standing.open[-_ERRORS_SHOWN:]]
-        recent = [group for group in fold.groups.errors() if now_s - group.last_s < _RECENT_S]
+        recent = [group for group in state.groups.errors() if now_s - group.last_s < _RECENT_S]
         for group in recent[:_ERRORS_SHOWN]:
             lines.append(Text(f"  {group.count:,} × {group.outcome}: {one_line(group.example or '')}", "red"))
         for line in lines:

@@ -14,9 +14,9 @@ from loadgen.model.events import Found, Suspected
 from loadgen.model.format import Json
 from loadgen.model.summary import Summary
 from loadgen.net.client import tls_context
-from loadgen.report.catch import Entry, finding_entry, unconfirmed_entry
+from loadgen.report.command import CommandReport
 from loadgen.report.facts import coverage_facts, facts
-from loadgen.report.stories.story import Story
+from loadgen.report.hunt import FindingEntry, finding_entry, unconfirmed_entry
 from loadgen.text import one_line
 
 Occasion = Literal["first_failure", "finding", "end"]
@@ -40,9 +40,9 @@ class Problem(NamedTuple):
 NO_ANSWER = Problem(f"no answer in {PATIENCE_S}s")
 
 
-def payload(occasion: Occasion, summary: Summary, story: Story) -> Json:
+def payload(occasion: Occasion, summary: Summary, command_report: CommandReport) -> Json:
     when = "first failure" if occasion == "first_failure" else summary.verdict
-    shown = facts(summary, story, _FACT_WIDTH) + coverage_facts(summary)
+    shown = facts(summary, command_report, _FACT_WIDTH) + coverage_facts(summary)
     return _payload(occasion, when, summary, [f"{label}: {text}" for label, text in shown if label in _FACTS])
 
 
@@ -61,7 +61,7 @@ def unconfirmed_payload(suspected: Suspected, summary: Summary) -> Json:
     return _payload("first_failure", "unconfirmed failure", about, _details(entry))
 
 
-def _details(entry: Entry) -> list[str]:
+def _details(entry: FindingEntry) -> list[str]:
     said = [f"Error: {one_line(entry.said, _FACT_WIDTH)}"] if entry.said else []
     return entry.details + said
 

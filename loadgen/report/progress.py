@@ -5,12 +5,12 @@ from typing import NamedTuple, TextIO
 from loadgen.errors import StopReason
 from loadgen.model.summary import TrialSummary
 from loadgen.report import cells
-from loadgen.report.stories.story import Standing, Story
+from loadgen.report.command import CommandReport, Standing
+from loadgen.report.facts import slo_figure
 from loadgen.report.summary import slo_result
 from loadgen.report.tables import totals_cells
-from loadgen.report.words.capacity import slo_figure
-from loadgen.store.fold import Fold
-from loadgen.store.tally import Tally
+from loadgen.store.state import RunState
+from loadgen.store.trial import TrialStats
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 
@@ -50,7 +50,7 @@ class Progress:
     def step(self, text: str) -> None: ...
     def doing(self, activity: str) -> None: ...
     def trial(self, trial: TrialSummary) -> None: ...
-    def refresh(self, fold: Fold, story: Story, now_s: float, in_flight: int) -> None: ...
+    def refresh(self, state: RunState, command_report: CommandReport, now_s: float, in_flight: int) -> None: ...
     def close(self) -> None: ...
 
 
@@ -97,14 +97,14 @@ class Lines(Progress):
         line = _ROW.format(*opening, shown.requests, *figures, errors)
         self.write(line.rstrip(), _STYLES.get(trial.verdict, "yellow"))
 
-    def refresh(self, fold: Fold, story: Story, now_s: float, in_flight: int) -> None:
+    def refresh(self, state: RunState, command_report: CommandReport, now_s: float, in_flight: int) -> None:
         self._now_s = now_s
-        standing = story.standing(fold, now_s)
+        standing = command_report.standing(state, now_s)
         self.tell_news(standing)
-        length_s = fold.asked.duration or max(_USUAL_RUN_S, _AGES_TO_COME * now_s)
+        length_s = state.asked.duration or max(_USUAL_RUN_S, _AGES_TO_COME * now_s)
         every_s = min(_LONGEST_SILENCE_S, max(_SHORTEST_SILENCE_S, length_s / _STATUS_LINES))
         if now_s - self._spoke_s >= every_s:
-            text = self.status(fold, now_s, in_flight).text
+            text = self.status(state, now_s, in_flight).text
             if standing:
                 text = f"{standing.text}; {text}"
             self.write(f"[{show_duration(round(now_s))}] {text}")
@@ -115,28 +115,28 @@ class Lines(Progress):
                 self._told.add(text)
                 self.write(text, "red")
 
-    def status(self, fold: Fold, now_s: float, in_flight: int) -> Status:
-        tally = fold.trials.get(max(fold.trials, default=0))
-        if not tally or tally.end:
+    def status(self, state: RunState, now_s: float, in_flight: int) -> Status:
+        trial_stats = state.trials.get(max(state.trials, default=0))
+        if not trial_stats or trial_stats.end:
             return Status(self._activity)
-        stats = tally.stats
-        parts = [f"{cells.trial_name(tally.start)}: {in_flight:,} in flight", f"{stats.ok:,} ok"]
+        stats = trial_stats.stats
+        parts = [f"{cells.trial_name(trial_stats.start)}: {in_flight:,} in flight", f"{stats.ok:,} ok"]
         if errors := cells.not_ok(stats.outcomes):
             parts.append(errors)
-        if measured := [result for slo in fold.rules.slos if (result := slo_result(slo, tally)).samples]:
+        if measured := [result for slo in state.rules.slos if (result := slo_result(slo, trial_stats)).samples]:
             parts += map(slo_figure, measured)
         elif not stats.ttft.is_empty():
             parts.append(f"TTFT p50 {cells.milliseconds(stats.ttft.median())}")
-        if fold.outages:
-            parts.append(plural(len(fold.outages), "outage"))
-        return Status(", ".join(parts), _share_done(tally, now_s))
+        if state.outages:
+            parts.append(plural(len(state.outages), "outage"))
+        return Status(", ".join(parts), _share_done(trial_stats, now_s))
 
 
-def _share_done(tally: Tally, now_s: float) -> float | None:
-    start = tally.start
+def _share_done(trial_stats: TrialStats, now_s: float) -> float | None:
+    start = trial_stats.start
     shares = []
     if start.requests:
-        shares.append(tally.stats.requests / start.requests)
+        shares.append(trial_stats.stats.requests / start.requests)
     if start.duration:
         shares.append((now_s - start.t) / start.duration)
     return min(1.0, max(shares)) if shares else None

@@ -4,72 +4,181 @@ from collections import Counter
 
 from msgspec.structs import asdict
 
+from loadgen.checks.answers import Check
+from loadgen.checks.table import CHECKS
 from loadgen.model.events import IncidentOpened
-from loadgen.model.judgement import Judgement
-from loadgen.model.slo import Slo
-from loadgen.model.summary import ClientHealth, Doubt, IncidentSummary, KindSummary, SloResult, Summary, TrialSummary
-from loadgen.protocols.gateways import page_text
-from loadgen.report.checks import check_states
-from loadgen.report.failures import run_failure
-from loadgen.report.gateway import add_gateway
-from loadgen.report.stories.story import Story
-from loadgen.report.warnings import warnings_of
-from loadgen.report.words.reasons import explain
-from loadgen.store.fold import Fold
+from loadgen.model.judgement import Judgement, Slo
+from loadgen.model.record import title_of
+from loadgen.model.summary import (
+    CheckState,
+    ClientHealth,
+    Doubt,
+    IncidentSummary,
+    KindSummary,
+    SloResult,
+    Summary,
+    TrialSummary,
+)
+from loadgen.protocols.faults import page_text
+from loadgen.protocols.table import NAMES, protocol_named
+from loadgen.report import reasons
+from loadgen.report.command import CommandReport
+from loadgen.report.failures import add_gateway, run_failure
+from loadgen.report.reasons import WHY_OFF, WORKERS_HINT, explain, not_blamed
+from loadgen.store.state import RunState
 from loadgen.store.stats import figures
-from loadgen.store.tally import Tally
-from loadgen.verdict.chance import excluded_rate
-from loadgen.verdict.margins import is_close
+from loadgen.store.trial import TrialStats
+from loadgen.units import plural, show_duration
+from loadgen.verdict.lag import delay_of, is_buffered
+from loadgen.verdict.ramp import is_close, judge_in_run
 from loadgen.verdict.run import RunVerdict, judge_run
-from loadgen.verdict.samples import interval_of
-from loadgen.verdict.slos import slo_value
+from loadgen.verdict.slos import excluded_rate, interval_of, slo_value
+
+READ_IN_BATCHES = "To keep up, streams were read several tokens at a time. Only ITL is affected: it is from a sample."
+CUTS_UNSEEN = "The server counts no tokens, so a prompt that it cuts would pass, and so would an answer a tenth short."
+
+_SKIPS = {
+    "bad_row": "could not be read",
+    "empty_row": "had no prompt or no output",
+    "too_long": "did not fit the context window",
+}
+SKIP_REASONS = (*_SKIPS, "cap")
 
 
-def summarize(fold: Fold, story: Story, running: bool = False) -> Summary:
-    summary = _figures(fold, judge_run(fold, running))
-    _add_dialect(summary, fold)
-    _add_conclusions(summary, fold)
-    add_gateway(summary, fold)
-    story.complete(summary, fold)
-    summary.exit_code = story.exit_code(summary)
-    summary.message = story.headline(summary)
-    summary.evidence = " ".join(story.evidence(summary))
-    summary.next_command = story.next_command(summary, fold.run)
+# The summary's `checks`: which were on, and why any was not.
+
+
+def check_states(state: RunState) -> list[CheckState]:
+    states = []
+    api = state.run.dialect.api if state.run.dialect else None
+    is_known = api in NAMES  # a later version may have written it
+    content = protocol_named(api).answers_with if api and is_known else "text"
+    listed = [check for check in CHECKS if content in check.reads or "text" in check.reads]
+    for title, check in {title_of(check.name): check for check in listed}.items():
+        why = _why_off(check, state) if content in check.reads else "no_text"
+        habits = sorted(state.habits.get(title, ()))
+        states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
+    return states
+
+
+def _why_off(check: Check, state: RunState) -> str | None:
+    run = state.run
+    if run.checks is None and not check.certain:
+        return "not_in_version"
+    if run.checks is False:
+        return "switched_off"
+    if check.on_request and not run.check_content:
+        return "not_asked"
+    return state.checks_off.get(check.name)
+
+
+# The summary's `warnings`: those that were logged, and those that only the whole journal shows.
+
+
+# Runs from before the inquests listed what the idle server did, and only this was excused by it.
+_HABITS = ("degenerate",)
+
+
+def warnings_of(state: RunState, skipped: Counter[str]) -> list[str]:
+    damage = [damaged_lines(name, line) for name, line in state.damage.items()]
+    of_requests = [*_of_rows(state, skipped), *_of_lengths(state), *_of_answers(state)]
+    return [*state.notices, *damage, *of_requests, *_of_streams(state), *_of_client(state)]
+
+
+def _of_rows(state: RunState, skipped: Counter[str]) -> list[str]:
+    found = [
+        skipped_notice(reason, skipped[reason], state.skip_examples.get(reason))
+        for reason in SKIP_REASONS
+        if skipped[reason]
+    ]
+    if state.clipped:
+        found.append(clipped(state.clipped))
+    for trial_stats in state.all_trials:
+        if refused := trial_stats.first_excused.get("too_long"):
+            return [*found, underestimated(refused.said)]
+    return found
+
+
+def _of_lengths(state: RunState) -> list[str]:
+    answered = [trial_stats for trial_stats in state.all_trials if trial_stats.start.length and trial_stats.stats.ok]
+    return [CUTS_UNSEEN] if answered and not any(trial_stats.stats.counted for trial_stats in answered) else []
+
+
+def _of_answers(state: RunState) -> list[str]:
+    idle = state.run.calibration.idle_warnings if state.run.calibration else []
+    # A ramp of lengths does count a prompt that was cut.
+    is_cut = any(
+        trial_stats.start.length and judge_in_run(state, trial_stats).reason == "cut"
+        for trial_stats in state.all_trials
+    )
+    return [
+        not_blamed(check, group.count, group.example, habit=bool(state.habits.get(check)))
+        for check, group in state.groups.warnings.items()
+        if not (check in _HABITS and check in idle) and not (check == "usage" and is_cut)
+    ]
+
+
+def _of_streams(state: RunState) -> list[str]:
+    buffered = any(is_buffered(trial_stats.stats, delay_of(trial_stats)) for trial_stats in state.all_trials)
+    found = [reasons.buffered_notice()] if buffered else []
+    return [*found, READ_IN_BATCHES] if any(trial_stats.batched for trial_stats in state.all_trials) else found
+
+
+def _of_client(state: RunState) -> list[str]:
+    busy = [trial_stats for trial_stats in state.standing if trial_stats.saturated]
+    if not busy:
+        return []
+    return [client_busy(max(trial_stats.lag_ms for trial_stats in busy), max(trial_stats.cpu for trial_stats in busy))]
+
+
+# summary.json: the run's verdict and figures, derived from the fold.
+
+
+def summarize(state: RunState, command_report: CommandReport, running: bool = False) -> Summary:
+    summary = _figures(state, judge_run(state, running))
+    _add_dialect(summary, state)
+    _add_conclusions(summary, state)
+    add_gateway(summary, state)
+    command_report.complete(summary, state)
+    summary.exit_code = command_report.exit_code(summary)
+    summary.message = command_report.headline(summary)
+    summary.evidence = " ".join(command_report.evidence(summary))
+    summary.next_command = command_report.next_command(summary, state.run)
     return summary
 
 
-def trial_summary(fold: Fold, tally: Tally, judgement: Judgement) -> TrialSummary:
-    stats = tally.stats
+def trial_summary(state: RunState, trial_stats: TrialStats, judgement: Judgement) -> TrialSummary:
+    stats = trial_stats.stats
     clean = judgement.verdict == "passed" and stats.ok and not stats.failures
     return TrialSummary(
-        **asdict(stats.totals(tally.seconds, bool(fold.rules.slos))),
-        trial=tally.start.trial,
-        phase=tally.start.phase,
-        concurrency=tally.start.concurrency,
-        rate=tally.start.rate,
-        level=tally.start.level or None,
-        close=is_close(tally, fold.rules, judgement),
+        **asdict(stats.totals(trial_stats.seconds, bool(state.rules.slos))),
+        trial=trial_stats.start.trial,
+        phase=trial_stats.start.phase,
+        concurrency=trial_stats.start.concurrency,
+        rate=trial_stats.start.rate,
+        level=trial_stats.start.level or None,
+        close=is_close(trial_stats, state.rules, judgement),
         verdict=judgement.verdict,
         reason=judgement.reason or None,
         error=_error(judgement),
         peak_in_flight=stats.peak_in_flight,
         peak_prompt_tokens_in_flight=stats.peak_prompt_tokens,
-        start_s=tally.start.t,
-        duration_s=round(tally.seconds, 3),
-        send_lateness_ms=figures(tally.lateness),
-        slos=[slo_result(slo, tally) for slo in fold.rules.slos],
+        start_s=trial_stats.start.t,
+        duration_s=round(trial_stats.seconds, 3),
+        send_lateness_ms=figures(trial_stats.lateness),
+        slos=[slo_result(slo, trial_stats) for slo in state.rules.slos],
         rules_out_failure_rate=round(excluded_rate(stats.ok), 6) if clean else None,
-        server_after=tally.probe.state if tally.probe else None,
+        server_after=trial_stats.probe.state if trial_stats.probe else None,
     )
 
 
-def _figures(fold: Fold, verdict: RunVerdict) -> Summary:
-    failure = run_failure(fold, verdict)
+def _figures(state: RunState, verdict: RunVerdict) -> Summary:
+    failure = run_failure(state, verdict)
     first_failing = failure.concurrency if failure else None
-    seconds = sum(tally.seconds for tally in fold.measured)
-    skipped = sum((tally.skipped for tally in fold.measured), Counter[str]())
+    seconds = sum(trial_stats.seconds for trial_stats in state.measured)
+    skipped = sum((trial_stats.skipped for trial_stats in state.measured), Counter[str]())
     return Summary(
-        command=fold.run.command,
+        command=state.run.command,
         verdict=verdict.verdict,
         stop_reason=verdict.stop_reason,
         signal=verdict.end.signal or None,
@@ -77,40 +186,40 @@ def _figures(fold: Fold, verdict: RunVerdict) -> Summary:
         highest_passing_concurrency=verdict.highest_passing(below=first_failing),
         failure=failure,
         doubt=_doubt(verdict),
-        totals=fold.totals().totals(seconds, bool(fold.rules.slos)),
-        trials=[trial_summary(fold, tally, judgement) for tally, judgement in verdict.trials],
-        kinds=_kinds(fold, seconds),
-        errors=fold.groups.errors(),
-        probe_errors=fold.probe_groups.errors(),
+        totals=state.totals().totals(seconds, bool(state.rules.slos)),
+        trials=[trial_summary(state, trial_stats, judgement) for trial_stats, judgement in verdict.trials],
+        kinds=_kinds(state, seconds),
+        errors=state.groups.errors(),
+        probe_errors=state.probe_groups.errors(),
         outages=verdict.outages,
         decay=verdict.decay,
-        restarts=len(fold.restarts),
-        incidents=[_incident(event) for event in fold.incidents],
-        gaps=fold.gaps,
-        server_metrics=fold.metrics,
+        restarts=len(state.restarts),
+        incidents=[_incident(event) for event in state.incidents],
+        gaps=state.gaps,
+        server_metrics=state.metrics,
         skipped=dict(skipped),
-        clipped=fold.clipped,
-        checks=check_states(fold),
-        warnings=warnings_of(fold, skipped),
-        client=_client(fold),
-        url=fold.asked.url,
-        seed=fold.run.seed,
-        started=fold.run.started,
-        duration_s=round(fold.now_s, 3),
-        run_dir=str(fold.folder),
+        clipped=state.clipped,
+        checks=check_states(state),
+        warnings=warnings_of(state, skipped),
+        client=_client(state),
+        url=state.asked.url,
+        seed=state.run.seed,
+        started=state.run.started,
+        duration_s=round(state.now_s, 3),
+        run_dir=str(state.folder),
     )
 
 
-def _add_dialect(summary: Summary, fold: Fold) -> None:
-    if dialect := fold.run.dialect:
+def _add_dialect(summary: Summary, state: RunState) -> None:
+    if dialect := state.run.dialect:
         summary.api = dialect.api
         summary.model = dialect.model
         summary.server = dialect.server
         summary.version = dialect.version
 
 
-def _add_conclusions(summary: Summary, fold: Fold) -> None:
-    found = fold.conclusions
+def _add_conclusions(summary: Summary, state: RunState) -> None:
+    found = state.conclusions
     summary.failure = found.failure or summary.failure
     summary.replay = found.replay
     summary.shrunk = found.shrunk
@@ -133,23 +242,25 @@ def _error(judgement: Judgement) -> str | None:
     return said.message if said else None
 
 
-def slo_result(slo: Slo, tally: Tally) -> SloResult:
-    value = slo_value(slo, tally)
+def slo_result(slo: Slo, trial_stats: TrialStats) -> SloResult:
+    value = slo_value(slo, trial_stats)
     result = SloResult(
         slo=slo.text, metric=slo.metric, statistic=slo.statistic, limit=slo.limit, value=value, met=slo.holds(value)
     )
     if slo.statistic and value is not None:
-        digest = tally.stats.digests[slo.metric]
+        digest = trial_stats.stats.digests[slo.metric]
         result.samples = digest.n_values
         result.low, result.high = interval_of(slo, digest)
     return result
 
 
-def _kinds(fold: Fold, seconds: float) -> dict[str, KindSummary]:
+def _kinds(state: RunState, seconds: float) -> dict[str, KindSummary]:
     kinds = {}
-    for name in sorted(fold.kinds):
-        kind = KindSummary(**asdict(fold.kinds[name].totals(seconds, bool(fold.rules.slos))))
-        variants = {varied: dict(counts) for (of, varied), counts in sorted(fold.groups.variants.items()) if of == name}
+    for name in sorted(state.kinds):
+        kind = KindSummary(**asdict(state.kinds[name].totals(seconds, bool(state.rules.slos))))
+        variants = {
+            varied: dict(counts) for (of, varied), counts in sorted(state.groups.variants.items()) if of == name
+        }
         if variants:
             kind.varied = variants
         kinds[name] = kind
@@ -167,14 +278,40 @@ def _incident(event: IncidentOpened) -> IncidentSummary:
     )
 
 
-def _client(fold: Fold) -> ClientHealth:
-    tallies = fold.standing
+def _client(state: RunState) -> ClientHealth:
+    all_stats = state.standing
     return ClientHealth(
-        saturated=any(tally.saturated for tally in tallies),
-        max_loop_lag_ms=max((tally.lag_ms for tally in tallies), default=None),
-        max_cpu=max((tally.cpu for tally in tallies if tally.cpu), default=None),
-        resent=fold.resent,
-        route="proxy" if fold.asked.proxy else "direct",
-        clock="kernel" if any(tally.kernel_clock for tally in tallies) else "process",
-        batched_reads=any(tally.batched for tally in tallies),
+        saturated=any(trial_stats.saturated for trial_stats in all_stats),
+        max_loop_lag_ms=max((trial_stats.lag_ms for trial_stats in all_stats), default=None),
+        max_cpu=max((trial_stats.cpu for trial_stats in all_stats if trial_stats.cpu), default=None),
+        resent=state.resent,
+        route="proxy" if state.asked.proxy else "direct",
+        clock="kernel" if any(trial_stats.kernel_clock for trial_stats in all_stats) else "process",
+        batched_reads=any(trial_stats.batched for trial_stats in all_stats),
+    )
+
+
+def damaged_lines(name: str, line: int) -> str:
+    return f"{name} is damaged, first at line {line}; such lines were left out."
+
+
+def skipped_notice(reason: str, count: int, example: str | None) -> str:
+    if reason not in _SKIPS:
+        return f"The cap on requests in flight dropped {plural(count, 'request')}."
+    first = f" (first: {example})" if example else ""
+    return f"Skipped {plural(count, 'row')} that {_SKIPS[reason]}{first}."
+
+
+def clipped(count: int) -> str:
+    return f"Clipped {plural(count, 'row')} to fit the context window. --too-long skip leaves them out."
+
+
+def underestimated(said: str) -> str:
+    return f"Some requests were too long for the server; their refusals are not counted: {said}"
+
+
+def client_busy(lag_ms: float, cpu: float) -> str:
+    return (
+        f"loadgen itself was busy (event loop held up {show_duration(lag_ms / 1000)}, CPU {cpu:.0%}), "
+        f"so timings are unreliable. {WORKERS_HINT}"
     )

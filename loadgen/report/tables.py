@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from loadgen.model.summary import Outage, Summary, Totals
 from loadgen.report.cells import load_text, metrics_text, not_ok, number, percentile, result_text
-from loadgen.report.stories.story import Story
+from loadgen.report.command import CommandReport
 from loadgen.text import one_line
 from loadgen.units import show_duration
 
@@ -44,10 +44,10 @@ def totals_cells(totals: Totals) -> TotalsCells:
     )
 
 
-def trials_table(summary: Summary, story: Story) -> Table:
+def trials_table(summary: Summary, command_report: CommandReport) -> Table:
     rows = [
         [load_text(trial), one_line(trial.phase), result_text(trial.verdict), *totals_cells(trial)]
-        for trial in story.in_order(summary.trials)
+        for trial in command_report.in_order(summary.trials)
     ]
     return Table("Trials", ["load", "phase", "result", *_TOTALS_HEADER], rows)
 

@@ -12,9 +12,9 @@ from loadgen.model.failure import Failure
 from loadgen.model.summary import Summary
 from loadgen.model.sweep import SweepSummary
 from loadgen.report import tables
-from loadgen.report.catch import Entry, entries, failure_is_listed
+from loadgen.report.command import CommandReport
 from loadgen.report.facts import Fact, coverage_facts, facts, under_one_label
-from loadgen.report.stories.story import Story
+from loadgen.report.hunt import FindingEntry, entries, failure_is_listed
 from loadgen.text import one_line, printable
 
 _STYLES = {"passed": "green", "failed": "red"}
@@ -60,23 +60,25 @@ def print_table(console: Console, table: tables.Table) -> None:
         console.print(text, soft_wrap=True)
 
 
-def print_report(console: Console, summary: Summary, story: Story) -> None:
+def print_report(console: Console, summary: Summary, command_report: CommandReport) -> None:
     """For a stored run, whose trials were not seen as they came."""
-    if story.measures:
-        print_table(console, tables.trials_table(summary, story))
+    if command_report.measures:
+        print_table(console, tables.trials_table(summary, command_report))
     if len(summary.kinds) > 1:
         console.print()
         print_table(console, tables.kinds_table(summary))
-    print_summary(console, summary, story)
+    print_summary(console, summary, command_report)
 
 
-def print_summary(console: Console, summary: Summary, story: Story, already_noted: Collection[str] = ()) -> None:
+def print_summary(
+    console: Console, summary: Summary, command_report: CommandReport, already_noted: Collection[str] = ()
+) -> None:
     console.print()
     print_verdict(console, summary)
     console.print()
     _print_catch(console, entries(summary))
     print_facts(console, coverage_facts(summary, _WHY_WIDTH))
-    shown = facts(summary, story, _FACT_WIDTH)
+    shown = facts(summary, command_report, _FACT_WIDTH)
     if summary.failure and not failure_is_listed(summary):
         shown = _with_log(shown, summary.failure)
     notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings if text not in already_noted]
@@ -87,7 +89,7 @@ def print_summary(console: Console, summary: Summary, story: Story, already_note
         print_line(console, "Next", Text(printable(summary.next_command)))
 
 
-def _print_catch(console: Console, catch: list[Entry]) -> None:
+def _print_catch(console: Console, catch: list[FindingEntry]) -> None:
     strays = [entry for entry in catch if entry.sort == "unconfirmed" and entry.weight != "fails"]
     left_out = strays[_MOST_STRAYS:]
     known = [entry for entry in catch if entry.sort == "known"]

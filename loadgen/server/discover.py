@@ -1,22 +1,32 @@
 """Ask the server what it is: its protocol, its model, its context window."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from loadgen.model.endpoint import Dialect
-from loadgen.model.format import Health
+from msgspec.structs import replace
+
+from loadgen.config.options import Settings
+from loadgen.errors import Unfit, UsageError
+from loadgen.model.endpoint import ASSUMED_WINDOW, Calibration, Dialect, Endpoint
+from loadgen.model.format import Health, Json
+from loadgen.model.trial import OUTPUT_TOKENS
 from loadgen.net.client import Http, Page
 from loadgen.protocols.address import Address, as_reached, parse_url
-from loadgen.protocols.discovery import Discovery
+from loadgen.protocols.bodies import PROMPTS, is_streamed
+from loadgen.protocols.discovery import Discovery, some_of
+from loadgen.protocols.messages import IMAGES
 from loadgen.protocols.protocol import Protocol
-from loadgen.protocols.table import DEFAULT, NAMES, PROTOCOLS, protocol_named
-from loadgen.report.words import refusals
-from loadgen.settings.options import Settings
+from loadgen.protocols.table import DEFAULT, NAMES, PROTOCOLS, RAW, protocol_named, protocols_for
+from loadgen.text import either, one_line
+from loadgen.workload.workloads import BodyWorkload, DataWorkload, ProfileWorkload, Workload
+
+# Ask the server what it is: its protocol, its model, its context window.
+
 
 _HEALTH_S = 1.0  # it decides nothing, so it is not worth a wait
 
 
-class Quest(NamedTuple):
+class DiscoveryRequest(NamedTuple):
     """What is known of the server before it is asked."""
 
     address: Address
@@ -24,7 +34,7 @@ class Quest(NamedTuple):
     model: str | None
 
 
-def make_quest(settings: Settings, able: Sequence[str] = (), usual_model: str | None = None) -> Quest:
+def make_query(settings: Settings, able: Sequence[str] = (), usual_model: str | None = None) -> DiscoveryRequest:
     """The flag, the URL and the requests themselves may each name the protocol, and must agree.
 
     `able`: those that can send the requests, the likeliest first. With none, any can.
@@ -35,9 +45,11 @@ def make_quest(settings: Settings, able: Sequence[str] = (), usual_model: str | 
     made = {who: apis for who, apis in claims.items() if apis}
     agreed = [name for name in able or NAMES if all(name in apis for apis in made.values())]
     if not agreed:
-        raise refusals.protocols_differ({who: apis[0] for who, apis in made.items()})
+        raise protocols_differ({who: apis[0] for who, apis in made.items()})
     is_named = bool(able) or len(agreed) == 1
-    return Quest(address, agreed[0] if is_named else None, settings.model or address.route.model or usual_model)
+    return DiscoveryRequest(
+        address, agreed[0] if is_named else None, settings.model or address.route.model or usual_model
+    )
 
 
 class _Pages:
@@ -56,20 +68,20 @@ class _Pages:
         return self._seen.get(path) or await self._http.try_fetch(path, body)
 
 
-async def discover(http: Http, quest: Quest) -> Discovery:
+async def discover(http: Http, query: DiscoveryRequest) -> Discovery:
     """Raises `httpx.HTTPError` while the server cannot be reached."""
     pages = _Pages(http)
-    protocol = await _protocol(pages, quest)
-    return await protocol.discover(pages, quest.address.route, quest.model)
+    protocol = await _protocol(pages, query)
+    return await protocol.discover(pages, query.address.route, query.model)
 
 
-async def _protocol(pages: _Pages, quest: Quest) -> Protocol:
-    if quest.api:
-        return protocol_named(quest.api)
-    if quest.address.apis:
-        return protocol_named(quest.address.apis[0])
+async def _protocol(pages: _Pages, query: DiscoveryRequest) -> Protocol:
+    if query.api:
+        return protocol_named(query.api)
+    if query.address.apis:
+        return protocol_named(query.address.apis[0])
     for protocol in PROTOCOLS:
-        if await protocol.is_served(pages, quest.address.route):
+        if await protocol.is_served(pages, query.address.route):
             return protocol
     return DEFAULT  # a gateway may pass nothing but the generating route
 
@@ -82,3 +94,234 @@ async def health(http: Http, dialect: Dialect) -> Health:
     """What the health routes say. It is recorded, and decides nothing."""
     paths = protocol_named(dialect.api).health_paths(dialect)
     return {path: (await http.try_fetch(path, timeout=_HEALTH_S)).status or None for path in paths}
+
+
+# Whether a protocol can carry what the user wants sent.
+
+
+# Without a place for one of these, a workload tests something else than it says.
+_TELLING_FIELDS = ("n", "logprobs", "response_format", "tools", "stop")
+
+
+def able_to_send(settings: Settings, body: Json) -> list[str]:
+    """The protocols that could take this body, the likeliest first."""
+    if settings.api == RAW.name:
+        return [RAW.name]
+    able = protocols_for(body)
+    if not able:
+        raise unknown_body()
+    names = [protocol.name for protocol in able]
+    is_named = settings.api or len(parse_url(settings.url).apis) == 1
+    if not (is_named or able[0].is_usual or able[0].is_marked(body)):
+        raise ambiguous_body(names)
+    return names
+
+
+def check_suits(settings: Settings, workload: Workload, protocol: Protocol) -> None:
+    if protocol is RAW and not isinstance(workload, BodyWorkload):
+        raise raw_needs_body()
+    if protocol.answers_with != "vectors":
+        if settings.batch_size:
+            raise only_for_embeddings()
+    elif settings.batch_size and isinstance(workload, BodyWorkload):
+        raise body_is_its_batch()
+    elif settings.stream or settings.axis == OUTPUT_TOKENS.name:
+        raise embeddings_have_no_answer("--stream" if settings.stream else f"--axis {settings.axis}")
+
+
+def check_carries(dialect: Dialect, workload: Workload) -> None:
+    """A protocol with no place for a profile's tools or images would send the text alone."""
+    if not isinstance(workload, ProfileWorkload):
+        return
+    protocol = protocol_named(dialect.api)
+    for kind in workload.profile.written:
+        for name, has in (("tools", kind.tools), (IMAGES, kind.images)):
+            if has and kind.weight and not protocol.takes(name, dialect):
+                raise cannot_carry(name, kind.name, dialect.api)
+
+
+def unplaced_fields(dialect: Dialect, workload: Workload) -> Iterator[str]:
+    protocol = protocol_named(dialect.api)
+    if isinstance(workload, BodyWorkload):
+        return
+    given = {name for fields in workload.params() for name in fields}
+    for name in sorted(given):
+        if "." in name and name not in dialect.inputs:
+            yield dot_is_no_path(name)
+    if protocol.chat_fields is None:
+        return
+    if unplaced := [name for name in _TELLING_FIELDS if name in given and not protocol.takes(name, dialect)]:
+        yield no_place_for(unplaced, dialect.api)
+
+
+# What the server says of itself, and what the user asked for, as one endpoint.
+
+
+def discovery_request(settings: Settings, workload: Workload) -> DiscoveryRequest:
+    if isinstance(workload, BodyWorkload):
+        query = _query_for_body(settings, workload.fields)
+    else:
+        query = _query_for_mix(settings, workload.own_bodies())
+    check_suits(settings, workload, protocol_named(query.api or DEFAULT.name))
+    return query
+
+
+def _query_for_body(settings: Settings, body: Json) -> DiscoveryRequest:
+    query = make_query(settings, able_to_send(settings, body))
+    named = protocol_named(query.api or DEFAULT.name).model_in(body | settings.param)
+    if settings.model and named is not None and named != settings.model:
+        raise body_names_model(named)
+    return query._replace(model=query.model or named)
+
+
+def _query_for_mix(settings: Settings, bodies: list[Json]) -> DiscoveryRequest:
+    """A profile's bodies are all for one protocol. They may ask different models, so --model can be none of theirs."""
+    if not bodies:
+        return make_query(settings)
+    query = make_query(settings, able_to_send(settings, bodies[0]))
+    named = map(protocol_named(query.api or DEFAULT.name).model_in, bodies)
+    return query._replace(model=query.model or next(filter(None, named), None))
+
+
+def agree(
+    settings: Settings, query: DiscoveryRequest, found: Discovery, workload: Workload
+) -> tuple[Endpoint, Workload]:
+    dialect = _preferred(found.dialect, query, workload)
+    protocol = protocol_named(dialect.api)
+    stream = query.address.route.stream if settings.stream is None else settings.stream
+    if protocol.answers_with == "vectors":
+        dialect = replace(dialect, batch_size=settings.batch_size or 1)
+        stream = False
+    if isinstance(workload, BodyWorkload):
+        workload = workload.varied(settings.param, dialect)  # only the server can say where it keeps an option
+        written = is_streamed(workload.fields, protocol.streams_unasked) and not dialect.batch_size
+        if stream is None:
+            stream = written
+        elif stream != written and not protocol.streams_by_route:
+            raise body_sets_stream()
+        workload = workload.but(stream=stream)
+    window = stated_window(settings, workload) or found.window
+    required = protocol.required(dialect, workload.params(), isinstance(workload, BodyWorkload))
+    dialect = replace(dialect, stream=dialect.decoupled if stream is None else stream, required=required)
+    if bodies := workload.own_bodies():
+        dialect = protocol.for_body(dialect, bodies[0])
+    endpoint = Endpoint(
+        dialect=protocol.for_body(dialect, workload.fields) if isinstance(workload, BodyWorkload) else dialect,
+        calibration=replace(calibration_for(window), max_prompt=found.max_prompt),
+        models=found.models,
+        adapters=found.adapters,
+    )
+    return endpoint, workload
+
+
+def stated_window(settings: Settings, workload: Workload) -> int | None:
+    return workload.window or settings.context_window
+
+
+def calibration_for(window: int | None) -> Calibration:
+    return Calibration(window=window or ASSUMED_WINDOW, window_known=bool(window))
+
+
+def limit_notices(settings: Settings, found: Discovery, workload: Workload) -> Iterator[str]:
+    if not found.dialect.decoupled:
+        yield cannot_stream(found.dialect.model)
+    yield from unplaced_fields(found.dialect, workload)
+    asked = stated_window(settings, workload)
+    if asked:
+        if settings.context_window not in (None, asked):
+            yield profile_sets_window(asked)
+        if found.window and asked > found.window:
+            yield window_too_large(asked, found.window)
+
+
+def model_notices(found: Discovery) -> Iterator[str]:
+    if found.guessed:
+        yield model_guessed(found.models, found.dialect.model)
+    if found.unlisted:
+        yield model_unlisted(found.models, found.dialect.model)
+
+
+def _preferred(dialect: Dialect, query: DiscoveryRequest, workload: Workload) -> Dialect:
+    """A file of bodies goes to the route that they were written for, where the server has it."""
+    if query.api or not isinstance(workload, DataWorkload) or not workload.head.api:
+        return dialect
+    if protocol_named(workload.head.api).family == protocol_named(dialect.api).family:
+        return replace(dialect, api=workload.head.api)
+    return dialect
+
+
+def unknown_body() -> UsageError:
+    message = f"That is not a request body that loadgen knows: it has no {either(PROMPTS)}."
+    return UsageError(message, "For any other route, add --api raw. A file of several requests goes to --data.")
+
+
+def ambiguous_body(names: list[str]) -> UsageError:
+    return UsageError(f"The body could be for {either(names)}.", "Name one with --api, or give the route's URL.")
+
+
+def raw_needs_body() -> UsageError:
+    return UsageError("--api raw cannot write requests.", "Give one with --body FILE or --curl FILE.")
+
+
+def only_for_embeddings() -> UsageError:
+    return Unfit("--batch-size is for embeddings.", "Add --api embeddings, or drop it.")
+
+
+def body_is_its_batch() -> UsageError:
+    return UsageError("--batch-size cannot be combined with a body.", "List the inputs in the body instead.")
+
+
+def embeddings_have_no_answer(option: str) -> UsageError:
+    return Unfit(f"Embeddings have no tokens to stream or count, so {option} means nothing.", "Drop it.")
+
+
+def cannot_carry(what: str, kind: str, api: str) -> UsageError:
+    return Unfit(f"The {api} API has no place for the {what} of {kind}.", "Use a chat API, or another profile.")
+
+
+def no_place_for(fields: list[str], api: str) -> str:
+    return f"The {api} API has no {either(fields)}. It is sent all the same, and the server may ignore it."
+
+
+def dot_is_no_path(name: str) -> str:
+    return f"`{name}` is sent as one name: a dot reaches only into a body of your own. Give the whole object as JSON."
+
+
+def model_guessed(models: tuple[str, ...], model: str | None) -> str:
+    return f"The server lists {len(models)} models; using {model}. --model picks another."
+
+
+def model_unlisted(models: tuple[str, ...], model: str | None) -> str:
+    return f"The server does not list {model}; it lists {some_of(models)}."
+
+
+def cannot_stream(model: str | None) -> str:
+    return f"The model {model} is not decoupled, so it cannot stream and has no TTFT."
+
+
+def profile_sets_window(window: int) -> str:
+    return f"The profile's context_window of {window:,} comes before --context-window."
+
+
+def window_too_large(asked: int, told: int) -> str:
+    return f"The window is set to {asked:,} tokens, but the server says {told:,}."
+
+
+# The address and the server.
+
+
+def protocols_differ(claims: dict[str, str]) -> UsageError:
+    """`claims`: by "flag", "url" or "body", the protocol that each names."""
+    speakers = {"flag": "--api", "url": "the URL", "body": "the request body"}
+    said = ", but ".join(f"{speakers[who]} is for {api}" for who, api in claims.items())
+    return UsageError(f"The protocols differ: {said}.", "Give just the server's host and port.")
+
+
+def body_names_model(model: str) -> UsageError:
+    message = f"The body asks for the model {one_line(model)}, and is sent unchanged."
+    return UsageError(message, "Drop --model, or change the body with --param model=NAME in its place.")
+
+
+def body_sets_stream() -> UsageError:
+    hint = "Change it with --param stream=true or --param stream=false instead."
+    return Unfit("The body is sent unchanged, and its own `stream` says otherwise.", hint)

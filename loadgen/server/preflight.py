@@ -1,28 +1,140 @@
 """Before any load: prove that the request is valid and the idle server works, and learn how it counts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import cycle, islice, pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loadgen.model.endpoint import Endpoint
-from loadgen.model.job import Job
+from loadgen.checks.drift import is_beyond_rounding
+from loadgen.checks.history import decisive_streak
+from loadgen.checks.table import BY_NAME, CHECKS, checks_for, convict
+from loadgen.errors import Inconclusive, StopReason
+from loadgen.model.answers import Canary
+from loadgen.model.endpoint import Endpoint, Job
+from loadgen.model.events import CheckOff
+from loadgen.model.format import Json
+from loadgen.model.request import CANARY, CANARY_INPUTS, CANARY_TURN, INPUT, Request
+from loadgen.protocols.bodies import encode, greedy
 from loadgen.protocols.table import protocol_named
-from loadgen.report.words import activity, notices, stops
-from loadgen.server import calibrate
-from loadgen.server.agree import agree, limit_notices, model_notices, quest_for, stated_window
-from loadgen.server.canaries import learn_canaries
+from loadgen.server.calibration import Examination, Forcing, LearnedLimit, try_forcing
 from loadgen.server.contact import Contact, ServerFailed
-from loadgen.server.discover import make_quest
-from loadgen.server.examination import Examination, Lesson
-from loadgen.server.forcing import Forcing, try_forcing
-from loadgen.server.probe import Solo
-from loadgen.server.spoilage import check_unspoilt
-from loadgen.server.suitability import check_carries
-from loadgen.store.files import scrubbed
+from loadgen.server.discover import (
+    agree,
+    check_carries,
+    discovery_request,
+    limit_notices,
+    make_query,
+    model_notices,
+    stated_window,
+)
+from loadgen.server.probe import CONTROL_TOKENS, ProbeResult, settles, with_idle_times
+from loadgen.store.folder import scrubbed
+from loadgen.text import estimate_tokens
 from loadgen.workload import prompts
 from loadgen.workload.workloads import BODY_COPY, BodyWorkload, Workload
+
+SAMPLING = "checking the workload"
+LENGTHS_NOT_FORCED = "This server does not force answer lengths, so answers may be shorter than asked."
+
+
+# Canaries are short greedy requests. What the idle server says to them is learned before any load.
+
+
+# A model is sure of these, so they have few ties, and no two answers open alike.
+_PROMPTS = (
+    "Go on counting: 311, 312, 313, 314,",
+    "Go on with the months: March, April, May,",
+    "Go on with the alphabet: F, G, H, I,",
+    "Go on with the days: Monday, Tuesday,",
+)
+_TOKENS = 16
+_FEWEST = 3  # that must repeat. One may hold a tie that even a cache hit flips.
+
+
+async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True, adapters: Sequence[str] = ()) -> Job:
+    if BY_NAME["drift"] not in checks_for(job):
+        return job
+    canaries = await _learn_canary(contact, job, with_logprobs, {})
+    if isinstance(canaries, str):
+        return _without(contact, job, why=canaries)
+    for adapter in adapters:
+        more = await _learn_canary(contact, job, with_logprobs, {"model": adapter})
+        canaries += [] if isinstance(more, str) else more
+    return replace(job, canaries=tuple(canaries))
+
+
+async def _learn_canary(contact: Contact, job: Job, with_logprobs: bool, params: Json) -> list[Canary] | str:
+    """Return the canaries, or why there can be none."""
+    canaries = []
+    for texts in pairwise((*_PROMPTS, _PROMPTS[0])):
+        request = _request(job, texts[: min(CANARY_INPUTS, job.dialect.batch_size or 1)], params)
+        first = await _send(contact, job, request)
+        if not (first.ok and first.heard.text.strip()):
+            return "no_answer"
+        if first.answer.first.reasoning.strip() and first.answer.first.text.strip():
+            return "reasons_first"  # a near tie in its reasoning could change its content from the first word
+        second = await _send(contact, job, greedy(request, job.dialect, logprobs=with_logprobs))
+        if not second.ok:
+            second = await _send(contact, job, request)
+        if _repeats(first, second):
+            known = replace(request, input_tokens=first.record.input_tokens or 0)
+            canaries.append(Canary(known, second.idle, params.get("model")))
+    return canaries if len(canaries) >= _FEWEST else "unrepeatable"
+
+
+def _repeats(first: ProbeResult, second: ProbeResult) -> bool:
+    if first.idle.is_vector:  # its last digits may depend on the slot that it got
+        return not is_beyond_rounding(first.idle, second.heard.text)
+    return second.heard.text == first.heard.text
+
+
+def _request(job: Job, prompts: Sequence[str], params: Json) -> Request:
+    role = INPUT if prompts[1:] else "user"
+    request = Request(
+        index=0,
+        kind=CANARY,
+        turn=CANARY_TURN,
+        messages=[{"role": role, "content": prompt} for prompt in prompts],
+        params=job.endpoint.required | params,
+        input_tokens=sum(estimate_tokens(prompt) + job.calibration.overhead for prompt in prompts),
+        output_tokens=_TOKENS,
+    )
+    return greedy(encode(request, job.dialect), job.dialect)
+
+
+async def _send(contact: Contact, job: Job, request: Request) -> ProbeResult:
+    return await contact.send(job, partial(replace, request))
+
+
+def _without(contact: Contact, job: Job, why: str) -> Job:
+    contact.recorder.log(CheckOff(check="drift", why=why))
+    return job
+
+
+# A sample that looks like a habit may instead have broken the server, whose first answers were fine.
+
+
+async def check_unspoilt(contact: Contact, job: Job, controls: list[ProbeResult]) -> None:
+    """The first controls go again, until one is as fine as it was."""
+    supervisor = contact.supervisor
+    for check in CHECKS:
+        was_fine = all(check.name not in control.heard.flaws for control in controls)
+        if not (check.tied and was_fine and supervisor.check_history.has_cleared(check.name)):
+            continue
+        for control in islice(cycle(controls), decisive_streak(0, len(controls))):
+            again = await contact.send(job, partial(replace, control.request))
+            if check.name not in again.heard.flaws:
+                break
+        else:
+            convict(again.record, check, again.heard.flaws[check.name])
+            supervisor.distrust(again.request, check.name)
+            await contact.fail(job, "sample", again, "history")
+
+
+# Before any load: prove that the request is valid and the idle server works, and learn how it counts.
+
 
 _MODELS_KEPT = 200  # a gateway may list thousands
 _NOTABLE_MARGIN = 0.02  # of the window
@@ -50,8 +162,8 @@ async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
         raise FailedAfterFirstAnswer(failure, Proven(failure.job, workload)) from None
 
 
-async def _learn(contact: Contact, job: Job, workload: Workload, plain: Solo) -> Proven:
-    contact.progress.doing(activity.SAMPLING)
+async def _learn(contact: Contact, job: Job, workload: Workload, plain: ProbeResult) -> Proven:
+    contact.progress.doing(SAMPLING)
     job, forced = await _negotiate(contact, job, plain)
     forcing = await try_forcing(contact, job, plain, forced)
     job, workload, full = await _examine(contact, job, workload, [plain, forced])
@@ -62,7 +174,7 @@ async def _learn(contact: Contact, job: Job, workload: Workload, plain: Solo) ->
         for notice in _length_notices(job):
             contact.recorder.warn(notice)
     save_endpoint(contact, job, workload)
-    contact.progress.note(activity.testing(job.endpoint))
+    contact.progress.note(testing(job.endpoint))
     return Proven(job, workload)
 
 
@@ -71,36 +183,36 @@ async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int 
 
     Also gives the window that the server tells now.
     """
-    quest = make_quest(contact.settings, [known.dialect.api], known.dialect.model)
-    found = await contact.discover(job, quest)
+    query = make_query(contact.settings, [known.dialect.api], known.dialect.model)
+    found = await contact.discover(job, query)
     now = found.dialect
-    keeps_route = protocol_named(now.api).root_is_route and quest.address.route.root is None
+    keeps_route = protocol_named(now.api).root_is_route and query.address.route.root is None
     root = known.dialect.root if keeps_route else now.root
     dialect = replace(known.dialect, model=now.model, root=root, server=now.server, version=now.version)
-    dialect = replace(dialect, api=quest.api or dialect.api, tensors=now.tensors)  # it may be Triton's other port
+    dialect = replace(dialect, api=query.api or dialect.api, tensors=now.tensors)  # it may be Triton's other port
     job = replace(job, endpoint=replace(known, dialect=dialect))
-    await contact.control(job, found, quest, adapt=False)
+    await contact.control(job, found, query, adapt=False)
     if found.loads_late:
-        found = await contact.discover(job, quest)
+        found = await contact.discover(job, query)
     job = await learn_canaries(contact, job)
     recorder = contact.recorder
-    recorder.save_run(replace(recorder.fold.run, dialect=dialect, calibration=known.calibration))
+    recorder.save_run(replace(recorder.state.run, dialect=dialect, calibration=known.calibration))
     return job, found.window
 
 
-async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Workload, Solo]:
-    quest = quest_for(contact.settings, workload)
-    found = await contact.discover(job, quest)
-    endpoint, workload = agree(contact.settings, quest, found, workload)
+async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Workload, ProbeResult]:
+    query = discovery_request(contact.settings, workload)
+    found = await contact.discover(job, query)
+    endpoint, workload = agree(contact.settings, query, found, workload)
     if not found.loads_late:
         workload.check_fit(job.seed, endpoint.calibration)
-    job, plain = await contact.control(replace(job, endpoint=endpoint), found, quest)
+    job, plain = await contact.control(replace(job, endpoint=endpoint), found, query)
     check_carries(job.dialect, workload)  # only now is a base model known to have no chat
     job = job.speaking(protocol_named(job.dialect.api).having_read(job.dialect, plain.answer))
     if isinstance(workload, BodyWorkload) and job.dialect.framing:  # only its answer shows whether the route streams
         workload = workload.but(stream=job.dialect.stream)
     if found.loads_late:
-        found = await contact.discover(job, quest)
+        found = await contact.discover(job, query)
         if found.window and not stated_window(contact.settings, workload):
             job = job.calibrated(replace(job.calibration, window=found.window, window_known=True))
     for notice in (*limit_notices(contact.settings, found, workload), *model_notices(found), *workload.notices):
@@ -108,25 +220,27 @@ async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Wo
     return job, workload, plain
 
 
-async def _negotiate(contact: Contact, job: Job, plain: Solo) -> tuple[Job, Solo]:
+async def _negotiate(contact: Contact, job: Job, plain: ProbeResult) -> tuple[Job, ProbeResult]:
     """Switch on the usage and length-forcing fields that the server takes. Also gives the answer with them on."""
     answer = plain
     for dialect in protocol_named(job.dialect.api).richer(job.dialect):
         richer = job.speaking(dialect)
-        control = partial(contact.supervisor.prober.control, richer, calibrate.CONTROL_TOKENS, True)
+        control = partial(contact.supervisor.prober.control, richer, CONTROL_TOKENS, True)
         tried = await contact.send(richer, control)
         if tried.record.outcome == "server_error" and (await contact.send(richer, control)).ok:
             await contact.fail(richer, "control", tried)  # so it was not the fields that it failed on
-        if calibrate.settles(dialect, tried):
+        if settles(dialect, tried):
             job = richer
             answer = tried
             break
     if not answer.ok:
         await contact.fail(job, "control", answer)
-    return job.calibrated(calibrate.with_idle_times(job.calibration, answer)), answer
+    return job.calibrated(with_idle_times(job.calibration, answer)), answer
 
 
-async def _examine(contact: Contact, job: Job, workload: Workload, controls: list[Solo]) -> tuple[Job, Workload, bool]:
+async def _examine(
+    contact: Contact, job: Job, workload: Workload, controls: list[ProbeResult]
+) -> tuple[Job, Workload, bool]:
     """Begins again with each limit that the server shows. Also gives whether every forced answer was full."""
     for _ in range(_MOST_LESSONS):
         job = job.calibrated(replace(job.calibration, margin=max(job.calibration.margin, job.dialect.least_limit)))
@@ -140,25 +254,25 @@ async def _examine(contact: Contact, job: Job, workload: Workload, controls: lis
             await check_unspoilt(contact, examined, controls)
             await examination.prove(contact.supervisor.prober.control(examined), may_be_refused=False)
             return examined, examination.workload, full
-        except Lesson as lesson:
+        except LearnedLimit as lesson:
             job = lesson.job
             if lesson.notice:
                 contact.recorder.warn(lesson.notice)
-    raise stops.limits_keep_changing()
+    raise limits_keep_changing()
 
 
 def _length_notices(job: Job) -> Iterator[str]:
     calibration = job.calibration
     if not calibration.window_known:
-        yield notices.window_assumed(calibration.window)
+        yield window_assumed(calibration.window)
     if calibration.max_prompt and calibration.max_prompt < calibration.window - 1:
-        yield notices.prompts_capped(calibration.max_prompt)
+        yield prompts_capped(calibration.max_prompt)
     if calibration.margin > max(job.dialect.least_limit, _NOTABLE_MARGIN * calibration.window):
-        yield notices.edge_kept_clear(calibration.margin)
+        yield edge_kept_clear(calibration.margin)
     if job.dialect.least_limit:
-        yield notices.answers_raised(job.dialect.least_limit)
+        yield answers_raised(job.dialect.least_limit)
     if not calibration.honours_length and protocol_named(job.dialect.api).limit_fields:
-        yield notices.LENGTHS_NOT_FORCED
+        yield LENGTHS_NOT_FORCED
 
 
 def save_endpoint(contact: Contact, job: Job, workload: Workload) -> None:
@@ -169,12 +283,46 @@ def save_endpoint(contact: Contact, job: Job, workload: Workload) -> None:
         recorder.save_file(name, scrubbed(content, job.target.secrets))
     least = prompts.tokens_for(prompts.MIN_WORDS, job.calibration)
     if workload.shortest_prompt(job.calibration.window) < least:
-        recorder.warn(notices.prompts_raised(least))
+        recorder.warn(prompts_raised(least))
     run = replace(
-        recorder.fold.run,
-        workload=workload.stored(recorder.fold.folder),
+        recorder.state.run,
+        workload=workload.stored(recorder.state.folder),
         dialect=job.dialect,
         calibration=job.calibration,
         models=list(job.endpoint.models[:_MODELS_KEPT]),
     )
     recorder.save_run(run)
+
+
+def testing(endpoint: Endpoint) -> str:
+    dialect = endpoint.dialect
+    server = " ".join(filter(None, (dialect.server, dialect.version))) or "the server"
+    traits = [dialect.api, "streaming" if dialect.stream else "not streaming"]
+    if endpoint.calibration.window_known:
+        traits.append(f"window {endpoint.calibration.window:,}")
+    return f"Testing {dialect.model or 'the default model'} on {server} ({', '.join(traits)})."
+
+
+def window_assumed(window: int) -> str:
+    return f"The server does not tell its context window; assuming {window:,}. Set it with --context-window."
+
+
+def edge_kept_clear(margin: int) -> str:
+    return f"Prompts cannot be counted exactly on this server, so requests keep {margin:,} tokens clear of its window."
+
+
+def prompts_capped(most: int) -> str:
+    return f"The server takes prompts of up to {most:,} tokens; longer ones are lowered to that."
+
+
+def answers_raised(least: int) -> str:
+    return f"The server refuses small limits on an answer; those below {least:,} tokens are raised to that."
+
+
+def prompts_raised(least: int) -> str:
+    return f"With this server's template a prompt has at least {least} tokens; shorter ones are raised to that."
+
+
+def limits_keep_changing() -> Inconclusive:
+    message = "The server names a smaller limit each time that a request is made to fit."
+    return Inconclusive(message, "State its window with --context-window.", StopReason.TOO_LONG)

@@ -7,24 +7,27 @@ from time import monotonic
 import anyio
 from msgspec import UNSET, UnsetType
 
-from loadgen.checks.docket import Docket
+from loadgen.checks.history import CheckHistory
 from loadgen.checks.table import BY_NAME, convict
-from loadgen.errors import Inconclusive
+from loadgen.config.options import Settings
+from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.answers import Heard
+from loadgen.model.endpoint import Job
 from loadgen.model.events import Probe, ProbeFailed, Recovery, Restart
-from loadgen.model.job import Job
 from loadgen.model.request import Request
 from loadgen.model.trial import Wear
 from loadgen.net.client import Http
-from loadgen.protocols.gateways import says_full
+from loadgen.protocols.faults import says_full
 from loadgen.report.progress import Progress
-from loadgen.report.words import activity, stops
-from loadgen.server.control import Control
 from loadgen.server.discover import health
-from loadgen.server.probe import Prober, Solo, patience
-from loadgen.settings.options import Settings
+from loadgen.server.probe import Prober, ProbeResult, patience
+from loadgen.server.process import Control
 from loadgen.store.folder import SERVER_LOG
-from loadgen.store.recorder import Recorder
+from loadgen.store.state import Recorder
+from loadgen.units import show_duration
+
+PROBING = "probing the server"
+RESTARTING = "restarting the server"
 
 _TOLERATED_TRIES = 5  # at an allowed error rate of 10%, all five fail once in 100,000 times
 _RATE_LIMITED_TRIES = 7  # their pauses outlast a limit of one request a second
@@ -43,7 +46,7 @@ def poll_pause(waited_s: float) -> float:
     return min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, waited_s / _POLLS_PER_WAIT))
 
 
-def _most_tries(solo: Solo) -> int:
+def _most_tries(solo: ProbeResult) -> int:
     rate_limited = solo.state == "throttled" and not says_full(solo.record.said) and not solo.retry_after
     return _RATE_LIMITED_TRIES if rate_limited else _TOLERATED_TRIES
 
@@ -55,10 +58,10 @@ def _log_failed(recorder: Recorder, heard: Heard) -> None:
 class Supervisor:
     def __init__(self, settings: Settings, http: Http, recorder: Recorder, progress: Progress) -> None:
         self.http = http
-        self.control = Control(settings, recorder.fold.folder / SERVER_LOG, recorder.redact)
-        self.prober = Prober(http, len(recorder.fold.gaps) * _INDEXES_A_SITTING)
-        self.docket = Docket()
-        self.rules = recorder.fold.rules
+        self.control = Control(settings, recorder.state.folder / SERVER_LOG, recorder.redact)
+        self.prober = Prober(http, len(recorder.state.gaps) * _INDEXES_A_SITTING)
+        self.check_history = CheckHistory()
+        self.rules = recorder.state.rules
         self.on_failed: Callable[[Heard], None] = lambda heard: _log_failed(recorder, heard)
         self._has_answered = False  # until then it may still be starting
         self._spoilt: tuple[Request, str] | None = None  # a request, and the check that it now fails
@@ -96,7 +99,7 @@ class Supervisor:
     @property
     def may_restart(self) -> bool:
         most = self._settings.max_restarts
-        return self.control.can_restart and (most is None or len(self._recorder.fold.restarts) < most)
+        return self.control.can_restart and (most is None or len(self._recorder.state.restarts) < most)
 
     def begin_trial(self) -> bool:
         """Whether it is the first since the server started."""
@@ -111,7 +114,7 @@ class Supervisor:
         """Its answers have gone wrong for good, which no minimal request shows. So probes send this one too."""
         self._spoilt = request, check
 
-    async def _with_content(self, job: Job, control: Solo) -> Solo:
+    async def _with_content(self, job: Job, control: ProbeResult) -> ProbeResult:
         if not (control.ok and self._spoilt):
             return control
         request, check = self._spoilt
@@ -123,10 +126,10 @@ class Supervisor:
             self._spoilt = None
         return solo
 
-    async def _try_once(self, job: Job) -> Solo:
+    async def _try_once(self, job: Job) -> ProbeResult:
         return await self._with_content(job, await self.prober.send(job, self.prober.control(job), patience(job)))
 
-    async def alone(self, job: Job, make: Callable[[], Request], timeout: float | None = None) -> Solo:
+    async def alone(self, job: Job, make: Callable[[], Request], timeout: float | None = None) -> ProbeResult:
         """A single request, tried again only if it was turned away or the rules tolerate its error."""
         for attempt in count(1):
             solo = await self.prober.send(job, make(), timeout)
@@ -140,7 +143,7 @@ class Supervisor:
                 await anyio.sleep(min(solo.retry_after, _LONGEST_RETRY_S) or _FIRST_RETRY_S * 2 ** (attempt - 1))
         return solo
 
-    def _deserves_another(self, solo: Solo) -> bool:
+    def _deserves_another(self, solo: ProbeResult) -> bool:
         if solo.ok or solo.record.excuse or solo.state == "hung":
             return False
         return solo.state == "throttled" or self.rules.max_error_rate > 0 or self.rules.allows(solo.record)
@@ -149,18 +152,18 @@ class Supervisor:
         self, job: Job, trial: int | UnsetType = UNSET, after_failure: bool = True, backlog: bool = False
     ) -> Probe:
         """One small generation says what is left of the server. Behind a `backlog` it may take as long as any."""
-        self._progress.doing(activity.PROBING)
+        self._progress.doing(PROBING)
         solo = await self.look(job, None if backlog else patience(job))
         probe = await self.describe(job, solo, in_full=after_failure or not solo.ok)
         probe.trial = trial
         return self._recorder.log(probe)
 
-    async def look(self, job: Job, timeout: float | None) -> Solo:
+    async def look(self, job: Job, timeout: float | None) -> ProbeResult:
         solo = await self._with_content(job, await self.alone(job, lambda: self.prober.control(job), timeout))
         self._state = solo.state
         return solo
 
-    async def describe(self, job: Job, solo: Solo, in_full: bool) -> Probe:
+    async def describe(self, job: Job, solo: ProbeResult, in_full: bool) -> Probe:
         """`in_full`: with the server's exit, its log and what its health routes say."""
         record = solo.record
         probe = Probe(state=solo.state, outcome=record.outcome, message=record.error)
@@ -173,7 +176,7 @@ class Supervisor:
         return probe
 
     async def restart(self) -> None:
-        self._progress.doing(activity.RESTARTING)
+        self._progress.doing(RESTARTING)
         self._recorder.log(Restart())
         await self.control.restart()
         self._fresh = True
@@ -188,7 +191,7 @@ class Supervisor:
             await self.restart()
             self._state = "down"
         else:
-            self._progress.doing(activity.waiting_for_recovery(timeout))
+            self._progress.doing(waiting_for_recovery(timeout))
         with anyio.move_on_after(max(timeout, _SHORTEST_RECOVERY_S)):
             await self._await_answer(job, began)
         self._recorder.log(Recovery(recovered=self.answers, seconds=round(monotonic() - began, 3)))
@@ -215,7 +218,28 @@ class Supervisor:
 
     def not_recovered(self) -> Inconclusive:
         if not self.control.can_restart:
-            return stops.not_recovered(self.control.recovery_timeout)
+            return not_recovered(self.control.recovery_timeout)
         if not self.may_restart:
-            return stops.out_of_restarts()
-        return stops.not_back_after_restart("".join(self.control.log_tail()[-1:]))
+            return out_of_restarts()
+        return not_back_after_restart("".join(self.control.log_tail()[-1:]))
+
+
+def waiting_for_recovery(seconds: float) -> str:
+    return f"waiting up to {show_duration(seconds)} for the server"
+
+
+def not_back_after_restart(last_line: str) -> Inconclusive:
+    message = f"The server did not come back after a restart. {last_line}".strip()
+    return Inconclusive(message, "Check the command, or raise --recovery-timeout.", StopReason.SERVER_NOT_RECOVERED)
+
+
+def not_recovered(waited_s: float) -> Inconclusive:
+    return Inconclusive(
+        f"The server did not recover within {show_duration(waited_s)}.",
+        "Let loadgen restart it with --server-cmd or --restart-cmd, or raise --recovery-timeout.",
+        StopReason.SERVER_NOT_RECOVERED,
+    )
+
+
+def out_of_restarts() -> Inconclusive:
+    return Inconclusive("The server needs another restart.", "Raise --max-restarts.", StopReason.MAX_RESTARTS)

@@ -3,22 +3,122 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
-from loadgen.sim.answer import Answer
 from loadgen.sim.apis import APIS
-from loadgen.sim.apis.base import Api, Call
+from loadgen.sim.apis.base import Api, Call, Event
 from loadgen.sim.apis.messages import MESSAGES_PATH
 from loadgen.sim.apis.openai import MODELS_PATH, TOKENIZE_PATH, OpenAi, tokenize
-from loadgen.sim.asgi import Message, Receive, Request, Response, Send, read_request
-from loadgen.sim.barrier import Barrier
+from loadgen.sim.asgi import EVENTS, Message, Receive, Request, Response, Send, read_request
 from loadgen.sim.config import Config
-from loadgen.sim.engine import Engine
-from loadgen.sim.framing import EVENTS
-from loadgen.sim.generation import Refusal
-from loadgen.sim.pages import HEALTH_PATH, send_page
+from loadgen.sim.engine import Barrier, Engine
+from loadgen.sim.generation import Cut, Refusal
+from loadgen.sim.state import State
+
+# Carries one generation from the engine to the client.
+
+
+class Answer:
+    """It leaves the batch before the client can see its end, or the client's next request would be one too many."""
+
+    def __init__(self, engine: Engine, api: Api, call: Call, response: Response) -> None:
+        self._engine = engine
+        self._api = api
+        self._call = call
+        self._response = response
+
+    async def send(self) -> None:
+        try:
+            await self._generate()
+        except Refusal as refusal:
+            await self._fail(refusal)
+        except Cut as cut:
+            await self._break_off(cut)
+
+    async def _generate(self) -> None:
+        call = self._call
+        async for steps in self._engine.generate(call.generation):
+            if call.incremental and (events := self._tokens_of(steps)):
+                await self._send_events(events)
+        await self._finish(call.ending())
+
+    def _tokens_of(self, steps: range) -> list[Event]:
+        """The choices take turns."""
+        choices = self._call.generation.choices
+        return [
+            event
+            for step in steps
+            for index, choice in enumerate(choices)
+            if step < len(choice.tokens)
+            for event in self._call.token(index, step)
+        ]
+
+    async def _send_events(self, events: Sequence[Event], last: bool = False) -> None:
+        await self._response.send_events(events, last, ping=self._call.generation.manner.pings)
+
+    async def _fail(self, refusal: Refusal) -> None:
+        error = self._api.error(refusal)
+        self._engine.release(self._call.generation)
+        if self._response.started:
+            await self._send_events([error.body], last=True)
+        else:
+            await self._response.send_json(error.status, error.body)
+
+    async def _break_off(self, cut: Cut) -> None:
+        if not cut.cleanly:
+            await self._response.abandon()
+        elif self._call.incremental:
+            await self._finish([])
+        else:
+            await self._finish(self._call.unfinished())
+
+    async def _finish(self, events: Sequence[Event]) -> None:
+        self._engine.release(self._call.generation)
+        if self._call.stream:
+            await self._send_events(events, last=True)
+        elif events:
+            await self._response.send_json(200, events[0])
+        else:
+            await self._response.send_json(200, {"choices": []})
+
+
+# Every route that generates nothing.
+
+
+HEALTH_PATH = "/health"
+_KV_CACHE_WINDOWS = 16  # the gauge reads full at this many whole windows, so that ordinary loads move it
+
+
+async def send_page(path: str, response: Response, config: Config, state: State) -> None:
+    if path == "/metrics":
+        await response.send_text(_metrics(state, config))
+        return
+    if path == HEALTH_PATH:
+        # Like real servers, it calls itself healthy whatever has become of its engine.
+        await response.send_json(200, {"status": "ok"})
+        return
+    for api in APIS:
+        page = api.page(path, config)
+        if page is not None:
+            await response.send_json(200, page)
+            return
+    await response.send_json(404, {"error": "Not Found"})
+
+
+def _metrics(state: State, config: Config) -> str:
+    running = config.running(len(state.active))
+    cache_usage = min(1.0, state.prompt_tokens / (_KV_CACHE_WINDOWS * state.window))
+    return (
+        f"vllm:num_requests_running {running}\n"
+        f"vllm:num_requests_waiting {len(state.active) - running}\n"
+        f"vllm:kv_cache_usage_perc {cache_usage}\n"
+    )
+
+
+# The ASGI application: it routes a request, and follows it until it is answered or its client leaves.
+
 
 _ANTHROPIC_PATHS = (MESSAGES_PATH, MODELS_PATH)  # its clients send the key in a header of their own
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadgen.sim.bugs import Bug
-from loadgen.sim.habits import Habit
+from loadgen.sim.compose import Habit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,7 @@ from functools import cached_property
 from time import monotonic
 from typing import Any, NamedTuple
 
-from loadgen.sim.language import Token, digest
-from loadgen.sim.schemas import Schema
+from loadgen.sim.language import Schema, Token, digest
 
 DEFAULT_TEMPERATURE = 1.0
 

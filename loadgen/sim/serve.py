@@ -10,8 +10,8 @@ import uvicorn
 
 from loadgen.errors import UsageError
 from loadgen.sim.app import App
-from loadgen.sim.barrier import Barrier, reporting_protocol
 from loadgen.sim.config import Config
+from loadgen.sim.engine import Barrier, reporting_protocol
 
 _BACKLOG = 4096  # a large burst connects all at once
 _DESCRIPTORS = 65536  # where the hard limit is infinite, which some systems refuse as a soft one

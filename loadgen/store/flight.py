@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections import deque
 from typing import NamedTuple
 
-from loadgen.model.incident import Witness
+from loadgen.model.answers import Ended, Seen, Sent
+from loadgen.model.failure import Witness
 from loadgen.model.record import Record
-from loadgen.model.traffic import Ended, Seen, Sent
 
 # Ended requests are kept while one that they overlapped is open, which a hang can make very long.
 KEPT_REQUESTS = 4000

@@ -12,7 +12,7 @@ class HuntLog:
         self.survey: events.Surveyed | None = None
         self.findings: dict[int, events.Found] = {}
         self.unconfirmed: dict[int, events.Suspected] = {}
-        self.known: dict[int, events.Rechecked] = {}
+        self.known: dict[int, events.KnownRetested] = {}
         self.pairs: set[tuple[str, str]] = set()  # each in alphabetical order
         self.steered: list[str] = []
         self.episodes = 0
@@ -36,10 +36,10 @@ class HuntLog:
 
     def add_finding(self, event: events.Found) -> None:
         self.findings[event.finding.id] = event
-        if event.trail.finished:
+        if event.stored_finding.finished:
             self.settled.add(event.finding.id)
 
-    def add_known(self, event: events.Rechecked) -> None:
+    def add_known(self, event: events.KnownRetested) -> None:
         self.known[event.known.id] = event
 
     def add_suspect(self, event: events.Suspected) -> None:

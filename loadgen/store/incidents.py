@@ -7,11 +7,20 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from loadgen.errors import UsageError
-from loadgen.model.incident import Incident, IncidentRequest
+from loadgen.model.failure import Incident, IncidentRequest
 from loadgen.model.request import Request
 from loadgen.protocols.table import RAW, protocol_named, protocol_of
-from loadgen.store.files import damaged, read_json, scrubbed, write_atomically, write_json
-from loadgen.store.folder import MANIFEST, SERVER_LOG, bodies_in, remove
+from loadgen.store.folder import (
+    MANIFEST,
+    SERVER_LOG,
+    bodies_in,
+    damaged,
+    read_json,
+    remove,
+    scrubbed,
+    write_atomically,
+    write_json,
+)
 
 _BODY_LIMIT = 64 << 20  # as for --body
 

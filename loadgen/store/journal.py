@@ -13,8 +13,7 @@ import msgspec
 from loadgen.errors import UsageError
 from loadgen.model.events import Event
 from loadgen.model.record import Record
-from loadgen.store.files import disk_error
-from loadgen.store.folder import EVENTS, REQUESTS
+from loadgen.store.folder import EVENTS, REQUESTS, disk_error
 
 T = TypeVar("T")
 _RESERVE = ".reserve"  # given back when the disk fills, so that the summary still fits

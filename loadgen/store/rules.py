@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from loadgen.model.judgement import parse_slo
 from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record, title_of
-from loadgen.model.slo import parse_slo
 
 
 class Rules:

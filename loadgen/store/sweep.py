@@ -11,8 +11,7 @@ from typing import BinaryIO
 
 from loadgen.errors import UsageError
 from loadgen.model.sweep import StoredSweep
-from loadgen.store.files import damaged, disk_error, read_json, write_json
-from loadgen.store.folder import CELLS, REPORT, SUMMARY, SWEEP, remove
+from loadgen.store.folder import CELLS, REPORT, SUMMARY, SWEEP, damaged, disk_error, read_json, remove, write_json
 from loadgen.store.journal import taken
 
 _LOCK = ".lock"  # sweep.json is replaced at each write, so it cannot hold one

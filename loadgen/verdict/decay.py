@@ -110,7 +110,7 @@ def _usable(buckets: list[Bucket], width: float, outages: list[_Span]) -> dict[i
     usable = {}
     for place, bucket in enumerate(buckets):
         near_outage = any(outage.start - 1 < place < outage.end + 1 for outage in outages)
-        if place >= warm_up and not bucket.busy_pulses and not near_outage:
+        if place >= warm_up and not bucket.busy_lag_samples and not near_outage:
             usable[place] = bucket
     return usable
 

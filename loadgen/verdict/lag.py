@@ -1,15 +1,18 @@
 """How much of a figure the client's own delay could account for. The doubt is as large as the delay, and no larger."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from copy import copy
 from typing import NamedTuple
 
 from fastdigest import TDigest
 
-from loadgen.model.record import TOGETHER_MS
-from loadgen.store.lags import NOTICEABLE_LAG_MS, Lags
+from loadgen.model.record import LONG_STREAM, QUICKEST_TOKEN_MS, TOGETHER_MS, Record
 from loadgen.store.stats import Stats, figure
-from loadgen.store.tally import Tally
+from loadgen.store.trial import NOTICEABLE_LAG_MS, Lags, TrialStats
+
+# How much of a figure the client's own delay could account for. The doubt is as large as the delay, and no larger.
+
 
 # A read waits at most about one lag. With the core full, the sampled lag understates it.
 _LAGS_WAITED = 1.5
@@ -38,11 +41,15 @@ class Delay(NamedTuple):
         return math.inf if self.cpu_bound else _LAGS_WAITED * self.lags.total_ms / 1000
 
 
-def delay_of(*tallies: Tally) -> Delay:
+def delay_of(*all_stats: TrialStats) -> Delay:
     lags = Lags()
-    for tally in tallies:
-        lags.merge(tally.lags)
-    return Delay(lags, any(tally.cpu_bound for tally in tallies), sum(tally.waited_s for tally in tallies))
+    for trial_stats in all_stats:
+        lags.merge(trial_stats.lags)
+    return Delay(
+        lags,
+        any(trial_stats.cpu_bound for trial_stats in all_stats),
+        sum(trial_stats.waited_s for trial_stats in all_stats),
+    )
 
 
 def highest_rate(rate: float, stats: Stats, seconds: float, delay: Delay) -> float:
@@ -106,9 +113,9 @@ def _lowest(digest: TDigest, statistic: str, stats: Stats, delay: Delay, share: 
 def _set_aside(stats: Stats, delay: Delay) -> Iterator[tuple[float, float]]:
     """For the worst pulse, the worst two and so on: the share of requests that they touched, and the next lag."""
     lags = delay.lags
-    if delay.cpu_bound or not lags.pulses:
+    if delay.cpu_bound or not lags.lag_samples:
         return
-    each = stats.peak_in_flight / stats.ok + 1 / lags.pulses  # open when it began, or sent during it
+    each = stats.peak_in_flight / stats.ok + 1 / lags.lag_samples  # open when it began, or sent during it
     for count, lag_ms in enumerate(lags.worst[1:], 1):
         yield count * each, lag_ms
 
@@ -120,3 +127,119 @@ def _is_tail(statistic: str) -> bool:
 def _quantile(statistic: str) -> float:
     named = {"mean": 0.5, "max": 1.0}
     return named.get(statistic) or float(statistic.removeprefix("p")) / 100
+
+
+# Whether streams were held back and delivered in one piece, so that their tokens' times are not the server's.
+
+
+STREAM_MEASURES = ("ttft_ms", "tpot_ms", "itl_ms")
+_BUNCHED_SHARE = 0.25  # one gateway of a few may be the only one that buffers
+
+
+def tokens_take_no_time(preflight: Iterable[Record]) -> bool:
+    """The idle server gave a long answer as soon as a short one. So its tokens arrive together by themselves."""
+    answers = [(each.latency_ms or 0.0, each.output_tokens or 0) for each in preflight if each.outcome == "ok"]
+    short = [answer for answer in answers if answer[1] <= LONG_STREAM // 2]
+    if not short:
+        return False
+    short_ms, few = min(short)  # the first may have met a cold server
+    long = [answer for answer in answers if answer[1] >= LONG_STREAM]
+    return any(long_ms - short_ms < (many - few) * QUICKEST_TOKEN_MS for long_ms, many in long)
+
+
+def is_bunched(stats: Stats) -> bool:
+    """Enough answers arrived in one piece to spoil the figures, whoever held them."""
+    return stats.bunched > 0 and stats.bunched >= _BUNCHED_SHARE * stats.long_streams
+
+
+def is_buffered(stats: Stats, delay: Delay) -> bool:
+    """A client that is held up also finds many tokens waiting, but only for as long as it was held up."""
+    return is_bunched(stats) and stats.bunched_wait_s > delay.lost_s * max(1, stats.peak_in_flight)
+
+
+# Whether requests that loadgen hung up on had already been left without an answer.
+#
+# A wait in a queue is no evidence. So a silence counts only if the server served later requests meanwhile, or nobody.
+
+
+# A silence is unusual, or clearly a hang, at this many times the longest wait that ended well, and this many seconds.
+_UNUSUAL_TIMES = 3
+_UNUSUAL_S = 1.0
+_CLEAR_TIMES = 10
+_CLEAR_S = 5.0  # a healthy server may pause for a few seconds, to collect garbage or to compile
+_FEWEST_TO_BE_CLEAR = 5  # ok requests. Fewer say little about what is usual.
+_TOGETHER_S = 0.5  # requests sent this close together may reach the queue in any order
+
+
+class Overdue(NamedTuple):
+    record: Record
+    clear: bool  # otherwise it may yet have been answered
+
+
+class _Wait(NamedTuple):
+    """How long a healthy server might keep a request waiting, from what this trial has shown."""
+
+    likely_s: float = 0.0
+    worst_s: float = 0.0
+
+    def or_longer(self, other: "_Wait") -> "_Wait":
+        return _Wait(max(self.likely_s, other.likely_s), max(self.worst_s, other.worst_s))
+
+
+def find_overdue(cut: list[Record], trial_stats: TrialStats, oldest_open_s: float, window: int) -> Iterator[Overdue]:
+    """`cut` were hung up on together, and are not in the tally yet. `oldest_open_s`: the send of any that goes on."""
+    timed = trial_stats.stats.latency.n_values
+    if not timed or all(_silent_s(record) < _UNUSUAL_S for record in cut):
+        return
+    service = copy(trial_stats.service)
+    for record in cut:
+        service.add(record)
+    in_order = sorted(cut, key=lambda record: record.start_s)
+    waits = _waits_up_to(in_order, trial_stats, window)
+    streaming = [record for record in cut if record.ttft_ms is not None and _silent_s(record) < _UNUSUAL_S]
+    oldest_at_work_s = min([oldest_open_s, *(record.start_s for record in streaming)])
+    own_delay_s = delay_of(trial_stats).added_ms(trial_stats.lag_ms) / 1000
+    for record, wait in zip(in_order, waits, strict=True):
+        if service.served_start_s > record.onset_s + _TOGETHER_S:  # it was passed over
+            silent_s = _silent_s(record)
+        elif oldest_open_s == math.inf:  # any of the others may be the one that holds up the rest
+            silent_s = min(_silent_s(record), record.end_s - service.advanced_s)
+            wait = waits[-1]
+        else:
+            continue
+        silent_s -= own_delay_s
+        if silent_s >= max(_UNUSUAL_S, _UNUSUAL_TIMES * wait.likely_s):
+            far_too_long = silent_s >= max(_CLEAR_S, _CLEAR_TIMES * wait.worst_s)
+            may_be_queued = oldest_at_work_s <= record.onset_s + _TOGETHER_S  # on another replica than the rest
+            yield Overdue(record, far_too_long and not may_be_queued and timed >= _FEWEST_TO_BE_CLEAR)
+
+
+def _silent_s(record: Record) -> float:
+    return record.silent_s or 0.0
+
+
+def _waits_up_to(in_order: list[Record], trial_stats: TrialStats, window: int) -> list[_Wait]:
+    """A request may wait for as long as any silent one that was sent before it."""
+    waits = []
+    longest = _Wait()
+    for record in in_order:
+        if _silent_s(record) >= _UNUSUAL_S:
+            longest = longest.or_longer(_wait_for(record, trial_stats, window))
+        waits.append(longest)
+    return waits
+
+
+def _wait_for(record: Record, trial_stats: TrialStats, window: int) -> _Wait:
+    """The longest wait that ended well, scaled up for a request that is larger than any that was answered."""
+    stats = trial_stats.stats
+    seen = trial_stats.service
+    larger = max(1.0, record.asked_input_tokens / seen.prompt)
+    at_worst = larger**2  # attention is quadratic
+    if record.stream and not stats.ttft.is_empty() and not is_bunched(stats):
+        longest_ms = max(figure(stats.ttft, "max") or 0.0, figure(stats.itl, "max") or 0.0)
+    else:  # nothing shows until the whole answer is made, and it may run to its limit
+        longest_ms = figure(stats.latency, "max") or 0.0
+        limit = record.asked_output_tokens or window
+        larger = max(larger, limit / seen.limit)
+        at_worst = max(at_worst, (limit / seen.answer) ** 2)
+    return _Wait(larger * longest_ms / 1000, at_worst * longest_ms / 1000)

@@ -8,24 +8,97 @@ from loadgen.errors import StopReason
 from loadgen.model.events import End
 from loadgen.model.judgement import Judgement, NoUsableAnswer
 from loadgen.model.summary import Decay, Outage, Verdict
-from loadgen.store.fold import Fold
-from loadgen.store.tally import Tally
-from loadgen.verdict.chance import is_share_above
+from loadgen.store.rules import Rules
+from loadgen.store.state import OutageSpan, RunState
+from loadgen.store.timeline import Timeline
+from loadgen.store.trial import TrialStats
+from loadgen.verdict.decay import find_decay
 from loadgen.verdict.ramp import judge_trials
-from loadgen.verdict.windows import decay_of, judge_over_time, outages_of
+from loadgen.verdict.slos import beyond_chance, is_share_above, window_miss
+from loadgen.verdict.trial import is_tipped_by_outage
+
+# A long trial is also judged over time: its windows, its outages and its decay.
+
+
+OUTAGE_LEAD_S = 1.0  # a request that fails this shortly before an outage is the start of it
+
+
+def outages_of(state: RunState) -> list[Outage]:
+    return [_outage(span, state.now_s) for span in state.outages]
+
+
+def _outage(span: OutageSpan, now_s: float) -> Outage:
+    start = span.start
+    end_s = now_s if span.end_s is None else span.end_s
+    return Outage(
+        start_s=start.start_s,
+        length_s=round(end_s - start.start_s, 3),
+        cause=start.cause,
+        recovered=span.end_s is not None,
+        outcome=start.outcome,
+        message=start.message,
+        metrics=start.metrics,
+        probe=start.probe,
+    )
+
+
+def decay_of(state: RunState, outages: list[Outage]) -> Decay | None:
+    if not state.windows:
+        return None
+    breaks = [(outage.start_s, outage.end_s) for outage in outages]
+    breaks += [(gap.start_s, gap.start_s) for gap in state.gaps]
+    # A schedule or the users' pauses set the throughput, which then says nothing of the server.
+    paced = bool(state.asked.rate) or any(trial_stats.start.thinks for trial_stats in state.all_trials)
+    return find_decay(state.windows, breaks, state.rules.max_decay, closed=not paced)
+
+
+def judge_over_time(state: RunState, whole: Judgement, outages: list[Outage], decay: Decay | None) -> Judgement:
+    """The earliest failure of any kind, or else `whole`, the judgement of the trial as one."""
+    found = []
+    if state.windows and (window := _first_failing(state.windows, state.rules)):
+        found.append(window)
+    if whole.verdict == "failed":
+        found.append(whole)
+    if outages:
+        found.append(Judgement("failed", "outage", at_s=outages[0].start_s))
+    if decay and decay.change > state.rules.max_decay:
+        found.append(Judgement("failed", "decay", decay, at_s=decay.onset_s))
+    found = [failure for failure in found if not is_tipped_by_outage(state, failure, outages)]
+
+    def began_s(failure: Judgement) -> float:
+        if failure.record:  # a request's own failure says more than the outage that it was the start of
+            return failure.record.onset_s - OUTAGE_LEAD_S
+        return failure.at_s or state.now_s
+
+    return min(found, key=began_s, default=whole)
+
+
+def _first_failing(windows: Timeline, rules: Rules) -> Judgement | None:
+    """So that a bad stretch is not averaged away."""
+    for place, window in enumerate(windows.buckets):
+        if window.failures and beyond_chance(window.failures, window.judged, rules.max_error_rate):
+            return Judgement("failed", "errors", record=window.first_failure)
+        for slo in rules.slos:
+            if miss := window_miss(slo, window, windows.start_of(place)):
+                return Judgement("failed", "slo", miss, at_s=miss.window_s)
+    return None
+
+
+# The verdict of a whole run.
+
 
 # Of the answers. A healthy model that is given random words and a forced length may spoil half of them.
 _MOST_UNUSABLE = 2 / 3
 
 
 class Judged(NamedTuple):
-    tally: Tally
+    trial_stats: TrialStats
     judgement: Judgement
 
     @property
     def level(self) -> int:
         """0 where a schedule set the pace."""
-        return self.tally.start.concurrency or 0
+        return self.trial_stats.start.concurrency or 0
 
 
 @dataclass(frozen=True)
@@ -41,7 +114,7 @@ class RunVerdict:
     def worst(self) -> Judged | None:
         """The failed trial with the least load."""
         failed = (trial for trial in self.trials if trial.judgement.verdict == "failed")
-        return min(failed, key=lambda trial: trial.tally.start.level, default=None)
+        return min(failed, key=lambda trial: trial.trial_stats.start.level, default=None)
 
     @property
     def failed(self) -> bool:
@@ -82,24 +155,24 @@ class RunVerdict:
         return max((level for level in levels if not below or level < below), default=None)
 
 
-def judge_run(fold: Fold, running: bool = False) -> RunVerdict:
-    outages = outages_of(fold)
-    decay = decay_of(fold, outages)
+def judge_run(state: RunState, running: bool = False) -> RunVerdict:
+    outages = outages_of(state)
+    decay = decay_of(state, outages)
     trials = []
-    for tally, judgement in zip(fold.tallies, judge_trials(fold), strict=True):
-        if tally.phase.windowed:
-            judgement = judge_over_time(fold, judgement, outages, decay)
-        trials.append(Judged(tally, judgement))
-    end = fold.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
-    return RunVerdict(trials, outages, decay, end, fold.preflight_failure is not None, _unusable(fold))
+    for trial_stats, judgement in zip(state.all_trials, judge_trials(state), strict=True):
+        if trial_stats.phase.windowed:
+            judgement = judge_over_time(state, judgement, outages, decay)
+        trials.append(Judged(trial_stats, judgement))
+    end = state.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
+    return RunVerdict(trials, outages, decay, end, state.preflight_failure is not None, _unusable(state))
 
 
-def _unusable(fold: Fold) -> Judgement | None:
+def _unusable(state: RunState) -> Judgement | None:
     """One short trial may get only such answers by luck, so the run is judged as a whole."""
-    counts = Counter({check: count for check, count in fold.suspects.items() if fold.rules.unusable([check])})
-    if not is_mostly_unusable(counts.total(), fold.answers):
+    counts = Counter({check: count for check, count in state.suspects.items() if state.rules.unusable([check])})
+    if not is_mostly_unusable(counts.total(), state.answers):
         return None
-    detail = NoUsableAnswer(counts.total(), fold.answers, counts.most_common(1)[0][0])
+    detail = NoUsableAnswer(counts.total(), state.answers, counts.most_common(1)[0][0])
     return Judgement("inconclusive", StopReason.NO_USABLE_ANSWER, detail)
 
 

@@ -1,71 +1,165 @@
 """Whether a trial or a window met its SLOs."""
 
+import math
+from typing import NamedTuple
+
 from fastdigest import TDigest
 
 from loadgen.errors import StopReason
-from loadgen.model.judgement import Judgement, SloBlurred, SloBunched, SloMissed, SloUnmeasured
-from loadgen.model.slo import Slo
-from loadgen.store.lags import Lags
+from loadgen.model.judgement import Judgement, Slo, SloBlurred, SloBunched, SloMissed, SloUnmeasured
 from loadgen.store.rules import Rules
 from loadgen.store.stats import figure
-from loadgen.store.tally import Tally
 from loadgen.store.timeline import Bucket
-from loadgen.verdict.buffering import STREAM_MEASURES, is_buffered, is_bunched
-from loadgen.verdict.chance import beyond_chance
-from loadgen.verdict.lag import Delay, delay_of, hidden_gap_ms, highest_rate, lowest_timing
+from loadgen.store.trial import Lags, TrialStats
+from loadgen.verdict.lag import (
+    STREAM_MEASURES,
+    Delay,
+    delay_of,
+    hidden_gap_ms,
+    highest_rate,
+    is_buffered,
+    is_bunched,
+    lowest_timing,
+)
+
+# What luck alone can do.
+
+
+_ONE_IN_A_THOUSAND = 7  # as a natural logarithm
+_RISK = 0.05  # for 95% confidence
+
+
+def beyond_chance(bad: float, of: int, rate: float) -> bool:
+    """More than `rate` allows, by so much that luck does it less than once in a thousand (Chernoff)."""
+    expected = of * rate
+    if bad <= expected or not expected:
+        return bad > expected
+    return bad * math.log(bad / expected) - (bad - expected) > _ONE_IN_A_THOUSAND
+
+
+def is_share_above(seen: float, allowed: float, samples: int) -> bool:
+    """The same bound, in the form that is also tight for a large share."""
+    if seen <= allowed:
+        return False
+    surprise = seen * math.log(seen / allowed)
+    if seen < 1:
+        surprise += (1 - seen) * math.log((1 - seen) / (1 - allowed))
+    return samples * surprise > _ONE_IN_A_THOUSAND
+
+
+def excluded_rate(clean: int) -> float:
+    """The failure rate that this many clean requests exclude, with 95% confidence."""
+    return 1 - math.pow(_RISK, 1 / clean)
+
+
+# How much a trial's samples say of an SLO.
+
+
+_Z = 1.96  # for 95% confidence
+_UNSEEN_RISK = 0.05  # that no sample at all lies beyond the percentile
+_EXPECTED_BEYOND = 3  # samples, at which that risk is met
+_FEWEST_TO_CONFIRM = 100
+_FEWEST_FOR_A_MEAN = 5
+
+
+class Interval(NamedTuple):
+    low: float | None = None
+    high: float | None = None
+
+
+def enough_requests(slos: list[Slo]) -> int:
+    """To bound every percentile from above: 300 for a p99. 0 where there is none."""
+    tails = [1 - slo.quantile for slo in slos if slo.quantile is not None]
+    return max((max(_FEWEST_TO_CONFIRM, round(_EXPECTED_BEYOND / tail)) for tail in tails), default=0)
+
+
+def interval_of(slo: Slo, digest: TDigest) -> Interval:
+    """It takes the samples for independent. Those of one batch are not, so it is somewhat too narrow."""
+    samples = digest.n_values
+    if slo.statistic == "mean" and samples >= _FEWEST_FOR_A_MEAN:
+        spread = _Z * digest.std() / math.sqrt(samples)
+        return Interval(max(0.0, digest.mean() - spread), digest.mean() + spread)
+    share = slo.quantile
+    if share is None or not samples:
+        return Interval()
+    spread = _Z * math.sqrt(share * (1 - share) / samples) + 0.5 / samples
+    has_low = (1 - share) ** samples <= _UNSEEN_RISK
+    has_high = share**samples <= _UNSEEN_RISK
+    return Interval(
+        digest.quantile(max(0.0, share - spread)) if has_low else None,
+        digest.quantile(min(1.0, share + spread)) if has_high else None,
+    )
+
+
+def interval_is_close(slo: Slo, digest: TDigest) -> bool:
+    """Its limit lies within the interval."""
+    if digest.is_empty() or slo.statistic == "max":
+        return False
+    low, high = interval_of(slo, digest)
+    return slo.holds(digest.min() if low is None else low) and not slo.holds(digest.max() if high is None else high)
+
+
+def is_clearly_missed(slo: Slo, digest: TDigest) -> bool:
+    """So many samples are over the limit that more would not bring the percentile back."""
+    if slo.quantile is None or digest.is_empty():
+        return False
+    return is_share_above(1 - digest.cdf(slo.limit), 1 - slo.quantile, digest.n_values)
+
+
+# Whether a trial or a window met its SLOs.
+
 
 _GAPS = ("tpot_ms", "itl_ms")
-_FEWEST_FOR_A_MEAN = 5
 _STANDARD_ERRORS = 3
 
 
-def slo_value(slo: Slo, tally: Tally) -> float | None:
-    if _is_hidden(slo, tally):
+def slo_value(slo: Slo, trial_stats: TrialStats) -> float | None:
+    if _is_hidden(slo, trial_stats):
         return None
     if slo.statistic:
-        return figure(tally.stats.digests[slo.metric], slo.statistic)
-    rate: float | None = getattr(tally.stats.totals(tally.seconds), slo.metric)
+        return figure(trial_stats.stats.digests[slo.metric], slo.statistic)
+    rate: float | None = getattr(trial_stats.stats.totals(trial_stats.seconds), slo.metric)
     return rate
 
 
-def judge_slos(tally: Tally, rules: Rules) -> Judgement | None:
+def judge_slos(trial_stats: TrialStats, rules: Rules) -> Judgement | None:
     """A clear miss of one stands, whatever is in doubt about another."""
-    found = [judgement for slo in rules.slos if (judgement := _judge_slo(slo, tally))]
+    found = [judgement for slo in rules.slos if (judgement := _judge_slo(slo, trial_stats))]
     return min(found, key=lambda judgement: judgement.verdict != "failed", default=None)
 
 
-def _judge_slo(slo: Slo, tally: Tally) -> Judgement | None:
-    delay = delay_of(tally)
-    if _is_hidden(slo, tally):
+def _judge_slo(slo: Slo, trial_stats: TrialStats) -> Judgement | None:
+    delay = delay_of(trial_stats)
+    if _is_hidden(slo, trial_stats):
         return Judgement("inconclusive", StopReason.BUFFERED, SloBunched(slo, buffered=True))
-    value = slo_value(slo, tally)
+    value = slo_value(slo, trial_stats)
     if value is None:
         return Judgement("inconclusive", StopReason.SLO_UNMEASURED, SloUnmeasured(slo))
     if slo.holds(value):
-        if _may_be_flattered(slo, value, tally):
+        if _may_be_flattered(slo, value, trial_stats):
             return Judgement("inconclusive", StopReason.CLIENT_SATURATED, SloBunched(slo, buffered=False))
         return None
     miss = SloMissed(slo, value)
     if slo.statistic:
-        best = lowest_timing(tally.stats, slo.metric, slo.statistic, delay)
+        best = lowest_timing(trial_stats.stats, slo.metric, slo.statistic, delay)
     else:
-        best = highest_rate(value, tally.stats, tally.seconds, delay)
+        best = highest_rate(value, trial_stats.stats, trial_stats.seconds, delay)
     if slo.holds(best):
-        blurred = SloBlurred(miss, tally.lag_ms, tally.cpu_bound or tally.kept_users_waiting)
+        blurred = SloBlurred(miss, trial_stats.lag_ms, trial_stats.cpu_bound or trial_stats.kept_users_waiting)
         return Judgement("inconclusive", StopReason.CLIENT_SATURATED, blurred)
     return Judgement("failed", "slo", miss)
 
 
-def _may_be_flattered(slo: Slo, value: float, tally: Tally) -> bool:
+def _may_be_flattered(slo: Slo, value: float, trial_stats: TrialStats) -> bool:
     """Tokens that were read late look quick."""
     if slo.metric not in _GAPS or not slo.statistic:
         return False
-    hidden_ms = hidden_gap_ms(tally.stats, slo.metric, slo.statistic, tally.lags)
-    return is_bunched(tally.stats) or not slo.holds(value + hidden_ms)
+    hidden_ms = hidden_gap_ms(trial_stats.stats, slo.metric, slo.statistic, trial_stats.lags)
+    return is_bunched(trial_stats.stats) or not slo.holds(value + hidden_ms)
 
 
-def _is_hidden(slo: Slo, tally: Tally) -> bool:
-    return slo.metric in STREAM_MEASURES and is_buffered(tally.stats, delay_of(tally))
+def _is_hidden(slo: Slo, trial_stats: TrialStats) -> bool:
+    return slo.metric in STREAM_MEASURES and is_buffered(trial_stats.stats, delay_of(trial_stats))
 
 
 def window_miss(slo: Slo, window: Bucket, start_s: float) -> SloMissed | None:
@@ -76,7 +170,7 @@ def window_miss(slo: Slo, window: Bucket, start_s: float) -> SloMissed | None:
     value = figure(digest, slo.statistic)
     if value is None or slo.holds(value):
         return None
-    delay = Delay(Lags([window.peak_lag_ms]), cpu_bound=bool(window.busy_pulses))
+    delay = Delay(Lags([window.peak_lag_ms]), cpu_bound=bool(window.busy_lag_samples))
     if slo.holds(lowest_timing(window, slo.metric, slo.statistic, delay)):
         return None
     return SloMissed(slo, value, start_s) if _is_clear(slo, slo.statistic, digest) else None

@@ -9,9 +9,16 @@ import struct
 from collections.abc import Iterator
 from functools import cache
 from hashlib import blake2b, shake_128
+from itertools import chain, repeat
 from pathlib import Path
+from typing import NamedTuple
 
 from loadgen.model.endpoint import Calibration
+
+# Prompts of an exact length with no tokenizer: in most, every word in words.txt is one token.
+#
+# A run stores only its seed, so every constant that shapes the text is part of the stored format.
+
 
 WORDS = Path(__file__).with_name("words.txt").read_text().split()
 _WORD_BITS = 11  # there are 2,048 words
@@ -136,3 +143,46 @@ def tokens_for(words: int, calibration: Calibration) -> int:
 def ask_words(words: list[str]) -> int:
     """How many of a prompt's last words ask for its marker back."""
     return _ASK_WORDS if " ".join(words[-_ASK_WORDS:]).startswith(_ASK.partition("{")[0]) else 0
+
+
+# Prompts that land on their length where words cost several tokens, by the costs that preflight stored.
+
+
+class Sized(NamedTuple):
+    text: str
+    tokens: int  # with the chat template's
+
+
+@cache
+def _table(costs: str) -> dict[str, int]:
+    return dict(zip(VOCABULARY, map(int, costs), strict=False))
+
+
+def count(words: list[str], calibration: Calibration) -> int:
+    costs = _table(calibration.word_costs)
+    opening = _table(calibration.opening_costs).get(words[0], 1)
+    return calibration.overhead + opening + sum(map(costs.get, words[1:], repeat(1)))
+
+
+def sized_prompt(text: str, tokens: int, calibration: Calibration, shared: int = 0) -> Sized:
+    """`text`, written for `tokens` by the average word, made that long. Its first `shared` words stay."""
+    if not calibration.word_costs:
+        return Sized(text, tokens_for(text.count(" ") + 1, calibration))
+    costs = _table(calibration.word_costs)
+    words = text.split()
+    over = count(words, calibration) - tokens
+    kept = shared + MIN_WORDS  # these make it unlike any other
+    end = len(words) - ask_words(words)
+    body = words[:end]
+    ask = words[end:]
+    while over > 0 and len(body) > kept:
+        over -= costs.get(body.pop(), 1)
+    while over > 0 and ask:
+        over -= costs.get(ask.pop(), 1)
+    for word in chain(reversed(words[shared:end]), WORDS):
+        if over >= 0:
+            break
+        if costs.get(word, 1) <= -over:
+            body.append(word)
+            over += costs.get(word, 1)
+    return Sized(" ".join(body + ask), tokens + over)

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.record import Record
-from loadgen.model.request import CANARY_EVERY, FollowUp, Request, Source
-from loadgen.model.think import ThinkTime
+from loadgen.model.request import CANARY_EVERY, NextTurn, Request, Source
+from loadgen.model.trial import ThinkTime
 from loadgen.protocols.answer import Choice
-from loadgen.workload.conversation import Conversation
 from loadgen.workload.prompts import FILLER
+from loadgen.workload.synthetic import Conversation
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Rebuilt:
         for number, request in enumerate(islice(made, self.overrun), 1):
             yield replace(request, at=end + number * gap, ceiling=stretch.ceiling)
 
-    def _paused(self, request: Request) -> list[FollowUp]:
+    def _paused(self, request: Request) -> list[NextTurn]:
         """Its later turns, after the pauses that its user made."""
         if not self.think:
             return request.follow_ups

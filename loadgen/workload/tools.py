@@ -8,8 +8,8 @@ from functools import cache
 from itertools import product
 
 from loadgen.model.format import Json
-from loadgen.protocols.chat_terms import named_tool
 from loadgen.protocols.discovery import field, objects
+from loadgen.protocols.messages import named_tool
 
 MODES = ("auto", "required", "none")  # any other tool_choice names a tool
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # as Anthropic and MCP spell `parameters`

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import loadgen
-from loadgen.report import reproducer
+from loadgen.repro.case import Reproducer
 from tests.support import TOGETHER_FOR_SHRINK, managed, repro
 from tests.test_repro_answers import FAULTS, failed_run
 from tests.test_routes import RERANK
@@ -24,7 +24,7 @@ CASES = [(route, effect) for route, effects in WRONG_ANSWERS.items() for effect 
 
 @pytest.fixture(autouse=True)
 def two_attempts(monkeypatch):
-    monkeypatch.setattr(reproducer.Reproducer, "attempts", 2)
+    monkeypatch.setattr(Reproducer, "attempts", 2)
 
 
 def shell_exit(url):

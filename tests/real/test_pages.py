@@ -5,7 +5,7 @@ import pytest
 import loadgen
 from tests.real.browser import open_page
 from tests.support import TINY, TOGETHER, cli
-from tests.synthetic_runs import soak_fold, write_reports
+from tests.synthetic_runs import soak_state, write_reports
 from tests.test_reports import HOSTILE
 
 
@@ -30,13 +30,13 @@ def test_a_ramps_charts_hold_its_numbers(sim, width, scheme):
 
 def test_thinning_a_long_soak_hides_neither_a_failure_nor_a_spike():
     errors = iter(["once"])
-    fold = soak_fold(
+    state = soak_state(
         requests=50_000,
         slowdown=lambda t: 100 if 9000 < t < 9001 else 1,
         error=lambda t, _: next(errors, None) if t > 20_000 else None,
         folder="soak",
     )
-    summary = write_reports(fold)
+    summary = write_reports(state)
     with open_page(summary["report"]) as (page, trouble):
         assert sum(drawn(page, "time-errors")["server_error"]) == 1
         assert max(filter(None, drawn(page, "time-tpot_ms")["max"])) == pytest.approx(

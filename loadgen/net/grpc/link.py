@@ -6,8 +6,9 @@ when a connection ends, and ends every call at a GOAWAY, so it would blame a ser
 
 import asyncio
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Generator
 from time import monotonic
+from types import coroutine
 from typing import Any, cast
 
 import h2.events
@@ -26,7 +27,70 @@ from h2.settings import SettingCodes
 from hyperframe.frame import DataFrame, Frame, GoAwayFrame
 
 from loadgen.net.connection import QUOTED_BYTES, Link
-from loadgen.net.grpc.inbox import Inbox
+
+# The bytes of one response, and a reader that runs as they arrive, with no task switch for a token.
+
+
+Reading = Coroutine[None, None, None]
+
+
+@coroutine
+def _more() -> Generator[None, None, None]:
+    yield
+
+
+class Inbox:
+    """grpclib reads its messages from this. Its own buffer, a queue, would cost a third of a token's time."""
+
+    def __init__(self) -> None:
+        self.held = bytearray()
+        self._ended = False
+        self._reading: Reading | None = None
+
+    async def run(self, reading: Reading) -> None:
+        """Until `reading` returns. It may wait for nothing but `recv_data`."""
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._reading = reading
+        try:
+            self._advance()
+            await self._done
+        finally:
+            self._reading = None
+            reading.close()
+
+    async def recv_data(self, size: int) -> bytes:
+        """Fewer only at the end."""
+        held = self.held
+        while len(held) < size and not self._ended:
+            await _more()
+        data = bytes(held[:size])
+        del held[:size]
+        return data
+
+    def add(self, data: bytes) -> None:
+        self.held += data
+        self._advance()
+
+    def end(self) -> None:
+        self._ended = True
+        self._advance()
+
+    def _advance(self) -> None:
+        if not self._reading or self._done.done():
+            return
+        try:
+            self._reading.send(None)
+        except StopIteration:
+            self._done.set_result(None)
+        except Exception as error:  # loadgen's own bug, which the event loop would take for a broken connection
+            self._done.set_exception(error)
+
+
+# One HTTP/2 connection, which carries one gRPC call at a time.
+#
+# It is built from the parts under grpclib's `Channel`. That class drops the messages that it has not yet handed over
+# when a connection ends, and ends every call at a GOAWAY, so it would blame a server for a gateway's routine.
+
 
 Headers = list[tuple[str, str]]
 

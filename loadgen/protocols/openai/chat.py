@@ -1,13 +1,78 @@
 """/v1/chat/completions"""
 
 import re
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Dialect
+from loadgen.model.format import Json
 from loadgen.model.record import Record
-from loadgen.protocols.openai.completions import Completions
-from loadgen.protocols.openai.family import OpenAi
+from loadgen.model.request import Request
+from loadgen.protocols.discovery import Pages, Route
+from loadgen.protocols.messages import NEED_ROLES, flatten
+from loadgen.protocols.openai import models
+from loadgen.protocols.openai.events import OpenAiAnswer
+from loadgen.protocols.openai.models import Listed
+
+# What the chat and completions protocols share.
+
+
+_FORCE_FIELDS = ("ignore_eos", "min_tokens")
+
+
+class OpenAi(Listed):
+    family = "openai"
+    is_usual = True
+    limit_fields = ("max_completion_tokens", "max_tokens")
+    minimum_fields = ("min_tokens",)
+
+    async def is_served(self, pages: Pages, route: Route) -> bool:
+        return bool(await models.listed(pages, route))
+
+    def takes(self, name: str, dialect: Dialect) -> bool:
+        return self.has_roles or name not in NEED_ROLES
+
+    def build(self, request: Request, dialect: Dialect, stream: bool) -> Json:
+        body: Json = {"model": dialect.model} if dialect.model else {}
+        body[self.prompt_field] = request.messages if self.has_roles else flatten(request.messages)
+        body[dialect.limit_field] = request.output_tokens
+        body["stream"] = stream
+        if stream and dialect.usage_option:
+            body["stream_options"] = {"include_usage": True}
+        if request.forced and dialect.force_field:
+            body[dialect.force_field] = True if dialect.force_field == "ignore_eos" else request.output_tokens
+        return body | request.params
+
+    def answer(self, request: Request, dialect: Dialect) -> OpenAiAnswer:
+        return OpenAiAnswer(request)
+
+    def adapted(self, dialect: Dialect, refused: Record, named: bool) -> Dialect | None:
+        if "max_completion_tokens" in refused.said and dialect.limit_field == "max_tokens":
+            return replace(dialect, limit_field="max_completion_tokens")
+        return None
+
+    def richer(self, dialect: Dialect) -> Iterator[Dialect]:
+        if dialect.stream:  # an answer that is not streamed has its counts without asking
+            for field in (*_FORCE_FIELDS, None):
+                yield replace(dialect, usage_option=True, force_field=field)
+        for field in _FORCE_FIELDS:
+            yield replace(dialect, force_field=field)
+
+
+# /v1/completions
+
+
+class Completions(OpenAi):
+    name = "completions"
+    suffix = "/completions"
+    example_path = "/v1/completions"
+    prompt_field = "prompt"
+    logprob_fields = {"logprobs": 5}
+
+
+# /v1/chat/completions
+
 
 _NO_SUCH_MODEL = re.compile("model.*(exist|found)", re.I)
 _NO_TEMPLATE = re.compile("chat.template|not a chat model", re.I)

@@ -18,7 +18,7 @@ from loadgen.protocols.answer import Answer, Usage, Vectors, decode_event
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
 from loadgen.protocols.messages import flatten
-from loadgen.protocols.openai.listed import Listed
+from loadgen.protocols.openai.models import Listed
 
 _BYTES_PER_VECTOR = 256 << 10  # 8,192 numbers, each written in full
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode

@@ -1,16 +1,47 @@
 """Read the events of a chat or completions answer."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from loadgen.model.format import Json
-from loadgen.protocols.answer import Answer, Choice, Usage, as_strict_json
+from loadgen.protocols.answer import Answer, Choice, Token, Usage, as_strict_json
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
-from loadgen.protocols.openai.logprobs import read_logprobs
+
+# Logprobs, in the form of the chat API or of the older completions API.
+
+
+def read_logprobs(said: Any) -> list[Token]:
+    if steps := objects(field(said, "content")):
+        return [_token(step.get("token"), step.get("logprob"), _pairs(step.get("top_logprobs"))) for step in steps]
+    columns = [_as_list(field(said, name)) for name in ("tokens", "token_logprobs", "top_logprobs")]
+    return [_token(text, logprob, rivals) for text, logprob, rivals in zip_longest(*columns)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _pairs(rivals: Any) -> dict[str, Any]:
+    return {str(rival.get("token")): rival.get("logprob") for rival in reversed(objects(rivals))}
+
+
+def _token(text: Any, logprob: Any, rivals: Any) -> Token:
+    text = text if isinstance(text, str) else ""
+    known = ({text: logprob} | (rivals if isinstance(rivals, dict) else {})).items()
+    return Token(
+        text=text,
+        logprob=logprob if isinstance(logprob, int | float) else None,
+        rivals={rival: value for rival, value in known if isinstance(value, int | float)},
+    )
+
+
+# Read the events of a chat or completions answer.
+
 
 # Servers keep inventing fields for reasoning. So any text counts as a token, except under these names.
 _LABELS = frozenset({"role", "name", "id", "type", "channel", "format", "model", "signature", "obfuscation", "status"})

@@ -4,11 +4,16 @@ import re
 from itertools import filterfalse
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Pages, Route, field, label, objects, words_of
+from loadgen.protocols.protocol import Protocol
+
+# Ask an OpenAI-style server for its model, its version and its context window.
+
 
 _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window", "n_ctx")
 _SMALLEST_WINDOW = 32  # anything below is a placeholder
@@ -118,3 +123,42 @@ def _window(fields: Any, keys: tuple[str, ...] = _WINDOW_KEYS) -> int | None:
         if type(window) is int and window >= _SMALLEST_WINDOW:
             return window
     return None
+
+
+# The /tokenize route, which vLLM, SGLang, llama.cpp and TGI each spell in their own way.
+
+
+_TEXT_FIELDS = ("prompt", "content", "inputs")  # each server reads its own, and ignores the others
+
+
+async def tokenize(pages: Pages, dialect: Dialect, text: str) -> list[int]:
+    body = {"model": dialect.model, "add_special_tokens": False, **dict.fromkeys(_TEXT_FIELDS, text)}
+    answer = (await pages.optional("/tokenize", msgspec.json.encode(body))).json()
+    tokens = answer if isinstance(answer, list) else field(answer, "tokens")
+    if not isinstance(tokens, list):
+        return []
+    ids = [field(token, "id") if isinstance(token, dict) else token for token in tokens]
+    return [number for number in ids if type(number) is int]
+
+
+# A route that stands beside /v1/models.
+
+
+class Listed(Protocol):
+    suffix: str  # its route, after the root
+
+    def read_path(self, path: str) -> Route | None:
+        found = re.fullmatch(rf"(.*?)(/v1)?({self.suffix}|/models)?", path)
+        if not found or found[1] == path:
+            return None
+        return Route(prefix=found[1], root=found[2] or "")
+
+    async def discover(self, pages: Pages, route: Route, model: str | None) -> Discovery:
+        dialect = Dialect(api=self.name, root=root_of(route), model=model)
+        return await discover(pages, route, self.first_spelling(dialect), embeds=self.answers_with == "vectors")
+
+    def path(self, dialect: Dialect, stream: bool) -> str:
+        return dialect.root + self.suffix
+
+    async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
+        return await tokenize(pages, dialect, text)

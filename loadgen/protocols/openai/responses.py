@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from loadgen.model.endpoint import Dialect
 from loadgen.model.format import Json
 from loadgen.model.request import Request
-from loadgen.protocols import chat_terms
 from loadgen.protocols.answer import Answer, Usage, decode_event
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import Fault, find_fault
-from loadgen.protocols.messages import content_text
-from loadgen.protocols.openai.listed import Listed
+from loadgen.protocols.messages import CHAT_LIMITS, IMAGES, as_chat_tool, calls_in, content_text, image_in, renamed
+from loadgen.protocols.openai.models import Listed
 
 _LIMIT = "max_output_tokens"
 _CLOSING = ("response.completed", "response.incomplete", "response.failed")
@@ -29,7 +28,7 @@ class Responses(Listed):
     example_path = "/v1/responses"
     prompt_field = "input"
     limit_fields = (_LIMIT,)
-    chat_fields = frozenset({"temperature", "top_p", "response_format", "tools", chat_terms.IMAGES})
+    chat_fields = frozenset({"temperature", "top_p", "response_format", "tools", IMAGES})
     has_roles = True
     event_lines = 3
     opening_events = 4
@@ -49,7 +48,7 @@ class Responses(Listed):
     def in_chat_terms(self, options: Json) -> Json:
         tools = [tool for tool in objects(options.get("tools")) if tool.get("type") == "function"]
         return {
-            "tools": [chat_terms.as_chat_tool(tool.get("name"), tool.get("parameters")) for tool in tools],
+            "tools": [as_chat_tool(tool.get("name"), tool.get("parameters")) for tool in tools],
             "response_format": field(options.get("text"), "format"),
             "stop": options.get("stop"),
         }
@@ -62,7 +61,7 @@ class Responses(Listed):
 
 
 def _spelt(params: Json) -> Json:
-    fields = chat_terms.renamed(params, dict.fromkeys(chat_terms.CHAT_LIMITS, _LIMIT))
+    fields = renamed(params, dict.fromkeys(CHAT_LIMITS, _LIMIT))
     if tools := objects(fields.get("tools")):
         fields["tools"] = [_lifted(tool, "function") for tool in tools]
     if isinstance(fields.get("tool_choice"), dict):
@@ -84,7 +83,7 @@ def _items(message: Json) -> Iterator[Json]:
     if role == "tool":
         yield {"type": "function_call_output", "call_id": message.get("tool_call_id"), "output": content_text(content)}
         return
-    calls = chat_terms.calls_in(message)
+    calls = calls_in(message)
     if role is None:  # a user's own item
         yield message
     elif isinstance(content, list):
@@ -96,7 +95,7 @@ def _items(message: Json) -> Iterator[Json]:
 
 
 def _part(part: Any, role: str) -> Any:
-    if image := chat_terms.image_in(part):
+    if image := image_in(part):
         return {"type": "input_image", "image_url": image.url, "detail": "auto"}
     if field(part, "type") == "text":
         return part | {"type": "output_text" if role == "assistant" else "input_text"}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from loadgen.model.incident import Incident, IncidentRequest
+from loadgen.model.failure import Incident, IncidentRequest
 from loadgen.report.charts.parts import Chart, Plot, label
 
 _ROWS = 48  # as many as fit a screen

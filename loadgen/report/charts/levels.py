@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from loadgen.model.slo import Slo
+from loadgen.model.judgement import Slo
 from loadgen.report.cells import ENOUGH
 from loadgen.report.charts.parts import (
     DEFINITIONS,
@@ -21,7 +21,7 @@ from loadgen.report.charts.parts import (
     upright,
 )
 from loadgen.store.stats import figure
-from loadgen.verdict.levels import Merged
+from loadgen.verdict.ramp import Merged
 
 _DASHES = {"p50": "solid", "p99": "dot"}
 _HALF = 0.5  # levels stand at whole places, and each owns the space half-way to its neighbours

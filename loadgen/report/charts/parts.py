@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from loadgen.model.slo import Slo
+from loadgen.model.judgement import Slo
 from loadgen.store.stats import Stats
 from loadgen.text import one_line
 

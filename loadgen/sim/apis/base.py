@@ -1,13 +1,111 @@
 """What an API must provide. It turns bytes into a generation and tokens into events, and does no I/O."""
 
+import json
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum, auto
+from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from loadgen.sim.asgi import EVENTS
 from loadgen.sim.config import Config
-from loadgen.sim.framing import EVENTS
-from loadgen.sim.generation import Flaw, Generation, Refusal
-from loadgen.sim.language import Token
+from loadgen.sim.generation import DEFAULT_TEMPERATURE, Choice, Flaw, Generation, Refusal, Tool, Wishes
+from loadgen.sim.language import MOST_RIVALS, Schema, Token, digest
+
+# Reads what a request asks of its answer, beyond a length. A field of the wrong shape raises.
+
+
+_MOST_CHOICES = 128  # as OpenAI allows
+_MOST_BIAS = 100
+_ANY_OBJECT = {"type": "object", "properties": {"mood": {"type": "string"}}}
+
+
+def sampling_wishes(fields: dict[str, Any]) -> Wishes:
+    """What every API takes."""
+    _check_bias(fields.get("logit_bias") or {})
+    temperature = fields.get("temperature")
+    return Wishes(
+        temperature=DEFAULT_TEMPERATURE if temperature is None else float(temperature),
+        seed=fields.get("seed", fields.get("random_seed")),
+        stops=_stops(fields.get("stop_words") or fields.get("stop")),
+    )
+
+
+def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> Wishes:
+    wishes = replace(
+        sampling_wishes(body),
+        choices=bounded("n", body.get("n"), 1, _MOST_CHOICES),
+        top_logprobs=_top_logprobs(body, chat),
+        schema=_schema(body),
+        only_word=_only_word(body, words),
+    )
+    choice = body.get("tool_choice", "auto" if body.get("tools") else None)
+    if choice == "auto" and chat and body["tools"] and _feels_like_calling(words) and wishes.schema is None:
+        choice = "required"
+    if not chat or not (choice == "required" or isinstance(choice, dict)):
+        return wishes
+    functions = {tool["function"]["name"]: tool["function"] for tool in body["tools"]}
+    if choice == "required":
+        tool = Tool(body["tools"][0]["function"]["name"], finish="tool_calls")
+    else:
+        tool = Tool(choice["function"]["name"], finish="stop")  # as OpenAI and vLLM end a call that was named
+    return replace(wishes, tool=tool, schema=functions[tool.name].get("parameters") or {"type": "object"})
+
+
+def _feels_like_calling(words: list[str]) -> bool:
+    """Left to choose, the model calls a tool for one prompt in two."""
+    return digest(" ".join(["tool", *words])) % 2 == 0
+
+
+def _check_bias(bias: dict[str, float]) -> None:
+    if not all(token.isdecimal() and abs(amount) <= _MOST_BIAS for token, amount in bias.items()):
+        raise Refusal(400, f"logit_bias must map token ids to numbers from -{_MOST_BIAS} to {_MOST_BIAS}")
+
+
+def _only_word(body: dict[str, Any], words: list[str]) -> str | None:
+    """The one instruction that the model follows. Without an answer that ends by itself, forcing could not be seen."""
+    forced = body.get("ignore_eos") or body.get("min_tokens")
+    if not forced and words[-4:-1] == ["only", "the", "word"]:
+        return words[-1]
+    return None
+
+
+def _stops(stop: object) -> tuple[str, ...]:
+    listed = stop if isinstance(stop, list) else [stop]
+    return tuple(text for text in listed if text and isinstance(text, str))
+
+
+def bounded(name: str, value: object, least: int, most: int) -> int:
+    if value is None:
+        return least
+    if type(value) is not int or not least <= value <= most:
+        raise Refusal(400, f"{name} must be an integer from {least} to {most}")
+    return value
+
+
+def _top_logprobs(body: dict[str, Any], chat: bool) -> int | None:
+    """Chat has a switch and a count. Completions has only the count, for which some clients send `true`."""
+    asked = body.get("logprobs")
+    if asked is None or asked is False:
+        return None
+    if chat or asked is True:
+        return bounded("top_logprobs", body.get("top_logprobs"), 0, MOST_RIVALS)
+    return bounded("logprobs", asked, 0, MOST_RIVALS)
+
+
+def _schema(body: dict[str, Any]) -> Schema | None:
+    wanted = body.get("response_format") or {}
+    schema: Schema | None = body.get("guided_json") or (body.get("structured_outputs") or {}).get("json")
+    if wanted.get("type") in ("json_object", "json_schema"):
+        return wanted.get("json_schema", wanted).get("schema") or _ANY_OBJECT
+    return schema
+
+
+# What an API must provide. It turns bytes into a generation and tokens into events, and does no I/O.
+
 
 Json = dict[str, Any]
 Event = Json | list[Json] | str  # a string goes out as it is
@@ -102,3 +200,170 @@ def logprobs_of(generation: Generation, tokens: list[Token]) -> list[Json]:
         top = [{"token": text, "logprob": logprob} for text, logprob in token.rivals(rivals)]
         steps.append({"token": token.text, "logprob": token.logprob, "top_logprobs": top})
     return steps
+
+
+# An answer as blocks of thought, text or a call, and the stream that opens and closes each in turn.
+
+
+class Kind(Enum):
+    THOUGHT = auto()
+    TEXT = auto()
+    CALL = auto()
+
+
+class Block(NamedTuple):
+    place: int  # among the blocks
+    kind: Kind
+    start: int  # the step of its first token
+    tokens: list[Token]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.tokens)
+
+    @property
+    def arguments(self) -> Json:
+        """For an API that sends them as an object, which cannot be half of one."""
+        try:
+            return dict(json.loads(self.text))
+        except ValueError:
+            return {}
+
+
+def blocks_of(choice: Choice) -> list[Block]:
+    blocks: list[Block] = []
+    start = 0
+    for thought, run in groupby(choice.tokens, key=lambda token: token.thought):
+        tokens = list(run)
+        kind = Kind.TEXT
+        if thought:
+            kind = Kind.THOUGHT
+        elif choice.tool and tokens[0].text.startswith("{"):  # a server's parser passes on what is no call as text
+            kind = Kind.CALL
+        blocks.append(Block(len(blocks), kind, start, tokens))
+        start += len(tokens)
+    return blocks
+
+
+class BlockCall(Call):
+    """It has one choice. A stream's opening goes out with the first token, as on llama.cpp and Ollama."""
+
+    @property
+    def choice(self) -> Choice:
+        return self.generation.choices[0]
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return blocks_of(self.choice)
+
+    def token(self, index: int, step: int) -> list[Event]:
+        block = next(block for block in reversed(self.blocks) if block.start <= step)
+        events: list[Event] = []
+        if step == block.start:
+            events += self._leave(block.place)
+            events += self.open_block(block)
+        return events + self.delta(block, self.choice.tokens[step])
+
+    def ending(self) -> list[Event]:
+        if not self.stream:
+            return [self.whole(self.blocks, finished=True)]
+        return self._leave(len(self.blocks)) + self.closing()
+
+    def unfinished(self) -> list[Event]:
+        made = self.choice._replace(tokens=self.choice.tokens[: self.generation.steps])
+        return [self.whole(blocks_of(made), finished=False)]
+
+    def _leave(self, blocks_sent: int) -> list[Event]:
+        if not blocks_sent:
+            return self.opening()
+        return self.close_block(self.blocks[blocks_sent - 1])
+
+    def opening(self) -> list[Event]:
+        return []
+
+    def open_block(self, block: Block) -> list[Event]:
+        return []
+
+    @abstractmethod
+    def delta(self, block: Block, token: Token) -> list[Event]: ...
+
+    @abstractmethod
+    def close_block(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def closing(self) -> list[Event]: ...
+
+    @abstractmethod
+    def whole(self, blocks: list[Block], finished: bool) -> Json:
+        """The body of an answer that is not streamed."""
+
+
+# Reads a request in OpenAI's chat or completions vocabulary. The other APIs put theirs into it first.
+
+
+_TEMPLATE_TOKENS = 4  # what a chat template adds to each message
+_IMAGE_TOKENS = 64  # whatever its size
+
+
+def read_generation(body: Json, chat: bool) -> Generation:
+    messages = []
+    parts = []
+    text = body.get("prompt")
+    if chat and body.get("messages"):
+        messages = body["messages"]
+        parts = [part for message in messages for part in _parts(message)]
+        text = " ".join(map(_words_of, parts))
+    images = sum(part["type"] == "image_url" for part in parts)
+    unseen = _TEMPLATE_TOKENS * len(messages) + (_IMAGE_TOKENS - 1) * images
+    generation = new_generation(text, _max_tokens(body), body, unseen)
+    generation.images = images
+    generation.turns = sum(message["role"] == "user" for message in messages)
+    generation.wishes = openai_wishes(body, generation.words, chat)
+    return generation
+
+
+def read_translated(translated: Json, sent: Json) -> Generation:
+    """The answer follows only what was translated. A trigger sees a field by either of its names."""
+    generation = read_generation(translated, chat="messages" in translated)
+    generation.fields = translated | sent
+    return generation
+
+
+def pick(fields: Json, *names: str, renamed: Mapping[str, str] | None = None) -> Json:
+    """Those of these fields that are set. `renamed` leads from an API's name to OpenAI's."""
+    spellings = {name: name for name in names} | dict(renamed or {})
+    return {ours: fields[theirs] for theirs, ours in spellings.items() if fields.get(theirs) is not None}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def schema_format(schema: Json | None) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message.get("content") if message.get("tool_calls") else message["content"]
+    if isinstance(content, list):
+        return content
+    return [text_part("" if content is None else str(content))]
+
+
+def _words_of(part: Json) -> str:
+    """An image stands as one word of its own, so that answers and the cache tell two images apart."""
+    if part["type"] == "image_url":
+        return f"<image-{digest(part['image_url']['url']):x}>"
+    if part["type"] != "text":
+        raise Refusal(400, f"the model takes no content of type {part['type']!r}")
+    return str(part["text"])
+
+
+def _max_tokens(body: Json) -> Any:
+    if body.get("max_completion_tokens"):
+        return body["max_completion_tokens"]
+    return body.get("max_tokens", DEFAULT_MAX_TOKENS)

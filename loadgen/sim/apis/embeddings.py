@@ -1,16 +1,99 @@
 """OpenAI's embeddings."""
 
 import json
+import math
+import random
 import struct
 from base64 import b64encode
 from typing import Any
 
-from loadgen.sim.apis.base import MODEL, Api, Call, Event, Json, check_model
-from loadgen.sim.apis.pooling import PoolingCall
-from loadgen.sim.apis.wishes import bounded
+from loadgen.sim.apis.base import MODEL, Api, Call, Event, Json, bounded, check_model
 from loadgen.sim.config import Config
-from loadgen.sim.generation import Refusal
-from loadgen.sim.vectors import DIMENSIONS, Vector, embed
+from loadgen.sim.generation import Flaw, Generation, Refusal
+from loadgen.sim.language import digest
+
+# The simulated encoder: a vector follows from the words of its input alone, unless a bug has struck.
+
+
+Vector = list[float]
+
+DIMENSIONS = 32
+_JITTER = 1e-4  # in each number, which leaves the cosine within a millionth of 1
+_NONSENSE = {Flaw.GARBAGE, Flaw.SALAD}
+_HALVED = {Flaw.CUT, Flaw.SHORT}
+
+
+def embed(generation: Generation, dimensions: int = DIMENSIONS) -> list[Vector]:
+    """One for each input, in their order. Where some are lost, they are the last."""
+    flaws = generation.flaws
+    seeds = [digest(" ".join(words)) for words in generation.inputs]
+    if generation.leaked:
+        seeds[0] = digest(" ".join(generation.leaked))
+    if Flaw.DRIFT in flaws:
+        seeds = [random.getrandbits(64) for _ in seeds]
+    batched = generation.crowded or len(seeds) > 1
+    vectors = [_vector(seed, dimensions, jitter=generation.manner.ties and batched) for seed in seeds]
+    if flaws & _NONSENSE:
+        vectors = [[math.nan] * dimensions for _ in vectors]
+    if Flaw.NAN in flaws:
+        vectors[len(vectors) // 2][0] = math.nan
+    return vectors[: _kept(len(vectors), flaws)]
+
+
+def _vector(seed: int, dimensions: int, jitter: bool) -> Vector:
+    rng = random.Random(seed)
+    numbers = [rng.gauss() for _ in range(dimensions)]
+    if jitter:
+        numbers = [number + random.uniform(-_JITTER, _JITTER) for number in numbers]
+    length = math.hypot(*numbers)
+    return [number / length for number in numbers]
+
+
+def _kept(count: int, flaws: set[Flaw]) -> int:
+    if Flaw.EMPTY in flaws:
+        return 0
+    if flaws & _HALVED:
+        return count // 2
+    if Flaw.CHOICES in flaws:
+        return count - 1
+    return count
+
+
+# What the routes share that read several inputs and generate nothing.
+
+
+_MISCOUNT = 3  # times too many, which no tokenizer explains
+
+
+class PoolingCall(Call):
+    def __init__(self, inputs: list[list[str]], fields: Json, window: int) -> None:
+        """Each input must fit the window. To the engine and its triggers they are one prompt."""
+        if not inputs or not all(inputs):
+            raise Refusal(400, "Input content cannot be empty")
+        longest = max(map(len, inputs))
+        if longest > window:
+            raise Refusal(
+                400,
+                f"This model's maximum context length is {window} tokens. However, you requested "
+                f"{longest} tokens in the input for embedding generation.",
+            )
+        words = [word for one in inputs for word in one]
+        super().__init__(Generation(words, len(words), 0, fields, inputs=inputs, fitted=True), stream=False)
+
+    def token(self, index: int, step: int) -> list[Event]:
+        return []
+
+    def unfinished(self) -> list[Event]:
+        return self.ending()  # which lacks the results that were cut off
+
+    def usage(self) -> Json:
+        tokens = self.generation.prompt_tokens
+        if Flaw.USAGE in self.generation.flaws:
+            tokens *= _MISCOUNT
+        return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+# OpenAI's embeddings.
 
 
 class Embeddings(Api):
@@ -60,3 +143,32 @@ def _words(one: Any) -> list[str]:
 
 def _are_ids(items: list[Any]) -> bool:
     return all(type(item) is int for item in items)
+
+
+# Reranking, as vLLM and llama.cpp serve it. It stands for every route that loadgen has no protocol for.
+
+
+class Rerank(Api):
+    paths = ("/v1/rerank",)
+
+    def read(self, path: str, body: bytes, config: Config) -> Call:
+        fields = json.loads(body)
+        check_model(fields, config)
+        return _RerankCall(fields, config.window)
+
+
+class _RerankCall(PoolingCall):
+    def __init__(self, body: Json, window: int) -> None:
+        documents = body["documents"]
+        if not isinstance(documents, list):
+            raise Refusal(400, "documents must be a list of texts")
+        query = body["query"].split()
+        super().__init__([query + document.split() for document in documents], body, window)
+        wanted = min(body.get("top_n") or len(documents), len(documents))
+        self._wanted = bounded("top_n", wanted, 1, len(documents))
+
+    def ending(self) -> list[Event]:
+        scores = [(1 + vector[0]) / 2 for vector in embed(self.generation)]
+        best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: self._wanted]
+        results = [{"index": index, "relevance_score": scores[index]} for index in best]
+        return [{"model": MODEL, "results": results, "usage": self.usage()}]

@@ -2,8 +2,20 @@
 
 import json
 
-from loadgen.sim.apis.base import MODEL, Api, Call, ErrorReply, Event, Json, logprobs_of, text_of, token_id
-from loadgen.sim.apis.prompts import pick, read_translated, schema_format
+from loadgen.sim.apis.base import (
+    MODEL,
+    Api,
+    Call,
+    ErrorReply,
+    Event,
+    Json,
+    logprobs_of,
+    pick,
+    read_translated,
+    schema_format,
+    text_of,
+    token_id,
+)
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Generation, Refusal
 from loadgen.sim.language import MOST_RIVALS, Token

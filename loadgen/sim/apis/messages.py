@@ -2,11 +2,25 @@
 
 import json
 
-from loadgen.sim.apis.base import MODEL, Api, Call, ErrorReply, Event, Json, check_model
-from loadgen.sim.apis.blocks import Block, BlockCall, Kind
-from loadgen.sim.apis.prompts import image_part, pick, read_translated, schema_format, text_part
+from loadgen.sim.apis.base import (
+    MODEL,
+    Api,
+    Block,
+    BlockCall,
+    Call,
+    ErrorReply,
+    Event,
+    Json,
+    Kind,
+    check_model,
+    image_part,
+    pick,
+    read_translated,
+    schema_format,
+    text_part,
+)
+from loadgen.sim.asgi import NAMED_EVENTS
 from loadgen.sim.config import Config
-from loadgen.sim.framing import NAMED_EVENTS
 from loadgen.sim.generation import Refusal
 from loadgen.sim.language import Token
 

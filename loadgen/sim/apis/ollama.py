@@ -4,11 +4,27 @@ import json
 from base64 import b64decode
 from time import monotonic
 
-from loadgen.sim.apis.base import MODEL, Api, Call, ErrorReply, Event, Json, Page, logprobs_of, serves
-from loadgen.sim.apis.blocks import Block, BlockCall, Kind
-from loadgen.sim.apis.prompts import image_part, pick, read_translated, schema_format, text_part
+from loadgen.sim.apis.base import (
+    MODEL,
+    Api,
+    Block,
+    BlockCall,
+    Call,
+    ErrorReply,
+    Event,
+    Json,
+    Kind,
+    Page,
+    image_part,
+    logprobs_of,
+    pick,
+    read_translated,
+    schema_format,
+    serves,
+    text_part,
+)
+from loadgen.sim.asgi import LINES
 from loadgen.sim.config import Config
-from loadgen.sim.framing import LINES
 from loadgen.sim.generation import Generation, Refusal
 from loadgen.sim.language import Token
 

@@ -2,8 +2,19 @@
 
 import json
 
-from loadgen.sim.apis.base import MODEL, Api, Call, Event, Json, Page, check_model, logprobs_of, text_of, token_id
-from loadgen.sim.apis.prompts import read_generation
+from loadgen.sim.apis.base import (
+    MODEL,
+    Api,
+    Call,
+    Event,
+    Json,
+    Page,
+    check_model,
+    logprobs_of,
+    read_generation,
+    text_of,
+    token_id,
+)
 from loadgen.sim.config import Config
 from loadgen.sim.language import Token
 

@@ -4,11 +4,24 @@ import json
 from itertools import count
 from typing import Any
 
-from loadgen.sim.apis.base import MODEL, Api, Call, Event, Json, check_model, logprobs_of
-from loadgen.sim.apis.blocks import Block, BlockCall, Kind
-from loadgen.sim.apis.prompts import image_part, pick, read_translated, text_part
+from loadgen.sim.apis.base import (
+    MODEL,
+    Api,
+    Block,
+    BlockCall,
+    Call,
+    Event,
+    Json,
+    Kind,
+    check_model,
+    image_part,
+    logprobs_of,
+    pick,
+    read_translated,
+    text_part,
+)
+from loadgen.sim.asgi import NAMED_EVENTS
 from loadgen.sim.config import Config
-from loadgen.sim.framing import NAMED_EVENTS
 from loadgen.sim.generation import Generation, Refusal
 from loadgen.sim.language import Token
 

@@ -4,8 +4,17 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from loadgen.sim.apis.base import DEFAULT_MAX_TOKENS, Api, Call, ErrorReply, Event, Json, Page, new_generation
-from loadgen.sim.apis.wishes import sampling_wishes
+from loadgen.sim.apis.base import (
+    DEFAULT_MAX_TOKENS,
+    Api,
+    Call,
+    ErrorReply,
+    Event,
+    Json,
+    Page,
+    new_generation,
+    sampling_wishes,
+)
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Generation, Refusal
 

@@ -1,6 +1,8 @@
 """The calls of GRPCInferenceService. Every model is decoupled, so only the streaming call generates."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from grpclib.const import Cardinality, Handler, Status
@@ -9,11 +11,68 @@ from grpclib.server import Stream
 
 from loadgen.sim.apis.base import Json
 from loadgen.sim.app import App
-from loadgen.sim.asgi import Peer
+from loadgen.sim.asgi import Message, Peer
 from loadgen.sim.generation import Refusal
-from loadgen.sim.grpc import tensors
-from loadgen.sim.grpc.inside import Dropped, Inside
-from loadgen.sim.grpc.schema import MESSAGES
+from loadgen.sim.grpc.schema import MESSAGES, datatype_of, dims_of, max_batch_size, read_body, shape_of, write_response
+
+# Asks the application what an HTTP client would, with no socket. So both ports have the same bugs and habits.
+
+
+_DATA = b"data: "
+
+
+class Dropped(Exception):
+    """The application left its answer unfinished."""
+
+
+class Inside:
+    """One request. Leaving its context before the answer's end is a hang-up."""
+
+    def __init__(self, app: App, peer: Peer, authorization: str, path: str, body: Json | None = None) -> None:
+        headers = [(b"authorization", authorization.encode())]
+        self._scope = {"method": "GET" if body is None else "POST", "path": path, "headers": headers, "client": peer}
+        self._app = app
+        self._to_app: asyncio.Queue[Message] = asyncio.Queue()
+        self._from_app: asyncio.Queue[Message] = asyncio.Queue()
+        self._to_app.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+
+    def __enter__(self) -> "Inside":
+        self._task = asyncio.create_task(self._app(self._scope, self._to_app.get, self._from_app.put))
+        self._task.add_done_callback(lambda _: self._from_app.put_nowait({}))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._to_app.put_nowait({"type": "http.disconnect"})
+
+    async def page(self) -> Any:
+        await self._start()
+        return json.loads((await self._next())["body"])
+
+    async def events(self) -> AsyncIterator[Json]:
+        await self._start()
+        more = True
+        while more:
+            message = await self._next()
+            more = message.get("more_body", False)
+            for line in message["body"].splitlines():
+                if line.startswith(_DATA + b"{"):  # gRPC has no pings among its messages
+                    yield json.loads(line.removeprefix(_DATA))
+
+    async def _start(self) -> None:
+        status = (await self._next())["status"]
+        if status != 200:
+            error = json.loads((await self._next())["body"])["error"]
+            raise Refusal(status, error["message"] if isinstance(error, dict) else error)
+
+    async def _next(self) -> Message:
+        message = await self._from_app.get()
+        if not message:
+            raise Dropped
+        return message
+
+
+# The calls of GRPCInferenceService. Every model is decoupled, so only the streaming call generates.
+
 
 _PREFIX = "/inference.GRPCInferenceService/"
 _WANTS_FINAL = "triton_enable_empty_final_response"
@@ -77,7 +136,7 @@ class Service:
         model = request.model_name
         # Not in the client's name, or the barrier would take this for its request.
         metadata = await self._fetch(call, "/v2/models/{}", model, peer=("", 0))
-        body = tensors.read_body(request, [entry["name"] for entry in metadata["inputs"]])
+        body = read_body(request, [entry["name"] for entry in metadata["inputs"]])
         wants_final = body.pop(_WANTS_FINAL, False)
         with self._ask(call, _peer(call), f"/v2/models/{model}/generate_stream", body) as inside:
             async for event in inside.events():
@@ -96,7 +155,7 @@ def _peer(call: _Call) -> Peer:
 
 def _send(call: _Call, event: Json, final: bool) -> Awaitable[None]:
     error = event.pop("error", None)
-    response = tensors.write_response(event, final)
+    response = write_response(event, final)
     return call.send_message(MESSAGES["StreamResponse"](error_message=error, infer_response=response))
 
 
@@ -115,16 +174,13 @@ def _index(page: list[Json]) -> Json:
 def _metadata(page: Json) -> Json:
     model = page["name"]
     names = [entry["name"] for entry in page["inputs"]]
-    inputs = [
-        {"name": name, "datatype": tensors.datatype_of(name).name, "shape": tensors.shape_of(model, name)}
-        for name in names
-    ]
+    inputs = [{"name": name, "datatype": datatype_of(name).name, "shape": shape_of(model, name)} for name in names]
     return {"name": model, "inputs": inputs}
 
 
 def _config(page: Json) -> Json:
     inputs = [
-        entry | {"data_type": tensors.datatype_of(entry["name"]).number, "dims": tensors.dims_of(entry["name"])}
+        entry | {"data_type": datatype_of(entry["name"]).number, "dims": dims_of(entry["name"])}
         for entry in page["input"]
     ]
-    return {"config": page | {"input": inputs, "max_batch_size": tensors.max_batch_size(page["name"])}}
+    return {"config": page | {"input": inputs, "max_batch_size": max_batch_size(page["name"])}}

@@ -9,9 +9,8 @@ from itertools import count
 from typing import Any
 
 from loadgen.model.format import Json
-from loadgen.protocols.chat_terms import renamed
 from loadgen.protocols.discovery import field, objects
-from loadgen.protocols.messages import content_text
+from loadgen.protocols.messages import content_text, renamed
 from loadgen.workload.data.row import BadRow
 from loadgen.workload.data.texts import holds_media
 

@@ -7,16 +7,15 @@ from msgspec import Struct
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.format import Json
-from loadgen.model.request import BLOCK, FollowUp, Request
+from loadgen.model.request import BLOCK, NextTurn, Request
 from loadgen.protocols import bodies
 from loadgen.protocols.messages import content_text, flatten
 from loadgen.text import estimate_tokens
 from loadgen.workload import prompts
 from loadgen.workload.data.row import Row
-from loadgen.workload.exact import sized
-from loadgen.workload.lengths import Length
+from loadgen.workload.lengths import Length, answer_room, longest_prompt, usable_window
+from loadgen.workload.prompts import sized_prompt
 from loadgen.workload.synthetic import shape_rng
-from loadgen.workload.window import answer_room, longest_prompt, usable_window
 
 DEFAULT_OUTPUT = 128  # for a prompt with no length: unbounded, it could run to the end of the window
 _USEFUL_ANSWER = 16  # tokens: enough to time a stream by
@@ -113,7 +112,7 @@ class RequestBuilder:
         messages = row.messages
         if not messages:
             words = prompts.words_for(room, self.calibration)
-            text, tokens = sized(self._synthetic_text(row, index, lap, words), room, self.calibration)
+            text, tokens = sized_prompt(self._synthetic_text(row, index, lap, words), room, self.calibration)
             messages = [{"role": "user", "content": text}]
         elif clipped:
             overhead = self.calibration.overhead
@@ -153,11 +152,11 @@ class RequestBuilder:
                     params[name] = min(params[name], output)
         return params | self.params
 
-    def _follow_ups(self, row: Row, index: int, lap: int) -> list[FollowUp]:
+    def _follow_ups(self, row: Row, index: int, lap: int) -> list[NextTurn]:
         follow_ups = []
         for number, turn in enumerate(row.turns, 1):
             alone = self.request(turn, index + number * _TURN_STRIDE, lap, at=0.0)
-            follow_up = FollowUp(
+            follow_up = NextTurn(
                 text=flatten(alone.messages),
                 input_tokens=alone.input_tokens,
                 output_tokens=alone.output_tokens or DEFAULT_OUTPUT,

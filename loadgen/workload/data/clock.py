@@ -3,7 +3,7 @@
 from loadgen.workload.data.timestamps import Timestamp, read_timestamp
 
 
-class Clock:
+class TraceClock:
     """Reads one file's timestamps in order. Only the differences between them matter."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ _CHAT_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "
 _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "images")  # any other is a label
 
 
-class Exchange(NamedTuple):
+class Turn(NamedTuple):
     messages: list[Json]
     answer: str | None = None
 
@@ -74,7 +74,7 @@ def _as_message(turn: Json) -> Json:
     return message | {key: fields[key] for key in _MESSAGE_KEYS if fields.get(key)}
 
 
-def up_to_answer(messages: list[Json]) -> Exchange:
+def up_to_answer(messages: list[Json]) -> Turn:
     """An example ends with its answer. Sent along, that would leave nothing to say."""
     for message in messages:
         if message["role"] not in _CHAT_ROLES:  # the server would refuse it, and be blamed
@@ -83,11 +83,11 @@ def up_to_answer(messages: list[Json]) -> Exchange:
     while asked and asked[-1]["role"] == "assistant":
         asked.pop()
     if len(asked) == len(messages):
-        return Exchange(messages)
-    return Exchange(asked, flatten(messages[len(asked) :]))
+        return Turn(messages)
+    return Turn(asked, flatten(messages[len(asked) :]))
 
 
-def first_question(messages: list[Json]) -> Exchange:
+def first_question(messages: list[Json]) -> Turn:
     """As other load testers read ShareGPT, so that their figures compare."""
     system: list[Json] = []
     asked: list[Json] = []
@@ -99,8 +99,8 @@ def first_question(messages: list[Json]) -> Exchange:
             if not asked and text.strip():
                 asked = system + said(text)
         elif asked:
-            return Exchange(asked, text)
-    return Exchange(asked)
+            return Turn(asked, text)
+    return Turn(asked)
 
 
 def from_history(history: list[Any]) -> list[Json]:

@@ -11,7 +11,7 @@ from loadgen.errors import UsageError
 from loadgen.model.format import Json
 from loadgen.model.request import Skipped
 from loadgen.text import one_line
-from loadgen.workload.data.clock import Clock
+from loadgen.workload.data.clock import TraceClock
 from loadgen.workload.data.entries import Entry
 from loadgen.workload.data.formats import read_row
 from loadgen.workload.data.frames import unframed
@@ -59,7 +59,7 @@ class DataFile:
             yield Skipped(_BAD_ROW, row.detail) if isinstance(row, _Problem) else row
 
     def results(self) -> Iterator[Row | Skipped | _Problem]:
-        clock = Clock()
+        clock = TraceClock()
         number = 0
         try:
             for entry in _entries(self.path, self.layout, self.held):
@@ -68,7 +68,7 @@ class DataFile:
         except UsageError as error:  # such as a gzip file that breaks off
             yield _Problem(f"after {self._place(number)}: {error.message.rstrip('.')}", error.hint)
 
-    def _read(self, entry: Entry, clock: Clock) -> Row | Skipped | _Problem:
+    def _read(self, entry: Entry, clock: TraceClock) -> Row | Skipped | _Problem:
         try:
             row = read_row(entry.value, self.reading, clock)
         except (ValueError, TypeError, RecursionError) as error:

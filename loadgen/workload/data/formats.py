@@ -3,7 +3,7 @@
 from typing import Any
 
 from loadgen.workload.data.body_rows import batch_row, body_row, is_body, wrapped_body
-from loadgen.workload.data.clock import Clock
+from loadgen.workload.data.clock import TraceClock
 from loadgen.workload.data.columns import Role
 from loadgen.workload.data.conversations import is_conversation
 from loadgen.workload.data.fields import Fields, column_flag, is_blank, quoted
@@ -16,7 +16,7 @@ from loadgen.workload.data.timing import UNIT_S
 _MAX_DELAY_S = 86_400.0  # a wild value must not hold up a run for ever
 
 
-def read_row(entry: Any, reading: Reading, clock: Clock) -> Row:
+def read_row(entry: Any, reading: Reading, clock: TraceClock) -> Row:
     if isinstance(entry, BadRow):
         raise entry
     if isinstance(entry, str):
@@ -36,7 +36,7 @@ def read_row(entry: Any, reading: Reading, clock: Clock) -> Row:
     return row
 
 
-def _request(fields: Fields, reading: Reading, clock: Clock) -> Row:
+def _request(fields: Fields, reading: Reading, clock: TraceClock) -> Row:
     if reading.table or Role.PROMPT in fields.named or Role.INPUT_TOKENS in fields.named:
         return plain_row(fields, reading)
     fields.take(fields.named.get(Role.OUTPUT_TOKENS))
@@ -57,7 +57,7 @@ def _is_session(turns: Any) -> bool:
     return isinstance(turns, list) and bool(turns) and not is_conversation(turns)
 
 
-def _session_row(fields: Fields, key: str, reading: Reading, clock: Clock) -> Row:
+def _session_row(fields: Fields, key: str, reading: Reading, clock: TraceClock) -> Row:
     """aiperf's and MT-Bench's conversations: each turn is a row of its own."""
     try:
         first, *later = [read_row(turn, reading, clock) for turn in fields.take_prompt(key)]
@@ -75,7 +75,7 @@ def _session_row(fields: Fields, key: str, reading: Reading, clock: Clock) -> Ro
     return first
 
 
-def _time(fields: Fields, reading: Reading, clock: Clock) -> float | None:
+def _time(fields: Fields, reading: Reading, clock: TraceClock) -> float | None:
     timing = reading.timing
     if timing.delays or not (timing.column in fields.entry or Role.TIMESTAMP in fields.roles or fields.named):
         return None

@@ -1,6 +1,10 @@
 """How clients behave."""
 
-from loadgen.workload.features.feature import Draft, Feature, Scope, Variant
+from loadgen.protocols.table import PROTOCOLS, protocol_named
+from loadgen.workload.features.feature import Feature, RequestDraft, Scope, Variant
+
+# How clients behave.
+
 
 _AT_ONCE_S = 0.002  # the request is on the wire, and the engine has hardly seen it
 _AFTER_HANG_UP = 40  # tokens: the answer must still be going when the server notices
@@ -13,7 +17,7 @@ def _hang_ups(scope: Scope) -> list[Variant]:
     return [("queued", 0), ("prefill", 0), *(midway if scope.generates else ())]
 
 
-def _hang_up(draft: Draft, way: str, tokens: int) -> None:
+def _hang_up(draft: RequestDraft, way: str, tokens: int) -> None:
     idle = draft.scope.endpoint.calibration
     draft.answer = max(draft.answer, min(tokens + _AFTER_HANG_UP, draft.scope.long_answer - 1))
     draft.brief = False
@@ -26,11 +30,11 @@ def _hang_up(draft: Draft, way: str, tokens: int) -> None:
         draft.hang_up_s = _AT_ONCE_S
 
 
-def _pause(draft: Draft, way: str, seconds: float) -> None:
+def _pause(draft: RequestDraft, way: str, seconds: float) -> None:
     draft.read_pause_s = seconds
 
 
-def _unstream(draft: Draft, way: str, value: None) -> None:
+def _unstream(draft: RequestDraft, way: str, value: None) -> None:
     draft.stream = False
 
 
@@ -47,4 +51,32 @@ SLOW_READER = Feature(
 )
 UNSTREAMED = Feature("unstreamed", lambda scope: _if_streaming(scope, [("unstreamed", None)]), _unstream)
 # A whole wave has it, and no single request.
-BURST = Feature("burst", shows_in=lambda recipe, scope: False)
+BURST = Feature("burst", shows_in=lambda spec, scope: False)
+
+
+# Other ways into the same engine.
+
+
+_MOST_ADAPTERS = 8  # each may have to be loaded
+
+
+def _adapters(scope: Scope) -> list[Variant]:
+    return [("model", name) for name in scope.endpoint.adapters[:_MOST_ADAPTERS]]
+
+
+def _name_model(draft: RequestDraft, field: str, name: str) -> None:
+    draft.params[field] = name
+    draft.adapter = name
+
+
+def _siblings(scope: Scope) -> list[Variant]:
+    own = scope.protocol
+    return [("api", other.name) for other in PROTOCOLS if other.family == own.family and other is not own]
+
+
+def _reroute(draft: RequestDraft, way: str, name: str) -> None:
+    draft.protocol = protocol_named(name)
+
+
+MODELS = Feature("models", _adapters, _name_model)
+APIS = Feature("apis", _siblings, _reroute)

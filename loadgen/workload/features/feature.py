@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from loadgen.model.answers import Canary
 from loadgen.model.endpoint import Endpoint
 from loadgen.model.format import Json
-from loadgen.model.recipe import Recipe, Touch
 from loadgen.model.request import Request
+from loadgen.model.spec import FeatureValue, RequestSpec
 from loadgen.protocols.protocol import Protocol
 from loadgen.protocols.table import protocol_named
 from loadgen.workload import prompts
-from loadgen.workload.window import usable_window
+from loadgen.workload.lengths import usable_window
 
 _SMALL_WORDS = 8  # a marker, and fewer than any cache holds in a block
 _OVERLAP_S = 0.03  # an answer takes at least this long, so that a burst's requests are in flight together
@@ -53,13 +53,13 @@ class Scope:
         return usable_window(self.endpoint.calibration)
 
     @cached_property
-    def small(self) -> Recipe:
+    def small(self) -> RequestSpec:
         """The plainest request."""
         calibration = self.endpoint.calibration
         overlapping = min(_MOST_FOR_OVERLAP, math.ceil(_OVERLAP_S / (calibration.idle_tpot_s or _OVERLAP_S)))
         answer = min(max(_FEWEST_ANSWERED, overlapping), self.window // (2 * _LONG_ANSWER_TIMES))
         answer = max(answer, self.endpoint.dialect.least_limit) if self.generates else 1
-        return Recipe(prompt=prompts.tokens_for(_SMALL_WORDS, calibration), answer=answer)
+        return RequestSpec(prompt=prompts.tokens_for(_SMALL_WORDS, calibration), answer=answer)
 
     @cached_property
     def long_prompt(self) -> int:
@@ -72,7 +72,7 @@ class Scope:
 
 
 @dataclass
-class Draft:
+class RequestDraft:
     """A request that has no words yet. Features change it."""
 
     scope: Scope
@@ -113,20 +113,20 @@ def _none(scope: Scope) -> Iterable[Variant]:
     return ()
 
 
-def _leave(draft: Draft, way: str, value: Any) -> None:
+def _leave(draft: RequestDraft, way: str, value: Any) -> None:
     pass
 
 
-def _keep(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
-    return recipe
+def _keep(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    return spec
 
 
 class Feature(NamedTuple):
     name: str
     variants: Callable[[Scope], Iterable[Variant]] = _none  # none where the API has no place for it
-    lay: Callable[[Draft, str, Any], None] = _leave
-    resize: Callable[[Recipe, Random, Scope], Recipe] = _keep  # draws the lengths that it needs
-    shows_in: Callable[[Recipe, Scope], bool] | None = None  # for one that is no touch, only a length
+    lay: Callable[[RequestDraft, str, Any], None] = _leave
+    resize: Callable[[RequestSpec, Random, Scope], RequestSpec] = _keep  # draws the lengths that it needs
+    shows_in: Callable[[RequestSpec, Scope], bool] | None = None  # for one that is no touch, only a length
     combines: bool = False  # a request may have several of its ways
     wears: int = 0  # so many requests with it leave something behind in the server, which adds up
     brings: str = ""  # a feature that comes with it
@@ -136,9 +136,9 @@ class Feature(NamedTuple):
     needs_answer: bool = False  # it is nothing to a protocol that generates no text
     excuses: tuple[str, ...] = ()  # checks that its answers may rightly fail
 
-    def touches(self, scope: Scope) -> list[Touch]:
+    def feature_values(self, scope: Scope) -> list[FeatureValue]:
         variants = self.variants(scope) if self.suits(scope) else ()
-        return [Touch(self.name, way, json.dumps(value)) for way, value in variants]
+        return [FeatureValue(self.name, way, json.dumps(value)) for way, value in variants]
 
     def suits(self, scope: Scope) -> bool:
         return scope.generates or not self.needs_answer

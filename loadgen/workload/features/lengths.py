@@ -6,9 +6,12 @@ from random import Random
 
 from msgspec.structs import replace
 
-from loadgen.model.recipe import Recipe
-from loadgen.workload.features.feature import Draft, Feature, Scope, Variant, between
-from loadgen.workload.window import longest_prompt
+from loadgen.model.spec import RequestSpec
+from loadgen.workload.features.feature import Feature, RequestDraft, Scope, Variant, between
+from loadgen.workload.lengths import longest_prompt
+
+# Lengths, and the edges at which servers count wrongly.
+
 
 BLOCKS = (16, 32, 64, 128, 256)  # tokens in a page of a cache, in the engines in use
 _SIDES = {"under": -1, "exact": 0, "over": 1}
@@ -24,19 +27,19 @@ def _room(scope: Scope, taken: int) -> int:
     return int(CLEAR_OF_EDGE * scope.window) - taken
 
 
-def _long_prompt(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
-    return replace(recipe, prompt=_length(rng, scope.long_prompt, _room(scope, recipe.answer)))
+def _long_prompt(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    return replace(spec, prompt=_length(rng, scope.long_prompt, _room(scope, spec.answer)))
 
 
-def _long_answer(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
+def _long_answer(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
     """A server plans by the limit, so one that is high and not used tests it too, and takes no time."""
-    answer = _length(rng, scope.long_answer, _room(scope, recipe.prompt))
-    return replace(recipe, answer=answer, brief=bool(rng.getrandbits(1)))
+    answer = _length(rng, scope.long_answer, _room(scope, spec.prompt))
+    return replace(spec, answer=answer, brief=bool(rng.getrandbits(1)))
 
 
-def _nearly_full(recipe: Recipe, rng: Random, scope: Scope) -> Recipe:
+def _nearly_full(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
     """So that the prompt is still long when only the edge is taken away."""
-    return replace(recipe, prompt=max(scope.small.prompt, _room(scope, recipe.answer)))
+    return replace(spec, prompt=max(scope.small.prompt, _room(scope, spec.answer)))
 
 
 def _window_gaps(scope: Scope) -> Iterator[Variant]:
@@ -44,12 +47,12 @@ def _window_gaps(scope: Scope) -> Iterator[Variant]:
         yield from (("gap", 0), ("gap", 1))
 
 
-def _longest(draft: Draft) -> int:
+def _longest(draft: RequestDraft) -> int:
     """A profile's own tools may stand beside the text."""
     return min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration)) - draft.extra
 
 
-def _fill_window(draft: Draft, way: str, gap: int) -> None:
+def _fill_window(draft: RequestDraft, way: str, gap: int) -> None:
     draft.prompt = _longest(draft) - gap
     draft.exact = True
 
@@ -58,7 +61,7 @@ def _block_edges(scope: Scope) -> list[Variant]:
     return [(side, block) for side in _SIDES for block in BLOCKS if 2 * block < scope.window]
 
 
-def _round_to_block(draft: Draft, side: str, block: int) -> None:
+def _round_to_block(draft: RequestDraft, side: str, block: int) -> None:
     room = _longest(draft)
     blocks = min(math.ceil((draft.prompt + 1) / block), (room - 1) // block)
     if blocks:
@@ -66,24 +69,22 @@ def _round_to_block(draft: Draft, side: str, block: int) -> None:
         draft.exact = True
 
 
-def _one_token(draft: Draft, way: str, value: None) -> None:
+def _one_token(draft: RequestDraft, way: str, value: None) -> None:
     draft.answer = 1
 
 
-def _force(draft: Draft, way: str, value: None) -> None:
+def _force(draft: RequestDraft, way: str, value: None) -> None:
     draft.forced = True
     draft.brief = False
 
 
 _UNCOUNTED = ("tools", "images", "non-ascii", "multi-turn")  # with these, a prompt's length is only an estimate
 
-LONG_PROMPT = Feature(
-    "long-prompt", resize=_long_prompt, shows_in=lambda recipe, scope: recipe.prompt >= scope.long_prompt
-)
+LONG_PROMPT = Feature("long-prompt", resize=_long_prompt, shows_in=lambda spec, scope: spec.prompt >= scope.long_prompt)
 LONG_ANSWER = Feature(
     "long-answer",
     resize=_long_answer,
-    shows_in=lambda recipe, scope: scope.generates and recipe.answer >= scope.long_answer,
+    shows_in=lambda spec, scope: scope.generates and spec.answer >= scope.long_answer,
     needs_answer=True,
 )
 WINDOW_EDGE = Feature("window-edge", _window_gaps, _fill_window, _nearly_full, clashes=("block-edge", *_UNCOUNTED))
@@ -100,4 +101,42 @@ FORCED_LENGTH = Feature(
     "forced-length",
     lambda scope: [("forced-length", None)] if scope.endpoint.dialect.force_field else [],
     _force,
+)
+
+
+# Prompts that a cache has seen, in part or whole.
+
+
+_SHORTEST_SHARED = 80  # tokens: a few blocks of a small size
+_TURNS = (2, 3, 6, 10)
+TURN_WORDS = 6  # in each message after the first
+_TURN_TOKENS = 40  # at most, for an answer and the next question with their role markers
+
+
+def _fill_blocks(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    prompt = between(rng, scope.small.prompt + _SHORTEST_SHARED, scope.long_prompt - 1)
+    return replace(spec, prompt=max(spec.prompt, prompt))
+
+
+def _share(draft: RequestDraft, way: str, opening: int) -> None:
+    draft.shared = opening
+
+
+def _repeat(draft: RequestDraft, way: str, value: None) -> None:
+    draft.identical = True
+
+
+def _converse(draft: RequestDraft, way: str, turns: int) -> None:
+    draft.turns = turns
+    draft.extra += _TURN_TOKENS * (turns - 1)
+
+
+SHARED_PREFIX = Feature("shared-prefix", lambda scope: [("shared-prefix", 0)], _share, _fill_blocks, wears=2)
+SAME_PROMPT = Feature("same-prompt", lambda scope: [("same-prompt", None)], _repeat, requires=SHARED_PREFIX.name)
+MULTI_TURN = Feature(
+    "multi-turn",
+    lambda scope: [("turns", turns) for turns in _TURNS if 2 * _TURN_TOKENS * turns < scope.window],
+    _converse,
+    brings=SHARED_PREFIX.name,
+    needs_answer=True,
 )

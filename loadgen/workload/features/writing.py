@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from loadgen.model.format import Json
 from loadgen.model.request import PLAIN, Request
-from loadgen.protocols.encode import encode
-from loadgen.workload import exact, prompts
-from loadgen.workload.batches import batch_of
-from loadgen.workload.features.feature import Draft, Scope
-from loadgen.workload.features.reuse import TURN_WORDS
+from loadgen.protocols.bodies import encode
+from loadgen.workload import prompts
+from loadgen.workload.features.feature import RequestDraft, Scope
+from loadgen.workload.features.lengths import TURN_WORDS
 from loadgen.workload.images import data_url, image_part
+from loadgen.workload.prompts import Sized, count, sized_prompt
+from loadgen.workload.synthetic import batch_of
 
 _OWN_WORDS = 7  # after a shared opening: a marker
 _OPENINGS = -1000  # in place of a turn, so that no common opening is any request's own
@@ -23,7 +24,7 @@ class Place(NamedTuple):
     group: int  # the same for all that may share an opening
 
 
-def write(draft: Draft, place: Place) -> Request:
+def write(draft: RequestDraft, place: Place) -> Request:
     scope = draft.scope
     canaries = [canary for canary in scope.canaries if draft.canary and canary.adapter == draft.adapter]
     if canaries:
@@ -58,10 +59,10 @@ def write(draft: Draft, place: Place) -> Request:
     return encoded
 
 
-def _further_input(draft: Draft, first: Request, number: int) -> Request:
+def _further_input(draft: RequestDraft, first: Request, number: int) -> Request:
     calibration = draft.scope.endpoint.calibration
     text = _words(draft, first.index, number, prompts.words_for(draft.prompt, calibration))
-    sized = exact.sized(text, draft.prompt, calibration, 0)
+    sized = sized_prompt(text, draft.prompt, calibration, 0)
     return replace(first, messages=[{"role": "user", "content": sized.text}], input_tokens=sized.tokens)
 
 
@@ -73,12 +74,12 @@ def _forcing(request: Request, scope: Scope) -> Json:
     return {name: value for name, value in fields.items() if name == dialect.force_field}
 
 
-def _text(draft: Draft, index: int, group: int) -> exact.Sized:
+def _text(draft: RequestDraft, index: int, group: int) -> Sized:
     """Before a user's own text, it is only what makes up the length."""
     scope = draft.scope
     calibration = scope.endpoint.calibration
     ask = prompts.CONTROL_ASK.split() if draft.brief else []
-    asking = exact.count(["the", *ask], calibration) - exact.count(["the"], calibration)
+    asking = count(["the", *ask], calibration) - count(["the"], calibration)
     tokens = max(scope.small.prompt, draft.prompt - asking - (draft.own.input_tokens if draft.own else 0))
     words = prompts.words_for(tokens, calibration)
     shared = 0 if draft.shared is None else max(0, words - _OWN_WORDS)
@@ -86,11 +87,11 @@ def _text(draft: Draft, index: int, group: int) -> exact.Sized:
     own = _words(draft, index, 0, words - shared)
     if not (shared or draft.plain or draft.brief):
         own = prompts.prompt(scope.seed, index, words)  # it asks for its marker back, which shows cross-talk
-    text = exact.sized(" ".join([*opening, own]), tokens, calibration, shared)
-    return exact.Sized(text.text, text.tokens + asking)
+    text = sized_prompt(" ".join([*opening, own]), tokens, calibration, shared)
+    return Sized(text.text, text.tokens + asking)
 
 
-def _words(draft: Draft, index: int, turn: int, count: int) -> str:
+def _words(draft: RequestDraft, index: int, turn: int, count: int) -> str:
     """A shorter text is the start of a longer one."""
     seed = draft.scope.seed
     marker = prompts.marker(seed, index, turn)[:count]
@@ -99,7 +100,7 @@ def _words(draft: Draft, index: int, turn: int, count: int) -> str:
     return (" ".join(marker) + filler).rstrip()
 
 
-def _messages(draft: Draft, text: str, index: int, group: int) -> list[Json]:
+def _messages(draft: RequestDraft, text: str, index: int, group: int) -> list[Json]:
     messages = _prefixed(draft.own.messages, text) if draft.own else [{"role": "user", "content": text}]
     speaker = index if draft.shared is None else group
     for turn in range(1, draft.turns):

@@ -1,0 +1,1 @@
+"""`loadgen compare` ranks stored runs, and says whether a later one is worse."""

@@ -1,0 +1,1 @@
+"""`loadgen shrink` cuts a stored failure down to a reproducer."""

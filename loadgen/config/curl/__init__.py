@@ -1,0 +1,1 @@
+"""Turns a pasted curl line into a URL, headers and a body."""

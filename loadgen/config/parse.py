@@ -1,0 +1,167 @@
+"""What a user gave, into settings."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from loadgen.config.curl.request import with_curl
+from loadgen.config.options import (
+    Groups,
+    JudgingOptions,
+    OutputOptions,
+    ServerOptions,
+    Settings,
+    TargetOptions,
+    as_flag,
+    names_in,
+)
+from loadgen.config.secrets import screen_settings
+from loadgen.errors import UsageError
+from loadgen.masking import Redactor
+from loadgen.model.format import Json
+from loadgen.model.judgement import parse_slo
+from loadgen.model.trial import RATE
+from loadgen.workload.workloads import BODY_COPY, CURL_COPY, DATA_COPY, PROFILE_COPY, as_lines
+
+# What a user gave, into settings.
+
+
+class _Clash(NamedTuple):
+    option: str
+    others: tuple[str, ...]
+    hint: str
+
+
+_OWN_BYTES = "A body is sent byte for byte. Change a field of it with --param, such as --param max_tokens=500."
+_CLASHES = (
+    _Clash("concurrency", ("rate",), "Cap an open loop with --max-in-flight."),
+    _Clash("concurrency", ("arrivals", "max_in_flight"), "That is for an open loop, with --rate."),
+    _Clash("range", ("levels", "max_concurrency"), "Choose one."),
+    _Clash("start", ("levels",), "Choose one."),
+    _Clash("rounds", ("level_duration",), "Choose one."),
+    _Clash("server_cmd", ("restart_cmd",), "loadgen restarts a server that it started."),
+    _Clash("data", ("profile", "input_tokens"), "The file sets the prompts."),
+    _Clash("resume", ("out",), "A resumed run stays in its folder."),
+    _Clash("curl", ("profile", "input_tokens", "output_tokens", "data"), _OWN_BYTES),
+    _Clash("body", ("profile", "input_tokens", "output_tokens", "data"), _OWN_BYTES),
+)
+
+
+def parse_options(command: str, groups: Groups, url: str, options: Mapping[str, object], source: object) -> Settings:
+    """An option that is None was not given."""
+    known = names_in(groups)
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            raise UsageError(f"{command} has no option {name}.", f"Did you mean {close[0]}?" if close else "")
+    return completed(check_together(parse_values(given | {"url": url, "source": source})))
+
+
+def completed(settings: Settings) -> Settings:
+    """With what a curl line and the environment add."""
+    variable = None if settings.given("api_key") else os.environ.get("LOADGEN_API_KEY")
+    key = parse_values({"url": "", "api_key": variable}).api_key
+    settings = with_curl(settings, key)
+    return settings.but(api_key=key) if key and not settings.given("api_key") else settings
+
+
+def parse_values(values: Mapping[str, object]) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        end = "" if message.endswith("?") else "."
+        raise UsageError(f"{as_flag(str(problem['loc'][0]))}: {message}{end}") from None
+
+
+def check_together(settings: Settings) -> Settings:
+    """Refuses options that are each fine, and cannot all be meant."""
+    for option, others, hint in _CLASHES:
+        if settings.given(option) and (clashing := settings.given(*others)):
+            raise UsageError(f"{as_flag(option)} cannot be combined with {as_flag(clashing[0])}.", hint)
+    if settings.rate:
+        _check_floors(settings.slo, settings.rate)
+    elif settings.given("arrivals") and settings.axis != RATE.name and not settings.resume:
+        raise UsageError("--arrivals needs --rate, or in a ramp --axis rate.")
+    if settings.requests and settings.requests < (settings.concurrency or 1):
+        message = f"{settings.requests} requests cannot reach a concurrency of {settings.concurrency}."
+        raise UsageError(message, f"Use -n {settings.concurrency} or more.")
+    return settings
+
+
+def _check_floors(slos: list[str], rate: float) -> None:
+    for slo in map(parse_slo, slos):
+        if slo.metric == "requests_per_s" and slo.limit >= rate:
+            raise UsageError(f"No server can meet {slo.text} at --rate {rate:g}.", "Raise the rate.")
+
+
+# Settings into run.json, less their secrets, and back again as far as that is safe.
+
+
+# What a stored run may never decide: a secret, a command, an address, or a file to read or write.
+_NEVER_INHERITED = {
+    *names_in((TargetOptions, ServerOptions, OutputOptions)),
+    *("ray", "resume", "known", "url", "source", "curl", "pasted", "known_bodies", "private_texts"),
+}
+INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
+_COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
+LOGINS = "logins"  # beside the options: which of the URLs had one
+
+
+def inline_copies(settings: Settings) -> dict[str, bytes]:
+    """Files for what was given from Python in a file's place, so that the commands in reports can name them."""
+    if settings.pasted:
+        return {CURL_COPY: settings.pasted.text.encode()}
+    copies = {}
+    for option, name in _COPIES.items():
+        content = getattr(settings, option)
+        if isinstance(content, list) and name == DATA_COPY:
+            copies[name] = as_lines(content)
+        elif isinstance(content, list):
+            copies[name] = json.dumps({"requests": content}, ensure_ascii=False).encode(errors="replace")
+        elif isinstance(content, dict):
+            copies[name] = json.dumps(content, ensure_ascii=False).encode(errors="replace")
+    return copies
+
+
+def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor) -> Json:
+    paths = {
+        option: str(folder / name)
+        for option, name in _COPIES.items()
+        if isinstance(getattr(settings, option), dict | list)
+    }
+    if settings.pasted:
+        paths["body"] = str(folder / CURL_COPY)
+    names = {"url", "source", *names_in(groups)}
+    screened = screen_settings(settings)
+    stored = settings.but(**paths).model_dump(mode="json", include=names) | screened.shown
+    if screened.logins:
+        stored[LOGINS] = screened.logins
+    without_keys: Json = redact.in_value(stored)
+    return without_keys
+
+
+def from_stored(options: Json) -> Settings:
+    safe = {name: value for name, value in options.items() if name in INHERITABLE and value is not None}
+    return parse_values(safe | {"url": ""})
+
+
+def judging_of(options: Json, check_content: bool = False) -> Json:
+    """What an incident keeps, so that it is judged again as it was."""
+    judging = {name: options[name] for name in JudgingOptions.model_fields if name in options}
+    if check_content:  # a command may have it on unasked
+        judging["check_content"] = check_content
+    return judging
+
+
+def inheriting(settings: Settings, earlier: Settings) -> Settings:
+    """What the user says now comes first."""
+    inherited = earlier.model_fields_set - settings.model_fields_set
+    return check_together(settings.but(**{name: getattr(earlier, name) for name in inherited}))

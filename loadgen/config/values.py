@@ -1,0 +1,335 @@
+"""The kinds of value that options take, and how people write each."""
+
+import difflib
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
+
+from loadgen.model.format import Json
+from loadgen.model.judgement import parse_slo
+from loadgen.model.record import FAILURES, UNUSABLE
+from loadgen.model.trial import AXES, CONCURRENCY, Axis, ThinkTime
+from loadgen.protocols.table import LISTED, NAMES
+from loadgen.text import either
+from loadgen.units import LARGEST_COUNT, LONGEST_S, parse_count, parse_duration, parse_tokens, within
+from loadgen.workload.features.table import NAMES as FEATURES
+from loadgen.workload.profile import BodyValue, Count, Fraction
+
+# --column ROLE=NAME
+
+
+ROLES = ("prompt", "input_tokens", "output_tokens", "timestamp")
+
+
+def _columns(value: object) -> object:
+    pairs = [value] if isinstance(value, str) else value
+    if isinstance(pairs, list | tuple):
+        given = {str(pair).partition("=")[::2] for pair in pairs}
+        pairs = dict(sorted(given))
+        if len(pairs) < len(given):
+            raise ValueError("a role is given twice; join the columns of one prompt as prompt=context+question")
+    if isinstance(pairs, dict) and not all(role in ROLES and name for role, name in pairs.items()):
+        raise ValueError(f"write it as ROLE=NAME, where ROLE is {either(ROLES)}")
+    if isinstance(pairs, dict) and {"prompt", "input_tokens"} <= pairs.keys():
+        raise ValueError("give prompt to send a column's text, or input_tokens for synthetic text, but not both")
+    return pairs
+
+
+Columns = Annotated[dict[str, str], BeforeValidator(_columns)]
+
+
+# Options that are written LOW..HIGH. They are stored as text, so that a command line can be made from them again.
+
+
+_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\w\s])(?<![eE])[-\u2013])\s*")
+MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
+LOWEST_RATE = 1e-6
+HIGHEST_RATE = 1e6  # more than any cluster of workers can send
+_LONGEST = 16 << 20  # tokens, as for a window
+
+
+class Span(NamedTuple):
+    low: float
+    high: float
+
+
+def parse_level(value: object, axis: Axis) -> float:
+    if axis.length:
+        return within(parse_tokens(value), 1, _LONGEST)
+    if axis.whole:
+        return within(parse_count(value), 1, MOST_IN_FLIGHT)
+    text = str(value).strip().removesuffix("/s")
+    is_number = re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text)
+    return within(float(text) if is_number else parse_count(text), LOWEST_RATE, HIGHEST_RATE)
+
+
+def parse_range(value: object, axis: Axis) -> Span:
+    ends = _ends(value)
+    if len(ends) != 2:
+        raise ValueError("write it as LOW..HIGH, such as 1k..32k or 0.5..20")
+    return _rising(value, *(parse_level(end, axis) for end in ends))
+
+
+def parse_think_time(value: object) -> Span:
+    """Seconds, from `2s` or `1s..5s`."""
+    ends = _ends(value)
+    if len(ends) > 2 or (len(ends) == 2 and _lacks_its_unit(ends)):
+        raise ValueError("write it as 2s or 1s..5s, with a unit on each number")
+    seconds = [within(parse_duration(end), 0, LONGEST_S, " seconds") for end in ends]
+    return _rising(value, seconds[0], seconds[-1])
+
+
+def _lacks_its_unit(ends: list[str]) -> bool:
+    """100..500ms would start at 100 seconds."""
+    low, high = ends
+    return bool(re.fullmatch(r"[\d.]*[1-9][\d.]*", low)) and not re.fullmatch(r"[\d.]+\s*s?", high)
+
+
+def _ends(value: object) -> list[str]:
+    if isinstance(value, list | tuple):
+        return list(map(str, value))
+    return _MARK.split(str(value).strip())
+
+
+def _rising(value: object, low: float, high: float) -> Span:
+    if low > high:
+        raise ValueError(f"{value!r} runs backwards; put the smaller number first")
+    return Span(low, high)
+
+
+# `--think-time`, as a sender takes it.
+
+
+def think_time_of(text: str | None) -> ThinkTime | None:
+    """None where nobody pauses, as with `0s`."""
+    if not text:
+        return None
+    think = ThinkTime(*parse_think_time(text))
+    return think if think.high else None
+
+
+# The kinds of value that options take, and how people write each.
+
+
+_SHORTEST_S = 1e-6  # the journal's clock is no finer
+# Of a speed or a growth. Times that are scaled by them must stay in range.
+_SMALLEST_FACTOR = 1e-6
+_LARGEST_FACTOR = 1e9
+_SEED_LIMIT = 2**64 - 1  # what workers' messages and servers' samplers hold
+_LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
+_FINEST_PERCENT = 0.1  # a rate's levels have four digits
+_NEAR_MISS = 0.9  # as alike as this, a text is a mistyped outcome and not a phrase to look for
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _api(name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"should be {LISTED}")
+    return name
+
+
+def _headers(value: object) -> object:
+    lines = _listed(value)
+    if isinstance(value, dict):
+        lines = [f"{name}: {text}" for name, text in value.items()]
+    if isinstance(lines, list | tuple) and not all(HEADER.fullmatch(str(line)) for line in lines):
+        raise ValueError("write it as 'Name: value', in ASCII on one line")
+    return lines
+
+
+def _api_key(value: str) -> str:
+    if not re.fullmatch(r"[ -~]*", value.strip()):
+        raise ValueError("the key holds a line break or a character that is not ASCII")
+    return value.strip().removeprefix("Bearer ")
+
+
+def _params(value: object) -> object:
+    pairs = _listed(value)
+    if not isinstance(pairs, list | tuple):
+        return value
+    return dict(_param(str(pair)) for pair in pairs)
+
+
+def _param(pair: str) -> tuple[str, object]:
+    key, sign, text = pair.partition("=")
+    if not (key and sign):
+        raise ValueError("write it as key=value, such as temperature=0.7")
+    try:
+        return key, json.loads(_PYTHON_SPELLINGS.get(text, text))
+    except (ValueError, RecursionError):
+        if text.startswith(("{", "[")):
+            raise ValueError(f"the value of {key} is not valid JSON; quote it for the shell") from None
+        return key, text
+
+
+def _growth(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    if re.fullmatch(r"\d++\.?\d*", value) and float(value) > _LARGEST_BARE_GROWTH:
+        raise ValueError(f"write {value}% for a percentage")
+    return value
+
+
+def _not_bare_one(value: object) -> object:
+    if isinstance(value, str) and value.strip() == "1":
+        raise ValueError("write 1% or 100%")
+    return value
+
+
+def parse_tolerance(value: float | str) -> float:
+    if not isinstance(value, str) and value >= 0:
+        return within(value, 0, _LARGEST_FACTOR)
+    found = re.fullmatch(r"(\d++\.?\d*|\.\d+)(%?)", str(value).strip())
+    if found and found[2]:
+        return within(float(found[1]) / 100, 0, _LARGEST_FACTOR)
+    if found and float(found[1]) <= 1:
+        return float(found[1])
+    raise ValueError(f"{value!r} is not a share; write it like 10% or 0.1")
+
+
+def _web_url(value: str) -> str:
+    url = value if "://" in value else f"http://{value}"
+    if not re.fullmatch(r"https?://(\S*@)?[\w.:\[\]-]+([/?]\S*)?", url):
+        raise ValueError("give an http:// or https:// URL")
+    return url
+
+
+def _path(value: object) -> object:
+    return str(Path(value).expanduser()) if isinstance(value, os.PathLike) else value
+
+
+def _junit_file(name: str) -> str:
+    """An earlier test report is replaced, and nothing else is."""
+    path = Path(name).expanduser()
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if b"<testsuite" not in file.read(1000):
+                    raise ValueError(f"{name} exists and is no JUnit report; choose another file")
+    return name
+
+
+def _file_or_content(value: object) -> str | Json | list[object]:
+    """From Python, what the file would hold may be given in its place."""
+    value = _path(value)
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, dict | list | tuple) or not value:
+        raise ValueError("give a path, or a dict or a list that is not empty")
+    try:
+        content: Json | list[object] = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"it must be plain JSON data ({error})") from None
+    return content
+
+
+def _levels(value: object) -> object:
+    return re.split(r"[,\s]+", value.strip(", ")) if isinstance(value, str) else value
+
+
+def _axis(value: object) -> str:
+    name = str(value).lower().replace("_", "-")
+    if name not in AXES:
+        raise ValueError(f"should be {', '.join(AXES)}")
+    return name
+
+
+def _axis_in(info: ValidationInfo) -> Axis:
+    """It says what a level is: 8k tokens are 8,192, and only a rate has fractions."""
+    return AXES.get((info.data or {}).get("axis", ""), CONCURRENCY)
+
+
+def _level(value: object, info: ValidationInfo) -> float:
+    return parse_level(value, _axis_in(info))
+
+
+def _range(value: object, info: ValidationInfo) -> str:
+    return "{}..{}".format(*parse_range(value, _axis_in(info)))
+
+
+def _think_time(value: object) -> str:
+    low, high = parse_think_time(value)
+    return "..".join(dict.fromkeys(f"{seconds:f}".rstrip("0").rstrip(".") + "s" for seconds in (low, high)))
+
+
+def _resolution(value: object, info: ValidationInfo) -> float | str:
+    """A share stays text, to tell it from a rate."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return f"{within(100 * parse_tolerance(value), _FINEST_PERCENT, 100, '%'):g}%"
+    return _level(value, info)
+
+
+def _allowed(texts: list[str]) -> list[str]:
+    return [part for text in texts for part in _outcomes_or_text(text)]
+
+
+def _outcomes_or_text(text: str) -> list[str]:
+    parts = [part.strip() for part in text.split(",")]
+    for part in parts:
+        if part.lower() not in FAILURES and (close := difflib.get_close_matches(part, FAILURES, 1, _NEAR_MISS)):
+            raise ValueError(f"there is no outcome {part}. Did you mean {close[0]}?")
+    return parts if (FAILURES | UNUSABLE).issuperset(parts) else [text]
+
+
+def _features(texts: list[str]) -> list[str]:
+    names = [name.replace("_", "-") for text in texts for name in re.findall(r"[^,\s]+", text.lower())]
+    for name in names:
+        if name not in FEATURES:
+            close = difflib.get_close_matches(name, FEATURES, 1)
+            hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(sorted(FEATURES))}"
+            raise ValueError(f"there is no feature {name!r}; {hint}")
+    return list(dict.fromkeys(names))
+
+
+def _slos(texts: list[str]) -> list[str]:
+    slos = [parse_slo(text) for text in texts]
+    for slo in slos:
+        within(slo.limit, 0, LARGEST_COUNT)
+    return [slo.text for slo in slos]
+
+
+def _between(least: float, most: float, unit: str = "") -> AfterValidator:
+    return AfterValidator(lambda number: within(number, least, most, unit))
+
+
+Api = Annotated[str, AfterValidator(_api)]
+ApiKey = Annotated[str, AfterValidator(_api_key)]
+Headers = Annotated[list[str], BeforeValidator(_headers)]
+Params = Annotated[dict[str, BodyValue], BeforeValidator(_params)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _between(_SHORTEST_S, LONGEST_S, " seconds")]
+Wait = Annotated[float, BeforeValidator(parse_duration), _between(0, LONGEST_S, " seconds")]
+Speed = Annotated[float, Field(gt=0), _between(_SMALLEST_FACTOR, _LARGEST_FACTOR)]
+Rate = Annotated[float, Field(gt=0), _between(LOWEST_RATE, HIGHEST_RATE)]
+Growth = Annotated[float, Field(ge=0), BeforeValidator(_growth), _between(0, _LARGEST_FACTOR)]
+Restarts = Annotated[int, Field(ge=0), _between(0, LARGEST_COUNT)]
+Seed = Annotated[int, _between(-(2**63), _SEED_LIMIT)]
+ErrorRate = Annotated[Fraction, BeforeValidator(_not_bare_one)]
+File = Annotated[str, BeforeValidator(_path)]
+JunitFile = Annotated[File, AfterValidator(_junit_file)]
+FileOrContent = Annotated[str | Json | list[object], PlainValidator(_file_or_content)]
+WebUrl = Annotated[str, AfterValidator(_web_url)]
+_Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+Allowed = Annotated[_Texts, AfterValidator(_allowed)]
+Features = Annotated[_Texts, AfterValidator(_features)]
+Slos = Annotated[_Texts, AfterValidator(_slos)]
+Level = Annotated[Count, Field(le=MOST_IN_FLIGHT)]
+AxisName = Annotated[str, BeforeValidator(_axis)]
+AxisLevel = Annotated[int | float, BeforeValidator(_level)]
+Levels = Annotated[
+    list[AxisLevel], Field(min_length=1), BeforeValidator(_levels), AfterValidator(lambda levels: sorted(set(levels)))
+]
+Range = Annotated[str, BeforeValidator(_range)]
+Resolution = Annotated[int | float | str, BeforeValidator(_resolution)]
+ThinkTimeText = Annotated[str, BeforeValidator(_think_time)]

@@ -1,0 +1,91 @@
+"""A hunt's requests before they have words. The same recipe can be sent again with a prompt that no cache has seen."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct, field
+
+_FEWEST_REPEATS = 8  # a failure that shows one time in three is then missed once in 25
+
+
+class FeatureValue(Struct, frozen=True, order=True):
+    """What a feature does to one request."""
+
+    feature: str
+    way: str  # one of the feature's ways, such as top_k among those of sampling
+    value: str = "null"  # as JSON
+
+
+class RequestSpec(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    prompt: int  # tokens
+    answer: int
+    feature_values: tuple[FeatureValue, ...] = field(default=(), name="touches")
+    at: float = 0.0  # seconds into its wave
+    brief: bool = False  # it asks for one word, so a high limit on the answer costs no time
+    plain: bool = False  # its prompt is one word over and over, which is short to write down
+
+
+Wave = tuple[RequestSpec, ...]  # sent together, once the wave before it has ended
+
+
+class Plan(Struct, frozen=True):
+    """An episode, or a smaller case that is tried in its place."""
+
+    waves: tuple[Wave, ...]
+    times: int = 1  # all of it over again, with new prompts
+
+    @property
+    def specs(self) -> Iterator[RequestSpec]:
+        return (spec for wave in self.waves for spec in wave)
+
+    @property
+    def size(self) -> int:
+        return self.times * sum(map(len, self.waves))
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.waves), default=0)
+
+
+class Need(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """What some of a failure's requests could not do without."""
+
+    count: int = 1
+    ways: tuple[tuple[str, str], ...] = ()  # each a feature and its way. An empty way is any.
+    prompt: int = 0  # at least
+    longest_prompt: int | None = None
+    answer: int = 0  # at least
+
+
+class AvoidRule(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """The smallest combination that shows a failure. Later episodes are steered round it."""
+
+    needs: tuple[Need, ...]
+    together: bool = True  # in one wave. Otherwise they add up from the server's start.
+    tokens: int = 0  # a budget on the tokens in one wave, however they are spread
+
+
+class Symptom(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """How a failure shows, without what varies from one time to the next."""
+
+    family: str  # crash, hang, drop, error or answer; or else the outcome
+    words: str = ""  # the signature of the server's own, or for an answer the name of the check
+    lasting: bool = False  # the server stayed broken
+    sentinel: RequestSpec | None = None  # where answers go wrong for good, a request that shows it afterwards
+
+
+class StoredFinding(Struct, kw_only=True, frozen=True):
+    """All that a later hunt needs to know a finding again, to try it, and to steer round it."""
+
+    symptom: Symptom
+    aliases: tuple[Symptom, ...] = ()  # others under which it has shown
+    plan: Plan
+    avoid_rules: tuple[AvoidRule, ...] = field(default=(), name="hazards")
+    tries: int = 1  # of the plan, that it may take to show
+    minimal: bool = False  # shrinking came to its end
+    finished: bool = False  # nothing more is to be done with it
+
+    @property
+    def repeats(self) -> int:
+        """How often to send the plan before it is taken to pass. Restarts are too dear to count every race well."""
+        may_be_a_race = self.symptom.lasting and self.plan.width > 1 and self.plan.times == 1
+        return max(self.tries, _FEWEST_REPEATS) if may_be_a_race else self.tries

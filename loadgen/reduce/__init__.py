@@ -1,0 +1,1 @@
+"""Makes a failure small: the fewest, smallest requests that still reproduce it."""

@@ -1,0 +1,45 @@
+"""An error that quotes its prompt is the same error when it quotes filler. So each loses its quotes first."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from msgspec.structs import replace
+
+from loadgen.masking import QUOTE, Quotes
+from loadgen.model.executor import TrialResult
+from loadgen.model.failure import Sighting, signature
+from loadgen.model.request import Request
+from loadgen.protocols.bodies import prompt_in
+
+_MOST_PROMPTS = 64  # a crash may quote any that was in flight, and each takes milliseconds
+
+
+def quotes_of(requests: Iterable[Request]) -> Quotes:
+    return Quotes([prompt_in(request.body) for request in islice(requests, _MOST_PROMPTS)])
+
+
+def unquoted(sighting: Sighting, mask: Callable[[str], str]) -> Sighting:
+    failure = sighting.failure
+    if failure.check:  # then the words are loadgen's own
+        return sighting
+    message = failure.message and mask(failure.message)
+    server_said = failure.server_said and mask(failure.server_said)
+    return sighting._replace(failure=replace(failure, message=message, server_said=server_said))
+
+
+def quotes_in(result: TrialResult, wanted: Sighting) -> Quotes:
+    """Of the requests that failed, if the error that is sought quotes any."""
+    said = (wanted.failure.message or "") + (wanted.failure.server_said or "")
+    failed = (request for request, _ in result.errors)
+    return quotes_of(failed if QUOTE in said else ())
+
+
+def without_quotes(result: TrialResult, wanted: Sighting) -> Sighting | None:
+    """What a trial showed, fit to be held against `wanted`."""
+    if not result.sighting:
+        return None
+    quotes = quotes_in(result, wanted)
+    errors = {record.said for _, record in result.errors}
+    known = result.sighting.other_signatures
+    masked = {signature(quotes.masked_error(error)) for error in errors if signature(error) in known}
+    return unquoted(result.sighting, quotes.masked_error)._replace(other_signatures=known | masked)

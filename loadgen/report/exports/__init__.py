@@ -1,1 +1,0 @@
-"""A summary for other programs. Foreign text stays text in each format."""

@@ -1,0 +1,261 @@
+"""Why a trial failed, or showed nothing."""
+
+from loadgen.errors import Inconclusive, StopReason
+from loadgen.model.judgement import (
+    BacklogGrew,
+    Excused,
+    HeldBack,
+    Judgement,
+    KeptWaiting,
+    Late,
+    LengthCut,
+    LevelNotReached,
+    NoOkRequest,
+    NoUsableAnswer,
+    SloBlurred,
+    SloBunched,
+    SloDetail,
+    SloMissed,
+    SloUnmeasured,
+    TooClose,
+    Unanswered,
+    Undelivered,
+    Unforced,
+)
+from loadgen.model.summary import Decay, Doubt
+from loadgen.units import plural, show_duration
+
+# What is said of the checks, and of the answers that they found wrong.
+
+
+EXAMINING = "sending suspect answers again, alone and under load"
+
+CHECK_TEXTS = {
+    "empty": "it gave empty answers",
+    "garbage": "its answers turned to garbage",
+    "schema": "its answers broke their schema",
+    "choices": "its answers lost choices",
+    "logprobs": "its logprobs were missing or NaN",
+    "stop": "its answers ran past a stop string",
+    "usage": "its token counts were wrong",
+    "crosstalk": "an answer held another request's text",
+    "drift": "its answers were not those that it gives when idle",
+    "vectors": "its vectors were missing, misshapen or not numbers",
+}
+WHY_OFF = {
+    "switched_off": "--no-check-content was given",
+    "not_asked": "it needs --check-content",
+    "no_answer": "the idle server refused a canary, or said nothing to it",
+    "unrepeatable": "the idle server does not repeat its own greedy answers",
+    "reasons_first": "the model reasons before it answers, so rounding could change its whole answer",
+    "no_text": "loadgen reads no text in this API's answers",
+    "not_in_version": "the version that made this run did not have it",
+}
+_LOOKED = {
+    "empty": "had no text",
+    "garbage": "looped or made no sense",
+    "schema": "broke a schema",
+    "choices": "had fewer choices than asked",
+    "logprobs": "lacked logprobs",
+    "stop": "ran past a stop string",
+    "usage": "had odd token counts",
+    "drift": "differed from the idle server's",
+    "vectors": "had vectors of zeros, or all alike",
+}
+# Runs of format 1 hold these.
+_WARNED = {
+    "degenerate": "degenerate, unlike the idle server's",
+    "invalid_json": "not valid JSON under a schema",
+}
+_EXAMPLE = 120
+
+
+def how_it_looked(check: str) -> str:
+    return _LOOKED.get(check, "fell short of their forced length")
+
+
+def not_blamed(check: str, count: int, example: str, habit: bool) -> str:
+    if check not in _LOOKED:
+        return f"{plural(count, 'answer')} {_WARNED.get(check, f'flagged by the {check} check')}, such as: {example}"
+    why = "The idle server does that too" if habit else "Load was not shown to be the cause"
+    return f"{plural(count, 'answer')} {_LOOKED[check]} ({example[:_EXAMPLE]}). {why}, so it is not counted."
+
+
+# Why a trial failed, or showed nothing.
+
+
+WORKERS_HINT = "Spread the load with --workers N."
+_QUIETER_HINT = "Run it again on a quieter machine."
+_WHOLE_RATE = 100  # from here on, three digits need no fraction
+_BUFFERED = "buffered: their tokens arrived together"
+_UNBUFFER_HINT = "Switch off buffering in the proxy (nginx: proxy_buffering off), or test the server directly."
+OUTCOME_TEXTS = {
+    "throttled": "it turned requests away",
+    "rejected": "it rejected requests",
+    "server_error": "it answered with errors",
+    "truncated": "it cut answers short",
+    "empty": "it gave empty answers",
+    "malformed": "its answers broke the protocol",
+    "corrupted": "an answer held another request's text",
+    "disconnected": "it dropped connections",
+    "unreachable": "it could not be reached",
+    "stalled": "its streams stalled",
+    "timeout": "it did not answer in time",
+    "slo": "it missed an SLO",
+    "backlog": "it fell further and further behind",
+    "cut": "it cut requests short without saying so",
+    "decay": "it slowed down",
+}
+AFTER = {
+    "recovered": "the server answered normally again",
+    "throttled": "the server still turned a single request away",
+    "erroring": "the server was still up, but failed even a single request",
+    "hung": "the server was still up, but answered nothing",
+    "down": "the server was down",
+}
+
+
+def explain(judgement: Judgement) -> Doubt | None:
+    """None where a request's own error, or the run's stop, says it all."""
+    match detail := judgement.detail:
+        case None:
+            return None
+        case Excused():
+            return _excused(judgement.reason, detail.said)
+        case SloUnmeasured() | SloBunched() | SloMissed() | SloBlurred():
+            return _slo(detail)
+        case NoUsableAnswer():
+            return no_usable_answer(detail)
+        case BacklogGrew():
+            return _backlog(judgement.reason, detail)
+        case LengthCut(axis, asked, counted):
+            return Doubt(f"{axis.say(asked)} were asked for, and the server counted {counted:,}", "")
+        case Decay():
+            return Doubt(show_change(detail.metric, detail.baseline, detail.latest), "")
+        case _:
+            return _undelivered(detail)
+
+
+def no_usable_answer(found: NoUsableAnswer) -> Doubt:
+    return Doubt(
+        f"The server cannot pass: {found.unusable:,} of {plural(found.answers, 'answer')} had no text or were garbage.",
+        f"The load does not seem to be the cause. Try other prompts with --data. {allow_hint(found.check)}",
+    )
+
+
+def allow_hint(check: str) -> str:
+    return f"If such answers are expected, as with dummy weights, give --allow {check}."
+
+
+def as_stop(judgement: Judgement) -> Inconclusive:
+    doubt = explain(judgement) or Doubt("", "")
+    return Inconclusive(doubt.message, doubt.hint, judgement.reason)
+
+
+def show_change(measure: str, before: float, after: float) -> str:
+    if measure == "output_tokens_per_s":
+        return f"throughput went from {before:,.1f} to {after:,.1f} tokens/s"
+    name = "latency" if measure == "latency_ms" else measure.removesuffix("_ms").upper()
+    return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"
+
+
+def buffered_notice() -> str:
+    return f"The streams were {_BUFFERED}, so TTFT, TPOT and ITL are not the server's. {_UNBUFFER_HINT}"
+
+
+def _excused(reason: str, said: str | None) -> Doubt:
+    if reason == StopReason.QUOTA:
+        return Doubt(f"A quota or the key ran out: {said}", "Use a key with room.")
+    if reason == StopReason.SLOW:
+        return Doubt(
+            f"The server is slow, not broken: {said}, while it kept working.",
+            "Set --first-token-timeout and --timeout yourself: higher to wait, or as they are to call this a failure.",
+        )
+    return Doubt(
+        f"The client was the limit: {said}.",
+        f"Raise the hard limit on open files (ulimit -Hn), or check the proxy. {WORKERS_HINT}",
+    )
+
+
+def _backlog(reason: str, grew: BacklogGrew) -> Doubt:
+    served = f"{grew.served_per_s:,.3g}" if grew.served_per_s < _WHOLE_RATE else f"{grew.served_per_s:,.0f}"
+    said = f"requests in flight grew from {grew.before:,.0f} to {grew.after:,.0f}, while {served} a second were served"
+    if reason == StopReason.CLIENT_SATURATED:
+        return Doubt(f"The {said}, but loadgen had filled a core, which could explain that.", WORKERS_HINT)
+    if reason == StopReason.LEVEL_NOT_REACHED:
+        return Doubt(f"The {said}, in a trial too short for the server to fill up.", "Raise --level-duration.")
+    return Doubt(said, "")
+
+
+def _undelivered(detail: Undelivered) -> Doubt:
+    match detail:
+        case NoOkRequest():
+            return Doubt(
+                "No request ran to its end, so nothing shows that the server works.",
+                "Let some requests finish: lower the share that cancels, or raise --grace or --context-window.",
+            )
+        case KeptWaiting(share):
+            return Doubt(
+                f"The load was not delivered: users spent {share:.0%} of their time waiting for loadgen.",
+                f"{WORKERS_HINT} If loadgen was paused, or the machine was busy, run it again.",
+            )
+        case Unanswered(count, longest_s):
+            return Doubt(
+                f"loadgen hung up on {plural(count, 'request')} that had been silent for up to "
+                f"{show_duration(longest_s)}, far longer than the others waited. The server may have hung.",
+                "Wait longer, with a higher --grace, or set --first-token-timeout, --stall-timeout or --timeout "
+                "to the silence that is a failure.",
+            )
+        case LevelNotReached(sent, asked, thinks=True):
+            return Doubt(f"Only {sent:,} of {asked:,} users sent a request.", "Hold the load for longer.")
+        case LevelNotReached(peak, asked):
+            return Doubt(
+                f"Only {peak:,} of {asked:,} requests were ever in flight together.",
+                "Send more requests, or longer ones.",
+            )
+        case Unforced(longest, asked):
+            return Doubt(
+                f"No answer reached {asked:,} tokens: the model ended by itself, at {longest:,} or fewer.",
+                "The server takes no field that forces a length, so longer answers cannot be tested.",
+            )
+        case TooClose(requests):
+            return Doubt(f"A miss in {plural(requests, 'request')} is too close to call.", "Let the ramp go on.")
+        case HeldBack(count):
+            return Doubt(
+                f"The cap on requests in flight held back {plural(count, 'request')}, so the load was not delivered.",
+                "Raise --max-in-flight, or lower the rate.",
+            )
+        case Late(late_ms):
+            late = show_duration(late_ms / 1000)
+            return Doubt(f"The schedule was not kept: one request in ten left over {late} late.", WORKERS_HINT)
+
+
+def _slo(detail: SloDetail) -> Doubt:
+    match detail:
+        case SloUnmeasured(slo):
+            return Doubt(
+                f"The SLO {slo.text} has no samples, so it cannot pass.", "It needs streamed answers of 2+ tokens."
+            )
+        case SloBunched(slo, buffered=True):
+            return Doubt(f"The SLO {slo.text} cannot be judged, because the streams were {_BUFFERED}.", _UNBUFFER_HINT)
+        case SloBunched(slo):
+            return Doubt(
+                f"The SLO {slo.text} cannot be judged: tokens arrived together. "
+                "Either loadgen was held up, or the streams were buffered.",
+                f"{_QUIETER_HINT} {WORKERS_HINT}",
+            )
+        case SloMissed():
+            return Doubt(_missed(detail), "")
+        case SloBlurred(miss, was_the_limit=True):
+            return Doubt(f"{_missed(miss)}, but loadgen could not keep up, which could explain that.", WORKERS_HINT)
+        case SloBlurred(miss, lag_ms):
+            lag = show_duration(lag_ms / 1000)
+            said = f"{_missed(miss)}, but loadgen was held up for {lag}, which could explain that."
+            return Doubt(said, _QUIETER_HINT)
+
+
+def _missed(miss: SloMissed) -> str:
+    value = show_duration(miss.value / 1000) if miss.slo.statistic else f"{miss.value:,.1f}"
+    if miss.window_s is None:
+        return f"{miss.slo.text} was missed: {value}"
+    return f"{miss.slo.text} was missed in the window from {show_duration(miss.window_s)}: {value}"

@@ -1,1 +1,0 @@
-"""The parts of a reproducer: its two scripts and its bug report."""

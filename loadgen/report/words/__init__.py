@@ -1,1 +1,0 @@
-"""Typed reasons into sentences. Nothing here reads a file or decides a verdict."""

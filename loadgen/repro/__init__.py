@@ -1,0 +1,1 @@
+"""Writes a failure's reproducer: repro.py, repro.sh and issue.md."""

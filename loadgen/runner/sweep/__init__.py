@@ -1,1 +1,0 @@
-"""Plan a sweep, and run its cells one after another."""

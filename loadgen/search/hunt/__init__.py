@@ -1,1 +1,0 @@
-"""Find failures untold: survey, send episodes, and confirm, shrink and steer round whatever shows."""

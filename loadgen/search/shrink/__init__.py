@@ -1,1 +1,0 @@
-"""Find the smallest case that fails the same way."""

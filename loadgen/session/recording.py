@@ -1,0 +1,253 @@
+"""An incident or a whole run, as requests to send again."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from loadgen.checks.table import CHECKS
+from loadgen.config.options import Settings
+from loadgen.config.parse import from_stored, inheriting, judging_of
+from loadgen.config.secrets import lost_keys
+from loadgen.config.values import think_time_of
+from loadgen.errors import UsageError
+from loadgen.model.endpoint import Endpoint, Job
+from loadgen.model.events import TrialStart
+from loadgen.model.failure import Failure, Incident, Sighting
+from loadgen.model.format import Json
+from loadgen.model.record import Record
+from loadgen.model.request import BLOCK, CANARY, Request, Source
+from loadgen.protocols.bodies import encode, options_in
+from loadgen.protocols.table import GRPC, protocol_named
+from loadgen.report.failures import run_failure
+from loadgen.server.contact import IfBroken
+from loadgen.server.discover import make_query
+from loadgen.server.preflight import rejoin
+from loadgen.session.session import Session
+from loadgen.session.workloads import keys_lost, stored_workload
+from loadgen.store import journal
+from loadgen.store.folder import MANIFEST, REQUESTS, RUN, SUMMARY, incident_in, is_a_sweep
+from loadgen.store.incidents import read_incident
+from loadgen.store.state import RunState, load_state
+from loadgen.store.sweep import find_sweep
+from loadgen.verdict.ramp import axis_of
+from loadgen.verdict.run import judge_run
+from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, WithCanaries, only_requests
+from loadgen.workload.synthetic import ByTrial, Synthetic, in_batches
+
+REPLAYS_OWN_PROMPTS = "This incident holds a user's own prompts."
+
+_OVERRUN = 10  # a failed run is replayed for this part more, since wear varies
+_LONGEST_SKIP = 10**6  # no run skips more positions, so such a line is damaged
+_SEARCHED = 1000
+_REFERENCES = 4  # a habit may spoil one or two of them
+_MOST_TURNS = 1000  # as a profile allows
+
+
+@dataclass(frozen=True)
+class Recording:
+    endpoint: Endpoint
+    seed: int
+    judging: Json
+    wanted: Sighting | None  # its failure
+    source: Source
+    count: int
+    longest: int  # tokens in one request, with its answer
+    incident: Incident | None = None
+
+
+def is_recording(path: Path) -> bool:
+    if path.is_dir() or path.name in (MANIFEST, RUN):
+        return True
+    return path.name in (SUMMARY, REQUESTS) and (path.parent / RUN).exists()
+
+
+def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
+    folder = path.parent if path.is_file() else path
+    if (folder / MANIFEST).exists():
+        recording = _from_incident(folder)
+    elif (folder / RUN).exists():
+        recording = _from_run(load_state(folder), prefer_incident)
+    else:
+        raise not_a_recording(path)
+    if recording.wanted and recording.wanted.failure.family == "decay":
+        raise decay_needs_time(path)
+    if recording.wanted and recording.wanted.failure.reason in ("backlog", "cut"):
+        raise only_a_ramp_judges(path)
+    return recording
+
+
+def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
+    """A recording is judged as it was when it failed, unless the user says otherwise."""
+    api = recording.endpoint.dialect.api
+    # The URL alone may not say so, and the protocol decides how it is read and which headers go.
+    if not settings.api and (api == GRPC.name or not protocol_named(api).is_usual):
+        settings = settings.but(api=api)
+    make_query(settings, [api])  # refuses another protocol, before anything is made
+    try:
+        before = from_stored({name: value for name, value in recording.judging.items() if name not in without})
+    except UsageError as error:
+        raise stores_bad_option(settings.source, error) from None
+    return inheriting(settings, before).but(seed=recording.seed)
+
+
+async def join(session: Session, recording: Recording, if_broken: IfBroken) -> tuple[Job, Source]:
+    """Find the server, and give the recording's requests as it should get them."""
+    known = recording.endpoint
+    job, window = await rejoin(session.contact(if_broken), session.job, known)
+    job = msgspec.structs.replace(job, batch_reads=False)  # it may turn on the very moment at which an answer ends
+    if window and window < min(recording.longest, known.calibration.window):
+        raise window_shrank(recording.longest, window)
+    if recording.incident and recording.incident.holds_user_prompts:
+        session.recorder.warn(REPLAYS_OWN_PROMPTS)
+    for request in islice(only_requests(recording.source, 0), 1):
+        if lost := lost_keys(options_in(request.body) or request.params):
+            session.recorder.warn(keys_lost(lost))
+    for check in CHECKS:
+        if recording.wanted and recording.wanted.failure.message == check.error:
+            session.supervisor.check_history.vouch(check.name, _fine_alone(recording, job))
+    source = recording.source
+    if job.canaries and not recording.incident and recording.wanted and recording.wanted.failure.kind == CANARY:
+        source = WithCanaries(source, tuple(canary.request for canary in job.canaries))
+    settings = session.settings
+    return job, Retimed(source, settings.speed, settings.max_gap, known.dialect.model, job.dialect.model)
+
+
+def _fine_alone(recording: Recording, job: Job) -> list[Request]:
+    """Requests of the kind that went wrong, as this server should get them."""
+    kind = recording.wanted.failure.kind if recording.wanted else None
+    source = Retimed(recording.source, 1, 0, recording.endpoint.dialect.model, job.dialect.model)
+    alike = (request for request in islice(only_requests(source, 0), _SEARCHED) if request.kind == kind)
+    return [encode(request, job.dialect) for request in islice(alike, _REFERENCES)]
+
+
+def _from_incident(folder: Path) -> Recording:
+    incident, requests = read_incident(folder)
+    return Recording(
+        endpoint=Endpoint(dialect=incident.dialect, calibration=incident.calibration),
+        seed=incident.seed,
+        judging=judging_of(incident.judging),
+        wanted=Sighting(incident.failure, frozenset(incident.signatures)),
+        source=Script(tuple(requests)),
+        count=len(requests),
+        longest=max(request.tokens for request in requests),
+        incident=incident,
+    )
+
+
+def _from_run(state: RunState, prefer_incident: bool) -> Recording:
+    if state.hunt.has_begun:
+        raise hunt_is_no_recording(state.folder)
+    failure = state.conclusions.failure or run_failure(state, judge_run(state))
+    if failure and (incident := incident_in(state.folder, failure.incident)):
+        # Preflight's requests are not in the journal, and a shrunk or replayed run has no workload.
+        rebuildable = state.run.workload and state.trials
+        if not rebuildable or (prefer_incident and failure.depends_on != "history"):
+            return _from_incident(incident)
+    return _rebuilt(state, failure)
+
+
+def _rebuilt(state: RunState, failure: Failure | None) -> Recording:
+    run = state.run
+    if not (endpoint := run.endpoint):
+        raise never_past_preflight(state.folder)
+    seed = run.seed or 0
+    workload = stored_workload(from_stored(run.given_options), run, state.folder)
+    source = in_batches(_at_its_lengths(workload.source(seed, endpoint), state), endpoint.dialect)
+    stretches, longest = _stretches(state.folder)
+    count = sum(1 for stretch in stretches for _ in stretch.sent_times())
+    if not count:
+        raise no_requests(state.folder)
+    overrun = 0
+    if failure and failure.reason != "slo":  # preflight wore the server too
+        overrun = state.preflight_requests + count // _OVERRUN
+    return Recording(
+        endpoint=endpoint,
+        seed=seed,
+        judging=judging_of(run.given_options, run.check_content),
+        wanted=Sighting(failure) if failure else None,
+        source=Rebuilt(source, stretches, overrun, think_time_of(state.asked.think_time), seed),
+        count=count + overrun,
+        longest=longest,
+    )
+
+
+def _at_its_lengths(source: Source, state: RunState) -> Source:
+    lengths = {
+        trial_stats.start.first_index // BLOCK: trial_stats.start.length
+        for trial_stats in state.all_trials
+        if trial_stats.start.length
+    }
+    return ByTrial(source, axis_of(state), lengths) if lengths and isinstance(source, Synthetic) else source
+
+
+def _stretches(folder: Path) -> tuple[list[Stretch], int]:
+    """Those that sent anything, and the tokens in the longest request."""
+    by_block = {
+        event.first_index // BLOCK: Stretch(event.first_index, event.concurrency, event.thinks)
+        for event in journal.read_events(folder)
+        if isinstance(event, TrialStart)
+    }
+    longest = 0
+    for record in journal.read_records(folder):
+        stretch = by_block.get(record.index // BLOCK)
+        if stretch and _add(stretch, record):
+            longest = max(longest, record.asked_input_tokens + (record.asked_output_tokens or 0))
+    return [stretch for stretch in by_block.values() if stretch.starts], longest
+
+
+def _add(stretch: Stretch, record: Record) -> bool:
+    place = record.index - stretch.first_index
+    missing = place + 1 - len(stretch.starts)
+    if place < 0 or missing > _LONGEST_SKIP:
+        return False
+    stretch.starts.extend([math.inf] * missing)
+    stretch.turns.extend([0] * missing)
+    stretch.starts[place] = min(stretch.starts[place], record.start_s)
+    stretch.turns[place] = max(stretch.turns[place], min(record.turn, _MOST_TURNS))
+    return True
+
+
+# Stored runs and incidents.
+
+
+def not_a_recording(path: Path) -> UsageError:
+    if find_sweep(path):
+        return is_a_sweep(path)
+    hint = "Give a run's folder, or one of its incidents: RUN/incidents/001."
+    return UsageError(f"{path} is neither an incident nor a run.", hint)
+
+
+def stores_bad_option(path: object, error: UsageError) -> UsageError:
+    return UsageError(f"{path} is damaged: it stores {error.message}")
+
+
+def never_past_preflight(folder: Path) -> UsageError:
+    return UsageError(f"{folder} never got past preflight, so it sent no load.", "Start a new run.")
+
+
+def no_requests(folder: Path) -> UsageError:
+    return UsageError(f"{folder} holds no request to send again.", "Start a new run.")
+
+
+def window_shrank(longest: int, window: int) -> UsageError:
+    message = f"A request of {longest:,} tokens cannot fit this server's context window of {window:,}."
+    return UsageError(message, "Start the server with the window that the original had.")
+
+
+def only_a_ramp_judges(path: Path) -> UsageError:
+    message = f"{path} failed by a backlog or a silent cut, which only a ramp looks for."
+    return UsageError(message, "Run the ramp again, with --start at its failing level.")
+
+
+def decay_needs_time(path: Path) -> UsageError:
+    return UsageError(f"{path} failed by slowing down, which only a soak can judge.", "Run the soak again.")
+
+
+def hunt_is_no_recording(folder: Path) -> UsageError:
+    kept = [*sorted(folder.glob("findings/*")), *sorted(folder.glob("unconfirmed/*"))]
+    hint = f"Give one of its failures, such as {kept[0]}." if kept else "It met no failure, so it kept none."
+    return UsageError(f"{folder} is a hunt, which keeps only the requests of its failures.", hint)

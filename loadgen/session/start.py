@@ -1,0 +1,212 @@
+"""What the commands that send a workload share: preflight before it, and workers under it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+
+from loadgen.config.options import AUTO, Settings, as_flag
+from loadgen.config.parse import INHERITABLE, from_stored, inheriting
+from loadgen.errors import StopReason, UsageError
+from loadgen.masking import Redactor
+from loadgen.model.endpoint import Job
+from loadgen.model.events import Workers
+from loadgen.model.request import Source
+from loadgen.model.trial import Phase, Trial
+from loadgen.server.contact import Contact, IfBroken, ServerFailed
+from loadgen.server.discover import discovery_request
+from loadgen.server.preflight import Proven, preflight, rejoin
+from loadgen.server.probe import make_target
+from loadgen.session.executor import ServerExecutor
+from loadgen.session.session import Experiment, Session
+from loadgen.session.workloads import asked_workload, knowing_bodies, masked_fields, require_keys, stored_workload
+from loadgen.store import journal
+from loadgen.store.folder import scrubbed
+from loadgen.store.state import RunState, load_state
+from loadgen.text import one_line
+from loadgen.workload.workloads import CURL_COPY, DataWorkload, Workload
+
+HIRING = "starting the workers"
+FILE_REPEATED = "The file ran out and was repeated, so a prefix cache may make the server look faster."
+
+
+# What the commands that send a workload share: preflight before it, and workers under it.
+
+
+Routine = Callable[[Session, ServerExecutor, Source], Awaitable[StopReason]]  # a command's trials
+_ENDURED_FAILURES = 2  # a third in a row is no chance
+
+
+def from_scratch(
+    settings: Settings, workload: Workload, routine: Routine, if_broken: IfBroken = IfBroken.FAIL, endures: bool = False
+) -> Experiment:
+    discovery_request(settings, workload)  # refuses what cannot agree, before anything is made
+
+    async def perform(session: Session) -> StopReason:
+        proven = await _prove(session, session.contact(if_broken), session.job, workload, endures)
+        return await under_load(session, proven.job, proven.workload, routine)
+
+    return Experiment(knowing_bodies(settings, workload), perform)
+
+
+async def _prove(session: Session, contact: Contact, job: Job, workload: Workload, endures: bool) -> Proven:
+    """`endures`: a failure is recorded, and ends the run only if it repeats or the server stays down."""
+    failures = _ENDURED_FAILURES if endures and session.settings.on_failure != "stop" else 0
+    for _ in range(failures):
+        try:
+            return await preflight(contact, job, workload)
+        except ServerFailed as failure:
+            solo = failure.solo
+            if not solo or failure.aftermath.state != "recovered":
+                raise
+            session.record_failure(failure)
+            session.recorder.warn(failed_by_chance(solo.record.said))
+    return await preflight(contact, job, workload)
+
+
+async def under_load(session: Session, job: Job, workload: Workload, routine: Routine) -> StopReason:
+    settings = session.settings
+    workers = None if settings.workers == AUTO else settings.workers
+    if settings.ray or (workers or 1) > 1:
+        session.progress.doing(HIRING)
+        await session.pool.hire(workers, settings.ray)
+    executor = ServerExecutor(session, job, in_order=isinstance(workload, DataWorkload))
+    try:
+        return await routine(session, executor, workload.source(job.seed, job.endpoint))
+    finally:
+        _log_workers(session)
+        if isinstance(workload, DataWorkload) and workload.ran_out(session.recorder.state.position):
+            session.recorder.warn(FILE_REPEATED)
+
+
+def _log_workers(session: Session) -> None:
+    pool = session.pool
+    if pool.links:
+        offsets = [round(offset, 6) for offset in pool.offsets.values()]
+        session.recorder.log(Workers(count=len(pool.links), clock_offsets_s=offsets, round_trip_s=pool.round_trip))
+
+
+def asked_trial(settings: Settings, phase: Phase) -> Trial:
+    """A recording sets its own pace."""
+    closed_loop = not settings.rate and not phase.recorded
+    return Trial(
+        phase=phase,
+        concurrency=(settings.concurrency or 1) if closed_loop else None,
+        rate=settings.rate,
+        arrivals=settings.arrivals,
+        max_in_flight=settings.max_in_flight,
+        requests=settings.requests,
+        duration=settings.duration,
+        grace=settings.grace,
+    )
+
+
+def with_extent(settings: Settings, workload: Workload) -> Workload:
+    """With no end given, a file is sent once."""
+    if settings.grace is not None and not settings.duration:
+        raise grace_alone()
+    if not isinstance(workload, DataWorkload) or settings.requests or settings.duration:
+        return workload
+    users = settings.concurrency or 1
+    if workload.head.whole and workload.head.rows < users:
+        raise too_few_rows(workload.head.rows, users)
+    return replace(workload, once=True)
+
+
+async def single(executor: ServerExecutor, trial: Trial, source: Source) -> StopReason:
+    result = await executor.run(trial, source)
+    return StopReason.SERVER_FAILING if result.end.stopped == StopReason.FAILURE else StopReason.COMPLETED
+
+
+# Continue a run that was killed, with its stored settings.
+
+
+MAY_CHANGE = {
+    "workers",
+    "batch_reads",
+    "max_duration",
+    "max_restarts",
+    "max_total_tokens",
+    "on_failure",
+}  # no verdict rests on them
+
+
+def resumed(command: str, asked: Settings, routine: Routine, endures: bool = False) -> Experiment:
+    settings, state = taken_up(command, asked)
+    known = state.run.endpoint
+    if not known or not state.trials:  # it was killed in preflight
+        return from_scratch(settings, require_keys(asked_workload(settings)), routine, endures=endures)
+    workload = stored_workload(settings, state.run, state.folder)
+    if masked_fields(workload):
+        return from_scratch(settings, require_keys(asked_workload(settings)), routine, IfBroken.RECOVER, endures)
+
+    async def perform(session: Session) -> StopReason:
+        job, _ = await rejoin(session.contact(IfBroken.RECOVER), session.job, known)
+        return await under_load(session, job, workload, routine)
+
+    return Experiment(knowing_bodies(settings, workload), perform)
+
+
+def taken_up(command: str, asked: Settings) -> tuple[Settings, RunState]:
+    """The settings to go on with, and the run so far."""
+    state = load_state(Path(str(asked.resume)))
+    _check_unfinished(command, state)
+    return _as_before(asked, state), state
+
+
+def _check_unfinished(command: str, state: RunState) -> None:
+    if state.run.command != command:
+        raise other_command(state.folder, state.run.command, command)
+    if journal.is_running(state.folder):
+        raise journal.taken(state.folder)
+    end = state.end
+    if end and not end.message and end.stop_reason != StopReason.INTERRUPTED:
+        raise already_finished(state.folder)
+
+
+def _as_before(asked: Settings, state: RunState) -> Settings:
+    """A scheduler repeats the whole command line, so an option may be given again as long as it is the same."""
+    before = from_stored(state.run.given_options)
+    settings = inheriting(asked, before)
+    mask = Redactor(make_target(asked).secrets).in_value
+    masked = asked.but(param=mask(asked.param))
+    original = before.but(seed=state.run.seed, param=mask(before.param))
+    for name in to_compare(asked, state.folder):
+        if getattr(masked, name) != getattr(original, name):
+            raise differs_on_resume(name)
+    return settings
+
+
+def to_compare(asked: Settings, folder: Path) -> list[str]:
+    """The options that must be as they were stored. A curl line's body is compared here, with its copy."""
+    names = (asked.model_fields_set & INHERITABLE) - MAY_CHANGE
+    if not asked.pasted:
+        return sorted(names)
+    copy = folder / CURL_COPY
+    if not copy.is_file() or copy.read_bytes() != scrubbed(asked.pasted.text.encode(), make_target(asked).secrets):
+        raise differs_on_resume("curl")
+    return sorted(names - {"body"})
+
+
+def failed_by_chance(said: str) -> str:
+    return f"A request failed in preflight, and the run went on because the server still answered: {one_line(said)}"
+
+
+def grace_alone() -> UsageError:
+    return UsageError("--grace counts from the end of --duration.", "Add --duration, or use --timeout.")
+
+
+def too_few_rows(rows: int, concurrency: int) -> UsageError:
+    message = f"{rows} requests cannot reach a concurrency of {concurrency}."
+    return UsageError(message, "Add -n or --duration to repeat the file.")
+
+
+def other_command(folder: Path, stored: str, asked: str) -> UsageError:
+    return UsageError(f"{folder} is a {stored}, not a {asked}.", "Resume it with its own command.")
+
+
+def already_finished(folder: Path) -> UsageError:
+    return UsageError(f"{folder} has already finished.", f"See it with: loadgen report {folder}")
+
+
+def differs_on_resume(option: str) -> UsageError:
+    return UsageError(f"{as_flag(option)} differs from the run that is being resumed.", "Leave it out.")

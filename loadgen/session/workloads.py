@@ -1,0 +1,225 @@
+"""The workload that the options ask for, or that an earlier run stored."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from loadgen.config.options import Settings, as_flag
+from loadgen.config.secrets import lost_keys
+from loadgen.errors import UsageError
+from loadgen.model.format import Json
+from loadgen.model.run import Run, StoredWorkload
+from loadgen.model.trial import AXES
+from loadgen.store.incidents import check_own_file
+from loadgen.text import one_line
+from loadgen.workload.body import body_request, parse_body, read_body
+from loadgen.workload.data.file import DataFile, Head, open_data, open_rows
+from loadgen.workload.data.notices import how_read, only_for_files
+from loadgen.workload.data.reading import Choices
+from loadgen.workload.lengths import parse_length
+from loadgen.workload.profile import Profile
+from loadgen.workload.profile_file import DEFAULT, load_profile, profile_from
+from loadgen.workload.workloads import (
+    BODY_COPY,
+    BodyWorkload,
+    DataWorkload,
+    ProfileWorkload,
+    Workload,
+    as_objects,
+    fingerprint,
+    kind_copy,
+)
+
+REPEATS_PROMPT = "The body repeats one prompt, so a prefix cache may make the server look faster."
+
+Content = str | Json | list[object]  # a path, or what the file would hold
+# With only one of the two lengths given, the other is short.
+_ONE_SHAPE = [{"name": "default", "input_tokens": 128, "output_tokens": 32}]
+
+
+def asked_workload(settings: Settings) -> Workload:
+    _check_reading(settings)
+    if pasted := settings.pasted:
+        content, fields = parse_body(pasted.text, "The curl line's body")
+        return BodyWorkload(body_request(content, fields), fields, notices=(REPEATS_PROMPT,))
+    if settings.body:
+        return _body(settings.body)
+    if settings.data:
+        return data_workload(settings, settings.data)
+    settings = _with_first_length(settings)
+    profile = _overridden(_profile(settings), settings)
+    return ProfileWorkload(profile, notices=(REPEATS_PROMPT,) if profile.bodies else ())
+
+
+def knowing_bodies(settings: Settings, workload: Workload) -> Settings:
+    """So that a key in a file's requests is a secret, as one in --param is."""
+    known = workload.params()
+    if isinstance(workload, BodyWorkload):
+        known.append(workload.fields)
+    elif isinstance(workload, ProfileWorkload):
+        known += [kind.body.fields for kind in workload.profile.bodies]
+    elif isinstance(workload, DataWorkload):
+        known += workload.head.params
+    known = [fields for fields in known if fields]
+    return settings.but(known_bodies=tuple(known)) if known else settings
+
+
+def data_workload(settings: Settings, data: Content) -> DataWorkload:
+    if isinstance(data, dict):
+        raise wrong_content("data", "list of rows")
+    if isinstance(data, list):
+        file, head = open_rows(as_objects(data), _choices(settings))
+    else:
+        file, head = open_data(Path(data).expanduser(), _choices(settings))
+    said = how_read(file, head, output_given=bool(settings.output_tokens))
+    return replace(_rows(settings, file, head), notices=tuple(said))
+
+
+def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
+    """That of an earlier run, exactly."""
+    stored = run.workload or StoredWorkload()
+    if stored.body:
+        workload = _body(str(check_own_file(folder / BODY_COPY)))
+        if stored.input_tokens is None:
+            return workload
+        return workload.but(input_tokens=stored.input_tokens, stream=stored.stream)
+    if stored.data:
+        path = folder / stored.data
+        if not path.is_file() or fingerprint(path) != stored.digest:
+            raise data_changed(path)
+        return _rows(settings, *open_data(path, replace(_choices(settings), skip_bad_rows=True)))
+    try:
+        return ProfileWorkload(Profile.model_validate(_with_bodies(stored.profile, folder)))
+    except ValidationError:
+        raise no_workload(folder) from None
+
+
+def masked_fields(workload: Workload) -> list[str]:
+    """Return the fields whose secrets were masked when the workload was stored."""
+    own = [workload.fields] if isinstance(workload, BodyWorkload) else workload.own_bodies()
+    return lost_keys([*workload.params(), *own])
+
+
+def require_keys(workload: Workload) -> Workload:
+    """Return the workload, or refuse it if a key in it is masked. The server would be blamed for rejecting that."""
+    if lost := masked_fields(workload):
+        raise keys_not_stored(lost)
+    return workload
+
+
+def _with_bodies(profile: Json | None, folder: Path) -> Json | None:
+    """The names of the copies are fixed, so that a stored run cannot have any other file sent."""
+    if not profile or not isinstance(kinds := profile.get("requests"), list):
+        return profile
+    kinds = list(kinds)
+    for place, kind in enumerate(kinds):
+        if isinstance(kind, dict) and "body" in kind:
+            content, _ = read_body(check_own_file(folder / kind_copy(place)))
+            kinds[place] = kind | {"body": content.decode()}
+    return profile | {"requests": kinds}
+
+
+def _body(body: Content) -> BodyWorkload:
+    said = [REPEATS_PROMPT]
+    if isinstance(body, str):
+        path = Path(body).expanduser()
+        content, fields = read_body(path)
+        if path.is_file() and len(content) != path.stat().st_size:
+            said.append(converted(path))
+    else:
+        content, fields = parse_body(json.dumps(body), "body")
+    if lost := lost_keys(fields):
+        said.append(keys_lost(lost))
+    return BodyWorkload(body_request(content, fields), fields, notices=tuple(said))
+
+
+def _check_reading(settings: Settings) -> None:
+    if not settings.data and (settings.column or settings.time_unit):
+        raise only_for_files(as_flag("column" if settings.column else "time_unit"))
+
+
+def _choices(settings: Settings) -> Choices:
+    return Choices(settings.column, settings.time_unit, settings.skip_bad_rows)
+
+
+def _rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:
+    return DataWorkload(
+        file,
+        head,
+        output_tokens=settings.output_tokens,
+        extra_params=settings.param,
+        own_models=not settings.model,
+        skip_too_long=settings.too_long == "skip",
+    )
+
+
+def _with_first_length(settings: Settings) -> Settings:
+    """Where a ramp raises a length, preflight gets a short one."""
+    field = AXES[settings.axis].length
+    return settings.but(**{field: parse_length(_ONE_SHAPE[0][field])}) if field else settings
+
+
+def _profile(settings: Settings) -> Profile:
+    if isinstance(settings.profile, dict | list):
+        return profile_from(settings.profile)
+    if not settings.profile and (settings.input_tokens or settings.output_tokens):
+        return profile_from(_ONE_SHAPE)
+    return load_profile(settings.profile or DEFAULT)
+
+
+def _overridden(profile: Profile, settings: Settings) -> Profile:
+    """Flags come before the file. A field that is set for all is no longer varied."""
+    lengths = {"input_tokens": settings.input_tokens, "output_tokens": settings.output_tokens}
+    if any(lengths.values()) and not profile.written:
+        raise bodies_have_lengths()
+    written = profile.model_dump(mode="json")
+    for kind, fields in zip(profile.requests, written["requests"], strict=True):
+        fields.update({name: length for name, length in lengths.items() if length and name in fields})
+        fields.update(params=kind.params | settings.param)
+        fields.update(vary={name: values for name, values in kind.vary.items() if name not in settings.param})
+    try:
+        return Profile.model_validate(written)
+    except ValidationError as error:
+        raise bad_param(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def converted(path: Path) -> str:
+    return f"{path} is not plain UTF-8, which servers need. It was converted, and otherwise left."
+
+
+def keys_lost(names: list[str]) -> str:
+    listed = one_line(", ".join(names))
+    return (
+        f"The stored request has lost its secret in {listed}, so an error may be the fault of that, not the server's."
+    )
+
+
+def bodies_have_lengths() -> UsageError:
+    message = "Every kind of this profile is a body, which has its own lengths."
+    return UsageError(message, "Use --param max_tokens=N, or add a kind with input_tokens and output_tokens.")
+
+
+def bad_param(problem: str) -> UsageError:
+    return UsageError(f"--param: {problem}.")
+
+
+def wrong_content(option: str, wanted: str) -> UsageError:
+    return UsageError(f"{option} takes a path or a {wanted}.")
+
+
+def no_workload(folder: Path) -> UsageError:
+    hint = "If it has incidents, give one of those: RUN/incidents/001."
+    return UsageError(f"{folder} stores no workload that can be sent again.", hint)
+
+
+def data_changed(path: Path) -> UsageError:
+    return UsageError(f"The run's data file {path} is missing or has changed.", "Put the original back.")
+
+
+def keys_not_stored(names: list[str]) -> UsageError:
+    return UsageError(
+        f"The run did not store its secret in {one_line(', '.join(names))}.",
+        "Give its --param or --curl flags again, as they were.",
+    )

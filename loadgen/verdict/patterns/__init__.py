@@ -1,1 +1,0 @@
-"""Patterns in a run's errors that name their cause. They never change a verdict."""
