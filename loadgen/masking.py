@@ -3,14 +3,14 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from html.entities import codepoint2name
 from typing import Any
 from urllib.parse import quote
 
-REDACTED = "[redacted]"
-QUOTE = "[prompt]"  # stands where a server quoted a prompt
+from loadgen.error_text import REDACTED, Quotes
+
 DISTINCTIVE = 8  # characters. From this length on, a match inside a word or a prompt is no accident.
 
 _SURELY_SECRET = re.compile(
@@ -35,11 +35,7 @@ _KEY_LIKE = re.compile(r"(Bearer )?\S{16,}")
 
 _LONGEST_RESPELT = 400  # characters. The pattern for all spellings of a longer secret takes seconds to compile.
 
-_STRETCH = 16  # characters. An error may share fewer with a prompt by chance.
-_LONGEST_END = 4000  # characters of a prompt. No more of an error is kept.
-_ALL_ENDS = 250_000  # characters, since every stretch of them is held in memory
-_MARK = "\0"
-_MARKED = re.compile(rf"(?<!\W)\W*{_MARK}\W*")  # with the quotation marks and dots round it, which vary
+_quotes_of = lru_cache(maxsize=2)(Quotes)  # every trial and probe has a redactor of its own
 
 
 class Guess(str):
@@ -151,47 +147,3 @@ def _spellings(character: str) -> str:
     if code in codepoint2name:
         forms.append(f"&{codepoint2name[code]};")
     return f"(?:{'|'.join([*forms, re.escape(character)])})"
-
-
-class Quotes:
-    """Finds where a server quotes some prompts, as they are or as JSON and Python escape them."""
-
-    def __init__(self, prompts: Sequence[str]) -> None:
-        self._stretches: set[str] = set()
-        end = max(_STRETCH, min(_LONGEST_END, _ALL_ENDS // max(1, len(prompts))))
-        for prompt in prompts:
-            for text in _escaped_forms(prompt):
-                last = len(text) - _STRETCH
-                # Servers quote an end or the whole. So in the middle it is enough that the stretches touch.
-                starts = (*range(min(end, last + 1)), *range(end, last, _STRETCH), *range(max(0, last - end), last + 1))
-                self._stretches.update(text[start : start + _STRETCH] for start in starts)
-            # A log is read line by line.
-            self._stretches.update(line for line in prompt.splitlines() if DISTINCTIVE <= len(line) < _STRETCH)
-        self._lengths = set(map(len, self._stretches))
-
-    def masked(self, text: str) -> str:
-        return f" {QUOTE} ".join(self._own_parts(text))
-
-    def masked_error(self, message: str) -> str:
-        """If all of an error is in a prompt, the prompt is about that error, and the words are the server's."""
-        parts = self._own_parts(message)
-        return f" {QUOTE} ".join(parts) if any(parts) else message
-
-    def _own_parts(self, text: str) -> list[str]:
-        if not self._stretches:
-            return [text]
-        characters = list(text)
-        for length in self._lengths:
-            for start in range(len(text) - length + 1):
-                if text[start : start + length] in self._stretches:
-                    characters[start : start + length] = _MARK * length
-        return _MARKED.split("".join(characters))
-
-
-_quotes_of = lru_cache(maxsize=2)(Quotes)  # every trial and probe has a redactor of its own
-
-
-def _escaped_forms(prompt: str) -> set[str]:
-    escaped = json.dumps(prompt), json.dumps(prompt, ensure_ascii=False), repr(prompt)
-    as_bytes = repr(prompt.encode(errors="replace")).removeprefix("b")
-    return {prompt, *(text[1:-1] for text in (*escaped, as_bytes))}

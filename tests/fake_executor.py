@@ -2,13 +2,13 @@
 
 from loadgen.model.events import TrialEnd, TrialStart
 from loadgen.model.executor import TrialResult
-from loadgen.model.failure import Failure, Sighting
+from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.judgement import Judgement
 from loadgen.model.trial import Wear
 
 
 def sighting(outcome="server_error", message="boom", after="recovered", **fields):
-    return Sighting(Failure(outcome=outcome, message=message, server_after=after, **fields))
+    return Occurrence(Failure(outcome=outcome, message=message, server_after=after, **fields))
 
 
 class FakeBench:
@@ -38,7 +38,7 @@ class FakeBench:
         self.trials.append(trial)
         number = len(self.trials)
         ending = self.behave(self, trial, source)
-        seen = ending if isinstance(ending, Sighting) else None
+        seen = ending if isinstance(ending, Occurrence) else None
         judgement = Judgement("failed", "errors") if seen else ending or Judgement("passed")
         start = TrialStart(
             trial=number, fresh=fresh, phase=trial.phase.name, first_index=0, concurrency=trial.concurrency

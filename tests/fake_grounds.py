@@ -20,9 +20,9 @@ from loadgen.errors import Inconclusive
 from loadgen.model.answers import Canary, Heard, IdleAnswer
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.failure import Aftermath
+from loadgen.model.hunt import StoredFinding
 from loadgen.model.record import BLAMELESS, Record
 from loadgen.model.request import BLOCK, CANARY, CONTROL, Request
-from loadgen.model.spec import StoredFinding
 from loadgen.protocols import bodies
 from loadgen.protocols.bodies import encode, hang_up_delay
 from loadgen.workload.features.feature import Scope

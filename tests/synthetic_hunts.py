@@ -4,8 +4,9 @@ from pathlib import Path
 
 from loadgen.model import events
 from loadgen.model.failure import Failure
-from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
-from loadgen.model.spec import Plan, StoredFinding, Symptom
+from loadgen.model.hunt import HuntFinding, KnownFinding, StoredFinding, Unconfirmed
+from loadgen.model.signature import FailureSignature
+from loadgen.model.spec import Plan
 from loadgen.store.folder import write_json
 from loadgen.store.journal import Journal
 from tests.journals import new_state
@@ -22,7 +23,7 @@ COMPLETED = events.End(t=60, stop_reason="completed")
 
 
 def _stored_finding(finished=True):
-    return StoredFinding(symptom=Symptom(family="error"), plan=Plan(()), finished=finished)
+    return StoredFinding(symptom=FailureSignature(family="error"), plan=Plan(()), finished=finished)
 
 
 def _sighting(number, folder, fields):

@@ -4,8 +4,12 @@ from collections import Counter
 
 import anyio
 import pytest
+from msgspec.structs import asdict
 
-from loadgen.model.failure import signature
+from loadgen.error_text import common_start, signature
+from loadgen.model.endpoint import Calibration, Dialect
+from loadgen.model.failure import Incident, IncidentFailure, IncidentRequest
+from loadgen.model.signature import request_signature
 from loadgen.model.trial import PLAYBACK, Trial
 from loadgen.reduce.oracle import attempts
 from loadgen.verdict.server_log import fatal_line, last_words
@@ -19,10 +23,11 @@ def crash(outcome="disconnected", its_exit=None, said=None):
 
 
 def beside(seen, signatures=(), outcomes=()):
-    return seen._replace(other_signatures=frozenset(signatures), other_outcomes=frozenset(outcomes))
+    others = [request_signature("server_error", words) for words in signatures]
+    return seen._replace(others=frozenset(others + [request_signature(outcome, None) for outcome in outcomes]))
 
 
-def test_keys_group_failures():
+def test_signatures_group_failures():
     seen = [
         sighting(message="request cmpl-a1 ran out of 12 blocks"),
         sighting("rejected", "request cmpl-Zz ran out of 900 blocks"),
@@ -33,7 +38,7 @@ def test_keys_group_failures():
         sighting("stalled", "no token for 1s", "hung"),
         sighting("timeout", "no first token within 2s", "hung"),
     ]
-    groups = Counter(each.failure.key for each in seen)
+    groups = Counter(each.failure.signature for each in seen)
     assert list(groups.values()) == [3, 2, 1, 2]
 
 
@@ -54,11 +59,33 @@ PAIRS = {
         False,
     ),
     "another error code": (sighting(message="CUDA error 700"), sighting(message="CUDA error 2"), False),
-    "an old incident's stored signature": (
-        beside(DEAD, ["CUDA error # in # of #"]),
-        sighting(message="CUDA error 700 in llama3.cpp:12 of 4096", after="erroring"),
+    "a sentence that ends on another token": (
+        crash(said="empty grammar stack after accepting piece: . (30)"),
+        crash(said="empty grammar stack after accepting piece: word (1841)"),
         True,
     ),
+    "two errors that begin with a stock phrase": (
+        sighting(message="Internal Server Error: the tokenizer is gone"),
+        sighting(message="Internal Server Error: out of blocks"),
+        False,
+    ),
+    "a stock phrase, and an error that begins with it": (
+        sighting(message="Internal Server Error"),
+        sighting(message="Internal Server Error: out of blocks"),
+        False,
+    ),
+    "a specific error with more after it": (
+        sighting(message="cannot parse the tool arguments"),
+        sighting(message="cannot parse the tool arguments: {oops"),
+        True,
+    ),
+    "a longer error code": (
+        sighting(message="cuBLAS kernel error 7"),
+        sighting(message="cuBLAS kernel error 70"),
+        False,
+    ),
+    "a key that was masked": (sighting(message="bad key [redacted]"), sighting(message="bad key sesame"), True),
+    "another check": (sighting("corrupted", check="schema"), sighting("corrupted", check="stop"), False),
     "an old incident with another code": (
         beside(sighting(message="CUDA error 700", after="erroring"), ["CUDA error #"]),
         sighting(message="CUDA error 2", after="erroring"),
@@ -81,7 +108,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_what_counts_as_a_reproduction(name):
     wanted, seen, expected = PAIRS[name]
-    assert seen.shows(wanted) == expected
+    assert seen.reproduces(wanted) == expected
 
 
 @pytest.mark.parametrize(
@@ -121,14 +148,31 @@ def test_numbers_that_vary_are_masked(text):
     assert signature(text.format(700, 700)) == signature(text.format(2, 2))
 
 
+def test_a_stock_phrase_is_no_common_start():
+    assert common_start("Internal Server Error in step", "Internal Server Error in load") is None
+    assert common_start("cannot parse the prompt near one", "cannot parse the prompt near two").endswith("prompt near")
+
+
+def test_an_incident_is_matched_by_its_errors_and_not_only_by_the_signatures_that_it_stored():
+    later = "CUDA error 700 in llama3.cpp:12 of 4096"
+    incident = Incident(
+        failure=IncidentFailure(**asdict(DEAD.failure)),
+        signatures=["CUDA error # in # of #"],
+        dialect=Dialect(api="chat", model="m"),
+        calibration=Calibration(window=4096),
+        requests=[IncidentRequest(body="1.json", offset_s=0, outcome="server_error", error=later)],
+    )
+    assert sighting(message=later, after="erroring").reproduces(incident.occurrence)
+
+
 def test_a_hang_is_the_same_whatever_the_probe_finds():
     hangs = [sighting("stalled", after=after) for after in ("hung", "recovered", "erroring", "throttled", "down")]
-    assert all(seen.shows(wanted) for seen in hangs for wanted in hangs)
+    assert all(seen.reproduces(wanted) for seen in hangs for wanted in hangs)
 
 
 def test_a_crash_is_held_to_the_last_words_of_its_first_reproduction():
     wanted = crash().completed_by(crash(its_exit=ABORTED, said="assert"))
-    assert [crash(said=said).shows(wanted) for said in ("assert", "out of memory")] == [True, False]
+    assert [crash(said=said).reproduces(wanted) for said in ("assert", "out of memory")] == [True, False]
     assert wanted.completed_by(crash(said="out of memory")) == wanted
 
 

@@ -12,9 +12,8 @@ import loadgen
 from loadgen.errors import StopReason
 from loadgen.model.events import Event
 from loadgen.model.failure import Failure
-from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Unconfirmed
+from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, StoredFinding, Unconfirmed
 from loadgen.model.record import Record
-from loadgen.model.spec import StoredFinding
 from loadgen.model.summary import Summary
 from loadgen.store.journal import UnknownEvent, read_events
 from tests.support import FIXTURES, ROOT, lines

@@ -9,15 +9,16 @@ import anyio
 import pytest
 
 from loadgen.commands.hunt.episodes import EpisodeGenerator
-from loadgen.commands.hunt.failures import Shot, is_telling, looks_like
+from loadgen.commands.hunt.failures import Shot
 from loadgen.commands.hunt.recheck import Habits
 from loadgen.commands.hunt.runner import LatencyModel
 from loadgen.commands.hunt.survey import SupportedFeatures, Survey
+from loadgen.error_text import signature
 from loadgen.model.answers import Heard
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
-from loadgen.model.failure import signature
 from loadgen.model.record import Record
-from loadgen.model.spec import FeatureValue, Symptom
+from loadgen.model.signature import FailureSignature
+from loadgen.model.spec import FeatureValue
 from loadgen.workload.features.feature import Scope, clash
 from loadgen.workload.features.fields import GREEDY
 from loadgen.workload.features.table import BY_NAME, FEATURES, draft_of, features_of, with_feature_values
@@ -101,7 +102,7 @@ def test_every_two_fields_soon_share_a_request(seed):
 
 
 def crash(line):
-    return Symptom(family="crash", words=signature(line), lasting=True)
+    return FailureSignature(family="crash", words=signature(line), lasting=True)
 
 
 @pytest.mark.parametrize(
@@ -114,11 +115,11 @@ def crash(line):
     ],
 )
 def test_a_quoted_token_does_not_make_another_bug(one, other, alike):
-    assert looks_like(crash(one), crash(other)) == alike
+    assert crash(one).matches(crash(other)) == alike
 
 
 def test_an_uncaught_exception_does_not_name_a_bug():
-    assert not is_telling(crash("terminate called after throwing an instance of 'std::runtime_error'"))
+    assert not crash("terminate called after throwing an instance of 'std::runtime_error'").is_specific
 
 
 class Idle:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt.sending import SILENCES
 from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
-from loadgen.model.failure import Failure, Sighting
+from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.record import OVERDUE
 from loadgen.model.request import CONTROL, PLAIN, Request
 from loadgen.protocols.bodies import encode
@@ -37,7 +37,7 @@ def ask(number, filler=9, ending="", **fields):
 
 def write(case, failure, job=JOB, **more):
     probe = Request(index=0, kind=CONTROL, output_tokens=4)
-    sought = sought_in([Sighting(failure)])
+    sought = sought_in([Occurrence(failure)])
     fields = {"finding": "needs little", "repeats": 1, "log": [], "probe": probe, "patience_s": 20} | more
     write_reproducer(Path("found"), STATE, job, Reproducer(tuple(case), failure, sought, **fields))
     return Path("found/repro.py").read_text()

@@ -15,7 +15,7 @@ from loadgen.load.exchange import Exchange
 from loadgen.load.measure import Sender
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.model.failure import Failure, Sighting, Witness
+from loadgen.model.failure import Failure, Occurrence, Witness
 from loadgen.model.request import PLAIN, in_order, waves_of
 from loadgen.model.run import Run
 from loadgen.net.client import Http
@@ -54,7 +54,7 @@ def test_a_wave_follows_one_that_could_not_connect():
 
 def test_shrink_takes_a_recording_in_its_waves_and_trusts_no_filler_to_be_replaceable():
     recorded = Script(tuple(replace(request, kind=PLAIN) for request in TWO_WAVES))
-    case = _case_of(recorded, JOB, Sighting(Failure(outcome="server_error")))
+    case = _case_of(recorded, JOB, Occurrence(Failure(outcome="server_error")))
     assert times(case) == [[0, 0.5], [0, 0.25]]
     assert PLAIN not in {request.kind for request in case}
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from loadgen.error_text import signature
 from loadgen.model.events import ClientLag
-from loadgen.model.failure import signature
 from loadgen.model.record import Record
 from loadgen.store.timeline import Timeline
 from loadgen.verdict.decay import find_decay

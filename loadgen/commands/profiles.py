@@ -15,8 +15,9 @@ from loadgen.config.curl.words import starts_with_command
 from loadgen.config.options import Settings
 from loadgen.config.parse import completed, parse_values
 from loadgen.config.secrets import screen_settings
+from loadgen.error_text import REDACTED
 from loadgen.errors import UsageError
-from loadgen.masking import REDACTED, Redactor
+from loadgen.masking import Redactor
 from loadgen.model.endpoint import Dialect, Endpoint
 from loadgen.model.request import BLOCK, Request, Skipped, Source
 from loadgen.protocols import bodies

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from loadgen.config.options import Settings
-from loadgen.masking import DISTINCTIVE, REDACTED, Guess, Private, names_a_secret, plain_name
+from loadgen.error_text import REDACTED
+from loadgen.masking import DISTINCTIVE, Guess, Private, names_a_secret, plain_name
 from loadgen.model.format import Json
 
 # Shows the values in commands, URLs and headers that are known to be safe, and hides all others.

@@ -89,6 +89,8 @@ class Seen(Struct):
     request: Request
     start_s: float
     record: Record | None = None
+    answer: str = ""  # its text, kept only if a check suspects it
+    idle_answer: str | None = None  # what the idle server answered to the same request, if a recheck asked
 
     @property
     def end_s(self) -> float:

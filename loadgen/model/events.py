@@ -6,9 +6,8 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Health, Metrics
-from loadgen.model.hunt import HuntFinding, KnownFinding, Unconfirmed
+from loadgen.model.hunt import HuntFinding, KnownFinding, StoredFinding, Unconfirmed
 from loadgen.model.record import Record
-from loadgen.model.spec import StoredFinding
 from loadgen.model.summary import ErrorGroup, ReplayCounts, ShrunkCounts
 from loadgen.model.trial import Wear
 

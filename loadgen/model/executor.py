@@ -5,7 +5,7 @@ from typing import Protocol
 
 from loadgen.model.answers import Seen
 from loadgen.model.events import Probe, TrialEnd, TrialStart
-from loadgen.model.failure import Sighting
+from loadgen.model.failure import Occurrence
 from loadgen.model.judgement import Judgement
 from loadgen.model.record import Record
 from loadgen.model.request import Request, Source
@@ -31,7 +31,7 @@ class TrialResult:
     end: TrialEnd
     probe: Probe | None
     judgement: Judgement
-    sighting: Sighting | None = None  # set when it failed
+    sighting: Occurrence | None = None  # set when it failed
     ended: list[Seen] = field(default_factory=list)  # its last requests
     close: bool = False  # the same trial again might well end otherwise
 

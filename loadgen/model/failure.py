@@ -1,6 +1,5 @@
-"""What went wrong, what was left of the server, and when two failures are the same one."""
+"""A failure: what went wrong, what state the server was left in, and the incident that stores its requests."""
 
-import re
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -10,48 +9,9 @@ from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Calibration, Dialect
 from loadgen.model.format import FORMAT, Health, Json, Metrics
 from loadgen.model.record import BROKEN, SILENT
-
-# What went wrong, what was left of the server, and when two failures are the same one.
-
+from loadgen.model.signature import FailureSignature, crash_signature, request_signature
 
 Family = Literal["crash", "hang", "drop", "error", "slo", "decay"]
-
-MASK = (
-    r'(?<=marker ")[a-z ]+'
-    r"|(?:\b(?:id|ID)[=:] ?|cmpl-|\breq[-_])[\w<>-]+"
-    r"|(?<![\w-])(?:[a-zA-Z_-]*\d[\w.:-]*(?<![.:])|[a-f]{8,}\b)"
-)
-_MASK = re.compile(MASK)
-_CODE = r"(?:-?\d{1,5}|0x[\da-f]{1,8}|e\d{1,5})(?![\w/%-]|[.:,]\d)"
-_CODE_NAME = r"(?<![a-z])(?:code|returncode|errno|status|signal|http|xid|ret|rc)"
-_NAMING = (
-    rf"(?:error|\berr|{_CODE_NAME})(?: ?= ?| [#(]?|\(){_CODE}",  # CUDA error 700
-    # After a colon a sentence may begin, as in "error: 512 tokens are too many".
-    rf"""(?:\berror|{_CODE_NAME})["']?: ?["']?{_CODE}(?! [a-z<>=!])""",
-    r"\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|go|java|js|mm?)(?::|\(|\W{0,2} line )\d+",  # a place in the source
-)
-NAMED = f"(?i)({'|'.join(_NAMING)})"  # numbers that name an error, and so do not vary
-_NAMED = re.compile(NAMED)
-# The start of a message names the error. Its end is often the prompt, or a stack that varies.
-_MESSAGE_READ = 400
-_SIGNATURE_KEPT = 200
-_SURELY_KEPT = 150  # of a signature, however much of it was masked
-
-
-def signature(message: str | None) -> str:
-    """A message with its changing parts masked."""
-    parts = _NAMED.split((message or "")[:_MESSAGE_READ])
-    parts[::2] = [_MASK.sub("#", part) for part in parts[::2]]
-    return " ".join("".join(parts).split())[:_SIGNATURE_KEPT]
-
-
-def _is_older_form(stored: str, words: str) -> bool:
-    """Earlier versions masked every number, and incidents hold the signatures that they made."""
-    return bool(_NAMED.search(words)) and not _NAMED.search(stored) and _blurred(stored) == _blurred(words)
-
-
-def _blurred(words: str) -> str:
-    return _MASK.sub("#", words.replace("#", "0"))[:_SURELY_KEPT]
 
 
 class Aftermath(Struct, kw_only=True):
@@ -63,22 +23,6 @@ class Aftermath(Struct, kw_only=True):
     health: Health | None = None
     server_exit: str | None = None
     log_tail: list[str] = []
-
-
-class Key(NamedTuple):
-    """A failure's identity, for grouping. A part that could not be seen is None."""
-
-    family: Family
-    lasting: bool | None = None  # the server did not recover. Probes vary, so only an alias asks for this.
-    exit: str | None = None
-    words: str | None = None  # the signature of the error, or of a crash's last words
-
-    def agrees_with(self, other: "Key") -> bool:
-        """A server run elsewhere shows no exit and no log, so only the parts that both know can differ."""
-        if self.words and other.words and _is_older_form(self.words, other.words):
-            other = other._replace(words=self.words)
-        known = (pair for pair in zip(self, other, strict=True) if None not in pair)
-        return all(mine == theirs for mine, theirs in known)
 
 
 class Failure(Struct, kw_only=True):
@@ -116,7 +60,9 @@ class Failure(Struct, kw_only=True):
             return "slo"
         if self.outcome == "decay":
             return "decay"
-        return _family_of(self.outcome)
+        if self.outcome in SILENT:
+            return "hang"
+        return "drop" if self.outcome in BROKEN else "error"
 
     @property
     def lasting(self) -> bool | None:
@@ -124,61 +70,54 @@ class Failure(Struct, kw_only=True):
         return None if self.server_after is None else self.server_after != "recovered"
 
     @property
-    def key(self) -> Key:
+    def signature(self) -> FailureSignature:
+        """Its identity. What a probe finds after an error varies, so `lasting` is no part of it."""
         if self.family == "crash":
-            return Key("crash", exit=signature(self.server_exit) or None, words=signature(self.server_said) or None)
+            return crash_signature(self.server_said, self.server_exit)
         if self.family in ("slo", "decay"):
-            return Key(self.family)
-        return self.symptom
+            return FailureSignature(family=self.family, lasting=None)
+        return replace(self.request_signature, lasting=None)
 
     @property
-    def symptom(self) -> Key:
-        """What the request itself met, whatever the probe found afterwards."""
-        family = _family_of(self.outcome)
-        return Key(family, words=signature(self.message) if family == "error" else None)
+    def request_signature(self) -> FailureSignature:
+        """What the request itself met, even if the server then crashed."""
+        return replace(request_signature(self.outcome, self.message, self.check), lasting=self.lasting)
 
 
-def _family_of(outcome: str | None) -> Family:
-    if outcome in SILENT:
-        return "hang"
-    if outcome in BROKEN:
-        return "drop"
-    return "error"
-
-
-class Sighting(NamedTuple):
-    """One occurrence of a failure, with the other errors of the same moment."""
+class Occurrence(NamedTuple):
+    """One occurrence of a failure, with what other requests met at the same time."""
 
     failure: Failure
-    other_signatures: frozenset[str] = frozenset()
-    other_outcomes: frozenset[str] = frozenset()
+    others: frozenset[FailureSignature] = frozenset()
 
     @property
-    def signatures(self) -> frozenset[str]:
-        messages = (self.failure.message, self.failure.probe_message)
-        own = {signature(message) for message in messages if message}
-        others = {stored for stored in self.other_signatures if not any(_is_older_form(stored, new) for new in own)}
-        return frozenset(own | others)
+    def error_words(self) -> frozenset[str]:
+        """The signatures of all the error messages that the server gave."""
+        return frozenset(each.words for each in self._of_requests() if each.family == "error" and each.words)
 
     @property
-    def aliases(self) -> frozenset[Key]:
-        """Its key, and the others under which the same bug may show."""
+    def accepted(self) -> frozenset[FailureSignature]:
+        """The signatures that count as a reproduction of this failure."""
         failure = self.failure
-        key = failure.key
-        if key.family == "error" and failure.lasting:  # a dead engine words its first error and its later ones apart
-            return self._errors() | {key}
-        if key.family == "drop" and failure.lasting is None:  # never probed, so it may have been a crash
-            return frozenset({key, Key("crash")})
-        return frozenset({key})
+        own = {failure.signature}
+        if failure.family == "error" and failure.lasting:  # a dead engine's first error differs from its later ones
+            own |= {each for each in self._of_requests() if each.family == "error"}
+        if failure.family == "drop" and failure.lasting is None:  # it was never probed, so it may have been a crash
+            own.add(crash_signature(None))
+        return frozenset(own)
 
-    def shows(self, wanted: "Sighting") -> bool:
-        """Whether this is a reproduction of `wanted`. A different failure never counts as one."""
-        if _exited_sooner_or_later(self.failure, wanted.failure):
+    def reproduces(self, wanted: "Occurrence") -> bool:
+        """Return True if this is the failure that is wanted. A different failure never counts."""
+        if _only_the_exit_differs(self.failure, wanted.failure):
             return True
-        return any(alias.agrees_with(key) for alias in wanted.aliases for key in self._present())
+        # Which request fails first is luck, so any of them may show it. A crash explains all of their errors.
+        seen = {self.failure.signature} if self.failure.family == "crash" else self._of_requests()
+        if self.failure.family in ("slo", "decay"):
+            seen.add(self.failure.signature)
+        return any(each.matches(accepted) for each in seen for accepted in wanted.accepted)
 
-    def completed_by(self, again: "Sighting") -> "Sighting":
-        """With the exit and last words of a reproduction, so that later ones are held to those too."""
+    def completed_by(self, again: "Occurrence") -> "Occurrence":
+        """Add the exit and the fatal line of a reproduction, so that later ones must match those too."""
         mine = self.failure
         theirs = again.failure
         failure = replace(
@@ -189,28 +128,22 @@ class Sighting(NamedTuple):
         )
         return self._replace(failure=failure)
 
-    def _errors(self) -> frozenset[Key]:
-        return frozenset(Key("error", self.failure.lasting, words=words) for words in self.signatures)
-
-    def _present(self) -> frozenset[Key]:
-        """Which request fails first is luck, so any may be the one sought. A crash explains all of them."""
+    def _of_requests(self) -> set[FailureSignature]:
         failure = self.failure
-        if failure.family == "crash":
-            return frozenset({failure.key})
-        unanswered = self.other_outcomes & (SILENT | BROKEN)
-        own = failure.key._replace(lasting=failure.lasting)
-        return self._errors() | {own} | {Key(_family_of(outcome)) for outcome in unanswered}
+        met = {failure.request_signature, *self.others}
+        if failure.probe_message:
+            met.add(request_signature("server_error", failure.probe_message))
+        return {replace(each, lasting=failure.lasting) for each in met}
 
 
-def _exited_sooner_or_later(one: Failure, other: Failure) -> bool:
+def _only_the_exit_differs(seen: Failure, wanted: Failure) -> bool:
     """A server that has hung, or whose engine has died, may exit before the probe or after it."""
-    if (one.family == "crash") == (other.family == "crash") or one.symptom != other.symptom:
+    if (seen.family == "crash") == (wanted.family == "crash"):
         return False
-    family = one.symptom.family
-    return family == "hang" or (family == "error" and bool(one.lasting and other.lasting))
-
-
-# incident.json: the requests around a failure, whole enough to send again elsewhere.
+    mine, theirs = seen.request_signature, wanted.request_signature
+    if mine.family == "hang":
+        return theirs.family == "hang"
+    return mine.family != "drop" and bool(seen.lasting and wanted.lasting) and mine.matches(theirs)
 
 
 # An incident may come from a stranger, so its numbers are held to what a run could have written.
@@ -252,6 +185,14 @@ class IncidentFailure(Failure, kw_only=True):
     offset_s: float | None = None  # from the incident's first request
 
 
+class WrongAnswer(Struct, kw_only=True):
+    """The prompt and answer of the request that failed a check. Long texts are cut in the middle."""
+
+    prompt: str
+    answer: str
+    idle_answer: str | None = None  # the right answer: what the idle server gave for the same request
+
+
 class Incident(Struct, kw_only=True):
     format: int = FORMAT
     loadgen: str = ""
@@ -266,4 +207,12 @@ class Incident(Struct, kw_only=True):
     holds_user_prompts: bool = False
     notice: str | None = None
     complete: bool = True  # false if overlapping requests were lost to the size limit
+    wrong_answer: WrongAnswer | None = None
     requests: Annotated[list[IncidentRequest], Meta(min_length=1)]
+
+    @property
+    def occurrence(self) -> Occurrence:
+        errors = [request.error for request in self.requests if request.outcome == "server_error"]
+        others = {request_signature("server_error", error) for error in errors}
+        others |= {FailureSignature(family="error", words=words) for words in self.signatures}
+        return Occurrence(self.failure, frozenset(others))

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from loadgen.model.signature import FailureSignature
+from loadgen.model.spec import AvoidRule, Plan
 
 Status = Literal["shows", "mended", "untried"]
 
@@ -64,3 +67,24 @@ class Coverage(Struct, kw_only=True):
     steered: list[str]  # left out, wholly or in some combinations, because of a finding
     untried_pairs: list[tuple[str, str]]
     episodes: int
+
+
+_FEWEST_REPEATS = 8  # a failure that shows one time in three is then missed once in 25
+
+
+class StoredFinding(Struct, kw_only=True, frozen=True):
+    """All that a later hunt needs to know a finding again, to try it, and to steer round it."""
+
+    symptom: FailureSignature
+    aliases: tuple[FailureSignature, ...] = ()  # others under which it has shown
+    plan: Plan
+    avoid_rules: tuple[AvoidRule, ...] = field(default=(), name="hazards")
+    tries: int = 1  # of the plan, that it may take to show
+    minimal: bool = False  # shrinking came to its end
+    finished: bool = False  # nothing more is to be done with it
+
+    @property
+    def repeats(self) -> int:
+        """How often to send the plan before it is taken to pass. Restarts are too dear to count every race well."""
+        may_be_a_race = self.symptom.lasting and self.plan.width > 1 and self.plan.times == 1
+        return max(self.tries, _FEWEST_REPEATS) if may_be_a_race else self.tries

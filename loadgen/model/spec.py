@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-_FEWEST_REPEATS = 8  # a failure that shows one time in three is then missed once in 25
-
 
 class FeatureValue(Struct, frozen=True, order=True):
     """What a feature does to one request."""
@@ -62,30 +60,3 @@ class AvoidRule(Struct, kw_only=True, frozen=True, omit_defaults=True):
     needs: tuple[Need, ...]
     together: bool = True  # in one wave. Otherwise they add up from the server's start.
     tokens: int = 0  # a budget on the tokens in one wave, however they are spread
-
-
-class Symptom(Struct, kw_only=True, frozen=True, omit_defaults=True):
-    """How a failure shows, without what varies from one time to the next."""
-
-    family: str  # crash, hang, drop, error or answer; or else the outcome
-    words: str = ""  # the signature of the server's own, or for an answer the name of the check
-    lasting: bool = False  # the server stayed broken
-    sentinel: RequestSpec | None = None  # where answers go wrong for good, a request that shows it afterwards
-
-
-class StoredFinding(Struct, kw_only=True, frozen=True):
-    """All that a later hunt needs to know a finding again, to try it, and to steer round it."""
-
-    symptom: Symptom
-    aliases: tuple[Symptom, ...] = ()  # others under which it has shown
-    plan: Plan
-    avoid_rules: tuple[AvoidRule, ...] = field(default=(), name="hazards")
-    tries: int = 1  # of the plan, that it may take to show
-    minimal: bool = False  # shrinking came to its end
-    finished: bool = False  # nothing more is to be done with it
-
-    @property
-    def repeats(self) -> int:
-        """How often to send the plan before it is taken to pass. Restarts are too dear to count every race well."""
-        may_be_a_race = self.symptom.lasting and self.plan.width > 1 and self.plan.times == 1
-        return max(self.tries, _FEWEST_REPEATS) if may_be_a_race else self.tries

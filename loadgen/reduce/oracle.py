@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from loadgen.model.executor import Executor, TrialResult
-from loadgen.model.failure import Sighting
+from loadgen.model.failure import Occurrence
 from loadgen.model.finding import Instead
 from loadgen.model.request import Source
 from loadgen.model.summary import ReplayCounts
@@ -22,15 +22,15 @@ from loadgen.workload.recorded import Script
 Likeness = Literal["same", "other", "passed"]
 
 
-def likeness(result: TrialResult, wanted: Sighting | None) -> Likeness:
+def likeness(result: TrialResult, wanted: Occurrence | None) -> Likeness:
     seen = result.decided().sighting
     if not seen:
         return "passed"
-    return "same" if wanted and seen.shows(wanted) else "other"
+    return "same" if wanted and seen.reproduces(wanted) else "other"
 
 
 async def attempts(
-    executor: Executor, trial: Trial, source: Source, wanted: Sighting | None, times: int
+    executor: Executor, trial: Trial, source: Source, wanted: Occurrence | None, times: int
 ) -> AsyncIterator[ReplayCounts]:
     """The counts after each attempt, so that a run cut short has them too."""
     seen: Counter[Likeness] = Counter()
@@ -67,10 +67,10 @@ class Score:
 
 
 class Oracle:
-    def __init__(self, executor: Executor, wanted: Sighting, on_trial: OnTrial, fresh: bool) -> None:
+    def __init__(self, executor: Executor, wanted: Occurrence, on_trial: OnTrial, fresh: bool) -> None:
         self.repeats = 1
         self.fresh = fresh  # restart before every trial, because history matters
-        self.other: Sighting | None = None  # the last failure that was a different one
+        self.other: Occurrence | None = None  # the last failure that was a different one
         self._executor = executor
         self._wanted = wanted
         self._on_trial = on_trial
@@ -78,7 +78,7 @@ class Oracle:
         self._proofs: dict[Hashable, TrialResult] = {}
 
     @property
-    def wanted(self) -> Sighting:
+    def wanted(self) -> Occurrence:
         return self._wanted
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from loadgen.model.executor import Executor, TrialResult
-from loadgen.model.failure import Sighting
+from loadgen.model.failure import Occurrence
 from loadgen.model.finding import Below, Finding, Instead, Limit, Threshold, Timing, Traits
 from loadgen.model.request import CANARY, PLAIN, Request, waves_of
 from loadgen.reduce.case import Case, Editor, Suspects, is_burst, repeated, tidy, without
@@ -280,7 +280,7 @@ class Best:
 
     case: Case
     finding: Finding
-    wanted: Sighting
+    wanted: Occurrence
     proof: TrialResult  # a trial in which it failed
     repeats: int  # attempts that it may take to show
 
@@ -288,7 +288,7 @@ class Best:
 @dataclass(frozen=True)
 class Shrunk:
     best: Best | None  # None if the failure never showed
-    other: Sighting | None  # a different failure that did
+    other: Occurrence | None  # a different failure that did
 
     @property
     def confirmed(self) -> bool:
@@ -303,7 +303,7 @@ class ShrinkListener(Protocol):
 
 async def shrink(
     executor: Executor,
-    wanted: Sighting,
+    wanted: Occurrence,
     suspects: Suspects,
     editor: Editor,
     listener: ShrinkListener,

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from loadgen.error_text import REDACTED
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason
-from loadgen.masking import REDACTED
 from loadgen.model.failure import Failure
 from loadgen.model.run import Run
 from loadgen.model.summary import DeadPool, FixedTimeout, Pattern, RateLimit, Summary, TrialSummary

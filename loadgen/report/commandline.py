@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from loadgen.config.options import Settings, Spelling, as_flag
 from loadgen.config.parse import LOGINS
-from loadgen.masking import REDACTED
+from loadgen.error_text import REDACTED
 from loadgen.model.run import Run
 
 # What any command needs to reach the same server.

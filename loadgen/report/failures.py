@@ -5,9 +5,10 @@ from collections.abc import Collection
 from msgspec.structs import asdict, replace
 
 from loadgen.config.parse import judging_of
+from loadgen.error_text import signature
 from loadgen.model.endpoint import Job
 from loadgen.model.events import PreflightFailed
-from loadgen.model.failure import Aftermath, Failure, Incident, IncidentFailure, IncidentRequest, Witness, signature
+from loadgen.model.failure import Aftermath, Failure, Incident, IncidentFailure, IncidentRequest, Witness
 from loadgen.model.judgement import Judgement
 from loadgen.model.record import Record
 from loadgen.model.request import has_waves

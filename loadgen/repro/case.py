@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from loadgen.config.options import as_flag
-from loadgen.masking import QUOTE, REDACTED
-from loadgen.model.failure import Failure, Sighting, signature
+from loadgen.error_text import QUOTE, REDACTED, signature
+from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.record import SPOILT
 from loadgen.model.request import Request, waves_of
 from loadgen.model.run import Run
@@ -77,7 +77,7 @@ def content_check(failure: Failure) -> str | None:
     return failure.check if failure.excerpt is not None else None
 
 
-def sought_in(sightings: Iterable[Sighting]) -> Sought:
+def sought_in(sightings: Iterable[Occurrence]) -> Sought:
     """They are all the same failure, as it showed at different times."""
     families: set[str] = set()
     errors: set[str] = set()

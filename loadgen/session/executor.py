@@ -13,10 +13,11 @@ from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.endpoint import Job
 from loadgen.model.events import TrialEnd, TrialStart
 from loadgen.model.executor import TrialResult
-from loadgen.model.failure import Aftermath, Sighting, signature
+from loadgen.model.failure import Aftermath, Occurrence
 from loadgen.model.judgement import Judgement
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request, Source
+from loadgen.model.signature import request_signature
 from loadgen.model.summary import DECIDED
 from loadgen.model.trial import PAUSED, RAMP_PHASES, SINGLE, Forecast, Trial
 from loadgen.report.failures import trial_failure
@@ -255,10 +256,9 @@ def _result(state: RunState, trial_stats: TrialStats, end: TrialEnd, errors: lis
     judgement = judge_in_run(state, trial_stats)
     sighting = None
     if judgement.verdict == "failed":
-        sighting = Sighting(
+        sighting = Occurrence(
             trial_failure(state, trial_stats, judgement, []),
-            frozenset(signature(record.error) for record in errors if record.error),
-            frozenset(record.outcome for record in errors),
+            frozenset(request_signature(record.outcome, record.error, record.check) for record in errors),
         )
     return TrialResult(
         trial_stats.start,

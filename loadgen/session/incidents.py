@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from loadgen.error_text import signature
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job
 from loadgen.model.events import IncidentOpened, Scrape
-from loadgen.model.failure import Aftermath, Failure, Witness, signature
+from loadgen.model.failure import Aftermath, Failure, Witness
 from loadgen.model.format import Metrics
 from loadgen.model.record import Record
 from loadgen.model.request import Request

@@ -16,7 +16,7 @@ from loadgen.config.values import think_time_of
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Endpoint, Job
 from loadgen.model.events import TrialStart
-from loadgen.model.failure import Failure, Incident, Sighting
+from loadgen.model.failure import Failure, Incident, Occurrence
 from loadgen.model.format import Json
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, CANARY, Request, Source
@@ -52,7 +52,7 @@ class Recording:
     endpoint: Endpoint
     seed: int
     judging: Json
-    wanted: Sighting | None  # its failure
+    wanted: Occurrence | None  # its failure
     source: Source
     count: int
     longest: int  # tokens in one request, with its answer
@@ -130,7 +130,7 @@ def _from_incident(folder: Path) -> Recording:
         endpoint=Endpoint(dialect=incident.dialect, calibration=incident.calibration),
         seed=incident.seed,
         judging=judging_of(incident.judging),
-        wanted=Sighting(incident.failure, frozenset(incident.signatures)),
+        wanted=incident.occurrence,
         source=Script(tuple(requests)),
         count=len(requests),
         longest=max(request.tokens for request in requests),
@@ -168,7 +168,7 @@ def _rebuilt(state: RunState, failure: Failure | None) -> Recording:
         endpoint=endpoint,
         seed=seed,
         judging=judging_of(run.given_options, run.check_content),
-        wanted=Sighting(failure) if failure else None,
+        wanted=Occurrence(failure) if failure else None,
         source=Rebuilt(source, stretches, overrun, think_time_of(state.asked.think_time), seed),
         count=count + overrun,
         longest=longest,

@@ -9,7 +9,7 @@ from fastdigest import TDigest
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from loadgen.model.failure import signature
+from loadgen.error_text import signature
 from loadgen.model.record import BLAMELESS, LONG_STREAM, Record
 from loadgen.model.request import CANARY_TURN
 from loadgen.model.summary import ErrorGroup, Figures, Totals

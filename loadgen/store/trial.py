@@ -9,8 +9,8 @@ from typing import NamedTuple
 from fastdigest import TDigest
 from msgspec import UNSET
 
+from loadgen.error_text import signature
 from loadgen.model.events import ClientLag, FirstFailure, Probe, TrialEnd, TrialStart
-from loadgen.model.failure import signature
 from loadgen.model.record import BLAMELESS, SILENT, Record
 from loadgen.model.trial import RAMP_PHASES, Phase, phase_named
 from loadgen.store.stats import Stats

@@ -135,7 +135,8 @@ def error_regressions(old: RunFigures, new: RunFigures) -> list[Regression]:
     if not both_failed or _fails_later(old, new) or _same_crash(old.summary, new.summary):
         return []
     was, now = old.summary.failure, new.summary.failure
-    if was and now and not new.summary.trials and was.key != now.key:  # a failure in preflight is in no group
+    # A failure in preflight is in no group of errors.
+    if was and now and not new.summary.trials and not now.signature.matches(was.signature):
         return [NewError(now.message)]
     counted = [group for group in new_errors(old.summary, new.summary) if group.counted]
     return [NewError(group.example) for group in counted[:_NEW_ERRORS_NAMED]]

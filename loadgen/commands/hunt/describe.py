@@ -8,7 +8,9 @@ from loadgen.config.options import as_flag
 from loadgen.errors import Inconclusive, StopReason, UsageError
 from loadgen.model.endpoint import Dialect
 from loadgen.model.failure import Failure
-from loadgen.model.spec import FeatureValue, Plan, RequestSpec, StoredFinding, Symptom
+from loadgen.model.hunt import StoredFinding
+from loadgen.model.signature import FailureSignature
+from loadgen.model.spec import FeatureValue, Plan, RequestSpec
 from loadgen.report.reasons import how_it_looked
 from loadgen.text import one_line
 from loadgen.units import plural
@@ -225,7 +227,7 @@ def episode(number: int, plan: Plan, features: list[str]) -> str:
     return f"episode {number:,}: {plural(plan.size, 'request')}, {', '.join(features) or 'plain'}"
 
 
-def investigating(symptom: Symptom) -> str:
+def investigating(symptom: FailureSignature) -> str:
     return f"looking into {_FAMILIES.get(symptom.family, 'a wrong answer')}"
 
 

@@ -13,11 +13,13 @@ from msgspec.structs import replace
 from loadgen.commands.hunt import edits
 from loadgen.commands.hunt.avoidance import is_bare
 from loadgen.commands.hunt.edits import guesses, kinds_in, requests_to_match, tidy, wears
-from loadgen.commands.hunt.failures import ANSWER, common_stem
 from loadgen.commands.hunt.recheck import Habits
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.commands.hunt.shrinking import PRECISION, Effort, Oracle, OutOfTime, Proof, Reducer
-from loadgen.model.spec import AvoidRule, Need, Plan, RequestSpec, StoredFinding, Symptom, Wave
+from loadgen.error_text import common_start
+from loadgen.model.hunt import StoredFinding
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import AvoidRule, Need, Plan, RequestSpec, Wave
 from loadgen.protocols.faults import is_refusal
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.fields import GREEDY
@@ -107,11 +109,11 @@ _PADDING = 4  # times the answers' length, so that a script's rougher timing ove
 
 @dataclass(frozen=True)
 class Candidate:
-    symptom: Symptom
+    symptom: FailureSignature
     proof: Proof
     history: tuple[Wave, ...] = ()  # since the server started, with its own waves
     wear: int = 0  # requests
-    beside: tuple[Symptom, ...] = ()  # all that showed with it
+    beside: tuple[FailureSignature, ...] = ()  # all that showed with it
 
     @property
     def is_doubtful(self) -> bool:
@@ -275,7 +277,7 @@ class Investigation:
         episode = lead.proof.once
         if proof := await oracle.attempt(episode, Effort()):
             return proof
-        if stem := next(filter(None, (common_stem(lead.symptom, other) for other in oracle.others)), None):
+        if stem := next(filter(None, (_common_start(lead.symptom, other) for other in oracle.others)), None):
             oracle.symptom = stem
         proof = await oracle.attempt(episode, self._effort(_FIRST_TRIES * episode.size, _GUESSING_SHARE))
         if not (proof or self._doubtful):
@@ -398,3 +400,9 @@ def _is_settled(plan: Plan, counts: list[int]) -> bool:
     """Two small counts are often alike by luck."""
     telling = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(wears, plan.specs))
     return set(counts) == {1} or (telling and _is_history(counts))
+
+
+def _common_start(one: FailureSignature, other: FailureSignature) -> FailureSignature | None:
+    """Return a signature that fits both, if they are one error that goes on to quote the prompt or the answer."""
+    start = common_start(one.words, other.words)
+    return replace(one, words=start) if start and other.matches(replace(one, words=start)) else None

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt.avoidance import is_broad, is_enough, looser, other_ways, runs_into
 from loadgen.commands.hunt.edits import ways_in
-from loadgen.commands.hunt.failures import ANSWER, SHORT, is_telling, looks_like
-from loadgen.model.spec import AvoidRule, Plan, StoredFinding, Symptom
+from loadgen.commands.hunt.failures import SHORT
+from loadgen.model.hunt import StoredFinding
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import AvoidRule, Plan
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import LONG_PROMPT, SHARED_PREFIX
 from loadgen.workload.features.table import features_of
@@ -51,13 +53,13 @@ class Bug:
     def is_broad(self) -> bool:
         return any(map(is_broad, self.stored_finding.avoid_rules))
 
-    def looks_like(self, symptom: Symptom) -> bool:
-        return any(looks_like(symptom, own) for own in (self.stored_finding.symptom, *self.stored_finding.aliases))
+    def looks_like(self, symptom: FailureSignature) -> bool:
+        return any(symptom.matches(own) for own in (self.stored_finding.symptom, *self.stored_finding.aliases))
 
-    def is_named_by(self, symptom: Symptom) -> bool:
+    def is_named_by(self, symptom: FailureSignature) -> bool:
         """A refusal's words prove nothing: the mixed-batch bug borrows them."""
         own = (self.stored_finding.symptom, *self.stored_finding.aliases)
-        named = any(is_telling(each) and is_telling(symptom) and looks_like(symptom, each) for each in own)
+        named = any(each.is_specific and symptom.is_specific and symptom.matches(each) for each in own)
         return named and self.standing != "refusal"
 
 
@@ -90,10 +92,10 @@ class KnownBugs:
         hangs = [bug for bug in self._steered() if bug.stored_finding.symptom.family == "hang"]
         return any(other_ways(bug.stored_finding.avoid_rules, plan) for bug in hangs)
 
-    def suspect_like(self, symptom: Symptom) -> Bug | None:
+    def suspect_like(self, symptom: FailureSignature) -> Bug | None:
         return next((bug for bug in self.of("suspect") if bug.looks_like(symptom)), None)
 
-    def recurrence(self, symptom: Symptom, plan: Plan, wear: int, has_time: bool) -> Bug | None:
+    def recurrence(self, symptom: FailureSignature, plan: Plan, wear: int, has_time: bool) -> Bug | None:
         """The bug that this sighting is, where it takes no investigation to tell, or another would not help."""
         for bug in self.met_by(plan):
             if bug.looks_like(symptom):
@@ -109,15 +111,15 @@ class KnownBugs:
                 return bug
         return None
 
-    def may_follow(self, symptom: Symptom, plan: Plan, beside: Iterable[Symptom]) -> bool:
+    def may_follow(self, symptom: FailureSignature, plan: Plan, beside: Iterable[FailureSignature]) -> bool:
         """Whether a known bug in this plan could be its cause. If it is not, it will show again without that."""
         met = [bug for bug in self.met_by(plan) if not (symptom.lasting and bug.is_harmless)]
-        if not is_telling(symptom):
+        if not symptom.is_specific:
             return bool(met)
         alike = [other for other in beside if other.family == symptom.family]
         return any(bug.looks_like(other) and not bug.is_broad for bug in met for other in alike)
 
-    def named_by(self, symptom: Symptom) -> Bug | None:
+    def named_by(self, symptom: FailureSignature) -> Bug | None:
         return next((bug for bug in self.of("finding", "known", "mended") if bug.is_named_by(symptom)), None)
 
     def twin_of(self, stored_finding: StoredFinding) -> Bug | None:
@@ -181,7 +183,7 @@ class KnownBugs:
         theirs = self._cause(stored_finding)
         if not (mine or theirs):
             return _is_history(own) == _is_history(stored_finding)
-        if is_telling(own.symptom) != is_telling(stored_finding.symptom) and ways_in(own.plan) != ways_in(
+        if own.symptom.is_specific != stored_finding.symptom.is_specific and ways_in(own.plan) != ways_in(
             stored_finding.plan
         ):
             return False  # a log may be missing, but not only for one way of a feature
@@ -218,11 +220,11 @@ def _is_history(stored_finding: StoredFinding) -> bool:
     return not any(avoid_rule.together for avoid_rule in stored_finding.avoid_rules)
 
 
-def _check_of(symptom: Symptom) -> str:
+def _check_of(symptom: FailureSignature) -> str:
     return symptom.words.partition("/")[0] if symptom.family == ANSWER else symptom.family
 
 
-def _one_follows(cause: Symptom, effect: Symptom) -> bool:
+def _one_follows(cause: FailureSignature, effect: FailureSignature) -> bool:
     if cause.lasting != effect.lasting:
         return False
     forms_of_one = cause.family == ANSWER and _check_of(cause) == _check_of(effect)

@@ -8,13 +8,14 @@ import anyio
 
 from loadgen.commands.hunt.avoidance import Avoidance, is_bare, runs_into
 from loadgen.commands.hunt.episodes import EpisodeGenerator
-from loadgen.commands.hunt.failures import ANSWER, Shot
+from loadgen.commands.hunt.failures import Shot
 from loadgen.commands.hunt.known_bugs import Bug, KnownBugs
 from loadgen.commands.hunt.recheck import Habits
 from loadgen.commands.hunt.runner import CLEAR_HANG_S, PlanRunner, Waiting
 from loadgen.commands.hunt.server import Grounds, Remains
 from loadgen.commands.hunt.survey import SupportedFeatures, Survey
 from loadgen.commands.hunt.triage import HuntListener, Triage
+from loadgen.model.signature import ANSWER
 from loadgen.model.spec import Plan
 from loadgen.workload.features.clients import BURST, MODELS
 from loadgen.workload.features.feature import Scope

@@ -8,9 +8,10 @@ import math
 from collections import Counter, defaultdict
 
 from loadgen.checks.history import unlikely_streak
-from loadgen.commands.hunt.failures import ANSWER, Shot
+from loadgen.commands.hunt.failures import Shot
 from loadgen.commands.hunt.runner import PlanRunner
-from loadgen.model.spec import FeatureValue, Plan, RequestSpec, Symptom
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import FeatureValue, Plan, RequestSpec
 from loadgen.protocols.faults import is_refusal
 from loadgen.workload.features.fields import GREEDY
 from loadgen.workload.features.table import CANARY, draft_of, features_of, kind_of, ways_of
@@ -90,7 +91,7 @@ class Habits:
     def waste(self, check: str, seconds: float) -> None:
         self._wasted_s[check] += seconds
 
-    async def triage(self, check: str, suspect: Shot) -> Symptom | None:
+    async def triage(self, check: str, suspect: Shot) -> FailureSignature | None:
         """What to look for, or None where the request by itself explains it."""
         kind = kind_of(suspect.spec)
         was_habitual = check in self.habitual
@@ -111,7 +112,7 @@ class Habits:
         is_settled = self._can_resend(check, kind) and GREEDY in kind.feature_values
         if not is_settled and (wrong or self._is_left_to_greedy(check, kind) or await self._is_rare_habit(check, kind)):
             return None
-        return Symptom(family=ANSWER, words=check)
+        return FailureSignature(family=ANSWER, words=check)
 
     def _is_left_to_greedy(self, check: str, kind: RequestSpec) -> bool:
         """Sampling gives any habit now and then. A true fault will show when this kind comes with a temperature."""
@@ -136,7 +137,7 @@ class Habits:
         again = await self._runner.again(shot)
         return bool(again and check not in again.flaws)
 
-    async def spoilt_sentinel(self, symptom: Symptom) -> Shot | None:
+    async def spoilt_sentinel(self, symptom: FailureSignature) -> Shot | None:
         """Its last answer, if they are now always wrong."""
         assert symptom.sentinel
         for _ in range(_ALWAYS if symptom.words in self.habitual else _ALWAYS_WITH_NO_HABIT):
@@ -196,7 +197,7 @@ class Habits:
                 return wrong
         return most
 
-    async def _spoilt(self, check: str, kind: RequestSpec, was_habitual: bool) -> Symptom | None:
+    async def _spoilt(self, check: str, kind: RequestSpec, was_habitual: bool) -> FailureSignature | None:
         """It is always wrong now. That is a fault if it was not always so."""
         runner = self._runner
         if check == "drift" and any(feature_value.feature == CANARY.name for feature_value in kind.feature_values):
@@ -216,7 +217,7 @@ class Habits:
                 return None
         else:
             runner.grounds.spoil()
-        return Symptom(family=ANSWER, words=check, lasting=True, sentinel=sentinel)
+        return FailureSignature(family=ANSWER, words=check, lasting=True, sentinel=sentinel)
 
 
 def _luck(heads: int, tails: int) -> float:

@@ -10,14 +10,14 @@ import httpx
 from msgspec.structs import replace
 
 from loadgen.commands.hunt.describe import cannot_go_on, spoilt_for_good
-from loadgen.commands.hunt.failures import is_particular
 from loadgen.commands.hunt.runner import CLEAR_HANG_S
 from loadgen.commands.hunt.server import Answers, Remains, WaveTimeouts
+from loadgen.error_text import is_specific, signature
 from loadgen.load.engine import Engine
 from loadgen.model.answers import Canary, Ended, Heard, LoadEvent, Sent
 from loadgen.model.endpoint import Job
 from loadgen.model.events import Hunted, Probe
-from loadgen.model.failure import Aftermath, signature
+from loadgen.model.failure import Aftermath
 from loadgen.model.format import Metrics
 from loadgen.model.record import Record
 from loadgen.model.request import Request
@@ -323,4 +323,4 @@ def remains_of(after: Aftermath) -> Remains:
 def _last_words(log: list[str]) -> str | None:
     """A front end often reports its engine's death after the engine has, in words that fit any cause."""
     said = list(fatal_lines(log))
-    return next((line for line in said if is_particular(signature(line))), next(iter(said), None))
+    return next((line for line in said if is_specific(signature(line))), next(iter(said), None))

@@ -24,11 +24,12 @@ from loadgen.commands.hunt.edits import (
     requests_to_match,
     tidy,
 )
-from loadgen.commands.hunt.failures import ANSWER, Observation, Shot, is_telling, looks_like
+from loadgen.commands.hunt.failures import Observation, Shot
 from loadgen.commands.hunt.recheck import Habits
 from loadgen.commands.hunt.runner import LONGEST_HISTORY, MOST_TOKENS, Attempt, PlanRunner, Waiting
 from loadgen.commands.hunt.server import Remains
-from loadgen.model.spec import Plan, RequestSpec, Symptom
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import Plan, RequestSpec
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
 from loadgen.workload.features.table import Way, draft_of, kind_of, ways_of
 
@@ -82,13 +83,18 @@ class Effort(NamedTuple):
 
 class Oracle:
     def __init__(
-        self, runner: PlanRunner, habits: Habits, symptom: Symptom, until_s: float, on_other: Callable[[Attempt], None]
+        self,
+        runner: PlanRunner,
+        habits: Habits,
+        symptom: FailureSignature,
+        until_s: float,
+        on_other: Callable[[Attempt], None],
     ) -> None:
         self.symptom = symptom
         self.until_s = until_s
         self.effort = Effort()
         self.fresh = False  # every plan gets a restarted server, since earlier ones would do part of its work
-        self.others: list[Symptom] = []  # that the last attempt showed instead
+        self.others: list[FailureSignature] = []  # that the last attempt showed instead
         self.failure_s = 0.0  # what the last failure cost beyond its own trial, the restart aside
         self._runner = runner
         self._habits = habits
@@ -149,9 +155,9 @@ class Oracle:
         if symptom.family == "hang":
             return self._hang_in(attempt)
         if symptom.family != ANSWER:
-            alike = (shown for shown in attempt.shown if looks_like(shown.symptom, symptom))
+            alike = (shown for shown in attempt.shown if shown.symptom.matches(symptom))
             found = next((shown for shown in alike if shown.symptom.words or not self._is_worded), None)
-            self._is_worded |= bool(found and is_telling(symptom) and found.symptom.words)
+            self._is_worded |= bool(found and symptom.is_specific and found.symptom.words)
             return found
         if any(shown.symptom.lasting for shown in attempt.shown):
             return None
@@ -263,7 +269,7 @@ class Reducer:
         """It comes of one of the guesses at wear, sent over and over."""
         repeated = self._oracle.symptom.lasting and self.proof.plan.times > 1
         scope = self._runner.scope
-        return repeated and self.best in (*guesses(self.best, scope), *by_other_ways(self.best, scope))
+        return bool(repeated and self.best in (*guesses(self.best, scope), *by_other_ways(self.best, scope)))
 
     @property
     def _failure_s(self) -> float:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.failures import ANSWER, Shot
+from loadgen.commands.hunt.failures import Shot
 from loadgen.commands.hunt.recheck import Habits
 from loadgen.commands.hunt.runner import Attempt, PlanRunner
+from loadgen.model.signature import ANSWER
 from loadgen.model.spec import FeatureValue, Plan, RequestSpec
 from loadgen.protocols.faults import is_refusal
 from loadgen.workload.features.feature import Feature

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt.avoidance import runs_into
 from loadgen.commands.hunt.episodes import Pair
-from loadgen.commands.hunt.failures import ANSWER, looks_like
 from loadgen.commands.hunt.investigation import Candidate, ConfirmedFailure, Investigation
 from loadgen.commands.hunt.known_bugs import Bug, KnownBugs
 from loadgen.commands.hunt.recheck import Habits
@@ -18,8 +17,9 @@ from loadgen.commands.hunt.runner import Attempt, PlanRunner, Waiting
 from loadgen.commands.hunt.shrinking import Effort, Oracle, OutOfTime, Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
 from loadgen.errors import Inconclusive
-from loadgen.model.hunt import Status
-from loadgen.model.spec import Plan, RequestSpec, StoredFinding, Symptom
+from loadgen.model.hunt import Status, StoredFinding
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import Plan, RequestSpec
 from loadgen.protocols.faults import is_refusal
 from loadgen.workload.features.table import kind_of
 
@@ -31,7 +31,7 @@ class HuntListener(Protocol):
     def on_survey(self, menu: SupportedFeatures) -> None: ...
     def on_episode(self, plan: Plan) -> None: ...
     def on_sent(self, new_pairs: list[Pair], steered: Collection[str]) -> None: ...
-    def on_investigating(self, symptom: Symptom) -> None: ...
+    def on_investigating(self, symptom: FailureSignature) -> None: ...
     def on_investigated(self, seconds: float) -> None: ...
     def on_habit(self, check: str) -> None: ...
 
@@ -188,7 +188,7 @@ class Triage:
     def _note_others(self, attempt: Attempt) -> None:
         """Failures that an investigation meets. It waits too briefly to call a hang, and leaves answers to episodes."""
         for lead in self._leads_in(attempt):
-            waiting = any(looks_like(lead.symptom, other.symptom) for other in self._leads)
+            waiting = any(lead.symptom.matches(other.symptom) for other in self._leads)
             if lead.symptom.family not in ("hang", ANSWER) and not waiting and len(self._leads) < _MOST_LEADS:
                 self._leads.append(lead)
 
@@ -211,7 +211,7 @@ class Triage:
             return await self._look_into_answer(lead)
         if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
             return await self._look_into_throttling(lead, witness.spec)
-        if lead.symptom == Symptom(family="hang") and witness and not witness.heard.request.stream:
+        if lead.symptom == FailureSignature(family="hang") and witness and not witness.heard.request.stream:
             return await self._look_into_silence(lead)
         # A refusal is nothing until it is shown to need other requests.
         if witness and is_refusal(witness.record) and not lead.symptom.lasting:
@@ -372,7 +372,7 @@ class Triage:
         avoid_rules = [avoid_rule for avoid_rule in avoid_rules if not runs_into(lead.proof.plan, avoid_rule, scope)]
         return lambda plan: not any(runs_into(plan, avoid_rule, scope) for avoid_rule in avoid_rules)
 
-    def _oracle(self, symptom: Symptom) -> Oracle:
+    def _oracle(self, symptom: FailureSignature) -> Oracle:
         until_s = min(self._runner.grounds.now() + self._budget_s(), self._runner.end_s - self._closing_s())
         return Oracle(self._runner, self._habits, symptom, until_s, self._note_others)
 

@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from loadgen.commands.hunt.describe import unexplained
+from loadgen.error_text import signature
 from loadgen.errors import StopReason
-from loadgen.model.failure import Failure, signature
+from loadgen.model.failure import Failure
 from loadgen.model.judgement import NoUsableAnswer
 from loadgen.model.record import BROKEN, FAILURES
 from loadgen.model.run import Run

@@ -19,7 +19,6 @@ from loadgen.commands.hunt.describe import (
     title,
     why_unsupported,
 )
-from loadgen.commands.hunt.failures import ANSWER
 from loadgen.commands.hunt.investigation import ConfirmedFailure
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig
@@ -29,11 +28,12 @@ from loadgen.commands.hunt.survey import SupportedFeatures
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job, Timeouts
 from loadgen.model.events import Found, KnownRetested, Recheck, Surveyed, Suspected, Withdrawn
-from loadgen.model.failure import Aftermath, Failure, Sighting, Witness, signature
+from loadgen.model.failure import Aftermath, Failure, Occurrence, Witness
 from loadgen.model.hunt import HuntFinding, Sighted, Status, Unconfirmed
 from loadgen.model.record import Record, title_of
 from loadgen.model.run import Run
-from loadgen.model.spec import Plan, Symptom
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import Plan
 from loadgen.report.failures import describe_failure, describe_incident
 from loadgen.repro.case import Reproducer, sought_in
 from loadgen.repro.files import write_reproducer
@@ -53,7 +53,7 @@ from loadgen.workload.features.table import NAMES
 _OTHER_SCRIPTS_WAIT = 3
 
 
-def failure_of(symptom: Symptom, proof: Proof, folder: str) -> Failure:
+def failure_of(symptom: FailureSignature, proof: Proof, folder: str) -> Failure:
     after = proof.remains.after if proof.remains else Aftermath(state="recovered")
     if symptom.sentinel:
         after = replace(after, state="erroring")
@@ -65,7 +65,7 @@ def failure_of(symptom: Symptom, proof: Proof, folder: str) -> Failure:
     return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
 
 
-def _failed_record(symptom: Symptom, proof: Proof) -> Record | None:
+def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
     if not proof.witness:
         return None
     record = replace(proof.witness.record)
@@ -75,11 +75,11 @@ def _failed_record(symptom: Symptom, proof: Proof) -> Record | None:
     return record
 
 
-def sighting_of(failure: Failure) -> Sighting:
-    return Sighting(failure, frozenset({signature(failure.probe_message)} if failure.probe_message else ()))
+def sighting_of(failure: Failure) -> Occurrence:
+    return Occurrence(failure)
 
 
-def impatient(job: Job, symptom: Symptom, hang_s: float, work_s: float) -> Job:
+def impatient(job: Job, symptom: FailureSignature, hang_s: float, work_s: float) -> Job:
     """With timeouts that let a script, or a replay, show a hang in good time. Those that the user set stay."""
     wait_s = round((1 if symptom.family == "hang" else _OTHER_SCRIPTS_WAIT) * hang_s + work_s)
     given = job.timeouts
@@ -99,7 +99,7 @@ def write_evidence(folder: Path, run: Run, job: Job, proof: Proof, failure: Fail
             replace(shot.record, outcome=failure.outcome, error=failure.message) if role == "failed" else shot.record
         )
         witnesses.append(Witness(Seen(request, request.at, record), role))
-    incident = describe_incident(run, job, Scene(witnesses), failure, sighting_of(failure).signatures, None)
+    incident = describe_incident(run, job, Scene(witnesses), failure, sighting_of(failure).error_words, None)
     if failure.family == "hang":
         incident.judging |= {"stall_timeout": job.timeouts.stall, "first_token_timeout": job.timeouts.first_token}
     bodies = [shot.heard.request.body or b"" for shot in proof.shots]
@@ -152,7 +152,7 @@ class FindingWriter:
     def on_sent(self, new_pairs: list[tuple[str, str]], steered: Collection[str]) -> None:
         self._counts.add_episode(new_pairs, steered)
 
-    def on_investigating(self, symptom: Symptom) -> None:
+    def on_investigating(self, symptom: FailureSignature) -> None:
         self._session.progress.doing(investigating(symptom))
 
     def on_investigated(self, seconds: float) -> None:
@@ -252,7 +252,7 @@ class FindingWriter:
             features=features_of(stored_finding.plan, self._scope),
             requests=stored_finding.plan.size,
             folder=failure.incident or "",
-            lasting=stored_finding.symptom.lasting,
+            lasting=bool(stored_finding.symptom.lasting),
             seen=bug.seen,
             found_s=round(found_s, 3),
         )

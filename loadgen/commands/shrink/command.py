@@ -13,7 +13,7 @@ from loadgen.config.options import Settings
 from loadgen.errors import Inconclusive, StopReason, UsageError
 from loadgen.model.endpoint import Job
 from loadgen.model.events import Concluded, Conclusions
-from loadgen.model.failure import Sighting
+from loadgen.model.failure import Occurrence
 from loadgen.model.request import CANARY, PLAIN, Request, Source, in_order
 from loadgen.model.summary import ShrunkCounts
 from loadgen.protocols.bodies import encode, user_texts
@@ -49,7 +49,7 @@ def _prepare(settings: Settings) -> Experiment:
     return Experiment(settings.but(private_texts=tuple(private)), partial(_shrink, recording, recording.wanted))
 
 
-async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> StopReason:
+async def _shrink(recording: Recording, wanted: Occurrence, session: Session) -> StopReason:
     wanted = unquoted(wanted, session.recorder.redact.in_error)
     _log_nothing_shown(session, recording.count, attempts=0)
     job, source = await join(session, recording, IfBroken.RECOVER)
@@ -83,7 +83,7 @@ async def _shrink(recording: Recording, wanted: Sighting, session: Session) -> S
     return StopReason.SHRUNK
 
 
-def _case_of(source: Source, job: Job, wanted: Sighting) -> Case:
+def _case_of(source: Source, job: Job, wanted: Occurrence) -> Case:
     turns = (turn for first in only_requests(source, 0) for turn in every_turn(first, job.calibration))
     case = []
     for place, request in enumerate(in_order(turns)):
@@ -91,7 +91,7 @@ def _case_of(source: Source, job: Job, wanted: Sighting) -> Case:
     return tidy(case)
 
 
-def _kind_of(request: Request, wanted: Sighting) -> str:
+def _kind_of(request: Request, wanted: Occurrence) -> str:
     if request.kind == PLAIN:  # a hunt's filler may share an opening, so only a trial shows that any other will do
         return "default"
     if request.kind == CANARY and wanted.failure.check != "drift":  # then it is a request like any other

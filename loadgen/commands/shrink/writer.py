@@ -7,12 +7,12 @@ from itertools import chain
 from msgspec.structs import replace
 
 from loadgen.commands.shrink.describe import describe_finding
-from loadgen.masking import Quotes
+from loadgen.error_text import Quotes
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job
 from loadgen.model.events import Concluded, Conclusions, IncidentOpened
 from loadgen.model.executor import TrialResult
-from loadgen.model.failure import Aftermath, Sighting, Witness
+from loadgen.model.failure import Aftermath, Occurrence, Witness
 from loadgen.model.record import Record
 from loadgen.model.request import PLAIN, Request
 from loadgen.model.summary import ShrunkCounts
@@ -113,7 +113,7 @@ class ShrinkWriter:
         log = self._logs.get(best.proof.start.trial, best.proof.probe.aftermath.log_tail if best.proof.probe else [])
         failure = replace(sighting.failure, incident=_INCIDENT, at_s=None, log_tail=log[-LOG_LINES:])
         scene = _scene(best, failure.message)
-        incident = describe_incident(state.run, job, scene, failure, sighting.signatures, best.case[0].ceiling)
+        incident = describe_incident(state.run, job, scene, failure, sighting.error_words, best.case[0].ceiling)
         bodies = [request.body or b"" for request in best.case]
         finding = best.finding
         words = describe_finding(finding)
@@ -152,13 +152,13 @@ class ShrinkWriter:
         return ran
 
 
-def _as_wanted(best: Best, quotes: Quotes) -> Sighting:
+def _as_wanted(best: Best, quotes: Quotes) -> Occurrence:
     """The first request to fail may have failed in another way than the one that is sought."""
     sighting = best.proof.sighting
     assert sighting  # a proof is a trial that failed
     after = best.proof.probe.aftermath if best.proof.probe else Aftermath()
     for failure in chain([sighting.failure], (describe_failure(record, after) for _, record in best.proof.errors)):
-        if unquoted(Sighting(failure), quotes.masked_error).shows(best.wanted):
+        if unquoted(Occurrence(failure), quotes.masked_error).reproduces(best.wanted):
             return sighting._replace(failure=failure)
     return sighting
 

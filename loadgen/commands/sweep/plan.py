@@ -16,8 +16,9 @@ from loadgen.config.options import Settings, as_flag, names_in
 from loadgen.config.parse import INHERITABLE, completed, parse_options, parse_values, to_stored
 from loadgen.config.placeholders import fill, names_in_command, stand_ins
 from loadgen.config.secrets import Screen, is_name
+from loadgen.error_text import REDACTED
 from loadgen.errors import UsageError
-from loadgen.masking import REDACTED, Guess, Redactor, names_a_secret
+from loadgen.masking import Guess, Redactor, names_a_secret
 from loadgen.model.sweep import NAME, Dimension, Grid, StoredSweep, Values, cells_of, loading
 from loadgen.net.client import tls_context
 from loadgen.server.probe import make_target

@@ -16,8 +16,8 @@ from loadgen.commands.sweep.verdict import (
     unlike_lengths,
 )
 from loadgen.config.options import BudgetOptions
+from loadgen.error_text import REDACTED
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason, UsageError
-from loadgen.masking import REDACTED
 from loadgen.model.events import End
 from loadgen.model.summary import Doubt, Summary
 from loadgen.model.sweep import (
