@@ -116,6 +116,7 @@ class Stats:
         self.judged = 0  # requests that could have
         self.good = 0  # ok, and within every SLO
         self.counted = 0  # ok requests whose tokens the server counted
+        self.canaries = 0  # ok ones. Their tokens and timings are left out.
         self.input_tokens = 0
         self.output_tokens = 0
         self.asked_input_tokens = 0
@@ -164,6 +165,9 @@ class Stats:
         self.judged += 1
         self.good += good
         self.counted += record.token_source == "server"
+        if record.turn == CANARY_TURN:  # it is far shorter than the workload, and would distort every figure
+            self.canaries += 1
+            return
         self.input_tokens += record.input_tokens or 0
         self.output_tokens += record.output_tokens or 0
         self.asked_input_tokens += record.asked_input_tokens
@@ -171,8 +175,6 @@ class Stats:
         if record.tool_calls is not UNSET:
             self.tool_calls += record.tool_calls
             self.had_tools = True
-        if record.turn == CANARY_TURN:  # it is far shorter than the workload, and would flatter the timings
-            return
         if record.ttft_ms is not None:
             self.ttft.update(record.ttft_ms)
             self.long_streams += (record.output_tokens or 0) >= LONG_STREAM
@@ -194,6 +196,7 @@ class Stats:
         self.judged += other.judged
         self.good += other.good
         self.counted += other.counted
+        self.canaries += other.canaries
         self.input_tokens += other.input_tokens
         self.output_tokens += other.output_tokens
         self.asked_input_tokens += other.asked_input_tokens
