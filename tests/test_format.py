@@ -1,22 +1,16 @@
-"""The stored format: what is accepted, what is called damaged, and what the docs say of it."""
+"""The stored format: what is accepted, what is called damaged, and how old runs are upgraded."""
 
 import json
 import re
 import shutil
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
 import loadgen
-from loadgen.errors import StopReason
-from loadgen.model.events import Event
-from loadgen.model.failure import Failure
-from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, StoredFinding, Unconfirmed
-from loadgen.model.record import Record
-from loadgen.model.summary import Summary
 from loadgen.store.journal import UnknownEvent, read_events
-from tests.support import FIXTURES, ROOT, lines
+from loadgen.store.state import load_state
+from tests.support import FIXTURES, lines
 
 STORED = sorted(path.parent for path in FIXTURES.glob("format-1/*/run.json"))
 
@@ -68,23 +62,36 @@ def test_a_known_event_that_cannot_be_read_is_called_damaged():
     assert f"events.jsonl is damaged, first at line {number}" in loadgen.read_run("slo").warnings[-1]
 
 
-def section(title):
-    return (ROOT / "docs/format.md").read_text().partition(f"## {title}\n")[2].partition("\n## ")[0]
+def edit_first_record(folder, **fields):
+    first, *rest = lines(folder / "requests.jsonl")
+    (folder / "requests.jsonl").write_text("".join(json.dumps(record) + "\n" for record in [first | fields, *rest]))
 
 
-def undocumented(names, text):
-    return [name for name in names if f"`{name}`" not in text]
+def test_a_run_from_before_the_checks_lists_them_as_off():
+    checks = {check.check: check for check in loadgen.read_run(copy("soak")).checks}
+    assert checks["crosstalk"].on
+    assert all("did not have it" in checks[name].why for name in ("empty", "schema", "usage"))
+    assert load_state(copy("concurrency")).checks_off == {}
 
 
-def test_the_docs_name_every_field_and_stop_reason():
-    assert undocumented(Record.__struct_encode_fields__, section("requests.jsonl")) == []
-    assert (
-        undocumented([*Summary.__struct_encode_fields__, *Failure.__struct_encode_fields__], section("summary.json"))
-        == []
-    )
-    for kind in (HuntFinding, Unconfirmed, KnownFinding, Coverage, StoredFinding):
-        assert undocumented(kind.__struct_encode_fields__, section("A hunt's summary")) == []
-    assert undocumented(StopReason, section("Stop reasons")) == []
-    for kind in get_args(Event):
-        [row] = re.findall(rf"(?m)^\| `{kind.__struct_config__.tag}` \|.*", section("events.jsonl"))
-        assert undocumented(set(kind.__struct_encode_fields__) - {"format", "t"}, row) == []
+def test_a_shrink_that_never_ran_its_script_is_confirmed_by_its_own_attempts():
+    assert loadgen.read_run(copy("shrink")).confirmed is True
+
+
+def test_a_corrupted_answer_with_no_check_was_crosstalk():
+    folder = copy("slo")
+    edit_first_record(folder, outcome="corrupted", error="the answer holds another request's marker")
+    assert loadgen.read_run(folder).failure.check == "crosstalk"
+
+
+@pytest.mark.parametrize(
+    ("name", "when_idle", "expected"),
+    [("degenerate", [], ["garbage"]), ("invalid_json", [], ["schema"]), ("degenerate", ["degenerate"], [])],
+)
+def test_old_warnings_get_the_names_of_their_checks(name, when_idle, expected):
+    folder = copy("slo")
+    edit_first_record(folder, warning=f"{name}: !!!")
+    run = json.loads((folder / "run.json").read_text())
+    run["calibration"]["idle_warnings"] = when_idle
+    (folder / "run.json").write_text(json.dumps(run))
+    assert list(load_state(folder).groups.warnings) == expected

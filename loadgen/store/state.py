@@ -36,6 +36,7 @@ from loadgen.store.rules import Rules
 from loadgen.store.stats import Groups, Stats, stored_digest
 from loadgen.store.timeline import Samples, Timeline
 from loadgen.store.trial import TrialStats
+from loadgen.store.upgrade import upgrade_events, upgrade_records, upgrade_run
 from loadgen.workload.prompts import FILLER
 
 # The one fold over the journal. The live view, the summary and every report read it.
@@ -313,12 +314,12 @@ def load_state(path: Path) -> RunState:
     folder = find_run(path.expanduser())
     run = read_json(folder / RUN, Run, "a run")
     try:
-        state = RunState(run, folder)
+        state = RunState(upgrade_run(run), folder)
     except (msgspec.ValidationError, ValueError) as error:
         raise damaged(folder / RUN, error) from None
-    for event in journal.read_events(folder, state.damage):
+    for event in upgrade_events(run, journal.read_events(folder, state.damage)):
         state.add_event(event)
-    for record in journal.read_records(folder, state.damage):
+    for record in upgrade_records(run, journal.read_records(folder, state.damage)):
         state.add_record(record)
     return state
 

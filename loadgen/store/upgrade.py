@@ -1,0 +1,66 @@
+"""Brings what an earlier version of loadgen stored up to date, as it is read.
+
+The files on disk never change. No other module needs to know what earlier versions wrote.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from loadgen.model.events import CheckOff, Concluded, Conclusions, Event
+from loadgen.model.failure import Failure
+from loadgen.model.record import Record
+from loadgen.model.run import Run
+from loadgen.store.journal import UnknownEvent
+
+_Failed = TypeVar("_Failed", Record, Failure)
+
+# The first version had only the crosstalk check. Its run.json has no `checks` key.
+_LATER_CHECKS = ("empty", "garbage", "choices", "schema", "logprobs", "stop", "drift", "usage")
+_RENAMED_WARNINGS = {"degenerate": "garbage", "invalid_json": "schema"}
+
+
+def upgrade_run(stored: Run) -> Run:
+    """Return the run with the options that did not exist yet."""
+    return replace(stored, checks=stored.checks is not False, settings={"column": {}} | stored.settings)
+
+
+def upgrade_events(stored: Run, events: Iterable[Event | UnknownEvent]) -> Iterator[Event | UnknownEvent]:
+    """Yield the stored events, and those that this version would have added to them."""
+    if stored.checks is None:
+        yield from (CheckOff(check=check, why="not_in_version") for check in _LATER_CHECKS)
+    confirms_by_script = False
+    for event in events:
+        if isinstance(event, Concluded):
+            confirms_by_script |= event.values.confirmed is not UNSET
+            _upgrade_conclusions(event.values, confirms_by_script)
+        yield event
+
+
+def _upgrade_conclusions(values: Conclusions, confirms_by_script: bool) -> None:
+    if values.failure is not UNSET:
+        upgrade_failure(values.failure)
+    # An early `shrink` never ran its repro.py, so its own last attempts count as the confirmation.
+    if values.shrunk is not UNSET and not confirms_by_script:
+        values.confirmed = values.shrunk.reproduced > 0
+
+
+def upgrade_records(stored: Run, records: Iterable[Record]) -> Iterator[Record]:
+    """Yield the stored records, with today's names for what was wrong with their answers."""
+    is_degenerate_when_idle = bool(stored.calibration and "degenerate" in stored.calibration.idle_warnings)
+    for record in records:
+        name, _, example = (record.warning or "").partition(":")
+        if name == "degenerate" and is_degenerate_when_idle:
+            record.warning = None
+        elif name in _RENAMED_WARNINGS:
+            record.warning = f"{_RENAMED_WARNINGS[name]}:{example}"
+        yield upgrade_failure(record)
+
+
+def upgrade_failure(failure: _Failed) -> _Failed:
+    """Name the check behind a corrupted answer, in place. The first version left out the name of its only check."""
+    if failure.outcome == "corrupted" and failure.check is None:
+        failure.check = "crosstalk"
+    return failure
