@@ -24,6 +24,8 @@ VALUES = ["a b", "it's", 'say "x"', "$(touch hit) `touch hit` $HOME", "; touch h
         """printf '%s|' "[{x}]" """,
         """printf '%s|' "$(printf '%s' '[{x}]')" """,
         """printf '%s|' "$(printf '%s' "[")"{x}']' """,
+        """printf '%s|' '['{x}']' # it's {x}""",
+        """: '#' "#"; printf '%s|' "[{x}]" """,
         """: "it's" '"' \\' # don't\nprintf '%s|' "[$NOT_SET{x}]" """,
     ],
 )

@@ -1,113 +1,83 @@
-"""Put values into the `{NAME}`s of a shell command, so that the shell reads each as text and nothing else."""
+"""Puts a sweep's values into the `{NAME}` placeholders of a shell command, so that the shell reads each as text."""
 
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+import subprocess
+from collections.abc import Collection, Mapping
+from functools import cache
 
 from loadgen.errors import UsageError
 
 NAME = r"[A-Za-z_][\w.-]*"
-_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
-_PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)  # means the same in any quotes, and in none
-_VARIABLE_BEFORE = re.compile(r"\$\w+$")
-_COMMENT = re.compile(r"(?<![^\s;&|(])#.*")
-# Each has rules of its own for quotes, which differ between shells. After one, only plain values are let in.
-_MURKY = re.compile(r"`|\$\(\(|\$\{(?!\w+\})")
-_MURKY_UNQUOTED = re.compile(r"<<|\$'")
-_CASE = re.compile(r"\bcase\s")  # its patterns close brackets that they never opened
-
-
-class _Slot(NamedTuple):
-    name: str
-    start: int
-    end: int
-    quote: str  # the one that is open there, if any
-    murky: bool
+_PLACEHOLDER = re.compile(rf"\\[\\{{]|(?<!\$)\{{({NAME})\}}")  # `\{x}` and `${x}` belong to the shell
+_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+_ENDS_IN_VARIABLE = re.compile(r"\$\w+$")
+# Each of these has its own rules for quotes, which differ between shells: `…`, $((…)), ${A:-…}, <<EOF and $'…'.
+_UNSAFE_SYNTAX = re.compile(r"`|\$\(\(|\$\{(?!\w+\})|<<|\$'")
 
 
 def names_in_command(command: str) -> list[str]:
-    """All that look like placeholders, whether or not the grid has them."""
-    return list(dict.fromkeys(slot.name for slot in _slots(command)))
+    """Return the name of everything that looks like a placeholder, whether or not the grid has it."""
+    return list(dict.fromkeys(found[1] for found in _PLACEHOLDER.finditer(command) if _is_placeholder(found)))
 
 
 def fill(command: str, values: Mapping[str, str]) -> str:
-    """Braces that hold no name of `values` stay as they are."""
-    parts = []
-    done = 0
-    for slot in _slots(command):
-        if slot.name in values:
-            before = command[done : slot.start]
-            parts += [before, _separator(before, slot), _quoted(values[slot.name], slot)]
-            done = slot.end
-    return "".join([*parts, command[done:]])
+    """Return the command with each value quoted to suit its place. Other braces stay as they are."""
+
+    def replacement(found: re.Match[str]) -> str:
+        name = found[1]
+        if name not in values or not _is_placeholder(found):
+            return found[0]
+        before, after = command[: found.start()], command[found.end() :]
+        # In `$DIR{size}`, empty quotes keep the value from becoming part of the variable's name.
+        separator = '""' if _ENDS_IN_VARIABLE.search(before) and _open_quote(before, after) != "'" else ""
+        return separator + _quoted(name, values[name], before, after)
+
+    return _PLACEHOLDER.sub(replacement, command)
 
 
 def stand_ins(command: str, names: Collection[str]) -> dict[str, str]:
-    """Numbers, which no screen for secrets hides, and which are nowhere else in the command."""
+    """Return a number for each name that is nowhere in the command. A number is never hidden as a secret."""
     numbers = (str(number) for number in range(73_190_000, 73_199_999) if str(number) not in command)
     return dict(zip(names, numbers, strict=False))
 
 
-def _separator(before: str, slot: _Slot) -> str:
-    """In `$DIR{size}`, the value must not become part of the variable's name."""
-    return '""' if slot.quote != "'" and _VARIABLE_BEFORE.search(before) else ""
+def _is_placeholder(found: re.Match[str]) -> bool:
+    """Return False for an escaped brace, and inside a comment, where the shell accepts any text."""
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    may_be_comment = "#" in before.rpartition("\n")[2] and not _UNSAFE_SYNTAX.search(before)
+    return bool(found[1]) and not (may_be_comment and _is_valid(f"{before}&&&'&&&'\"&&&\"{after}"))
 
 
-def _quoted(value: str, slot: _Slot) -> str:
-    if _PLAIN.fullmatch(value):
+def _quoted(name: str, value: str, before: str, after: str) -> str:
+    if _NEEDS_NO_QUOTES.fullmatch(value):
         return value
-    if slot.murky:
+    quote = None if _UNSAFE_SYNTAX.search(before) else _open_quote(before, after)
+    if quote is None:
         raise UsageError(
-            f"A value of {{{slot.name}}} needs quoting, which is not safe at that place in the command.",
-            f'Begin the command with `VALUE={{{slot.name}}};` and write "$VALUE" there.',
+            f"A value of {{{name}}} needs quoting, which cannot be done safely at that place in the command.",
+            f'Check the command\'s quotes. Or begin it with `VALUE={{{name}}};` and write "$VALUE" at that place.',
         )
-    if slot.quote == "'":
+    if quote == "'":
         return value.replace("'", r"'\''")
-    if slot.quote == '"':
+    if quote == '"':
         return re.sub(r'[\\"$`]', r"\\\g<0>", value)
     return shlex.quote(value)
 
 
-def _slots(command: str) -> Iterator[_Slot]:
-    opened: list[str] = []  # quotes and brackets, the innermost last
-    murky = False
-    place = 0
-    while place < len(command):
-        quote = opened[-1] if opened and opened[-1] != "(" else ""
-        if found := _PLACEHOLDER.match(command, place):
-            yield _Slot(found[1], place, found.end(), quote, murky)
-            place = found.end()
-        elif not quote and (comment := _COMMENT.match(command, place)):
-            place = comment.end()
-        elif quote != "'" and command[place] == "\\":
-            place += 2
-        else:
-            murky = murky or _turns_murky(command, place, quote, opened)
-            place += _step(command, place, quote, opened)
+def _open_quote(before: str, after: str) -> str | None:
+    """Return the quote that is open between the two texts, "" if there is none, or None if that is unclear.
+
+    The shell that will run the command is asked, because shlex does not know that quoting starts anew inside
+    `"$(…)"`. `&&&` is a syntax error unless it is quoted. So of `&&&`, `'&&&'` and `"&&&"`, exactly one breaks the
+    command: the one whose quotes close the open quote, or the bare one if no quote is open.
+    """
+    breaking = [quote for quote in ("", "'", '"') if not _is_valid(f"{before}{quote}&&&{quote}{after}")]
+    return breaking[0] if len(breaking) == 1 else None
 
 
-def _turns_murky(command: str, place: int, quote: str, opened: list[str]) -> bool:
-    if quote == "'":
-        return False
-    if _MURKY.match(command, place):
-        return True
-    if quote:
-        return False
-    return bool(_MURKY_UNQUOTED.match(command, place) or (opened and _CASE.match(command, place)))
-
-
-def _step(command: str, place: int, quote: str, opened: list[str]) -> int:
-    """Opens or closes what starts here, and gives its length."""
-    character = command[place]
-    if quote != "'" and command.startswith("$(", place):  # inside it, quoting starts anew
-        opened.append("(")
-        return 2
-    if quote:
-        if character == quote:
-            opened.pop()
-    elif character in "'\"(":
-        opened.append(character)
-    elif character == ")" and opened:
-        opened.pop()
-    return 1
+@cache
+def _is_valid(command: str) -> bool:
+    """Return True if the shell can parse the command. With -n it runs nothing."""
+    parsed = subprocess.run(["/bin/sh", "-n"], input=command.encode(errors="replace"), capture_output=True)
+    return parsed.returncode == 0
