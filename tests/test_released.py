@@ -23,6 +23,7 @@ REWORDABLE = re.compile(
     r"summary(\.(before|after|pick|runs\[\d+]|cells\[\d+]))?\.(message|evidence|next_command|(warnings|regressions)\[\d+])"
 )
 FIRST_RUNS = ["ramp", "triton", "shrink", "soak", "killed", "replay", "slo", "preflight"]
+ALWAYS_REFUSED = {"hunt": {"--slo", "--max-error-rate"}}  # 0.1.0 listed these in --help, and refused them too
 RAMPS_BY_AXIS = ["concurrency", "rate", "input-tokens", "output-tokens"]
 
 
@@ -35,7 +36,14 @@ def flags_of(command):
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_every_flag_is_still_there(command):
-    assert set(RELEASED["flags"][command]) <= set(flags_of(command))
+    assert set(RELEASED["flags"][command]) - set(flags_of(command)) == ALWAYS_REFUSED.get(command, set())
+
+
+@pytest.mark.parametrize("flag", [["--slo", "ttft.p99<2s"], ["--max-error-rate", "1%"]], ids=lambda flag: flag[0])
+def test_a_hunt_still_says_why_it_refuses_a_flag(flag):
+    result = cli("hunt", "127.0.0.1:1", *flag)
+    assert result.returncode == 2
+    assert flag[0] in result.stderr and "soak" in result.stderr
 
 
 def test_every_exported_name_is_still_there():

@@ -1,1 +1,1 @@
-"""Parse the command line and print."""
+"""The command line: it parses the flags, runs a command and prints the result."""

@@ -1,4 +1,4 @@
-"""The entry point. Whatever goes wrong in here, exit code 1 is kept for a server that failed."""
+"""The `loadgen` program. Exit code 1 always means that the server failed, so no error in here may produce it."""
 
 import errno
 import gc
@@ -20,11 +20,14 @@ from loadgen.load.machine import fill_closed_descriptors
 from loadgen.text import printable
 from loadgen.version import __version__
 
-# Standard streams that outlive their reader, and that tell when output was lost.
+_LONGEST_ERROR = 500  # characters. An exception may hold a whole prompt.
 
 
 class Forgiving(io.TextIOBase):
-    """No failure to write ends a run. A reader that left is no error at all, while a full disk is kept in `lost`."""
+    """Writes to stdout or stderr without ever raising, so that a closed terminal or pipe does not end a run.
+
+    A reader that went away is ignored. Any other error, such as a full disk, is kept in `lost`.
+    """
 
     def __init__(self, stream: TextIO | None, descriptor: int) -> None:
         self._encoding = stream.encoding if stream else "utf-8"  # None if it was closed before the program began
@@ -55,7 +58,7 @@ class Forgiving(io.TextIOBase):
         return len(text)
 
     def _write_all(self, rest: memoryview) -> None:
-        """Python's own unbuffered streams drop what a short write leaves over."""
+        """Write all of it. Python's own unbuffered streams drop the rest after a short write."""
         while rest:
             try:
                 rest = rest[os.write(self._descriptor, rest) :]
@@ -64,18 +67,12 @@ class Forgiving(io.TextIOBase):
 
 
 def protect_streams() -> Forgiving:
-    """Returns the new stdout."""
+    """Replace stdout and stderr with streams that never raise, and return the new stdout."""
     fill_closed_descriptors()
     stdout = Forgiving(sys.stdout, 1)
     sys.stdout = cast(TextIO, stdout)
     sys.stderr = cast(TextIO, Forgiving(sys.stderr, 2))
     return stdout
-
-
-# The entry point. Whatever goes wrong in here, exit code 1 is kept for a server that failed.
-
-
-_ERROR_SHOWN = 500  # it may hold a whole prompt
 
 
 def _version(asked: bool) -> None:
@@ -96,7 +93,7 @@ def _root(
 
 
 def build_app(wanted: str | None = None) -> typer.Typer:
-    """Builds only the `wanted` command's flags: the simulator is restarted often, and must start fast."""
+    """Build the command line. Only the `wanted` command gets its flags, so that it starts quickly."""
     app = typer.Typer(
         cls=PlainGroup,
         add_completion=False,
@@ -120,11 +117,11 @@ def _add_client(app: typer.Typer, wanted: str | None) -> None:
     app.command(cls=PlainCommand)(demo)
     for name, command in COMMANDS.items():
         if name == wanted or wanted not in OPTIONS:
-            call = flags.as_function(command.options, partial(output.perform, command), command.takes_source)
+            call = flags.as_function(name, command.options, partial(output.perform, command), command.takes_source)
             app.command(name, help=command.help, cls=flags.LoadCommand)(call)
     if wanted not in COMMANDS:
         app.command(SWEEP, help=output.SWEEP_HELP, cls=flags.LoadCommand)(
-            flags.as_function(OPTIONS[SWEEP], output.perform_sweep)
+            flags.as_function(SWEEP, OPTIONS[SWEEP], output.perform_sweep)
         )
     for function in (inspection.report, inspection.compare, inspection.profiles):
         app.command(cls=PlainCommand)(function)
@@ -137,14 +134,14 @@ def main() -> None:
     except SystemExit as leaving:
         if not stdout.lost:
             raise
-        print(f"Error: {output_lost(stdout.lost)}", file=sys.stderr)
-        sys.exit(leaving.code or Exit.INCONCLUSIVE)  # a server that failed still has
+        print(f"Error: The output is incomplete: cannot write to stdout: {stdout.lost.strerror}.", file=sys.stderr)
+        sys.exit(leaving.code or Exit.INCONCLUSIVE)  # a pass becomes inconclusive, and any other code stays
 
 
 def _run_app() -> None:
     try:
         app = build_app(next(iter(sys.argv[1:]), None))
-        gc.freeze()  # what is imported stays for good, and each pass of the collector would go over it again
+        gc.freeze()  # imported modules are never freed, so the garbage collector need not scan them
         app(prog_name="loadgen")
     except LoadgenError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
@@ -154,10 +151,6 @@ def _run_app() -> None:
     except Exception as error:
         if os.environ.get("LOADGEN_DEBUG"):
             traceback.print_exc()
-        print(f"Error: a bug in loadgen: {printable(repr(error)[:_ERROR_SHOWN])}", file=sys.stderr)
+        print(f"Error: a bug in loadgen: {printable(repr(error)[:_LONGEST_ERROR])}", file=sys.stderr)
         print("Please report it. LOADGEN_DEBUG=1 shows where it happened.", file=sys.stderr)
         sys.exit(Exit.INCONCLUSIVE)
-
-
-def output_lost(error: OSError) -> str:
-    return f"The output is incomplete: cannot write to stdout: {error.strerror}."

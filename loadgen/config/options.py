@@ -1,4 +1,4 @@
-"""The options, in the groups that commands choose from."""
+"""Declares every option once, in groups. The flags, their help and docs/options.md are made from these."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Final, Literal
@@ -24,20 +24,21 @@ Workers = Annotated[Annotated[Count, Field(le=_MOST_WORKERS)] | Literal["auto"],
 
 @dataclass(frozen=True)
 class Spelling:
-    """How an option looks on the command line."""
+    """Says how an option is written on the command line."""
 
-    metavar: str = ""  # none, for a switch
+    metavar: str = ""  # empty for a switch, which takes no value
     alias: str = ""
-    negatable: bool = False
+    negatable: bool = False  # it also has a --no- form
+    hidden: bool = False  # --help does not list it
 
     @staticmethod
     def of(field: FieldInfo) -> "Spelling":
         return next(item for item in field.metadata if isinstance(item, Spelling))
 
 
-def flag(default: Any, metavar: str, text: str, alias: str = "", negatable: bool = False) -> Any:
+def flag(default: Any, metavar: str, text: str, alias: str = "", negatable: bool = False, hidden: bool = False) -> Any:
     field: Any = Field(default, description=text)
-    field.metadata.append(Spelling(metavar, alias, negatable))
+    field.metadata.append(Spelling(metavar, alias, negatable, hidden))
     return field
 
 
@@ -46,56 +47,70 @@ def as_flag(name: str) -> str:
 
 
 def describe(field: FieldInfo) -> str:
-    """An option's help, with its default."""
+    """Return an option's help text, followed by its default."""
     default = field.default
     if type(default) not in (int, float, str):
         return str(field.description)
     if Spelling.of(field).metavar == "T":
         default = show_duration(default)
+    elif Spelling.of(field).metavar == "PERCENT":
+        default = f"{default:.0%}"
     elif isinstance(default, float):
         default = f"{default:g}"
     return f"{field.description} Default: {default}."
 
 
 class Options(Strict):
+    """A group of options. Each field is both a flag and a Python keyword."""
+
     model_config = ConfigDict(frozen=True)
     panel: ClassVar[str]  # its heading in --help
 
 
 class TargetOptions(Options):
-    panel = "Target"
-    api: values.Api | None = flag(None, "API", f"{LISTED}. Default: discovered.")
-    model: str | None = flag(None, "NAME", "The model to ask for. Default: discovered.")
-    api_key: values.ApiKey | None = flag(None, "KEY", "Sent as a bearer token. Default: $LOADGEN_API_KEY.")
-    header: values.Headers = flag([], "'NAME: VALUE'", "An extra header.", "-H")
+    panel = "Connection"
+    api: values.Api | None = flag(None, "API", f"The API to use: {LISTED}. Default: detected.")
+    model: str | None = flag(None, "NAME", "The model to ask for. Default: detected.")
+    api_key: values.ApiKey | None = flag(None, "KEY", "Send this bearer token. Default: $LOADGEN_API_KEY.")
+    header: values.Headers = flag([], "'NAME: VALUE'", "Send this header too. Can be repeated.", "-H")
     cacert: File | None = flag(None, "FILE", "Trust the certificates in this PEM file.")
     insecure: bool = flag(False, "", "Do not check the server's certificate.")
-    proxy: WebUrl | None = flag(None, "URL", "An HTTP proxy. Never taken from the environment.")
+    proxy: WebUrl | None = flag(None, "URL", "Use this HTTP proxy. Proxy variables are ignored.")
 
 
 class WorkloadOptions(Options):
     panel = "Workload"
-    profile: FileOrContent | None = flag(None, "NAME|FILE", "See `loadgen profiles`. Default: mixed-length.")
-    input_tokens: Tokens | None = flag(None, "N", "Prompt length: 512, 100..900 or 80%..95%.")
-    body: FileOrContent | None = flag(None, "FILE", "One JSON body, sent byte for byte but for any --param.")
-    curl: File | None = flag(None, "FILE|-", "A pasted curl line: its path, headers and body. It is never run.")
-    data: FileOrContent | None = flag(None, "FILE", "Requests from a trace, data set or prompt file, in order.")
+    profile: FileOrContent | None = flag(
+        None, "NAME|FILE", "The mix of requests. `loadgen profiles` lists them. Default: mixed-length."
+    )
+    input_tokens: Tokens | None = flag(
+        None, "N", "The prompt length: 512, 100..900, or 80%..95% of the context window."
+    )
+    body: FileOrContent | None = flag(None, "FILE", "Send this JSON body, unchanged except by --param.")
+    curl: File | None = flag(None, "FILE|-", "Send the request of the curl command in this file.")
+    data: FileOrContent | None = flag(None, "FILE", "Send the requests of this trace, data set or prompt file.")
 
 
 class RequestOptions(Options):
     panel = "Workload"
-    stream: bool | None = flag(None, "", "Stream the answers. Default: where the server can.", negatable=True)
-    output_tokens: Tokens | None = flag(None, "N", "Answer length: 512, 100..900 or 10%.")
-    param: values.Params = flag({}, "KEY=VALUE", "A field for every request body: JSON, text, or null for none.")
+    stream: bool | None = flag(None, "", "Stream the answers. Default: yes, if the server can.", negatable=True)
+    output_tokens: Tokens | None = flag(None, "N", "The answer length: 512, 100..900, or 10% of the context window.")
+    param: values.Params = flag({}, "KEY=VALUE", "Set a field in every request. null removes it. Can be repeated.")
     batch_size: Annotated[Count, Field(le=_MOST_INPUTS)] | None = flag(
-        None, "N", "For embeddings, the inputs in each request. Default: 1."
+        None, "N", "The number of inputs in each embeddings request. Default: 1."
     )
-    context_window: Window | None = flag(None, "N", "Default: the server's, or 8192.")
-    seed: values.Seed | None = flag(None, "N", "The same seed sends the same bytes. Default: random.")
-    too_long: Literal["clip", "skip"] = flag("clip", "clip|skip", "For a file's rows that cannot fit the window.")
-    skip_bad_rows: bool = flag(False, "", "Skip and count a file's unreadable rows instead of stopping.")
-    column: Columns = flag({}, "ROLE=NAME", "A file's column: prompt, input_tokens, output_tokens or timestamp.")
-    time_unit: Literal["s", "ms", "us", "ns"] | None = flag(None, "s|ms|us|ns", "Of a file's times. Default: inferred.")
+    context_window: Window | None = flag(None, "N", "The context window in tokens. Default: the server's, or 8192.")
+    seed: values.Seed | None = flag(None, "N", "The same seed sends the same requests. Default: random.")
+    too_long: Literal["clip", "skip"] = flag(
+        "clip", "clip|skip", "What to do with rows that exceed the context window."
+    )
+    skip_bad_rows: bool = flag(False, "", "Skip and count a data file's unreadable rows.")
+    column: Columns = flag(
+        {}, "ROLE=NAME", "Name the data file's column for prompt, input_tokens, output_tokens or timestamp."
+    )
+    time_unit: Literal["s", "ms", "us", "ns"] | None = flag(
+        None, "s|ms|us|ns", "The unit of a data file's timestamps. Default: detected."
+    )
 
 
 class RampOptions(Options):
@@ -104,138 +119,146 @@ class RampOptions(Options):
     range: values.Range | None = flag(None, "LOW..HIGH", "The lowest and the highest level to try.")
     start: values.AxisLevel | None = flag(None, "LEVEL", "Look near this level first, such as last night's limit.")
     max_concurrency: Level = flag(256, "N", "The highest concurrency to try.")
-    levels: values.Levels | None = flag(None, "1,8,64", "Climb these levels instead of 1, 2, 4, ...")
-    concurrency: Level | None = flag(None, "N", "On a length axis, keep this many in flight. Default: 1.", "-c")
-    arrivals: Literal["poisson", "constant", "bursty"] = flag(
-        None, "KIND", "On the rate axis: poisson, constant or bursty. Default: poisson with an SLO, or else constant."
+    levels: values.Levels | None = flag(None, "1,8,64", "Try these levels instead of 1, 2, 4, ...")
+    concurrency: Level | None = flag(
+        None, "N", "While a length is raised, keep N requests in flight. Default: 1.", "-c"
     )
-    rounds: Count = flag(3, "N", "Requests for each user at each level.")
-    level_duration: Seconds | None = flag(None, "T", "Hold each level this long instead.")
+    arrivals: Literal["poisson", "constant", "bursty"] = flag(
+        None, "KIND", "With --axis rate: poisson, constant or bursty. Default: poisson with an SLO, otherwise constant."
+    )
+    rounds: Count = flag(3, "N", "How many requests each user sends at each level.")
+    level_duration: Seconds | None = flag(None, "T", "Hold each level for this long, instead of --rounds.")
     resolution: values.Resolution | None = flag(
-        None, "N|PERCENT", "Stop narrowing when the bracket is this wide. Default: 1, or 5% for a rate."
+        None, "N|PERCENT", "How exactly to find the limit. Default: 1, or 5% for a rate."
     )
 
 
 class ThinkOptions(Options):
     panel = "Load"
-    think_time: values.ThinkTimeText | None = flag(
-        None, "T", "Each user pauses between requests and turns: 2s, 1s..5s."
-    )
+    think_time: values.ThinkTimeText | None = flag(None, "T", "Each user pauses after an answer: 2s, or 1s..5s.")
 
 
 class PaceOptions(Options):
     panel = "Load"
-    concurrency: Level | None = flag(None, "N", "Keep this many requests in flight. Default: 1.", "-c")
-    rate: values.Rate | None = flag(None, "R", "Or send this many a second, whatever the answers do.")
+    concurrency: Level | None = flag(None, "N", "Keep N requests in flight. Default: 1.", "-c")
+    rate: values.Rate | None = flag(None, "R", "Send R requests a second, without waiting for answers.")
     arrivals: Literal["poisson", "constant", "bursty"] = flag(
-        "poisson", "KIND", "With --rate: poisson, constant or bursty."
+        "poisson", "KIND", "How --rate spaces the requests: poisson, constant or bursty."
     )
 
 
 class ExtentOptions(Options):
     panel = "Load"
-    requests: Count | None = flag(None, "N", "Stop after this many requests.", "-n")
-    duration: Seconds | None = flag(None, "T", "Stop sending after this long: 90s, 15m, 8h.")
+    requests: Count | None = flag(None, "N", "Stop after N requests.", "-n")
+    duration: Seconds | None = flag(None, "T", "Stop sending after this long, such as 90s, 15m or 8h.")
     grace: Wait | None = flag(None, "T", "After --duration, wait only this long for open requests.")
-    max_in_flight: Level = flag(4096, "N", "With --rate or a trace, drop and count requests beyond this.")
+    max_in_flight: Level = flag(4096, "N", "With --rate or a trace, drop requests while N are in flight.")
 
 
 class SoakOptions(Options):
     panel = "Soak"
-    on_failure: Literal["stop", "continue"] = flag("continue", "stop|continue", "What a failure does to the soak.")
-    max_decay: values.Growth = flag(1.0, "PERCENT", "Fail if the server gets this much slower. 1.0 is 100%.")
+    on_failure: Literal["stop", "continue"] = flag("continue", "stop|continue", "What to do after a failure.")
+    max_decay: values.Growth = flag(1.0, "PERCENT", "Fail if the server gets this much slower. 100% is twice as slow.")
 
 
 class HuntOptions(Options):
     panel = "Hunt"
-    duration: Seconds | None = flag(None, "T", "Hunt for this long, shrinking included: 5m, 8h. Default: 1h.")
+    duration: Seconds | None = flag(None, "T", "How long the whole hunt takes, such as 5m or 8h. Default: 1h.")
     max_concurrency: Level = flag(HUNT_CONCURRENCY, "N", "The most requests to have in flight.")
-    only: values.Features = flag([], "FEATURE,...", f"Hunt with only these of: {', '.join(sorted(NAMES))}.")
-    skip: values.Features = flag([], "FEATURE,...", "Leave these features out.")
-    known: File | None = flag(None, "RUN", "An earlier hunt. Its findings are tried again, and fail this one no more.")
+    only: values.Features = flag([], "FEATURE,...", f"Test only these features: {', '.join(sorted(NAMES))}.")
+    skip: values.Features = flag([], "FEATURE,...", "Do not test these features.")
+    known: File | None = flag(None, "RUN", "Retest the findings of this earlier hunt, and fail only for new ones.")
 
 
 class ResumeOptions(Options):
     panel = "Resuming"
-    resume: File | None = flag(None, "RUN", "Continue a run that was killed, with its stored settings.")
+    resume: File | None = flag(None, "RUN", "Continue a run that was killed or interrupted.")
 
 
 class ReplayOptions(Options):
     panel = "Replay"
     attempts: Count = flag(1, "N", "How many times to send an incident or a run.")
     speed: values.Speed = flag(1.0, "X", "Play this many times faster.")
-    max_gap: Wait = flag(60.0, "T", "Cap each idle gap, after --speed.")
+    max_gap: Wait = flag(60.0, "T", "Shorten idle gaps to this, after --speed is applied.")
 
 
 class ShrinkOptions(Options):
     panel = "Shrink"
-    max_trials: Count = flag(400, "N", "Stop after this many trials and keep the best case.")
+    max_trials: Count = flag(400, "N", "Stop after N trials, and keep the smallest case so far.")
 
 
 class ScaleOptions(Options):
     panel = "Load"
     workers: Workers | None = flag(
-        None,
-        "N|auto",
-        "Send from this many processes. auto adds some when one is the limit, as ramps and short runs do.",
+        None, "N|auto", "Send from N processes. auto adds more when needed, and is the default in ramps and short runs."
     )
     ray: str | None = flag(None, "ADDRESS", "Run the workers on this Ray cluster.")
     batch_reads: bool | None = flag(
-        None, "", "Read several tokens at a time, to save CPU. Default: under pressure.", negatable=True
+        None, "", "Read several tokens at a time, to save CPU. Default: only when busy.", negatable=True
     )
 
 
 class BudgetOptions(Options):
     panel = "Budgets"
-    max_duration: Seconds | None = flag(None, "T", "Stop after this long in all.")
+    max_duration: Seconds | None = flag(None, "T", "Stop the whole command after this long.")
     max_restarts: values.Restarts | None = flag(None, "N", "Restart the server at most N times.")
-    max_total_tokens: Count | None = flag(None, "N", "Stop after this many input and output tokens.")
+    max_total_tokens: Count | None = flag(None, "N", "Stop after N input and output tokens.")
 
 
 class JudgingOptions(Options):
-    panel = "Judging"
-    max_error_rate: values.ErrorRate = flag(0.0, "SHARE", "The share of requests that may fail: 0.01 or 1%.")
-    allow: values.Allowed = flag([], "OUTCOME|TEXT", "Do not count this outcome or check, or errors with this text.")
-    slo: values.Slos = flag([], "SLO", "An objective to hold, such as 'ttft.p99<2s'.")
-    stall_timeout: Seconds = flag(60.0, "T", "The longest gap between tokens.")
+    panel = "Pass or fail"
+    max_error_rate: values.ErrorRate = flag(0.0, "SHARE", "The share of requests that may fail, such as 0.01 or 1%.")
+    allow: values.Allowed = flag(
+        [], "OUTCOME|TEXT", "Ignore this outcome or check, or errors that contain this text. Can be repeated."
+    )
+    slo: values.Slos = flag([], "SLO", "Fail if this target is missed, such as 'ttft.p99<2s'. Can be repeated.")
+    stall_timeout: Seconds = flag(60.0, "T", "The longest wait between two tokens.")
     first_token_timeout: Seconds = flag(600.0, "T", "The longest wait for the first token.")
     timeout: Seconds = flag(1800.0, "T", "The longest whole request.")
     check_content: bool | None = flag(
         None,
         "",
-        "Add canaries and look for cross-talk (default in soak and hunt), or turn off every check of answers.",
+        "Also check for answers that change or get mixed up under load, as soak and hunt do by default. "
+        "--no-check-content turns off all checks of answers.",
         negatable=True,
     )
 
 
 class HuntWorkloadOptions(WorkloadOptions):
-    """The same options, as a hunt reads them."""
+    """A hunt adds its features to the user's requests, so these options need other help texts."""
 
-    profile: FileOrContent | None = flag(None, "NAME|FILE", "Lay the features over this profile's lengths and fields.")
-    body: FileOrContent | None = flag(None, "FILE", "Lay the features over this JSON body.")
-    data: FileOrContent | None = flag(None, "FILE", "Lay the features over the first requests of this file.")
+    profile: FileOrContent | None = flag(None, "NAME|FILE", "Start from this profile's lengths and fields.")
+    body: FileOrContent | None = flag(None, "FILE", "Start from this JSON body.")
+    curl: File | None = flag(None, "FILE|-", "Start from the request of the curl command in this file.")
+    data: FileOrContent | None = flag(None, "FILE", "Start from the first requests of this data file.")
 
 
 class HuntJudgingOptions(JudgingOptions):
-    max_error_rate: values.ErrorRate = flag(None, "SHARE", "Not in a hunt, which judges each request by itself.")
-    slo: values.Slos = flag([], "SLO", "Not in a hunt, where being slow is no failure.")
-    stall_timeout: Seconds = flag(None, "T", "The silence that is a hang. Default: 10s to 1m, by --duration.")
-    first_token_timeout: Seconds = flag(None, "T", "The same. If both are given, the longer holds.")
+    """A hunt judges neither speed nor error rates. Those two flags are parsed only so that it can say why."""
+
+    max_error_rate: values.ErrorRate = flag(None, "SHARE", "A hunt refuses this.", hidden=True)
+    slo: values.Slos = flag([], "SLO", "A hunt refuses this.", hidden=True)
+    stall_timeout: Seconds = flag(None, "T", "Silence for this long is a hang. Default: 10s to 1m, by --duration.")
+    first_token_timeout: Seconds = flag(
+        None, "T", "The same as --stall-timeout. If both are given, the longer is used."
+    )
 
 
 class ServerOptions(Options):
     panel = "Server"
-    server_cmd: str | None = flag(None, "CMD", "Start the server with this, restart it, and end it.")
-    restart_cmd: str | None = flag(None, "CMD", "Restart a server run elsewhere: 'docker restart llm'.")
+    server_cmd: str | None = flag(None, "CMD", "Start the server with this command. loadgen restarts and stops it.")
+    restart_cmd: str | None = flag(None, "CMD", "Restart a server that runs elsewhere, such as 'docker restart llm'.")
     wait_ready: Wait | None = flag(None, "T", "Wait this long for the server to come up.")
-    recovery_timeout: Wait | None = flag(None, "T", "Wait for recovery. Default: 30s; 20m with a command.")
-    server_log: File | None = flag(None, "FILE", "The server's log, to quote after a failure.")
-    metrics_url: WebUrl | None = flag(None, "URL", "Prometheus metrics. Default: the target's /metrics.")
+    recovery_timeout: Wait | None = flag(
+        None, "T", "Wait this long for a failed server to answer again. Default: 30s, or 20m if it can be restarted."
+    )
+    server_log: File | None = flag(None, "FILE", "Quote this log after a failure.")
+    metrics_url: WebUrl | None = flag(None, "URL", "Read Prometheus metrics here. Default: the server's /metrics.")
 
 
 class OutputOptions(Options):
     panel = "Output"
-    out: File | None = flag(None, "DIR", "A new or empty folder for the run. Default: a dated folder under runs/.")
+    out: File | None = flag(None, "DIR", "A new or empty folder for the results. Default: a dated folder under runs/.")
     junit: values.JunitFile | None = flag(None, "FILE", "Also write the result as JUnit XML.")
     notify: WebUrl | None = flag(None, "URL", "POST JSON here at the first failure, for each finding, and at the end.")
 
@@ -269,17 +292,18 @@ class Settings(
     ServerOptions,
     OutputOptions,
 ):
-    """All groups. Those that a command does not take have their defaults."""
+    """Holds every option of a run. The options that its command does not take keep their defaults."""
 
     url: str
-    source: FileOrContent | None = None  # a command's first argument, where it has two
-    pasted: Pasted | None = None  # with --curl, of which `body` is the meaning
-    known_bodies: tuple[object, ...] = ()  # decoded, once the workload has been read, since they may hold keys
+    source: FileOrContent | None = None  # the run, incident or trace that replay or shrink was given
+    pasted: Pasted | None = None  # with --curl, the body's exact text. `body` then holds it parsed.
+    known_bodies: tuple[object, ...] = ()  # the workload's own bodies, which are searched for secrets
     private_texts: tuple[str, ...] = ()  # prompts that no file of this run may quote
 
     def given(self, *names: str) -> list[str]:
-        """Those of `names` that the user set."""
+        """Return those of `names` that the user set."""
         return [name for name in names if name in self.model_fields_set]
 
     def but(self, **changes: object) -> "Settings":
+        """Return a copy with these changes, which then count as given."""
         return self.model_copy(update=changes)
