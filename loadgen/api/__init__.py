@@ -1,4 +1,4 @@
-"""The commands as functions. Keywords are the flags with underscores: `max_concurrency=64`."""
+"""The Python API has a function for each command. Its keywords are the flags with underscores: `max_concurrency=64`."""
 
 import os
 import signal
@@ -32,7 +32,7 @@ __all__ = ["Summary", "compare", "hunt", "ramp", "read_run", "replay", "run", "s
 
 @with_keywords
 def hunt(url: str, **options: Unpack[keywords.Hunt]) -> Summary:
-    """Look for load bugs untold, and write a reproducer for each."""
+    """Find load bugs automatically, and write a script that reproduces each one."""
     return _call(HUNT, url, options)
 
 
@@ -45,7 +45,7 @@ def ramp(url: str, **options: Unpack[keywords.Ramp]) -> Summary:
 @with_keywords
 def sweep(url: str, **options: Unpack[keywords.Sweep]) -> Summary:
     """Ramp each cell of a grid, such as `grid={"input-tokens": [512, "2k"]}`, and rank the configurations."""
-    return _handed_back(sweeping.sweep(url, options, Progress))
+    return _result(sweeping.sweep(url, options, Progress))
 
 
 @with_keywords
@@ -56,7 +56,7 @@ def run(url: str, **options: Unpack[keywords.Run]) -> Summary:
 
 @with_keywords
 def soak(url: str, **options: Unpack[keywords.Soak]) -> Summary:
-    """Hold a load, and watch for failures and decay."""
+    """Hold a load for hours, and watch for failures and slowdowns."""
     return _call(SOAK, url, options)
 
 
@@ -73,7 +73,7 @@ def shrink(source: Where, url: str, **options: Unpack[keywords.Shrink]) -> Summa
 
 
 def read_run(folder: Where) -> Summary:
-    """Rebuild a run's summary and report from its journal."""
+    """Rebuild a run's summary and report from its stored files."""
     if found := find_sweep(Path(folder)):
         return as_dict(report_sweep(found))
     summary, _ = report(Path(folder))
@@ -83,9 +83,9 @@ def read_run(folder: Where) -> Summary:
 def compare(
     before: Where, after: Where, *more: Where | float, tolerance: float | str = 0.1, out: Where | None = None
 ) -> Summary:
-    """Runs side by side, and ranked. The verdict is `failed` if a later one regressed against the first.
+    """Rank runs. The verdict is `failed` if a later one regressed against the first.
 
-    With `out`, the page is drawn there. The tolerance may also follow the runs, without its name.
+    With `out`, an HTML page is written there. The tolerance may also follow the runs, without its name.
     """
     later: list[Any] = list(more)
     if later and is_tolerance(later[-1]):
@@ -96,10 +96,10 @@ def compare(
 
 
 def _call(command: Command, url: str, options: Mapping[str, object], source: object = None) -> Summary:
-    return _handed_back(execute(command, url, options, Progress(), source))
+    return _result(execute(command, url, options, Progress(), source))
 
 
-def _handed_back(summary: stored.Summary | SweepSummary) -> Summary:
-    if summary.signal:  # the run is saved; now let Ctrl-C or SIGTERM do to the caller what it would have
+def _result(summary: stored.Summary | SweepSummary) -> Summary:
+    if summary.signal:  # the run is saved, so Ctrl-C or SIGTERM can now interrupt the caller as usual
         signal.raise_signal(summary.signal)
     return as_dict(summary)

@@ -1,4 +1,4 @@
-"""The options as Python takes them, for editors and type checkers. A test holds them to the flags."""
+"""Gives the types of the Python keywords, for editors and type checkers. A test checks that they match the flags."""
 
 import inspect
 import os
@@ -133,7 +133,7 @@ class Shrink(_Everywhere, total=False):
 
 
 def with_keywords(function: F) -> F:
-    """Spell `**options` out for `help()`, notebooks and `inspect`, which do not look inside a TypedDict."""
+    """List the keywords in the signature and the docstring, because `help()` does not look inside a TypedDict."""
     signature = inspect.signature(function)
     *arguments, options = signature.parameters.values()
     [keywords] = get_args(options.annotation)

@@ -1,4 +1,4 @@
-"""Results as dicts whose keys can also be read as attributes, at any depth."""
+"""Turns a result into dicts whose keys can also be read as attributes, at any depth."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import yaml
 
 
 class Section(dict[str, Any]):
+    """A section is a dict whose keys are also attributes."""
+
     def __getattr__(self, key: str) -> Any:
         try:
             return self[key]
@@ -14,12 +16,12 @@ class Section(dict[str, Any]):
             raise AttributeError(key) from None
 
     def __dir__(self) -> list[str]:
-        """So that a notebook completes the keys."""
+        """List the keys too, so that a notebook can complete them."""
         return [*super().__dir__(), *filter(str.isidentifier, self)]
 
 
 class Summary(Section):
-    """summary.json: `summary["totals"]["ttft_ms"]["p99"]`, or `summary.totals.ttft_ms.p99`."""
+    """Holds summary.json. Read it as `summary["totals"]["ttft_ms"]["p99"]`, or `summary.totals.ttft_ms.p99`."""
 
     @property
     def passed(self) -> bool:

@@ -1,1 +1,1 @@
-"""The options, and how the command line, a curl line and a stored run become settings."""
+"""Declares the options, and turns flags, a curl line or a stored run into settings."""

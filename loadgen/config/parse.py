@@ -1,4 +1,4 @@
-"""What a user gave, into settings."""
+"""Turns the user's options into settings, stores them without their secrets, and reads them back."""
 
 import difflib
 import json
@@ -28,32 +28,40 @@ from loadgen.model.judgement import parse_slo
 from loadgen.model.trial import RATE
 from loadgen.workload.workloads import BODY_COPY, CURL_COPY, DATA_COPY, PROFILE_COPY, as_lines
 
-# What a user gave, into settings.
-
 
 class _Clash(NamedTuple):
+    """`option` cannot be given together with any of `others`."""
+
     option: str
     others: tuple[str, ...]
     hint: str
 
 
-_OWN_BYTES = "A body is sent byte for byte. Change a field of it with --param, such as --param max_tokens=500."
+_BODY_HINT = "A body is sent byte for byte. Change a field of it with --param, such as --param max_tokens=500."
 _CLASHES = (
-    _Clash("concurrency", ("rate",), "Cap an open loop with --max-in-flight."),
-    _Clash("concurrency", ("arrivals", "max_in_flight"), "That is for an open loop, with --rate."),
+    _Clash("concurrency", ("rate",), "To limit the requests in flight at a --rate, use --max-in-flight."),
+    _Clash("concurrency", ("arrivals", "max_in_flight"), "Use it with --rate."),
     _Clash("range", ("levels", "max_concurrency"), "Choose one."),
     _Clash("start", ("levels",), "Choose one."),
     _Clash("rounds", ("level_duration",), "Choose one."),
-    _Clash("server_cmd", ("restart_cmd",), "loadgen restarts a server that it started."),
+    _Clash("server_cmd", ("restart_cmd",), "With --server-cmd, loadgen restarts the server itself."),
     _Clash("data", ("profile", "input_tokens"), "The file sets the prompts."),
     _Clash("resume", ("out",), "A resumed run stays in its folder."),
-    _Clash("curl", ("profile", "input_tokens", "output_tokens", "data"), _OWN_BYTES),
-    _Clash("body", ("profile", "input_tokens", "output_tokens", "data"), _OWN_BYTES),
+    _Clash("curl", ("profile", "input_tokens", "output_tokens", "data"), _BODY_HINT),
+    _Clash("body", ("profile", "input_tokens", "output_tokens", "data"), _BODY_HINT),
 )
+# A stored run may come from someone else. It never decides a secret, a command, an address or a file to use.
+_NEVER_INHERITED = {
+    *names_in((TargetOptions, ServerOptions, OutputOptions)),
+    *("ray", "resume", "known", "url", "source", "curl", "pasted", "known_bodies", "private_texts"),
+}
+INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
+_COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
+LOGINS = "logins"  # the stored key that lists the URLs whose login was removed
 
 
 def parse_options(command: str, groups: Groups, url: str, options: Mapping[str, object], source: object) -> Settings:
-    """An option that is None was not given."""
+    """Check the options of one command, and return its settings. An option that is None was not given."""
     known = names_in(groups)
     given = {name: value for name, value in options.items() if value is not None}
     for name in given:
@@ -64,7 +72,7 @@ def parse_options(command: str, groups: Groups, url: str, options: Mapping[str, 
 
 
 def completed(settings: Settings) -> Settings:
-    """With what a curl line and the environment add."""
+    """Add what --curl and LOADGEN_API_KEY supply."""
     variable = None if settings.given("api_key") else os.environ.get("LOADGEN_API_KEY")
     key = parse_values({"url": "", "api_key": variable}).api_key
     settings = with_curl(settings, key)
@@ -82,12 +90,12 @@ def parse_values(values: Mapping[str, object]) -> Settings:
 
 
 def check_together(settings: Settings) -> Settings:
-    """Refuses options that are each fine, and cannot all be meant."""
+    """Refuse options that are valid alone but contradict each other."""
     for option, others, hint in _CLASHES:
         if settings.given(option) and (clashing := settings.given(*others)):
             raise UsageError(f"{as_flag(option)} cannot be combined with {as_flag(clashing[0])}.", hint)
     if settings.rate:
-        _check_floors(settings.slo, settings.rate)
+        _check_rate_slos(settings.slo, settings.rate)
     elif settings.given("arrivals") and settings.axis != RATE.name and not settings.resume:
         raise UsageError("--arrivals needs --rate, or in a ramp --axis rate.")
     if settings.requests and settings.requests < (settings.concurrency or 1):
@@ -96,27 +104,14 @@ def check_together(settings: Settings) -> Settings:
     return settings
 
 
-def _check_floors(slos: list[str], rate: float) -> None:
+def _check_rate_slos(slos: list[str], rate: float) -> None:
     for slo in map(parse_slo, slos):
         if slo.metric == "requests_per_s" and slo.limit >= rate:
             raise UsageError(f"No server can meet {slo.text} at --rate {rate:g}.", "Raise the rate.")
 
 
-# Settings into run.json, less their secrets, and back again as far as that is safe.
-
-
-# What a stored run may never decide: a secret, a command, an address, or a file to read or write.
-_NEVER_INHERITED = {
-    *names_in((TargetOptions, ServerOptions, OutputOptions)),
-    *("ray", "resume", "known", "url", "source", "curl", "pasted", "known_bodies", "private_texts"),
-}
-INHERITABLE = (Settings.model_fields.keys() - _NEVER_INHERITED) | {"api", "model"}
-_COPIES = {"profile": PROFILE_COPY, "body": BODY_COPY, "data": DATA_COPY, "source": DATA_COPY}
-LOGINS = "logins"  # beside the options: which of the URLs had one
-
-
 def inline_copies(settings: Settings) -> dict[str, bytes]:
-    """Files for what was given from Python in a file's place, so that the commands in reports can name them."""
+    """Return files for content that was given directly, so that the commands in a report have a file to name."""
     if settings.pasted:
         return {CURL_COPY: settings.pasted.text.encode()}
     copies = {}
@@ -132,6 +127,7 @@ def inline_copies(settings: Settings) -> dict[str, bytes]:
 
 
 def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor) -> Json:
+    """Return the options as run.json keeps them, with no secret."""
     paths = {
         option: str(folder / name)
         for option, name in _COPIES.items()
@@ -149,19 +145,20 @@ def to_stored(settings: Settings, groups: Groups, folder: Path, redact: Redactor
 
 
 def from_stored(options: Json) -> Settings:
+    """Return the stored options that are safe to use again."""
     safe = {name: value for name, value in options.items() if name in INHERITABLE and value is not None}
     return parse_values(safe | {"url": ""})
 
 
 def judging_of(options: Json, check_content: bool = False) -> Json:
-    """What an incident keeps, so that it is judged again as it was."""
+    """Return the options that an incident keeps, so that a replay is judged by the same rules."""
     judging = {name: options[name] for name in JudgingOptions.model_fields if name in options}
-    if check_content:  # a command may have it on unasked
+    if check_content:  # soak and hunt have it on without the flag
         judging["check_content"] = check_content
     return judging
 
 
 def inheriting(settings: Settings, earlier: Settings) -> Settings:
-    """What the user says now comes first."""
+    """Fill in the options that the user did not give now from those of an earlier run."""
     inherited = earlier.model_fields_set - settings.model_fields_set
     return check_together(settings.but(**{name: getattr(earlier, name) for name in inherited}))

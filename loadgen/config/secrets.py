@@ -1,4 +1,9 @@
-"""The options that can hold a secret: how each is shown, and the secrets themselves."""
+"""Finds the secrets in the options, and gives the form in which each option may be shown and stored.
+
+In commands, URLs and headers, a value is shown only if it is known to be safe. That is a number, a path, a
+$VARIABLE, or a plain name in a place where names are expected. No value is safe after a name such as `--api-key`.
+Each hidden value is remembered, so that it can also be masked in the server's errors and logs.
+"""
 
 import os
 import re
@@ -14,26 +19,20 @@ from loadgen.error_text import REDACTED
 from loadgen.masking import DISTINCTIVE, Guess, Private, names_a_secret, plain_name
 from loadgen.model.format import Json
 
-# Shows the values in commands, URLs and headers that are known to be safe, and hides all others.
-#
-# A value is safe if it is a number, a path or a $VARIABLE, or if it is a plain name in a place where names stand.
-# No value is safe under a name such as `--api-key`. What was hidden is remembered, to be masked in the server's words.
-
-
-# A name stands after a flag or a variable that ends in one of these words.
+# A plain name is expected after a flag or a variable that ends in one of these words.
 _SETTINGS = """
     m model models model_id name alias tokenizer revision adapter adapters modules lora repo repository hf host address
     port device devices gpus backend engine runtime platform network image dtype type format mode policy method
     strategy level parser template quantization task version v deployment region ipc fault habit file dir path log home
 """
-# A name also stands after one of these programs and subcommands.
+# A plain name is also expected after one of these programs and subcommands.
 _PROGRAMS = """
     exec env sudo nohup setsid nice time if then else do cd docker podman compose kubectl rollout systemctl
     supervisorctl service ssh status uv run up start restart vllm ollama serve loadgen pkill
 """
 _NAME_FOLLOWS_SETTING = re.compile(rf"(?!.*user)(.*_)?({'|'.join(_SETTINGS.split())})")
 _NAME_FOLLOWS_PROGRAM = frozenset(_PROGRAMS.split())
-# With those that a browser adds, or a command made from its curl line would ask for a dozen variables.
+# This includes the headers that a browser adds. Otherwise a printed command would need a variable for each.
 _SAFE_HEADER = re.compile(
     r"accept(-encoding|-language)?|content-type|user-agent|host|connection|cache-control|pragma|priority|dnt"
     r"|sec-(ch-ua.*|fetch-.*|gpc)|x-requested-with|anthropic-(version|beta)|openai-beta"
@@ -51,12 +50,14 @@ _NAME_PART = re.compile(
     r"[A-Z]{0,5}[a-z]{0,20}([A-Z][a-z]{2,12}){0,3}[A-Z]{0,4}(\d{1,5}[A-Za-z]{0,2}){0,2}|\d{1,8}|[A-Z]{,12}"
 )
 _KEY_PREFIX = re.compile(r"(sk|pk|hf|gh[pousr]|xox.|nvapi|glpat)[-_]")
-_PIECE = re.compile(r"""([^\s"',;&?#:=@/+(){}\[\]]+)(=(?![=\s]|$)|["']\s*:)?""")  # with what makes it a label
+_PIECE = re.compile(
+    r"""([^\s"',;&?#:=@/+(){}\[\]]+)(=(?![=\s]|$)|["']\s*:)?"""
+)  # a word, and the = or ": if it is a label
 _PASSWORD = re.compile(r":(?!//)([^\s:]+)@")
-_SHORTEST_PART = 6  # of a key. A server may echo one part, such as a cookie's value or one key of a list.
+_SHORTEST_PART = 6  # characters. A server may echo part of a key, such as one cookie or one key of a list.
 _SHORTEST_GUESS = 4  # characters. A shorter value turns up in any log.
 _SWITCH = re.compile(r"[01]?|true|false", re.I)  # DISABLE_AUTH=1 holds no key
-# In a request's body these are ordinary fields, and the last three are programs.
+# These names hold secrets in a command or a URL, but not in a request body. The last three are programs.
 _ALSO_SECRET = re.compile(r"(.*_)?(session(_?id)?|sig|signature)|code|(.*_)?(sshpass|mysql|redis_cli)")
 
 _OPERATORS = ";&|()<>\n"
@@ -67,9 +68,19 @@ _URL = re.compile(
 )
 _QUERY_PART = re.compile(r"(?<=[?&#])(?:([^&#=]*)=(?!=*(?:$|[&#])))?([^&#]*)")
 
+_URLS = ("url", "proxy", "metrics_url")
+_COMMANDS = ("server_cmd", "restart_cmd")
+# Conversations and schemas are meant for the model. A field named "password" in one of them holds no secret.
+_CONVERSATIONS = ("messages", "input", "contents", "prompt", "system")
+_SCHEMAS = {
+    *("function", "functions", "input_schema", "input_examples", "properties", "schema", "json_schema"),
+    *("response_format", "format", "guided_json", "structured_outputs"),
+}
+_LONGEST_PLAIN_PATH = 12  # a webhook's path that is longer than /api/notify is taken for its key
+
 
 def is_name(text: str) -> bool:
-    """True if it is made of words and small numbers, as people name things."""
+    """Return True if the text is made of words and small numbers, as a name is and a random key is not."""
     return not _KEY_PREFIX.match(text) and all(map(_NAME_PART.fullmatch, re.split("[-_./:]", text)))
 
 
@@ -92,15 +103,19 @@ def _takes_a_name(place: str) -> bool:
 
 
 class Screen:
-    """Each method returns its value as it may be shown, and adds what it hid to `keys` or `guesses`."""
+    """Hides the secrets in commands, URLs and headers, and collects them.
+
+    Each method returns its text as it may be shown, and adds what it hid to `keys` or `guesses`.
+    """
 
     def __init__(self, model: str | None = None) -> None:
-        self.keys: set[str] = set()  # their place says that they are secret
-        self.guesses: set[str] = set()  # they are only not known to be safe
+        self.keys: set[str] = set()  # certainly secret, because of their flag or field
+        self.guesses: set[str] = set()  # hidden only because they are not known to be safe
         self._model = model
         self._expanded: set[tuple[str, str]] = set()  # a variable's value may name that variable again
 
     def key(self, text: str) -> str:
+        """Hide a text that is certainly secret, and remember its parts too."""
         if not text or text == self._model:
             return text
         self.keys.add(text)
@@ -152,7 +167,7 @@ class Screen:
         return bool(verdicts) and all(verdicts)
 
     def command(self, command: str) -> str:
-        """A shell command with nothing to hide is returned as it is, so that it can be run again."""
+        """Screen a shell command. One with nothing to hide is returned unchanged, so that it can be run again."""
         for name in re.findall(r"\$\{?(\w+)", command):
             self._variable(name)
         lexer = shlex.shlex(command.replace("\\\n", ""), posix=True, punctuation_chars=_OPERATORS)
@@ -161,13 +176,14 @@ class Screen:
         lexer.commenters = ""
         try:
             words = list(lexer)
-        except ValueError:  # a quote is left open, so nothing can be told from a word's place
+        except ValueError:  # a quote is left open, so it is unknown which word belongs to which flag
             self._pieces_are_safe("", command, may_be_name=False)
             return REDACTED
         shown = self._words(words)
         return command if shown == words else " ".join(shlex.quote(word) if " " in word else word for word in shown)
 
     def _variable(self, name: str) -> None:
+        """Remember the value of an environment variable that a command uses, unless it is safe."""
         text = os.environ.get(name, "")
         if (name, text) in self._expanded:
             return
@@ -176,8 +192,9 @@ class Screen:
             self.guesses.add(text)
 
     def _words(self, words: list[str]) -> list[str]:
+        """Screen each word of a command, in the light of the flag or the program before it."""
         shown = []
-        program = "exec"  # the last word that was no flag and no flag's value
+        program = "exec"  # the last word that was neither a flag nor a flag's value
         flag = ""
         for word in words:
             pair = _ASSIGNMENT.fullmatch(word)
@@ -199,7 +216,7 @@ class Screen:
                 program = word if word in _NAME_FOLLOWS_PROGRAM else program  # as in python -m
                 flag = ""
             elif program in ("echo", "printf") and all(map(is_name, word.split())) and not word.isdigit():
-                word = REDACTED  # but not in the log: plain words that are printed were meant to be read there
+                word = REDACTED  # not masked in the log, because the user meant these words to be read there
             else:
                 # A value may be joined to its flag, as in -pSECRET.
                 place = program if "/" in program or _is_secret_place(program) else ""
@@ -235,7 +252,7 @@ class Screen:
         self.value("", user, may_be_name=True)
 
     def url(self, text: str) -> str:
-        """One that loadgen itself calls. It is shown without its login."""
+        """Screen a URL that loadgen calls. Its login is removed, and unsafe query values are hidden."""
         parts = _URL.fullmatch(text.strip().strip("'\""))
         assert parts
         if parts["login"]:
@@ -251,27 +268,14 @@ class Screen:
         return f"{name}={REDACTED}" if name else REDACTED
 
 
-# The options that can hold a secret: how each is shown, and the secrets themselves.
-
-
-_URLS = ("url", "proxy", "metrics_url")
-_COMMANDS = ("server_cmd", "restart_cmd")
-# What is said to the model is no secret, whatever it calls its fields: a conversation, and a schema with its examples.
-_CONVERSATIONS = ("messages", "input", "contents", "prompt", "system")
-_SCHEMAS = {
-    *("function", "functions", "input_schema", "input_examples", "properties", "schema", "json_schema"),
-    *("response_format", "format", "guided_json", "structured_outputs"),
-}
-_LONGEST_PLAIN_PATH = 12  # beyond /hook or /api/notify, a webhook's path is its key
-
-
 class Screened(NamedTuple):
-    shown: Json  # by option
-    logins: list[str]  # the URLs that are shown without theirs
+    shown: Json  # each option as it may be shown
+    logins: list[str]  # the options whose URL had a login
     secrets: list[str]
 
 
 def screen_settings(settings: Settings) -> Screened:
+    """Screen every option that can hold a secret."""
     screen = Screen(settings.model)
     shown: Json = {"header": [screen.header(line) for line in settings.header]}
     urls = {name: url for name in _URLS if (url := getattr(settings, name))}
@@ -291,7 +295,7 @@ def screen_settings(settings: Settings) -> Screened:
         _in_params(screen, settings.body)
     for body in settings.known_bodies:
         _in_params(screen, body)
-    # A guess that is also on show, as a model's name or in a path, is no secret.
+    # A guess that is shown anyway, as the model's name or in a path, need not be masked.
     public = " ".join([settings.model or "", *(shown.get(name, "") for name in (*_URLS, *_COMMANDS))])
     guesses = [Guess(guess) for guess in sorted(screen.guesses - screen.keys) if guess not in public]
     logins = [name for name, url in urls.items() if has_login(url)]
@@ -312,14 +316,14 @@ def _in_params(screen: Screen, fields: object) -> None:
         if names_a_secret(name):
             screen.value(name, text)
         elif parent.lower().endswith("headers") or text.startswith(("http://", "https://")):
-            # A stored request loses only keys, so here whatever is hidden must be one.
+            # Only keys are masked in stored requests, so every value that is hidden here must count as a key.
             inner = Screen()
             inner.url(text) if text.startswith("http") else inner.header(f"{name}: {text}")
             screen.keys |= inner.keys | {guess for guess in inner.guesses if len(guess) >= DISTINCTIVE}
 
 
 def secrets_in_environment(settings: Settings) -> list[str]:
-    """A server that loadgen starts inherits these, and may print them."""
+    """Return the secrets in loadgen's own environment. A server that it starts inherits them, and may print them."""
     if not (settings.server_cmd or settings.restart_cmd or settings.server_log):
         return []
     values = (value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= DISTINCTIVE)
@@ -327,12 +331,12 @@ def secrets_in_environment(settings: Settings) -> list[str]:
 
 
 def lost_keys(fields: object) -> list[str]:
-    """The fields of a stored body that had a secret."""
+    """Return the names of the fields whose secret was removed from a stored body."""
     return sorted({name for _, name, text in _texts(fields) if REDACTED in text})
 
 
 def _texts(fields: object) -> Iterator[tuple[str, str, str]]:
-    """Each string or whole number that is meant for the server itself, after the name of its object and its own."""
+    """Yield (parent's name, name, text) for each string or integer outside conversations and schemas."""
     pending = [("", "", fields)]  # a body may be nested too deeply for recursion
     while pending:
         parent, name, value = pending.pop()
@@ -345,5 +349,5 @@ def _texts(fields: object) -> Iterator[tuple[str, str, str]]:
 
 
 def _is_schema(parent: str, key: str, siblings: Json) -> bool:
-    """Outside a function, `parameters` are options."""
+    """Return True for a schema. `parameters` is one in a tool, but elsewhere it holds options."""
     return key in _SCHEMAS or (key == "parameters" and bool(parent) and "name" in siblings)

@@ -1,4 +1,4 @@
-"""The kinds of value that options take, and how people write each."""
+"""Parses the values of options, such as `1k..32k`, `90s` or `1%`. The types for options are at the end."""
 
 import difflib
 import json
@@ -20,10 +20,22 @@ from loadgen.units import LARGEST_COUNT, LONGEST_S, parse_count, parse_duration,
 from loadgen.workload.features.table import NAMES as FEATURES
 from loadgen.workload.profile import BodyValue, Count, Fraction
 
-# --column ROLE=NAME
-
-
 ROLES = ("prompt", "input_tokens", "output_tokens", "timestamp")
+_RANGE_SEPARATOR = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\w\s])(?<![eE])[-\u2013])\s*")
+MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
+LOWEST_RATE = 1e-6
+HIGHEST_RATE = 1e6  # more than any cluster of workers can send
+_MOST_TOKENS = 16 << 20  # tokens, the same as the largest context window
+_SHORTEST_S = 1e-6  # stored times are no finer
+# The limits of --speed, --max-decay and --tolerance. Times that are scaled by them must stay in range.
+_SMALLEST_FACTOR = 1e-6
+_LARGEST_FACTOR = 1e9
+_SEED_LIMIT = 2**64 - 1  # workers' messages and servers' samplers hold 64 bits
+_LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
+_FINEST_PERCENT = 0.1  # a rate's levels have four digits
+_NEAR_MISS = 0.9  # an --allow text that is this similar to an outcome is taken for a typo
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
 
 
 def _columns(value: object) -> object:
@@ -40,19 +52,6 @@ def _columns(value: object) -> object:
     return pairs
 
 
-Columns = Annotated[dict[str, str], BeforeValidator(_columns)]
-
-
-# Options that are written LOW..HIGH. They are stored as text, so that a command line can be made from them again.
-
-
-_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\w\s])(?<![eE])[-\u2013])\s*")
-MOST_IN_FLIGHT = 1_000_000  # more than any cluster of workers has ports for
-LOWEST_RATE = 1e-6
-HIGHEST_RATE = 1e6  # more than any cluster of workers can send
-_LONGEST = 16 << 20  # tokens, as for a window
-
-
 class Span(NamedTuple):
     low: float
     high: float
@@ -60,7 +59,7 @@ class Span(NamedTuple):
 
 def parse_level(value: object, axis: Axis) -> float:
     if axis.length:
-        return within(parse_tokens(value), 1, _LONGEST)
+        return within(parse_tokens(value), 1, _MOST_TOKENS)
     if axis.whole:
         return within(parse_count(value), 1, MOST_IN_FLIGHT)
     text = str(value).strip().removesuffix("/s")
@@ -76,7 +75,7 @@ def parse_range(value: object, axis: Axis) -> Span:
 
 
 def parse_think_time(value: object) -> Span:
-    """Seconds, from `2s` or `1s..5s`."""
+    """Return the shortest and the longest pause in seconds, from `2s` or `1s..5s`."""
     ends = _ends(value)
     if len(ends) > 2 or (len(ends) == 2 and _lacks_its_unit(ends)):
         raise ValueError("write it as 2s or 1s..5s, with a unit on each number")
@@ -85,7 +84,7 @@ def parse_think_time(value: object) -> Span:
 
 
 def _lacks_its_unit(ends: list[str]) -> bool:
-    """100..500ms would start at 100 seconds."""
+    """Return True for a range such as 100..500ms, which would otherwise start at 100 seconds."""
     low, high = ends
     return bool(re.fullmatch(r"[\d.]*[1-9][\d.]*", low)) and not re.fullmatch(r"[\d.]+\s*s?", high)
 
@@ -93,7 +92,7 @@ def _lacks_its_unit(ends: list[str]) -> bool:
 def _ends(value: object) -> list[str]:
     if isinstance(value, list | tuple):
         return list(map(str, value))
-    return _MARK.split(str(value).strip())
+    return _RANGE_SEPARATOR.split(str(value).strip())
 
 
 def _rising(value: object, low: float, high: float) -> Span:
@@ -102,30 +101,12 @@ def _rising(value: object, low: float, high: float) -> Span:
     return Span(low, high)
 
 
-# `--think-time`, as a sender takes it.
-
-
 def think_time_of(text: str | None) -> ThinkTime | None:
-    """None where nobody pauses, as with `0s`."""
+    """Return the users' pause, or None if there is none, as with `0s`."""
     if not text:
         return None
     think = ThinkTime(*parse_think_time(text))
     return think if think.high else None
-
-
-# The kinds of value that options take, and how people write each.
-
-
-_SHORTEST_S = 1e-6  # the journal's clock is no finer
-# Of a speed or a growth. Times that are scaled by them must stay in range.
-_SMALLEST_FACTOR = 1e-6
-_LARGEST_FACTOR = 1e9
-_SEED_LIMIT = 2**64 - 1  # what workers' messages and servers' samplers hold
-_LARGEST_BARE_GROWTH = 5  # above this, someone who wrote 50 meant 50%
-_FINEST_PERCENT = 0.1  # a rate's levels have four digits
-_NEAR_MISS = 0.9  # as alike as this, a text is a mistyped outcome and not a phrase to look for
-_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
-HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~\t]*")
 
 
 def _listed(value: object) -> object:
@@ -211,7 +192,7 @@ def _path(value: object) -> object:
 
 
 def _junit_file(name: str) -> str:
-    """An earlier test report is replaced, and nothing else is."""
+    """Refuse to overwrite any file but an earlier test report."""
     path = Path(name).expanduser()
     with suppress(OSError):
         if path.is_file() and path.stat().st_size:
@@ -222,7 +203,7 @@ def _junit_file(name: str) -> str:
 
 
 def _file_or_content(value: object) -> str | Json | list[object]:
-    """From Python, what the file would hold may be given in its place."""
+    """Accept a path, or from Python the content that the file would hold."""
     value = _path(value)
     if isinstance(value, str):
         return value
@@ -247,7 +228,7 @@ def _axis(value: object) -> str:
 
 
 def _axis_in(info: ValidationInfo) -> Axis:
-    """It says what a level is: 8k tokens are 8,192, and only a rate has fractions."""
+    """Return the axis, which decides how a level is read: 8k tokens are 8,192, and only a rate has fractions."""
     return AXES.get((info.data or {}).get("axis", ""), CONCURRENCY)
 
 
@@ -265,7 +246,7 @@ def _think_time(value: object) -> str:
 
 
 def _resolution(value: object, info: ValidationInfo) -> float | str:
-    """A share stays text, to tell it from a rate."""
+    """Return a level as a number, and a percentage as text, so that the two can be told apart."""
     if isinstance(value, str) and value.strip().endswith("%"):
         return f"{within(100 * parse_tolerance(value), _FINEST_PERCENT, 100, '%'):g}%"
     return _level(value, info)
@@ -305,6 +286,7 @@ def _between(least: float, most: float, unit: str = "") -> AfterValidator:
 
 
 Api = Annotated[str, AfterValidator(_api)]
+Columns = Annotated[dict[str, str], BeforeValidator(_columns)]
 ApiKey = Annotated[str, AfterValidator(_api_key)]
 Headers = Annotated[list[str], BeforeValidator(_headers)]
 Params = Annotated[dict[str, BodyValue], BeforeValidator(_params)]
@@ -330,6 +312,7 @@ AxisLevel = Annotated[int | float, BeforeValidator(_level)]
 Levels = Annotated[
     list[AxisLevel], Field(min_length=1), BeforeValidator(_levels), AfterValidator(lambda levels: sorted(set(levels)))
 ]
+# Ranges stay text, so that a command line can be made from the stored options again.
 Range = Annotated[str, BeforeValidator(_range)]
 Resolution = Annotated[int | float | str, BeforeValidator(_resolution)]
 ThinkTimeText = Annotated[str, BeforeValidator(_think_time)]

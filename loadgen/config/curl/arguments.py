@@ -1,4 +1,7 @@
-"""A curl command's words as its options and its URL. No message shows a word, which could be a key."""
+"""Picks the one curl command that sends a body, parses its options, and refuses what loadgen cannot send.
+
+No message here quotes a word of the command, because any word could be a key.
+"""
 
 import re
 import sys
@@ -8,13 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from loadgen.config.curl.words import HOLE, CurlCommand, command_starts, has_command, plain_lines, read_command
+from loadgen.config.curl.words import UNFILLED, CurlCommand, command_starts, has_command, plain_lines, read_command
 from loadgen.errors import UsageError
 from loadgen.workload.body import LIMIT
 from loadgen.workload.textfile import read_text
-
-# A curl command's words as its options and its URL. No message shows a word, which could be a key.
-
 
 URL = "--url"
 _SHORT = {
@@ -46,10 +46,23 @@ _LONG_WITH_VALUE = """
     unix-socket upload-file url url-query user user-agent variable write-out
 """
 _WITH_VALUE = frozenset(f"--{name}" for name in _LONG_WITH_VALUE.split())
+STANDARD_INPUT = "-"
+DATA = ("--data", "--data-ascii", "--data-binary", "--data-raw", "--json")
+_NO_JSON_POST = ("--form", "--form-string", "--data-urlencode", "--upload-file", "--get")
+_UNREAD = (
+    "--config",
+    "--url-query",
+    "--request-target",
+    "--variable",
+)  # they change the request in ways that loadgen cannot see
+# With these, curl signs the request or answers a challenge. It never sends the password itself.
+_OTHER_LOGINS = ("--aws-sigv4", "--digest", "--ntlm", "--ntlm-wb", "--negotiate", "--anyauth")
+_MOST_COMMANDS = 50  # Only this many are read, because a whole log may be pasted after the line.
+_ONLY_JSON = "loadgen sends a JSON body by POST. Give the line that asks the model, with its -d or --json."
 
 
 class Argument(NamedTuple):
-    option: str  # by its long name, where that matters. A word by itself is a URL.
+    option: str  # the long name, if loadgen uses the option. A word with no option has --url.
     value: str = ""
 
 
@@ -64,20 +77,20 @@ def _arguments(words: Iterator[str]) -> Iterator[Argument]:
             option, sign, value = word.partition("=")
             yield Argument(option, _next(option, words) if option in _WITH_VALUE and not sign else value)
         elif word.startswith("-"):
-            yield from _joined(word[1:], words)
+            yield from _short_options(word[1:], words)
         else:
             yield Argument(URL, word)
 
 
 def _with_hyphens(word: str) -> str:
-    """A word processor makes a dash of one hyphen, or of two."""
+    """Undo the dash that a word processor makes of one or two hyphens."""
     if not word.startswith(("–", "—")):
         return word
     return ("--" if re.fullmatch(r"[a-z][a-z-]{2,}", word[1:]) else "-") + word[1:]
 
 
-def _joined(letters: str, words: Iterator[str]) -> Iterator[Argument]:
-    """As in -sSNd BODY, or -XPOST."""
+def _short_options(letters: str, words: Iterator[str]) -> Iterator[Argument]:
+    """Split short options that are written together, as in -sSNd BODY or -XPOST."""
     for place, letter in enumerate(letters):
         option = _SHORT.get(letter, f"-{letter}")
         if letter in _SHORT_WITH_VALUE:
@@ -93,23 +106,12 @@ def _next(option: str, words: Iterator[str]) -> str:
     return value
 
 
-# The one command in pasted text that sends a body.
-
-
-STANDARD_INPUT = "-"
-DATA = ("--data", "--data-ascii", "--data-binary", "--data-raw", "--json")
-_NO_JSON_POST = ("--form", "--form-string", "--data-urlencode", "--upload-file", "--get")
-_UNREAD = ("--config", "--url-query", "--request-target", "--variable")  # they change the request out of sight
-# With these, curl signs the request or answers a challenge. It never sends the password itself.
-_OTHER_LOGINS = ("--aws-sigv4", "--digest", "--ntlm", "--ntlm-wb", "--negotiate", "--anyauth")
-_MOST_COMMANDS = 50  # that are looked at. A whole log may be pasted after the line.
-_ONLY_JSON = "loadgen sends a JSON body by POST. Give the line that asks the model, with its -d or --json."
-
-
 class Line(NamedTuple):
+    """A line is a curl command with its options parsed."""
+
     command: CurlCommand
     arguments: list[Argument]
-    folder: Path  # of its file
+    folder: Path  # where the file with the line is
 
     def values(self, *options: str) -> list[str]:
         return [value for option, value in self.arguments if option in options]
@@ -119,7 +121,7 @@ class Line(NamedTuple):
 
 
 def is_the_line(given: str) -> bool:
-    """It stands in its file's place."""
+    """Return True if --curl was given the command itself, and not the name of a file."""
     return has_command(given) and not _is_file(given)
 
 
@@ -134,21 +136,22 @@ def read_line(given: str) -> Line:
     return _checked(_only_line(read_text(path, LIMIT), path.parent))
 
 
-def unknown(text: str, where: str, hint: str = "Write its value in its place.") -> UsageError:
-    names = ", ".join(dict.fromkeys(HOLE.findall(text)))
+def needs_a_shell(text: str, where: str, hint: str = "Write its value in its place.") -> UsageError:
+    """Return the error for a text that holds shell variables."""
+    names = ", ".join(dict.fromkeys(UNFILLED.findall(text)))
     return UsageError(f"--curl: {where} has {names}, which only a shell can fill in. The line is never run.", hint)
 
 
 def _is_file(given: str) -> bool:
     try:
         return Path(given).expanduser().is_file()
-    except (OSError, RuntimeError):  # too long for a name, or in the home of nobody
+    except (OSError, RuntimeError):  # too long for a file name, or under ~user with no such user
         return False
 
 
 @lru_cache(maxsize=1)
 def _standard_input(stream: TextIO | None) -> str:
-    """It can be read only once, and each cell of a sweep asks for it."""
+    """Read standard input once, and keep it, because each cell of a sweep asks for it."""
     if stream is None:
         return ""
     if stream.isatty():
@@ -164,7 +167,7 @@ def _standard_input(stream: TextIO | None) -> str:
 
 
 def _only_line(text: str, folder: Path) -> Line:
-    """A report often shows a health check too, and its prose may name curl."""
+    """Return the one command that sends a body. A bug report often shows a health check too."""
     text = plain_lines(text)
     lines: list[Line] = []
     problems = []
@@ -206,8 +209,8 @@ def _checked(line: Line) -> Line:
     if not urls:
         raise UsageError("--curl: the line has no URL.", "Copy all of its lines.")
     if len(urls) > 1:
-        if alone := [url for url in urls if HOLE.fullmatch(url)]:
-            raise unknown("".join(alone), "the line")
+        if alone := [url for url in urls if UNFILLED.fullmatch(url)]:
+            raise needs_a_shell("".join(alone), "the line")
         hint = "Check its quotes, and put the output on lines of its own. An apostrophe in quotes is written '\\''."
         raise UsageError(f"--curl: the line has {len(urls)} words that belong to no option, where one URL goes.", hint)
     return line

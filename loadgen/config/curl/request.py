@@ -1,4 +1,8 @@
-"""`--curl`, into a URL, headers and a body. What the user gives beside it comes first."""
+"""Turns a curl line into the URL, headers and body of the settings. The user's own flags override the line.
+
+The line often comes from someone else's bug report. It never chooses the host, and no part of it is run.
+The functions here add what the user should know to their `notices` argument.
+"""
 
 import json
 import re
@@ -8,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from loadgen.config.curl.arguments import DATA, STANDARD_INPUT, URL, Line, is_the_line, read_line, unknown
-from loadgen.config.curl.words import HOLE, hole
+from loadgen.config.curl.arguments import DATA, STANDARD_INPUT, URL, Line, is_the_line, needs_a_shell, read_line
+from loadgen.config.curl.words import UNFILLED, unfilled
 from loadgen.config.options import Settings
 from loadgen.config.values import HEADER
 from loadgen.errors import UsageError
@@ -22,16 +26,36 @@ from loadgen.text import one_line
 from loadgen.workload.body import LIMIT, Pasted
 from loadgen.workload.textfile import read_text
 
-# Where a curl line goes: its path and query, at the host of the URL argument.
-
-
 _URL = re.compile(r"(?:\w+://)?(?:(?P<login>[^/?#]*)@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*).*", re.S)
 _MARKDOWN_LINK = re.compile(r"^<(.*)>$|^\[.*\]\((.*)\)$")
 _AS_WRITTEN = "!$%&'()*+,/:;=?@[]"
 
+_OWN_INPUT = ("-", "/dev/stdin")
+_DROP_LINE_BREAKS = ("--data", "--data-ascii")  # as curl does, from a file
+_STRAIGHT = str.maketrans("“”„″\xa0", '"""" ')
+_VARIABLE_HINT = "Write its value in its place, or save the body to a file and write -d @FILE."
 
-class Written(NamedTuple):
-    """A line's URL. Its host is only ever looked at for variables."""
+Headers = dict[str, str]  # by their names in lower case
+AUTHORIZATION = "authorization"
+_COOKIE = "cookie"
+_SHORTHANDS = {"--user-agent": "user-agent", "--referer": "referer"}
+# These headers are about the line's own host, its proxy or its connection.
+_NOT_OURS = re.compile(
+    r"|host|authority|proxy-.*|connection|keep-alive|upgrade|te|expect|content-length|(accept|transfer)-encoding"
+)
+# Docs often put $KEY in single quotes, and still mean it as a variable.
+_UNEXPANDED = re.compile(r"(?:^|(?<= ))(\$[A-Z_][A-Z_0-9]*|\$\{\w+\}|%[A-Z_][A-Z_0-9]+%)$")
+
+_SENT_RAW = "No protocol knows this request. With --api raw, only the status, framing and errors of answers are judged."
+# These options are ignored. A pasted line must not choose whom loadgen contacts or trusts, or which keys it reads.
+_LEFT_OUT = """
+    --proxy --preproxy --socks4 --socks4a --socks5 --socks5-hostname --resolve --connect-to --unix-socket
+    --insecure --cacert --capath --cert --netrc --netrc-file --aws-sigv4 --digest --ntlm --negotiate
+"""
+
+
+class LineUrl(NamedTuple):
+    """Holds the parts of the line's URL. Its host is never contacted."""
 
     login: str | None
     host: str
@@ -39,138 +63,188 @@ class Written(NamedTuple):
     query: str
 
 
-def split_url(url: str) -> Written:
+def with_curl(settings: Settings, environment_key: str | None) -> Settings:
+    """Apply --curl. The key from the environment fills in a variable, but does not replace a key in the line."""
+    if settings.curl is None:
+        return settings
+    if settings.body:
+        raise UsageError("--curl cannot be combined with --body.", "To send that file, write -d @FILE in the line.")
+    line = read_line(settings.curl)
+    notices = _left_out(line)
+    key = settings.api_key or environment_key
+    written = _split_url(line.values(URL)[0])
+    url = _joined_url(settings.url, written, key, notices)
+    theirs = _not_given(_headers_of(line, written.login), settings, notices)
+    headers = {name: _header_value(name, value, key, notices) for name, value in theirs.items()}
+    text, fields = _body_of(line, notices)
+    changes: dict[str, object] = {"url": url, "body": fields}
+    if is_the_line(settings.curl):
+        changes["curl"] = STANDARD_INPUT  # the option is stored, and the line may hold a key
+    if headers.get(AUTHORIZATION, "").startswith("Bearer "):
+        changes["api_key"] = headers.pop(AUTHORIZATION).removeprefix("Bearer ").strip()
+    if headers.get("content-type") == "application/json":  # loadgen sends this anyway
+        del headers["content-type"]
+    if headers:
+        changes["header"] = [*(f"{name}: {value}" for name, value in headers.items()), *settings.header]
+    if settings.model and fields.get("model", settings.model) != settings.model:  # the line was for another server
+        changes["param"] = {"model": settings.model} | settings.param
+    if not settings.api and _needs_raw(url, written.path, fields):
+        changes["api"] = RAW.name
+        notices.append(_SENT_RAW)
+    return settings.but(**changes, pasted=Pasted(text, tuple(notices)))
+
+
+def _left_out(line: Line) -> list[str]:
+    options = line.has(*_LEFT_OUT.split())
+    if any("=" not in value for value in line.values("--cookie")):
+        options.append("file of cookies")
+    if not options:
+        return []
+    return [f"The curl line's {', '.join(options)} was left out. Only loadgen's own flags say how to connect."]
+
+
+def _not_given(headers: Headers, settings: Settings, notices: list[str]) -> Headers:
+    given = {header.partition(":")[0].lower() for header in settings.header}
+    if settings.api_key or parse_url(settings.url, RAW.name).login:
+        given.add(AUTHORIZATION)
+    for name in sorted(given & headers.keys()):
+        if variable := UNFILLED.search(headers[name]):
+            notices.append(f"Your own {name} header was sent in place of the curl line's, which has {variable[1]}.")
+    return {name: value for name, value in headers.items() if name not in given}
+
+
+def _needs_raw(url: str, path: str, fields: Json) -> bool:
+    """Return True if no protocol knows the body or the route."""
+    return not protocol_of(fields) or bool(path.strip("/") and not _is_known_route(url))
+
+
+def _split_url(url: str) -> LineUrl:
     url = _MARKDOWN_LINK.sub(r"\1\2", url.strip())
     parts = _URL.fullmatch(re.sub(r"\\(?=[][{}?=&])", "", url))  # browsers and zsh escape these
     assert parts
-    return Written(parts["login"] and unquote(parts["login"]), parts["host"], parts["path"], parts["query"])
+    return LineUrl(parts["login"] and unquote(parts["login"]), parts["host"], parts["path"], parts["query"])
 
 
-def joined(url: str, written: Written, key: str | None, said: list[str]) -> str:
-    """Joining the result with the same line again changes nothing."""
-    parse_url(url, RAW.name)  # refuses a host that is none
+def _joined_url(url: str, written: LineUrl, key: str | None, notices: list[str]) -> str:
+    """Return the line's path and query at the user's host. Doing this twice gives the same URL."""
+    parse_url(url, RAW.name)  # refuses an invalid host
     url = url.strip().strip("'\"")
     own = urlsplit(url if "://" in url else f"http://{url}")
     own_path = own.path.rstrip("/")
-    apis, route = _reading(own_path)
-    if len(apis) == 1 and not _rest_after(own_path, written.path):  # it is a whole route
+    apis, route = _route_of(own_path)
+    if len(apis) == 1 and not _rest_after(own_path, written.path):  # the user gave a whole route
         path = own.path
     else:
-        path = _under(own_path, written.path, route.prefix)
-    if HOLE.search(path):
-        raise unknown(path, "the path", "Write its value in its place, or give the whole route in the URL argument.")
-    for name in HOLE.findall(written.host):
-        said.append(f"The URL argument was used in place of the curl line's {name}.")
+        path = _joined_path(own_path, written.path, route.prefix)
+    if UNFILLED.search(path):
+        raise needs_a_shell(
+            path, "the path", "Write its value in its place, or give the whole route in the URL argument."
+        )
+    for name in UNFILLED.findall(written.host):
+        notices.append(f"The URL argument was used in place of the curl line's {name}.")
     path = quote(path, _AS_WRITTEN)
     if own_path and written.path and path != written.path:
-        said.append(f"With the path of the URL argument, the curl line goes to {path}.")
+        notices.append(f"With the path of the URL argument, the curl line goes to {path}.")
     query = _query(own.query, written.query, key)
     origin = f"{own.scheme}://{own.netloc}" if "://" in url else own.netloc
     return f"{origin}{path}?{query}" if query else f"{origin}{path}"
 
 
-def is_known(url: str) -> bool:
-    """Whether some protocol has its route."""
+def _is_known_route(url: str) -> bool:
+    """Return True if one of the protocols has this route."""
     with suppress(UsageError):
         return bool(parse_url(url).apis)
     return False
 
 
-def _reading(path: str) -> tuple[tuple[str, ...], Route]:
+def _route_of(path: str) -> tuple[tuple[str, ...], Route]:
     try:
         return read_path(path)
     except UsageError:  # the route of an API that no protocol speaks
         return (RAW.name,), Route("", path)
 
 
-def _under(own: str, path: str, prefix: str) -> str:
-    """/v1 and /openai/v1/completions meet at v1. A gateway's own prefix just goes in front."""
+def _joined_path(own: str, path: str, prefix: str) -> str:
+    """Join the user's path and the line's. /v1 and /openai/v1/completions meet at v1, and /team goes in front."""
     if own.endswith(path.rstrip("/")):
         return own + "/" if path.endswith("/") and path != "/" else own
     rest = _rest_after(own, path)
     if rest is not None:
         return own + rest
-    goes_on = _reading(own + path)[1].prefix == prefix  # as /completions does from /v1, and /api/chat does not
+    goes_on = _route_of(own + path)[1].prefix == prefix  # as /completions does from /v1, and /api/chat does not
     return (own if goes_on else prefix) + path
 
 
 def _rest_after(own: str, path: str) -> str | None:
-    """What follows in the line's path, where it has the last step of the user's."""
+    """Return the rest of the line's path after the last segment of the user's, or None if it lacks that segment."""
     found = re.search(rf"/{re.escape(own.rpartition('/')[2])}(?=/|$)", path) if own else None
     return path[found.end() :] if found else None
 
 
 def _query(own: str, written: str, key: str | None) -> str:
-    """What the user's URL names comes first."""
+    """Merge the two queries. Where both have a field, the user's is kept."""
     pairs = [pair for pair in own.split("&") if pair]
     named = {pair.partition("=")[0] for pair in pairs}
     for pair in written.split("&"):
         name, _, value = pair.partition("=")
         if not pair or name in named:
             continue
-        if key and HOLE.fullmatch(value) and names_a_secret(name):
+        if key and UNFILLED.fullmatch(value) and names_a_secret(name):
             pair = f"{name}={quote(key, safe='')}"
-        if HOLE.search(pair):
-            raise unknown(pair, "the query", "Write its value in its place, or add that field to the URL argument.")
+        if UNFILLED.search(pair):
+            raise needs_a_shell(
+                pair, "the query", "Write its value in its place, or add that field to the URL argument."
+            )
         pairs.append(quote(pair, _AS_WRITTEN))
     return "&".join(pairs)
 
 
-# The body of a curl line.
-
-
-_OWN_INPUT = ("-", "/dev/stdin")
-_DROP_LINE_BREAKS = ("--data", "--data-ascii")  # as curl does, from a file
-_STRAIGHT = str.maketrans("“”„″\xa0", '"""" ')
-_MEND_VARIABLE = "Write its value in its place, or save the body to a file and write -d @FILE."
-
-
-def body_of(line: Line, said: list[str]) -> tuple[str, Json]:
-    """The text to send, and its meaning. What the user should know of it is added to `said`."""
-    parts = [_part(line, option, value, said) for option, value in line.arguments if option in DATA]
+def _body_of(line: Line, notices: list[str]) -> tuple[str, Json]:
+    """Return the body's exact text, and its parsed fields."""
+    parts = [_part(line, option, value, notices) for option, value in line.arguments if option in DATA]
     if len(parts) > 1 and line.has(*DATA) != ["--json"]:
         raise UsageError("--curl: the line has several -d, which curl sends as a form.", "Give one JSON body.")
-    text = _mended("".join(parts), said)
+    text = _repaired("".join(parts), notices)
     return text, _fields(text)
 
 
-def _part(line: Line, option: str, value: str, said: list[str]) -> str:
-    _filled(value)
+def _part(line: Line, option: str, value: str, notices: list[str]) -> str:
+    _without_variables(value)
     if option == "--data-raw" or not value.startswith("@"):
         return value
     name = value[1:]
     command = line.command
     if name not in _OWN_INPUT:
-        text = _read(name, line.folder, said)
+        text = _read(name, line.folder, notices)
     elif command.input_text is not None:
-        text = _filled(command.input_text)
+        text = _without_variables(command.input_text)
     elif command.input_file:
-        text = _read(_filled(command.input_file), line.folder, said)
+        text = _read(_without_variables(command.input_file), line.folder, notices)
     else:
         hint = "Write the JSON after -d, or save it and write -d @FILE."
         raise UsageError("--curl: the line takes its body from a pipe, and no part of it is run.", hint)
     return re.sub("[\r\n]", "", text) if option in _DROP_LINE_BREAKS else text
 
 
-def _filled(text: str) -> str:
-    if HOLE.search(text):
-        raise unknown(text, "the body", _MEND_VARIABLE)
+def _without_variables(text: str) -> str:
+    if UNFILLED.search(text):
+        raise needs_a_shell(text, "the body", _VARIABLE_HINT)
     return text
 
 
-def _read(name: str, folder: Path, said: list[str]) -> str:
-    """Somebody else wrote the line, so it may not send just any of the user's files, nor any without a word."""
-    path = _found(name, folder)
+def _read(name: str, folder: Path, notices: list[str]) -> str:
+    """Read the file of -d @FILE. Someone else wrote the line, so private files are refused and any other is named."""
+    path = _find_file(name, folder)
     text = read_text(path, LIMIT, newline="")
-    if not (_lies_open_in(Path(), path) or _lies_open_in(folder, path) or _has_prompt(text)):
+    if not (_is_visible_in(Path(), path) or _is_visible_in(folder, path) or _has_prompt(text)):
         message = f"--curl: the line would send {path}, which has no prompt, and is hidden or outside this folder."
         raise UsageError(message, "If that is what you want, copy it here and name the copy in the line.")
-    said.append(f"The curl line's body was read from {path} ({path.stat().st_size:,} bytes).")
+    notices.append(f"The curl line's body was read from {path} ({path.stat().st_size:,} bytes).")
     return text
 
 
-def _found(name: str, folder: Path) -> Path:
-    """Where curl would look, or else beside the line's own file."""
+def _find_file(name: str, folder: Path) -> Path:
+    """Find the file in the working folder, as curl would, or else beside the line's own file."""
     for start in (Path(), folder):
         with suppress(OSError, RuntimeError, ValueError):
             if (path := start / Path(name).expanduser()).is_file():
@@ -179,7 +253,7 @@ def _found(name: str, folder: Path) -> Path:
     raise UsageError(message, "Put it in this folder or beside the line's file, or write the JSON after -d.")
 
 
-def _lies_open_in(folder: Path, path: Path) -> bool:
+def _is_visible_in(folder: Path, path: Path) -> bool:
     folder = folder.resolve()
     if folder == folder.parent or not path.is_relative_to(folder):
         return False
@@ -192,13 +266,13 @@ def _has_prompt(text: str) -> bool:
     return False
 
 
-def _mended(text: str, said: list[str]) -> str:
-    """Only what is no JSON as it stands: a prompt's own curly quotes stay."""
+def _repaired(text: str, notices: list[str]) -> str:
+    """Undo PowerShell's escapes and curly quotes. Valid JSON is left alone, so a prompt keeps its curly quotes."""
     if re.match(r'\s*\{\s*\\"', text):  # Windows PowerShell needs this for every program that it starts
         return re.sub(r'(?<!\\)(\\++)"', lambda run: "\\" * (len(run[1]) // 2) + '"', text)
     if _is_json(text) or not _is_json(straight := text.translate(_STRAIGHT)):
         return text
-    said.append("The curl line's body had curly quotes or no-break spaces, which were made plain.")
+    notices.append("The curl line's body had curly quotes or no-break spaces, which were made plain.")
     return straight
 
 
@@ -223,23 +297,8 @@ def _fields(text: str) -> Json:
     return fields
 
 
-# The headers of a curl line, and its key.
-
-
-Headers = dict[str, str]  # by their names in lower case
-AUTHORIZATION = "authorization"
-_COOKIE = "cookie"
-_SHORTHANDS = {"--user-agent": "user-agent", "--referer": "referer"}
-# They are about the line's own host, its proxy or its connection.
-_NOT_OURS = re.compile(
-    r"|host|authority|proxy-.*|connection|keep-alive|upgrade|te|expect|content-length|(accept|transfer)-encoding"
-)
-# Docs often put one in single quotes, where it was still meant as a variable.
-_UNEXPANDED = re.compile(r"(?:^|(?<= ))(\$[A-Z_][A-Z_0-9]*|\$\{\w+\}|%[A-Z_][A-Z_0-9]+%)$")
-
-
-def headers_of(line: Line, login: str | None) -> Headers:
-    """`login` is that of its URL. Their values may still have holes."""
+def _headers_of(line: Line, login: str | None) -> Headers:
+    """Return the line's headers, which may still hold variables. `login` comes from its URL."""
     headers = {}
     for user in (login, *line.values("--user")):
         if user:
@@ -249,7 +308,7 @@ def headers_of(line: Line, login: str | None) -> Headers:
     for option, name in _SHORTHANDS.items():
         for value in line.values(option):
             headers[name] = value
-    cookies = [value for value in line.values("--cookie") if "=" in value or HOLE.search(value)]  # or it is a file
+    cookies = [value for value in line.values("--cookie") if "=" in value or UNFILLED.search(value)]  # or it is a file
     for name, value in map(_header, line.values("--header")):
         if name == _COOKIE:
             cookies.append(value)
@@ -259,26 +318,28 @@ def headers_of(line: Line, login: str | None) -> Headers:
     return {name: value for name, value in headers.items() if value and not _NOT_OURS.fullmatch(name)}
 
 
-def filled(name: str, value: str, key: str | None, said: list[str]) -> str:
-    """The user's own key takes the place of a variable that stood for one."""
+def _header_value(name: str, value: str, key: str | None, notices: list[str]) -> str:
+    """Return a header's value, with the user's own key in place of a variable that stood for a key."""
     holds_key = names_a_secret(name) and name != _COOKIE
     if holds_key:
-        value = _UNEXPANDED.sub(lambda variable: hole(variable[0]), value)
-    if holes := HOLE.findall(value):
+        value = _UNEXPANDED.sub(lambda variable: unfilled(variable[0]), value)
+    if variables := UNFILLED.findall(value):
         if not holds_key or value.startswith("Basic "):
-            raise unknown(value, f"the header {name}", "Write its value in its place, or give the header with -H.")
+            raise needs_a_shell(
+                value, f"the header {name}", "Write its value in its place, or give the header with -H."
+            )
         if not key:
-            raise unknown(value, f"the header {name}", "Give the key with --api-key or LOADGEN_API_KEY.")
-        said.append(f"Your API key was sent in place of the curl line's {holes[0]}.")
-        scheme, space, _ = HOLE.split(value)[0].rpartition(" ")
+            raise needs_a_shell(value, f"the header {name}", "Give the key with --api-key or LOADGEN_API_KEY.")
+        notices.append(f"Your API key was sent in place of the curl line's {variables[0]}.")
+        scheme, space, _ = UNFILLED.split(value)[0].rpartition(" ")
         value = f"{scheme}{space}{key}"
     if not HEADER.fullmatch(f"{name}: {value}"):
-        raise UsageError(f"--curl: the header {name} is not ASCII on one line.", "Mend it, or take it out.")
+        raise UsageError(f"--curl: the header {name} is not ASCII on one line.", "Fix it, or take it out.")
     return value
 
 
 def _basic(login: str) -> str:
-    if HOLE.search(login):
+    if UNFILLED.search(login):
         return f"Basic {login}"
     user, _, password = login.partition(":")
     return "Basic " + b64encode(f"{user}:{password}".encode()).decode()
@@ -287,76 +348,10 @@ def _basic(login: str) -> str:
 def _header(written: str) -> tuple[str, str]:
     name, colon, value = written.replace("\xa0", " ").partition(":")
     name = name.strip().lower()
-    if HOLE.match(written):
-        raise unknown(written, "a header")
+    if UNFILLED.match(written):
+        raise needs_a_shell(written, "a header")
     if not colon and name.endswith(";"):  # curl's way to write an empty one
         return "", ""
     if not colon or (name and not HEADER.fullmatch(f"{name}:")):
         raise UsageError("--curl: one of the line's -H is not a header.", "Write each as -H 'Name: value'.")
     return name, value.strip()
-
-
-# `--curl`, into a URL, headers and a body. What the user gives beside it comes first.
-
-
-_SENT_RAW = "No protocol knows this request. With --api raw, only the status, framing and errors of answers are judged."
-# A pasted line decides neither whom loadgen contacts, nor whom it trusts, nor which keys it reads from disk.
-_LEFT_OUT = """
-    --proxy --preproxy --socks4 --socks4a --socks5 --socks5-hostname --resolve --connect-to --unix-socket
-    --insecure --cacert --capath --cert --netrc --netrc-file --aws-sigv4 --digest --ntlm --negotiate
-"""
-
-
-def with_curl(settings: Settings, usual_key: str | None) -> Settings:
-    """`usual_key` is the environment's. It fills in a variable, but gives way to a key that the line spells out."""
-    if settings.curl is None:
-        return settings
-    if settings.body:
-        raise UsageError("--curl cannot be combined with --body.", "To send that file, write -d @FILE in the line.")
-    line = read_line(settings.curl)
-    said = _left_out(line)
-    key = settings.api_key or usual_key
-    written = split_url(line.values(URL)[0])
-    url = joined(settings.url, written, key, said)
-    theirs = _not_given(headers_of(line, written.login), settings, said)
-    headers = {name: filled(name, value, key, said) for name, value in theirs.items()}
-    text, fields = body_of(line, said)
-    changes: dict[str, object] = {"url": url, "body": fields}
-    if is_the_line(settings.curl):
-        changes["curl"] = STANDARD_INPUT  # the option is stored
-    if headers.get(AUTHORIZATION, "").startswith("Bearer "):
-        changes["api_key"] = headers.pop(AUTHORIZATION).removeprefix("Bearer ").strip()
-    if headers.get("content-type") == "application/json":  # loadgen says so anyway
-        del headers["content-type"]
-    if headers:
-        changes["header"] = [*(f"{name}: {value}" for name, value in headers.items()), *settings.header]
-    if settings.model and fields.get("model", settings.model) != settings.model:  # the line was for another server
-        changes["param"] = {"model": settings.model} | settings.param
-    if not settings.api and _is_foreign(url, written.path, fields):
-        changes["api"] = RAW.name
-        said.append(_SENT_RAW)
-    return settings.but(**changes, pasted=Pasted(text, tuple(said)))
-
-
-def _left_out(line: Line) -> list[str]:
-    options = line.has(*_LEFT_OUT.split())
-    if any("=" not in value for value in line.values("--cookie")):
-        options.append("file of cookies")
-    if not options:
-        return []
-    return [f"The curl line's {', '.join(options)} was left out. Only loadgen's own flags say how to connect."]
-
-
-def _not_given(headers: Headers, settings: Settings, said: list[str]) -> Headers:
-    given = {header.partition(":")[0].lower() for header in settings.header}
-    if settings.api_key or parse_url(settings.url, RAW.name).login:
-        given.add(AUTHORIZATION)
-    for name in sorted(given & headers.keys()):
-        if variable := HOLE.search(headers[name]):
-            said.append(f"Your own {name} header was sent in place of the curl line's, which has {variable[1]}.")
-    return {name: value for name, value in headers.items() if name not in given}
-
-
-def _is_foreign(url: str, path: str, fields: Json) -> bool:
-    """No protocol knows its body, or its route."""
-    return not protocol_of(fields) or bool(path.strip("/") and not is_known(url))

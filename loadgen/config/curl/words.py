@@ -1,4 +1,9 @@
-"""Find the curl commands in pasted text, and split one into its words."""
+"""Finds the curl commands in pasted text, and splits one into words as its shell would.
+
+shlex cannot do this job. It does not say whether a `$KEY` was in single quotes, so a variable would be sent as text.
+It also lacks `$'…'`, here-documents and the quoting of cmd and PowerShell, and is very slow on a large body.
+So each shell is a short table of the ways in which a piece of a word can be written.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,11 +14,8 @@ from typing import NamedTuple
 
 from loadgen.errors import UsageError
 
-# What the quoted and unquoted pieces of a word mean, in each shell that people copy from.
-
-
-# What only a shell could fill in stays in its word as a name, between two code points that no text uses.
-HOLE = re.compile("\ufdd0(.*?)\ufdd1")
+# A variable or a $(command) is never expanded. Its name stays in the word, between two code points that no text uses.
+UNFILLED = re.compile("\ufdd0(.*?)\ufdd1")
 
 _PARENTHESES = r"\((?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+\)"
 _VARIABLE = rf"\$(?:(?:env:)?[A-Za-z_]\w*+|\{{[^{{}}]*+\}}|{_PARENTHESES}|[\d@*(])"
@@ -25,17 +27,17 @@ _C_ESCAPE = re.compile(rf"(?P<bytes>(?:{_BYTE})++)|\\(?P<point>u[0-9A-Fa-f]{{1,4
 
 
 class Piece(NamedTuple):
-    """One way to write part of a word."""
+    """A piece is one way to write part of a word, such as text in single quotes."""
 
-    pattern: re.Pattern[str]  # its first group is what `meaning` is given
+    pattern: re.Pattern[str]  # its first group is passed to `meaning`
     meaning: Callable[[str], str]
 
 
-Shell = tuple[Piece, ...]  # the first that matches is meant
+Shell = tuple[Piece, ...]  # the first piece that matches is used
 
 
-def hole(written: str) -> str:
-    """Only its name is kept, since a default or a command's arguments may be a key."""
+def unfilled(written: str) -> str:
+    """Mark a variable or a command. Only its name is kept, because a default or an argument may be a key."""
     if written.startswith("`"):
         name = "`…`"
     elif command := re.match(r"\$\(\s*([a-z]+\b)?", written):
@@ -48,10 +50,10 @@ def hole(written: str) -> str:
 
 
 def _expanded(escape: str, variable: str, text: str) -> str:
-    """`escape` has one group: the character that is meant."""
+    """Undo the escapes in the text, and mark its variables. The one group of `escape` is the escaped character."""
 
     def meant(found: re.Match[str]) -> str:
-        return hole(found[0]) if found["variable"] else found[1].replace("\n", "")
+        return unfilled(found[0]) if found["variable"] else found[1].replace("\n", "")
 
     return re.sub(f"{escape}|(?P<variable>{variable})", meant, text)
 
@@ -63,12 +65,13 @@ _in_powershell_quotes = partial(_expanded, r'(?:`|[\\"](?="))([^a-z])', _VARIABL
 
 
 def _without_carets(text: str) -> str:
-    """A browser escapes once for curl's own reading of its arguments, and then for cmd."""
+    """Undo both layers of a browser's "Copy as cURL (cmd)": the carets for cmd, then the backslashes for curl."""
     for_curl = re.sub(r"\^(\n)\n?|\^(.)", r"\1\2", text)
     return re.sub(r'\\([\\"])', r"\1", for_curl)
 
 
 def _c_string(text: str) -> str:
+    """Return what bash makes of $'text'."""
     meant = _C_ESCAPE.sub(_c_escape, text)
     return meant.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # browsers write an emoji as two halves
 
@@ -96,13 +99,13 @@ def _piece(pattern: str, meaning: Callable[[str], str] = str) -> Piece:
 _ENDS_WORD = r"(?=\s|\Z)"
 _EVERYWHERE = (
     _piece(r'(?:\^"|"(?=\^\{))((?:\^?\\\^?[\\"]|\^[^"]|[^^"\\]++|\\)*+)\^?"', _without_carets),
-    # A blog or a word processor has curled these. JSON ends with its brace, whatever apostrophes it has.
+    # Blogs and word processors make quotes curly. JSON ends at its brace, even if it has apostrophes inside.
     _piece(rf"[‘’](\s*\{{.*?\}}\s*)[‘’′']{_ENDS_WORD}"),
     _piece(rf"[‘’](.*?)[‘’′']{_ENDS_WORD}"),
     _piece(rf'[“”](\s*\{{.*?\}}\s*)[“”″"]{_ENDS_WORD}', _in_sh_quotes),
     _piece(rf'[“”](.*?)[“”″"]{_ENDS_WORD}', _in_sh_quotes),
-    _piece(r"(<[\w-]+>|(?<=\S)&(?=\w+=))"),  # a placeholder and a query, which their writer never ran unquoted
-    _piece(f"({_CMD_VARIABLE})", hole),
+    _piece(r"(<[\w-]+>|(?<=\S)&(?=\w+=))"),  # <your-host> and a query's &, which docs leave unquoted
+    _piece(f"({_CMD_VARIABLE})", unfilled),
 )
 _PLAIN = _piece(r"""([^\s'"‘’“”\\^`$%<>|&;()]++|\$(?!')|%|\^(?!"))""")
 _SINGLE = _piece(r"'([^']*+)'")
@@ -112,7 +115,7 @@ SH: Shell = (
     _SINGLE,
     _piece(r"\$'((?:[^'\\]++|\\.)*+)'", _c_string),
     _piece(rf'"((?:[^"\\$]++|\\.|\${_PARENTHESES}|\$)*+)"', _in_sh_quotes),
-    _piece(f"({_VARIABLE}|{_BACKTICKS})", hole),
+    _piece(f"({_VARIABLE}|{_BACKTICKS})", unfilled),
     _piece(r"\\(.)"),
     _PLAIN,
 )
@@ -129,14 +132,14 @@ POWERSHELL: Shell = (
     *_EVERYWHERE,
     _piece(r"'((?:[^']++|'')*+)'", lambda text: text.replace("''", "'")),
     _piece(r'"((?:[^"\\`]++|`.|\\"?|"")*+)"', _in_powershell_quotes),
-    _piece(f"({_VARIABLE})", hole),
+    _piece(f"({_VARIABLE})", unfilled),
     _piece(r"(\\)"),
     _PLAIN,
 )
 
 
 def shell_of(first_line: str) -> Shell:
-    """By its prompt, by how it is continued, or by how its JSON is quoted."""
+    """Tell the shell from the prompt, the line continuation or the quotes around the JSON."""
     if re.search(r'^PS\b|\s`\s*$|\{\s*\\?`"', first_line):
         return POWERSHELL
     if re.search(r'^[A-Z]:\\|\^\s*$|\s"\{\s*""|\s\^"', first_line):
@@ -144,10 +147,7 @@ def shell_of(first_line: str) -> Shell:
     return SH
 
 
-# Find the curl commands in pasted text, and split one into its words.
-
-
-# In prose and in curl's own errors, the name is followed by neither an option nor an address.
+# A command has an option or an address after the word curl. Prose and curl's own errors do not.
 _CURL = re.compile(r"""(?<![\w.-])curl(?:\.exe)?(?=[\s\\^`>]++(?:[-–—'"‘“$%<\[]|[\w.-]++(?:[:/]|\s+-)|\d))""")
 _PREAMBLE = re.compile(r"(?:\s*+(?:```|#|export\b).*+\n)*+\s*+(?:.*[$#%>] ?)?")
 _MOST_WORDS = 500  # a browser's line has about 50
@@ -157,7 +157,7 @@ _LATER_PROMPTS = re.compile(r"""\n(?=(?:>+|More\?)\s+(?:[-'"{^]|http))(?:(?:>+|M
 _LATER_PROMPT = re.compile(r"^(?:>+|More\?) ?", re.M)
 _BLANK = r"[^\S\n]"
 _CONTINUED = rf"(?:[\\^]|(?<=\s)`)(?:{_BLANK}++#.*+|{_BLANK}*+)\n"
-_OPTION_BELOW = r"\n\s*+(?=(?:-[A-Za-z]|--[a-z][\w-]+)\s)"  # a web page has eaten the backslash
+_OPTION_BELOW = r"\n\s*+(?=(?:-[A-Za-z]|--[a-z][\w-]+)\s)"  # the next line goes on, though its backslash was lost
 _GAP = re.compile(rf"(?:{_BLANK}++|{_CONTINUED}\s*+|\\{_BLANK}|\\\Z|#.*+|{_OPTION_BELOW})*+")
 _WORD_GOES_ON = re.compile(r"[\\^]\n(?=[^\s-])")
 _WORD_ENDS = re.compile(rf"{_CONTINUED}|\\\Z|\\{_BLANK}++-|```")
@@ -168,6 +168,8 @@ _QUOTES = ("'", '"', "‘", "’", "“", "”", "$'", '^"')
 
 @dataclass
 class CurlCommand:
+    """Holds the words and the standard input of one curl command."""
+
     line: int  # where it starts in the text
     words: list[str] = field(default_factory=list)  # after `curl`
     input_text: str | None = None  # what its standard input would be
@@ -180,13 +182,13 @@ def has_command(text: str) -> bool:
 
 
 def starts_with_command(text: str) -> bool:
-    """After nothing but a fence, comments and a prompt."""
+    """Return True if only a code fence, comments or a prompt come before the first curl command."""
     found = _CURL.search(text)
     return bool(found and _PREAMBLE.fullmatch(text[: found.start()]))
 
 
 def plain_lines(text: str) -> str:
-    """With the line ends of Unix, and with no prompts but a command's first."""
+    """Return the text with Unix line ends, and without the prompts on a command's later lines."""
     text = re.sub(r"\r+\n?", "\n", text)
     return _LATER_PROMPTS.sub(lambda lines: _LATER_PROMPT.sub("", lines[0]), text)
 
@@ -200,6 +202,8 @@ def read_command(text: str, start: int) -> CurlCommand:
 
 
 class _Reader:
+    """Reads one command, word by word, from a position in the pasted text."""
+
     def __init__(self, text: str, start: int) -> None:
         self._text = text
         self._at = start
@@ -212,7 +216,7 @@ class _Reader:
         self._document = (piped[2], bool(piped[1])) if piped else None  # its last line, and whether it is literal
 
     def read(self) -> CurlCommand:
-        """Up to a pipe, a semicolon or the end of its last line."""
+        """Read up to a pipe, a semicolon or the end of the command's last line."""
         for _ in range(_MOST_WORDS):
             self._take(_GAP)
             if sign := self._take(_REDIRECT):
