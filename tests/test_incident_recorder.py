@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from loadgen.masking import Private
 from loadgen.model.answers import Ended, Sent
 from loadgen.model.endpoint import Dialect, Endpoint, Job, Target
 from loadgen.model.events import Scrape, TrialStart
-from loadgen.model.failure import Aftermath, Failure
+from loadgen.model.failure import Aftermath, Failure, WrongAnswer
 from loadgen.model.request import Request
 from loadgen.session.incidents import CAP, IncidentRecorder
 from loadgen.store import flight
@@ -53,6 +55,12 @@ class Stage:
     def fail(self, error, after_s=5):
         self.end(self.send(), error, after_s)
 
+    def confirm_wrong(self, prompt, answer, idle_answer, job=JOB):
+        wrong = record("corrupted", trial=self.trial, index=self.send(prompt), check="garbage")
+        feed(self.recorder, Ended(wrong, [], text=answer))
+        self.capture.of_scene(job, self.trial, self.recorder.flight.around(wrong), wrong, 4, idle_answer)
+        return self.stored()[0].wrong_answer
+
     def signatures(self):
         return [incident.signature for incident in self.recorder.state.incidents]
 
@@ -83,6 +91,30 @@ def test_it_holds_what_overlapped_and_a_lead_up_and_is_completed_by_the_probe(st
     assert (incident.signatures, incident.concurrency, incident.complete) == (["boom", "refused"], 4, True)
     assert incident.judging == {"slo": ["ttft.p99<1s"]}
     assert Path("incidents/001/server.log").read_text() == "FATAL: x\n"
+
+
+def test_a_wrong_answer_is_kept_with_its_prompt_and_the_right_answer(stage):
+    assert stage.confirm_wrong("Say hi", "!!!!", "Hi.") == WrongAnswer(
+        prompt="Say hi 0", answer="!!!!", idle_answer="Hi."
+    )
+
+
+def test_secrets_and_private_prompts_are_masked_in_both_answers(stage):
+    private = "the patient has a rare illness"
+    job = replace(JOB, target=replace(JOB.target, secrets=["sk-0123456789", Private(private)]))
+    said = f"sk-0123456789 says that {private}"
+    stage.confirm_wrong("sk-0123456789 \\ud800", said, said + ".", job)
+    stored = Path("incidents/001/incident.json").read_text()
+    assert ("sk-0123" in stored, "patient" in stored, stored.count("[redacted] says that [prompt]")) == (
+        False,
+        False,
+        2,
+    )
+
+
+def test_a_long_answer_keeps_its_start_and_its_end(stage):
+    answer = stage.confirm_wrong("a", "start" + " word" * 50_000 + " end", None).answer
+    assert (answer[:5], answer[-3:], len(answer) < 10_000) == ("start", "end", True)
 
 
 def test_errors_of_one_moment_are_one_incident(stage):

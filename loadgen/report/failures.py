@@ -1,4 +1,4 @@
-"""The `failure` of a summary or an incident, put together from the journal."""
+"""Builds the `failure` of a summary, and the contents of incident.json, from what a run recorded."""
 
 from collections.abc import Collection
 
@@ -8,13 +8,13 @@ from loadgen.config.parse import judging_of
 from loadgen.error_text import signature
 from loadgen.model.endpoint import Job
 from loadgen.model.events import PreflightFailed
-from loadgen.model.failure import Aftermath, Failure, Incident, IncidentFailure, IncidentRequest, Witness
+from loadgen.model.failure import Aftermath, Failure, Incident, IncidentFailure, IncidentRequest, Witness, WrongAnswer
 from loadgen.model.judgement import Judgement
 from loadgen.model.record import Record
 from loadgen.model.request import has_waves
 from loadgen.model.run import Run
 from loadgen.model.summary import DeadPool, Outage, RateLimit, Summary
-from loadgen.protocols.bodies import holds_user_text
+from loadgen.protocols.bodies import holds_user_text, prompt_in
 from loadgen.protocols.faults import is_gateways_own, page_text, who_answered
 from loadgen.report.reasons import explain
 from loadgen.store.flight import Scene
@@ -26,17 +26,13 @@ from loadgen.verdict.server_log import fatal_line
 from loadgen.verdict.trial import crash_incident
 from loadgen.version import __version__
 
-HOLDS_OWN_PROMPTS = "This incident holds your own prompts. Read bodies/ before you share it."
-
-
-# The `failure` of a summary or an incident, put together from the journal.
-
-
-LOG_LINES = 20  # a summary holds a stack trace's worth. The incident has more.
+HOLDS_OWN_PROMPTS = "This incident holds your own prompts. Read bodies/ and incident.json before you share it."
+LOG_LINES = 20  # enough for a stack trace in a summary. The incident's server.log has more.
+_CAUSES: dict[type, str] = {RateLimit: "rate", DeadPool: "pool"}  # the `depends_on` for a pattern of errors
 
 
 def describe_failure(record: Record | None, after: Aftermath) -> Failure:
-    """A failed request and what the probe after it found. Without a request, the probe is the failure."""
+    """Describe a failed request and the server's state after it. With no request, the probe itself is the failure."""
     failure = Failure(
         outcome=after.outcome,
         message=after.message,
@@ -72,7 +68,8 @@ def with_error_of(record: Record, failure: Failure) -> Failure:
 
 
 def run_failure(state: RunState, verdict: RunVerdict) -> Failure | None:
-    if worst := verdict.worst:  # a soak goes on after a chance error in preflight, and what it meets then matters more
+    """Return the failure of the run's worst trial, or else that of its preflight."""
+    if worst := verdict.worst:
         return trial_failure(state, worst.trial_stats, worst.judgement, verdict.outages)
     if state.preflight_failure:
         return _preflight_failure(state, state.preflight_failure)
@@ -81,9 +78,9 @@ def run_failure(state: RunState, verdict: RunVerdict) -> Failure | None:
 
 def trial_failure(state: RunState, trial_stats: TrialStats, judgement: Judgement, outages: list[Outage]) -> Failure:
     failure = describe_failure(judgement.record, _aftermath(trial_stats, judgement, outages))
-    if said := explain(judgement):
+    if explanation := explain(judgement):
         failure.outcome = judgement.reason
-        failure.message = said.message
+        failure.message = explanation.message
     if not judgement.record:
         failure.at_s = judgement.at_s or round(trial_stats.last_s, 3)
     if not failure.in_flight:
@@ -107,7 +104,7 @@ def _preflight_failure(state: RunState, event: PreflightFailed) -> Failure:
 
 
 def _aftermath(trial_stats: TrialStats, judgement: Judgement, outages: list[Outage]) -> Aftermath:
-    """In a soak, the probe that matters is the one of the outage that followed, not the closing one."""
+    """Return what the probe after the failure found. In a soak that is the probe of its outage, not the last one."""
     at_s = judgement.record.onset_s if judgement.record else judgement.at_s
     for outage in reversed(outages):
         if at_s is not None and outage.start_s - OUTAGE_LEAD_S <= at_s <= outage.end_s:
@@ -116,43 +113,39 @@ def _aftermath(trial_stats: TrialStats, judgement: Judgement, outages: list[Outa
 
 
 def _incident(state: RunState, trial: int) -> str | None:
-    """The trial's own. Past the cap on incidents it has none, and the run's first stands in."""
+    """Return the folder of the trial's incident. If the run had too many to keep that one, return the first."""
     own = [incident for incident in state.incidents if incident.trial == trial]
     return next((incident.folder for incident in (*own, *state.incidents)), None)
 
 
-# What a summary says of a gateway: the pattern in the errors, who answered, and error pages as text.
-
-
-_CAUSES: dict[type, str] = {RateLimit: "rate", DeadPool: "pool"}
-
-
 def add_gateway(summary: Summary, state: RunState) -> None:
+    """Add the pattern in the errors, such as a rate limit, and the proxy that answered. Make HTML errors plain text."""
     explained = explain_errors(state)
     failure = summary.failure
     if explained and failure:
-        told = _told_by(explained, failure, state)
-        explained = explained if told else None
-        failure = told or failure
+        if with_pattern := _with_pattern(failure, explained, state):
+            failure = with_pattern
+        else:
+            explained = None
     if explained:
         summary.pattern = explained.pattern
         summary.answered_by = who_answered(failure.headers if failure else explained.example.headers)
     elif failure and is_gateways_own(failure.status, failure.message or ""):
         summary.answered_by = who_answered(failure.headers)
-    # Only here, at the end: signatures and reproducers must match what the server really sends.
+    # This comes last, because signatures and reproducers must match what the server really sends.
     if failure:
         summary.failure = replace(failure, message=_text(failure.message), probe_message=_text(failure.probe_message))
     summary.outages = [replace(outage, message=_text(outage.message)) for outage in summary.outages]
 
 
-def _told_by(explained: Explained, failure: Failure, state: RunState) -> Failure | None:
-    """The failure as the pattern tells it. None if the pattern would hide something else, such as a crash."""
+def _with_pattern(failure: Failure, explained: Explained, state: RunState) -> Failure | None:
+    """Return the failure with the pattern as its cause, or None if that would hide something worse, such as a crash."""
     if failure.family not in ("error", "drop") or failure.server_exit:
         return None
     example = explained.example
     if not explained.covers(failure.outcome, failure.status):
-        # The first error need not be the story: a server that leaves its pool cuts the answers that it was giving.
-        # But a ramp's lowest failure is its answer, and a wrong answer matters more than any number of refusals.
+        # The first error may be a side effect: a server that drops out of its pool cuts off its running answers.
+        # But a ramp must report its lowest failure, and a wrong answer matters more than any number of refusals.
         if len(state.trials) > 1 or failure.outcome == "corrupted":
             return None
         failure = _with_request(failure, example, state)
@@ -168,12 +161,10 @@ def _text(error: str | None) -> str | None:
     return error and page_text(error)
 
 
-# incident.json, from the requests around a failure.
-
-
 def describe_incident(
     run: Run, job: Job, scene: Scene, failure: Failure, signatures: Collection[str], concurrency: int | None
 ) -> Incident:
+    """Return the contents of incident.json. `write_incident` names the bodies and masks the secrets."""
     origin_s = scene.witnesses[0].seen.start_s
     in_waves = has_waves(witness.seen.request for witness in scene.witnesses)
     requests = []
@@ -194,8 +185,20 @@ def describe_incident(
         holds_user_prompts=own_prompts,
         notice=HOLDS_OWN_PROMPTS if own_prompts else None,
         complete=scene.complete,
+        wrong_answer=_wrong_answer(scene, job) if failure.check else None,
         requests=requests,
     )
+
+
+def _wrong_answer(scene: Scene, job: Job) -> WrongAnswer | None:
+    """Return the prompt and the answers of the request that failed a check, if its answer was kept."""
+    for seen, role in scene.witnesses:
+        if role == "failed" and seen.record and (seen.answer or seen.record.outcome == "empty"):
+            body = seen.request.body
+            canary_answer = next((canary.idle.text for canary in job.canaries if canary.request.body == body), None)
+            idle_answer = canary_answer if seen.idle_answer is None else seen.idle_answer
+            return WrongAnswer(prompt=prompt_in(body), answer=seen.answer, idle_answer=idle_answer)
+    return None
 
 
 def _request(witness: Witness, offset_s: float, trusts_counts: bool) -> IncidentRequest:

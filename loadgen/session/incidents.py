@@ -1,4 +1,8 @@
-"""Decide which failures become incidents, and keep them up to date on disk."""
+"""Decides which failures become incidents, and keeps their folders up to date.
+
+An incident is written as soon as its failure is seen, in case loadgen is killed. It is written again when the other
+requests in flight have ended, and once more when the server has been probed.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -24,15 +28,17 @@ from loadgen.store.state import Recorder
 from loadgen.store.trial import ErrorKind, kind_of
 from loadgen.verdict.trial import blamed_request
 
-CAP = 20  # each can be a hundred megabytes
-_REPEATS_CAP = 10  # the places above this are kept for signatures not yet seen
-SAME_EVENT_S = 2.0  # when a batch or a server fails, its requests do within this
-_MOST_SIGNATURES = 50  # of one event
-_SCRAPES_KEPT = 1000  # a hang is dated back by up to half an hour
+CAP = 20  # incidents in one run. Each can be a hundred megabytes.
+_REPEATS_CAP = 10  # beyond this many, only an error that is new gets an incident
+_SAME_EVENT_S = 2.0  # when a batch or a server fails, all its requests fail within this time
+_MOST_SIGNATURES = 50  # of one incident
+_SCRAPES_KEPT = 1000  # a hang may be noticed half an hour after it began
 
 
 @dataclass
 class _Draft:
+    """The latest incident, which may still change."""
+
     job: Job
     scene: Scene
     failure: Failure
@@ -42,25 +48,27 @@ class _Draft:
     opened_s: float
     log: list[str]
     signatures: set[str]
-    settled: bool = False
+    settled: bool = False  # it no longer waits for requests in flight
 
 
 class _LastError(NamedTuple):
-    """One that the server has not yet survived."""
+    """An error that may turn out to be fatal, since the server has not answered any later request yet."""
 
     record: Record
     scene: Scene
 
 
 class IncidentRecorder:
+    """Is told of every failure of a run, and writes an incident for those that are worth keeping."""
+
     def __init__(self, recorder: Recorder, log_tail: Callable[[], list[str]]) -> None:
         self._recorder = recorder
         self._log_tail = log_tail
         self._scrapes: deque[Scrape] = deque(maxlen=_SCRAPES_KEPT)
-        self._known = {incident.signature for incident in recorder.state.incidents}
+        self._known_signatures = {incident.signature for incident in recorder.state.incidents}
         self._draft: _Draft | None = None
         self._last_errors: dict[ErrorKind, _LastError] = {}
-        # Tolerated errors leave a place for the crash that may follow them.
+        # Where errors are tolerated, one place is kept free for a crash that may follow them.
         self._cap = CAP - 1 if recorder.state.rules.max_error_rate else CAP
         self._writer = ThreadPoolExecutor(1)  # hundreds of long prompts must not hold up the streams
         self._writes: list[Future[None]] = []
@@ -77,24 +85,38 @@ class IncidentRecorder:
         self._scrapes.clear()  # those of another load would mislead
 
     def on_failure(self, job: Job, record: Record, concurrency: int | None) -> None:
-        """A trial's first failure gets an incident, and after that each new signature does."""
+        """Open an incident for a trial's first failure, and after that for each new kind of error."""
         self._keep_if_last(record)
         draft = self._draft
         count = len(self._recorder.state.incidents)
         words = signature(record.error)
-        if draft and record.end_s - draft.opened_s < SAME_EVENT_S:
+        if draft and record.end_s - draft.opened_s < _SAME_EVENT_S:
             if len(draft.signatures) < _MOST_SIGNATURES:
                 draft.signatures.add(words)
-                self._known.add(words)
-        elif count < self._cap and (words not in self._known or (not draft and count < _REPEATS_CAP)):
-            self._known.add(words)
+                self._known_signatures.add(words)
+        elif count < self._cap and (words not in self._known_signatures or (not draft and count < _REPEATS_CAP)):
+            self._known_signatures.add(words)
             scene = self._recorder.flight.around(record)
             self._open(job, record.trial, scene, describe_failure(record, Aftermath()), record, concurrency)
 
-    def of_scene(self, job: Job, trial: int, scene: Scene, record: Record, concurrency: int | None) -> None:
-        """For a failure that only an inquest showed, when its requests have long ended."""
+    def of_scene(
+        self,
+        job: Job,
+        trial: int,
+        scene: Scene,
+        record: Record,
+        concurrency: int | None,
+        idle_answer: str | None = None,
+    ) -> None:
+        """Open an incident for a wrong answer that a recheck has confirmed.
+
+        `idle_answer` is the right answer that the idle server gave to the same request.
+        """
+        for witness in scene.witnesses:
+            if witness.seen.record is record:
+                witness.seen.idle_answer = idle_answer
         if len(self._recorder.state.incidents) < CAP:
-            self._known.add(signature(record.error))
+            self._known_signatures.add(signature(record.error))
             self._open(job, trial, scene, describe_failure(record, Aftermath()), record, concurrency)
 
     def of_preflight(self, job: Job, request: Request, record: Record, after: Aftermath) -> None:
@@ -103,7 +125,10 @@ class IncidentRecorder:
         self._conclude(after)
 
     def end_trial(self, job: Job, trial: int, after: Aftermath, failure: Failure | None, ceiling: int | None) -> None:
-        """`failure` is the trial's, if it failed. It may be one that no single request showed."""
+        """Add what the probe found to the trial's incident.
+
+        `failure` is the trial's, if it failed. One that no single request showed gets its incident only now.
+        """
         if failure:
             self._open_for_crash(job, trial, failure, ceiling)
         if failure and not self._draft and self._has_room_for(trial):
@@ -118,7 +143,7 @@ class IncidentRecorder:
             self._settle_now()
 
     def close(self) -> OSError | None:
-        """Wait for the writes, and give the first error among them."""
+        """Wait for the writes, and return the first error among them."""
         self._settle_now()
         self._writer.shutdown()
         for write in self._writes:
@@ -128,7 +153,10 @@ class IncidentRecorder:
         return None
 
     def _keep_if_last(self, record: Record) -> None:
-        """Where errors are tolerated, only the probe tells which was fatal. By then its scene would be forgotten."""
+        """Keep the requests around the latest error of each kind, if errors are tolerated.
+
+        Only the probe can tell which error was fatal, and by then those requests would be forgotten.
+        """
         state = self._recorder.state
         if not state.rules.max_error_rate:
             return
@@ -139,13 +167,11 @@ class IncidentRecorder:
             self._last_errors[kind] = _LastError(record, self._recorder.flight.around(record))
 
     def _open_for_crash(self, job: Job, trial: int, failure: Failure, ceiling: int | None) -> None:
-        """A server that was lost gets an incident apart from those of the errors that it had survived."""
+        """If the server is lost after tolerated errors, give that an incident of its own."""
         state = self._recorder.state
         trial_stats = state.trials[trial]
-        if (
-            not (state.rules.max_error_rate and trial_stats.probe and trial_stats.probe.failed)
-            or len(state.incidents) >= CAP
-        ):
+        is_lost = trial_stats.probe and trial_stats.probe.failed
+        if not (state.rules.max_error_rate and is_lost) or len(state.incidents) >= CAP:
             return
         record = blamed_request(trial_stats, state.rules)
         if record and self._draft and self._draft.record is record:
@@ -156,7 +182,7 @@ class IncidentRecorder:
             self._open(job, trial, scene, failure, None, ceiling)
 
     def _has_room_for(self, trial: int) -> bool:
-        """A soak's stretches are one trial, so a clean stretch still carries the failure of an earlier one."""
+        """A soak's trial ends once after each outage, with the same failure. It must get only one incident for that."""
         kept = self._recorder.state.incidents
         return len(kept) < _REPEATS_CAP and all(incident.trial != trial for incident in kept)
 

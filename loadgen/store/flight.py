@@ -1,18 +1,20 @@
-"""What is in flight, and what was until lately: the raw material of an incident."""
+"""Remembers the requests that are in flight or have just ended, so that an incident can be made from them."""
 
 import math
 from bisect import bisect_left
 from collections import deque
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from loadgen.model.answers import Ended, Seen, Sent
 from loadgen.model.failure import Witness
 from loadgen.model.record import Record
 
-# Ended requests are kept while one that they overlapped is open, which a hang can make very long.
+# An ended request is kept while one that it overlapped is still open. A hang makes that very long, so there are limits.
 KEPT_REQUESTS = 4000
 KEPT_BYTES = 128 << 20
-# What came just before a failure may have set it up.
+# So many of the requests just before a failure are kept too, since they may have caused it.
 LEAD_UP = 64
 _LEAD_UP_BYTES = 16 << 20
 
@@ -21,35 +23,40 @@ class Scene(NamedTuple):
     """The requests around a failure."""
 
     witnesses: list[Witness]
-    complete: bool = True  # none that overlapped it has been forgotten
+    complete: bool = True  # false if some that overlapped it were dropped, to stay within the size limits
 
 
-class _Open(NamedTuple):
-    moment: int  # how many had been sent, with this one
+class _Open(Struct, gc=False):
+    number: int  # counts the requests that were sent, from 1
     seen: Seen
-    backlog: int  # the others that were open when it left
+    backlog: int  # the others that were open when it was sent
 
 
 class _Peaks:
-    """The highest value since any earlier moment, holding only values that nothing later has topped."""
+    """Gives the highest value since any earlier request was sent.
+
+    It keeps only the values that no later value has reached, so it stays small.
+    """
 
     def __init__(self) -> None:
         self._stack: list[tuple[int, int]] = []
 
-    def push(self, moment: int, value: int) -> None:
+    def push(self, number: int, value: int) -> None:
         while self._stack and self._stack[-1][1] <= value:
             self._stack.pop()
-        self._stack.append((moment, value))
+        self._stack.append((number, value))
 
-    def since(self, moment: int) -> int:
-        return self._stack[bisect_left(self._stack, (moment,))][1]
+    def since(self, number: int) -> int:
+        return self._stack[bisect_left(self._stack, (number,))][1]
 
 
 def _size(seen: Seen) -> int:
-    return len(seen.request.body or b"")
+    return len(seen.request.body or b"") + len(seen.answer)
 
 
 class Flight:
+    """Follows the requests of one load from when they are sent until they no longer matter to an incident."""
+
     def __init__(self, keeps_all: bool = False) -> None:
         self._keeps_all = keeps_all
         self.open: dict[tuple[int, int], _Open] = {}
@@ -70,7 +77,7 @@ class Flight:
         self._peak_tokens.push(self.sent, self.prompt_tokens)
 
     def end(self, ended: Ended) -> Seen:
-        """Gives the record the most that was in flight while its request was open."""
+        """Note that a request has ended, and add to its record the most that was in flight while it was open."""
         record = ended.record
         if not self._keeps_all:
             self._forget()
@@ -79,19 +86,21 @@ class Flight:
             record.in_flight = len(self.open)
             record.prompt_tokens_in_flight = self.prompt_tokens
         else:
-            moment, seen, backlog = self.open.pop((record.index, record.turn))
+            entry = self.open.pop((record.index, record.turn))
+            seen = entry.seen
             if record.intended_s is not None:
-                record.backlog = backlog
+                record.backlog = entry.backlog
             self.prompt_tokens -= seen.request.input_tokens
-            record.in_flight = self._peak_requests.since(moment)
-            record.prompt_tokens_in_flight = self._peak_tokens.since(moment)
+            record.in_flight = self._peak_requests.since(entry.number)
+            record.prompt_tokens_in_flight = self._peak_tokens.since(entry.number)
         seen.record = record
+        seen.answer = ended.text
         self._ended.append(seen)
         self._bytes += _size(seen)
         return seen
 
     def _forget(self) -> None:
-        """Keep what overlaps a request still open, and a lead-up before that, within the size limits."""
+        """Drop all but the requests that overlap an open one, and the lead-up before those."""
         ended = self._ended
         oldest_open_s = next(iter(self.open.values())).seen.start_s if self.open else math.inf
         while len(ended) > LEAD_UP and ended[LEAD_UP].end_s < oldest_open_s:
@@ -104,6 +113,7 @@ class Flight:
         return list(self._ended)
 
     def around(self, failed: Record) -> Scene:
+        """Return the failed request, those that overlapped it and those just before it, in the order of sending."""
         chosen = [Witness(entry.seen, "overlap") for entry in self.open.values()]
         lead_up = 0
         size = 0
@@ -120,7 +130,7 @@ class Flight:
         return Scene(chosen, complete=self._forgotten_s < failed.start_s)
 
     def at_the_end(self) -> Scene | None:
-        """For a failure that no single request showed."""
+        """Return the last requests, with none marked as failed. This is for a failure such as a missed SLO."""
         last = self._ended[-1].record if self._ended else None
         if not last:
             return None

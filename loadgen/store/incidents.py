@@ -1,4 +1,4 @@
-"""An incident's folder: its manifest, its bodies and the end of the server's log."""
+"""Writes and reads an incident's folder: incident.json, the request bodies and the end of the server's log."""
 
 import json
 import re
@@ -6,8 +6,11 @@ from hashlib import blake2b
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from loadgen.errors import UsageError
-from loadgen.model.failure import Incident, IncidentRequest
+from loadgen.masking import Redactor
+from loadgen.model.failure import Incident, IncidentRequest, WrongAnswer
 from loadgen.model.request import Request
 from loadgen.protocols.table import RAW, protocol_named, protocol_of
 from loadgen.store.folder import (
@@ -21,12 +24,18 @@ from loadgen.store.folder import (
     write_atomically,
     write_json,
 )
+from loadgen.store.upgrade import upgrade_failure
+from loadgen.text import clip_middle, printable
 
 _BODY_LIMIT = 64 << 20  # as for --body
+_LONGEST_TEXT = 8000  # characters of a wrong answer, or of its prompt
 
 
 def write_incident(folder: Path, incident: Incident, contents: list[bytes], log: list[str], secrets: list[str]) -> None:
-    """Safe to call again with more outcomes: the manifest is replaced last, in one step."""
+    """Write the incident, with `contents` as the bodies of its requests, and with the secrets masked.
+
+    It may be called again once more requests have ended. incident.json is replaced last, in one step.
+    """
     (folder / "bodies").mkdir(parents=True, exist_ok=True)
     names: dict[bytes, str] = {}
     for request, content in zip(incident.requests, contents, strict=True):
@@ -35,8 +44,19 @@ def write_incident(folder: Path, incident: Incident, contents: list[bytes], log:
         request.body = names[content]
     if log:
         write_atomically(folder / SERVER_LOG, "\n".join(log) + "\n")
+    if incident.wrong_answer:
+        incident = replace(incident, wrong_answer=_masked(incident.wrong_answer, Redactor(secrets)))
     write_json(folder / MANIFEST, incident)
     remove(folder, bodies_in(folder) - set(names.values()))
+
+
+def _masked(wrong: WrongAnswer, redact: Redactor) -> WrongAnswer:
+    def masked(text: str) -> str:
+        # It is cut last, because half of a secret would not be recognised.
+        return clip_middle(printable(redact(text)), _LONGEST_TEXT, _LONGEST_TEXT // 2)
+
+    idle_answer = None if wrong.idle_answer is None else masked(wrong.idle_answer)
+    return WrongAnswer(prompt=masked(wrong.prompt), answer=masked(wrong.answer), idle_answer=idle_answer)
 
 
 def _write_body(folder: Path, content: bytes) -> str:
@@ -47,10 +67,13 @@ def _write_body(folder: Path, content: bytes) -> str:
 
 
 def read_manifest(folder: Path) -> Incident:
-    return read_json(folder / MANIFEST, Incident, "an incident")
+    incident = read_json(folder / MANIFEST, Incident, "an incident")
+    upgrade_failure(incident.failure)
+    return incident
 
 
 def read_incident(folder: Path) -> tuple[Incident, list[Request]]:
+    """Return the incident and its requests, ready to be sent again. A damaged folder is refused."""
     incident = read_manifest(folder)
     family = protocol_named(incident.dialect.api).family
     for stored in incident.requests:
@@ -70,7 +93,7 @@ def read_incident(folder: Path) -> tuple[Incident, list[Request]]:
 
 
 def _in_order(requests: list[IncidentRequest]) -> list[IncidentRequest]:
-    """Wave by wave, and by their times within each. The one that then opens a wave waits."""
+    """Sort the requests by wave and then by time. Only the first of each later wave is marked as waiting."""
     waves = accumulate(int(stored.waits) for stored in requests)
     numbered = sorted(zip(waves, requests, strict=True), key=lambda pair: (pair[0], pair[1].offset_s))
     numbered[0][1].waits = False
@@ -120,7 +143,7 @@ def _read_body(folder: Path, name: str, is_raw: bool) -> bytes:
 
 
 def check_own_file(path: Path) -> Path:
-    """For the same reason, a copy in a run's folder may not be a link."""
+    """Refuse a link. A run may come from a stranger, and must not make loadgen send this machine's files."""
     if path.is_symlink():
         raise UsageError(f"{path} is a link, not the file that loadgen wrote.")
     return path
