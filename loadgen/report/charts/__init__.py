@@ -1,1 +1,4 @@
-"""Plotly figures as plain data. Colours are names, such as @bad, that the page resolves for light or dark."""
+"""Builds the charts of a page as plain Plotly data.
+
+Colours are names such as @bad. The page's script resolves them for the light or the dark theme.
+"""

@@ -1,16 +1,15 @@
-"""The requests around a failure."""
+"""Charts of the requests around a failure."""
 
 from typing import NamedTuple
 
 from loadgen.model.failure import Incident, IncidentRequest
-from loadgen.report.charts.parts import Chart, Plot, label
+from loadgen.report.charts.parts import Chart, Plot, label, with_hover
+from loadgen.units import show_duration
 
-_ROWS = 48  # as many as fit a screen
-_ROW_PIXELS = 15
-_FRAME_PIXELS = 130
+_MOST_ROWS = 48  # as many as fit a screen
 _FEWEST_ROWS = 6
-_ABOVE_FIRST_ROW = 0.6
-_BELOW_LAST_ROW = 0.4
+_ROW_PIXELS = 15
+_FRAME_PIXELS = 130  # for the legend and the axis
 _FAILED = {"symbol": "x", "color": "@bad"}
 _CANCELLED = {"symbol": "square-open", "color": "@ink"}
 _FINE = {"symbol": "circle-open", "color": "@one"}
@@ -18,25 +17,27 @@ _HATCHED = {"color": "@muted", "pattern": {"shape": "/", "size": 5, "fillmode": 
 
 
 class _Bar(NamedTuple):
-    """One request's life, in milliseconds."""
+    """One request in the waterfall. Its times are in milliseconds."""
 
     start: float
     waiting: float
     generating: float
-    end: float
+
+    @property
+    def end(self) -> float:
+        return self.start + self.waiting + self.generating
 
 
 def incident_charts(incident: Incident) -> tuple[list[Chart], int]:
-    """The waterfall and the map of lengths, and how many requests the waterfall leaves out."""
-    pool = [request for request in incident.requests if request.role != "lead_up"] or incident.requests
-    chosen = sorted(pool, key=_innocence)[:_ROWS]
-    chosen.sort(key=lambda request: request.offset_s)
-    charts = [_waterfall(chosen, incident.failure.offset_s or 0), _lengths(incident.requests)]
-    return charts, len(pool) - len(chosen)
+    """Return the waterfall and the chart of lengths, and how many requests the waterfall leaves out."""
+    in_flight = [request for request in incident.requests if request.role != "lead_up"] or incident.requests
+    shown = sorted(in_flight, key=_failed_then_largest)[:_MOST_ROWS]
+    shown.sort(key=lambda request: request.offset_s)
+    charts = [_waterfall(shown, incident.failure.offset_s or 0), _lengths(incident.requests)]
+    return charts, len(in_flight) - len(shown)
 
 
-def _innocence(request: IncidentRequest) -> tuple[bool, bool, int]:
-    """The first to fail, then the largest: those are the suspects."""
+def _failed_then_largest(request: IncidentRequest) -> tuple[bool, bool, int]:
     return request.role != "failed", not _failed(request), -request.input_tokens
 
 
@@ -44,62 +45,63 @@ def _failed(request: IncidentRequest) -> bool:
     return request.outcome not in (None, "ok", "cancelled")
 
 
-def _points(name: str, x: list[float], y: list[float], marker: Plot) -> Plot:
-    return {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": y, "marker": marker | {"size": 9}}
-
-
-def _row_label(request: IncidentRequest) -> str:
-    mark = "✓" if request.outcome == "ok" else "–"
-    if _failed(request):
-        mark = "✗"
-    return f"{request.input_tokens:,} → {request.output_tokens or '?'} {mark}"
-
-
-def _bar(request: IncidentRequest, origin_s: float, failed_at_s: float) -> _Bar:
-    start = round((request.offset_s - origin_s) * 1000, 1)
-    life = request.latency_ms or max(0.0, (failed_at_s - request.offset_s) * 1000)
-    waiting = min(life, request.ttft_ms or life)
-    return _Bar(start, waiting, life - waiting, start + life)
-
-
 def _waterfall(requests: list[IncidentRequest], failed_at_s: float) -> Chart:
     bars = [_bar(request, requests[0].offset_s, failed_at_s) for request in requests]
-    common = {
+    # Plotly's own hover text would give the place where a bar ends, and not its length.
+    texts = [_describe(request, bar) for request, bar in zip(requests, bars, strict=True)]
+    rows = {
         "type": "bar",
         "orientation": "h",
         "y": list(range(len(bars))),
-        "hovertemplate": "%{x:,.0f} ms, %{customdata}",
-        "customdata": [label(f"{request.kind}: {request.outcome or 'still in flight'}") for request in requests],
+        "hovertext": texts,
+        "hoverinfo": "text",
     }
     waiting = {"base": [bar.start for bar in bars], "x": [bar.waiting for bar in bars]}
     generating = {"base": [bar.start + bar.waiting for bar in bars], "x": [bar.generating for bar in bars]}
     data = [
-        common | waiting | {"name": "waiting", "marker": _HATCHED},
-        common | generating | {"name": "generating", "marker": {"color": "@one"}},
-        *_endings(requests, bars),
+        rows | waiting | {"name": "waiting", "marker": _HATCHED},
+        rows | generating | {"name": "generating", "marker": {"color": "@one"}},
     ]
-    definition = "Each bar is one request: waiting for its first token, then generating. Unstreamed, it only waits."
-    return Chart("waterfall", "Requests in flight (prompt → max tokens)", definition, data, _rows_layout(requests))
-
-
-def _endings(requests: list[IncidentRequest], bars: list[_Bar]) -> list[Plot]:
-    traces = []
     for outcome in sorted({request.outcome or "ok" for request in requests} - {"ok"}):
-        rows = [row for row, request in enumerate(requests) if request.outcome == outcome]
+        ended = [row for row, request in enumerate(requests) if request.outcome == outcome]
         marker = _CANCELLED if outcome == "cancelled" else _FAILED
-        traces.append(_points(outcome, [bars[row].end for row in rows], list(rows), marker))
-    return traces
+        points = _points(outcome, [bars[row].end for row in ended], list(ended), marker)
+        data.append(points | {"hovertext": [texts[row] for row in ended], "hoverinfo": "text"})
+    definition = (
+        "Each bar is one request. It waits for its first token, and then generates. "
+        "A request that is not streamed waits until its whole answer arrives."
+    )
+    title = "Requests in flight (prompt tokens → max tokens)"
+    return Chart("waterfall", title, definition, data, _waterfall_layout(requests))
 
 
-def _rows_layout(requests: list[IncidentRequest]) -> Plot:
+def _bar(request: IncidentRequest, origin_s: float, failed_at_s: float) -> _Bar:
+    """A request that has not ended is drawn up to the moment of the failure."""
+    start = round((request.offset_s - origin_s) * 1000, 1)
+    length = request.latency_ms or max(0.0, (failed_at_s - request.offset_s) * 1000)
+    waiting = min(length, request.ttft_ms or length)
+    return _Bar(start, waiting, length - waiting)
+
+
+def _describe(request: IncidentRequest, bar: _Bar) -> str:
+    length = show_duration((bar.waiting + bar.generating) / 1000)
+    lines = [f"{request.outcome or 'still in flight'} after {length}"]
+    if bar.generating:
+        lines.append(f"waiting {show_duration(bar.waiting / 1000)}, generating {show_duration(bar.generating / 1000)}")
+    if request.kind != "default":
+        lines.append(f"kind: {request.kind}")
+    return "<br>".join(map(label, lines))
+
+
+def _waterfall_layout(requests: list[IncidentRequest]) -> Plot:
     return {
         "barmode": "overlay",
         "height": _FRAME_PIXELS + _ROW_PIXELS * max(len(requests), _FEWEST_ROWS),
-        "xaxis": {"title": {"text": "ms"}},
+        "xaxis": {"title": {"text": "ms since the first of these was sent"}},
         "yaxis": {
             "tickvals": list(range(len(requests))),
             "ticktext": [_row_label(request) for request in requests],
-            "range": [len(requests) - _BELOW_LAST_ROW, -_ABOVE_FIRST_ROW],
+            "range": [len(requests) - 0.4, -0.6],  # reversed, so that the first request is at the top
             "showgrid": False,
             "tickfont": {"size": 10},
             "zeroline": False,
@@ -107,6 +109,13 @@ def _rows_layout(requests: list[IncidentRequest]) -> Plot:
         "margin": {"l": 104},
         "hovermode": "closest",
     }
+
+
+def _row_label(request: IncidentRequest) -> str:
+    mark = "✓" if request.outcome == "ok" else "–"
+    if _failed(request):
+        mark = "✗"
+    return f"{request.input_tokens:,} → {request.output_tokens or '?'} {mark}"
 
 
 def _lengths(requests: list[IncidentRequest]) -> Chart:
@@ -119,9 +128,15 @@ def _lengths(requests: list[IncidentRequest]) -> Chart:
         "yaxis": {"title": {"text": "max tokens"}},
         "hovermode": "closest",
     }
-    return Chart("lengths", "Input against output length", "The incident's requests, lead-up included.", data, layout)
+    definition = "The requests that were in flight at the failure, and those just before it."
+    return Chart("lengths", "Input against output length", definition, data, layout)
 
 
 def _length_points(name: str, requests: list[IncidentRequest], marker: Plot) -> Plot:
     pairs = sorted({(request.input_tokens, request.output_tokens or 0) for request in requests})
-    return _points(name, [prompt for prompt, _ in pairs], [limit for _, limit in pairs], marker)
+    points = _points(name, [prompt for prompt, _ in pairs], [limit for _, limit in pairs], marker)
+    return with_hover(points, [f"{prompt:,} prompt tokens, max tokens {limit or 'not set'}" for prompt, limit in pairs])
+
+
+def _points(name: str, x: list[float], y: list[float], marker: Plot) -> Plot:
+    return {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": y, "marker": marker | {"size": 9}}

@@ -1,122 +1,129 @@
-"""Figures against the level of a ramp."""
+"""Charts of a ramp's figures against its levels."""
 
 from typing import NamedTuple
 
 from loadgen.model.judgement import Slo
 from loadgen.report.cells import ENOUGH
 from loadgen.report.charts.parts import (
-    DEFINITIONS,
-    REQUESTS,
-    THROUGHPUT,
+    REQUEST_RATE,
     TIMINGS,
+    TOKEN_RATE,
     Chart,
+    Measure,
     Plot,
-    band,
+    Style,
     in_legend_once,
     joined,
     line,
-    outcome_bars,
+    outcome_shares,
+    shaded_band,
     slo_rules,
     style_of,
-    upright,
+    vertical_rule,
+    with_unit,
 )
 from loadgen.store.stats import figure
 from loadgen.verdict.ramp import Merged
 
-_DASHES = {"p50": "solid", "p99": "dot"}
-_HALF = 0.5  # levels stand at whole places, and each owns the space half-way to its neighbours
+_PERCENTILE_DASHES = {"p50": "solid", "p99": "dot"}
+_HALF_STEP = 0.5  # levels stand at x = 0, 1, 2 and so on, whatever their load
 
 
 class Mark(NamedTuple):
+    """A level to point out. With a colour it gets a line. With none, it and all higher levels are shaded."""
+
     load: float | None
     label: str
-    colour: str | None = None  # without one, everything from this load up is shaded
+    colour: str | None = None
 
 
-class _Series(NamedTuple):
-    """One run."""
+class _Ramp(NamedTuple):
+    """Draws the levels of one run."""
 
     name: str
     x: list[float]
     levels: list[Merged]
-    colour: str
-    symbol: str
+    style: Style
 
-    def line(self, name: str, y: list[float | None], symbols: list[str], dash: str = "solid") -> Plot:
-        marker = {"color": self.colour, "size": 8, "symbol": symbols}
-        return line(name, self.x, y, self.colour, dash, marker=marker)
-
-    def throughput(self, measure: str) -> Plot:
-        symbols = ["x" if level.verdict == "failed" else self.symbol for level in self.levels]
-        if measure == REQUESTS.id:
+    def throughput(self, measure: Measure) -> Plot:
+        symbols = ["x" if level.verdict == "failed" else self.style.symbol for level in self.levels]
+        if measure is REQUEST_RATE:
             rates = [level.stats.per_second(level.stats.ok, level.seconds) for level in self.levels]
-            return self.line(self.name or "requests/s", rates, symbols)
-        return self.line(self.name or "tokens/s", [level.output_tokens_per_s for level in self.levels], symbols)
+        else:
+            rates = [level.output_tokens_per_s for level in self.levels]
+        return self._line(self.name or measure.unit, rates, symbols, "solid")
 
-    def percentile(self, measure: str, name: str) -> Plot:
-        digests = [level.stats.digests[measure] for level in self.levels]
-        symbols = [f"{self.symbol}-open" if digest.n_values < ENOUGH[name] else self.symbol for digest in digests]
-        values = [figure(digest, name) for digest in digests]
-        return self.line(joined(" ", self.name, name), values, symbols, _DASHES[name])
+    def percentile(self, measure: Measure, percentile: str) -> Plot:
+        """A hollow marker shows that a level had too few requests for this percentile."""
+        symbol = self.style.symbol
+        digests = [level.stats.digests[measure.id] for level in self.levels]
+        symbols = [f"{symbol}-open" if digest.n_values < ENOUGH[percentile] else symbol for digest in digests]
+        values = [figure(digest, percentile) for digest in digests]
+        return self._line(joined(" ", self.name, percentile), values, symbols, _PERCENTILE_DASHES[percentile])
 
-    def outcomes(self, axis: Plot) -> Chart:
+    def outcomes(self, layout: Plot) -> Chart:
         return Chart(
             joined("-", "outcomes", self.name),
             f"{joined(' ', 'Outcomes', self.name)}, % of requests",
-            DEFINITIONS["not ok"],
-            outcome_bars(self.x, [level.stats for level in self.levels], with_ok=True),
-            {"xaxis": axis, "barmode": "stack", "barnorm": "percent", "showlegend": True},
+            "How the requests of each level ended.",
+            outcome_shares(self.x, [level.stats for level in self.levels]),
+            layout | {"barmode": "stack", "showlegend": True, "yaxis": {"ticksuffix": "%"}},
         )
+
+    def _line(self, name: str, y: list[float | None], symbols: list[str], dash: str) -> Plot:
+        colour = self.style.colour
+        return line(name, self.x, y, colour, dash, marker={"color": colour, "size": 8, "symbol": symbols})
 
 
 def level_charts(
     levels_by_run: dict[str, dict[float, Merged]], slos: list[Slo], marks: list[Mark], axis_label: str
 ) -> list[Chart]:
-    """One run, or those of a comparison."""
+    """Return the charts of one ramp, or of several that are compared. A single run has the name ""."""
     loads = sorted(set[float]().union(*levels_by_run.values()))
-    runs = [
-        _Series(
-            name, list(map(loads.index, levels)), list(levels.values()), style_of(place).colour, style_of(place).symbol
-        )
+    ramps = [
+        _Ramp(name, [loads.index(load) for load in levels], list(levels.values()), style_of(place))
         for place, (name, levels) in enumerate(levels_by_run.items())
     ]
-    axis = _axis(loads, axis_label)
-    outcomes = [run.outcomes(axis) for run in runs]
+    layout = {"xaxis": _level_axis(loads, axis_label), "meta": {"zoomGroup": "levels"}}
+    generates = any(level.stats.output_tokens for ramp in ramps for level in ramp.levels)
     charts = []
-    generates = any(level.stats.output_tokens for run in runs for level in run.levels)
-    for panel in (THROUGHPUT if generates else REQUESTS, *TIMINGS):
-        traces = _traces(runs, panel.id)
+    for measure in (TOKEN_RATE if generates else REQUEST_RATE, *TIMINGS):
+        traces = [with_unit(trace, measure.unit) for trace in _traces(ramps, measure)]
         if any(value is not None for trace in traces for value in trace["y"]):
-            shapes = _shapes(marks, loads) + slo_rules(slos, panel.id)
-            title = f"{panel.title} (dotted: p99)" if len(runs) > 2 and panel in TIMINGS else panel.title
-            charts.append(Chart(panel.id, title, panel.definition, traces, {"xaxis": axis, "shapes": shapes}))
-    return outcomes + charts if len(runs) == 1 else charts + outcomes
+            shapes = _mark_shapes(marks, loads) + slo_rules(slos, measure.id)
+            title = f"{measure.title} (dotted: p99)" if len(ramps) > 2 and measure in TIMINGS else measure.title
+            charts.append(Chart(measure.id, title, measure.definition, traces, layout | {"shapes": shapes}))
+    outcomes = [ramp.outcomes(layout) for ramp in ramps]
+    return outcomes + charts if len(ramps) == 1 else charts + outcomes
 
 
-def _traces(runs: list[_Series], measure: str) -> list[Plot]:
-    if measure in (THROUGHPUT.id, REQUESTS.id):
-        return [run.throughput(measure) for run in runs]
-    if len(runs) <= 2:
-        return [run.percentile(measure, name) for run in runs for name in _DASHES]
-    return [in_legend_once(run.percentile(measure, name), run.name, name == "p50") for run in runs for name in _DASHES]
+def _traces(ramps: list[_Ramp], measure: Measure) -> list[Plot]:
+    if measure not in TIMINGS:
+        return [ramp.throughput(measure) for ramp in ramps]
+    traces = []
+    for ramp in ramps:
+        for percentile in _PERCENTILE_DASHES:
+            trace = ramp.percentile(measure, percentile)
+            traces.append(in_legend_once(trace, ramp.name, percentile == "p50") if len(ramps) > 2 else trace)
+    return traces
 
 
-def _axis(loads: list[float], title: str) -> Plot:
+def _level_axis(loads: list[float], title: str) -> Plot:
     return {
         "title": {"text": title},
         "tickvals": list(range(len(loads))),
         "ticktext": [f"{load:g}" for load in loads],
-        "range": [-_HALF, len(loads) - _HALF],
+        "range": [-_HALF_STEP, len(loads) - _HALF_STEP],
     }
 
 
-def _shapes(marks: list[Mark], loads: list[float]) -> list[Plot]:
+def _mark_shapes(marks: list[Mark], loads: list[float]) -> list[Plot]:
     shapes = []
     for load, text, colour in marks:
         if load is None or load not in loads:
             continue
         if colour:
-            shapes.append(upright(loads.index(load), text, colour))
+            shapes.append(vertical_rule(loads.index(load), text, colour))
         else:
-            shapes.append(band(loads.index(load) - _HALF, len(loads) - _HALF, text))
+            shapes.append(shaded_band(loads.index(load) - _HALF_STEP, len(loads) - _HALF_STEP, text))
     return shapes
