@@ -76,6 +76,12 @@ def same_error(seen: str, wanted: str) -> bool:
     return bool(re.fullmatch(pattern, _without_last_token(seen)))
 
 
+def fixed_phrases(words: str) -> list[str]:
+    """Return the parts of a signature that a text search can find, since they never vary and nothing escapes them."""
+    masked = _without_last_token(words).replace(REDACTED, "#").replace(QUOTE, "#")
+    return [phrase.rstrip(" ,:;=-") for phrase in re.findall(r"[A-Za-z0-9][A-Za-z0-9_ ,:;=-]*", masked)]
+
+
 def is_specific(words: str) -> bool:
     """Return True if a signature has words of its own, and is not a stock phrase that fits any bug."""
     return len(_own_words(words)) >= _FEWEST_SPECIFIC_WORDS
@@ -144,5 +150,5 @@ class Quotes:
 
 def _escaped_forms(prompt: str) -> set[str]:
     escaped = json.dumps(prompt), json.dumps(prompt, ensure_ascii=False), repr(prompt)
-    as_bytes = repr(prompt.encode(errors="replace")).removeprefix("b")
+    as_bytes = repr(prompt.encode(errors="replace"))[1:]
     return {prompt, *(text[1:-1] for text in (*escaped, as_bytes))}

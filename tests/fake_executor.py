@@ -11,7 +11,7 @@ def sighting(outcome="server_error", message="boom", after="recovered", **fields
     return Occurrence(Failure(outcome=outcome, message=message, server_after=after, **fields))
 
 
-class FakeBench:
+class FakeExecutor:
     """`behave(bench, trial, source)` gives a sighting, a judgement or None for a pass, and may `count` requests.
 
     The server is restarted after a failure and when a trial asks for it, if it `can_restart`.

@@ -16,7 +16,7 @@ from loadgen.reduce import reducer
 from loadgen.reduce.case import Editor, Suspects
 from loadgen.workload.profile_file import load_profile
 from loadgen.workload.synthetic import Synthetic
-from tests.fake_executor import FakeBench, sighting
+from tests.fake_executor import FakeExecutor, sighting
 
 ENDPOINT = Endpoint(dialect=Dialect(api="chat", model="m", force_field="min_tokens"))
 
@@ -51,6 +51,6 @@ def shrink(case, bug, chance=1.0, seed=0):
         shows = any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance
         return sighting() if shows else None
 
-    executor = FakeBench(behave, can_restart=False)
+    executor = FakeExecutor(behave, can_restart=False)
     best = shrink_on(executor, case)[0].best
     return best, best and describe_finding(best.finding), len(executor.trials)

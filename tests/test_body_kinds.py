@@ -109,7 +109,7 @@ def test_a_run_holds_its_body_without_the_key_and_replays_when_the_file_is_gone(
 def test_a_hunt_takes_a_body_with_its_varied_values_as_its_base():
     settings = parse_values({"url": "", "profile": save(vary={"top_k": [1, 2]})})
     job = SimpleNamespace(seed=0, dialect=Dialect(api="chat"), endpoint=Endpoint(dialect=Dialect(api="chat")))
-    own = scope_of(settings, job, workload_of(settings)).own
+    own = scope_of(settings, job, workload_of(settings)).user_requests
     assert all(request.messages == BODY["messages"] and request.own_text for request in own)
     assert {(request.params["top_k"], request.params["top_p"]) for request in own} == {(1, 0.5), (2, 0.5)}
 

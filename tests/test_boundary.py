@@ -9,7 +9,7 @@ from loadgen.commands.ramp.search import find_boundary
 from loadgen.commands.ramp.trials import Ladder, ResumedExecutor, doubling
 from loadgen.model.executor import Undecided
 from loadgen.model.judgement import Judgement
-from tests.fake_executor import FakeBench, sighting
+from tests.fake_executor import FakeExecutor, sighting
 
 PREFLIGHT_WEAR = 5
 
@@ -25,7 +25,7 @@ def server(fails):
         executor.count(max(0, trial.concurrency - executor.sent))  # the rest of the opening burst had left too
         return sighting() if failed else None
 
-    return FakeBench(behave, wear=PREFLIGHT_WEAR)
+    return FakeExecutor(behave, wear=PREFLIGHT_WEAR)
 
 
 def search(fails, levels=None, **ladder):
@@ -85,7 +85,7 @@ def test_one_round_is_one_burst_at_every_level():
 
 
 def test_a_trial_with_no_verdict_ends_the_search():
-    executor = FakeBench(lambda _, trial, __: Judgement("inconclusive", "quota") if trial.concurrency == 4 else None)
+    executor = FakeExecutor(lambda _, trial, __: Judgement("inconclusive", "quota") if trial.concurrency == 4 else None)
     with pytest.raises(Undecided, match="quota"):
         anyio.run(find_boundary, executor, None, Ladder(doubling(64)), print)
     assert len(executor.trials) == 3

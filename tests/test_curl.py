@@ -14,7 +14,7 @@ from loadgen.commands.hunt.command import HUNT, scope_of, workload_of
 from loadgen.config.parse import parse_options
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job
 from loadgen.server.probe import make_target
-from loadgen.workload.features.table import draft_of, own_spec
+from loadgen.workload.features.table import draft_of, user_spec
 from loadgen.workload.features.writing import Place, write
 from tests.support import cli, lines
 
@@ -129,7 +129,7 @@ def hunted(api, fields, params):
     endpoint = Endpoint(dialect=Dialect(api=api), calibration=Calibration(window=4096))
     workload = workload_of(settings).varied(settings.param, endpoint.dialect)
     scope = scope_of(settings, Job(target=make_target(settings), endpoint=endpoint), workload)
-    own = own_spec(scope, len(scope.own) - 1)
+    own = user_spec(scope, len(scope.user_requests) - 1)
     return [json.loads(write(draft_of(each, scope), Place(1, 1)).body) for each in (own, replace(own, answer=50))]
 
 

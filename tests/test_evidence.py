@@ -11,7 +11,7 @@ import pytest
 
 import loadgen
 from loadgen.commands.hunt.loop import Hunter
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.shrinking import OutOfTime
 from loadgen.commands.soak.view import SoakReport
 from loadgen.model.events import ClientLag, End
@@ -285,7 +285,7 @@ def test_a_hunt_that_ends_while_it_looks_into_a_wrong_answer_does_not_pass(sim, 
             self._runner.end_s = 0
 
     episode = Hunter._episode
-    monkeypatch.setattr(Habits, "triage", time_is_up)
+    monkeypatch.setattr(HuntRecheck, "triage", time_is_up)
     monkeypatch.setattr(Hunter, "_episode", one_episode_then_the_end)
     summary = hunt(sim("in-flight=1:garbage", ttft_ms=20), only="burst", max_total_tokens=None)
     assert (summary.exit_code, summary.stop_reason) == (3, "unconfirmed")

@@ -13,7 +13,7 @@ from loadgen.model.signature import request_signature
 from loadgen.model.trial import PLAYBACK, Trial
 from loadgen.reduce.oracle import attempts
 from loadgen.verdict.server_log import fatal_line, last_words
-from tests.fake_executor import FakeBench, sighting
+from tests.fake_executor import FakeExecutor, sighting
 
 ABORTED = "was killed by SIGABRT"
 
@@ -180,7 +180,7 @@ def test_attempts_tell_the_failure_from_others():
     endings = iter([sighting(), None, sighting(message="another"), sighting()])
 
     async def counts():
-        executor = FakeBench(lambda *_: next(endings))
+        executor = FakeExecutor(lambda *_: next(endings))
         return [each async for each in attempts(executor, Trial(phase=PLAYBACK), None, sighting(), 4)]
 
     assert [(each.reproduced, each.other_failures) for each in anyio.run(counts)] == [(1, 0), (1, 0), (1, 1), (2, 1)]

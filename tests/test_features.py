@@ -20,8 +20,8 @@ from loadgen.workload.features.table import (
     draft_of,
     features_in,
     features_of,
-    keeping,
-    own_spec,
+    filter_features,
+    user_spec,
     with_feature_values,
 )
 from loadgen.workload.features.writing import Place, write
@@ -77,7 +77,11 @@ def variants(scope, name, **lengths):
     assert feature_values
     base = replace(scope.small, **lengths)
     return [
-        (feature_value.way, json.loads(feature_value.value), sent(scope, with_feature_values(base, [feature_value])))
+        (
+            feature_value.variant,
+            json.loads(feature_value.value),
+            sent(scope, with_feature_values(base, [feature_value])),
+        )
         for feature_value in feature_values
     ]
 
@@ -107,7 +111,7 @@ def specs(draw, scope, leave_out=()):
     answer = draw(st.integers(scope.small.answer, 2 * WINDOW) | st.just(scope.small.answer))
     brief = answer < 0.97 * WINDOW and draw(st.booleans())  # no longer one is drawn
     spec = RequestSpec(prompt=prompt, answer=answer, brief=brief, plain=draw(st.booleans()))
-    return keeping(with_feature_values(spec, feature_values), lambda feature_value: True)
+    return filter_features(with_feature_values(spec, feature_values), lambda feature_value: True)
 
 
 def test_the_plain_request_has_only_what_its_api_needs():
@@ -145,9 +149,9 @@ def test_each_api_is_offered_the_features_that_it_has_a_place_for():
 )
 def test_a_field_is_sent_by_itself_with_its_value(api, name, fields):
     tried = variants(SCOPES[api], name)
-    assert {way for way, _, _ in tried} == fields
-    for way, value, request in tried:
-        assert added(SCOPES[api], request) == {way: value}
+    assert {variant for variant, _, _ in tried} == fields
+    for variant, value, request in tried:
+        assert added(SCOPES[api], request) == {variant: value}
 
 
 def test_triton_gets_only_its_declared_inputs_under_its_own_names():
@@ -221,7 +225,7 @@ def test_a_conversation_takes_turns_and_ends_with_the_user():
 
 @every_api
 def test_a_client_hangs_up_at_each_stage_while_the_answer_is_still_going(scope):
-    stages = {way: request for way, _, request in variants(scope, "cancel")}
+    stages = {variant: request for variant, _, request in variants(scope, "cancel")}
     assert stages["queued"].hang_up_s < scope.endpoint.calibration.idle_ttft_s
     assert (stages["prefill"].hang_up_tokens, stages["prefill"].hang_up_s) == (0, None)
     assert 0 < stages["mid-stream"].hang_up_tokens < stages["mid-stream"].output_tokens / 2
@@ -230,7 +234,7 @@ def test_a_client_hangs_up_at_each_stage_while_the_answer_is_still_going(scope):
 
 def test_clients_that_hang_up_together_do_so_whenever_each_began():
     together = [
-        feature_value for feature_value in BY_NAME["cancel"].feature_values(CHAT) if feature_value.way == "together"
+        feature_value for feature_value in BY_NAME["cancel"].feature_values(CHAT) if feature_value.variant == "together"
     ]
     early, late = (sent(CHAT, with_feature_values(replace(CHAT.small, at=at), together)) for at in (0.0, 0.1))
     assert early.at + early.hang_up_s == pytest.approx(late.at + late.hang_up_s)
@@ -288,12 +292,14 @@ def test_taking_a_feature_away_restores_the_plain_request(scope):
         for feature_value in feature.feature_values(scope):
             spec = with_feature_values(base, [feature_value])
             assert sent(scope, spec) != plain, feature_value
-            assert sent(scope, keeping(spec, feature_value.__ne__)) == plain, feature_value
+            assert sent(scope, filter_features(spec, feature_value.__ne__)) == plain, feature_value
 
 
 def test_what_requires_a_feature_goes_with_it():
     spec = having(CHAT, "shared-prefix", "same-prompt", "seed")
-    assert features_of(keeping(spec, lambda feature_value: feature_value.feature != "shared-prefix"), CHAT) == {"seed"}
+    assert features_of(filter_features(spec, lambda feature_value: feature_value.feature != "shared-prefix"), CHAT) == {
+        "seed"
+    }
 
 
 @given(st.data(), scopes)
@@ -383,9 +389,9 @@ def test_a_users_text_and_fields_are_laid_under_features_and_go_one_by_one():
     messages = [{"role": "user", "content": "Translate this sentence."}]
     own = Request(index=0, messages=messages, params={"top_k": 7}, input_tokens=14, output_tokens=30, own_text=True)
     scope = scope_for("chat", own=(own,))
-    spec = with_feature_values(own_spec(scope, 0), BY_NAME["seed"].feature_values(scope)[:1])
+    spec = with_feature_values(user_spec(scope, 0), BY_NAME["seed"].feature_values(scope)[:1])
     whole = sent(scope, spec)
-    without_field = sent(scope, keeping(spec, lambda feature_value: feature_value.way != "top_k"))
+    without_field = sent(scope, filter_features(spec, lambda feature_value: feature_value.variant != "top_k"))
     assert words_of(whole)[-3:] == words_of(without_field)[-3:] == ["Translate", "this", "sentence."]
     assert {"top_k": 7, "max_tokens": 30, "seed": 7}.items() <= body_of(whole).items()
     assert "top_k" not in body_of(without_field)
@@ -398,5 +404,5 @@ def test_a_users_field_is_still_their_text_when_their_prompt_has_gone(kept, expe
     params = {"top_k": 7, "stop": ["Patient:"]}
     own = Request(index=0, messages=messages, params=params, input_tokens=14, output_tokens=30, own_text=True)
     scope = scope_for("chat", own=(own,))
-    request = sent(scope, keeping(own_spec(scope, 0), lambda feature_value: feature_value.way == kept))
+    request = sent(scope, filter_features(user_spec(scope, 0), lambda feature_value: feature_value.variant == kept))
     assert (request.own_text, bodies.holds_user_text(request)) == (False, expected)

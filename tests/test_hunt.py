@@ -118,7 +118,7 @@ def test_with_no_way_to_restart_it_stops_with_what_it_has(sim):
 def test_a_server_that_is_still_down_when_the_time_is_up_names_the_flag_too(sim, monkeypatch):
     async def time_is_up(self):
         server.close()
-        await self._runner.grounds.probe(10)
+        await self._runner.executor.probe(10)
 
     monkeypatch.setattr("loadgen.commands.hunt.loop.Hunter.hunt", time_is_up)
     server = sim(**QUICK)

@@ -75,8 +75,8 @@ def test_the_verdict(happenings, verdict, code, incident):
 
 
 def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
-    steered = events.Hunted(steered=["seed"])
-    summary = summary_of(EPISODES, steered, suspected(), rechecked(1, "shows"), rechecked(2, "mended"), COMPLETED)
+    avoided = events.Hunted(avoided=["seed"])
+    summary = summary_of(EPISODES, avoided, suspected(), rechecked(1, "shows"), rechecked(2, "mended"), COMPLETED)
     coverage = summary.coverage
     assert (coverage.pairs_tried, coverage.pairs_total, coverage.untried_pairs) == (2, 3, [("seed", "stop")])
     assert (summary.totals.requests, summary.totals.failures, summary.totals.latency_ms) == (100, 2, None)

@@ -7,7 +7,7 @@ import pytest
 
 from loadgen.model.request import CANARY
 from loadgen.workload.features.table import NAMES
-from tests.fake_grounds import (
+from tests.fake_server import (
     Plant,
     breaks_engine,
     by_habit,
@@ -26,7 +26,7 @@ BYSTANDERS = ("sampling", "logprobs", "unstreamed", "burst")
 
 
 def short_hunt(bugs, *features, quirks=(), **options):
-    usual = {"duration_s": 1200 if bugs else 200, "enough": len(bugs) or 1, "widest": 16}
+    usual = {"duration_s": 1200 if bugs else 200, "enough": len(bugs) or 1, "max_concurrency": 16}
     return hunt(bugs, quirks, features=(*features, *BYSTANDERS), **usual | options)
 
 
@@ -43,7 +43,7 @@ def in_company(field, does):
 
 
 def strikes_after(found, at_s):
-    return sum(when > at_s for when, _ in found.grounds.strikes)
+    return sum(when > at_s for when, _ in found.executor.strikes)
 
 
 SEED_BESIDE_STOP = beside("seed", "stop", crashes())
@@ -80,7 +80,7 @@ def test_one_assertion_that_two_features_reach_is_one_finding():
     does = crashes("Assertion failed: grammar bitmask overflows")
     bugs = {"schema": in_company("response_format", does), "tools": in_company("tools", does)}
     found = short_hunt(bugs, "schema", "tools", enough=1)
-    assert {name for _, name in found.grounds.strikes} == set(bugs)
+    assert {name for _, name in found.executor.strikes} == set(bugs)
     assert len(found.findings) == 1
 
 
@@ -220,7 +220,7 @@ def test_restarts_are_few_when_they_take_minutes():
     [finding] = found.findings
     assert len(finding.requests) == 2
     assert finding.script
-    assert found.grounds.restarts <= 18
+    assert found.executor.restarts <= 18
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_restarts_are_few_when_they_take_minutes():
 )
 def test_a_hunt_uses_its_time_and_ends_by_itself(bugs):
     found = short_hunt(bugs, "seed", "stop", "long-answer", duration_s=120, grace_s=1000)
-    assert 110 < found.grounds.now() < 130
+    assert 110 < found.executor.now() < 130
 
 
 def test_a_shrink_that_is_cut_short_still_gives_a_true_finding():
@@ -255,7 +255,7 @@ def test_known_bugs_are_said_to_show_and_are_steered_round():
     assert found.statuses == {1: "shows", 2: "shows"}
     assert not found.findings
     assert strikes_after(found, 30) == 0
-    assert found.steered == {"logit-bias", "seed", "stop"}
+    assert found.avoided == {"logit-bias", "seed", "stop"}
 
 
 def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
@@ -267,15 +267,15 @@ def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
 
 
 def test_nearly_every_pair_of_features_meets_within_the_limit_in_flight():
-    found = hunt({}, duration_s=400, widest=12)
+    found = hunt({}, duration_s=400, max_concurrency=12)
     assert set(found.menu.feature_values) == set(NAMES)
     assert len(found.pairs) >= 0.95 * len(list(combinations(NAMES, 2)))
-    assert found.grounds.widest == 12
-    assert found.grounds.restarts == 0
+    assert found.executor.max_concurrency == 12
+    assert found.executor.restarts == 0
 
 
 def test_the_seed_decides_the_episodes():
-    first, again, other = (hunt({}, duration_s=80, widest=8, seed=seed).episodes for seed in (1, 1, 2))
+    first, again, other = (hunt({}, duration_s=80, max_concurrency=8, seed=seed).episodes for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -375,7 +375,7 @@ def test_an_adapter_whose_answers_change_in_a_batch_is_found_by_its_canary():
 def test_no_moment_at_which_a_hunt_is_cut_off_loses_what_it_was_looking_into(does):
     bugs = {"bug": beside("top_k", "logprobs", does)}
     whole = short_hunt(bugs)
-    first_s = whole.grounds.strikes[0][0]
+    first_s = whole.executor.strikes[0][0]
     for share in (0.3, 0.5, 0.7, 0.9):
         cut = short_hunt(bugs, grace_s=first_s + share * (whole.findings[0].at_s - first_s) - 1200)
         assert (cut.findings, list(cut.unconfirmed.values())) == ([], ["no_time"])

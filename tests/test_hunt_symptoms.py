@@ -9,12 +9,11 @@ import anyio
 import pytest
 
 from loadgen.commands.hunt.episodes import EpisodeGenerator
-from loadgen.commands.hunt.failures import Shot
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.failures import SpecResult
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.runner import LatencyModel
 from loadgen.commands.hunt.survey import SupportedFeatures, Survey
 from loadgen.error_text import signature
-from loadgen.model.answers import Heard
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.record import Record
 from loadgen.model.signature import FailureSignature
@@ -45,9 +44,9 @@ def request_for(spec, scope=SCOPE):
     return write(draft_of(spec, scope), Place(1, 0))
 
 
-def shot(spec, *flaws):
+def result(spec, *flaws):
     record = Record(index=1, start_s=0, end_s=1, outcome="ok", asked_input_tokens=spec.prompt)
-    return Shot(spec, Heard(request_for(spec), record, dict.fromkeys(flaws, ""), ""))
+    return SpecResult(spec, request_for(spec), record, dict.fromkeys(flaws, ""), "")
 
 
 @pytest.mark.parametrize("ending", ["schema", "tools", "stop"])
@@ -82,7 +81,7 @@ def test_a_users_own_field_is_not_overruled():
     ],
 )
 def test_a_flaw_that_was_asked_for_does_not_count(features, check, counts):
-    assert shot(spec_with(*features), check).flaws == [check] * counts
+    assert result(spec_with(*features), check).flaws == [check] * counts
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -90,8 +89,8 @@ def test_every_two_fields_soon_share_a_request(seed):
     menu = SupportedFeatures(
         {feature.name: feature.feature_values(SCOPE) for feature in FEATURES if feature.name != "models"}
     )
-    runner = SimpleNamespace(scope=SCOPE, pace=LatencyModel(SCOPE), left_s=3600)
-    composer = EpisodeGenerator(runner, menu, widest=8, longest_s=10, rng=Random(seed))
+    runner = SimpleNamespace(scope=SCOPE, latency=LatencyModel(SCOPE), left_s=3600)
+    composer = EpisodeGenerator(runner, menu, max_concurrency=8, longest_s=10, rng=Random(seed))
     shared = set()
     for _ in range(16):
         for spec in composer.draw().specs:
@@ -130,24 +129,24 @@ class Idle:
     def __init__(self, loops=(False,), request_s=0.0, end_s=180):
         self.sent = []
         self.end_s = end_s
-        self.pace = LatencyModel(SCOPE)
-        self.grounds = SimpleNamespace(now=lambda: request_s * len(self.sent))
+        self.latency = LatencyModel(SCOPE)
+        self.executor = SimpleNamespace(now=lambda: request_s * len(self.sent))
         self._loops = cycle(loops)
 
-    async def alone(self, spec):
+    async def send_alone(self, spec):
         self.sent.append(spec)
-        return SimpleNamespace(shots=[shot(spec, *[LOOP] * next(self._loops))], shown=[])
+        return SimpleNamespace(results=[result(spec, *[LOOP] * next(self._loops))], failures=[])
 
-    async def again(self, suspect):
-        return shot(suspect.spec)
+    async def resend(self, suspect):
+        return result(suspect.spec)
 
 
 def triage(spec, runner, habitual=False):
     async def run():
-        habits = Habits(runner)
-        await habits.note_alone(shot(with_feature_values(SCOPE.small, [GREEDY])))
-        await habits.note_alone(shot(SCOPE.small, *[LOOP] * habitual))
-        return await habits.triage(LOOP, shot(spec, LOOP))
+        habits = HuntRecheck(runner)
+        await habits.note_alone(result(with_feature_values(SCOPE.small, [GREEDY])))
+        await habits.note_alone(result(SCOPE.small, *[LOOP] * habitual))
+        return await habits.triage(LOOP, result(spec, LOOP))
 
     return anyio.run(run)
 
@@ -172,7 +171,7 @@ def test_a_slow_request_that_is_wrong_alone_does_not_take_the_hunt():
 @pytest.mark.parametrize(("end_s", "tried"), [(180, 3), (8 * 3600, 15)])
 def test_a_survey_that_is_late_tries_one_value_of_each_way(end_s, tried):
     runner = Idle(request_s=2, end_s=end_s)
-    survey = Survey(runner, Habits(runner), longest_s=60, is_safe=lambda plan: True, follow=None)
+    survey = Survey(runner, HuntRecheck(runner), longest_s=60, is_safe=lambda plan: True, follow=None)
     menu = anyio.run(survey.run, ["block-edge"])
     assert len(menu.feature_values["block-edge"]) == 15
     assert sum("block-edge" in features_of(spec, SCOPE) for spec in runner.sent) == tried

@@ -27,9 +27,8 @@ from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
 from loadgen.net.stamped import IS_OFFERED, Poller, Respite, StampedSocket
 from loadgen.report.progress import Progress
-from loadgen.session import executor as executor
-from loadgen.session import executor as reinforcing
-from loadgen.session.executor import more_workers
+from loadgen.session import executor, scaling
+from loadgen.session.scaling import more_workers
 from loadgen.store.trial import TrialStats
 from tests.support import TINY, delta, reader_for, records, sse
 
@@ -352,7 +351,7 @@ def test_a_hang_up_and_an_slo_on_gaps_are_read_token_by_token(mock):
 def test_workers_are_added_only_where_they_could_end_a_doubt(monkeypatch, changes, expected):
     usual = {"verdict": "inconclusive", "reason": "client_saturated", "phase": "run", "settings": {}}
     case = SimpleNamespace(**usual | {"cpu": 1.0, "now": 1, "free": 3.0} | changes)
-    monkeypatch.setattr(reinforcing, "_usable_cores", lambda: 8)
+    monkeypatch.setattr(scaling, "_usable_cores", lambda: 8)
     trial_stats = TrialStats(TrialStart(trial=1, phase=case.phase, first_index=0))
     trial_stats.add_lag_sample(ClientLag(trial=1, lag_ms=1, cpu=case.cpu, seconds=1))
     settings = parse_values({"url": "h"} | case.settings)

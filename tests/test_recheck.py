@@ -8,18 +8,19 @@ import pytest
 from msgspec.structs import replace
 
 from loadgen.checks.history import CheckHistory, unlikely_streak
+from loadgen.checks.recheck import Suspects, recheck
 from loadgen.checks.table import BY_NAME
-from loadgen.model.answers import GUILTY, Heard, IdleAnswer
+from loadgen.model.answers import CONFIRMED, IdleAnswer, Result
+from loadgen.model.executor import IdleResult
 from loadgen.model.record import Record
 from loadgen.model.request import Request
-from loadgen.session.recheck import Alone, Charge, hold_recheck
 
 LEVEL = 8
 SEEDS = range(60)
 
 
 @dataclass
-class FakeLab:
+class FakeModel:
     seed: int
     loops: float = 0.0  # the share of texts that end in a loop
     obeys: bool = True  # it honours temperature 0
@@ -43,11 +44,11 @@ class FakeLab:
         if self.broken or (loaded and self.luck.random() < self.fault):
             text = "!" * 20
         flaws = {"garbage/loop": text} if text.endswith((" on", "!")) else {}
-        return Heard(request, Record(index=0, start_s=0, end_s=0, outcome="ok", in_flight=LEVEL), flaws, text)
+        return Result(request, Record(index=0, start_s=0, end_s=0, outcome="ok", in_flight=LEVEL), flaws, text)
 
     async def alone(self, request):
-        heard = self.answer(request, loaded=False)
-        return Alone(heard, IdleAnswer(heard.text))
+        result = self.answer(request, loaded=False)
+        return IdleResult(result, IdleAnswer(result.text))
 
     async def obeys_temperature(self):
         return self.obeys or self.terse
@@ -56,29 +57,29 @@ class FakeLab:
         return [self.answer(request, loaded=True) for request in requests]
 
 
-async def ruling(lab, breaks_at=None):
+async def ruling(model, breaks_at=None):
     """Of one sample in preflight, and a load of 48."""
     requests = [Request(index=index, body=b"%d" % index) for index in range(49)]
     check_history = CheckHistory()
-    check_history.note_idle(lab.answer(requests[0], loaded=False))
+    check_history.note_idle(model.answer(requests[0], loaded=False))
     suspects = []
     for request in requests[1:]:
-        lab.broken |= request.index == breaks_at
-        heard = lab.answer(request, loaded=True)
-        if check_history.note(request, heard.flaws):
-            suspects.append(heard)
+        model.broken |= request.index == breaks_at
+        result = model.answer(request, loaded=True)
+        if check_history.note(request, result.flaws):
+            suspects.append(result)
         else:
-            check_history.clear(heard)
+            check_history.clear(result)
     if not suspects:
         return None
     kind_history = check_history.for_recheck("garbage/loop", "default")
-    charge = Charge(BY_NAME["garbage/loop"], suspects, 48, requests[1 : LEVEL + 1], requests[LEVEL + 1 :], kind_history)
-    return (await hold_recheck(lab, charge)).ruling
+    held = Suspects(BY_NAME["garbage/loop"], suspects, 48, requests[1 : LEVEL + 1], requests[LEVEL + 1 :], kind_history)
+    return (await recheck(model, held)).ruling
 
 
 def rulings(breaks_at=None, **traits):
     async def all_seeds():
-        return [await ruling(FakeLab(seed, **traits), breaks_at) for seed in SEEDS]
+        return [await ruling(FakeModel(seed, **traits), breaks_at) for seed in SEEDS]
 
     return asyncio.run(all_seeds())
 
@@ -86,7 +87,7 @@ def rulings(breaks_at=None, **traits):
 @pytest.mark.parametrize("loops", [0.05, 0.3, 0.9])
 @pytest.mark.parametrize("traits", [{}, {"obeys": False}, {"flips": True}])
 def test_a_model_that_loops_is_not_blamed(loops, traits):
-    assert [found for found in rulings(loops=loops, **traits) if found in GUILTY] == []
+    assert [found for found in rulings(loops=loops, **traits) if found in CONFIRMED] == []
 
 
 @pytest.mark.parametrize(
@@ -98,11 +99,11 @@ def test_a_model_that_loops_is_not_blamed(loops, traits):
 )
 def test_one_lucky_streak_alone_is_not_enough(traits, seeds):
     """With these seeds, the idle model goes without a loop for longer than luck gives once in a thousand."""
-    assert {asyncio.run(ruling(FakeLab(seed, loops=0.25, **traits))) for seed in seeds} == {"not_repeated"}
+    assert {asyncio.run(ruling(FakeModel(seed, loops=0.25, **traits))) for seed in seeds} == {"not_repeated"}
 
 
 def test_nor_is_one_whose_good_answers_are_all_alike():
-    assert [found for found in rulings(loops=0.3, obeys=False, terse=True) if found in GUILTY] == []
+    assert [found for found in rulings(loops=0.3, obeys=False, terse=True) if found in CONFIRMED] == []
 
 
 @pytest.mark.parametrize("traits", [{"fault": 0.2}, {"fault": 0.6, "obeys": False}])

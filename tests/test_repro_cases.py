@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.sending import SILENCES
 from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
 from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.record import OVERDUE
@@ -16,6 +15,7 @@ from loadgen.model.request import CONTROL, PLAIN, Request
 from loadgen.protocols.bodies import encode
 from loadgen.repro.case import Reproducer, at_the_failure, lines_since, sought_in
 from loadgen.repro.files import write_reproducer
+from loadgen.session.wave import SILENCES
 from loadgen.workload.prompts import marker
 from tests.support import TOGETHER, repro, text_of
 

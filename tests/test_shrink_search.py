@@ -9,7 +9,7 @@ from loadgen.commands.shrink.describe import describe_finding
 from loadgen.reduce.case import Editor
 from loadgen.reduce.reducer import Reduction, finding_of
 from loadgen.workload.recorded import Script
-from tests.fake_executor import FakeBench, sighting
+from tests.fake_executor import FakeExecutor, sighting
 from tests.shrink_model import ENDPOINT, burst, shrink, shrink_on
 
 few = settings(max_examples=10)
@@ -88,12 +88,12 @@ def test_a_smaller_case_that_fails_differently_is_not_taken():
     def behave(executor, trial, script):
         return sighting(message="boom" if len(script.calls) > 3 else "another")
 
-    result, _ = shrink_on(FakeBench(behave), burst("short", 16))
+    result, _ = shrink_on(FakeExecutor(behave), burst("short", 16))
     assert (len(result.best.case), result.best.finding.alone, result.other.failure.message) == (4, "other", "another")
 
 
 def test_a_failure_that_never_shows_gives_no_case():
-    executor = FakeBench(lambda *_: None)
+    executor = FakeExecutor(lambda *_: None)
     result, told = shrink_on(executor, burst("short", 4))
     assert (result.confirmed, told, len(executor.trials)) == (False, [], 12)
 
@@ -104,7 +104,7 @@ def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
         worn = executor.wear == len(script.calls) == 1 and len(executor.trials) == 3  # one lucky failure of one request
         return sighting() if worn or len(script.calls) > 2 else None
 
-    executor = FakeBench(behave)
+    executor = FakeExecutor(behave)
     result, told = shrink_on(executor, burst("short", 8))
     assert (len(result.best.case), "afresh" in told, executor.trials[0].fresh, executor.trials[-1].fresh) == (
         3,
@@ -132,7 +132,7 @@ def test_the_finding_says_what_a_smaller_case_did(fails, said, smaller, word):
         in_flight = Script(script.calls[: script.calls[0].ceiling])
         return sighting() if fails(in_flight) else smaller
 
-    executor = FakeBench(behave)
+    executor = FakeExecutor(behave)
     words = describe_finding(shrink_on(executor, burst("chat", 64))[0].best.finding)
     assert said.format(word) in words
     assert ("pass" in words, "in another way" in words) == (not smaller, bool(smaller))
@@ -149,7 +149,7 @@ def dies_at_the_fifth_hang_up(executor, trial, script):
 
 @pytest.mark.parametrize("in_the_incident", [1, 2, 3, 5, 9])
 def test_a_failure_that_needs_five_hang_ups_shrinks_to_five(in_the_incident):
-    best = shrink_on(FakeBench(dies_at_the_fifth_hang_up), hang_ups(in_the_incident))[0].best
+    best = shrink_on(FakeExecutor(dies_at_the_fifth_hang_up), hang_ups(in_the_incident))[0].best
     assert [request.hang_up_tokens for request in best.case] == [1] * 5
     assert describe_finding(best.finding).endswith("history, not on load; each passes alone; 5 of 5 attempts")
 
@@ -158,7 +158,7 @@ def test_with_no_restart_the_finding_says_that_wear_may_play_a_part():
     def behave(executor, trial, script):
         return sighting() if len(executor.trials) % 3 == 0 else None
 
-    best = shrink_on(FakeBench(behave, can_restart=False), hang_ups(1))[0].best
+    best = shrink_on(FakeExecutor(behave, can_restart=False), hang_ups(1))[0].best
     assert "never showed on a fresh server" in describe_finding(best.finding)
 
 
@@ -167,7 +167,7 @@ def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
         after = ("hung", "recovered", "erroring", "throttled", "down")[len(executor.trials) % 5]
         return sighting("stalled", after=after) if len(script.calls) > 2 else None
 
-    finding = shrink_on(FakeBench(behave), burst("short", 8), sighting("stalled", after="hung"))[0].best.finding
+    finding = shrink_on(FakeExecutor(behave), burst("short", 8), sighting("stalled", after="hung"))[0].best.finding
     assert (len(finding.requests), finding.reproduced, finding.attempts) == (3, 5, 5)
 
 

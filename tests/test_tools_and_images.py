@@ -202,7 +202,7 @@ def test_a_full_window_keeps_the_tools_and_leaves_no_result_without_its_call(win
 def test_a_hunt_leaves_room_for_a_profiles_tools_at_the_edge_of_the_window():
     calibration = Calibration(window=2048, window_known=True, measured={"tools/2/k": 500})
     own = requests(tools=2, calibration=calibration)
-    scope = Scope(Endpoint(dialect=Dialect(api="chat"), calibration=calibration), 0, own=tuple(own))
+    scope = Scope(Endpoint(dialect=Dialect(api="chat"), calibration=calibration), 0, user_requests=tuple(own))
     spec = own_spec(scope, 0)
     draft = draft_of(with_feature_values(spec, WINDOW_EDGE.feature_values(scope)[:1]), scope)
     assert (spec.prompt, draft.params["tools"], draft.extra, draft.tokens) == (64, made_up(2), 500, 2048)

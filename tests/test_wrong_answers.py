@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import loadgen
-from loadgen.session import recheck as pending
+from loadgen.session import recheck
 from tests.support import ANY_SPEED, TINY, TOGETHER, managed, records, text_of
 
 QUICK = {"ttft_ms": 0, "prefill_ms": 0, "tpot_ms": 0}
@@ -121,7 +121,7 @@ def test_drift_for_good_fails_and_comes_back_in_a_replay_of_the_run(sim):
 
 
 def test_a_soak_restarts_a_server_whose_answers_stay_wrong(monkeypatch):
-    monkeypatch.setattr(pending, "_LONGEST_HOLD_S", 0)
+    monkeypatch.setattr(recheck, "_LONGEST_HOLD_S", 0)
     summary = loadgen.soak(**managed("work=60:poison", **QUICK), requests=80, max_decay=ANY_SPEED[1], **TINY)
     assert (summary.failure.check, summary.totals.requests) == ("garbage", 80)
     assert summary.restarts >= 1
@@ -136,7 +136,7 @@ def test_a_wrong_answer_is_replayed_from_its_greedy_rerun(sim):
 
 
 def test_a_long_load_pauses_for_an_inquest_and_then_sends_the_rest(sim, monkeypatch):
-    monkeypatch.setattr(pending, "_LONGEST_HOLD_S", 0)
+    monkeypatch.setattr(recheck, "_LONGEST_HOLD_S", 0)
     summary = loadgen.run(sim(habit="rambles", **QUICK).url, concurrency=2, requests=60, **SHORT)
     assert (summary.verdict, summary.totals.outcomes, len(summary.trials)) == ("passed", {"ok": 60}, 1)
     assert len({row["index"] for row in records(summary)}) == 60

@@ -1,25 +1,24 @@
-"""What each check has seen of each kind of request, and so which suspects are worth an inquest."""
+"""Counts what each check has seen of each kind of request, and so decides which suspects are worth a recheck."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from loadgen.model.answers import Flaws, Heard
+from loadgen.model.answers import Flaws, Result
 from loadgen.model.record import title_of
 from loadgen.model.request import Request
 
 RISK = 1e-3  # of blaming the server for a run of bad luck
-SECOND_RISK = 1e-2  # a run holds many inquests, so a blame that rests on a streak must pass a second test
 LONGEST_STREAK = 48  # evidence that would take more requests than this is too weak to be worth them
-_FREE_RECHECKS = 3  # that find nothing and hold up the load. After those, it takes a streak.
-_PATIENCE = 10  # each further one makes the next this many times rarer
-_VOUCHED = 100  # clean answers that an earlier run's inquest stands for
-_REFERENCES = 2  # of each kind. A body may be a megabyte.
+_FREE_RECHECKS = 3  # that find nothing and hold up the load. After those, a recheck takes an unusual streak.
+_RARER = 10  # each further one that finds nothing makes the next this many times rarer
+_KNOWN_CLEAN = 100  # clean answers that an earlier run's recheck stands for
+_REFERENCES = 2  # of each kind, since a body may be a megabyte
 
 
 def unlikely_streak(like: int, unlike: int, risk: float = RISK) -> int | None:
-    """How many more in a row luck would not give, after `like` of that sort and `unlike` of the other.
+    """Return how many more in a row luck would not give, after `like` of that sort and `unlike` of the other.
 
-    It is Laplace's rule of succession, which allows for a rate that few answers have yet shown.
+    It uses Laplace's rule of succession, which allows for a rate that few answers have yet shown.
     """
     chance = 1.0
     for more in range(1, LONGEST_STREAK + 1):
@@ -29,25 +28,16 @@ def unlikely_streak(like: int, unlike: int, risk: float = RISK) -> int | None:
     return None
 
 
-def decisive_streak(like: int, unlike: int) -> int:
-    """Long enough for both tests at once."""
-    return unlikely_streak(like, unlike, RISK * SECOND_RISK) or LONGEST_STREAK
-
-
 @dataclass
 class KindHistory:
-    """One check, on one kind of request."""
+    """Counts the answers that passed and failed one check, for one kind of request."""
 
     clean: int = 0
-    references: list[Request] = field(default_factory=list)  # the first that were clean
+    references: list[Request] = field(default_factory=list)  # the first requests whose answers were clean
     wrong: int = 0  # before the last clean one
-    streak: int = 0  # since then
-    cleared: int = 0  # not held against the server
-    fruitless: int = 0  # inquests
-
-    @property
-    def is_habit(self) -> bool:
-        return self.cleared >= max(1, self.clean) or self.fruitless >= _FREE_RECHECKS
+    streak: int = 0  # wrong ones since then
+    cleared: int = 0  # wrong, but not counted against the server
+    fruitless: int = 0  # rechecks that found nothing
 
     def add_clean(self, request: Request) -> None:
         self.clean += 1
@@ -57,65 +47,66 @@ class KindHistory:
             self.references.append(request)
 
     def is_unusual(self) -> bool:
-        """A habit is set aside only for as long as it keeps its usual rate."""
-        if not self.is_habit:
+        """Return False if the model often fails this check by itself, and its rate has not risen."""
+        if self.cleared < max(1, self.clean) and self.fruitless < _FREE_RECHECKS:
             return True
-        needed = unlikely_streak(self.wrong, self.clean, RISK / _PATIENCE ** max(0, self.fruitless - _FREE_RECHECKS))
+        needed = unlikely_streak(self.wrong, self.clean, RISK / _RARER ** max(0, self.fruitless - _FREE_RECHECKS))
         return needed is not None and self.streak >= needed
 
 
 class CheckHistory:
+    """Holds a run's `KindHistory` for every check and kind of request."""
+
     def __init__(self) -> None:
         self.proven: set[str] = set()  # checks that have failed the server in this run
-        self.obeys_temperature: bool | None = None  # learned by the first inquest that needs it
-        self._vouched: dict[str, KindHistory] = {}
-        self._unflawed: dict[str, KindHistory] = defaultdict(
-            KindHistory
-        )  # by kind: as for a check that found nothing yet
-        self._dossiers: dict[str, dict[str, KindHistory]] = defaultdict(dict)
+        self.obeys_temperature: bool | None = None  # learned by the first recheck that needs it
+        self._from_earlier_run: dict[str, KindHistory] = {}  # by check
+        # By kind, the history of every check that has found nothing yet.
+        self._all_clean: dict[str, KindHistory] = defaultdict(KindHistory)
+        self._by_kind: dict[str, dict[str, KindHistory]] = defaultdict(dict)
 
     def kind_history(self, check: str, kind: str) -> KindHistory:
-        if check not in self._dossiers[kind]:
-            unflawed = self._unflawed[kind]
-            self._dossiers[kind][check] = KindHistory(unflawed.clean, list(unflawed.references))
-        return self._dossiers[kind][check]
+        if check not in self._by_kind[kind]:
+            so_far = self._all_clean[kind]
+            self._by_kind[kind][check] = KindHistory(so_far.clean, list(so_far.references))
+        return self._by_kind[kind][check]
 
     def note(self, request: Request, flaws: Flaws) -> list[str]:
-        """Of every complete answer. Gives the checks whose suspicion should be looked into."""
+        """Count a complete answer. Return the checks for which it should be rechecked."""
         for check in flaws:
             self.kind_history(check, request.kind).streak += 1
-        for check, kind_history in self._dossiers[request.kind].items():
+        for check, history in self._by_kind[request.kind].items():
             if check not in flaws:
-                kind_history.add_clean(request)
-        self._unflawed[request.kind].add_clean(request)
+                history.add_clean(request)
+        self._all_clean[request.kind].add_clean(request)
         return [check for check in flaws if check in self.proven or self.kind_history(check, request.kind).is_unusual()]
 
-    def note_idle(self, heard: Heard) -> None:
-        """What is wrong alone from the start is a habit."""
-        self.note(heard.request, heard.flaws)
-        self.clear(heard)
+    def note_idle(self, result: Result) -> None:
+        """Count an answer from before any load. What is wrong with it is the model's doing."""
+        self.note(result.request, result.flaws)
+        self.clear(result)
 
-    def clear(self, heard: Heard) -> None:
-        """Its flaws are not held against the server. The record keeps the first as a warning."""
-        for check, excerpt in heard.flaws.items():
-            self.kind_history(check, heard.request.kind).cleared += 1
-            heard.record.warning = heard.record.warning or f"{title_of(check)}: {excerpt}"
+    def clear(self, result: Result) -> None:
+        """Do not count its flaws against the server. The record keeps the first as a warning."""
+        for check, excerpt in result.flaws.items():
+            self.kind_history(check, result.request.kind).cleared += 1
+            result.record.warning = result.record.warning or f"{title_of(check)}: {excerpt}"
 
     def vouch(self, check: str, requests: list[Request]) -> None:
-        """An earlier run showed that these are fine alone, so a replay on a server that is still broken fails."""
+        """Note that an earlier run found these fine alone, so that a replay on a server that is still broken fails."""
         self.proven.add(check)
-        self._vouched[check] = KindHistory(_VOUCHED, requests)
+        self._from_earlier_run[check] = KindHistory(_KNOWN_CLEAN, requests)
 
     def has_cleared(self, check: str) -> bool:
-        return any(dossiers[check].cleared for dossiers in self._dossiers.values() if check in dossiers)
+        return any(by_check[check].cleared for by_check in self._by_kind.values() if check in by_check)
 
     def for_recheck(self, check: str, kind: str) -> KindHistory:
-        return self._vouched.get(check) or self.kind_history(check, kind)
+        return self._from_earlier_run.get(check) or self.kind_history(check, kind)
 
     def prove(self, check: str, kinds: Counter[str]) -> None:
-        """What the server was blamed for says nothing of the model's habits."""
+        """Note a confirmed fault. Its wrong answers say nothing of the model, so they are taken out of the counts."""
         self.proven.add(check)
         for kind, count in kinds.items():
-            kind_history = self.kind_history(check, kind)
-            kind_history.wrong = max(0, kind_history.wrong + kind_history.streak - count)
-            kind_history.streak = 0
+            history = self.kind_history(check, kind)
+            history.wrong = max(0, history.wrong + history.streak - count)
+            history.streak = 0

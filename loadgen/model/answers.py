@@ -11,9 +11,9 @@ from loadgen.model.request import Request, Skipped
 # What the checks make of an answer, and what they compare it with.
 
 
-# What an inquest found. The first two are the server's failure.
+# What a recheck found. The first two are the server's failure.
 Ruling = Literal["under_load", "for_good", "habit", "not_repeated"]
-GUILTY: tuple[Ruling, ...] = ("under_load", "for_good")
+CONFIRMED: tuple[Ruling, ...] = ("under_load", "for_good")
 
 Flaws = dict[str, str]  # by the name of a check, what it saw
 
@@ -44,7 +44,7 @@ class Canary(NamedTuple):
     adapter: str | None = None  # it is asked in place of the model
 
 
-class Heard(NamedTuple):
+class Result(NamedTuple):
     """A request, and how it was answered."""
 
     request: Request

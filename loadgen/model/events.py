@@ -214,7 +214,7 @@ class Hunted(BaseEvent, kw_only=True, tag="hunted"):
     input_tokens: int = 0
     output_tokens: int = 0
     pairs: list[tuple[str, str]] = []  # of features that met for the first time
-    steered: list[str] = []  # all so far
+    avoided: list[str] = field(default_factory=list, name="steered")  # all so far
     investigating_s: float = 0.0  # spent on confirming and shrinking
 
 

@@ -1,18 +1,18 @@
-"""All that a search sees of the world."""
+"""The executor's interface, which is all that a search sees of the server. Tests put a fake behind it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from loadgen.model.answers import Seen
+from loadgen.model.answers import Canary, IdleAnswer, Result, Seen
 from loadgen.model.events import Probe, TrialEnd, TrialStart
-from loadgen.model.failure import Occurrence
+from loadgen.model.failure import Aftermath, Occurrence
+from loadgen.model.format import Metrics
 from loadgen.model.judgement import Judgement
 from loadgen.model.record import Record
 from loadgen.model.request import Request, Source
 from loadgen.model.summary import DECIDED
 from loadgen.model.trial import Trial
-
-# What a bench gives back.
 
 
 class Undecided(Exception):
@@ -41,7 +41,7 @@ class TrialResult:
 
     @property
     def errors(self) -> list[tuple[Request, Record]]:
-        """Those of its last requests that ended in one."""
+        """Those of its last requests that ended in an error."""
         return [(seen.request, seen.record) for seen in self.ended if seen.record and seen.record.error]
 
     def decided(self) -> "TrialResult":
@@ -50,13 +50,74 @@ class TrialResult:
         return self
 
 
-# All that a search sees of the world.
+class WaveTimeouts(NamedTuple):
+    """When to give up on a wave, which is a list of requests that are sent together."""
+
+    silence_s: Callable[[Sequence[Request]], float]  # the silence that is a hang, while these requests are open
+    total_s: float  # after this, a wave that still advances is only slow, and is cancelled
 
 
-class Executor(Protocol):
+class WaveResult(NamedTuple):
+    results: list[Result]  # in the order of the requests. One that was never sent is left out.
+    seconds: float
+    longest_silence_s: float
+
+
+class IdleResult(NamedTuple):
+    """How the idle server answered one request."""
+
+    result: Result
+    answer: IdleAnswer  # its text, with the near ties if it came with logprobs
+
     @property
-    def can_restart(self) -> bool:
-        """Whether a trial can have a fresh server."""
+    def ok(self) -> bool:
+        return self.result.record.outcome == "ok"
+
+
+class ServerCheck(NamedTuple):
+    """What a probe found, with the lines that the server has logged since it was last made ready."""
+
+    after: Aftermath
+    last_words: str | None = None  # the line of the log that says why it died
+    failed_probes: tuple[Result, ...] = ()  # those that failed before one passed
+
+
+class TrialExecutor(Protocol):
+    """The part of an executor that a ramp needs."""
+
+    @property
+    def can_restart(self) -> bool: ...
 
     async def run(self, trial: Trial, source: Source) -> TrialResult:
-        """Send it to a server that answers, probe what is left, and judge it. Raises if that cannot be done."""
+        """Send a trial to a server that answers, probe the server, and judge the trial."""
+
+
+class Executor(TrialExecutor, Protocol):
+    """Sends requests to the server within the run's budgets, and gets the server back when it is lost.
+
+    `run` journals every request. `send` journals none, since a hunt sends millions in a night.
+    """
+
+    @property
+    def restart_s(self) -> float:
+        """How long the last restart took, or 0."""
+
+    @property
+    def metrics(self) -> Metrics: ...
+
+    def now(self) -> float: ...
+
+    def counts(self, record: Record) -> bool:
+        """Return True if the user's rules count this outcome against the server."""
+
+    async def ready(self, fresh: bool) -> bool:
+        """Get a server that answers, or raise. Return True if it has just started."""
+
+    async def send(self, wave: Sequence[Request], timeouts: WaveTimeouts) -> WaveResult: ...
+
+    async def probe(self, timeout_s: float) -> ServerCheck: ...
+
+    def require_restart(self) -> None:
+        """Note that the server's answers stay wrong, which a probe does not show."""
+
+    async def learn_canaries(self, with_logprobs: bool, adapters: Sequence[str]) -> tuple[Canary, ...]: ...

@@ -10,7 +10,7 @@ from loadgen.model.spec import AvoidRule, Plan
 Status = Literal["shows", "mended", "untried"]
 
 
-class Sighted(Struct, kw_only=True):
+class HuntFailure(Struct, kw_only=True):
     """A failure that a hunt has met."""
 
     id: int
@@ -26,7 +26,7 @@ class Sighted(Struct, kw_only=True):
     found_s: float
 
 
-class Unconfirmed(Sighted, kw_only=True):
+class Unconfirmed(HuntFailure, kw_only=True):
     why: str  # not_repeated, no_restart or no_time
 
     @property
@@ -40,7 +40,7 @@ class Unconfirmed(Sighted, kw_only=True):
         return self.why != "not_repeated"
 
 
-class HuntFinding(Sighted, kw_only=True):
+class HuntFinding(HuntFailure, kw_only=True):
     attempts: int
     reproduced: int
     needs: str  # reads on from "The failure"
@@ -64,7 +64,7 @@ class Coverage(Struct, kw_only=True):
     pairs_total: int
     why_unsupported: dict[str, str]
     skipped: list[str]  # by --only or --skip
-    steered: list[str]  # left out, wholly or in some combinations, because of a finding
+    avoided: list[str] = field(name="steered")  # left out, wholly or in some combinations, because of a finding
     untried_pairs: list[tuple[str, str]]
     episodes: int
 

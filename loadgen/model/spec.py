@@ -9,7 +9,7 @@ class FeatureValue(Struct, frozen=True, order=True):
     """What a feature does to one request."""
 
     feature: str
-    way: str  # one of the feature's ways, such as top_k among those of sampling
+    variant: str = field(name="way")  # one of the feature's ways, such as top_k among those of sampling
     value: str = "null"  # as JSON
 
 
@@ -44,11 +44,13 @@ class Plan(Struct, frozen=True):
         return max(map(len, self.waves), default=0)
 
 
-class Need(Struct, kw_only=True, frozen=True, omit_defaults=True):
+class Condition(Struct, kw_only=True, frozen=True, omit_defaults=True):
     """What some of a failure's requests could not do without."""
 
     count: int = 1
-    ways: tuple[tuple[str, str], ...] = ()  # each a feature and its way. An empty way is any.
+    variants: tuple[tuple[str, str], ...] = field(
+        default=(), name="ways"
+    )  # each a feature and its way. An empty way is any.
     prompt: int = 0  # at least
     longest_prompt: int | None = None
     answer: int = 0  # at least
@@ -57,6 +59,6 @@ class Need(Struct, kw_only=True, frozen=True, omit_defaults=True):
 class AvoidRule(Struct, kw_only=True, frozen=True, omit_defaults=True):
     """The smallest combination that shows a failure. Later episodes are steered round it."""
 
-    needs: tuple[Need, ...]
+    conditions: tuple[Condition, ...] = field(name="needs")
     together: bool = True  # in one wave. Otherwise they add up from the server's start.
     tokens: int = 0  # a budget on the tokens in one wave, however they are spread

@@ -117,14 +117,14 @@ def coverage_facts(summary: Summary, why_width: int = _WHY_WIDTH) -> list[Fact]:
     if not coverage or not (coverage.features or coverage.unsupported):
         return []
     untried = [" + ".join(pair) for pair in coverage.untried_pairs]
-    steered = ", ".join(coverage.steered)
+    avoided = ", ".join(coverage.avoided)
     unplanned = {outcome: count for outcome, count in summary.totals.outcomes.items() if outcome != "cancelled"}
     unsupported = _by_reason(coverage.why_unsupported, why_width)
     unchecked = _by_reason({state.check: state.why for state in summary.checks if state.why}, why_width)
     found = [
         Fact("Covered", f"{plural(len(coverage.features), 'feature')}; {pairs(coverage)}"),
         Fact("Not tried", some_of(untried, _PAIRS_LISTED)),
-        Fact("Steered", steered and f"round {steered}, wholly or in part"),
+        Fact("Steered", avoided and f"round {avoided}, wholly or in part"),
         Fact("Skipped", ", ".join(coverage.skipped)),
         *under_one_label("Unsupported", unsupported),
         *under_one_label("Not checked", unchecked),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from loadgen.model.failure import Failure
-from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Sighted, Status, Unconfirmed
+from loadgen.model.hunt import Coverage, HuntFailure, HuntFinding, KnownFinding, Status, Unconfirmed
 from loadgen.model.summary import Doubt, ErrorGroup, Summary
 from loadgen.protocols.faults import page_text
 from loadgen.store.folder import MANIFEST, incident_in
@@ -47,7 +47,7 @@ def not_looked_into(errors: ErrorGroup) -> Doubt:
     return Doubt(f"The hunt ended before it had looked into {failed} that failed: {errors.example}", _HUNT_LONGER)
 
 
-def title(sighted: Sighted | KnownFinding) -> str:
+def title(sighted: HuntFailure | KnownFinding) -> str:
     return one_line(sighted.title, _TITLE_WIDTH)
 
 
@@ -55,7 +55,7 @@ def numbered(finding: HuntFinding) -> str:
     return f"Finding {finding.id}: {title(finding)}"
 
 
-def server_said(sighted: Sighted) -> str:
+def server_said(sighted: HuntFailure) -> str:
     return page_text(sighted.message) if sighted.message else ""
 
 
@@ -164,7 +164,7 @@ def coverage_of(hunt: HuntLog) -> Coverage:
         pairs_total=len(pairs),
         why_unsupported=survey.unsupported if survey else {},
         skipped=survey.skipped if survey else [],
-        steered=hunt.steered,
+        avoided=hunt.avoided,
         untried_pairs=sorted(pairs - hunt.pairs),
         episodes=hunt.episodes,
     )
@@ -217,7 +217,7 @@ def unconfirmed_cards(state: RunState) -> list[Card]:
     return cards
 
 
-def _card(sighted: Sighted, failure: Failure, fails: bool, text: str, figures: list[str], files: list[str]) -> Card:
+def _card(sighted: HuntFailure, failure: Failure, fails: bool, text: str, figures: list[str], files: list[str]) -> Card:
     ended = failure.server_exit and f"The server {failure.server_exit}."
     said = [server_said(sighted), failure.excerpt, ended, failure.server_said]
     return Card(
@@ -234,7 +234,7 @@ def _card(sighted: Sighted, failure: Failure, fails: bool, text: str, figures: l
     )
 
 
-def _present(run: Path, sighted: Sighted, names: tuple[str, ...]) -> list[str]:
+def _present(run: Path, sighted: HuntFailure, names: tuple[str, ...]) -> list[str]:
     folder = incident_in(run, sighted.folder)
     return [name for name in names if folder and (folder / name).is_file()]
 

@@ -28,8 +28,6 @@ from loadgen.units import plural, show_duration
 # What is said of the checks, and of the answers that they found wrong.
 
 
-EXAMINING = "sending suspect answers again, alone and under load"
-
 CHECK_TEXTS = {
     "empty": "it gave empty answers",
     "garbage": "its answers turned to garbage",

@@ -34,10 +34,9 @@ from loadgen.protocols.faults import (
     wants_longer_answer,
 )
 from loadgen.protocols.table import LISTED, RAW, protocol_named
-from loadgen.report.progress import Progress
 from loadgen.server.discover import DiscoveryRequest, discover, health
 from loadgen.server.probe import CONTROL_TOKENS, ProbeResult
-from loadgen.server.supervisor import Supervisor, poll_pause
+from loadgen.server.supervisor import StatusLine, Supervisor, poll_pause, rate_limited
 from loadgen.store.state import Recorder
 from loadgen.text import one_line
 from loadgen.units import show_duration
@@ -210,7 +209,7 @@ _FEWEST_UNUSABLE = 8  # unusable answers that fail the server. The other request
 
 async def gives_usable_answers(supervisor: Supervisor, job: Job, control: ProbeResult) -> bool:
     """True if `control` or any of a dozen ordinary prompts gets a usable answer. If not, `control` is marked failed."""
-    check = supervisor.rules.unusable(control.heard.flaws)
+    check = supervisor.rules.unusable(control.result.flaws)
     if not check:
         return True
     unusable = 0
@@ -219,13 +218,13 @@ async def gives_usable_answers(supervisor: Supervisor, job: Job, control: ProbeR
     for prompt, limit in zip(_USABLE_PROMPTS, limits, strict=True):
         request = replace(supervisor.prober.control(job, limit), messages=[{"role": "user", "content": prompt}])
         solo = await supervisor.alone(job, partial(replace, request))
-        if solo.ok and not supervisor.rules.unusable(solo.heard.flaws):
+        if solo.ok and not supervisor.rules.unusable(solo.result.flaws):
             return True
         unusable += solo.ok
     if unusable < _FEWEST_UNUSABLE:
         return True
-    convict(control.record, BY_NAME[check], control.heard.flaws[check])
-    supervisor.distrust(control.request, check)
+    convict(control.record, BY_NAME[check], control.result.flaws[check])
+    supervisor.probe_with(control.request, check)
     return False
 
 
@@ -263,7 +262,7 @@ class ServerFailed(Exception):
 
 class Contact:
     def __init__(
-        self, settings: Settings, supervisor: Supervisor, recorder: Recorder, progress: Progress, if_broken: IfBroken
+        self, settings: Settings, supervisor: Supervisor, recorder: Recorder, progress: StatusLine, if_broken: IfBroken
     ) -> None:
         self.settings = settings
         self.supervisor = supervisor
@@ -316,7 +315,7 @@ class Contact:
         solo = await self.supervisor.alone(job, make)
         record = solo.record
         if solo.ok and solo.request.kind not in (CONTROL, RULER):
-            self.supervisor.check_history.note_idle(solo.heard)
+            self.supervisor.check_history.note_idle(solo.result)
         self.recorder.log(Preflight(record=record))
         check_credentials(record)
         if record.outcome == "client_error" or record.excuse not in (None, "too_long"):  # a length can be mended
@@ -535,11 +534,6 @@ def unreachable(base: str, error: Exception, started_by_us: bool) -> Inconclusiv
 def never_ready(base: str, waited_s: float, said: str) -> Inconclusive:
     message = f"{base} was still not ready after {show_duration(waited_s)}: {said}"
     return Inconclusive(message, "Give it longer with --wait-ready.", StopReason.NEVER_READY)
-
-
-def rate_limited(said: str) -> Inconclusive:
-    message = f"Even one request is rate-limited: {one_line(said)}"
-    return Inconclusive(message, "Wait, or use another key.", StopReason.QUOTA)
 
 
 def preflight_excused(record: Record) -> Inconclusive:

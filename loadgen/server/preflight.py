@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loadgen.checks.drift import is_beyond_rounding
-from loadgen.checks.history import decisive_streak
+from loadgen.checks.recheck import decisive_streak
 from loadgen.checks.table import BY_NAME, CHECKS, checks_for, convict
 from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.answers import Canary
@@ -71,7 +71,7 @@ async def _learn_canary(contact: Contact, job: Job, with_logprobs: bool, params:
     for texts in pairwise((*_PROMPTS, _PROMPTS[0])):
         request = _request(job, texts[: min(CANARY_INPUTS, job.dialect.batch_size or 1)], params)
         first = await _send(contact, job, request)
-        if not (first.ok and first.heard.text.strip()):
+        if not (first.ok and first.result.text.strip()):
             return "no_answer"
         if first.answer.first.reasoning.strip() and first.answer.first.text.strip():
             return "reasons_first"  # a near tie in its reasoning could change its content from the first word
@@ -86,8 +86,8 @@ async def _learn_canary(contact: Contact, job: Job, with_logprobs: bool, params:
 
 def _repeats(first: ProbeResult, second: ProbeResult) -> bool:
     if first.idle.is_vector:  # its last digits may depend on the slot that it got
-        return not is_beyond_rounding(first.idle, second.heard.text)
-    return second.heard.text == first.heard.text
+        return not is_beyond_rounding(first.idle, second.result.text)
+    return second.result.text == first.result.text
 
 
 def _request(job: Job, prompts: Sequence[str], params: Json) -> Request:
@@ -120,16 +120,16 @@ async def check_unspoilt(contact: Contact, job: Job, controls: list[ProbeResult]
     """The first controls go again, until one is as fine as it was."""
     supervisor = contact.supervisor
     for check in CHECKS:
-        was_fine = all(check.name not in control.heard.flaws for control in controls)
+        was_fine = all(check.name not in control.result.flaws for control in controls)
         if not (check.tied and was_fine and supervisor.check_history.has_cleared(check.name)):
             continue
         for control in islice(cycle(controls), decisive_streak(0, len(controls))):
             again = await contact.send(job, partial(replace, control.request))
-            if check.name not in again.heard.flaws:
+            if check.name not in again.result.flaws:
                 break
         else:
-            convict(again.record, check, again.heard.flaws[check.name])
-            supervisor.distrust(again.request, check.name)
+            convict(again.record, check, again.result.flaws[check.name])
+            supervisor.probe_with(again.request, check.name)
             await contact.fail(job, "sample", again, "history")
 
 

@@ -12,7 +12,7 @@ from loadgen.config.options import Settings
 from loadgen.config.secrets import screen_settings, secrets_in_environment
 from loadgen.load.exchange import Exchange
 from loadgen.load.measure import Sender
-from loadgen.model.answers import Heard, IdleAnswer
+from loadgen.model.answers import IdleAnswer, Result
 from loadgen.model.endpoint import Calibration, Dialect, Job, Target
 from loadgen.model.record import BROKEN, SILENT, Record
 from loadgen.model.request import CONTROL, RULER, Request
@@ -41,7 +41,7 @@ class ProbeResult(NamedTuple):
     request: Request
     record: Record
     retry_after: float
-    heard: Heard
+    result: Result
     idle: IdleAnswer
     answer: Answer
 
@@ -113,7 +113,7 @@ class Prober:
         record.in_flight = 1
         record.prompt_tokens_in_flight = request.input_tokens
         answer = exchange.reader.answer
-        heard = Heard(request, record, ended.flaws, answer.first.said)
+        heard = Result(request, record, ended.flaws, answer.first.said)
         return ProbeResult(request, record, exchange.retry_after, heard, idle_answer(answer.first), answer)
 
 

@@ -1,8 +1,10 @@
 """Keeps track of the server between trials: whether it answers, how worn it is, and how to get it back."""
 
 from collections.abc import Callable
+from http import HTTPStatus
 from itertools import count
 from time import monotonic
+from typing import Protocol
 
 import anyio
 from msgspec import UNSET, UnsetType
@@ -11,19 +13,19 @@ from loadgen.checks.history import CheckHistory
 from loadgen.checks.table import BY_NAME, convict
 from loadgen.config.options import Settings
 from loadgen.errors import Inconclusive, StopReason
-from loadgen.model.answers import Heard
+from loadgen.model.answers import Result
 from loadgen.model.endpoint import Job
 from loadgen.model.events import Probe, ProbeFailed, Recovery, Restart
 from loadgen.model.request import Request
 from loadgen.model.trial import Wear
 from loadgen.net.client import Http
-from loadgen.protocols.faults import says_full
-from loadgen.report.progress import Progress
+from loadgen.protocols.faults import says_full, says_no_upstream
 from loadgen.server.discover import health
 from loadgen.server.probe import Prober, ProbeResult, patience
 from loadgen.server.process import Control
 from loadgen.store.folder import SERVER_LOG
 from loadgen.store.state import Recorder
+from loadgen.text import one_line
 from loadgen.units import show_duration
 
 PROBING = "probing the server"
@@ -39,6 +41,18 @@ _SHORTEST_RECOVERY_S = 0.5  # time for one probe
 _SHORTEST_POLL_S = 0.05
 _LONGEST_POLL_S = 2.0
 _POLLS_PER_WAIT = 10
+_BUSY_TTFTS = 3  # a probe that took so many idle TTFTs to fail has waited behind other work
+_QUICK_REFUSALS = 2
+_RATE_LIMITED_S = 120.0  # two turns of a limit by the minute
+_SHORTEST_DRAIN_S = 5.0  # for a full queue
+NOTICING_S = 0.03  # for the server to notice that a client has disconnected
+
+
+class StatusLine(Protocol):
+    """Tells the user what loadgen is doing."""
+
+    def doing(self, activity: str) -> None: ...
+    def note(self, text: str) -> None: ...
 
 
 def poll_pause(waited_s: float) -> float:
@@ -51,18 +65,18 @@ def _most_tries(solo: ProbeResult) -> int:
     return _RATE_LIMITED_TRIES if rate_limited else _TOLERATED_TRIES
 
 
-def _log_failed(recorder: Recorder, heard: Heard) -> None:
+def _log_failed(recorder: Recorder, heard: Result) -> None:
     recorder.log(ProbeFailed(record=heard.record))
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, http: Http, recorder: Recorder, progress: Progress) -> None:
+    def __init__(self, settings: Settings, http: Http, recorder: Recorder, progress: StatusLine) -> None:
         self.http = http
         self.control = Control(settings, recorder.state.folder / SERVER_LOG, recorder.redact)
         self.prober = Prober(http, len(recorder.state.gaps) * _INDEXES_A_SITTING)
         self.check_history = CheckHistory()
         self.rules = recorder.state.rules
-        self.on_failed: Callable[[Heard], None] = lambda heard: _log_failed(recorder, heard)
+        self.on_failed: Callable[[Result], None] = lambda heard: _log_failed(recorder, heard)
         self._has_answered = False  # until then it may still be starting
         self._spoilt: tuple[Request, str] | None = None  # a request, and the check that it now fails
         self._settings = settings
@@ -110,8 +124,8 @@ class Supervisor:
     def count(self, request: Request) -> None:
         self._wear = Wear(self._wear.requests + 1, self._wear.tokens + request.tokens)
 
-    def distrust(self, request: Request, check: str) -> None:
-        """Its answers have gone wrong for good, which no minimal request shows. So probes send this one too."""
+    def probe_with(self, request: Request, check: str) -> None:
+        """Have probes send this request too. The server now fails this check, which a minimal request does not show."""
         self._spoilt = request, check
 
     async def _with_content(self, job: Job, control: ProbeResult) -> ProbeResult:
@@ -120,8 +134,8 @@ class Supervisor:
         request, check = self._spoilt
         solo = await self.prober.send(job, request)
         self.count(request)
-        if check in solo.heard.flaws:
-            convict(solo.record, BY_NAME[check], solo.heard.flaws[check])
+        if check in solo.result.flaws:
+            convict(solo.record, BY_NAME[check], solo.result.flaws[check])
         elif solo.ok:
             self._spoilt = None
         return solo
@@ -136,7 +150,7 @@ class Supervisor:
             self.count(solo.request)
             self._has_answered |= solo.ok
             if self._has_answered and not solo.ok:
-                self.on_failed(solo.heard)
+                self.on_failed(solo.result)
             if not self._deserves_another(solo) or attempt >= _most_tries(solo):
                 break
             if solo.record.outcome != "unreachable":
@@ -161,6 +175,36 @@ class Supervisor:
     async def look(self, job: Job, timeout: float | None) -> ProbeResult:
         solo = await self._with_content(job, await self.alone(job, lambda: self.prober.control(job), timeout))
         self._state = solo.state
+        return solo
+
+    async def look_until_settled(self, job: Job, timeout_s: float, after_cancels: bool) -> ProbeResult:
+        """Probe until the server's state is clear. One error may be the probe's bad luck, and a queue may drain."""
+        began = monotonic()
+        solo = await self.look(job, timeout_s)
+        if solo.state == "erroring" or (solo.state == "down" and solo.record.outcome != "unreachable"):
+            solo = await self.look(job, timeout_s)
+        if after_cancels:
+            solo = await self._after_backlog(job, solo, timeout_s)
+        # If a gateway has lost its server, no queue will drain.
+        while solo.state == "throttled" and not (solo.record.excuse or says_no_upstream(None, solo.record.said)):
+            limited = solo.record.status == HTTPStatus.TOO_MANY_REQUESTS
+            if monotonic() - began > (_RATE_LIMITED_S if limited else max(_SHORTEST_DRAIN_S, timeout_s)):
+                if limited:
+                    raise rate_limited(solo.record.said)
+                break
+            solo = await self.look(job, timeout_s)
+        return solo
+
+    async def _after_backlog(self, job: Job, solo: ProbeResult, timeout_s: float) -> ProbeResult:
+        """Cancelled work may go on, and fail whatever joins it. A dead engine differs in that it refuses at once."""
+        began = monotonic()
+        busy_s = max(NOTICING_S, _BUSY_TTFTS * job.calibration.idle_ttft_s)
+        refusals = 0
+        while solo.state == "erroring" and refusals < _QUICK_REFUSALS and monotonic() - began < timeout_s:
+            if solo.record.end_s - solo.record.start_s < busy_s:
+                refusals += 1
+                await anyio.sleep(NOTICING_S)
+            solo = await self.look(job, timeout_s)
         return solo
 
     async def describe(self, job: Job, solo: ProbeResult, in_full: bool) -> Probe:
@@ -243,3 +287,8 @@ def not_recovered(waited_s: float) -> Inconclusive:
 
 def out_of_restarts() -> Inconclusive:
     return Inconclusive("The server needs another restart.", "Raise --max-restarts.", StopReason.MAX_RESTARTS)
+
+
+def rate_limited(said: str) -> Inconclusive:
+    message = f"Even one request is rate-limited: {one_line(said)}"
+    return Inconclusive(message, "Wait, or use another key.", StopReason.QUOTA)

@@ -1,109 +1,197 @@
-"""The bench on a real server: each trial is sent, probed and judged here, once."""
+"""The executor sends every command's requests to the server, within the run's budgets."""
 
 import math
-import os
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 import anyio
-import psutil
 from msgspec.structs import replace
 
-from loadgen.config.options import AUTO, Settings
+from loadgen.error_text import is_specific, signature
 from loadgen.errors import Inconclusive, StopReason
+from loadgen.model.answers import Canary, Result
 from loadgen.model.endpoint import Job
 from loadgen.model.events import TrialEnd, TrialStart
-from loadgen.model.executor import TrialResult
+from loadgen.model.executor import IdleResult, ServerCheck, TrialResult, WaveResult, WaveTimeouts
 from loadgen.model.failure import Aftermath, Occurrence
-from loadgen.model.judgement import Judgement
+from loadgen.model.format import Metrics
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request, Source
 from loadgen.model.signature import request_signature
 from loadgen.model.summary import DECIDED
-from loadgen.model.trial import PAUSED, RAMP_PHASES, SINGLE, Forecast, Trial
+from loadgen.model.trial import PAUSED, Forecast, Trial
+from loadgen.protocols.faults import is_refusal
+from loadgen.protocols.table import protocol_named
 from loadgen.report.failures import trial_failure
 from loadgen.report.summary import trial_summary
+from loadgen.server.contact import IfBroken
 from loadgen.server.metrics import load_parser
+from loadgen.server.preflight import learn_canaries
+from loadgen.server.supervisor import NOTICING_S, out_of_restarts
 from loadgen.session.recheck import PendingRecords
+from loadgen.session.scaling import IdleCores, more_workers
 from loadgen.session.sending import Sending, StopRule, usual_rule
 from loadgen.session.session import Session
+from loadgen.session.wave import WaveSender
+from loadgen.store.rules import Rules
 from loadgen.store.state import RunState
-from loadgen.store.trial import BUSY_CPU, TrialStats
+from loadgen.store.trial import TrialStats
+from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 from loadgen.verdict.ramp import axis_of, judge_in_run, may_not_repeat
+from loadgen.verdict.server_log import fatal_lines
 from loadgen.verdict.trial import failure_is_certain
 from loadgen.workload.synthetic import Synthetic, stretched, without_limits
 
-# --workers auto: when loadgen itself was the limit and cores were free, the trial goes again with more processes.
-
-
-_OUR_LIMITS = (StopReason.CLIENT_SATURATED, StopReason.LEVEL_NOT_REACHED, StopReason.IN_FLIGHT_CAP)
-_LEAST_FREE_CORES = 0.4  # less would hardly pay for the coordinator
-_MOST_GROWTH = 4  # times, at one go
-_LONGEST_UNASKED_S = 300  # a longer run would overrun the time that was planned for it
-
-
-class IdleCores:
-    """How many the machine has left unused since this was made."""
-
-    def __init__(self) -> None:
-        self._began = monotonic()
-        self._idle_s = psutil.cpu_times().idle
-
-    def mean(self) -> float:
-        return float(psutil.cpu_times().idle - self._idle_s) / (monotonic() - self._began)
-
-
-def more_workers(
-    settings: Settings, trial_stats: TrialStats, judgement: Judgement, now: int, free_cores: float
-) -> int | None:
-    """How many to try again with. `now`: the processes that have sent so far."""
-    was_the_limit = (
-        judgement.verdict == "inconclusive" and judgement.reason in _OUR_LIMITS and trial_stats.cpu >= BUSY_CPU
-    )
-    if not (was_the_limit and _may_repeat(settings, trial_stats)) or free_cores < _LEAST_FREE_CORES:
-        return None
-    count = min(now + max(1, round(free_cores)), _MOST_GROWTH * now, _usable_cores())
-    return count if count > now else None
-
-
-def _may_repeat(settings: Settings, trial_stats: TrialStats) -> bool:
-    """A soak and a recording have their own time. A run of a file would go on with other rows."""
-    if settings.ray or settings.workers not in (None, AUTO):
-        return False
-    if trial_stats.phase in RAMP_PHASES:
-        return True
-    is_brief = settings.workers == AUTO or trial_stats.seconds <= _LONGEST_UNASKED_S
-    return trial_stats.phase == SINGLE and is_brief and not settings.data
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-# The bench on a real server: each trial is sent, probed and judged here, once.
-
-
 _FRESH_RESTARTS = 2  # even a server that stays up is restarted for the retest and the confirmation
+_ANCHOR_LINES = 4  # of a log, that mark a place in it
 
 
 class ServerExecutor:
-    def __init__(self, session: Session, job: Job, in_order: bool = False, most_trials: int | None = None) -> None:
-        """`in_order`: the requests are a file's rows, so each trial goes on where the last one stopped."""
+    """The `Executor` for a real server."""
+
+    def __init__(
+        self,
+        session: Session,
+        job: Job,
+        in_order: bool = False,
+        most_trials: int | None = None,
+        on_result: Callable[[Result], None] | None = None,
+    ) -> None:
+        """With `in_order`, the requests are a file's rows, and each trial goes on where the last one stopped.
+
+        `on_result` is given the results of `send`, and of probes that fail, in place of the journal.
+        """
         self.job = job
         self._session = session
         self._supervisor = session.supervisor
         self._state = session.recorder.state
         self._in_order = in_order
         self._most_trials = most_trials
-        spent = self._state.totals()
-        self._tokens_left = (session.settings.max_total_tokens or math.inf) - spent.input_tokens - spent.output_tokens
+        self._on_result = on_result or (lambda result: None)
+        spent = sum(sent.input_tokens + sent.output_tokens for sent in (self._state.totals(), self._state.hunt))
+        self._tokens_left = (session.settings.max_total_tokens or math.inf) - spent
+        self._needs_restart = False
+        self._cancelled_some = False
+        self._log_when_ready: list[str] = []
+        self._failed_probes: list[Result] = []
+        if on_result:
+            self._supervisor.on_failed = self._on_failed_probe
 
     @property
     def can_restart(self) -> bool:
         return self._supervisor.may_restart
 
+    @property
+    def restart_s(self) -> float:
+        return self._supervisor.restart_s
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._state.metrics
+
+    def now(self) -> float:
+        return self._session.recorder.now()
+
+    def counts(self, record: Record) -> bool:
+        return self._state.rules.counts(record)
+
+    def require_restart(self) -> None:
+        self._needs_restart = True
+
+    async def ready(self, fresh: bool) -> bool:
+        supervisor = self._supervisor
+        if self._needs_restart and not supervisor.may_restart:
+            if supervisor.control.can_restart:
+                raise out_of_restarts()
+            raise Inconclusive(
+                "The server now gives wrong answers even when it is idle, and needs a restart.",
+                "Let loadgen restart it with --server-cmd or --restart-cmd.",
+                StopReason.SERVER_NOT_RECOVERED,
+            )
+        if not await supervisor.recover(self.job, fresh or self._needs_restart):
+            raise supervisor.not_recovered()
+        self._needs_restart = False
+        self._log_when_ready = supervisor.control.log_tail()
+        return supervisor.is_fresh
+
+    def _spend(self, requests: Sequence[Request]) -> None:
+        self._tokens_left -= sum(request.tokens for request in requests)
+        if self._tokens_left < 0:
+            raise out_of_tokens()
+
+    # Requests outside a trial.
+
+    def wave(
+        self, requests: Sequence[Request], on_result: Callable[[Result], None], concurrency: int | None = None
+    ) -> WaveSender:
+        """Take the requests from the token budget, and return their sender."""
+        self._spend(requests)
+        return WaveSender(self.job, self._supervisor, requests, on_result, concurrency)
+
+    async def send_alone(self, request: Request) -> IdleResult:
+        self._spend([request])
+        solo = await self._supervisor.alone(self.job, lambda: request)
+        return IdleResult(solo.result, solo.idle)
+
+    async def send(self, wave: Sequence[Request], timeouts: WaveTimeouts) -> WaveResult:
+        sender = self.wave(wave, self._take)
+        self._supervisor.begin_trial()
+        sent = await sender.run(timeouts)
+        self._cancelled_some = any(result.record.outcome == "cancelled" for result in sent.results)
+        for _, record, *_ in sent.results:
+            if record.outcome == "client_error" or record.excuse == "quota":
+                raise _cannot_go_on(record.excuse, record.said)
+        return sent._replace(results=list(map(self._without_allowed_flaws, sent.results)))
+
+    def _take(self, result: Result) -> None:
+        record = result.record
+        if record.outcome == "empty" and not protocol_named(self.job.dialect.api).gives_finish_reason:
+            # With no finish reason, a model that says nothing looks like a stream that was lost. A recheck tells.
+            result.flaws["empty"] = record.said
+            record.outcome = "ok"
+            record.error = record.check = record.headers = None
+        self._on_result(result)
+
+    def _without_allowed_flaws(self, result: Result) -> Result:
+        allows = self._state.rules.allows_check
+        return result._replace(flaws={check: seen for check, seen in result.flaws.items() if not allows(check)})
+
+    def _on_failed_probe(self, result: Result) -> None:
+        self._on_result(result)
+        if is_server_fault(result.record, self._state.rules):
+            self._failed_probes.append(result)
+
+    async def probe(self, timeout_s: float) -> ServerCheck:
+        if self._cancelled_some:
+            await anyio.sleep(NOTICING_S)
+        log = self._new_log()  # before the probe adds its own lines
+        solo = await self._supervisor.look_until_settled(self.job, timeout_s, self._cancelled_some)
+        probe = await self._supervisor.describe(self.job, solo, in_full=not solo.ok)
+        if probe.excuse in ("client", "quota"):
+            raise _cannot_go_on(probe.excuse, probe.message or "")
+        if probe.state != "recovered":
+            log = self._new_log()
+        survived = tuple(self._failed_probes) if probe.state == "recovered" else ()
+        self._failed_probes.clear()
+        return server_check_of(replace(probe.aftermath, log_tail=log))._replace(failed_probes=survived)
+
+    def _new_log(self) -> list[str]:
+        """Return the lines since `ready`, so that an error that the server survived is not taken for its death."""
+        log = self._supervisor.control.log_tail()
+        anchor = self._log_when_ready[-_ANCHOR_LINES:]
+        ends = range(min(len(log), len(self._log_when_ready)), len(anchor) - 1, -1)
+        return log[next((end for end in ends if log[end - len(anchor) : end] == anchor), 0) :]
+
+    async def learn_canaries(self, with_logprobs: bool, adapters: Sequence[str]) -> tuple[Canary, ...]:
+        self._supervisor.begin_trial()
+        self.job = await learn_canaries(self._session.contact(IfBroken.RECOVER), self.job, with_logprobs, adapters)
+        return self.job.canaries
+
+    # Trials.
+
     async def run(self, trial: Trial, source: Source, stop_rule: StopRule | None = None) -> TrialResult:
-        """A trial that has a number is a further stretch of that one."""
+        """Send, probe and judge a trial. If it has a number already, it continues that trial."""
         session = self._session
         repeats = None
         while True:
@@ -114,19 +202,22 @@ class ServerExecutor:
             count = more_workers(session.settings, self._state.trials[repeats], result.judgement, now, idle.mean())
             if not count:
                 return result
-            session.recorder.warn(more_workers_notice(repeats, count))
+            session.recorder.warn(
+                f"loadgen itself was the limit in trial {repeats}, and cores were free, "
+                f"so it goes again with {count} workers."
+            )
             await session.pool.hire(count, ray=None)
 
     async def _run(self, trial: Trial, source: Source, stop_rule: StopRule | None, repeats: int | None) -> TrialResult:
         if self._most_trials and len(self._state.trials) >= self._most_trials:
-            raise out_of_trials(self._most_trials)
-        if not await self._supervisor.recover(self.job, trial.fresh):
-            raise self._supervisor.not_recovered()
+            message = f"Stopped after {plural(self._most_trials, 'trial')}."
+            raise Inconclusive(message, "Raise --max-trials.", StopReason.MAX_TRIALS)
+        await self.ready(trial.fresh)
         if trial.length:
             source = self._at_length(source, trial.length)
         trial = self._begin(trial, repeats)
         rule = stop_rule or usual_rule(trial, self._state.rules)
-        pending = PendingRecords(self._session, self.job, trial)
+        pending = PendingRecords(self._session, self, trial)
         errors: list[Record] = []
         try:
             while rest := await self._stretch(trial, source, rule, pending, errors):
@@ -146,7 +237,7 @@ class ServerExecutor:
     async def _stretch(
         self, trial: Trial, source: Source, rule: StopRule, pending: PendingRecords, errors: list[Record]
     ) -> Trial | None:
-        """Gives what is left of the trial, if it was paused for an inquest."""
+        """Send the trial. If it was paused for a recheck, return what is left of it."""
         began = monotonic()
         sending = Sending(self._session, self.job, trial, source, rule, self._tokens_left, pending)
         rest = None
@@ -154,8 +245,8 @@ class ServerExecutor:
             paused = (await sending.run()).stopped == PAUSED
             self._tokens_left = sending.tokens_left
             await anyio.lowlevel.checkpoint()
-            if pending.has_suspects and await self._is_worth_examining(trial):
-                await pending.examine(self._spend, paused)
+            if pending.has_suspects and await self._is_worth_a_recheck(trial):
+                await pending.recheck(paused)
             if paused:
                 rest = trial.less(sending.ended, monotonic() - began)
         finally:
@@ -164,33 +255,27 @@ class ServerExecutor:
             errors += sending.errors
         return rest if self._end_of(trial).stopped == PAUSED else None
 
-    async def _is_worth_examining(self, trial: Trial) -> bool:
-        """Not where the trial has its result already, or the server is in no state to tell."""
+    async def _is_worth_a_recheck(self, trial: Trial) -> bool:
+        """Return False if the trial has failed already, or the server is in no state to tell."""
         one_is_enough = trial.stop_at_failure or trial.phase.recorded
         if one_is_enough and failure_is_certain(self._state.trials[trial.number], self._state.rules):
             return False
         return not (await self._supervisor.probe(self.job, after_failure=False)).failed
 
-    def _spend(self, request: Request) -> None:
-        self._tokens_left -= request.tokens
-        if self._tokens_left < 0:
-            raise out_of_tokens()
-
     def _end_of(self, trial: Trial) -> TrialEnd:
         return self._state.trials[trial.number].end or TrialEnd(trial=trial.number, stopped=StopReason.INTERRUPTED)
 
     def earlier_results(self) -> list[TrialResult]:
-        """Of the trials that a resumed run had finished."""
+        """Return the results of the trials that a resumed run had finished."""
         results = []
         for trial_stats in self._state.standing:
-            end = trial_stats.end or TrialEnd(
-                trial=trial_stats.start.trial, sent=trial_stats.stats.requests
-            )  # killed, having failed
+            # A trial that had failed when the run was killed has no end.
+            end = trial_stats.end or TrialEnd(trial=trial_stats.start.trial, sent=trial_stats.stats.requests)
             results.append(_result(self._state, trial_stats, end, []))
         return [each for each in results if each.judgement.verdict in DECIDED or each.judgement.is_narrow_miss]
 
     def announce(self, forecast: Forecast) -> None:
-        """Say what is still to come, if it can come."""
+        """Tell the user how many trials and restarts are still to come."""
         supervisor = self._supervisor
         restarts = 0
         if supervisor.may_restart:
@@ -278,14 +363,23 @@ def narrowing(trials: int, restarts: int, seconds: float, restarts_timed: bool) 
     )
 
 
-def more_workers_notice(trial: int, count: int) -> str:
-    return f"loadgen itself was the limit in trial {trial}, and cores were free, so it goes again with {count} workers."
-
-
 def out_of_tokens() -> Inconclusive:
     message = "The token budget ran out before the end."
     return Inconclusive(message, "Raise --max-total-tokens.", StopReason.MAX_TOTAL_TOKENS)
 
 
-def out_of_trials(trials: int) -> Inconclusive:
-    return Inconclusive(f"Stopped after {plural(trials, 'trial')}.", "Raise --max-trials.", StopReason.MAX_TRIALS)
+def _cannot_go_on(excuse: str | None, said: str) -> Inconclusive:
+    if excuse == "quota":
+        return Inconclusive(f"The key's quota ran out: {one_line(said)}", "Use another key.", StopReason.QUOTA)
+    return Inconclusive(f"loadgen itself was the limit: {one_line(said)}", "Lower --max-concurrency.")
+
+
+def is_server_fault(record: Record, rules: Rules) -> bool:
+    """Return True if a hunt counts this failure against the server. A server may refuse or throttle a request."""
+    return rules.counts(record) and record.outcome != "throttled" and not is_refusal(record)
+
+
+def server_check_of(after: Aftermath) -> ServerCheck:
+    # A front end often reports its engine's death after the engine has, in words that fit any cause.
+    fatal = list(fatal_lines(after.log_tail))
+    return ServerCheck(after, next((line for line in fatal if is_specific(signature(line))), next(iter(fatal), None)))

@@ -14,7 +14,7 @@ class HuntLog:
         self.unconfirmed: dict[int, events.Suspected] = {}
         self.known: dict[int, events.KnownRetested] = {}
         self.pairs: set[tuple[str, str]] = set()  # each in alphabetical order
-        self.steered: list[str] = []
+        self.avoided: list[str] = []
         self.episodes = 0
         self.outcomes: Counter[str] = Counter()
         self.unusable = 0
@@ -59,7 +59,7 @@ class HuntLog:
         self.input_tokens += event.input_tokens
         self.output_tokens += event.output_tokens
         self.pairs.update(event.pairs)
-        self.steered = event.steered
+        self.avoided = event.avoided
         if self.points and self._in_last < self._stride:
             self.points[-1] = _joined(self.points[-1], event)
             self._in_last += 1
@@ -79,6 +79,6 @@ def _joined(earlier: events.Hunted, later: events.Hunted) -> events.Hunted:
         input_tokens=earlier.input_tokens + later.input_tokens,
         output_tokens=earlier.output_tokens + later.output_tokens,
         pairs=earlier.pairs + later.pairs,
-        steered=later.steered,
+        avoided=later.avoided,
         investigating_s=earlier.investigating_s + later.investigating_s,
     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
+from loadgen.commands.hunt.counts import Counts
 from loadgen.commands.hunt.describe import (
     judges_no_rates,
     known_elsewhere,
@@ -19,10 +20,9 @@ from loadgen.commands.hunt.describe import (
     no_time_for_preflight,
     not_a_hunt,
 )
-from loadgen.commands.hunt.failures import Shot
+from loadgen.commands.hunt.failures import SpecResult
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig, Hunter
-from loadgen.commands.hunt.sending import Counts, ServerGrounds, remains_of
 from loadgen.commands.hunt.view import HuntReport
 from loadgen.commands.hunt.writer import FindingWriter
 from loadgen.config import options
@@ -41,6 +41,7 @@ from loadgen.server.contact import IfBroken, ServerFailed
 from loadgen.server.discover import discovery_request
 from loadgen.server.preflight import FailedAfterFirstAnswer, Proven, preflight, save_endpoint
 from loadgen.server.probe import ProbeResult
+from loadgen.session.executor import ServerExecutor, server_check_of
 from loadgen.session.session import Command, Experiment, Session
 from loadgen.session.start import differs_on_resume, taken_up
 from loadgen.session.workloads import (
@@ -64,8 +65,8 @@ from loadgen.workload.features.table import (
     SMALLEST_BURST,
     WORKLOAD,
     features_in,
-    own_spec,
     spec_like,
+    user_spec,
     with_feature_values,
 )
 from loadgen.workload.recorded import only_requests
@@ -124,11 +125,11 @@ def _is_offered(feature_value: FeatureValue, scope: Scope) -> bool:
     if feature_value == GREEDY or feature_value.feature == CANARY.name:
         return True
     if feature_value.feature == WORKLOAD.name:
-        return bool(scope.own)
+        return bool(scope.user_requests)
     offered = BY_NAME[feature_value.feature].feature_values(scope) if feature_value.feature in BY_NAME else []
     if feature_value.feature in (MODELS.name, APIS.name):  # their values name what the server has
         return feature_value in offered
-    return any(other.way == feature_value.way for other in offered)
+    return any(other.variant == feature_value.variant for other in offered)
 
 
 # What a hunt starts from: its options, its workload, and what this run or an earlier one has found.
@@ -199,11 +200,11 @@ def _failed_row(sent: Request, job: Job) -> Request:
     return _row(replace(sent, body=None) if is_written else sent, job, synthetic=not sent.has_own_prompt)
 
 
-def _shot_of(solo: ProbeResult, scope: Scope) -> Shot:
+def _shot_of(solo: ProbeResult, scope: Scope) -> SpecResult:
     spec = spec_like(solo.request, scope)
-    if scope.own and solo.request.kind not in (CONTROL, RULER):
-        spec = with_feature_values(own_spec(scope, len(scope.own) - 1), spec.feature_values)
-    return Shot(spec, solo.heard)
+    if scope.user_requests and solo.request.kind not in (CONTROL, RULER):
+        spec = with_feature_values(user_spec(scope, len(scope.user_requests) - 1), spec.feature_values)
+    return SpecResult(spec, *solo.result)
 
 
 def _of_body(request: Request, fields: Json, job: Job) -> Request:
@@ -231,18 +232,18 @@ def brief_of(session: Session, job: Job, scope: Scope, failures: Sequence[Server
     untried = [bug for number, bug in known.items() if log.known[number].known.status == "untried"]
     return HuntConfig(
         features=wanted_features(settings),
-        widest=settings.max_concurrency,
+        max_concurrency=settings.max_concurrency,
         end_s=settings.duration,
         hang_s=_hang_s(job, settings.duration),
         first_index=(len(state.gaps) + 1) * BLOCK,
         bugs=[*findings, *suspects.values(), *known.values()],
-        unchecked=[bug for bug in untried if can_try(bug.stored_finding.plan, scope, settings)],
+        to_retest=[bug for bug in untried if can_try(bug.stored_finding.plan, scope, settings)],
         interrupted=[
             bug for number, bug in suspects.items() if log.unconfirmed[number].unconfirmed.why != "not_repeated"
         ],
         met=frozenset(log.pairs),
         from_preflight=tuple(
-            (_shot_of(each.solo, scope), remains_of(each.aftermath)) for each in failures if each.solo
+            (_shot_of(each.solo, scope), server_check_of(each.aftermath)) for each in failures if each.solo
         ),
     )
 
@@ -283,10 +284,10 @@ async def hunt(workload: Workload, known: Known, session: Session) -> StopReason
     scope = scope_of(session.settings, job, proven.workload, failed)
     brief = brief_of(session, job, scope, failures)
     counts = Counts(recorder, duration_s)
-    grounds = ServerGrounds(session, job, counts.add)
+    executor = ServerExecutor(session, job, on_result=counts.add)
     try:
         with anyio.move_on_after(duration_s - recorder.now()):
-            await Hunter(grounds, scope, FindingWriter(session, grounds, scope, brief, counts), brief).hunt()
+            await Hunter(executor, scope, FindingWriter(session, executor, scope, brief, counts), brief).hunt()
     finally:
         counts.flush()
     supervisor = session.supervisor

@@ -144,8 +144,13 @@ def _group(traits: str, count: int) -> str:
 def _traits(spec: RequestSpec, stored_finding: StoredFinding, scope: Scope) -> list[str]:
     """Where answers are read, requests are greedy whether the failure needs that or not."""
     draft = draft_of(spec, scope)
-    needed = {way for avoid_rule in stored_finding.avoid_rules for need in avoid_rule.needs for way in need.ways}
-    needs_greedy = (GREEDY.feature, GREEDY.way) in needed and not draft.canary and scope.generates
+    needed = {
+        variant
+        for avoid_rule in stored_finding.avoid_rules
+        for condition in avoid_rule.conditions
+        for variant in condition.variants
+    }
+    needs_greedy = (GREEDY.feature, GREEDY.variant) in needed and not draft.canary and scope.generates
     feature_values = [feature_value for feature_value in spec.feature_values if feature_value != GREEDY or needs_greedy]
     required = {BY_NAME[feature_value.feature].requires for feature_value in feature_values}
     traits = [
@@ -159,26 +164,30 @@ def _traits(spec: RequestSpec, stored_finding: StoredFinding, scope: Scope) -> l
 
 
 def _feature_value(feature_value: FeatureValue) -> str:
-    if wording := _FEATURE_VALUES.get(f"{feature_value.feature} {feature_value.way}") or _FEATURE_VALUES.get(
+    if wording := _FEATURE_VALUES.get(f"{feature_value.feature} {feature_value.variant}") or _FEATURE_VALUES.get(
         feature_value.feature
     ):
-        return one_line(wording.format(way=feature_value.way, value=json.loads(feature_value.value)), _VALUE_WIDTH)
-    return one_line(f"{feature_value.way}={feature_value.value}", _VALUE_WIDTH)
+        return one_line(
+            wording.format(variant=feature_value.variant, value=json.loads(feature_value.value)), _VALUE_WIDTH
+        )
+    return one_line(f"{feature_value.variant}={feature_value.value}", _VALUE_WIDTH)
 
 
 def irrelevant(original: Plan, stored_finding: StoredFinding, scope: Scope) -> tuple[str, ...]:
     """What the episode had, and the failure showed without."""
     plan = stored_finding.plan
-    kept = {(feature_value.feature, feature_value.way) for spec in plan.specs for feature_value in spec.feature_values}
+    kept = {
+        (feature_value.feature, feature_value.variant) for spec in plan.specs for feature_value in spec.feature_values
+    }
     feature_values = {
-        (feature_value.feature, feature_value.way): feature_value
+        (feature_value.feature, feature_value.variant): feature_value
         for spec in original.specs
         for feature_value in spec.feature_values
     }
     phrases = [
         _feature_value(feature_value)
-        for way, feature_value in sorted(feature_values.items())
-        if way not in kept and way[0] != "canary"
+        for variant, feature_value in sorted(feature_values.items())
+        if variant not in kept and variant[0] != "canary"
     ]
     for what, length in (("prompts", "prompt"), ("limits on the answer", "answer")):
         before, after = (max(getattr(spec, length) for spec in each.specs) for each in (original, plan))
@@ -240,14 +249,6 @@ def unexplained(check: str) -> str:
     return f"Some answers {how_it_looked(check)}. That did not happen again on a recheck, so it is not counted."
 
 
-def spoilt_for_good() -> Inconclusive:
-    return Inconclusive(
-        "The server's answers have gone wrong for good.",
-        "Let loadgen restart it with --server-cmd or --restart-cmd.",
-        StopReason.SERVER_NOT_RECOVERED,
-    )
-
-
 def lost_at_the_end() -> Inconclusive:
     return Inconclusive(
         "The server had not come back when the time ran out.",
@@ -269,12 +270,6 @@ def known_elsewhere(dialect: Dialect) -> str:
         f"--known is a hunt of {dialect.model} on the {dialect.api} API. "
         "A finding that is mended here may still show there."
     )
-
-
-def cannot_go_on(excuse: str | None, said: str) -> Inconclusive:
-    if excuse == "quota":
-        return Inconclusive(f"The key's allowance ran out: {one_line(said)}", "Use another key.", StopReason.QUOTA)
-    return Inconclusive(f"The client was the limit: {one_line(said)}", "Lower --max-concurrency.")
 
 
 def no_features() -> UsageError:

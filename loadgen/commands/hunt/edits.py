@@ -10,7 +10,15 @@ from msgspec.structs import replace
 from loadgen.model.spec import FeatureValue, Plan, RequestSpec
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import BLOCK_EDGE, SHARED_PREFIX
-from loadgen.workload.features.table import BY_NAME, Way, draft_of, keeping, kind_of, ways_of, with_feature_values
+from loadgen.workload.features.table import (
+    BY_NAME,
+    Variant,
+    draft_of,
+    filter_features,
+    kind_of,
+    variants_of,
+    with_feature_values,
+)
 
 # Ways to make a plan smaller.
 
@@ -22,8 +30,8 @@ def kinds_in(plan: Plan) -> Counter[RequestSpec]:
     return Counter(map(kind_of, plan.specs))
 
 
-def ways_in(plan: Plan) -> list[Way]:
-    return sorted(set().union(*map(ways_of, plan.specs)))
+def variants_in(plan: Plan) -> list[Variant]:
+    return sorted(set().union(*map(variants_of, plan.specs)))
 
 
 def tidy(waves: Iterable[Iterable[RequestSpec]]) -> Plan:
@@ -53,12 +61,16 @@ def in_sequence(plan: Plan) -> Plan:
     return tidy([spec] for spec in plan.specs)
 
 
-def with_only(ways: Collection[Way]) -> Edit:
-    return lambda spec: keeping(spec, lambda feature_value: (feature_value.feature, feature_value.way) in ways)
+def with_only(variants: Collection[Variant]) -> Edit:
+    return lambda spec: filter_features(
+        spec, lambda feature_value: (feature_value.feature, feature_value.variant) in variants
+    )
 
 
-def without(way: Way) -> Edit:
-    return lambda spec: keeping(spec, lambda feature_value: (feature_value.feature, feature_value.way) != way)
+def without(variant: Variant) -> Edit:
+    return lambda spec: filter_features(
+        spec, lambda feature_value: (feature_value.feature, feature_value.variant) != variant
+    )
 
 
 def into(kind: RequestSpec) -> Edit:
@@ -78,8 +90,8 @@ def with_opening(number: int) -> Edit:
 def as_lengths(kind: RequestSpec, scope: Scope) -> Iterator[RequestSpec]:
     """An image or a turn may be needed only for the tokens that it adds."""
     draft = draft_of(kind, scope)
-    for way in sorted(ways_of(kind)):
-        bare = without(way)(kind)
+    for variant in sorted(variants_of(kind)):
+        bare = without(variant)(kind)
         left = draft_of(bare, scope)
         if left.tokens < draft.tokens:
             yield replace(bare, prompt=draft.prompt + draft.extra - left.extra)
@@ -87,9 +99,9 @@ def as_lengths(kind: RequestSpec, scope: Scope) -> Iterator[RequestSpec]:
 
 def as_edges(kind: RequestSpec, scope: Scope) -> list[RequestSpec]:
     """Or for the edge of a block, on which those tokens happen to put the prompt."""
-    counted = keeping(kind, lambda feature_value: feature_value.feature not in BLOCK_EDGE.clashes)
+    counted = filter_features(kind, lambda feature_value: feature_value.feature not in BLOCK_EDGE.clashes)
     edges = {
-        feature_value.way: feature_value for feature_value in BLOCK_EDGE.feature_values(scope)
+        feature_value.variant: feature_value for feature_value in BLOCK_EDGE.feature_values(scope)
     }  # the largest block is a multiple of all
     return [with_feature_values(counted, [edge]) for edge in edges.values() if counted != kind]
 
@@ -131,8 +143,8 @@ _WIDEST = 32  # requests at once, which is only for speed
 _WIDEST_LONG = 4
 
 
-def wears(spec: RequestSpec) -> bool:
-    return any(BY_NAME[feature_value.feature].wears for feature_value in spec.feature_values)
+def leaves_state_after(spec: RequestSpec) -> bool:
+    return any(BY_NAME[feature_value.feature].leaves_state_after for feature_value in spec.feature_values)
 
 
 def guesses(sent: Plan, scope: Scope) -> Iterator[Plan]:
@@ -153,12 +165,12 @@ def guesses(sent: Plan, scope: Scope) -> Iterator[Plan]:
 def by_way(sent: Plan, scope: Scope) -> Iterator[Plan]:
     """Each way that wears, with nothing else. One that takes several requests needs a prompt for a cache to hold."""
     latest = {
-        (feature_value.feature, feature_value.way): (feature_value, spec)
+        (feature_value.feature, feature_value.variant): (feature_value, spec)
         for spec in sent.specs
         for feature_value in spec.feature_values
     }
     for feature_value, spec in latest.values():
-        if count := BY_NAME[feature_value.feature].wears:
+        if count := BY_NAME[feature_value.feature].leaves_state_after:
             prompt = spec.prompt if count > 1 else scope.small.prompt
             yield tidy([[replace(scope.small, prompt=prompt, feature_values=(feature_value,))]] * count)
 
@@ -166,13 +178,13 @@ def by_way(sent: Plan, scope: Scope) -> Iterator[Plan]:
 def by_other_ways(sent: Plan, scope: Scope) -> Iterator[Plan]:
     """Any feature may leak, as a grammar that is never freed does."""
     latest = {
-        (feature_value.feature, feature_value.way): feature_value
+        (feature_value.feature, feature_value.variant): feature_value
         for spec in sent.specs
         for feature_value in spec.feature_values
     }
     for feature_value in latest.values():
         feature = BY_NAME[feature_value.feature]
-        if not (feature.wears or feature.requires):
+        if not (feature.leaves_state_after or feature.requires):
             yield tidy([[replace(scope.small, feature_values=(feature_value,))]])
 
 

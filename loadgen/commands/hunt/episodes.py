@@ -23,7 +23,7 @@ from loadgen.workload.features.table import (
     canary_spec,
     draft_of,
     features_in,
-    own_spec,
+    user_spec,
     with_feature_values,
 )
 
@@ -62,11 +62,13 @@ class _Shape(NamedTuple):
 
 
 class EpisodeGenerator:
-    def __init__(self, runner: PlanRunner, menu: SupportedFeatures, widest: int, longest_s: float, rng: Random) -> None:
+    def __init__(
+        self, runner: PlanRunner, menu: SupportedFeatures, max_concurrency: int, longest_s: float, rng: Random
+    ) -> None:
         self.met: set[Pair] = set()
         self._runner = runner
         self._menu = menu
-        self._widest = widest
+        self._max_concurrency = max_concurrency
         self._longest_s = longest_s
         self._rng = rng
         self._names = sorted(menu.feature_values)
@@ -90,11 +92,11 @@ class EpisodeGenerator:
         self._drawn.update(combinations(sorted(self._chosen), 2))
         kinds = self._kinds([BY_NAME[name] for name in self._chosen])
         burst = BURST.name in self._chosen
-        width = between(rng, max(len(kinds), SMALLEST_BURST * burst), self._widest)
+        width = between(rng, max(len(kinds), SMALLEST_BURST * burst), self._max_concurrency)
         if rng.random() < _FULL_WIDTH:
-            width = self._widest
+            width = self._max_concurrency
         shape = _Shape(rng.choice(_WAVES), burst, rng.random() < _PRIMED, rng.random() < _CANARIES)
-        return self._affordable(kinds, min(width, self._widest), shape)
+        return self._affordable(kinds, min(width, self._max_concurrency), shape)
 
     def note(self, attempt: Attempt, metrics: Metrics) -> list[Pair]:
         """Gives the pairs that have met for the first time."""
@@ -112,10 +114,10 @@ class EpisodeGenerator:
 
     def _is_field(self, feature: Feature) -> bool:
         """It changes one request, costs no time, and leaves nothing behind."""
-        if feature.wears or feature.brings or feature.requires or feature.shows_in:
+        if feature.leaves_state_after or feature.brings or feature.requires or feature.shows_in:
             return False
         small = self._runner.scope.small
-        wave_s = self._runner.pace.wave_s
+        wave_s = self._runner.latency.wave_s
         slowest_s = max(
             wave_s((with_feature_values(small, [feature_value]),))
             for feature_value in self._menu.feature_values[feature.name]
@@ -134,7 +136,7 @@ class EpisodeGenerator:
         for _ in range(min(_USUAL_TIMES, len(self._joined))):
             greedy = self._rng.random() < _GREEDY and self._menu.takes_greedy
             waves.append((self._spec(self._join(), greedy, forced=False),))
-            if self._runner.pace.plan_s(Plan(tuple(waves))) > allowed_s:
+            if self._runner.latency.plan_s(Plan(tuple(waves))) > allowed_s:
                 break
         return Plan(tuple(waves))
 
@@ -153,13 +155,13 @@ class EpisodeGenerator:
 
     @property
     def _usual_s(self) -> float:
-        return max(_SHORTEST_S, _USUAL_TIMES * self._runner.pace.wave_s((self._runner.scope.small,)))
+        return max(_SHORTEST_S, _USUAL_TIMES * self._runner.latency.wave_s((self._runner.scope.small,)))
 
     def _signals(self, attempt: Attempt, metrics: Metrics) -> Iterator[Hashable]:
         """Numbers count by their order of magnitude."""
-        for shot in attempt.shots:
-            yield shot.record.outcome, shot.record.status, shot.record.finish_reason, *shot.flaws
-        yield "slowness", int(attempt.seconds / self._runner.pace.plan_s(attempt.plan)).bit_length()
+        for result in attempt.results:
+            yield result.record.outcome, result.record.status, result.record.finish_reason, *result.flaws
+        yield "slowness", int(attempt.seconds / self._runner.latency.plan_s(attempt.plan)).bit_length()
         for name, value in metrics.items():
             yield name, f"{value:.0e}"[-3:]
 
@@ -185,7 +187,7 @@ class EpisodeGenerator:
     def _kinds(self, chosen: list[Feature]) -> list[RequestSpec]:
         """Each takes a part of the features, so that they meet both within a request and within a batch."""
         rng = self._rng
-        parts: list[list[Feature]] = [[] for _ in range(min(rng.randint(*_KINDS), self._widest))]
+        parts: list[list[Feature]] = [[] for _ in range(min(rng.randint(*_KINDS), self._max_concurrency))]
         for feature in chosen:
             free = [part for part in parts if not any(clash(feature, other) for other in part)]
             if not free:
@@ -201,8 +203,8 @@ class EpisodeGenerator:
         scope = self._runner.scope
         names = {name for feature in part for name in (feature.name, feature.brings, feature.requires)}
         spec = replace(scope.small, prompt=scope.small.prompt + self._rng.randint(0, _EXTRA_WORDS))
-        if scope.own:
-            spec = own_spec(scope, self._rng.randrange(len(scope.own)))
+        if scope.user_requests:
+            spec = user_spec(scope, self._rng.randrange(len(scope.user_requests)))
         if greedy:
             spec = with_feature_values(spec, [GREEDY])
         for feature in FEATURES:
@@ -221,7 +223,7 @@ class EpisodeGenerator:
 
     def _affordable(self, kinds: list[RequestSpec], width: int, shape: _Shape) -> Plan:
         """Most episodes are short. Fewer requests come before shorter ones, since a length may be what matters."""
-        pace = self._runner.pace
+        pace = self._runner.latency
         scope = self._runner.scope
         usual_s = self._usual_s
         allowed_s = min(usual_s / (1 - self._rng.random()), max(usual_s, self._longest_s), self._runner.left_s / 2)
@@ -249,7 +251,7 @@ class EpisodeGenerator:
             replace(kind, prompt=min(kind.prompt, max(scope.long_prompt, kind.prompt // 2))),
             replace(kind, answer=min(kind.answer, max(scope.long_answer, kind.answer // 2))),
         )
-        return min((kind, *halved), key=lambda each: self._runner.pace.wave_s((each,)))
+        return min((kind, *halved), key=lambda each: self._runner.latency.wave_s((each,)))
 
     def _arrange(self, kinds: list[RequestSpec], width: int, shape: _Shape) -> Plan:
         waves = [self._wave(kinds, width, shape) for _ in range(shape.waves)]
@@ -268,7 +270,7 @@ class EpisodeGenerator:
                 specs[place] = canary_spec(scope, specs[place] if rng.getrandbits(1) else None)
         if shape.burst or width == 1:
             return tuple(specs)
-        spread_s = self._runner.pace.wave_s((scope.small,)) * rng.uniform(*_SPREAD)
+        spread_s = self._runner.latency.wave_s((scope.small,)) * rng.uniform(*_SPREAD)
         starts = [0.0, *sorted(round(rng.uniform(0, spread_s), 3) for _ in specs[1:])]
         if rng.getrandbits(1):  # in twos, so that neighbours also arrive at the same moment
             starts = [start for start in starts[::2] for _ in range(2)]

@@ -11,19 +11,19 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from loadgen.commands.hunt import edits
-from loadgen.commands.hunt.avoidance import is_bare
-from loadgen.commands.hunt.edits import guesses, kinds_in, requests_to_match, tidy, wears
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.avoidance import matches_any_request
+from loadgen.commands.hunt.edits import guesses, kinds_in, leaves_state_after, requests_to_match, tidy
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.commands.hunt.shrinking import PRECISION, Effort, Oracle, OutOfTime, Proof, Reducer
 from loadgen.error_text import common_start
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
-from loadgen.model.spec import AvoidRule, Need, Plan, RequestSpec, Wave
+from loadgen.model.spec import AvoidRule, Condition, Plan, RequestSpec, Wave
 from loadgen.protocols.faults import is_refusal
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.fields import GREEDY
-from loadgen.workload.features.table import draft_of, kind_of, ways_of, with_feature_values
+from loadgen.workload.features.table import draft_of, kind_of, variants_of, with_feature_values
 
 # From the smallest plan that shows a failure, to what later episodes must keep clear of.
 
@@ -34,16 +34,18 @@ _MOST_NEEDS = 6  # with more, it was hardly shrunk, and no episode would ever ma
 _RARE = 12  # tries. Requests that fail so seldom, whatever they hold, say nothing of what to avoid.
 
 
-async def is_token_budget(reducer: Reducer, scope: Scope, widest: int) -> bool:
+async def is_token_budget(reducer: Reducer, scope: Scope, max_concurrency: int) -> bool:
     """It is, if the same tokens spread evenly over more requests fail too."""
     plan = reducer.best
     kinds = kinds_in(plan)
     lengthy = sum(
-        count for kind, count in kinds.items() if not is_bare(_need(replace(kind, feature_values=()), scope, True))
+        count
+        for kind, count in kinds.items()
+        if not matches_any_request(_need(replace(kind, feature_values=()), scope, True))
     )
-    if len(plan.waves) > 1 or lengthy < 2 or plan.size >= widest:
+    if len(plan.waves) > 1 or lengthy < 2 or plan.size >= max_concurrency:
         return False
-    count = min(widest, max(plan.size + 1, int(_WIDER * plan.size)))
+    count = min(max_concurrency, max(plan.size + 1, int(_WIDER * plan.size)))
     drafts = [draft_of(spec, scope) for spec in plan.specs]
     even = replace(
         max(kinds, key=lambda kind: kind.prompt + kind.answer),
@@ -57,33 +59,35 @@ def avoid_rule_of(
     plan: Plan, reducer: Reducer, scope: Scope, minimal: bool, tries: int, budget: bool
 ) -> AvoidRule | None:
     """None where nothing tells its requests from any others."""
-    counts: Counter[Need] = Counter()
+    counts: Counter[Condition] = Counter()
     for kind, count in kinds_in(plan).items():
-        need = _need(kind, scope, minimal)
-        if plan.times > 1 and wears(kind):  # shorter ones add up too
-            need = Need(ways=need.ways)
-        ways = tuple(way for way in need.ways if way not in reducer.kept)
-        counts[replace(need, ways=ways, longest_prompt=reducer.longest_prompt)] += count * plan.times
-    needs = [replace(need, count=count) for need, count in counts.items()]
-    telling = tuple(need for need in needs if not is_bare(need))
+        condition = _need(kind, scope, minimal)
+        if plan.times > 1 and leaves_state_after(kind):  # shorter ones add up too
+            condition = Condition(variants=condition.variants)
+        variants = tuple(variant for variant in condition.variants if variant not in reducer.kept)
+        counts[replace(condition, variants=variants, longest_prompt=reducer.longest_prompt)] += count * plan.times
+    needs = [replace(condition, count=count) for condition, count in counts.items()]
+    telling = tuple(condition for condition in needs if not matches_any_request(condition))
     if len(telling) > _MOST_NEEDS:
         return None
     if len(plan.waves) > 1 or plan.times > 1:
-        return AvoidRule(needs=telling, together=False) if telling else None
+        return AvoidRule(conditions=telling, together=False) if telling else None
     if budget:
         tokens = sum(draft_of(spec, scope).tokens for spec in plan.specs)
-        shared = set.intersection(*(set(need.ways) for need in telling))
-        return AvoidRule(needs=(Need(count=2, ways=tuple(sorted(shared))),), tokens=int(_SAFE_TOKENS * tokens))
-    return AvoidRule(needs=tuple(needs)) if telling or (plan.size > 1 and tries < _RARE) else None
+        shared = set.intersection(*(set(condition.variants) for condition in telling))
+        return AvoidRule(
+            conditions=(Condition(count=2, variants=tuple(sorted(shared))),), tokens=int(_SAFE_TOKENS * tokens)
+        )
+    return AvoidRule(conditions=tuple(needs)) if telling or (plan.size > 1 and tries < _RARE) else None
 
 
-def _need(kind: RequestSpec, scope: Scope, minimal: bool) -> Need:
+def _need(kind: RequestSpec, scope: Scope, minimal: bool) -> Condition:
     """Where shrinking was cut short, an ordinary length is most likely only left over."""
     small = scope.small
     least_prompt = small.prompt + 1 if minimal else scope.long_prompt
     least_answer = small.answer + 1 if minimal else scope.long_answer
-    return Need(
-        ways=tuple(sorted(ways_of(kind))),
+    return Condition(
+        variants=tuple(sorted(variants_of(kind))),
         prompt=max(least_prompt, int(kind.prompt / PRECISION)) if kind.prompt >= least_prompt else 0,
         answer=max(least_answer, int(kind.answer / PRECISION)) if kind.answer >= least_answer else 0,
     )
@@ -144,19 +148,19 @@ class Investigation:
     def __init__(
         self,
         runner: PlanRunner,
-        habits: Habits,
+        habits: HuntRecheck,
         oracle: Oracle,
         lead: Candidate,
         is_safe: Callable[[Plan], bool],
-        widest: int,
+        max_concurrency: int,
     ) -> None:
         self.case: ConfirmedFailure | None = None  # once it is confirmed
         self._runner = runner
-        self._habits = habits
+        self._recheck = habits
         self._oracle = oracle
         self._lead = lead
         self._is_safe = is_safe
-        self._widest = widest
+        self._max_concurrency = max_concurrency
         self._reducer: Reducer | None = None
 
     @property
@@ -175,7 +179,7 @@ class Investigation:
     @property
     def _is_noisy(self) -> bool:
         """And it has, so a plan may seem to fail by luck."""
-        return self._doubtful and self._lead.symptom.words in self._habits.habitual
+        return self._doubtful and self._lead.symptom.words in self._recheck.habitual
 
     async def run(self) -> None:
         """Whatever ends it, `case` is the best that it has."""
@@ -208,13 +212,13 @@ class Investigation:
             return True
         victim = kind_of(witness.spec)
         if plan.size == 1:
-            self._habits.habitual.add(self._lead.symptom.words)
+            self._recheck.habitual.add(self._lead.symptom.words)
             return False
         if len(plan.waves) == 1 and plan.width >= _CROWD:
-            more = (victim,) * min(_MORE_VICTIMS, self._widest - plan.width)
+            more = (victim,) * min(_MORE_VICTIMS, self._max_concurrency - plan.width)
             crowds = (replace(plan, waves=(plan.waves[0] + more[:count],)) for count in range(len(more), -1, -1))
             plan = next(filter(self._is_safe, crowds), plan)
-        return await self._habits.is_caused(self._lead.symptom.words, plan, victim, until_s)
+        return await self._recheck.is_caused(self._lead.symptom.words, plan, victim, until_s)
 
     async def dress(self, takes_greedy: bool) -> None:
         """For the script: greedy where it reads answers, and with prompts that are short to write down."""
@@ -240,7 +244,7 @@ class Investigation:
         plan = replace(case.stored_finding.plan, times=1)
         if await self._oracle.attempt(plan, self._oracle.effort, fresh=True):
             return bool(await self._wear(edits.edited(plan, self._padded)))
-        if self._oracle.fresh or not self._runner.grounds.can_restart:
+        if self._oracle.fresh or not self._runner.executor.can_restart:
             return False
         self._oracle.fresh = True  # earlier trials had done part of the work
         self._oracle.change(Effort())
@@ -267,8 +271,8 @@ class Investigation:
     def _hold(self, proof: Proof, times: int) -> None:
         case = self.case
         assert case
-        last_copy = proof.shots[(proof.plan.times - 1) * proof.once.size :]
-        case.proof = proof if times > 1 else dataclasses.replace(proof, plan=proof.once, shots=last_copy)
+        last_copy = proof.results[(proof.plan.times - 1) * proof.once.size :]
+        case.proof = proof if times > 1 else dataclasses.replace(proof, plan=proof.once, results=last_copy)
         case.stored_finding = replace(case.stored_finding, plan=case.proof.plan)
 
     async def _confirm(self) -> Proof | None:
@@ -297,7 +301,7 @@ class Investigation:
         for plan in filter(self._is_safe, guesses(history, scope)):
             requests = math.ceil(_WEAR_TIMES * forgotten * requests_to_match(plan, history, scope))
             proof = await self._oracle.attempt(plan, self._effort(requests, _GUESSING_SHARE))
-            if proof and not proof.fresh and self._runner.grounds.can_restart:  # earlier guesses wore the server too
+            if proof and not proof.fresh and self._runner.executor.can_restart:  # earlier guesses wore the server too
                 proof = await self._oracle.attempt(plan, self._effort(requests, _REPEATING_SHARE))
             if proof:
                 return proof
@@ -308,11 +312,11 @@ class Investigation:
         return self._effort(requests, _REPEATING_SHARE)
 
     def _effort(self, requests: int, share: float) -> Effort:
-        return Effort(requests, share * (self._oracle.until_s - self._runner.grounds.now()))
+        return Effort(requests, share * (self._oracle.until_s - self._runner.executor.now()))
 
     async def _replay_history(self) -> Proof | None:
         history = Plan(self._lead.history)
-        if self._doubtful or history.size <= self._lead.proof.plan.size or not self._runner.grounds.can_restart:
+        if self._doubtful or history.size <= self._lead.proof.plan.size or not self._runner.executor.can_restart:
             return None
         self._oracle.fresh = True
         return await self._oracle.attempt(history, Effort())
@@ -321,7 +325,7 @@ class Investigation:
         oracle = self._oracle
         reducer = self._reducer = Reducer(self._runner, oracle, proof, self._is_safe)
         if self._is_noisy:
-            reducer.kept = {(GREEDY.feature, GREEDY.way)}  # sampling would add luck to the habit
+            reducer.kept = {(GREEDY.feature, GREEDY.variant)}  # sampling would add luck to the habit
         await reducer.reduce()
         proofs = await self._count(reducer.proof)
         if not (proofs or self._doubtful) and self._start_afresh():
@@ -340,18 +344,18 @@ class Investigation:
             oracle.change(Effort.like(slowest))
             return await self._shrink(slowest)
         reducer.proof = slowest
-        budget = await is_token_budget(reducer, self._runner.scope, self._widest)
+        budget = await is_token_budget(reducer, self._runner.scope, self._max_concurrency)
         self._conclude(reducer, [each.plan.times for each in proofs], minimal=True, budget=budget)
 
     def _was_served(self, plan: Plan) -> bool:
         """This very request was fine in the survey. If it always fails now, the server is broken for such requests."""
         survives = not self._lead.symptom.lasting and self._lead.symptom.family != ANSWER
-        return survives and plan.size == 1 and next(plan.specs) in self._habits.served
+        return survives and plan.size == 1 and next(plan.specs) in self._recheck.served
 
     def _start_afresh(self) -> bool:
         """Give every later trial a restarted server. False if they have one already, or cannot."""
         oracle = self._oracle
-        if oracle.fresh or not self._runner.grounds.can_restart:
+        if oracle.fresh or not self._runner.executor.can_restart:
             return False
         oracle.fresh = True
         oracle.change(oracle.effort)
@@ -398,7 +402,7 @@ def _is_history(counts: list[int]) -> bool:
 
 def _is_settled(plan: Plan, counts: list[int]) -> bool:
     """Two small counts are often alike by luck."""
-    telling = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(wears, plan.specs))
+    telling = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(leaves_state_after, plan.specs))
     return set(counts) == {1} or (telling and _is_history(counts))
 
 

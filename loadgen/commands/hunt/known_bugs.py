@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.avoidance import is_broad, is_enough, looser, other_ways, runs_into
-from loadgen.commands.hunt.edits import ways_in
+from loadgen.commands.hunt.avoidance import breaks_rule, is_broad, is_enough, looser, other_ways
+from loadgen.commands.hunt.edits import variants_in
 from loadgen.commands.hunt.failures import SHORT
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
@@ -18,7 +18,7 @@ from loadgen.workload.features.lengths import LONG_PROMPT, SHARED_PREFIX
 from loadgen.workload.features.table import features_of
 
 # A refusal is the server's right, and is only steered round. A mended one is known, and is not.
-Standing = Literal["suspect", "finding", "known", "mended", "refusal"]
+BugStatus = Literal["suspect", "finding", "known", "mended", "refusal"]
 
 _MOST_INVESTIGATIONS = 5  # of one bug, each for another way in which it shows
 _MOST_AVOID_RULES = 12  # of one bug
@@ -38,7 +38,7 @@ _CHANGES_TEXT = ("garbage", "empty", SHORT, "corrupted", "truncated")
 @dataclass(eq=False)
 class Bug:
     stored_finding: StoredFinding
-    standing: Standing
+    status: BugStatus
     number: int = 0  # among those of its standing, once it has been written down
     seen: int = 1
     investigations: int = 1
@@ -60,7 +60,7 @@ class Bug:
         """A refusal's words prove nothing: the mixed-batch bug borrows them."""
         own = (self.stored_finding.symptom, *self.stored_finding.aliases)
         named = any(each.is_specific and symptom.is_specific and symptom.matches(each) for each in own)
-        return named and self.standing != "refusal"
+        return named and self.status != "refusal"
 
 
 class KnownBugs:
@@ -68,8 +68,8 @@ class KnownBugs:
         self.bugs = bugs
         self._scope = scope
 
-    def of(self, *standings: Standing) -> list[Bug]:
-        return [bug for bug in self.bugs if bug.standing in standings]
+    def of(self, *standings: BugStatus) -> list[Bug]:
+        return [bug for bug in self.bugs if bug.status in standings]
 
     @property
     def avoid_rules(self) -> list[AvoidRule]:
@@ -79,7 +79,7 @@ class KnownBugs:
         avoid_rules: list[AvoidRule] = []
         for bug in self._steered():
             share = _UNSTEERED_IF_BROAD if bug.is_broad else _UNSTEERED
-            if not bug.is_harmless or bug.standing == "refusal" or rng.random() > share:
+            if not bug.is_harmless or bug.status == "refusal" or rng.random() > share:
                 avoid_rules += bug.stored_finding.avoid_rules
         return avoid_rules
 
@@ -101,13 +101,13 @@ class KnownBugs:
             if bug.looks_like(symptom):
                 return bug
         for bug in self.of("finding", "known", "mended"):
-            if bug.looks_like(symptom) and bug.standing != "mended" and self._bar_other_ways(bug, plan):
+            if bug.looks_like(symptom) and bug.status != "mended" and self._bar_other_ways(bug, plan):
                 return bug
             if bug.is_named_by(symptom):
                 enough = bug.investigations >= _MOST_INVESTIGATIONS or (bug.is_harmless and not has_time)
                 if self._loosen(bug, plan) or enough or self._is_due(bug, wear):
                     return bug
-            elif bug.looks_like(symptom) and bug.standing != "mended" and self._is_due(bug, wear):
+            elif bug.looks_like(symptom) and bug.status != "mended" and self._is_due(bug, wear):
                 return bug
         return None
 
@@ -163,7 +163,9 @@ class KnownBugs:
         for any_way in (False, True):
             for avoid_rule in avoid_rules:
                 wider = looser(avoid_rule, any_way)
-                explains = not avoid_rule.together or runs_into(plan, wider, self._scope)  # wear comes of earlier plans
+                explains = not avoid_rule.together or breaks_rule(
+                    plan, wider, self._scope
+                )  # wear comes of earlier plans
                 if explains and wider not in avoid_rules and len(avoid_rules) < _MOST_AVOID_RULES:
                     bug.stored_finding = replace(bug.stored_finding, avoid_rules=(*avoid_rules, wider))
                     return True
@@ -183,7 +185,7 @@ class KnownBugs:
         theirs = self._cause(stored_finding)
         if not (mine or theirs):
             return _is_history(own) == _is_history(stored_finding)
-        if own.symptom.is_specific != stored_finding.symptom.is_specific and ways_in(own.plan) != ways_in(
+        if own.symptom.is_specific != stored_finding.symptom.is_specific and variants_in(own.plan) != variants_in(
             stored_finding.plan
         ):
             return False  # a log may be missing, but not only for one way of a feature

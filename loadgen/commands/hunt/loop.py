@@ -6,15 +6,15 @@ from random import Random
 
 import anyio
 
-from loadgen.commands.hunt.avoidance import Avoidance, is_bare, runs_into
+from loadgen.commands.hunt.avoidance import Avoidance, breaks_rule, matches_any_request
 from loadgen.commands.hunt.episodes import EpisodeGenerator
-from loadgen.commands.hunt.failures import Shot
+from loadgen.commands.hunt.failures import SpecResult
 from loadgen.commands.hunt.known_bugs import Bug, KnownBugs
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.runner import CLEAR_HANG_S, PlanRunner, Waiting
-from loadgen.commands.hunt.server import Grounds, Remains
 from loadgen.commands.hunt.survey import SupportedFeatures, Survey
 from loadgen.commands.hunt.triage import HuntListener, Triage
+from loadgen.model.executor import Executor, ServerCheck
 from loadgen.model.signature import ANSWER
 from loadgen.model.spec import Plan
 from loadgen.workload.features.clients import BURST, MODELS
@@ -39,34 +39,34 @@ class HuntConfig:
     """What to hunt for, and what is known already."""
 
     features: tuple[str, ...]
-    widest: int  # requests in one wave
+    max_concurrency: int  # requests in one wave
     end_s: float
     hang_s: float  # the silence that is a hang, on a server with nothing to do
     first_index: int  # no earlier sitting has used it, or any above
     bugs: list[Bug]
-    unchecked: list[Bug]  # those of them that an earlier hunt found
+    to_retest: list[Bug]  # those of them that an earlier hunt found
     interrupted: list[Bug]  # those that were being looked into
     met: frozenset[tuple[str, str]] = frozenset()
-    from_preflight: tuple[tuple[Shot, Remains], ...] = ()  # its requests that failed
+    from_preflight: tuple[tuple[SpecResult, ServerCheck], ...] = ()  # its requests that failed
 
 
 class Hunter:
-    def __init__(self, grounds: Grounds, scope: Scope, writer: HuntListener, brief: HuntConfig) -> None:
+    def __init__(self, executor: Executor, scope: Scope, writer: HuntListener, brief: HuntConfig) -> None:
         self._brief = brief
         self._writer = writer
         self._rng = Random(f"{scope.seed} {brief.first_index}")
-        self._runner = PlanRunner(grounds, scope, brief.first_index, brief.hang_s, brief.end_s)
-        self._habits = Habits(self._runner)
+        self._runner = PlanRunner(executor, scope, brief.first_index, brief.hang_s, brief.end_s)
+        self._recheck = HuntRecheck(self._runner)
         self._known_bugs = KnownBugs(scope, brief.bugs)
         self._avoidance = Avoidance(scope, self._rng)
-        self._follow_up = Triage(self._runner, self._habits, self._known_bugs, writer, brief.widest)
+        self._follow_up = Triage(self._runner, self._recheck, self._known_bugs, writer, brief.max_concurrency)
         self._runner.on_fresh = self._avoidance.on_fresh
         self._runner.on_wave = lambda wave: self._avoidance.on_wave(wave, self._known_bugs.avoid_rules)
         shortest_s, longest_s = _LONGEST_S
         self._longest_s = min(longest_s, max(shortest_s, _LONGEST_SHARE * brief.end_s))
         self._life_s = _SHORTEST_LIFE_S
-        for shot, remains in brief.from_preflight:
-            self._runner.add_unplanned_failure(shot, remains)
+        for result, server_check in brief.from_preflight:
+            self._runner.add_unplanned_failure(result, server_check)
 
     async def hunt(self) -> None:
         try:
@@ -77,20 +77,20 @@ class Hunter:
     async def _hunt(self) -> None:
         brief = self._brief
         unfinished = [bug for bug in self._known_bugs.of("finding") if not bug.stored_finding.finished]
-        await self._recheck(answers=False)
+        await self._retest(answers=False)
         await self._catch_up(unfinished, answers=False)  # first, or the survey would run into them again
         await self._follow_up.follow()
         menu = await self._survey()
-        await self._recheck(answers=True)  # now that habits and canaries are known
+        await self._retest(answers=True)  # now that habits and canaries are known
         await self._catch_up(unfinished, answers=True)
-        composer = EpisodeGenerator(self._runner, menu, brief.widest, self._longest_s, self._rng)
+        composer = EpisodeGenerator(self._runner, menu, brief.max_concurrency, self._longest_s, self._rng)
         composer.met.update(brief.met)
         while self._runner.left_s > min(CLEAR_HANG_S, _LAST_SHARE * brief.end_s):
             await anyio.lowlevel.checkpoint()
             await self._episode(composer)
 
-    async def _recheck(self, answers: bool) -> None:
-        for bug in self._brief.unchecked:
+    async def _retest(self, answers: bool) -> None:
+        for bug in self._brief.to_retest:
             if (bug.stored_finding.symptom.family == ANSWER) == answers:
                 await self._follow_up.recheck(bug)
 
@@ -100,7 +100,7 @@ class Hunter:
             settled = bug not in self._known_bugs.bugs  # a suspect that has shown again since
             if settled or (bug.stored_finding.symptom.family == ANSWER) != answers:
                 continue
-            if bug.standing == "finding":
+            if bug.status == "finding":
                 await self._follow_up.finish(bug)
             else:
                 await self._follow_up.take_up(bug)
@@ -109,17 +109,17 @@ class Hunter:
         runner = self._runner
         scope = runner.scope
         self._writer.on_surveying()
-        survey = Survey(runner, self._habits, self._longest_s, self._is_safe, self._follow_up.follow)
+        survey = Survey(runner, self._recheck, self._longest_s, self._is_safe, self._follow_up.follow)
         menu = await survey.run(self._brief.features)
         self._follow_up.takes_greedy = menu.takes_greedy
         if menu.takes_greedy:
             asking = with_feature_values(scope.small, [GREEDY, *LOGPROBS.feature_values(scope)[-1:]])
             await runner.ready()
             with_logprobs = self._is_safe(Plan(((asking,),)))
-            scope.canaries.extend(await runner.grounds.learn_canaries(with_logprobs, self._safe_adapters(menu)))
+            scope.canaries.extend(await runner.executor.learn_canaries(with_logprobs, self._safe_adapters(menu)))
         self._writer.on_survey(menu)
-        for check in sorted(self._habits.habitual):
-            self._writer.on_habit(check)
+        for check in sorted(self._recheck.habitual):
+            self._writer.on_idle_behaviour(check)
         return menu
 
     def _safe_adapters(self, menu: SupportedFeatures) -> list[str]:
@@ -132,24 +132,24 @@ class Hunter:
         ]
 
     def _is_safe(self, plan: Plan) -> bool:
-        return not any(runs_into(plan, avoid_rule, self._runner.scope) for avoid_rule in self._known_bugs.avoid_rules)
+        return not any(breaks_rule(plan, avoid_rule, self._runner.scope) for avoid_rule in self._known_bugs.avoid_rules)
 
     async def _episode(self, composer: EpisodeGenerator) -> None:
         runner = self._runner
         await runner.ready(self._wants_fresh())
         plan = self._avoidance.avoid(composer.draw(), self._known_bugs.avoid_rules_for_episode(self._rng))
-        if not plan or runner.pace.plan_s(plan) > max(runner.left_s / 2, 0):
+        if not plan or runner.latency.plan_s(plan) > max(runner.left_s / 2, 0):
             return
         self._writer.on_episode(plan)
         attempt = await runner.attempt(plan, Waiting.QUICK if self._known_bugs.may_hang(plan) else Waiting.USUAL)
-        self._writer.on_sent(composer.note(attempt, runner.grounds.metrics), self._steered())
+        self._writer.on_episode_sent(composer.note(attempt, runner.executor.metrics), self._steered())
         await self._follow_up.follow(attempt)
 
     def _wants_fresh(self) -> bool:
         """A failure at the fifth hang-up leaves four for finding others, each time that the server starts."""
-        grounds = self._runner.grounds
-        age_s = grounds.now() - self._runner.history.since_s
-        if not self._avoidance.used_up or age_s < max(self._life_s, _REFRESH_TIMES * grounds.restart_s):
+        executor = self._runner.executor
+        age_s = executor.now() - self._runner.history.since_s
+        if not self._avoidance.used_up or age_s < max(self._life_s, _REFRESH_TIMES * executor.restart_s):
             return False
         self._life_s = _REFRESH_GROWTH * age_s
         return True
@@ -162,12 +162,12 @@ class Hunter:
         ]
         names = set()
         for avoid_rule in avoid_rules:
-            for need in avoid_rule.needs:
-                names |= {feature for feature, _ in need.ways}
-                if (need.prompt and not need.ways) or avoid_rule.tokens:
+            for condition in avoid_rule.conditions:
+                names |= {feature for feature, _ in condition.variants}
+                if (condition.prompt and not condition.variants) or avoid_rule.tokens:
                     names.add(LONG_PROMPT.name)
-                if need.answer and not need.ways:
+                if condition.answer and not condition.variants:
                     names.add(LONG_ANSWER.name)
-            if all(map(is_bare, avoid_rule.needs)) and not avoid_rule.tokens:
+            if all(map(matches_any_request, avoid_rule.conditions)) and not avoid_rule.tokens:
                 names.add(BURST.name)
         return sorted(names & set(NAMES))

@@ -9,8 +9,8 @@ from itertools import count
 from msgspec.structs import replace
 
 from loadgen.commands.hunt.edits import prompt_tokens, with_opening
-from loadgen.commands.hunt.failures import Observation, Shot, symptoms_of
-from loadgen.commands.hunt.server import Answers, Grounds, Remains, WaveTimeouts
+from loadgen.commands.hunt.failures import Observation, SpecResult, symptoms_of
+from loadgen.model.executor import Executor, ServerCheck, WaveResult, WaveTimeouts
 from loadgen.model.record import BROKEN, SILENT, Record
 from loadgen.model.request import Request
 from loadgen.model.spec import Plan, RequestSpec, Wave
@@ -72,11 +72,11 @@ class LatencyModel:
         if record.tpot_ms and prompt >= self._scope.long_prompt:
             self._context_s = max(0.0, record.tpot_ms / 1000 - self._token_s) / prompt
 
-    def learn(self, wave: Wave, answers: Answers) -> None:
+    def learn(self, wave: Wave, answers: WaveResult) -> None:
         """From a wave that ended well."""
         drafts = [draft_of(spec, self._scope) for spec in wave]
         times = [self.alone_s(draft) for draft in drafts]
-        unexplained_s = answers.longest_silence_s - self.silent_work_s([heard.request for heard in answers.heard])
+        unexplained_s = answers.longest_silence_s - self.silent_work_s([heard.request for heard in answers.results])
         self._longest_silence_s = max(self._longest_silence_s, unexplained_s)
         others_s = sum(times) - max(times)
         if others_s > max(times):
@@ -141,9 +141,9 @@ class Waiting(Enum):
 @dataclass(frozen=True)
 class Attempt:
     plan: Plan  # as far as it was sent
-    shots: list[Shot]
-    remains: Remains | None  # None if there was no need to probe
-    shown: list[Observation]
+    results: list[SpecResult]
+    server_check: ServerCheck | None  # None if there was no need to probe
+    failures: list[Observation]
     seconds: float
     silent_s: float  # the longest that a healthy server might keep these requests waiting
     quick: bool  # it waited too briefly to call a hang, unless that is a known one
@@ -178,12 +178,12 @@ class History:
 
 
 class PlanRunner:
-    def __init__(self, grounds: Grounds, scope: Scope, first_index: int, hang_s: float, end_s: float) -> None:
+    def __init__(self, executor: Executor, scope: Scope, first_index: int, hang_s: float, end_s: float) -> None:
         """`hang_s`: the silence that is a hang, on a server with nothing to do."""
-        self.grounds = grounds
+        self.executor = executor
         self.scope = scope
-        self.pace = LatencyModel(scope)
-        self.history = History(scope, grounds.now())
+        self.latency = LatencyModel(scope)
+        self.history = History(scope, executor.now())
         self.end_s = end_s
         self.on_wave: Callable[[Wave], None] = lambda wave: None
         self.on_fresh: Callable[[], None] = lambda: None
@@ -195,50 +195,50 @@ class PlanRunner:
 
     @property
     def left_s(self) -> float:
-        return self.end_s - self.grounds.now()
+        return self.end_s - self.executor.now()
 
     async def ready(self, fresh: bool = False) -> None:
-        if await self.grounds.ready(fresh):
-            self.history = History(self.scope, self.grounds.now())
+        if await self.executor.ready(fresh):
+            self.history = History(self.scope, self.executor.now())
             self.on_fresh()
 
     async def attempt(self, plan: Plan, waiting: Waiting = Waiting.USUAL, probed: bool = True) -> Attempt:
         """Once, whatever its `times`. Unless `probed`, a good answer will do."""
         quick = waiting is Waiting.QUICK
         await self.ready()
-        began_s = self.grounds.now()
+        began_s = self.executor.now()
         group = next(self._indexes)
         self.history.begin_plan()
-        shots: list[Shot] = []
+        results: list[SpecResult] = []
         waves: list[Wave] = []
         silent_s = 0.0
         for wave in plan.waves:
             requests = [write(draft_of(spec, self.scope), Place(next(self._indexes), group)) for spec in wave]
             requests[0] = replace(requests[0], waits=bool(waves))
             last = await self._send(wave, requests, waiting)
-            shots += last
+            results += last
             waves.append(wave)
-            silent_s = max(silent_s, self.pace.wait_s(self.pace.silent_work_s(requests), 0.0, quick=False))
+            silent_s = max(silent_s, self.latency.wait_s(self.latency.silent_work_s(requests), 0.0, quick=False))
             if self._may_be_lost(last):
                 break
-        seconds = self.grounds.now() - began_s
-        remains = None
-        if probed or any(shot.record.outcome != "ok" for shot in last):
-            remains = await self._probe(shots, quick)
-        shown = symptoms_of(shots, remains, self.grounds.counts)
-        return Attempt(Plan(tuple(waves)), shots, remains, shown, seconds, silent_s, quick)
+        seconds = self.executor.now() - began_s
+        server_check = None
+        if probed or any(result.record.outcome != "ok" for result in last):
+            server_check = await self._probe(results, quick)
+        shown = symptoms_of(results, server_check, self.executor.counts)
+        return Attempt(Plan(tuple(waves)), results, server_check, shown, seconds, silent_s, quick)
 
-    async def alone(self, spec: RequestSpec) -> Attempt:
+    async def send_alone(self, spec: RequestSpec) -> Attempt:
         return await self.attempt(Plan(((replace(spec, at=0.0),),)), probed=False)
 
-    async def again(self, shot: Shot) -> Shot | None:
+    async def resend(self, result: SpecResult) -> SpecResult | None:
         """The very same bytes, by themselves. None if they got no answer to judge."""
         await self.ready()
-        request = replace(shot.heard.request, at=0.0, waits=False)
-        shots = await self._send((replace(shot.spec, at=0.0),), [request], Waiting.USUAL)
-        if shots and shots[0].is_answered:
-            return shots[0]
-        await self._probe(shots, quick=True)
+        request = replace(result.request, at=0.0, waits=False)
+        results = await self._send((replace(result.spec, at=0.0),), [request], Waiting.USUAL)
+        if results and results[0].is_answered:
+            return results[0]
+        await self._probe(results, quick=True)
         return None
 
     async def after_others(self, plan: Plan) -> None:
@@ -248,37 +248,37 @@ class PlanRunner:
             self.on_wave(wave)
         await self._probe([], quick=True)
 
-    def add_unplanned_failure(self, shot: Shot, remains: Remains) -> None:
+    def add_unplanned_failure(self, result: SpecResult, server_check: ServerCheck) -> None:
         """Take the failure of a request that was part of no plan, such as a probe, as if its recipe had been sent."""
-        shown = symptoms_of([shot], remains, self.grounds.counts)
-        seconds = shot.record.end_s - shot.record.start_s
+        shown = symptoms_of([result], server_check, self.executor.counts)
+        seconds = result.record.end_s - result.record.start_s
         self.unplanned_failures.append(
-            Attempt(Plan(((shot.spec,),)), [shot], remains, shown, seconds, 0.0, quick=False)
+            Attempt(Plan(((result.spec,),)), [result], server_check, shown, seconds, 0.0, quick=False)
         )
 
-    async def _send(self, wave: Wave, requests: list[Request], waiting: Waiting) -> list[Shot]:
+    async def _send(self, wave: Wave, requests: list[Request], waiting: Waiting) -> list[SpecResult]:
         self.history.add(wave)
         self.on_wave(wave)
-        patience = self.pace.patience(wave, self._sure_s, waiting is Waiting.QUICK)
-        answers = await self.grounds.send(requests, _longer(patience) if waiting is Waiting.PATIENT else patience)
+        patience = self.latency.patience(wave, self._sure_s, waiting is Waiting.QUICK)
+        answers = await self.executor.send(requests, _longer(patience) if waiting is Waiting.PATIENT else patience)
         specs = {request.index: spec for request, spec in zip(requests, wave, strict=True)}
-        shots = [Shot(specs[heard.request.index], heard) for heard in answers.heard]
-        if all(shot.record.outcome in ("ok", "cancelled") for shot in shots):
-            self.pace.learn(wave, answers)
-        return shots
+        results = [SpecResult(specs[each.request.index], *each) for each in answers.results]
+        if all(result.record.outcome in ("ok", "cancelled") for result in results):
+            self.latency.learn(wave, answers)
+        return results
 
-    async def _probe(self, shots: list[Shot], quick: bool) -> Remains:
-        hung = any(shot.record.outcome in SILENT for shot in shots)  # then the long wait has been made
-        abandoned = [shot.heard.request for shot in shots if shot.record.outcome == "cancelled" and not hung]
-        wait_s = self.pace.wait_s(self.pace.backlog_s(abandoned), self._sure_s, quick or hung)
-        remains = await self.grounds.probe(wait_s)
-        for heard in remains.failed_probes:
-            self.add_unplanned_failure(Shot(spec_like(heard.request, self.scope), heard), remains)
-        return remains
+    async def _probe(self, results: list[SpecResult], quick: bool) -> ServerCheck:
+        hung = any(result.record.outcome in SILENT for result in results)  # then the long wait has been made
+        abandoned = [result.request for result in results if result.record.outcome == "cancelled" and not hung]
+        wait_s = self.latency.wait_s(self.latency.backlog_s(abandoned), self._sure_s, quick or hung)
+        server_check = await self.executor.probe(wait_s)
+        for heard in server_check.failed_probes:
+            self.add_unplanned_failure(SpecResult(spec_like(heard.request, self.scope), *heard), server_check)
+        return server_check
 
-    def _may_be_lost(self, shots: list[Shot]) -> bool:
-        failed = [shot.record for shot in shots if self.grounds.counts(shot.record) and not shot.is_doubtful]
-        return len(failed) == len(shots) or any(record.outcome in BROKEN | SILENT for record in failed)
+    def _may_be_lost(self, results: list[SpecResult]) -> bool:
+        failed = [result.record for result in results if self.executor.counts(result.record) and not result.is_doubtful]
+        return len(failed) == len(results) or any(record.outcome in BROKEN | SILENT for record in failed)
 
     @property
     def _sure_s(self) -> float:

@@ -24,14 +24,14 @@ from loadgen.commands.hunt.edits import (
     requests_to_match,
     tidy,
 )
-from loadgen.commands.hunt.failures import Observation, Shot
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.failures import Observation, SpecResult
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.runner import LONGEST_HISTORY, MOST_TOKENS, Attempt, PlanRunner, Waiting
-from loadgen.commands.hunt.server import Remains
+from loadgen.model.executor import ServerCheck
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import Plan, RequestSpec
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
-from loadgen.workload.features.table import Way, draft_of, kind_of, ways_of
+from loadgen.workload.features.table import Variant, draft_of, kind_of, variants_of
 
 # Does this plan still show the failure? One that is rare, or that needs history, is sent over and over.
 
@@ -50,16 +50,16 @@ class Proof:
     """A time when the failure showed."""
 
     plan: Plan  # with the times that it had been sent
-    shots: list[Shot]
-    witness: Shot | None  # None where only the probe showed it
-    remains: Remains | None
+    results: list[SpecResult]
+    witness: SpecResult | None  # None where only the probe showed it
+    server_check: ServerCheck | None
     seconds: float
     silent_s: float  # the longest that a healthy server might keep these requests waiting
     fresh: bool = False  # the server had had nothing else
 
     @classmethod
     def of(cls, attempt: Attempt, shown: Observation) -> "Proof":
-        return cls(attempt.plan, attempt.shots, shown.shot, attempt.remains, attempt.seconds, attempt.silent_s)
+        return cls(attempt.plan, attempt.results, shown.result, attempt.server_check, attempt.seconds, attempt.silent_s)
 
     @property
     def once(self) -> Plan:
@@ -85,7 +85,7 @@ class Oracle:
     def __init__(
         self,
         runner: PlanRunner,
-        habits: Habits,
+        habits: HuntRecheck,
         symptom: FailureSignature,
         until_s: float,
         on_other: Callable[[Attempt], None],
@@ -97,7 +97,7 @@ class Oracle:
         self.others: list[FailureSignature] = []  # that the last attempt showed instead
         self.failure_s = 0.0  # what the last failure cost beyond its own trial, the restart aside
         self._runner = runner
-        self._habits = habits
+        self._recheck = habits
         self._on_other = on_other
         self._is_worded = False  # its words came again, so a crash without them is another
         self._known: dict[Hashable, Proof | None] = {}
@@ -122,29 +122,33 @@ class Oracle:
 
     async def _persist(self, plan: Plan, effort: Effort, fresh: bool) -> Proof | None:
         runner = self._runner
-        if runner.grounds.now() > self.until_s:
+        if runner.executor.now() > self.until_s:
             raise OutOfTime
         tokens = prompt_tokens(plan.specs, runner.scope)
         most = max(1, min(math.ceil(effort.requests / plan.size), LONGEST_HISTORY // plan.size, MOST_TOKENS // tokens))
-        shots: list[Shot] = []
+        results: list[SpecResult] = []
         seconds = 0.0
         await runner.ready(fresh)
-        unworn = not runner.history.requests and runner.grounds.can_restart
+        unworn = not runner.history.requests and runner.executor.can_restart
         for times in range(1, most + 1):
-            if runner.grounds.now() > self.until_s:
+            if runner.executor.now() > self.until_s:
                 raise OutOfTime
-            began_s = runner.grounds.now()
+            began_s = runner.executor.now()
             last = times == most or seconds > effort.seconds
             attempt = await runner.attempt(plan, Waiting.QUICK, probed=last)
-            shots += _after_all(attempt.shots) if shots else attempt.shots
-            seconds += min(attempt.seconds, _SLOWER * runner.pace.plan_s(plan))  # a wait for a hang is no work
+            results += _after_all(attempt.results) if results else attempt.results
+            seconds += min(attempt.seconds, _SLOWER * runner.latency.plan_s(plan))  # a wait for a hang is no work
             if shown := await self._sought_in(attempt):
-                self.failure_s = max(0.0, runner.grounds.now() - began_s - runner.pace.plan_s(plan))
-                if shown.shot and self.symptom.sentinel:  # the script must send it too
-                    shots += _after_all([shown.shot])
-                remains = attempt.remains if shown.symptom.lasting == self.symptom.lasting else None  # another's doing
-                return Proof(replace(plan, times=times), shots, shown.shot, remains, seconds, attempt.silent_s, unworn)
-            self.others = [shown.symptom for shown in attempt.shown]
+                self.failure_s = max(0.0, runner.executor.now() - began_s - runner.latency.plan_s(plan))
+                if shown.result and self.symptom.sentinel:  # the script must send it too
+                    results += _after_all([shown.result])
+                server_check = (
+                    attempt.server_check if shown.symptom.lasting == self.symptom.lasting else None
+                )  # another's doing
+                return Proof(
+                    replace(plan, times=times), results, shown.result, server_check, seconds, attempt.silent_s, unworn
+                )
+            self.others = [shown.symptom for shown in attempt.failures]
             self._on_other(attempt)
             if last or any(other.lasting for other in self.others):
                 break
@@ -155,28 +159,28 @@ class Oracle:
         if symptom.family == "hang":
             return self._hang_in(attempt)
         if symptom.family != ANSWER:
-            alike = (shown for shown in attempt.shown if shown.symptom.matches(symptom))
+            alike = (shown for shown in attempt.failures if shown.symptom.matches(symptom))
             found = next((shown for shown in alike if shown.symptom.words or not self._is_worded), None)
             self._is_worded |= bool(found and symptom.is_specific and found.symptom.words)
             return found
-        if any(shown.symptom.lasting for shown in attempt.shown):
+        if any(shown.symptom.lasting for shown in attempt.failures):
             return None
         if symptom.sentinel:
-            spoilt = await self._habits.spoilt_sentinel(symptom)
+            spoilt = await self._recheck.spoilt_sentinel(symptom)
             return spoilt and Observation(symptom, spoilt)
         check = symptom.words
-        suspects = [shot for shot in attempt.shots if self._habits.suspects(check, shot)]
-        for shot in suspects[::-1][:_SUSPECTS_TRIED]:
-            if await self._habits.is_fine_alone(check, shot):
-                return Observation(symptom, shot)
+        suspects = [result for result in attempt.results if self._recheck.suspects(check, result)]
+        for result in suspects[::-1][:_SUSPECTS_TRIED]:
+            if await self._recheck.is_fine_alone(check, result):
+                return Observation(symptom, result)
         return None
 
     def _hang_in(self, attempt: Attempt) -> Observation | None:
         """Giving up on a stuck request is a hang-up, which may set off another bug. So a hang that lasts may not."""
-        hang = next((shown for shown in attempt.shown if shown.symptom.family == "hang"), None)
+        hang = next((shown for shown in attempt.failures if shown.symptom.family == "hang"), None)
         if hang and not hang.symptom.lasting:
             self.symptom = hang.symptom
-        return hang if hang and (hang.shot or self.symptom.lasting) else None
+        return hang if hang and (hang.result or self.symptom.lasting) else None
 
     def _key(self, plan: Plan) -> Hashable:
         """A feature may set a length, and then the recipe's own makes no difference."""
@@ -189,10 +193,10 @@ class Oracle:
         )
 
 
-def _after_all(shots: list[Shot]) -> list[Shot]:
+def _after_all(results: list[SpecResult]) -> list[SpecResult]:
     """As a later wave."""
-    first, *rest = shots
-    return [first._replace(heard=first.heard._replace(request=replace(first.heard.request, waits=True))), *rest]
+    first, *rest = results
+    return [first._replace(request=replace(first.request, waits=True)), *rest]
 
 
 # Make a plan as small as it can be. A trial that fails may cost a restart and one that passes does not.
@@ -217,7 +221,7 @@ class Reducer:
         """`is_safe`: the plan keeps clear of known failures, which could pass for this one or get in its way."""
         self.proof = proof
         self.waves_needed = proof.once  # what other waves held was never tried beside the failure
-        self.kept: set[Way] = set()  # whether it needs them or not
+        self.kept: set[Variant] = set()  # whether it needs them or not
         self.longest_prompt: int | None = None  # where only a band of lengths shows it
         self._runner = runner
         self._oracle = oracle
@@ -274,13 +278,13 @@ class Reducer:
     @property
     def _failure_s(self) -> float:
         """What a failing trial costs beyond a passing one."""
-        return self._oracle.failure_s + (self._runner.grounds.restart_s if self._oracle.symptom.lasting else 0.0)
+        return self._oracle.failure_s + (self._runner.executor.restart_s if self._oracle.symptom.lasting else 0.0)
 
     async def _guess(self, plans: Iterable[Plan]) -> None:
         """Take the first that fails, if that comes before the guesses have cost more than they could save."""
-        until_s = self._runner.grounds.now() + _GUESSING * self._failure_s
+        until_s = self._runner.executor.now() + _GUESSING * self._failure_s
         for place, plan in enumerate(plans):
-            if (place >= _FREE_GUESSES and self._runner.grounds.now() > until_s) or await self.offer(plan):
+            if (place >= _FREE_GUESSES and self._runner.executor.now() > until_s) or await self.offer(plan):
                 return
 
     async def _wear_alone(self) -> None:
@@ -317,7 +321,7 @@ class Reducer:
 
     def _shapes(self) -> Iterator[Plan]:
         """Nearly every public report needs one request or two."""
-        kinds = sorted(kinds_in(self.best), key=lambda kind: self._runner.pace.wave_s((kind,)))
+        kinds = sorted(kinds_in(self.best), key=lambda kind: self._runner.latency.wave_s((kind,)))
         if witness := self.proof.witness:
             kinds.sort(key=lambda kind: kind != kind_of(witness.spec))
         if self._oracle.symptom.family != ANSWER or self._oracle.symptom.lasting:  # or it is known to be fine alone
@@ -326,11 +330,11 @@ class Reducer:
             yield from (tidy([[first, second]]) for second, first in product(kinds, kinds))
 
     def _simplest(self) -> Iterator[Plan]:
-        ways = [way for way in edits.ways_in(self.best) if way not in self.kept]
+        variants = [variant for variant in edits.variants_in(self.best) if variant not in self.kept]
         burst = edits.together(self.best)
         short = edited(edited(burst, edits.prompt_up_to(self._small.prompt)), self._answer_up_to(self._small.answer))
-        for size in range(min(2, len(ways)) + 1):
-            for plan, chosen in product((short, burst), combinations(ways, size)):
+        for size in range(min(2, len(variants)) + 1):
+            for plan, chosen in product((short, burst), combinations(variants, size)):
                 yield edited(plan, edits.with_only({*chosen, *self.kept}))
 
     async def _fewer_waves(self) -> None:
@@ -381,9 +385,9 @@ class Reducer:
                 self.proof = await self._oracle.shows(known) or self.proof
 
     def _steps(self, kind: RequestSpec | None) -> list[Edit]:
-        ways = sorted(ways_of(kind)) if kind else edits.ways_in(self.best)
+        variants = sorted(variants_of(kind)) if kind else edits.variants_in(self.best)
         shorter = [self._answer_up_to(self._small.answer), edits.prompt_up_to(self._small.prompt)]
-        return [*shorter, *(edits.without(way) for way in ways if way not in self.kept), *shorter]
+        return [*shorter, *(edits.without(variant) for variant in variants if variant not in self.kept), *shorter]
 
     def _bare(self, spec: RequestSpec) -> RequestSpec:
         return replace(self._small, feature_values=edits.with_only(self.kept)(spec).feature_values, at=spec.at)
@@ -460,5 +464,5 @@ class Reducer:
     @property
     def _step(self) -> float:
         """Halfway where both outcomes cost the same, and nearer to what passes where failing is dear."""
-        trial_s = self._runner.pace.plan_s(self.proof.plan)
+        trial_s = self._runner.latency.plan_s(self.proof.plan)
         return max(_LEAST_STEP, math.sqrt(trial_s / (trial_s + self._failure_s)) / 2)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.failures import Shot
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.failures import SpecResult
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.runner import Attempt, PlanRunner
 from loadgen.model.signature import ANSWER
 from loadgen.model.spec import FeatureValue, Plan, RequestSpec
@@ -37,19 +37,19 @@ class Survey:
     def __init__(
         self,
         runner: PlanRunner,
-        habits: Habits,
+        habits: HuntRecheck,
         longest_s: float,
         is_safe: Callable[[Plan], bool],
         follow: Callable[[Attempt], Awaitable[None]],
     ) -> None:
         """`follow` looks into a failure. `longest_s`: no request is sent that should take longer."""
         self._runner = runner
-        self._habits = habits
+        self._recheck = habits
         self._longest_s = longest_s
         self._is_safe = is_safe
         self._follow = follow
         self._small = runner.scope.small
-        self._began_s = runner.grounds.now()
+        self._began_s = runner.executor.now()
 
     async def run(self, wanted: Collection[str]) -> SupportedFeatures:
         menu = SupportedFeatures()
@@ -67,7 +67,9 @@ class Survey:
     async def _try(self, feature: Feature, menu: SupportedFeatures) -> None:
         refusals: dict[FeatureValue, str | None] = {}
         for feature_value in feature.feature_values(self._runner.scope):
-            is_way_taken = any(other.way == feature_value.way and said is None for other, said in refusals.items())
+            is_way_taken = any(
+                other.variant == feature_value.variant and said is None for other, said in refusals.items()
+            )
             refusals[feature_value] = None if is_way_taken and self._is_late else await self._refusal(feature_value)
         taken = [feature_value for feature_value, refusal in refusals.items() if refusal is None]
         if taken or (feature.shows_in and feature.suits(self._runner.scope)):
@@ -78,51 +80,51 @@ class Survey:
     @property
     def _is_late(self) -> bool:
         """Then one value stands for all of its way. An episode will meet any that is refused."""
-        return self._runner.grounds.now() - self._began_s > max(_THOROUGH_S, _THOROUGH_SHARE * self._runner.end_s)
+        return self._runner.executor.now() - self._began_s > max(_THOROUGH_S, _THOROUGH_SHARE * self._runner.end_s)
 
     def _with(self, feature_value: FeatureValue) -> RequestSpec:
         return with_feature_values(self._small, [feature_value])
 
     async def _refusal(self, feature_value: FeatureValue) -> str | None:
-        shot = await self._send(self._with(feature_value))
-        return shot.record.said if shot and is_refusal(shot.record) else None
+        result = await self._send(self._with(feature_value))
+        return result.record.said if result and is_refusal(result.record) else None
 
     async def _time_answers(self) -> None:
-        pace = self._runner.pace
+        pace = self._runner.latency
         long = replace(self._small, answer=self._runner.scope.long_answer, brief=True)
-        if shot := await self._answered(long):
-            pace.ends_briefly = (shot.record.output_tokens or 0) < _ENDED_EARLY * long.answer
+        if result := await self._answered(long):
+            pace.ends_briefly = (result.record.output_tokens or 0) < _ENDED_EARLY * long.answer
 
     async def _time_prompts(self, whole_window: bool) -> None:
         scope = self._runner.scope
-        pace = self._runner.pace
+        pace = self._runner.latency
         longest = int(CLEAR_OF_EDGE * scope.window) - self._small.answer if whole_window else scope.long_prompt - 1
         tokens = self._small.prompt
         while tokens < longest:
             tokens = min(longest, _GROWTH * tokens)
-            shot = await self._answered(replace(self._small, prompt=tokens))
-            if not shot:
+            result = await self._answered(replace(self._small, prompt=tokens))
+            if not result:
                 return
-            pace.learn_alone(shot.record)
+            pace.learn_alone(result.record)
 
-    async def _answered(self, spec: RequestSpec) -> Shot | None:
-        shot = await self._send(spec)
-        return shot if shot and shot.record.outcome == "ok" else None
+    async def _answered(self, spec: RequestSpec) -> SpecResult | None:
+        result = await self._send(spec)
+        return result if result and result.record.outcome == "ok" else None
 
-    async def _send(self, spec: RequestSpec) -> Shot | None:
+    async def _send(self, spec: RequestSpec) -> SpecResult | None:
         """None if it was left out."""
         plan = _single(spec)
-        if not self._is_safe(plan) or (spec != self._small and self._runner.pace.plan_s(plan) > self._longest_s):
+        if not self._is_safe(plan) or (spec != self._small and self._runner.latency.plan_s(plan) > self._longest_s):
             return None
-        attempt = await self._runner.alone(spec)
-        shot = next(iter(attempt.shots), None)
-        failures = [shown for shown in attempt.shown if shown.symptom.family != ANSWER]
-        if any(shown.symptom.lasting or not (shot and is_refusal(shot.record)) for shown in failures):
+        attempt = await self._runner.send_alone(spec)
+        result = next(iter(attempt.results), None)
+        failures = [shown for shown in attempt.failures if shown.symptom.family != ANSWER]
+        if any(shown.symptom.lasting or not (result and is_refusal(result.record)) for shown in failures):
             await self._follow(attempt)
             return None
-        if shot:
-            await self._habits.note_alone(shot)
-        return shot
+        if result:
+            await self._recheck.note_alone(result)
+        return result
 
 
 def _single(spec: RequestSpec) -> Plan:

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.avoidance import runs_into
+from loadgen.commands.hunt.avoidance import breaks_rule
 from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import Candidate, ConfirmedFailure, Investigation
 from loadgen.commands.hunt.known_bugs import Bug, KnownBugs
-from loadgen.commands.hunt.recheck import Habits
+from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.runner import Attempt, PlanRunner, Waiting
 from loadgen.commands.hunt.shrinking import Effort, Oracle, OutOfTime, Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
@@ -30,22 +30,22 @@ class HuntListener(Protocol):
     def on_surveying(self) -> None: ...
     def on_survey(self, menu: SupportedFeatures) -> None: ...
     def on_episode(self, plan: Plan) -> None: ...
-    def on_sent(self, new_pairs: list[Pair], steered: Collection[str]) -> None: ...
+    def on_episode_sent(self, new_pairs: list[Pair], avoided: Collection[str]) -> None: ...
     def on_investigating(self, symptom: FailureSignature) -> None: ...
     def on_investigated(self, seconds: float) -> None: ...
-    def on_habit(self, check: str) -> None: ...
+    def on_idle_behaviour(self, check: str) -> None: ...
 
     def on_unexplained(self, check: str) -> None:
         """An answer failed the check, and neither load nor the model was shown to be the cause."""
 
-    def suspect(self, bug: Bug, proof: Proof, why: str) -> None: ...
-    def withdraw(self, bug: Bug) -> None: ...
-    def rechecked(self, bug: Bug, status: Status) -> None: ...
+    def save_unconfirmed(self, bug: Bug, proof: Proof, why: str) -> None: ...
+    def withdraw_unconfirmed(self, bug: Bug) -> None: ...
+    def save_retest(self, bug: Bug, status: Status) -> None: ...
 
-    def recurred(self, bug: Bug) -> None:
+    def save_recurrence(self, bug: Bug) -> None:
         """Its count has gone up, and its trail may have changed."""
 
-    def found(self, bug: Bug, case: ConfirmedFailure) -> None:
+    def save_finding(self, bug: Bug, case: ConfirmedFailure) -> None:
         """Write it down with its script. It may be called again, with a better case."""
 
     async def run_script(self, bug: Bug) -> bool:
@@ -73,14 +73,14 @@ _RECHECKS = 3  # times the tries that a known finding took
 
 class Triage:
     def __init__(
-        self, runner: PlanRunner, habits: Habits, known_bugs: KnownBugs, writer: HuntListener, widest: int
+        self, runner: PlanRunner, habits: HuntRecheck, known_bugs: KnownBugs, writer: HuntListener, max_concurrency: int
     ) -> None:
         self.takes_greedy = False
         self._runner = runner
-        self._habits = habits
+        self._recheck = habits
         self._known_bugs = known_bugs
         self._writer = writer
-        self._widest = widest
+        self._max_concurrency = max_concurrency
         self._leads: deque[Candidate] = deque()
         self._spent_s = 0.0
 
@@ -90,12 +90,12 @@ class Triage:
             self._leads += self._leads_in(attempt)[:_MOST_LEADS]
         while self._leads or self._take_unplanned():
             lead = self._leads[0]  # it stays there until it is settled, for `leave_open`
-            began_s = self._runner.grounds.now()
+            began_s = self._runner.executor.now()
             if not (self._is_known(lead) or (attempt and attempt.quick and lead.symptom.family == "hang")):
                 try:
                     await self._look_into(lead)
                 finally:
-                    seconds = self._runner.grounds.now() - began_s
+                    seconds = self._runner.executor.now() - began_s
                     self._spent_s += seconds
                     self._writer.on_investigated(seconds)
             self._leads.popleft()
@@ -123,7 +123,7 @@ class Triage:
         witness = lead.proof.witness
         if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
             return True
-        return lead.is_doubtful and lead.symptom.words in self._habits.habitual
+        return lead.is_doubtful and lead.symptom.words in self._recheck.habitual
 
     def _keep_open(self, lead: Candidate) -> None:
         """Keep it as unconfirmed, but only once. A second count would fail the hunt with no proof."""
@@ -131,24 +131,24 @@ class Triage:
             bug.looks_like(lead.symptom) for bug in self._known_bugs.of("refusal")
         )
         if not (is_settled or self._known_bugs.suspect_like(lead.symptom)) and (suspect := self._note(lead)):
-            self._writer.suspect(suspect, lead.proof, "no_time")
+            self._writer.save_unconfirmed(suspect, lead.proof, "no_time")
 
     def _withdraw(self, suspect: Bug | None) -> None:
         if suspect:
             self._known_bugs.bugs.remove(suspect)
-            self._writer.withdraw(suspect)
+            self._writer.withdraw_unconfirmed(suspect)
 
     async def recheck(self, bug: Bug) -> None:
         """One of an earlier hunt's. Without a restart, trying one that ends the server would end this hunt."""
         stored_finding = bug.stored_finding
-        if stored_finding.symptom.lasting and not self._runner.grounds.can_restart:
+        if stored_finding.symptom.lasting and not self._runner.executor.can_restart:
             return
         self._writer.on_investigating(stored_finding.symptom)
         effort = Effort(_RECHECKS * stored_finding.repeats * stored_finding.plan.size)
         with suppress(OutOfTime):
             shows = await self._oracle(stored_finding.symptom).attempt(replace(stored_finding.plan, times=1), effort)
-            bug.standing = "known" if shows else "mended"
-            self._writer.rechecked(bug, "shows" if shows else "mended")
+            bug.status = "known" if shows else "mended"
+            self._writer.save_retest(bug, "shows" if shows else "mended")
 
     async def take_up(self, suspect: Bug) -> None:
         """One that a hunt was looking into when it was killed."""
@@ -157,31 +157,33 @@ class Triage:
     async def finish(self, finding: Bug) -> None:
         """One that a hunt had written down when it was stopped, before its script had shown it."""
         stored_finding = finding.stored_finding
-        if stored_finding.finished or (stored_finding.symptom.lasting and not self._runner.grounds.can_restart):
+        if stored_finding.finished or (stored_finding.symptom.lasting and not self._runner.executor.can_restart):
             return
         self._writer.on_investigating(stored_finding.symptom)
         lead = _lead_of(stored_finding)
         oracle = self._oracle(stored_finding.symptom)
-        investigation = Investigation(self._runner, self._habits, oracle, lead, self._safety_of(lead), self._widest)
+        investigation = Investigation(
+            self._runner, self._recheck, oracle, lead, self._safety_of(lead), self._max_concurrency
+        )
         await investigation.resume(stored_finding)
         if investigation.case:
             await self._hand_over(finding, investigation)
         else:
             finding.stored_finding = replace(finding.stored_finding, finished=True)
-            self._writer.recurred(finding)
+            self._writer.save_recurrence(finding)
 
     def _leads_in(self, attempt: Attempt) -> list[Candidate]:
         history = self._runner.history
-        waves = tuple(history.waves) if attempt.shown else ()
-        beside = tuple(shown.symptom for shown in attempt.shown)
+        waves = tuple(history.waves) if attempt.failures else ()
+        beside = tuple(shown.symptom for shown in attempt.failures)
         leads = []
-        for shown in attempt.shown:
+        for shown in attempt.failures:
             symptom = shown.symptom
             if symptom.family == ANSWER:
-                shown = shown._replace(shot=self._habits.likeliest(symptom.words, attempt.shots))
-            elif shown.shot and shown.shot.spec in self._habits.refused and not symptom.lasting:
+                shown = shown._replace(result=self._recheck.likeliest(symptom.words, attempt.results))
+            elif shown.result and shown.result.spec in self._recheck.refused and not symptom.lasting:
                 continue  # the survey saw this request refused, and it was only sent again with the rest
-            if shown.shot or symptom.family != ANSWER:
+            if shown.result or symptom.family != ANSWER:
                 leads.append(Candidate(symptom, Proof.of(attempt, shown), waves, history.requests, beside))
         return leads
 
@@ -193,17 +195,17 @@ class Triage:
                 self._leads.append(lead)
 
     def _is_known(self, lead: Candidate) -> bool:
-        has_time = self._spent_s < _SPARE_SHARE * self._runner.grounds.now()
+        has_time = self._spent_s < _SPARE_SHARE * self._runner.executor.now()
         if bug := self._known_bugs.recurrence(lead.symptom, lead.proof.plan, lead.wear, has_time):
             self._recurred(bug)
         return bool(bug) or self._known_bugs.may_follow(lead.symptom, lead.proof.plan, lead.beside)
 
     def _recurred(self, bug: Bug) -> None:
         bug.seen += 1
-        if bug.standing == "mended":
-            bug.standing = "known"
-        if bug.standing != "refusal":
-            self._writer.recurred(bug)
+        if bug.status == "mended":
+            bug.status = "known"
+        if bug.status != "refusal":
+            self._writer.save_recurrence(bug)
 
     async def _look_into(self, lead: Candidate) -> None:
         witness = lead.proof.witness
@@ -211,7 +213,7 @@ class Triage:
             return await self._look_into_answer(lead)
         if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
             return await self._look_into_throttling(lead, witness.spec)
-        if lead.symptom == FailureSignature(family="hang") and witness and not witness.heard.request.stream:
+        if lead.symptom == FailureSignature(family="hang") and witness and not witness.request.stream:
             return await self._look_into_silence(lead)
         # A refusal is nothing until it is shown to need other requests.
         if witness and is_refusal(witness.record) and not lead.symptom.lasting:
@@ -226,10 +228,10 @@ class Triage:
     async def _look_into_throttling(self, lead: Candidate, spec: RequestSpec) -> None:
         """Back-pressure clears. One that turns a kind of request away from an idle server for good is a wedge."""
         runner = self._runner
-        until_s = runner.grounds.now() + _WEDGED_HANGS * runner.hang_s
-        attempt = await runner.alone(spec)
-        while shown := next((each for each in attempt.shown if each.symptom == lead.symptom), None):
-            if runner.grounds.now() > until_s:
+        until_s = runner.executor.now() + _WEDGED_HANGS * runner.hang_s
+        attempt = await runner.send_alone(spec)
+        while shown := next((each for each in attempt.failures if each.symptom == lead.symptom), None):
+            if runner.executor.now() > until_s:
                 return await self._suspect(dataclasses.replace(lead, proof=Proof.of(attempt, shown)))
             attempt = await runner.attempt(Plan(((replace(spec, at=_ASK_AGAIN_S),),)), probed=False)
             attempt = dataclasses.replace(attempt, plan=Plan(((kind_of(spec),),)))
@@ -240,37 +242,37 @@ class Triage:
         plan = lead.proof.once
         for _ in range(_PATIENT_TRIES):
             attempt = await runner.attempt(plan, Waiting.PATIENT)
-            if any(shown.symptom.family == "hang" or shown.symptom.lasting for shown in attempt.shown):
+            if any(shown.symptom.family == "hang" or shown.symptom.lasting for shown in attempt.failures):
                 return await self._suspect(lead)
             if attempt.seconds > _SLOW_SHARE * lead.proof.seconds:
                 return  # only slow, and later waves are given as long
         if suspect := self._note(lead):
-            self._writer.suspect(suspect, lead.proof, "not_repeated")
+            self._writer.save_unconfirmed(suspect, lead.proof, "not_repeated")
 
     async def _look_into_answer(self, lead: Candidate) -> None:
         check = lead.symptom.words
         assert lead.proof.witness
-        every_one = all(check in shot.flaws for shot in lead.proof.shots[-len(lead.proof.plan.waves[-1]) :])
+        every_one = all(check in result.flaws for result in lead.proof.results[-len(lead.proof.plan.waves[-1]) :])
         # Time lost on stray answers must not leave none for a kind of request that goes wrong in bulk.
-        account = f"{check} in bulk" if self._habits.is_bulk(check, lead.proof.witness, lead.proof.shots) else check
-        if not (every_one or self._habits.has_time_for(account)):
+        account = f"{check} in bulk" if self._recheck.is_bulk(check, lead.proof.witness, lead.proof.results) else check
+        if not (every_one or self._recheck.has_time_for(account)):
             return
-        began_s = self._runner.grounds.now()
-        symptom = await self._habits.triage(check, lead.proof.witness)
+        began_s = self._runner.executor.now()
+        symptom = await self._recheck.triage(check, lead.proof.witness)
         if symptom and symptom.lasting:
             lead = dataclasses.replace(lead, symptom=symptom)
             return None if self._is_known(lead) else await self._suspect(lead)
-        if not (symptom and self._habits.has_time_for(account) and await self._investigate(lead, None)):
-            self._habits.waste(account, self._runner.grounds.now() - began_s)
-        if check in self._habits.habitual:
-            self._writer.on_habit(check)
+        if not (symptom and self._recheck.has_time_for(account) and await self._investigate(lead, None)):
+            self._recheck.waste(account, self._runner.executor.now() - began_s)
+        if check in self._recheck.habitual:
+            self._writer.on_idle_behaviour(check)
         elif not self._is_listed(lead):
             self._writer.on_unexplained(check)
 
     async def _suspect(self, lead: Candidate) -> None:
         """It is written down first, in case the hunt is killed."""
         if suspect := self._note(lead):
-            self._writer.suspect(suspect, lead.proof, "no_time")
+            self._writer.save_unconfirmed(suspect, lead.proof, "no_time")
             await self._investigate(lead, suspect)
 
     def _note(self, lead: Candidate) -> Bug | None:
@@ -290,24 +292,26 @@ class Triage:
         """Whether it came to something."""
         self._writer.on_investigating(lead.symptom)
         oracle = self._oracle(lead.symptom)
-        investigation = Investigation(self._runner, self._habits, oracle, lead, self._safety_of(lead), self._widest)
+        investigation = Investigation(
+            self._runner, self._recheck, oracle, lead, self._safety_of(lead), self._max_concurrency
+        )
         try:
             await investigation.run()
         except Inconclusive:
             if investigation.case and suspect:
                 self._enter(investigation, suspect)
             elif suspect:
-                self._writer.suspect(suspect, lead.proof, "no_restart")
+                self._writer.save_unconfirmed(suspect, lead.proof, "no_restart")
             raise
         if not (investigation.case and await investigation.is_true(oracle.until_s + self._budget_s() / 2)):
-            in_time = self._runner.grounds.now() < self._runner.end_s - self._closing_s()
+            in_time = self._runner.executor.now() < self._runner.end_s - self._closing_s()
             if suspect:
-                self._writer.suspect(suspect, lead.proof, "not_repeated" if in_time else "no_time")
+                self._writer.save_unconfirmed(suspect, lead.proof, "not_repeated" if in_time else "no_time")
             elif not in_time and not self._is_usual(lead):
                 self._keep_open(lead)
             return False
         if bug := self._enter(investigation, suspect):
-            oracle.until_s = self._runner.grounds.now() + self._budget_s() / 2
+            oracle.until_s = self._runner.executor.now() + self._budget_s() / 2
             await self._hand_over(bug, investigation)
         return True
 
@@ -323,12 +327,12 @@ class Triage:
         elif twin := known_bugs.twin_of(case.stored_finding):
             known_bugs.merge(twin, case.stored_finding)
             self._recurred(twin)
-            if twin.standing == "finding" and case.stored_finding.minimal and not twin.stored_finding.minimal:
+            if twin.status == "finding" and case.stored_finding.minimal and not twin.stored_finding.minimal:
                 bug = twin  # this time it was shrunk to the end
         elif len(known_bugs.of("finding")) < MOST_ENTRIES:
             bug = Bug(case.stored_finding, "finding", seen=suspect.seen if suspect else 1)
             known_bugs.bugs.append(bug)
-            self._writer.found(bug, case)
+            self._writer.save_finding(bug, case)
         self._withdraw(suspect or known_bugs.suspect_like(case.stored_finding.symptom))
         return bug
 
@@ -342,7 +346,7 @@ class Triage:
                         await self._script_shows(bug, investigation)
         finally:
             bug.stored_finding = replace(bug.stored_finding, finished=True)
-            self._writer.recurred(bug)
+            self._writer.save_recurrence(bug)
 
     async def _script_shows(self, bug: Bug, investigation: Investigation) -> bool:
         assert investigation.case
@@ -354,11 +358,11 @@ class Triage:
             avoid_rules=avoid_rules,
             finished=bug.stored_finding.finished,
         )
-        self._writer.found(bug, investigation.case)
+        self._writer.save_finding(bug, investigation.case)
         await self._runner.ready(fresh=True)
         shows = await self._writer.run_script(bug)
         if shows and bug.stored_finding.symptom.sentinel:
-            self._runner.grounds.spoil()
+            self._runner.executor.require_restart()
         await self._runner.after_others(bug.stored_finding.plan)
         return shows
 
@@ -369,20 +373,20 @@ class Triage:
         avoid_rules = [
             avoid_rule for bug in in_the_way for avoid_rule in bug.stored_finding.avoid_rules if avoid_rule.together
         ]
-        avoid_rules = [avoid_rule for avoid_rule in avoid_rules if not runs_into(lead.proof.plan, avoid_rule, scope)]
-        return lambda plan: not any(runs_into(plan, avoid_rule, scope) for avoid_rule in avoid_rules)
+        avoid_rules = [avoid_rule for avoid_rule in avoid_rules if not breaks_rule(lead.proof.plan, avoid_rule, scope)]
+        return lambda plan: not any(breaks_rule(plan, avoid_rule, scope) for avoid_rule in avoid_rules)
 
     def _oracle(self, symptom: FailureSignature) -> Oracle:
-        until_s = min(self._runner.grounds.now() + self._budget_s(), self._runner.end_s - self._closing_s())
-        return Oracle(self._runner, self._habits, symptom, until_s, self._note_others)
+        until_s = min(self._runner.executor.now() + self._budget_s(), self._runner.end_s - self._closing_s())
+        return Oracle(self._runner, self._recheck, symptom, until_s, self._note_others)
 
     def _budget_s(self) -> float:
         whole_s = self._runner.end_s
-        restarts_s = _RESTARTS * self._runner.grounds.restart_s
+        restarts_s = _RESTARTS * self._runner.executor.restart_s
         return min(_LARGEST_SHARE * whole_s, max(_SHARE * whole_s, _SHORTEST_S, restarts_s))
 
     def _closing_s(self) -> float:
-        return 1 + _SCRIPT_RESTARTS * self._runner.grounds.restart_s
+        return 1 + _SCRIPT_RESTARTS * self._runner.executor.restart_s
 
 
 def _lead_of(stored_finding: StoredFinding) -> Candidate:

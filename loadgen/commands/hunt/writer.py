@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from loadgen.checks.table import BY_NAME, convict
+from loadgen.commands.hunt.counts import Counts
 from loadgen.commands.hunt.describe import (
     EDGES_ARE_NEAR,
     SURVEYING,
@@ -22,14 +23,13 @@ from loadgen.commands.hunt.describe import (
 from loadgen.commands.hunt.investigation import ConfirmedFailure
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig
-from loadgen.commands.hunt.sending import SILENCES, Counts, ServerGrounds
 from loadgen.commands.hunt.shrinking import Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job, Timeouts
 from loadgen.model.events import Found, KnownRetested, Recheck, Surveyed, Suspected, Withdrawn
 from loadgen.model.failure import Aftermath, Failure, Occurrence, Witness
-from loadgen.model.hunt import HuntFinding, Sighted, Status, Unconfirmed
+from loadgen.model.hunt import HuntFailure, HuntFinding, Status, Unconfirmed
 from loadgen.model.record import Record, title_of
 from loadgen.model.run import Run
 from loadgen.model.signature import ANSWER, FailureSignature
@@ -39,7 +39,9 @@ from loadgen.repro.case import Reproducer, sought_in
 from loadgen.repro.files import write_reproducer
 from loadgen.server.probe import patience
 from loadgen.session.confirm import confirm
+from loadgen.session.executor import ServerExecutor
 from loadgen.session.session import Session
+from loadgen.session.wave import SILENCES
 from loadgen.store.flight import Scene
 from loadgen.store.folder import disk_error, finding_name, remove_incident, unconfirmed_name
 from loadgen.store.incidents import write_incident
@@ -54,14 +56,14 @@ _OTHER_SCRIPTS_WAIT = 3
 
 
 def failure_of(symptom: FailureSignature, proof: Proof, folder: str) -> Failure:
-    after = proof.remains.after if proof.remains else Aftermath(state="recovered")
+    after = proof.server_check.after if proof.server_check else Aftermath(state="recovered")
     if symptom.sentinel:
         after = replace(after, state="erroring")
     if after.state == "hung":  # the probe's own wait was a short one, since the hang was known by then
         after = replace(after, message=SILENCES["timeout"])
     failure = describe_failure(_failed_record(symptom, proof), after)
-    if failure.server_said and proof.remains:
-        failure.server_said = proof.remains.last_words or failure.server_said
+    if failure.server_said and proof.server_check:
+        failure.server_said = proof.server_check.last_words or failure.server_said
     return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
 
 
@@ -69,7 +71,7 @@ def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
     if not proof.witness:
         return None
     record = replace(proof.witness.record)
-    flaws = proof.witness.heard.flaws
+    flaws = proof.witness.all_flaws
     if symptom.family == ANSWER and symptom.words in flaws:
         convict(record, BY_NAME[symptom.words], flaws[symptom.words])
     return record
@@ -92,17 +94,19 @@ def impatient(job: Job, symptom: FailureSignature, hang_s: float, work_s: float)
 
 def write_evidence(folder: Path, run: Run, job: Job, proof: Proof, failure: Failure) -> None:
     witnesses = []
-    for shot in proof.shots:
-        request = shot.heard.request
-        role = "failed" if proof.witness and shot.record is proof.witness.record else "overlap"
+    for result in proof.results:
+        request = result.request
+        role = "failed" if proof.witness and result.record is proof.witness.record else "overlap"
         record = (
-            replace(shot.record, outcome=failure.outcome, error=failure.message) if role == "failed" else shot.record
+            replace(result.record, outcome=failure.outcome, error=failure.message)
+            if role == "failed"
+            else result.record
         )
         witnesses.append(Witness(Seen(request, request.at, record), role))
     incident = describe_incident(run, job, Scene(witnesses), failure, sighting_of(failure).error_words, None)
     if failure.family == "hang":
         incident.judging |= {"stall_timeout": job.timeouts.stall, "first_token_timeout": job.timeouts.first_token}
-    bodies = [shot.heard.request.body or b"" for shot in proof.shots]
+    bodies = [result.request.body or b"" for result in proof.results]
     try:
         write_incident(folder, incident, bodies, log_of(proof), job.target.secrets)
     except OSError as error:
@@ -110,7 +114,7 @@ def write_evidence(folder: Path, run: Run, job: Job, proof: Proof, failure: Fail
 
 
 def log_of(proof: Proof) -> list[str]:
-    return proof.remains.after.log_tail if proof.remains else []
+    return proof.server_check.after.log_tail if proof.server_check else []
 
 
 # Writes a hunt down as it goes, so that one that is killed keeps what it had.
@@ -118,13 +122,13 @@ def log_of(proof: Proof) -> list[str]:
 
 class FindingWriter:
     def __init__(
-        self, session: Session, grounds: ServerGrounds, scope: Scope, brief: HuntConfig, counts: Counts
+        self, session: Session, executor: ServerExecutor, scope: Scope, brief: HuntConfig, counts: Counts
     ) -> None:
         self._session = session
         self._recorder = session.recorder
         self._state = session.recorder.state
         self._log = self._state.hunt
-        self._grounds = grounds
+        self._executor = executor
         self._scope = scope
         self._brief = brief
         self._counts = counts
@@ -149,8 +153,8 @@ class FindingWriter:
         self._episodes += 1
         self._session.progress.doing(episode(self._episodes, plan, features_of(plan, self._scope)))
 
-    def on_sent(self, new_pairs: list[tuple[str, str]], steered: Collection[str]) -> None:
-        self._counts.add_episode(new_pairs, steered)
+    def on_episode_sent(self, new_pairs: list[tuple[str, str]], avoided: Collection[str]) -> None:
+        self._counts.add_episode(new_pairs, avoided)
 
     def on_investigating(self, symptom: FailureSignature) -> None:
         self._session.progress.doing(investigating(symptom))
@@ -158,7 +162,7 @@ class FindingWriter:
     def on_investigated(self, seconds: float) -> None:
         self._counts.add_investigation(seconds)
 
-    def on_habit(self, check: str) -> None:
+    def on_idle_behaviour(self, check: str) -> None:
         if title_of(check) not in self._state.habits:
             self._recorder.log(Recheck(trial=0, check=title_of(check), kinds=["default"], ruling="habit", requests=0))
             self._recorder.warn(habit(check))
@@ -168,7 +172,7 @@ class FindingWriter:
             ruling = Recheck(trial=0, check=title_of(check), kinds=["default"], ruling="not_repeated", requests=0)
             self._recorder.log(ruling)
 
-    def suspect(self, bug: Bug, proof: Proof, why: str) -> None:
+    def save_unconfirmed(self, bug: Bug, proof: Proof, why: str) -> None:
         if not bug.number:
             self._suspects += 1
             bug.number = self._suspects
@@ -182,31 +186,31 @@ class FindingWriter:
         unconfirmed = Unconfirmed(**asdict(self._sighted(bug, failure, self._recorder.now())), why=why)
         self._recorder.log(Suspected(unconfirmed=unconfirmed, failure=failure, stored_finding=bug.stored_finding))
 
-    def withdraw(self, bug: Bug) -> None:
+    def withdraw_unconfirmed(self, bug: Bug) -> None:
         self._recorder.log(Withdrawn(id=bug.number))
         remove_incident(self._state.folder / unconfirmed_name(bug.number))
 
-    def rechecked(self, bug: Bug, status: Status) -> None:
+    def save_retest(self, bug: Bug, status: Status) -> None:
         known = replace(self._log.known[bug.number].known, status=status)
         self._recorder.log(KnownRetested(known=known, stored_finding=bug.stored_finding))
 
-    def recurred(self, bug: Bug) -> None:
+    def save_recurrence(self, bug: Bug) -> None:
         """A failure may come all night, so its count is written only each time that it has doubled."""
         number = bug.number
-        if bug.standing == "known":
+        if bug.status == "known":
             if (
                 self._log.known[number].known.status != "shows"
                 or self._log.known[number].stored_finding != bug.stored_finding
             ):
-                self.rechecked(bug, "shows")
-        elif bug.standing == "finding":
+                self.save_retest(bug, "shows")
+        elif bug.status == "finding":
             found = self._log.findings[number]
             if bug.stored_finding != found.stored_finding or bug.seen >= 2 * found.finding.seen:
                 self._recorder.log(
                     replace(found, finding=replace(found.finding, seen=bug.seen), stored_finding=bug.stored_finding)
                 )
 
-    def found(self, bug: Bug, case: ConfirmedFailure) -> None:
+    def save_finding(self, bug: Bug, case: ConfirmedFailure) -> None:
         bug.number = bug.number or max(self._log.findings, default=0) + 1
         folder = finding_name(bug.number)
         proof = case.proof
@@ -221,7 +225,7 @@ class FindingWriter:
             minimal=bug.stored_finding.minimal,
             script=False,
         )
-        finding.requests = len(proof.shots)
+        finding.requests = len(proof.results)
         reproducer = self._reproducer(job, case, finding, failure)
         write_evidence(self._state.folder / folder, self._state.run, job, proof, failure)
         write_reproducer(self._state.folder / folder, self._state, job, reproducer)
@@ -239,13 +243,13 @@ class FindingWriter:
         return ran.reproduced
 
     def _job_for(self, bug: Bug, proof: Proof) -> Job:
-        return impatient(self._grounds.job, bug.stored_finding.symptom, self._brief.hang_s, proof.silent_s)
+        return impatient(self._executor.job, bug.stored_finding.symptom, self._brief.hang_s, proof.silent_s)
 
-    def _sighted(self, bug: Bug, failure: Failure, found_s: float) -> Sighted:
+    def _sighted(self, bug: Bug, failure: Failure, found_s: float) -> HuntFailure:
         stored_finding = bug.stored_finding
-        return Sighted(
+        return HuntFailure(
             id=bug.number,
-            title=title(stored_finding, failure, self._scope, shrunk=bug.standing == "finding"),
+            title=title(stored_finding, failure, self._scope, shrunk=bug.status == "finding"),
             outcome=failure.outcome or "",
             check=failure.check,
             message=failure.message,
@@ -261,9 +265,9 @@ class FindingWriter:
         proof = case.proof
         witness = None
         if case.stored_finding.symptom.family == ANSWER and proof.witness:
-            witness = [shot.record for shot in proof.shots].index(proof.witness.record)
+            witness = [result.record for result in proof.results].index(proof.witness.record)
         return Reproducer(
-            case=tuple(shot.heard.request for shot in proof.shots),
+            case=tuple(result.request for result in proof.results),
             failure=failure,
             sought=sought_in([sighting_of(failure)]),
             finding=finding.needs,

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from loadgen.commands.ramp.trials import Ladder, Step, Trials
 from loadgen.errors import StopReason
-from loadgen.model.executor import Executor
+from loadgen.model.executor import TrialExecutor
 from loadgen.model.failure import Failure
 from loadgen.model.request import Source
 from loadgen.model.trial import BISECT, CLIMB, CONCURRENCY, CONFIRM, HOLD, RATE, RETEST, Forecast
@@ -209,7 +209,7 @@ _MOST_BRACKETS = 6  # a boundary that sinks with every longer trial is wear, not
 
 
 async def find_boundary(
-    executor: Executor, source: Source, ladder: Ladder, on_narrowing: Callable[[Forecast], None]
+    executor: TrialExecutor, source: Source, ladder: Ladder, on_narrowing: Callable[[Forecast], None]
 ) -> Conclusion:
     trials = Trials(executor, source, ladder)
     for level in ladder.levels:

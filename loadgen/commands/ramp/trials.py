@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from loadgen.errors import StopReason
-from loadgen.model.executor import Executor, TrialResult
+from loadgen.model.executor import TrialExecutor, TrialResult
 from loadgen.model.judgement import KeptWaiting, SloBlurred, SloBunched, SloMissed
 from loadgen.model.record import BLAMELESS
 from loadgen.model.request import BLOCK, Request, Skipped, Source
@@ -126,7 +126,7 @@ def from_hint(hint: float, top: float, axis: Axis) -> list[float]:
 class ResumedExecutor:
     """A search that is resumed takes the same path again, with the results that it already has."""
 
-    def __init__(self, executor: Executor, earlier: Iterable[TrialResult]) -> None:
+    def __init__(self, executor: TrialExecutor, earlier: Iterable[TrialResult]) -> None:
         self._executor = executor
         self._earlier = deque(earlier)
 
@@ -270,7 +270,7 @@ class Step:
 
 
 class Trials:
-    def __init__(self, executor: Executor, source: Source, ladder: Ladder) -> None:
+    def __init__(self, executor: TrialExecutor, source: Source, ladder: Ladder) -> None:
         self.ladder = ladder
         self.steps: list[Step] = []
         self.last_failure: TrialResult | None = None

@@ -6,7 +6,7 @@ from itertools import accumulate, combinations, dropwhile, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from loadgen.model.hunt import Sighted
+from loadgen.model.hunt import HuntFailure
 from loadgen.model.summary import Summary
 from loadgen.report.cells import MEGABYTE, METRICS
 from loadgen.report.charts.parts import (
@@ -351,7 +351,7 @@ def _findings_chart(state: RunState, axis: _TimeAxis, layout: Plot) -> Chart | N
     )
 
 
-def _failure_markers(name: str, failures: Sequence[Sighted], axis: _TimeAxis, colour: str, symbol: str) -> Plot:
+def _failure_markers(name: str, failures: Sequence[HuntFailure], axis: _TimeAxis, colour: str, symbol: str) -> Plot:
     return _markers(name, [failure.found_s for failure in failures], axis, colour, symbol) | {
         "text": [str(failure.id) for failure in failures],
         "textposition": "middle right",

@@ -34,7 +34,7 @@ class Scope:
     endpoint: Endpoint
     seed: int
     fixed: Json = field(default_factory=dict)  # fields of every request
-    own: tuple[Request, ...] = ()  # the user's workload, which features are laid over
+    user_requests: tuple[Request, ...] = ()  # the user's workload, which features are laid over
     canaries: list[Canary] = field(default_factory=list)  # learned after the survey
 
     @cached_property
@@ -106,14 +106,14 @@ class RequestDraft:
         return self.prompt + self.extra + self.answer
 
 
-Variant = tuple[str, Any]  # a way, and one value for it
+Option = tuple[str, Any]  # a way, and one value for it
 
 
-def _none(scope: Scope) -> Iterable[Variant]:
+def _none(scope: Scope) -> Iterable[Option]:
     return ()
 
 
-def _leave(draft: RequestDraft, way: str, value: Any) -> None:
+def _leave(draft: RequestDraft, variant: str, value: Any) -> None:
     pass
 
 
@@ -123,12 +123,12 @@ def _keep(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
 
 class Feature(NamedTuple):
     name: str
-    variants: Callable[[Scope], Iterable[Variant]] = _none  # none where the API has no place for it
-    lay: Callable[[RequestDraft, str, Any], None] = _leave
+    variants: Callable[[Scope], Iterable[Option]] = _none  # none where the API has no place for it
+    apply: Callable[[RequestDraft, str, Any], None] = _leave
     resize: Callable[[RequestSpec, Random, Scope], RequestSpec] = _keep  # draws the lengths that it needs
     shows_in: Callable[[RequestSpec, Scope], bool] | None = None  # for one that is no touch, only a length
     combines: bool = False  # a request may have several of its ways
-    wears: int = 0  # so many requests with it leave something behind in the server, which adds up
+    leaves_state_after: int = 0  # so many requests with it leave something behind in the server, which adds up
     brings: str = ""  # a feature that comes with it
     requires: str = ""  # one that it is nothing without
     clashes: tuple[str, ...] = ()  # those that one request cannot have beside it
@@ -138,7 +138,7 @@ class Feature(NamedTuple):
 
     def feature_values(self, scope: Scope) -> list[FeatureValue]:
         variants = self.variants(scope) if self.suits(scope) else ()
-        return [FeatureValue(self.name, way, json.dumps(value)) for way, value in variants]
+        return [FeatureValue(self.name, variant, json.dumps(value)) for variant, value in variants]
 
     def suits(self, scope: Scope) -> bool:
         return scope.generates or not self.needs_answer

@@ -7,7 +7,7 @@ from loadgen.model.request import Request
 from loadgen.model.spec import FeatureValue
 from loadgen.protocols.bodies import encode, fields_in
 from loadgen.protocols.messages import IMAGES
-from loadgen.workload.features.feature import Feature, RequestDraft, Scope, Variant
+from loadgen.workload.features.feature import Feature, Option, RequestDraft, Scope
 from loadgen.workload.tools import closed_object, function_tool
 
 # What a request holds beside plain text, and what its answer is to follow.
@@ -37,7 +37,7 @@ def _leave_room_for_json(draft: RequestDraft) -> None:
     draft.answer = max(draft.answer, min(_JSON_TOKENS, draft.scope.long_answer - 1))
 
 
-def _formats(scope: Scope) -> list[Variant]:
+def _formats(scope: Scope) -> list[Option]:
     return [("response_format", name) for name in (*_SCHEMAS, "any")] if scope.takes("response_format") else []
 
 
@@ -48,23 +48,23 @@ def _ask_json(draft: RequestDraft, field: str, name: str) -> None:
         draft.params[field] = {"type": "json_schema", "json_schema": {"name": name, "schema": _SCHEMAS[name]}}
 
 
-def _offer_tool(draft: RequestDraft, way: str, choice: str) -> None:
+def _offer_tool(draft: RequestDraft, variant: str, choice: str) -> None:
     _leave_room_for_json(draft)
     draft.params |= {"tools": [_TOOL], "tool_choice": _TOOL_CHOICES[choice]}
     draft.extra += _TOOL_TOKENS
 
 
-def _add_image(draft: RequestDraft, way: str, side: int) -> None:
+def _add_image(draft: RequestDraft, variant: str, side: int) -> None:
     draft.image_side = side
     draft.extra += min(_IMAGE_TOKENS, draft.scope.window // 2)
 
 
-def _add_postscript(draft: RequestDraft, way: str, name: str) -> None:
+def _add_postscript(draft: RequestDraft, variant: str, name: str) -> None:
     draft.postscript = _POSTSCRIPTS[name]
     draft.extra += len(draft.postscript.encode()) // _BYTES_A_TOKEN
 
 
-def _if_taken(scope: Scope, field: str, variants: list[Variant]) -> list[Variant]:
+def _if_taken(scope: Scope, field: str, variants: list[Option]) -> list[Option]:
     return variants if scope.takes(field) else []
 
 
@@ -100,8 +100,8 @@ def _is_input(scope: Scope, name: str, value: Any) -> bool:
     return not dialect.inputs or fields_in(request.body) <= dialect.inputs.keys()
 
 
-def _fields(**values: list[Any]) -> Callable[[Scope], Iterator[Variant]]:
-    def variants(scope: Scope) -> Iterator[Variant]:
+def _fields(**values: list[Any]) -> Callable[[Scope], Iterator[Option]]:
+    def variants(scope: Scope) -> Iterator[Option]:
         for name, listed in values.items():
             if name not in scope.fixed and scope.takes(name) and _is_input(scope, name, listed[0]):
                 yield from ((name, value) for value in listed)
@@ -109,18 +109,18 @@ def _fields(**values: list[Any]) -> Callable[[Scope], Iterator[Variant]]:
     return variants
 
 
-def _several(scope: Scope) -> Iterator[Variant]:
+def _several(scope: Scope) -> Iterator[Option]:
     """Embeddings have an answer for each input."""
     if batch_size := scope.endpoint.dialect.batch_size:
         return (("inputs", count) for count in sorted({*_INPUTS, batch_size} - {1}))
     return _fields(n=[2, 3, 4])(scope)
 
 
-def _ask_several(draft: RequestDraft, way: str, count: int) -> None:
-    if way == "inputs":
+def _ask_several(draft: RequestDraft, variant: str, count: int) -> None:
+    if variant == "inputs":
         draft.inputs = count
     else:
-        _set(draft, way, count)
+        _set(draft, variant, count)
 
 
 def _set(draft: RequestDraft, name: str, value: Any) -> None:
@@ -128,7 +128,7 @@ def _set(draft: RequestDraft, name: str, value: Any) -> None:
         draft.params[name] = value
 
 
-def _ask_logprobs(draft: RequestDraft, way: str, rivals: int) -> None:
+def _ask_logprobs(draft: RequestDraft, variant: str, rivals: int) -> None:
     for name, usual in draft.protocol.logprob_fields.items():
         draft.params[name] = True if usual is True else rivals
 

@@ -7,7 +7,7 @@ from random import Random
 from msgspec.structs import replace
 
 from loadgen.model.spec import RequestSpec
-from loadgen.workload.features.feature import Feature, RequestDraft, Scope, Variant, between
+from loadgen.workload.features.feature import Feature, Option, RequestDraft, Scope, between
 from loadgen.workload.lengths import longest_prompt
 
 # Lengths, and the edges at which servers count wrongly.
@@ -42,7 +42,7 @@ def _nearly_full(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
     return replace(spec, prompt=max(scope.small.prompt, _room(scope, spec.answer)))
 
 
-def _window_gaps(scope: Scope) -> Iterator[Variant]:
+def _window_gaps(scope: Scope) -> Iterator[Option]:
     if scope.endpoint.calibration.window_known:
         yield from (("gap", 0), ("gap", 1))
 
@@ -52,12 +52,12 @@ def _longest(draft: RequestDraft) -> int:
     return min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration)) - draft.extra
 
 
-def _fill_window(draft: RequestDraft, way: str, gap: int) -> None:
+def _fill_window(draft: RequestDraft, variant: str, gap: int) -> None:
     draft.prompt = _longest(draft) - gap
     draft.exact = True
 
 
-def _block_edges(scope: Scope) -> list[Variant]:
+def _block_edges(scope: Scope) -> list[Option]:
     return [(side, block) for side in _SIDES for block in BLOCKS if 2 * block < scope.window]
 
 
@@ -69,11 +69,11 @@ def _round_to_block(draft: RequestDraft, side: str, block: int) -> None:
         draft.exact = True
 
 
-def _one_token(draft: RequestDraft, way: str, value: None) -> None:
+def _one_token(draft: RequestDraft, variant: str, value: None) -> None:
     draft.answer = 1
 
 
-def _force(draft: RequestDraft, way: str, value: None) -> None:
+def _force(draft: RequestDraft, variant: str, value: None) -> None:
     draft.forced = True
     draft.brief = False
 
@@ -118,20 +118,22 @@ def _fill_blocks(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
     return replace(spec, prompt=max(spec.prompt, prompt))
 
 
-def _share(draft: RequestDraft, way: str, opening: int) -> None:
+def _share(draft: RequestDraft, variant: str, opening: int) -> None:
     draft.shared = opening
 
 
-def _repeat(draft: RequestDraft, way: str, value: None) -> None:
+def _repeat(draft: RequestDraft, variant: str, value: None) -> None:
     draft.identical = True
 
 
-def _converse(draft: RequestDraft, way: str, turns: int) -> None:
+def _converse(draft: RequestDraft, variant: str, turns: int) -> None:
     draft.turns = turns
     draft.extra += _TURN_TOKENS * (turns - 1)
 
 
-SHARED_PREFIX = Feature("shared-prefix", lambda scope: [("shared-prefix", 0)], _share, _fill_blocks, wears=2)
+SHARED_PREFIX = Feature(
+    "shared-prefix", lambda scope: [("shared-prefix", 0)], _share, _fill_blocks, leaves_state_after=2
+)
 SAME_PROMPT = Feature("same-prompt", lambda scope: [("same-prompt", None)], _repeat, requires=SHARED_PREFIX.name)
 MULTI_TURN = Feature(
     "multi-turn",

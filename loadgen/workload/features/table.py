@@ -35,35 +35,35 @@ from loadgen.workload.lengths import longest_prompt
 OWN_TEXT = "own text"
 
 
-def _lay_own(draft: RequestDraft, way: str, place: int) -> None:
+def _lay_own(draft: RequestDraft, variant: str, place: int) -> None:
     """The touch holds only the request's place, so no stored file holds a user's words twice."""
-    if not (own := draft.scope.own):
+    if not (own := draft.scope.user_requests):
         return
     request = own[place % len(own)]
-    if way == OWN_TEXT:
+    if variant == OWN_TEXT:
         draft.own = request
         draft.prompt = max(draft.prompt, request.input_tokens)
-    elif way in request.params:
-        draft.params[way] = request.params[way]
+    elif variant in request.params:
+        draft.params[variant] = request.params[variant]
         draft.own_fields |= request.own_text
-        draft.extra += request.tool_tokens if way == "tools" else 0
+        draft.extra += request.tool_tokens if variant == "tools" else 0
 
 
-def _make_canary(draft: RequestDraft, way: str, value: None) -> None:
+def _make_canary(draft: RequestDraft, variant: str, value: None) -> None:
     draft.canary = True
 
 
-WORKLOAD = Feature("workload", lay=_lay_own)
-CANARY = Feature("canary", lay=_make_canary, requires=GREEDY.feature)
+WORKLOAD = Feature("workload", apply=_lay_own)
+CANARY = Feature("canary", apply=_make_canary, requires=GREEDY.feature)
 
 
-def own_spec(scope: Scope, place: int) -> RequestSpec:
+def user_spec(scope: Scope, place: int) -> RequestSpec:
     """Its text and each of its fields can be taken away by itself."""
-    request = scope.own[place]
-    ways = [name for name in request.params if name not in scope.fixed]
+    request = scope.user_requests[place]
+    variants = [name for name in request.params if name not in scope.fixed]
     if request.own_text:
-        ways.append(OWN_TEXT)
-    feature_values = tuple(FeatureValue(WORKLOAD.name, way, json.dumps(place)) for way in sorted(ways))
+        variants.append(OWN_TEXT)
+    feature_values = tuple(FeatureValue(WORKLOAD.name, variant, json.dumps(place)) for variant in sorted(variants))
     text_tokens = request.input_tokens - request.tool_tokens - request.image_tokens
     return RequestSpec(
         prompt=text_tokens, answer=request.output_tokens or scope.small.answer, feature_values=feature_values
@@ -131,7 +131,7 @@ BY_NAME = {feature.name: feature for feature in (WORKLOAD, *FEATURES, CANARY)}
 # Read and edit recipes, by what their features say of themselves.
 
 
-Way = tuple[str, str]  # a feature, and one of its ways
+Variant = tuple[str, str]  # a feature, and one of its ways
 SMALLEST_BURST = 4  # fewer at once are only neighbours
 _ORDER = {name: place for place, name in enumerate(BY_NAME)}
 _OFF_THE_EDGE = 3  # tokens: past the edge and its two sides
@@ -143,20 +143,20 @@ def kind_of(spec: RequestSpec) -> RequestSpec:
     return replace(spec, at=0.0)
 
 
-def ways_of(spec: RequestSpec) -> set[Way]:
-    return {(feature_value.feature, feature_value.way) for feature_value in spec.feature_values}
+def variants_of(spec: RequestSpec) -> set[Variant]:
+    return {(feature_value.feature, feature_value.variant) for feature_value in spec.feature_values}
 
 
 def with_feature_values(spec: RequestSpec, feature_values: Iterable[FeatureValue]) -> RequestSpec:
     """A later touch takes the place of one of the same way."""
     by_way = {
-        (feature_value.feature, feature_value.way): feature_value
+        (feature_value.feature, feature_value.variant): feature_value
         for feature_value in (*spec.feature_values, *feature_values)
     }
     return replace(spec, feature_values=tuple(sorted(by_way.values())))
 
 
-def keeping(spec: RequestSpec, keeps: Callable[[FeatureValue], bool]) -> RequestSpec:
+def filter_features(spec: RequestSpec, keeps: Callable[[FeatureValue], bool]) -> RequestSpec:
     """What requires a feature goes with it."""
     kept = [feature_value for feature_value in spec.feature_values if keeps(feature_value)]
     left = {"", *(feature_value.feature for feature_value in kept)}
@@ -168,7 +168,7 @@ def keeping(spec: RequestSpec, keeps: Callable[[FeatureValue], bool]) -> Request
     )
 
 
-def is_overdriven(spec: RequestSpec) -> bool:
+def is_forced_past_end(spec: RequestSpec) -> bool:
     """Its answer is forced to go on past what would end it."""
     features = [BY_NAME[feature_value.feature] for feature_value in spec.feature_values]
     return FORCED_LENGTH in features and any(feature.ends_answer for feature in features)
@@ -205,7 +205,7 @@ def draft_of(spec: RequestSpec, scope: Scope) -> RequestDraft:
         brief=spec.brief,
     )
     for feature_value in sorted(spec.feature_values, key=lambda feature_value: _ORDER[feature_value.feature]):
-        BY_NAME[feature_value.feature].lay(draft, feature_value.way, json.loads(feature_value.value))
+        BY_NAME[feature_value.feature].apply(draft, feature_value.variant, json.loads(feature_value.value))
     if not draft.exact:
         _keep_off_edges(draft)
     return draft

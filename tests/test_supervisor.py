@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from loadgen.commands.hunt.sending import ServerGrounds
 from loadgen.model.endpoint import Calibration
 from loadgen.model.record import Record
 from loadgen.server.probe import ProbeResult
+from loadgen.server.supervisor import Supervisor
 
 
 def solo(outcome, seconds):
@@ -22,5 +22,5 @@ def test_probes_that_fail_behind_abandoned_work_do_not_show_a_dead_engine(error_
     async def look(job, patience_s):
         return next(probes)
 
-    grounds = SimpleNamespace(job=SimpleNamespace(calibration=Calibration()), _supervisor=SimpleNamespace(look=look))
-    assert anyio.run(ServerGrounds._after_backlog, grounds, next(probes), 10).state == state
+    job = SimpleNamespace(calibration=Calibration())
+    assert anyio.run(Supervisor._after_backlog, SimpleNamespace(look=look), job, next(probes), 10).state == state

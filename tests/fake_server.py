@@ -15,10 +15,10 @@ import msgspec
 
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig, Hunter
-from loadgen.commands.hunt.server import Answers, Remains, WaveTimeouts
 from loadgen.errors import Inconclusive
-from loadgen.model.answers import Canary, Heard, IdleAnswer
+from loadgen.model.answers import Canary, IdleAnswer, Result
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
+from loadgen.model.executor import ServerCheck, WaveResult, WaveTimeouts
 from loadgen.model.failure import Aftermath
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.record import BLAMELESS, Record
@@ -266,7 +266,7 @@ class TimeUp(BaseException):
     """As the cancellation that ends a real hunt."""
 
 
-class FakeGrounds:
+class FakeHuntExecutor:
     def __init__(self, bugs, quirks, endpoint, seed, restart_s, until_s):
         """With `restart_s` None, there is no way to restart it."""
         self.can_restart = restart_s is not None
@@ -275,7 +275,7 @@ class FakeGrounds:
         self.clock_s = 0.0
         self.restarts = 0
         self.requests = 0
-        self.widest = 0
+        self.max_concurrency = 0
         self.strikes = []  # each the time and the name of a bug
         self._bugs = bugs
         self._quirks = quirks
@@ -293,7 +293,7 @@ class FakeGrounds:
     def counts(self, record):
         return record.outcome not in BLAMELESS
 
-    def spoil(self):
+    def require_restart(self):
         self._lost = True
 
     async def ready(self, fresh):
@@ -312,19 +312,19 @@ class FakeGrounds:
     async def send(self, wave, patience):
         self._fresh = False
         self.requests += len(wave)
-        self.widest = max(self.widest, len(wave))
+        self.max_concurrency = max(self.max_concurrency, len(wave))
         return self._exchange(wave, patience)
 
     async def probe(self, patience_s):
         control = self._short(CONTROL, "reply with only the word yes")
         for _ in range(2):  # one error may be its own bad luck
-            [heard] = self._exchange([control], WaveTimeouts(lambda waiting: patience_s, math.inf)).heard
+            [heard] = self._exchange([control], WaveTimeouts(lambda waiting: patience_s, math.inf)).results
             if heard.record.outcome in ("ok", "timeout"):
                 break
         state = self._server.state
         self._lost |= state != "recovered"
         after = Aftermath(state=state, outcome=heard.record.outcome, message=heard.record.error)
-        return Remains(after, self._server.words if state == "down" else None)
+        return ServerCheck(after, self._server.words if state == "down" else None)
 
     async def learn_canaries(self, with_logprobs, adapters):
         idle = IdleAnswer("text", known=4 * with_logprobs)
@@ -375,7 +375,7 @@ class FakeGrounds:
         seconds, silence_s, hung = _watch(wave, patience)
         heard = [_heard(seen, self.clock_s, seconds, hung) for seen in wave if seen.start <= seconds]
         self._spend(seconds)
-        return Answers(heard, seconds, silence_s)
+        return WaveResult(heard, seconds, silence_s)
 
 
 def _watch(wave, patience):
@@ -413,7 +413,7 @@ def _heard(seen, clock_s, seconds, hung):
         asked_input_tokens=seen.request.input_tokens,
     )
     if seen.outcome != "ok":
-        return Heard(seen.request, record, {}, "")
+        return Result(seen.request, record, {}, "")
     record.output_tokens = seen.made
     record.ttft_ms = 1000 * (seen.first - seen.start)
     record.latency_ms = 1000 * (seen.end - seen.start)
@@ -421,7 +421,7 @@ def _heard(seen, clock_s, seconds, hung):
     flaws = seen.flaws
     if flaws and seen.request.kind == CANARY:
         flaws = flaws | {"drift": "wrong"}
-    return Heard(seen.request, record, flaws, "text")
+    return Result(seen.request, record, flaws, "text")
 
 
 @dataclass
@@ -439,17 +439,17 @@ class Finding:
 
 
 class FakeKeeper:
-    def __init__(self, grounds, scope, enough):
+    def __init__(self, executor, scope, enough):
         self.menu = None
         self.episodes = []
         self.pairs = set()
-        self.steered = set()
+        self.avoided = set()
         self.habits = set()
         self.unconfirmed = {}  # why, by bug
         self.statuses = {}  # of known bugs, by number
         self.investigating_s = 0.0
         self.stopped = False  # before its time, for want of a server
-        self.grounds = grounds
+        self.executor = executor
         self._scope = scope
         self._enough = enough
         self._findings = {}
@@ -471,11 +471,11 @@ class FakeKeeper:
     def on_episode(self, plan):
         self.episodes.append(plan)
         if len(self._findings) >= self._enough:
-            self.grounds.until_s = min(self.grounds.until_s, self.grounds.now() + _LINGER_S)
+            self.executor.until_s = min(self.executor.until_s, self.executor.now() + _LINGER_S)
 
-    def on_sent(self, new_pairs, steered):
+    def on_episode_sent(self, new_pairs, avoided):
         self.pairs.update(new_pairs)
-        self.steered.update(steered)
+        self.avoided.update(avoided)
 
     def on_investigating(self, symptom):
         pass
@@ -483,42 +483,42 @@ class FakeKeeper:
     def on_investigated(self, seconds):
         self.investigating_s += seconds
 
-    def on_habit(self, check):
+    def on_idle_behaviour(self, check):
         self.habits.add(check)
 
     def on_unexplained(self, check):
         pass
 
-    def suspect(self, bug, proof, why):
+    def save_unconfirmed(self, bug, proof, why):
         self.unconfirmed[bug] = why
 
-    def withdraw(self, bug):
+    def withdraw_unconfirmed(self, bug):
         del self.unconfirmed[bug]
 
-    def rechecked(self, bug, status):
+    def save_retest(self, bug, status):
         self.statuses[bug.number] = status
 
-    def recurred(self, bug):
-        if bug.standing == "known":
+    def save_recurrence(self, bug):
+        if bug.status == "known":
             self.statuses[bug.number] = "shows"
-        elif bug.standing == "finding":
+        elif bug.status == "finding":
             self._findings[bug].stored_finding = bug.stored_finding
 
-    def found(self, bug, case):
+    def save_finding(self, bug, case):
         waves = []
-        for shot in case.proof.shots:
-            if shot.heard.request.waits or not waves:
+        for result in case.proof.results:
+            if result.request.waits or not waves:
                 waves.append([])
-            waves[-1].append(shot.heard.request)
+            waves[-1].append(result.request)
         features = set().union(*(features_of(spec, self._scope) for spec in bug.stored_finding.plan.specs))
-        at_s = self._findings[bug].at_s if bug in self._findings else self.grounds.now()
+        at_s = self._findings[bug].at_s if bug in self._findings else self.executor.now()
         self._findings[bug] = Finding(
-            bug.stored_finding, waves, features, self.grounds.causes(waves, case.stored_finding.repeats), at_s
+            bug.stored_finding, waves, features, self.executor.causes(waves, case.stored_finding.repeats), at_s
         )
 
     async def run_script(self, bug):
         finding = self._findings[bug]
-        finding.script = await self.grounds.run_script(finding.waves, finding.stored_finding.repeats)
+        finding.script = await self.executor.run_script(finding.waves, finding.stored_finding.repeats)
         return finding.script
 
 
@@ -530,7 +530,7 @@ def hunt(
     duration_s=1200,
     restart_s=1.0,
     features=NAMES,
-    widest=32,
+    max_concurrency=32,
     known=(),
     endpoint=CHAT,
     grace_s=0,
@@ -541,24 +541,24 @@ def hunt(
     It is cut off `grace_s` after its time, or a while after it has `enough` findings.
     """
     scope = Scope(endpoint, seed)
-    grounds = FakeGrounds(bugs, quirks, endpoint, seed, restart_s, duration_s + grace_s)
-    writer = FakeKeeper(grounds, scope, enough)
+    executor = FakeHuntExecutor(bugs, quirks, endpoint, seed, restart_s, duration_s + grace_s)
+    writer = FakeKeeper(executor, scope, enough)
     earlier = [Bug(stored_finding, "known", number) for number, stored_finding in enumerate(known, 1)]
     brief = HuntConfig(
         features=tuple(features),
-        widest=widest,
+        max_concurrency=max_concurrency,
         end_s=duration_s,
         hang_s=min(60, max(10, duration_s / 30)),
         first_index=BLOCK,
         bugs=list(earlier),
-        unchecked=earlier,
+        to_retest=earlier,
         interrupted=[],
     )
 
     async def run():
         try:
             with suppress(TimeUp):
-                await Hunter(grounds, scope, writer, brief).hunt()
+                await Hunter(executor, scope, writer, brief).hunt()
         except Inconclusive:
             writer.stopped = True
 
