@@ -1,4 +1,9 @@
-"""Whether a soak got slower: a step or a slope against a warmed-up baseline."""
+"""Finds out whether a server got slower during a soak.
+
+The soak is cut into windows. For each figure, a step and a slope are fitted to the windows' medians, from every
+possible starting point. The best fit counts if the change lasts to the end, stands out from the noise between windows,
+and is more than longer prompts or answers would explain.
+"""
 
 import math
 from collections.abc import Iterator
@@ -57,7 +62,10 @@ class _Point(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """Costs that stay at `base` up to the point `split`, and end at `base + rise`. The closest sorts first."""
+    """Describes costs that stay at `base` up to the point `split`, and end at `base + rise`.
+
+    The closest fit sorts first.
+    """
 
     residual: float
     base: float
@@ -79,7 +87,10 @@ class _Change(NamedTuple):
 
 
 def find_decay(windows: Timeline, outages: list[tuple[float, float]], max_decay: float, closed: bool) -> Decay | None:
-    """The worst lasting change. One that passed by itself is not decay; one that an outage ended is."""
+    """Return the worst lasting slowdown. One that passed by itself is not decay, but one that an outage ended is.
+
+    `outages` holds the start and end of each, in seconds. `closed` is true if the server set the pace of the load.
+    """
     buckets, width = _well_filled(windows)
     spans = [_Span((start - windows.start) / width, (end - windows.start) / width) for start, end in outages]
     usable = _usable(buckets, width, spans)
@@ -94,7 +105,7 @@ def find_decay(windows: Timeline, outages: list[tuple[float, float]], max_decay:
 
 
 def _well_filled(windows: Timeline) -> tuple[list[Bucket], float]:
-    """Windows with enough answers each to have a median, and their width."""
+    """Return windows with enough answers each to have a median, and their width in seconds."""
     buckets = windows.buckets[:-1]  # the last is still filling, or holds the drain
     width = windows.width
     while len(buckets) >= _MIN_WINDOWS_TO_MERGE and median(bucket.ok for bucket in buckets) < _MIN_SAMPLES:
@@ -105,7 +116,7 @@ def _well_filled(windows: Timeline) -> tuple[list[Bucket], float]:
 
 
 def _usable(buckets: list[Bucket], width: float, outages: list[_Span]) -> dict[int, Bucket]:
-    """By place, the windows that show the server's own pace: warmed up, with no outage near and no busy client."""
+    """Return the windows after the warm-up that have no outage nearby and no busy client, by their number."""
     warm_up = max(len(buckets) * _WARM_UP, _WARM_UP_ROUNDS * _first_latency_s(buckets) / width)
     usable = {}
     for place, bucket in enumerate(buckets):
@@ -156,7 +167,7 @@ def _median(bucket: Bucket, metric: Metric) -> float | None:
 
 
 def _stretches(points: list[_Point], outages: list[_Span]) -> Iterator[list[_Point]]:
-    """The run up to each outage, and then all of it: a restart may cure the decay that led to it."""
+    """Yield the points up to each outage, and then all of them. A restart may cure the decay that led to it."""
     for end in sorted({int(outage.start) for outage in outages}):
         yield [point for point in points if point.place < end]
     yield points
@@ -179,7 +190,7 @@ def _as_decay(metric: Metric, change: _Change, onset_s: float) -> Decay:
 
 
 def _change(metric: Metric, points: list[_Point]) -> _Change | None:
-    """The rise in cost that fits best, if it lasts and stands out from the noise."""
+    """Return the rise in cost that fits best, if it lasts and stands out from the noise."""
     if len(points) < _MIN_POINTS:
         return None
     raw = [point.cost for point in points]
@@ -208,7 +219,7 @@ def _without_spikes(costs: list[float]) -> list[float]:
 
 
 def _fits(points: list[_Point], costs: list[float]) -> Iterator[_Fit]:
-    """A slope and a step from every possible onset."""
+    """Yield a slope and a step for every possible onset."""
     for split in range(1, len(points) - _MIN_SIDE + 1):
         place = points[split].place
         climb = [max(0.0, point.place - place + 1) for point in points]
@@ -221,7 +232,7 @@ def _fits(points: list[_Point], costs: list[float]) -> Iterator[_Fit]:
 
 
 def _fit(xs: list[float], ys: list[float], split: int, onset: float, shape: Shape) -> _Fit:
-    """Weighted least squares for y = base + rise * x. Noise grows with the value, so errors are relative."""
+    """Fit y = base + rise * x by weighted least squares. Noise grows with the value, so errors are relative."""
     weights = [1 / y**2 for y in ys]
     mean_x = fmean(xs, weights)
     mean_y = fmean(ys, weights)
@@ -235,7 +246,7 @@ def _fit(xs: list[float], ys: list[float], split: int, onset: float, shape: Shap
 
 
 def _baseline(fit: _Fit, costs: list[float]) -> float:
-    """A fitted base can lie below what the server ever did, which would overstate the change."""
+    """Return the cost before the change. A fitted base below all real values would overstate the change."""
     early = costs[: fit.baseline_points]
     if fit.shape is Shape.STEP:
         return max(fit.base, median(early))
@@ -243,7 +254,10 @@ def _baseline(fit: _Fit, costs: list[float]) -> float:
 
 
 def _standard_error(fit: _Fit, costs: list[float]) -> float:
-    """Of the change's logarithm. Noise is measured between neighbours, where a trend hardly shows."""
+    """Return the standard error of the change's logarithm.
+
+    Noise is measured between neighbouring windows, where a trend hardly shows.
+    """
     distances = sorted(abs(math.log(later / earlier)) for earlier, later in pairwise(costs))
     by_median = median(distances) / _MEDIAN_DISTANCE
     by_mean = fmean(distances[:-1]) / _MEAN_DISTANCE  # the largest may be the step itself
@@ -278,7 +292,7 @@ def _mean_lengths(points: list[_Point]) -> _Lengths:
 
 
 def _heavier(metric: Metric, early: list[_Point], late: list[_Point]) -> float:
-    """How much of a slowdown the workload itself could explain, as when a file's rows grow longer."""
+    """Return the factor of slowdown that the workload itself could explain, as when a file's rows grow longer."""
     before = _mean_lengths(early)
     after = _mean_lengths(late)
     prompts = _ratio(after.prompt, before.prompt)

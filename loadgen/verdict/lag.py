@@ -1,4 +1,9 @@
-"""How much of a figure the client's own delay could account for. The doubt is as large as the delay, and no larger."""
+"""Works out how far loadgen's own lag, or a proxy that buffers, may have distorted a figure.
+
+loadgen samples the longest lag of its event loop about once a second. Lag makes a timing look longer and a throughput
+lower. It can also make tokens look quick, because tokens that are read together get the same time. A verdict is in
+doubt only if the measured lag is large enough to have changed it.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,33 +16,41 @@ from loadgen.model.record import LONG_STREAM, QUICKEST_TOKEN_MS, TOGETHER_MS, Re
 from loadgen.store.stats import Stats, figure
 from loadgen.store.trial import NOTICEABLE_LAG_MS, Lags, TrialStats
 
-# How much of a figure the client's own delay could account for. The doubt is as large as the delay, and no larger.
-
-
-# A read waits at most about one lag. With the core full, the sampled lag understates it.
+# A read is delayed by at most so many times the lag. When the core is full, the sampled lag understates the delay.
 _LAGS_WAITED = 1.5
 _LAGS_WAITED_WHEN_BUSY = 4
 _NOTICEABLE_SHARE = 0.1  # of a timing. Every machine has short lags, which should not blur every near miss.
-_TELLING_SHARE = 0.25  # of the gaps, and of the pulses. Less moves a median no further than to its quartile.
+_SIGNIFICANT_SHARE = 0.25  # of the gaps, or of the lag samples. Less moves a median no further than to its quartile.
+
+STREAM_MEASURES = ("ttft_ms", "tpot_ms", "itl_ms")
+_BUNCHED_SHARE = 0.25  # of the long streams. Only one gateway of several may be buffering.
+
+# A silence is unusual, or clearly a hang, at so many times the longest wait of an ok request, and so many seconds.
+_UNUSUAL_TIMES = 3
+_UNUSUAL_S = 1.0
+_CLEAR_TIMES = 10
+_CLEAR_S = 5.0  # a healthy server may pause for a few seconds, to collect garbage or to compile
+_FEWEST_TO_BE_CLEAR = 5  # ok requests. Fewer say little about what is usual.
+_TOGETHER_S = 0.5  # requests sent this close together may reach the queue in any order
 
 
 class Delay(NamedTuple):
-    """The client's, over the time in which some requests were measured."""
+    """Holds loadgen's own delays during the time in which some requests were measured."""
 
     lags: Lags
     cpu_bound: bool
-    waited_s: float = 0.0  # by each user, before it could send again
+    waited_s: float = 0.0  # by each user of a closed loop, before it could send again
 
-    def added_ms(self, lag_ms: float, beside_ms: float = math.inf) -> float:
-        """The most that this lag adds to one reading of the clock. A short one counts only beside a short timing."""
+    def added_ms(self, lag_ms: float, timing_ms: float = math.inf) -> float:
+        """Return the most that this lag adds to a timing. A short lag counts only beside a short timing."""
         if self.cpu_bound:
             return _LAGS_WAITED_WHEN_BUSY * lag_ms
-        is_noticeable = lag_ms >= min(NOTICEABLE_LAG_MS, _NOTICEABLE_SHARE * beside_ms)
+        is_noticeable = lag_ms >= min(NOTICEABLE_LAG_MS, _NOTICEABLE_SHARE * timing_ms)
         return _LAGS_WAITED * lag_ms if is_noticeable else 0.0
 
     @property
     def lost_s(self) -> float:
-        """The most time in which it neither read nor sent."""
+        """The most time in which loadgen may have neither read nor sent."""
         return math.inf if self.cpu_bound else _LAGS_WAITED * self.lags.total_ms / 1000
 
 
@@ -53,8 +66,8 @@ def delay_of(*all_stats: TrialStats) -> Delay:
 
 
 def highest_rate(rate: float, stats: Stats, seconds: float, delay: Delay) -> float:
-    """What a client that was never held up might have measured."""
-    # A pulse keeps only its longest lag. One that most pulses had may have met every request of a user.
+    """Return the highest throughput that a client with no lag might have measured."""
+    # A sample keeps only its longest lag. A lag that most samples have may have delayed every request.
     rounds = stats.ok / max(1, stats.peak_in_flight)
     lost_s = max(delay.lost_s, delay.waited_s, rounds * delay.added_ms(delay.lags.usual_ms) / 1000)
     if lost_s >= seconds:
@@ -63,55 +76,59 @@ def highest_rate(rate: float, stats: Stats, seconds: float, delay: Delay) -> flo
 
 
 def lowest_timing(stats: Stats, measure: str, statistic: str, delay: Delay) -> float:
-    """What a client that was never held up might have measured. The measure must have samples."""
+    """Return the lowest timing that a client with no lag might have measured. The measure must have samples."""
     digest = stats.digests[measure]
     if measure != "tpot_ms":
         return _lowest(digest, statistic, stats, delay, share=1.0)
     lowest = _lowest(digest, statistic, stats, delay, _token_share(stats, statistic))
-    if _is_tail(statistic):  # which is no lower than the median
+    if _is_tail(statistic):  # a high percentile is no lower than the median
         return max(lowest, lowest_timing(stats, measure, "p50", delay))
     return lowest
 
 
 def hidden_gap_ms(stats: Stats, measure: str, statistic: str, lags: Lags) -> float:
-    """The most that late reads took off TPOT or ITL. Tokens that are read together get one time, and so look quick."""
+    """Return the most that late reads may have taken off TPOT or ITL, by giving several tokens the same time."""
     merged = 0.0 if stats.itl.is_empty() else stats.itl.cdf(TOGETHER_MS)
-    if merged < _TELLING_SHARE:
+    if merged < _SIGNIFICANT_SHARE:
         return _hidden_from_mean_ms(stats, measure, merged, lags) if statistic == "mean" else 0.0
-    unread_ms = _LAGS_WAITED * lags.reached_by(_TELLING_SHARE)
+    unread_ms = _LAGS_WAITED * lags.reached_by(_SIGNIFICANT_SHARE)
     if measure == "itl_ms" and statistic != "mean":
         return 0.0 if statistic == "max" else unread_ms  # gaps that merge leave a longer one
     return unread_ms * _token_share(stats, statistic)  # an answer loses only what came before its first read
 
 
 def _hidden_from_mean_ms(stats: Stats, measure: str, merged: float, lags: Lags) -> float:
-    """Even a few merged gaps move a mean. Each may have been as long as the others, if a lag was long enough."""
+    """Even a few merged gaps lower a mean. Each may have been as long as the others, if a lag was long enough."""
     as_the_others_ms = stats.digests[measure].mean() * merged / (1 - merged)
     return min(as_the_others_ms, _LAGS_WAITED * lags.worst_ms * stats.usual_token_share)
 
 
 def _token_share(stats: Stats, statistic: str) -> float:
-    """A delay is spread over an answer's tokens, and a tail may be all short answers."""
+    """Return the share of a delay that falls on one token. A high percentile may consist of short answers."""
     return stats.largest_token_share if _is_tail(statistic) else stats.usual_token_share
 
 
 def _lowest(digest: TDigest, statistic: str, stats: Stats, delay: Delay, share: float) -> float:
-    """Each way to set the worst lags aside gives a bound, so the highest holds."""
+    """Return a lower bound for the figure.
+
+    One bound takes the worst lag off every request. Others leave out the requests that the worst few lags affected,
+    and take the next lag off the rest. All are true, so the highest is returned.
+    """
     measured_ms = figure(digest, statistic) or 0.0
     span_ms = measured_ms / share  # between the two readings of the clock
     worst_ms = share * delay.added_ms(delay.lags.worst_ms, span_ms)
     bounds = [measured_ms - worst_ms]
-    for touched, other_lag_ms in _set_aside(stats, delay):
+    for affected, other_lag_ms in _set_aside(stats, delay):
         rest_ms = share * delay.added_ms(other_lag_ms, span_ms)
         if statistic == "mean":
-            bounds.append(digest.mean() - touched * worst_ms - rest_ms)
-        elif touched < _quantile(statistic):
-            bounds.append(digest.quantile(_quantile(statistic) - touched) - rest_ms)
+            bounds.append(digest.mean() - affected * worst_ms - rest_ms)
+        elif affected < _quantile(statistic):
+            bounds.append(digest.quantile(_quantile(statistic) - affected) - rest_ms)
     return max(bounds)
 
 
 def _set_aside(stats: Stats, delay: Delay) -> Iterator[tuple[float, float]]:
-    """For the worst pulse, the worst two and so on: the share of requests that they touched, and the next lag."""
+    """For the worst lag, the worst two and so on, yield the share of requests affected and the next lag."""
     lags = delay.lags
     if delay.cpu_bound or not lags.lag_samples:
         return
@@ -129,15 +146,11 @@ def _quantile(statistic: str) -> float:
     return named.get(statistic) or float(statistic.removeprefix("p")) / 100
 
 
-# Whether streams were held back and delivered in one piece, so that their tokens' times are not the server's.
-
-
-STREAM_MEASURES = ("ttft_ms", "tpot_ms", "itl_ms")
-_BUNCHED_SHARE = 0.25  # one gateway of a few may be the only one that buffers
-
-
 def tokens_take_no_time(preflight: Iterable[Record]) -> bool:
-    """The idle server gave a long answer as soon as a short one. So its tokens arrive together by themselves."""
+    """Return True if the idle server gave a long answer as soon as a short one.
+
+    Its tokens then arrive together with no proxy to blame.
+    """
     answers = [(each.latency_ms or 0.0, each.output_tokens or 0) for each in preflight if each.outcome == "ok"]
     short = [answer for answer in answers if answer[1] <= LONG_STREAM // 2]
     if not short:
@@ -148,36 +161,22 @@ def tokens_take_no_time(preflight: Iterable[Record]) -> bool:
 
 
 def is_bunched(stats: Stats) -> bool:
-    """Enough answers arrived in one piece to spoil the figures, whoever held them."""
+    """Return True if so many streams arrived in one piece that their token times mean nothing."""
     return stats.bunched > 0 and stats.bunched >= _BUNCHED_SHARE * stats.long_streams
 
 
 def is_buffered(stats: Stats, delay: Delay) -> bool:
-    """A client that is held up also finds many tokens waiting, but only for as long as it was held up."""
+    """Return True if streams arrived in one piece, after a longer wait than loadgen's own lag can explain."""
     return is_bunched(stats) and stats.bunched_wait_s > delay.lost_s * max(1, stats.peak_in_flight)
-
-
-# Whether requests that loadgen hung up on had already been left without an answer.
-#
-# A wait in a queue is no evidence. So a silence counts only if the server served later requests meanwhile, or nobody.
-
-
-# A silence is unusual, or clearly a hang, at this many times the longest wait that ended well, and this many seconds.
-_UNUSUAL_TIMES = 3
-_UNUSUAL_S = 1.0
-_CLEAR_TIMES = 10
-_CLEAR_S = 5.0  # a healthy server may pause for a few seconds, to collect garbage or to compile
-_FEWEST_TO_BE_CLEAR = 5  # ok requests. Fewer say little about what is usual.
-_TOGETHER_S = 0.5  # requests sent this close together may reach the queue in any order
 
 
 class Overdue(NamedTuple):
     record: Record
-    clear: bool  # otherwise it may yet have been answered
+    clear: bool  # it is surely a hang. Otherwise it might still have been answered.
 
 
 class _Wait(NamedTuple):
-    """How long a healthy server might keep a request waiting, from what this trial has shown."""
+    """Holds how long a healthy server might keep a request waiting, judging by this trial."""
 
     likely_s: float = 0.0
     worst_s: float = 0.0
@@ -187,7 +186,12 @@ class _Wait(NamedTuple):
 
 
 def find_overdue(cut: list[Record], trial_stats: TrialStats, oldest_open_s: float, window: int) -> Iterator[Overdue]:
-    """`cut` were hung up on together, and are not in the tally yet. `oldest_open_s`: the send of any that goes on."""
+    """Yield the cancelled requests that had been silent for unusually long.
+
+    A wait in a queue is no hang. So a silence counts only if the server served later requests meanwhile, or none.
+    `cut` were cancelled together, and are not in `trial_stats` yet. `oldest_open_s` is when the oldest request that
+    is still open was sent. `window` is the context window.
+    """
     timed = trial_stats.stats.latency.n_values
     if not timed or all(_silent_s(record) < _UNUSUAL_S for record in cut):
         return
@@ -200,7 +204,7 @@ def find_overdue(cut: list[Record], trial_stats: TrialStats, oldest_open_s: floa
     oldest_at_work_s = min([oldest_open_s, *(record.start_s for record in streaming)])
     own_delay_s = delay_of(trial_stats).added_ms(trial_stats.lag_ms) / 1000
     for record, wait in zip(in_order, waits, strict=True):
-        if service.served_start_s > record.onset_s + _TOGETHER_S:  # it was passed over
+        if service.served_start_s > record.onset_s + _TOGETHER_S:  # the server has served a later request
             silent_s = _silent_s(record)
         elif oldest_open_s == math.inf:  # any of the others may be the one that holds up the rest
             silent_s = min(_silent_s(record), record.end_s - service.advanced_s)
@@ -210,7 +214,7 @@ def find_overdue(cut: list[Record], trial_stats: TrialStats, oldest_open_s: floa
         silent_s -= own_delay_s
         if silent_s >= max(_UNUSUAL_S, _UNUSUAL_TIMES * wait.likely_s):
             far_too_long = silent_s >= max(_CLEAR_S, _CLEAR_TIMES * wait.worst_s)
-            may_be_queued = oldest_at_work_s <= record.onset_s + _TOGETHER_S  # on another replica than the rest
+            may_be_queued = oldest_at_work_s <= record.onset_s + _TOGETHER_S  # behind it, on one replica
             yield Overdue(record, far_too_long and not may_be_queued and timed >= _FEWEST_TO_BE_CLEAR)
 
 
@@ -219,7 +223,7 @@ def _silent_s(record: Record) -> float:
 
 
 def _waits_up_to(in_order: list[Record], trial_stats: TrialStats, window: int) -> list[_Wait]:
-    """A request may wait for as long as any silent one that was sent before it."""
+    """Return the wait to allow each request. It may wait as long as any silent one that was sent before it."""
     waits = []
     longest = _Wait()
     for record in in_order:
@@ -230,7 +234,7 @@ def _waits_up_to(in_order: list[Record], trial_stats: TrialStats, window: int) -
 
 
 def _wait_for(record: Record, trial_stats: TrialStats, window: int) -> _Wait:
-    """The longest wait that ended well, scaled up for a request that is larger than any that was answered."""
+    """Return the longest wait of an ok request, scaled up if this request is larger than any of those."""
     stats = trial_stats.stats
     seen = trial_stats.service
     larger = max(1.0, record.asked_input_tokens / seen.prompt)

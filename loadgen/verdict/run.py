@@ -1,4 +1,4 @@
-"""The verdict of a whole run."""
+"""Decides the verdict of a whole run from its trials. A soak is also judged by its windows, outages and decay."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,13 +17,107 @@ from loadgen.verdict.ramp import judge_trials
 from loadgen.verdict.slos import beyond_chance, is_share_above, window_miss
 from loadgen.verdict.trial import is_tipped_by_outage
 
-# A long trial is also judged over time: its windows, its outages and its decay.
-
-
+# A share of the answers. A healthy model that is given random words and a forced length may garble half of them.
+_MOST_UNUSABLE = 2 / 3
 OUTAGE_LEAD_S = 1.0  # a request that fails this shortly before an outage is the start of it
 
 
-def outages_of(state: RunState) -> list[Outage]:
+class JudgedTrial(NamedTuple):
+    trial_stats: TrialStats
+    judgement: Judgement
+
+    @property
+    def level(self) -> int:
+        """The concurrency, or 0 if the load was a rate."""
+        return self.trial_stats.start.concurrency or 0
+
+
+@dataclass(frozen=True)
+class RunVerdict:
+    """Holds the judgement of each trial, and derives the run's verdict and stop reason from them."""
+
+    trials: list[JudgedTrial]
+    outages: list[Outage]
+    decay: Decay | None
+    end: End
+    failed_in_preflight: bool
+    unusable: Judgement | None  # set if too few answers of the whole run were usable
+
+    @property
+    def worst(self) -> JudgedTrial | None:
+        """The failed trial with the least load."""
+        failed = (trial for trial in self.trials if trial.judgement.verdict == "failed")
+        return min(failed, key=lambda trial: trial.trial_stats.start.level, default=None)
+
+    @property
+    def failed(self) -> bool:
+        return self.failed_in_preflight or self.worst is not None
+
+    @property
+    def verdict(self) -> Verdict:
+        reason = self.end.stop_reason
+        # If shrink met only other failures than the one that it was given, it has no answer.
+        if self.failed and reason != StopReason.NOT_REPRODUCED:
+            return "failed"
+        if reason in (StopReason.INTERRUPTED, StopReason.KILLED):
+            return "interrupted"
+        if reason == StopReason.RUNNING or self.end.message or not self.trials or self.unusable:
+            return "inconclusive"
+        return "passed" if self.trials[-1].judgement.verdict == "passed" else "inconclusive"
+
+    @property
+    def doubt(self) -> Judgement | None:
+        """Why the last trial was inconclusive. It is None if the run was stopped for another reason."""
+        if self.end.message or not self.trials or self.end.stop_reason == StopReason.BOUNDARY_FOUND:
+            return None
+        unfinished = (StopReason.INTERRUPTED, StopReason.KILLED, StopReason.RUNNING)
+        if self.end.stop_reason in unfinished and not self.failed:
+            return None
+        last = self.trials[-1].judgement
+        if last.verdict == "inconclusive":
+            return last
+        return None if self.failed else self.unusable
+
+    @property
+    def stop_reason(self) -> str:
+        doubt = self.doubt
+        return doubt.reason if doubt and not self.failed else self.end.stop_reason
+
+    def highest_passing(self, below: int | None) -> int | None:
+        """Return the highest concurrency that passed, of those under `below`."""
+        levels = [trial.level for trial in self.trials if trial.level and trial.judgement.verdict == "passed"]
+        return max((level for level in levels if not below or level < below), default=None)
+
+
+def judge_run(state: RunState, running: bool = False) -> RunVerdict:
+    outages = _outages(state)
+    decay = _decay(state, outages)
+    trials = []
+    for trial_stats, judgement in zip(state.all_trials, judge_trials(state), strict=True):
+        if trial_stats.phase.windowed:
+            judgement = _judge_over_time(state, judgement, outages, decay)
+        trials.append(JudgedTrial(trial_stats, judgement))
+    end = state.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
+    return RunVerdict(trials, outages, decay, end, state.preflight_failure is not None, _unusable(state))
+
+
+def _unusable(state: RunState) -> Judgement | None:
+    """Return a doubt if most answers were empty or garbage.
+
+    One short trial may get only such answers by chance, so the whole run is counted.
+    """
+    counts = Counter({check: count for check, count in state.suspects.items() if state.rules.unusable([check])})
+    if not is_mostly_unusable(counts.total(), state.answers):
+        return None
+    detail = NoUsableAnswer(counts.total(), state.answers, counts.most_common(1)[0][0])
+    return Judgement("inconclusive", StopReason.NO_USABLE_ANSWER, detail)
+
+
+def is_mostly_unusable(unusable: int, answers: int) -> bool:
+    return unusable > 0 and (unusable == answers or is_share_above(unusable / answers, _MOST_UNUSABLE, answers))
+
+
+def _outages(state: RunState) -> list[Outage]:
     return [_outage(span, state.now_s) for span in state.outages]
 
 
@@ -42,7 +136,7 @@ def _outage(span: OutageSpan, now_s: float) -> Outage:
     )
 
 
-def decay_of(state: RunState, outages: list[Outage]) -> Decay | None:
+def _decay(state: RunState, outages: list[Outage]) -> Decay | None:
     if not state.windows:
         return None
     breaks = [(outage.start_s, outage.end_s) for outage in outages]
@@ -52,8 +146,8 @@ def decay_of(state: RunState, outages: list[Outage]) -> Decay | None:
     return find_decay(state.windows, breaks, state.rules.max_decay, closed=not paced)
 
 
-def judge_over_time(state: RunState, whole: Judgement, outages: list[Outage], decay: Decay | None) -> Judgement:
-    """The earliest failure of any kind, or else `whole`, the judgement of the trial as one."""
+def _judge_over_time(state: RunState, whole: Judgement, outages: list[Outage], decay: Decay | None) -> Judgement:
+    """Return the earliest failure of any kind. With none, return `whole`, the judgement of the trial as a whole."""
     found = []
     if state.windows and (window := _first_failing(state.windows, state.rules)):
         found.append(window)
@@ -66,7 +160,7 @@ def judge_over_time(state: RunState, whole: Judgement, outages: list[Outage], de
     found = [failure for failure in found if not is_tipped_by_outage(state, failure, outages)]
 
     def began_s(failure: Judgement) -> float:
-        if failure.record:  # a request's own failure says more than the outage that it was the start of
+        if failure.record:  # the error that began an outage says more than the outage does
             return failure.record.onset_s - OUTAGE_LEAD_S
         return failure.at_s or state.now_s
 
@@ -74,7 +168,7 @@ def judge_over_time(state: RunState, whole: Judgement, outages: list[Outage], de
 
 
 def _first_failing(windows: Timeline, rules: Rules) -> Judgement | None:
-    """So that a bad stretch is not averaged away."""
+    """Return the failure of the first window that fails by itself, so that a bad stretch is not averaged away."""
     for place, window in enumerate(windows.buckets):
         if window.failures and beyond_chance(window.failures, window.judged, rules.max_error_rate):
             return Judgement("failed", "errors", record=window.first_failure)
@@ -82,99 +176,3 @@ def _first_failing(windows: Timeline, rules: Rules) -> Judgement | None:
             if miss := window_miss(slo, window, windows.start_of(place)):
                 return Judgement("failed", "slo", miss, at_s=miss.window_s)
     return None
-
-
-# The verdict of a whole run.
-
-
-# Of the answers. A healthy model that is given random words and a forced length may spoil half of them.
-_MOST_UNUSABLE = 2 / 3
-
-
-class Judged(NamedTuple):
-    trial_stats: TrialStats
-    judgement: Judgement
-
-    @property
-    def level(self) -> int:
-        """0 where a schedule set the pace."""
-        return self.trial_stats.start.concurrency or 0
-
-
-@dataclass(frozen=True)
-class RunVerdict:
-    trials: list[Judged]
-    outages: list[Outage]
-    decay: Decay | None
-    end: End
-    failed_in_preflight: bool
-    unusable: Judgement | None  # set if too few answers of the whole run were usable
-
-    @property
-    def worst(self) -> Judged | None:
-        """The failed trial with the least load."""
-        failed = (trial for trial in self.trials if trial.judgement.verdict == "failed")
-        return min(failed, key=lambda trial: trial.trial_stats.start.level, default=None)
-
-    @property
-    def failed(self) -> bool:
-        return self.failed_in_preflight or self.worst is not None
-
-    @property
-    def verdict(self) -> Verdict:
-        reason = self.end.stop_reason
-        # A search for one failure that met only others has not answered its question.
-        if self.failed and reason != StopReason.NOT_REPRODUCED:
-            return "failed"
-        if reason in (StopReason.INTERRUPTED, StopReason.KILLED):
-            return "interrupted"
-        if reason == StopReason.RUNNING or self.end.message or not self.trials or self.unusable:
-            return "inconclusive"
-        return "passed" if self.trials[-1].judgement.verdict == "passed" else "inconclusive"
-
-    @property
-    def doubt(self) -> Judgement | None:
-        """The last trial's, unless the run was cut short for a reason of its own."""
-        if self.end.message or not self.trials or self.end.stop_reason == StopReason.BOUNDARY_FOUND:
-            return None
-        unended = (StopReason.INTERRUPTED, StopReason.KILLED, StopReason.RUNNING)
-        if self.end.stop_reason in unended and not self.failed:
-            return None
-        last = self.trials[-1].judgement
-        if last.verdict == "inconclusive":
-            return last
-        return None if self.failed else self.unusable
-
-    @property
-    def stop_reason(self) -> str:
-        doubt = self.doubt
-        return doubt.reason if doubt and not self.failed else self.end.stop_reason
-
-    def highest_passing(self, below: int | None) -> int | None:
-        levels = [trial.level for trial in self.trials if trial.level and trial.judgement.verdict == "passed"]
-        return max((level for level in levels if not below or level < below), default=None)
-
-
-def judge_run(state: RunState, running: bool = False) -> RunVerdict:
-    outages = outages_of(state)
-    decay = decay_of(state, outages)
-    trials = []
-    for trial_stats, judgement in zip(state.all_trials, judge_trials(state), strict=True):
-        if trial_stats.phase.windowed:
-            judgement = judge_over_time(state, judgement, outages, decay)
-        trials.append(Judged(trial_stats, judgement))
-    end = state.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
-    return RunVerdict(trials, outages, decay, end, state.preflight_failure is not None, _unusable(state))
-
-
-def _unusable(state: RunState) -> Judgement | None:
-    """One short trial may get only such answers by luck, so the run is judged as a whole."""
-    counts = Counter({check: count for check, count in state.suspects.items() if state.rules.unusable([check])})
-    if not is_mostly_unusable(counts.total(), state.answers):
-        return None
-    detail = NoUsableAnswer(counts.total(), state.answers, counts.most_common(1)[0][0])
-    return Judgement("inconclusive", StopReason.NO_USABLE_ANSWER, detail)
-
-
-def is_mostly_unusable(unusable: int, answers: int) -> bool:
-    return unusable > 0 and (unusable == answers or is_share_above(unusable / answers, _MOST_UNUSABLE, answers))

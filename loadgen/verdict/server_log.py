@@ -1,4 +1,4 @@
-"""The line of a server's log that says why it died."""
+"""Finds the line of a server's log that says why it died."""
 
 import re
 from collections.abc import Iterator
@@ -17,15 +17,15 @@ _SIDES = re.compile(rf"^\s*[{_BOX}]+\s*|\s*[{_BOX}]+\s*$")
 _ASCII_SIDES = re.compile(r"^\|\s+(.*?)\s*\|$")
 
 
-def unboxed(log: list[str]) -> list[str]:
-    """Servers built on rich draw a frame round their errors. Its title, "Error", says nothing."""
+def _without_frames(log: list[str]) -> list[str]:
+    """Remove the frame that servers built on rich draw round an error. Its title, "Error", says nothing."""
     inside = (line for line in log if not _EDGE.fullmatch(line))
     return [_ASCII_SIDES.sub(r"\1", _SIDES.sub("", line)) for line in inside]
 
 
 def fatal_lines(log: list[str]) -> Iterator[str]:
-    """The last first."""
-    for line in reversed(unboxed(log[-_LINES_READ:])):
+    """Yield the lines near the end of the log that look like an error, the last one first."""
+    for line in reversed(_without_frames(log[-_LINES_READ:])):
         if reason := _REASON.match(line):
             yield reason[1]
         elif _FATAL.search(line) and not _SHELL.search(line):
@@ -37,5 +37,5 @@ def fatal_line(log: list[str]) -> str | None:
 
 
 def last_words(log: list[str]) -> str:
-    """Of a server that never started, where even a line that names no error is the cause."""
-    return fatal_line(log) or next(reversed(unboxed(log)), "")
+    """Return why a server did not start. If no line looks like an error, that is the last line."""
+    return fatal_line(log) or next(reversed(_without_frames(log)), "")

@@ -1,4 +1,4 @@
-"""`--grid`: its names, its values, and what each name stands for."""
+"""Parses `--grid`, and works out whether each name sets an option, fills a placeholder in a command, or both."""
 
 import difflib
 import json
@@ -15,11 +15,11 @@ from loadgen.model.sweep import Dimension, Grid
 from loadgen.model.trial import AXES
 from loadgen.text import one_line
 
-MOST_CELLS = 256  # each is a whole ramp, so even this many take a night
+_MOST_CELLS = 256  # each is a whole ramp, so even this many take a night
 PARAM = "param"
 _PARAM_PREFIX = "param."
 _TARGETS = ("model", "api")  # they choose what is tested, as a server's flags do
-_SIZES = ("input_tokens", "output_tokens", "concurrency")  # a workload still, if the command has them too
+_SIZES = ("input_tokens", "output_tokens", "concurrency")  # part of the workload, even if the command uses them too
 _OPTIONS = (
     *(name for name in names_in((WorkloadOptions, RequestOptions)) if name != PARAM),
     *("think_time", "concurrency", "arrivals"),
@@ -29,7 +29,7 @@ _OPTIONS = (
 _PIECE = re.compile(r'\\,|"(?:[^"\\]|\\.)*"|.', re.S)
 _EXAMPLE = "such as --grid input-tokens=512,2k,8k"
 
-Lists = dict[str, tuple[str, ...]]
+Lists = dict[str, tuple[str, ...]]  # the values of each name, as text
 
 
 class GridOptions(Options):
@@ -40,7 +40,7 @@ class GridOptions(Options):
 
 
 def read_lists(given: object) -> Lists:
-    """From `NAME=A,B,C` texts, or from a mapping of names to values."""
+    """Parse a list of `NAME=A,B,C` texts, or a mapping of names to values from the Python API."""
     lists: Lists = {}
     for name, values in _pairs(given):
         if not re.fullmatch(NAME, name, re.ASCII):
@@ -56,9 +56,9 @@ def make_grid(lists: Lists, settings: Settings) -> Grid:
     if not lists:
         raise UsageError("A sweep needs a --grid.", f"Add one, {_EXAMPLE}.")
     count = math.prod(map(len, lists.values()))
-    if count > MOST_CELLS:
+    if count > _MOST_CELLS:
         message = f"The grid has {count:,} cells, and each is a whole ramp."
-        raise UsageError(message, f"Keep it to {MOST_CELLS}, with fewer values or in several sweeps.")
+        raise UsageError(message, f"Keep it to {_MOST_CELLS}, with fewer values or in several sweeps.")
     return [_dimension(name, values, settings) for name, values in lists.items()]
 
 
@@ -67,7 +67,7 @@ def param_key(dimension: Dimension) -> str:
 
 
 def as_text(dimension: Dimension) -> str:
-    """What `--grid` takes."""
+    """Return the dimension as it is written after `--grid`."""
     values = (value if _split(value) == (value,) else value.replace(",", "\\,") for value in dimension.values)
     return f"{dimension.name}={','.join(values)}"
 
@@ -96,7 +96,7 @@ def _split(text: str, brackets: bool = True) -> tuple[str, ...]:
         elif piece in ("]", "}"):
             depth = max(0, depth - 1)
         values[-1] += "," if piece == "\\," else piece
-    if depth:  # one that is never closed must not swallow the values after it
+    if depth:  # a bracket that is never closed must not swallow the values after it
         return _split(text, brackets=False)
     return tuple(value.strip() for value in values)
 
@@ -106,11 +106,11 @@ def _texts(name: str, values: object) -> tuple[str, ...]:
         return _split(values)
     if not isinstance(values, list | tuple | range):
         raise UsageError(f"grid: the values of {name} are not a list.", f'Write it as {{"{name}": [1, 2, 8]}}.')
-    return tuple(_text(name, value) for value in values[: MOST_CELLS + 1])
+    return tuple(_text(name, value) for value in values[: _MOST_CELLS + 1])
 
 
 def _text(name: str, value: object) -> str:
-    """A value from Python, as it would be typed."""
+    """Return a value from the Python API as it would be typed on the command line."""
     if isinstance(value, str | os.PathLike):
         return str(value)
     option = _option_named(name)
@@ -130,7 +130,7 @@ def _check_values(name: str, values: tuple[str, ...]) -> None:
     if not any(values):
         raise UsageError(f"--grid {name} has no values.", f"Write it as {name}=A,B,C.")
     if any("\0" in value for value in values):
-        raise UsageError(f"--grid {name} has a value with a null character.", "Take it out.")
+        raise UsageError(f"--grid {name} has a value with a null character.", "Remove the character.")
     if name == "curl" and any(map(is_the_line, values)):  # values are shown and stored
         raise UsageError("--grid curl takes files.", "Save each line to a file, whose name labels its cells.")
     seen = set()
@@ -153,9 +153,9 @@ def _dimension(name: str, values: tuple[str, ...], settings: Settings) -> Dimens
     placeholders = names_in_command(settings.server_cmd or settings.restart_cmd or "")
     in_command = name in placeholders
     option = None
-    if obstacle := _obstacle(name, settings, placeholders):
+    if refusal := _why_not_an_option(name, settings, placeholders):
         if not in_command:
-            raise obstacle
+            raise refusal
     else:
         option = PARAM if name.startswith(_PARAM_PREFIX) else _option_named(name)
     if option and "" in values:
@@ -164,8 +164,8 @@ def _dimension(name: str, values: tuple[str, ...], settings: Settings) -> Dimens
     return Dimension(name=name, values=values, option=option, in_command=in_command, configures=configures)
 
 
-def _obstacle(name: str, settings: Settings, placeholders: list[str]) -> UsageError | None:
-    """Why the name cannot set an option, if it cannot."""
+def _why_not_an_option(name: str, settings: Settings, placeholders: list[str]) -> UsageError | None:
+    """Return the error that says why the name cannot set an option, or None if it can."""
     option = _option_named(name)
     key = name.removeprefix(_PARAM_PREFIX)
     if key and key != name:

@@ -1,8 +1,11 @@
-"""Every cell's options, read and checked before anything starts."""
+"""Works out the options of every cell of a sweep, and checks them all before anything starts.
+
+A resumed sweep takes its options from sweep.json. That file holds no secret, and never decides what command runs.
+"""
 
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -28,96 +31,20 @@ from loadgen.session.start import differs_on_resume, other_command, to_compare
 from loadgen.store.state import load_state
 from loadgen.store.sweep import find_sweep, read_sweep
 
-# What the user must mend before a sweep starts. Each of these is exit 2.
-
-
-def in_cell(values: Values, error: UsageError) -> UsageError:
-    shown = {name: value for name, value in values.items() if not names_a_secret(name)}
-    return UsageError(f"In the cell {cell_label(shown)}: {error.message}", error.hint)
-
-
-def resume_with_out() -> UsageError:
-    return UsageError("--resume cannot be combined with --out.", "A resumed sweep stays in its folder.")
-
-
-def command_not_stored(name: str, given: Collection[str]) -> UsageError:
-    flag = as_flag("restart_cmd" if "restart_cmd" in given else "server_cmd")
-    message = f"This sweep puts {{{name}}} into {flag}, and a command is never taken from a stored file."
-    return UsageError(message, f"Give {flag} again, with {{{name}}} in it.")
-
-
-def secret_not_stored(option: str) -> UsageError:
-    return UsageError(f"{as_flag(option)} held a secret, which was not stored.", f"Give {as_flag(option)} again.")
-
-
-# A grid and its command into sweep.json, less their secrets, and back again as far as that is safe.
-
-
-# All that a stored file may put into a command. Any other word could be a program, a path or an address.
-_INERT = re.compile(r"\d+(\.\d+)?[kKmM]?|on|off|true|false")
-
-
-def shown_grid(grid: Grid, secrets: Sequence[str]) -> Grid:
-    """A value labels its cells, so one that reads as a name is shown unless its place says that it is secret."""
-    hidden = [secret for secret in secrets if not isinstance(secret, Guess) or _may_be_key(secret)]
-    redact = Redactor(hidden)
-
-    def shown(dimension: Dimension, place: int, value: str) -> str:
-        if names_a_secret(dimension.name) or value in hidden or redact(value) != value:
-            return f"{REDACTED} {place}"
-        return value
-
-    return [
-        replace(each, values=tuple(shown(each, place, value) for place, value in enumerate(each.values, 1)))
-        for each in grid
-    ]
-
-
-def _may_be_key(text: str) -> bool:
-    return bool(re.fullmatch(r"[!-~]{8,}", text)) and not is_name(text)
-
-
-def shown_command(command: str, grid: Grid, model: str | None) -> str:
-    """With its placeholders, which the screen would hide."""
-    numbers = stand_ins(command, [dimension.name for dimension in grid])
-    shown = Screen(model).command(fill(command, numbers))
-    for name, number in numbers.items():
-        shown = shown.replace(number, f"{{{name}}}")
-    return shown
-
-
-def inherited_lists(stored: Grid, given: Lists, placeholders: Sequence[str]) -> Lists:
-    """For a resume. What is given again comes first."""
-    names = [dimension.name for dimension in stored]
-    for name in given:
-        if name not in names:
-            raise differs(name)
-    return {each.name: given.get(each.name) or _inherited_command(each, placeholders) for each in stored}
-
-
-def differs(name: str) -> UsageError:
-    return UsageError(f"--grid {name} differs from the sweep that is being resumed.", "Give it as it was.")
-
-
-def _inherited_command(dimension: Dimension, placeholders: Sequence[str]) -> tuple[str, ...]:
-    into_command = dimension.name in placeholders  # by the user's command, whatever the file says
-    for value in dimension.values:
-        if REDACTED in value or (into_command and not _INERT.fullmatch(value)):
-            message = f"The values of {dimension.name} are secret or go into a command, so no stored file may set them."
-            raise UsageError(message, f"Give --grid {dimension.name}=… again.")
-    return dimension.values
-
-
-# Every cell's options, read and checked before anything starts.
+# These are the only values that a stored file may put into a command.
+# Any other word could be a program, a path or an address.
+_HARMLESS_VALUE = re.compile(r"\d+(\.\d+)?[kKmM]?|on|off|true|false")
 
 
 Options = dict[str, object]  # as the user gave them, since each cell parses them anew
 COMMANDS = ("server_cmd", "restart_cmd")
-_SWEEPS_OWN = ("out", "junit", "notify", "resume")
+_NOT_FOR_CELLS = ("out", "junit", "notify", "resume")
 _SEEDS = 2**63
 
 
 class PlannedCell(NamedTuple):
+    """Holds the options of one cell's ramp."""
+
     id: int
     options: Options
     settings: Settings
@@ -132,16 +59,20 @@ class PlannedCell(NamedTuple):
 
 
 class Earlier(NamedTuple):
+    """The sweep that is being resumed."""
+
     folder: Path
     stored: StoredSweep
 
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """Holds all that a sweep will do: its settings, its grid and the options of each cell."""
+
     ramp: Command
     settings: Settings  # the sweep's own, with the placeholders still in its command
     seed: int
-    grid: Grid  # as it may be shown
+    grid: Grid  # with its secret values masked
     cells: list[PlannedCell]
     secrets: list[str]  # of every cell
     earlier: Earlier | None
@@ -165,30 +96,31 @@ def plan_sweep(ramp: Command, url: str, asked: Mapping[str, object]) -> SweepPla
     cells = list(_cells(ramp, settings, options, grid, seed))
     _check_distinct(grid, cells)
     hidden = _secrets(settings, cells)
-    plan = SweepPlan(ramp, settings, seed, shown_grid(grid, hidden), cells, hidden, earlier)
+    plan = SweepPlan(ramp, settings, seed, _grid_without_secrets(grid, hidden), cells, hidden, earlier)
     if earlier:
         _check_unchanged(plan, earlier)
     return plan
 
 
 def stored_settings(plan: SweepPlan, folder: Path) -> Options:
+    """Return the sweep's settings for sweep.json, with their secrets masked."""
     settings = plan.settings
     stored = to_stored(settings, plan.ramp.options, folder, plan.redact)
     for name in settings.given(*COMMANDS):
-        shown = shown_command(getattr(settings, name), plan.grid, settings.model)
+        shown = _command_without_secrets(getattr(settings, name), plan.grid, settings.model)
         stored[name] = plan.redact.in_request(shown)
     return stored
 
 
 def _own_settings(ramp: Command, url: str, options: Options) -> Settings:
-    """What cannot be combined is found in the cells, where the grid has added its part."""
+    """Parse the sweep's own options. Whether they can be combined is checked for each cell, with its grid values."""
     if unknown := options.keys() - names_in(ramp.options):
         parse_options(NAME, ramp.options, url, {name: options[name] for name in unknown}, None)
     settings = parse_values(options | {"url": url})
     if settings.curl:
         settings = completed(settings)
     if settings.resume and settings.out:
-        raise resume_with_out()
+        raise UsageError("--resume cannot be combined with --out.", "A resumed sweep stays in its folder.")
     target = make_target(settings)
     if settings.cacert:
         tls_context(target)
@@ -201,10 +133,10 @@ def _seed(settings: Settings, earlier: Earlier | None) -> int:
 
 
 def _cells(ramp: Command, settings: Settings, options: Options, grid: Grid, seed: int) -> Iterator[PlannedCell]:
-    shared = {name: value for name, value in options.items() if name not in _SWEEPS_OWN}
+    shared = {name: value for name, value in options.items() if name not in _NOT_FOR_CELLS}
     workloads: dict[tuple[str, ...], int] = {}
     for number, values in enumerate(cells_of(grid), 1):
-        # Rivals get the same prompts. Other workloads get others, or a server's cache would answer them.
+        # All configurations get the same prompts. Each workload gets its own, or a cache would answer them.
         place = workloads.setdefault(tuple(values[dimension.name] for dimension in loading(grid)), len(workloads))
         own = shared | {"seed": (seed + place) % _SEEDS} | _commands(settings, values)
         own |= _set_by_grid(settings, grid, values)
@@ -212,7 +144,8 @@ def _cells(ramp: Command, settings: Settings, options: Options, grid: Grid, seed
             parsed = parse_options(NAME, ramp.options, settings.url, own, None)
             known = ramp.prepare(parsed).settings.known_bodies
         except UsageError as error:
-            raise in_cell(values, error) from None
+            shown = {name: value for name, value in values.items() if not names_a_secret(name)}
+            raise UsageError(f"In the cell {cell_label(shown)}: {error.message}", error.hint) from None
         yield PlannedCell(number, own, parsed.but(known_bodies=known))
 
 
@@ -232,7 +165,7 @@ def _params(pairs: list[str]) -> Mapping[str, object]:
 
 
 def _check_distinct(grid: Grid, cells: list[PlannedCell]) -> None:
-    """Two spellings may mean one value, as 1k and 1024 do."""
+    """Refuse two spellings of one value, such as 1k and 1024."""
     for dimension in grid:
         if dimension.in_command:
             continue
@@ -256,7 +189,36 @@ def _secrets(settings: Settings, cells: list[PlannedCell]) -> list[str]:
     return list(dict.fromkeys(secret for each in every for secret in make_target(each).secrets))
 
 
-# Resuming.
+def _grid_without_secrets(grid: Grid, secrets: Sequence[str]) -> Grid:
+    """Return the grid with its secret values masked.
+
+    Values label the cells. So one that looks like a name is shown, unless its grid name or flag says that it is secret.
+    """
+    hidden = [secret for secret in secrets if not isinstance(secret, Guess) or _may_be_key(secret)]
+    redact = Redactor(hidden)
+
+    def shown(dimension: Dimension, place: int, value: str) -> str:
+        if names_a_secret(dimension.name) or value in hidden or redact(value) != value:
+            return f"{REDACTED} {place}"
+        return value
+
+    return [
+        replace(each, values=tuple(shown(each, place, value) for place, value in enumerate(each.values, 1)))
+        for each in grid
+    ]
+
+
+def _may_be_key(text: str) -> bool:
+    return bool(re.fullmatch(r"[!-~]{8,}", text)) and not is_name(text)
+
+
+def _command_without_secrets(command: str, grid: Grid, model: str | None) -> str:
+    """Return the command with its secrets masked. Its placeholders stay, though they might look like secrets."""
+    numbers = stand_ins(command, [dimension.name for dimension in grid])
+    shown = Screen(model).command(fill(command, numbers))
+    for name, number in numbers.items():
+        shown = shown.replace(number, f"{{{name}}}")
+    return shown
 
 
 def _earlier(options: Options) -> Earlier | None:
@@ -277,25 +239,48 @@ def _inherited(stored: StoredSweep, asked: Options) -> Options:
         inherited.pop("body", None)
     for name, value in inherited.items():
         if name not in asked and REDACTED in str(value):
-            raise secret_not_stored(name)
+            flag = as_flag(name)
+            raise UsageError(f"{flag} held a secret, which was not stored.", f"Give {flag} again.")
     return inherited
 
 
 def _resumed_lists(stored: StoredSweep, given: Lists, settings: Settings) -> Lists:
+    """Return the grid's values for a resumed sweep: those that are given again, or else the stored ones."""
     placeholders = names_in_command(settings.server_cmd or settings.restart_cmd or "")
     for dimension in stored.grid:
         if dimension.in_command and dimension.name not in placeholders:
-            raise command_not_stored(dimension.name, stored.run.given)
-    return inherited_lists(stored.grid, given, placeholders)
+            flag = as_flag("restart_cmd" if "restart_cmd" in stored.run.given else "server_cmd")
+            raise UsageError(
+                f"This sweep puts {{{dimension.name}}} into {flag}, and a command is never taken from a stored file.",
+                f"Give {flag} again, with {{{dimension.name}}} in it.",
+            )
+    names = [dimension.name for dimension in stored.grid]
+    for name in given:
+        if name not in names:
+            raise _grid_differs(name)
+    return {each.name: given.get(each.name) or _inherited_values(each, placeholders) for each in stored.grid}
 
 
 def _check_unchanged(plan: SweepPlan, earlier: Earlier) -> None:
-    """A scheduler repeats the whole command line, so an option may be given again as long as it is the same."""
+    """Refuse options that differ from the stored ones. A scheduler may well repeat the whole command line."""
     for now, then in zip(plan.grid, earlier.stored.grid, strict=True):
         if now != then:
-            raise differs(now.name)
+            raise _grid_differs(now.name)
     stored = stored_settings(plan, earlier.folder)
     before = earlier.stored.run.settings | {"seed": plan.seed}
     for name in to_compare(plan.settings, earlier.folder):
         if stored.get(name) != before.get(name):
             raise differs_on_resume(name)
+
+
+def _grid_differs(name: str) -> UsageError:
+    return UsageError(f"--grid {name} _grid_differs from the sweep that is being resumed.", "Give it as it was.")
+
+
+def _inherited_values(dimension: Dimension, placeholders: Sequence[str]) -> tuple[str, ...]:
+    into_command = dimension.name in placeholders  # the user's command decides this, and not the stored file
+    for value in dimension.values:
+        if REDACTED in value or (into_command and not _HARMLESS_VALUE.fullmatch(value)):
+            message = f"The values of {dimension.name} are secret or go into a command, so no stored file may set them."
+            raise UsageError(message, f"Give --grid {dimension.name}=… again.")
+    return dimension.values
