@@ -70,7 +70,7 @@ class FakeHttp:
         self.closed = False
         self.transport = SimpleNamespace(has_kernel_clock=False)
 
-    async def send(self, path, body, listener, dialect, patience):
+    async def send(self, path, body, listener, dialect, delay_read):
         loop = asyncio.get_running_loop()
         reply = self.script(int(re.search(rb"request-(\d+)", body)[1]))
         self.built_in_pass[loop.passes] += 1

@@ -17,9 +17,8 @@ from hyperframe.frame import GoAwayFrame
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadgen.load.exchange import Exchange
+from loadgen.load.exchange import Exchange, Sender
 from loadgen.load.machine import run_loop
-from loadgen.load.measure import Sender
 from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Tensor, Timeouts
 from loadgen.model.request import Request
 from loadgen.net.client import Http

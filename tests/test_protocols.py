@@ -9,8 +9,7 @@ import respx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadgen.load.exchange import Exchange
-from loadgen.load.measure import Sender
+from loadgen.load.exchange import Exchange, Sender
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job, Target
 from loadgen.model.request import Request
 from loadgen.net.client import Http
@@ -126,7 +125,7 @@ def timed(*arrivals):
     job = Job(target=Target(base="http://s"), endpoint=Endpoint(dialect=Dialect(api="chat")))
 
     class Scripted:
-        async def send(self, path, body, listener, dialect, patience):
+        async def send(self, path, body, listener, dialect, delay_read):
             listener.on_sent(0.0, False, False)
             listener.on_head(200, {})
             for at, event in arrivals:

@@ -19,13 +19,12 @@ from loadgen.commands.run import RUN
 from loadgen.config.parse import parse_values
 from loadgen.load import batching
 from loadgen.load.batching import DeferredRecords
-from loadgen.load.exchange import Exchange
-from loadgen.load.measure import Sender
+from loadgen.load.exchange import Exchange, Sender
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job, Target, Timeouts
 from loadgen.model.events import ClientLag, TrialStart
 from loadgen.model.judgement import Judgement
 from loadgen.model.request import Request
-from loadgen.net.stamped import IS_OFFERED, Poller, Respite, StampedSocket
+from loadgen.net.stamped import IS_OFFERED, Poller, ReadDelay, StampedSocket
 from loadgen.report.progress import Progress
 from loadgen.session import executor, scaling
 from loadgen.session.scaling import more_workers
@@ -37,7 +36,7 @@ WORDS = [sse(delta(content=f" w{number}")) for number in range(40)]
 END = sse(delta("length"), b"[DONE]")
 
 
-def over_a_socket(scene, respite=None):
+def over_a_socket(scene, delay=None):
     """`scene` gets the server's end, the client's transport, and what that has read."""
 
     async def main():
@@ -47,7 +46,7 @@ def over_a_socket(scene, respite=None):
         client.setblocking(False)
         read = asyncio.Queue()
         receiver = SimpleNamespace(
-            received=lambda *both: read.put_nowait(both) or respite, connection_lost=read.put_nowait
+            received=lambda *both: read.put_nowait(both) or delay, connection_lost=read.put_nowait
         )
         poller = Poller()
         transport = StampedSocket(client, receiver, poller)
@@ -85,7 +84,7 @@ def test_a_read_that_is_put_off_comes_at_once_when_the_connection_ends():
         server.close()
         assert [(await read.get())[0], await read.get()] == [b"second", None]
 
-    over_a_socket(scene, Respite(3600, 1000))
+    over_a_socket(scene, ReadDelay(3600, 1000))
 
 
 def test_a_read_that_is_put_off_comes_at_once_when_enough_bytes_have():
@@ -98,7 +97,7 @@ def test_a_read_that_is_put_off_comes_at_once_when_enough_bytes_have():
         server.send(b"six...")
         assert (await read.get())[0] == b"foursix..."
 
-    over_a_socket(scene, Respite(3600, 10))
+    over_a_socket(scene, ReadDelay(3600, 10))
 
 
 def test_reads_that_are_due_go_a_few_in_each_pass_or_all_at_once_on_demand():
@@ -106,7 +105,7 @@ def test_reads_that_are_due_go_a_few_in_each_pass_or_all_at_once_on_demand():
         done = []
         for _ in range(100):
             waiting = SimpleNamespace(read=lambda: done.append(True))
-            waiting.round = poller.put_off(waiting, 0)
+            waiting.round = poller.read_later(waiting, 0)
         while not done:
             await asyncio.sleep(0)
         assert len(done) < 100
@@ -186,30 +185,30 @@ def test_an_answer_that_may_end_at_any_moment_waits_a_fiftieth_of_its_time():
     assert waits == [0, pytest.approx(0.08), 0.23]
 
 
-@pytest.mark.parametrize(("events", "sees_ends"), [(40, True), (37, True), (10, False)])
-def test_a_forced_answer_of_few_events_shows_that_ends_cannot_be_foreseen(events, sees_ends):
-    pressure = batching.Pressure(True, Calibration(honours_length=True, event_is_token=True))
+@pytest.mark.parametrize(("events", "can_predict_ends"), [(40, True), (37, True), (10, False)])
+def test_a_forced_answer_of_few_events_shows_that_ends_cannot_be_foreseen(events, can_predict_ends):
+    mode = batching.BatchMode(True, Calibration(honours_length=True, event_is_token=True))
     forced = Request(index=1, forced=True, stream=True)
-    batching.Batches(pressure, forced, SimpleNamespace(chunks=events, limit=40)).learn()
-    assert pressure.sees_ends == sees_ends
+    batching.ReadPlanner(mode, forced, SimpleNamespace(chunks=events, limit=40)).check_prediction()
+    assert mode.can_predict_ends == can_predict_ends
 
 
 def test_reports_wait_in_order_while_sends_are_due_but_not_behind_a_failure():
     async def main():
         written = []
-        deferred = DeferredRecords(written.append, is_rushed=lambda: True)
+        deferred = DeferredRecords(written.append, has_waiting_users=lambda: True)
         task = asyncio.create_task(deferred.run())
         deferred.emit("at once")
-        deferred.put_off(lambda: "put off")
+        deferred.defer(lambda: "put off")
         deferred.emit("failure")
         assert written == ["at once"]
         deferred.hurry()
         async with asyncio.timeout(30):
             while len(written) < 3:
                 await asyncio.sleep(0)
-        deferred.put_off(lambda: "last")
+        deferred.defer(lambda: "last")
         task.cancel()
-        deferred.finish()
+        deferred.flush()
         return written
 
     assert asyncio.run(main()) == ["at once", "put off", "failure", "last"]
@@ -218,10 +217,10 @@ def test_reports_wait_in_order_while_sends_are_due_but_not_behind_a_failure():
 def test_reports_that_are_overdue_all_go_in_one_pass(monkeypatch):
     async def main():
         written = []
-        deferred = DeferredRecords(written.append, is_rushed=lambda: True)
+        deferred = DeferredRecords(written.append, has_waiting_users=lambda: True)
         task = asyncio.create_task(deferred.run())
         for _ in range(20):
-            deferred.put_off(lambda: "report")
+            deferred.defer(lambda: "report")
         while not written:
             await asyncio.sleep(0)
         task.cancel()
@@ -232,12 +231,12 @@ def test_reports_that_are_overdue_all_go_in_one_pass(monkeypatch):
 
 
 @pytest.mark.parametrize(("reads", "cpu_s", "is_on"), [(50_000, 0.9, True), (50_000, 0.2, False), (500, 0.9, False)])
-def test_pressure_needs_many_reads_and_a_busy_core(monkeypatch, reads, cpu_s, is_on):
-    pressure = batching.Pressure(None, Calibration())
+def test_batching_needs_many_reads_and_a_busy_core(monkeypatch, reads, cpu_s, is_on):
+    mode = batching.BatchMode(None, Calibration())
     monkeypatch.setattr(batching, "process_time", lambda: cpu_s)
-    pressure.reads = reads
-    pressure.look(1.0)
-    assert pressure.is_on == is_on
+    mode.reads = reads
+    mode.update(1.0)
+    assert mode.is_on == is_on
 
 
 def paced(*parts):
@@ -265,25 +264,25 @@ def test_what_goes_wrong_in_a_batch_is_seen(mock, ending, outcome):
     assert [(record["outcome"], record["output_tokens"]) for record in records(summary)] == [(outcome, 10)] * 3
 
 
-def under_pressure(*reads, index=1, read_by=math.inf, has_batched=False, forced=True, **timeouts):
-    """`reads` are seconds from now and bytes. Gives the report, and the respite after each read."""
+def in_batch_mode(*reads, index=1, read_by=math.inf, has_batched=False, forced=True, **timeouts):
+    """`reads` are seconds from now and bytes. Gives the report, and the delay after each read."""
     idle = Calibration(honours_length=True, event_is_token=True)
     endpoint = Endpoint(dialect=Dialect(api="chat"), calibration=idle)
     job = Job(target=Target(base="http://s"), endpoint=endpoint, timeouts=Timeouts(**timeouts))
     waits = []
 
-    async def send(path, body, listener, dialect, patience):
+    async def send(path, body, listener, dialect, delay_read):
         now = time.monotonic()
         listener.on_sent(now - 1, False, False)
         listener.on_head(200, {})
         for at, data in reads:
             listener.on_body(data, now + at)
-            waits.append(patience and patience(len(data)))
+            waits.append(delay_read and delay_read(len(data)))
 
     async def main():
         sender = Sender(job, SimpleNamespace(send=send), id, batches=True)
-        sender.pressure.read_by = read_by
-        sender.pressure.has_batched = has_batched
+        sender.batch_mode.read_by = read_by
+        sender.batch_mode.has_batched = has_batched
         request = Request(index=index, body=b"{}", output_tokens=40, stream=True, forced=forced)
         return await Exchange(sender, request).run()
 
@@ -294,31 +293,31 @@ OPENING = [(-0.02, WORDS[0]), (0, WORDS[1])]
 
 
 def test_no_read_is_put_off_past_the_end_of_the_grace():
-    assert under_pressure(*OPENING)[1][-1].seconds == pytest.approx(0.23)
-    assert under_pressure(*OPENING, read_by=time.monotonic())[1] == [None, None]
+    assert in_batch_mode(*OPENING)[1][-1].seconds == pytest.approx(0.23)
+    assert in_batch_mode(*OPENING, read_by=time.monotonic())[1] == [None, None]
 
 
 @pytest.mark.parametrize("extra", [b"", b": ping - 2026-01-01 00:00:00.000000+00:00\n\n"])
 def test_an_answer_that_speeds_up_is_read_by_its_last_token(extra):
-    _, (_, respite) = under_pressure((-0.1, WORDS[0]), (0, WORDS[1] + extra))
-    assert len(b"".join(WORDS[2:15])) < respite.size < len(b"".join(WORDS[2:39]))
+    _, (_, delay) = in_batch_mode((-0.1, WORDS[0]), (0, WORDS[1] + extra))
+    assert len(b"".join(WORDS[2:15])) < delay.size < len(b"".join(WORDS[2:39]))
 
 
 @pytest.mark.parametrize("limit", [{"stall": 0.1}, {"total": 1.1}])
 def test_no_read_is_put_off_past_a_timeout(limit):
-    assert all(respite.seconds <= 0.1 for respite in under_pressure(*OPENING, **limit)[1] if respite)
+    assert all(delay.seconds <= 0.1 for delay in in_batch_mode(*OPENING, **limit)[1] if delay)
 
 
 def test_a_sampled_stream_weighs_as_much_as_those_that_it_stands_for():
     cases = [{"index": 0}, {"index": 0, "has_batched": True}, {"index": 1, "has_batched": True}]
-    reports = [under_pressure(*OPENING, (0, END), forced=False, **case)[0] for case in cases]
+    reports = [in_batch_mode(*OPENING, (0, END), forced=False, **case)[0] for case in cases]
     assert [len(report.gaps) for report in reports] == [1, batching.SAMPLED_EVERY, 0]
 
 
 def test_a_buffered_stream_is_told_from_a_batch():
     buffered = [(-0.2, b"".join(WORDS[:17])), (0, b"".join(WORDS[17:34])), (0.01, b"".join(WORDS[34:]) + END)]
     batched = [*OPENING, (0.2, b"".join(WORDS[2:]) + END)]
-    assert [under_pressure(*reads)[0].record.bunched for reads in (buffered, batched)] == [True, False]
+    assert [in_batch_mode(*reads)[0].record.bunched for reads in (buffered, batched)] == [True, False]
 
 
 def test_reports_that_are_put_off_are_all_kept_and_count_what_was_in_flight(sim):

@@ -1,1 +1,1 @@
-"""Keep N requests in flight or follow a schedule, and emit a record for each."""
+"""Sends a trial's requests, in a closed or an open loop, and makes a record of each."""

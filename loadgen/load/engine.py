@@ -1,22 +1,20 @@
-"""Send one trial. A closed loop or a schedule says when each request leaves."""
+"""Sends the requests of one trial from this process, and emits an event for each send and each end."""
 
 import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
 from loadgen.load.batching import DeferredRecords
-from loadgen.load.exchange import Exchange
-from loadgen.load.loops import ClosedLoop, Schedule, ThinkingLoop
-from loadgen.load.machine import Monitor, collect_garbage, manual_collection, raise_descriptor_limit
-from loadgen.load.measure import Sender
-from loadgen.load.supply import Canaries, Clock, ReadAhead, Supply, Ticket
+from loadgen.load.exchange import Exchange, Sender
+from loadgen.load.loops import ClosedLoop, OpenLoop, ThinkingLoop, Ticket
+from loadgen.load.machine import LagMonitor, collect_garbage, manual_collection, raise_descriptor_limit
+from loadgen.load.supply import Canaries, Clock, ReadAhead, Supply
 from loadgen.model.answers import ClientLagSample, LoadEvent
 from loadgen.model.endpoint import Job
-from loadgen.model.record import BROKEN, SILENT, Record
+from loadgen.model.record import BROKEN, SILENT
 from loadgen.model.request import Request, Source
 from loadgen.model.trial import Trial
 from loadgen.net.client import Http
@@ -25,27 +23,19 @@ from loadgen.workload.synthetic import Conversation, in_batches
 
 _REFUSALS = BROKEN | {"throttled"}
 _BACK_OFF_S = 0.1  # after a refusal that names no wait, so that a dead server is not hammered
-_LAST_READ_S = 0.05  # before a cut-off, so that no error still lies unread
-_OWN_VERDICT_S = 0.25  # in which the stream that stalled last is still given up by its own timer
-_READ_AHEAD_S = 0.001  # of each tick; any longer would show in the tokens' times
-
-
-class _Turn(NamedTuple):
-    exchange: Exchange
-    record: Record | None  # None while its report is put off, as only a good one's is
-
-    @property
-    def outcome(self) -> str:
-        return self.record.outcome if self.record else "ok"
+_LAST_READ_S = 0.05  # delayed reads happen this long before the cut-off, so that no error is missed
+_STALL_MARGIN_S = 0.25  # so that the stream that stalled last still times out by its own timer
+_READ_AHEAD_S = 0.001  # of each tick. Any longer would show in the tokens' times.
 
 
 class Engine:
-    """It is told when to stop, and judges nothing."""
+    """Sends one trial. It judges nothing: its caller reads the events, and tells it when to stop."""
 
     def __init__(self, job: Job, http: Http, source: Source, trial: Trial, emit: Callable[[LoadEvent], None]) -> None:
         self._job = job
+        self._dialect = job.dialect
         self._trial = trial
-        self._deferred = DeferredRecords(emit, lambda: http.is_rushed)
+        self._deferred = DeferredRecords(emit, lambda: http.has_waiting_tasks)
         self._emit = emit = self._deferred.emit
         self._sender = Sender(job, http, emit, trial.number, job.batches_in(trial.phase))
         self._clock = Clock()
@@ -62,77 +52,74 @@ class Engine:
         self._clock.stop()
         self._supply.close()
         for exchange in self._sender.open:
-            if not exchange.sent:
-                exchange.hang_up()
+            if not exchange.delivery.sent:
+                exchange.cancel()
 
     def abort(self) -> None:
-        """Send no more, and hang up on what is in flight."""
+        """Send no more, and cancel the requests in flight."""
         self.stop()
         for exchange in self._sender.open:
-            exchange.hang_up()
+            exchange.cancel()
 
     def advanced_at(self) -> float:
-        """When any request last got a token."""
+        """Return when any request last got a token."""
         return self._sender.advanced_at()
 
     async def run(self, start: Callable[[], Awaitable[float]] | None = None) -> None:
-        """`start` is awaited once the opening burst is built and connected, and gives the time zero."""
+        """Send the trial. `start` is awaited once the opening burst is connected, and returns the start time."""
         raise_descriptor_limit(self._width)
         try:
             with manual_collection():
                 await self._run(start or _at_once)
         finally:
-            self._deferred.finish()
+            self._deferred.flush()
             self._sender.http.close_idle()
 
     async def _run(self, start: Callable[[], Awaitable[float]]) -> None:
-        monitor = Monitor(self._lag_sample, self._on_tick)
+        monitor = LagMonitor(self._emit_lag_sample, self._on_tick)
         async with anyio.create_task_group() as background:
             async with anyio.create_task_group() as tasks:
-                pacing = self._pacing(tasks)
-                for ticket in await pacing.prepare():
+                loop = self._choose_loop(tasks)
+                for ticket in await loop.prepare():
                     await ticket.ready.wait()
                 self._clock.start = await start()
                 self._sender.http.transport.waited_s = 0.0
-                self._sender.pressure.read_by = self._cut_off() - _LAST_READ_S
+                self._sender.batch_mode.read_by = self._cut_off() - _LAST_READ_S
                 background.start_soon(monitor.run, self._clock.start)
                 background.start_soon(self._deferred.run)
-                await pacing.run()
+                await loop.run()
             background.cancel_scope.cancel()
 
-    def _pacing(self, tasks: TaskGroup) -> ClosedLoop | ThinkingLoop | Schedule:
+    def _choose_loop(self, tasks: TaskGroup) -> ClosedLoop | ThinkingLoop | OpenLoop:
         if self._trial.concurrency and self._think:
             seed = self._job.seed
             return ThinkingLoop(self._trial, self._think, seed, self._supply, self._clock, self._converse, tasks)
         if self._trial.concurrency:
             return ClosedLoop(self._width, self._supply, self._clock, self._converse, tasks)
-        return Schedule(self._trial, self._job.seed, self._supply, self._clock, self._converse, tasks, self._emit)
+        return OpenLoop(self._trial, self._job.seed, self._supply, self._clock, self._converse, tasks, self._emit)
 
     async def _converse(self, request: Request, ticket: Ticket | None) -> float:
-        """Send a request and its later turns. Gives the seconds to leave the server alone afterwards."""
+        """Send a request and its later turns. Return how many seconds to back off afterwards."""
         try:
-            turn = await self._send(request, ticket)
-            if turn is not None and request.follow_ups:
-                turn = await self._follow_up(request, turn)
-            if turn is not None and turn.outcome == "ok":
-                await self._send_canary(request)
+            last = await self._send(request, ticket)
+            if last and request.follow_ups:
+                last = await self._follow_up(request, last)
+            if last is None:
+                return 0.0
+            outcome = last.record.outcome if last.record else "ok"  # only the record of an ok answer is deferred
+            canary = self._canaries.after(request) if outcome == "ok" else None
+            if canary and not self._clock.stopping and self._supply.claim_turn():
+                await self._send(canary, None)
         finally:
-            if ticket is not None:
+            if ticket:
                 ticket.end()
-        if turn is None or turn.outcome not in _REFUSALS:
-            return 0.0
-        return turn.exchange.retry_after or _BACK_OFF_S
+        return (last.retry_after or _BACK_OFF_S) if outcome in _REFUSALS else 0.0
 
-    async def _send_canary(self, after: Request) -> None:
-        canary = self._canaries.after(after)
-        if canary and not self._clock.stopping and self._supply.claim_turn():
-            await self._send(canary, None)
-
-    async def _follow_up(self, first: Request, turn: _Turn) -> _Turn | None:
-        """Go on for as long as the answers are good. Gives the last turn."""
+    async def _follow_up(self, first: Request, last: Exchange) -> Exchange | None:
+        """Send the later turns for as long as the answers are ok. Return the last exchange."""
         conversation = Conversation(first, self._job.calibration)
         for number, follow_up in enumerate(first.follow_ups, 1):
-            if turn.record is None or turn.outcome != "ok":
+            if last.record is None or last.record.outcome != "ok":
                 break
             pause_s = follow_up.delay_s or self._think_s(first, number)
             if self._outlasts_schedule(pause_s):
@@ -140,64 +127,63 @@ class Engine:
             await self._supply.wait_for_turn(pause_s)
             if self._clock.stopping or not self._supply.claim_turn():
                 break
-            request = conversation.next_turn(follow_up, turn.exchange.reader.answer.first, turn.record)
+            request = conversation.next_turn(follow_up, last.reader.answer.first, last.record)
             answered = await self._send(request, None)
             if answered is None:
                 return None
-            turn = answered
-        return turn
+            last = answered
+        return last
 
     def _think_s(self, first: Request, turn: int) -> float:
         return self._think.pause(self._job.seed, first.index, turn) if self._think else 0.0
 
     def _outlasts_schedule(self, pause_s: float) -> bool:
-        """Nothing stops an open loop at its end, so a user who would still be thinking then leaves now."""
+        """True if an open loop would be over before this pause. The user then leaves at once."""
         if not self._think or self._trial.concurrency:
             return False
         return monotonic() + pause_s >= self._end()
 
-    async def _send(self, request: Request, ticket: Ticket | None) -> _Turn | None:
-        """None if the trial is stopping."""
-        is_alone = not (request.follow_ups or request.turn)  # a later turn is built from the record of the last
-        request = encode(request, self._job.dialect)
-        request.hang_up_s = hang_up_delay(request, self._job.calibration)
+    async def _send(self, request: Request, ticket: Ticket | None) -> Exchange | None:
+        """Send one request and report its end. Return None if the trial is stopping."""
         if self._clock.stopping:
             return None
+        may_defer = not (request.follow_ups or request.turn)  # a later turn is built from the record of the last
+        request = encode(request, self._dialect)
+        if request.hang_up_tokens is not None:
+            request.hang_up_s = hang_up_delay(request, self._job.calibration)
         peers = self._trial.concurrency or len(self._sender.open) + 1
-        if ticket is None:
-            exchange = Exchange(self._sender, request, None, peers)
-        else:
-            exchange = Exchange(self._sender, request, ticket.wait, peers)
+        exchange = Exchange(self._sender, request, ticket.wait if ticket else None, peers)
+        if ticket:
             ticket.exchange = exchange
-        ending = await exchange.carry()
-        if ending.outcome == "ok" and is_alone and self._sender.pressure.is_on:
-            self._deferred.put_off(exchange.report)
-            return _Turn(exchange, None)
-        return self._report(exchange)
+        ending = await exchange.send()
+        if ending.outcome == "ok" and may_defer and self._sender.batch_mode.is_on:
+            self._deferred.defer(exchange.report)
+        else:
+            self._report(exchange)
+        return exchange
 
-    def _report(self, exchange: Exchange) -> _Turn:
+    def _report(self, exchange: Exchange) -> None:
         ended = exchange.report()
         outcome = ended.record.outcome
-        if exchange.sent or outcome != "cancelled":
+        if exchange.delivery.sent or outcome != "cancelled":
             self._emit(ended)
         if outcome not in ("ok", "cancelled"):
             self._deferred.hurry()
         if outcome in SILENT:
             self._saw_silence = True
-        return _Turn(exchange, ended.record)
 
-    def _lag_sample(self, lag_sample: ClientLagSample) -> None:
+    def _emit_lag_sample(self, lag_sample: ClientLagSample) -> None:
         transport = self._sender.http.transport
         lag_sample.waited_s = round(transport.waited_s, 3)
         transport.waited_s = 0.0
         lag_sample.kernel_clock = transport.has_kernel_clock
-        lag_sample.batched = self._sender.pressure.has_batched
+        lag_sample.batched = self._sender.batch_mode.has_batched
         self._emit(lag_sample)
 
     def _on_tick(self, now: float) -> None:
         self._keep_time(now)
-        self._sender.pressure.look(now)
-        if self._waits_in_vain(now):
+        self._sender.batch_mode.update(now)
+        if self._server_has_hung(now):
             self.abort()
         self._most_open = max(self._most_open, len(self._sender.open))
         collect_garbage(self._most_open)
@@ -205,7 +191,7 @@ class Engine:
             self._supply.read_ahead(self._width, until=now + _READ_AHEAD_S)
 
     def _keep_time(self, now: float) -> None:
-        """A schedule ends by itself, so only a closed loop is stopped. The grace holds for both."""
+        """Stop a closed loop at its end; an open one ends by itself. Cancel what outlasts the grace period."""
         if now >= self._end() and self._trial.concurrency and not self._clock.stopping:
             self.stop()
         if now >= self._cut_off():
@@ -218,11 +204,11 @@ class Engine:
     def _cut_off(self) -> float:
         return math.inf if self._trial.grace is None else self._end() + self._trial.grace
 
-    def _waits_in_vain(self, now: float) -> bool:
-        """A server that has hung will not answer those still waiting for their first token either."""
+    def _server_has_hung(self, now: float) -> bool:
+        """True if a stopping trial need not wait for its open requests, because no token comes any more."""
         if not (self._saw_silence and self._clock.stopping):
             return False
-        return now - self._sender.advanced_at() > self._job.timeouts.stall + _OWN_VERDICT_S
+        return now - self._sender.advanced_at() > self._job.timeouts.stall + _STALL_MARGIN_S
 
 
 async def _at_once() -> float:

@@ -1,4 +1,4 @@
-"""Get this process ready for load."""
+"""Prepares this process for load, and measures whether it keeps up."""
 
 import asyncio
 import gc
@@ -14,9 +14,6 @@ import anyio
 
 from loadgen.model.answers import ClientLagSample
 
-# Get this process ready for load.
-
-
 T = TypeVar("T")
 
 _STANDARD_DESCRIPTORS = 3
@@ -25,6 +22,10 @@ _SPARE_DESCRIPTORS = 256  # for the journal, probes and pipes
 _OBJECTS_PER_REQUEST = 200  # twice what an open request holds
 _SPARE_OBJECTS = 20_000  # fewer are not worth a pass of the collector
 
+_TICK_S = 0.02  # short enough to catch a lag that would show in a TTFT
+_LAG_SAMPLE_S = 1.0  # long enough for a share of the CPU to mean something
+_SHORTEST_LAG_SAMPLE_S = 1e-6  # the last sample may follow another at once, and its length is a divisor
+
 
 def run_loop(main: Callable[[], Awaitable[T]]) -> T:
     fill_closed_descriptors()
@@ -32,7 +33,7 @@ def run_loop(main: Callable[[], Awaitable[T]]) -> T:
 
 
 def fill_closed_descriptors() -> None:
-    """Otherwise a socket or a journal gets the number of a standard stream, and uvloop aborts on closing it."""
+    """Open /dev/null on closed standard streams. A socket would get that number, and uvloop aborts on closing it."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) < _STANDARD_DESCRIPTORS:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -50,7 +51,7 @@ def raise_descriptor_limit(connections: int) -> None:
 
 @contextmanager
 def manual_collection() -> Iterator[None]:
-    """The collector's own passes over open requests hold up reads for tens of milliseconds, and find nothing."""
+    """Turn automatic garbage collection off. It holds up reads for tens of milliseconds, and finds nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -61,22 +62,17 @@ def manual_collection() -> Iterator[None]:
 
 
 def collect_garbage(open_requests: int) -> None:
-    """Only once more objects have piled up than the open requests explain. Errors and closed connections do that."""
+    """Collect once more objects have piled up than the open requests explain, as after many errors."""
     new_objects = gc.get_count()[0]
     if new_objects > _SPARE_OBJECTS + _OBJECTS_PER_REQUEST * open_requests:
         gc.collect()
 
 
-# Watch whether this process keeps up, so that its own delay is not blamed on the server.
+class LagMonitor:
+    """Measures loadgen's own delay, so that it is not blamed on the server.
 
-
-_TICK_S = 0.02  # short enough to catch a lag that would show in a TTFT
-_LAG_SAMPLE_S = 1.0  # long enough for a share of the CPU to mean something
-_SHORTEST_LAG_SAMPLE_S = 1e-6  # the last pulse may follow another at once, and its length is a divisor
-
-
-class Monitor:
-    """Wakes on a fixed tick. How late it wakes is how long a token could have lain unread."""
+    It sleeps for a fixed tick. How late it wakes is how long a token could have waited to be read.
+    """
 
     def __init__(self, emit: Callable[[ClientLagSample], None], on_tick: Callable[[float], None]) -> None:
         self._emit = emit
@@ -87,7 +83,7 @@ class Monitor:
         self._worst_lag_s = 0.0
 
     async def run(self, start: float) -> None:
-        """Until cancelled. The first lag counts from `start`, so that it covers the opening burst."""
+        """Run until cancelled. The first lag counts from `start`, so that it covers the opening burst."""
         self._last_tick = start
         self._begin_lag_sample(monotonic())
         try:

@@ -1,4 +1,4 @@
-"""One trial across several workers, merged into the event stream that one process would have made."""
+"""Splits a trial across workers, and merges their events into the stream that one process would have emitted."""
 
 import asyncio
 import dataclasses
@@ -21,7 +21,7 @@ import anyio
 from msgspec.structs import replace
 
 from loadgen.errors import Inconclusive, UsageError
-from loadgen.load.worker import Order, Poll, Reply, TimedTraffic, Worker, WorkerCall, frame, read_frame
+from loadgen.load.worker import Order, Poll, Reply, TimedEvent, Worker, WorkerCall, frame, read_frame
 from loadgen.model.answers import LoadEvent
 from loadgen.model.endpoint import Job
 from loadgen.model.request import Source
@@ -32,17 +32,24 @@ from loadgen.version import __version__
 from loadgen.workload.data.source import DataSource
 
 _REASON = "worker_lost"
-
-
-# The two ways to reach a worker: a child process, and a Ray actor.
-
-
 _READ_BUFFER = 4 << 20  # a poll carries request bodies, and the default would pause it every 128 kB
 _CLOSE_S = 1.0  # a worker that takes longer to delete its files is killed anyway
 _REACH_HEAD_S = 10.0  # enough for any head node that is up
+_POLL_S = 0.04  # how late the coordinator may hear of a failure
+_POLLS_AFTER_ABORT = 50  # about two seconds for the last records
+_ANSWER_S = 5.0  # a worker that is silent for longer is lost
+_START_S = 120.0  # a cluster may have to place the worker first
+_PREPARE_S = 1800.0  # a large data file may have to be copied first
+_CLOCK_READINGS = 5  # so that one of them is likely to meet no delay
+_COPY_CHUNK = 8 << 20  # a data file need not fit in memory
+# The start is set this far ahead, so that every worker hears of it in time.
+_NOTICE_S = 0.03
+_NOTICE_ROUND_TRIPS = 3
 
 
 class WorkerLink(Protocol):
+    """Calls the methods of a `Worker` in another process."""
+
     remote: bool  # it may have another clock, and other files
 
     async def call(self, method: str, *arguments: object) -> Any: ...
@@ -50,6 +57,8 @@ class WorkerLink(Protocol):
 
 
 class ChildLink:
+    """Starts a worker as a child process, and calls it over a socket."""
+
     remote = False
 
     def __init__(self) -> None:
@@ -88,6 +97,8 @@ class ChildLink:
 
 
 class RayLink:
+    """Calls a worker that is a Ray actor."""
+
     remote = True
 
     def __init__(self, actor: Any) -> None:
@@ -106,14 +117,15 @@ class RayLink:
 
 
 def check_ray(address: str) -> None:
+    """Raise `UsageError` if --ray cannot work."""
     if not find_spec("ray"):
-        raise ray_missing()
+        raise UsageError("--ray needs Ray.", "Install loadgen with its extra: pip install '.[ray]' in its checkout.")
     if address == "local":
-        raise ray_needs_a_cluster()
+        raise UsageError("--ray joins a cluster that is already running.", "For this machine alone, use --workers N.")
 
 
 def ray_links(address: str, count: int | None, cleanup: ExitStack) -> list[WorkerLink]:
-    """Blocks while it connects. By default, a worker for each free CPU of the cluster."""
+    """Join the cluster and start `count` workers, or one for each free CPU. It blocks while it connects."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
@@ -123,39 +135,27 @@ def ray_links(address: str, count: int | None, cleanup: ExitStack) -> list[Worke
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             cleanup.callback(ray.shutdown)
     except Exception as error:
-        raise cannot_join(address, error) from None
+        message = f"Cannot join the Ray cluster at {address}: {one_line(str(error))}"
+        hint = "Check the address and the cluster's token with `ray status`."
+        raise Inconclusive(message, hint, reason=_REASON) from None
     if not count:
         free_cpus = int(ray.available_resources().get("CPU", 1))
         count = max(1, free_cpus)
     cpus = int(ray.cluster_resources().get("CPU", 0))
     if count > cpus:  # Ray would hold back the actors that do not fit, and say nothing
-        raise too_few_cpus(cpus)
+        hint = "Each worker needs one. Lower --workers, or add nodes."
+        raise Inconclusive(f"The Ray cluster has {plural(cpus, 'CPU')}.", hint, reason=_REASON)
     actor = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
     return [RayLink(actor.remote()) for _ in range(count)]
 
 
 def _reach_head(address: str) -> None:
-    """Ray itself would try a wrong address for ten minutes."""
+    """Fail quickly on a wrong address, which Ray itself would try for ten minutes."""
     if "://" not in address:
         address = f"//{address}"
     head = urlsplit(address)
     if head.port:
         socket.create_connection((head.hostname, head.port), timeout=_REACH_HEAD_S).close()
-
-
-# One trial across several workers, merged into the event stream that one process would have made.
-
-
-_POLL_S = 0.04  # how late the coordinator may hear of a failure
-_POLLS_AFTER_ABORT = 50  # about two seconds for the last records
-_ANSWER_S = 5.0  # a worker that is silent for longer is lost
-_START_S = 120.0  # a cluster may have to place the worker first
-_PREPARE_S = 1800.0  # a large data file may have to be copied first
-_CLOCK_READINGS = 5  # so that one of them is likely to meet no delay
-_COPY_CHUNK = 8 << 20  # a data file need not fit in memory
-# The start is set this far ahead, so that every worker hears of it in time.
-_NOTICE_S = 0.03
-_NOTICE_ROUND_TRIPS = 3
 
 
 async def _from_all(calls: Iterable[Awaitable[Any]], timeout: float = _ANSWER_S) -> list[Any]:
@@ -164,9 +164,9 @@ async def _from_all(calls: Iterable[Awaitable[Any]], timeout: float = _ANSWER_S)
         with anyio.fail_after(timeout):
             return await asyncio.gather(*tasks)
     except TimeoutError:
-        raise no_answer(timeout) from None
+        raise _worker_lost(f"no answer in {timeout:g}s") from None
     except Exception as error:
-        raise call_failed(error) from None
+        raise _worker_lost(one_line(str(error))) from None
     finally:
         for task in tasks:
             task.cancel()
@@ -178,7 +178,7 @@ class _ClockReading(NamedTuple):
 
 
 async def _read_clock(link: WorkerLink) -> _ClockReading:
-    """The quickest of a few round trips bounds the error best. Children share our clock."""
+    """Measure a remote worker's clock offset. The quickest of a few round trips has the smallest error."""
     if not link.remote:
         return _ClockReading(round_trip=0.0, offset=0.0)
     readings = []
@@ -191,17 +191,17 @@ async def _read_clock(link: WorkerLink) -> _ClockReading:
 
 
 class WorkerPool:
-    """The workers of one run."""
+    """Starts and stops the workers of one run."""
 
     def __init__(self) -> None:
         self.links: list[WorkerLink] = []
-        self.offsets: dict[WorkerLink, float] = {}  # its clock, less ours
-        self.round_trip = 0.0  # to the farthest
+        self.offsets: dict[WorkerLink, float] = {}  # how far each worker's clock is ahead of ours
+        self.round_trip = 0.0  # to the farthest worker
         self._copies: dict[tuple[WorkerLink, str], str] = {}
         self._cleanup = ExitStack()
 
     async def hire(self, count: int | None, ray: str | None) -> None:
-        """So many in all."""
+        """Start workers until there are `count` in all."""
         if ray:
             self.links = await anyio.to_thread.run_sync(ray_links, ray, count, self._cleanup, abandon_on_cancel=True)
         else:
@@ -209,10 +209,11 @@ class WorkerPool:
         answers = await _from_all((link.call("clock") for link in self.links), _START_S)
         for _, version in answers:
             if version != __version__:
-                raise other_version(version)
+                hint = f"Install loadgen {__version__} on every node."
+                raise Inconclusive(f"A worker runs loadgen {version}.", hint, reason=_REASON)
 
     async def prepare(self, link: WorkerLink, job: Job, source: Source, trial: Trial, reuse: bool) -> None:
-        """Hand a worker its share, in terms of its own clock and its own files."""
+        """Give a worker its share of a trial, in terms of its own clock and its own files."""
         clock = await _read_clock(link)
         self.offsets[link] = clock.offset
         self.round_trip = max(self.round_trip, clock.round_trip)
@@ -227,7 +228,7 @@ class WorkerPool:
         await link.call("prepare", job, source, trial, reuse)
 
     async def _copy(self, link: WorkerLink, path: str) -> str:
-        """Where the worker finds this file. A remote one is sent it once."""
+        """Return where the worker finds this file. A remote worker is sent a copy, once."""
         if link.remote and (link, path) not in self._copies:
             name = str(len(self._copies)) + Path(path).suffix
             with open(path, "rb") as file:
@@ -242,7 +243,7 @@ class WorkerPool:
 
 
 class DistributedTrial:
-    """A crew's run of one trial. It is driven as an `Engine` is."""
+    """Sends one trial through the pool's workers. It has the same methods as an `Engine`."""
 
     def __init__(
         self, pool: WorkerPool, job: Job, source: Source, trial: Trial, emit: Callable[[LoadEvent], None], reuse: bool
@@ -255,7 +256,7 @@ class DistributedTrial:
         self._reuse = reuse
         self._order = Order.GO_ON
         self._preparing = anyio.CancelScope()
-        self._held: list[TimedTraffic] = []
+        self._held: list[TimedEvent] = []
 
     def stop(self) -> None:
         if self._order is Order.GO_ON:
@@ -296,7 +297,7 @@ class DistributedTrial:
             links = await self._poll(links)
 
     async def _poll(self, links: list[WorkerLink]) -> list[WorkerLink]:
-        """Emit the events that no worker can still precede. Gives the workers that are not done."""
+        """Emit the events that no worker can still precede. Return the workers that are not done."""
         polls: list[Poll] = await _from_all(link.call("poll", self._order) for link in links)
         busy = []
         complete_to_s = math.inf
@@ -316,38 +317,6 @@ class DistributedTrial:
             self._emit(event)
 
 
-def no_answer(timeout_s: float) -> Inconclusive:
-    return _lost(f"no answer in {timeout_s:g}s")
-
-
-def call_failed(error: Exception) -> Inconclusive:
-    return _lost(one_line(str(error)))
-
-
-def _lost(why: str) -> Inconclusive:
+def _worker_lost(why: str) -> Inconclusive:
     hint = "This says nothing about the server. Check that the workers have memory, a CPU each, and loadgen."
     return Inconclusive(f"A worker was lost: {why}", hint, reason=_REASON)
-
-
-def other_version(version: str) -> Inconclusive:
-    hint = f"Install loadgen {__version__} on every node."
-    return Inconclusive(f"A worker runs loadgen {version}.", hint, reason=_REASON)
-
-
-def ray_missing() -> UsageError:
-    return UsageError("--ray needs Ray.", "Install loadgen with its extra: pip install '.[ray]' in its checkout.")
-
-
-def ray_needs_a_cluster() -> UsageError:
-    return UsageError("--ray joins a cluster that is already running.", "For this machine alone, use --workers N.")
-
-
-def cannot_join(address: str, error: Exception) -> Inconclusive:
-    message = f"Cannot join the Ray cluster at {address}: {one_line(str(error))}"
-    hint = "Check the address and the cluster's token with `ray status`."
-    return Inconclusive(message, hint, reason=_REASON)
-
-
-def too_few_cpus(cpus: int) -> Inconclusive:
-    hint = "Each worker needs one. Lower --workers, or add nodes."
-    return Inconclusive(f"The Ray cluster has {plural(cpus, 'CPU')}.", hint, reason=_REASON)

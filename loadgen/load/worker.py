@@ -1,6 +1,6 @@
-"""A share of a trial, sent from another process: a local child, or a Ray actor.
+"""A worker sends its share of a trial from another process: a local child, or a Ray actor.
 
-Run as a module, it serves calls from its parent over an inherited socket.
+A child takes calls from the coordinator over an inherited socket.
 """
 
 import asyncio
@@ -26,9 +26,8 @@ from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.version import __version__
 
-# What the coordinator and a worker say to each other, and how it crosses a socket.
-
-
+ORPHAN_S = 3.0  # with no poll for this long, the coordinator is taken for dead
+_WATCH_S = 0.25  # adds little to that limit
 _LENGTH = struct.Struct("!Q")
 
 
@@ -38,14 +37,14 @@ class Order(Enum):
     ABORT = auto()
 
 
-class TimedTraffic(Struct, gc=False):
+class TimedEvent(Struct, gc=False):
     at_s: float  # since the run's start
     event: LoadEvent
 
 
 class Poll(NamedTuple):
-    events: list[TimedTraffic]  # since the last poll
-    complete_to_s: float | None  # no earlier event is still to come; None once the worker is done
+    events: list[TimedEvent]  # since the last poll
+    complete_to_s: float | None  # no earlier event is still to come. It is None once the worker is done.
 
 
 class WorkerCall(NamedTuple):
@@ -68,30 +67,21 @@ async def read_frame(reader: asyncio.StreamReader) -> Any:
     return pickle.loads(await reader.readexactly(length))
 
 
-# A share of a trial, sent from another process: a local child, or a Ray actor.
-#
-# Run as a module, it serves calls from its parent over an inherited socket.
-
-
-ORPHAN_S = 3.0  # with no poll for this long, the coordinator is taken for dead
-_WATCH_S = 0.25  # adds little to that limit
-
-
 class Worker:
-    """For each trial it is called to `prepare`, then to `go`, and then polled until it is done."""
+    """Runs an `Engine` for the coordinator, which calls `prepare`, then `go`, then `poll` until the trial is done."""
 
     def __init__(self) -> None:
-        self._events: list[TimedTraffic] = []
+        self._events: list[TimedEvent] = []
         self._http: Http | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._orphaned = False
 
     async def clock(self) -> tuple[float, str]:
-        """Its time and version. A bare tuple, so that a coordinator of any version can read it."""
+        """Return this worker's time and version. It is a bare tuple, so that any version can read it."""
         return monotonic(), __version__
 
     async def append_file(self, name: str, chunk: bytes) -> str:
-        """Gives the file's path on this machine."""
+        """Write part of a copied file, and return its path on this machine."""
         if self._folder is None:
             self._folder = tempfile.TemporaryDirectory(prefix="loadgen-")
         path = Path(self._folder.name, name)
@@ -100,27 +90,27 @@ class Worker:
         return str(path)
 
     async def prepare(self, job: Job, source: Source, trial: Trial, reuse: bool) -> None:
-        """Returns once this worker's part of the opening burst is built and connected."""
+        """Return once this worker's part of the opening burst is built and connected."""
         if self._http is None:
             self._http = Http(job.target)
         if not reuse:
             self._http.transport.reuse = False
         self._origin = job.origin
-        self._armed = asyncio.Event()
+        self._ready = asyncio.Event()
         self._start: asyncio.Future[float] = asyncio.get_running_loop().create_future()
         self._engine = Engine(job, self._http, source, trial, self._keep)
         self._task = asyncio.create_task(self._engine.run(self._wait_for_start))
-        self._task.add_done_callback(lambda _: self._armed.set())  # it may fail before it is armed
-        await self._armed.wait()
+        self._task.add_done_callback(lambda _: self._ready.set())  # it may fail before it is ready
+        await self._ready.wait()
 
     async def _wait_for_start(self) -> float:
-        self._armed.set()
+        self._ready.set()
         start = await self._start
         await asyncio.sleep(start - monotonic())
         return start
 
     def _keep(self, event: LoadEvent) -> None:
-        self._events.append(TimedTraffic(monotonic() - self._origin, event))
+        self._events.append(TimedEvent(monotonic() - self._origin, event))
 
     async def go(self, at_s: float) -> None:
         self._polled = monotonic()
@@ -128,7 +118,7 @@ class Worker:
         self._watch()
 
     def _watch(self) -> None:
-        """Load must not go on with nobody there to stop it."""
+        """Abort if the coordinator has gone, since nobody could stop the load then."""
         if self._task.done():
             return
         if monotonic() - self._polled > ORPHAN_S:

@@ -1,1 +1,1 @@
-"""The HTTP transport, and a gRPC channel that can stand in for it."""
+"""Moves bytes to and from the server: an HTTP transport, and a gRPC channel that can take its place."""

@@ -1,7 +1,8 @@
-"""The one way that loadgen talks to a target."""
+"""The HTTP client through which loadgen sends every request to the server."""
 
 import json
 import ssl
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import cache
 from time import monotonic
@@ -12,7 +13,7 @@ import httpx
 
 from loadgen.errors import UsageError
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.net.connection import Listener, Patience, SlowReader
+from loadgen.net.connection import DelayRead, Listener, SlowReader
 from loadgen.net.grpc.opening import open_channel
 from loadgen.net.transport import CONNECT_TIMEOUT_S, ClientLimit, Transport
 from loadgen.version import __version__
@@ -26,7 +27,11 @@ _HEADERS = {
     "Accept-Encoding": "identity",
     "Content-Type": "application/json",
 }
-_parse_url = cache(httpx.URL)
+
+
+@cache
+def _raw_path(url: str) -> bytes:
+    return httpx.URL(url).raw_path
 
 
 def tls_context(target: Target) -> ssl.SSLContext:
@@ -46,7 +51,7 @@ def tls_context(target: Target) -> ssl.SSLContext:
 
 @dataclass
 class Page:
-    """A small response that is read whole."""
+    """Listens to a small response, and keeps all of it."""
 
     status: int = 0
     headers: dict[bytes, bytes] = field(default_factory=dict)
@@ -66,7 +71,7 @@ class Page:
             self.scope.cancel()
 
     def json(self) -> Any:
-        """None unless it is a 200 that holds JSON."""
+        """Return the decoded body, or None unless it is JSON with the status 200."""
         if self.status != 200:
             return None
         try:
@@ -76,9 +81,10 @@ class Page:
 
 
 class Http:
-    """Uses loadgen's transport, or httpx's own behind a proxy or when `stock` is set.
+    """Sends requests to one target.
 
-    For a gRPC target, a channel stands in for the transport, and answers the same paths.
+    It uses loadgen's own transport, or httpx's when there is a proxy or `stock` is set.
+    For a gRPC target, a channel takes the transport's place and serves the same paths.
     """
 
     def __init__(self, target: Target, stock: bool = False) -> None:
@@ -86,45 +92,44 @@ class Http:
         self._stock = stock or bool(target.proxy)
         secure = target.base.startswith(("https:", "grpcs:"))
         self._tls: ssl.SSLContext | None = None
-        if secure or self._stock:  # httpx's own would load the certificates again for each request
+        if secure or self._stock:  # httpx's default context would load the certificates again for each request
             self._tls = tls_context(target)
-        self._headers = httpx.Headers({"Host": httpx.URL(target.base).netloc.decode(), **_HEADERS})
+        url = httpx.URL(target.base)
+        self._headers = httpx.Headers({"Host": url.netloc.decode(), **_HEADERS})
         self._headers.update(target.headers)
         tls = self._tls if secure else None
-        self._plain = Transport(tls, self._headers)
+        self._http1 = Transport(url, tls, self._headers)
         self._channel = open_channel(target, tls) if target.is_grpc else None
-        self.transport = self._channel or self._plain
+        self.transport = self._channel or self._http1
 
     @property
-    def is_rushed(self) -> bool:
-        """Whether exchanges have ended whose tasks are still to be woken."""
-        return bool(self._plain.finished)
+    def has_waiting_tasks(self) -> bool:
+        """True if some exchanges have ended and their tasks have not been woken yet."""
+        return bool(self._http1.finished)
 
     def catch_up(self) -> None:
-        """Do the reads that are overdue, before anything is judged by its silence."""
-        self._plain.poller.catch_up()
+        """Do the delayed reads that are due. Call this before judging a stream by its silence."""
+        self._http1.poller.catch_up()
 
-    async def send(
+    def send(
         self,
         path: str,
         body: bytes | None,
         listener: Listener,
         dialect: Dialect | None = None,
-        patience: Patience | None = None,
-    ) -> None:
-        """POST `body`, or GET without one. Raises `httpx.HTTPError` if the exchange breaks.
+        delay_read: DelayRead | None = None,
+    ) -> Awaitable[None]:
+        """POST `body`, or GET if there is none. Awaiting it raises `httpx.HTTPError` if the exchange breaks.
 
-        gRPC needs the `dialect` to make tensors of a body.
+        gRPC needs the `dialect` to turn the body into tensors.
         """
         if self._channel:
-            await self._channel.send(path, body, listener, dialect)
-            return
-        url = _parse_url(self.target.url(path))
-        if not self._stock:
-            await self._plain.send(url, body, listener, patience)
-            return
-        method = "GET" if body is None else "POST"
-        await self._send_stock(httpx.Request(method, url, content=body, headers=self._headers), listener)
+            return self._channel.send(path, body, listener, dialect)
+        url = self.target.url(path)
+        if self._stock:
+            method = "GET" if body is None else "POST"
+            return self._send_stock(httpx.Request(method, url, content=body, headers=self._headers), listener)
+        return self._http1.send(_raw_path(url), body, listener, delay_read)
 
     async def _send_stock(self, request: httpx.Request, listener: Listener) -> None:
         async def trace(event: str, _: object) -> None:
@@ -133,7 +138,7 @@ class Http:
 
         request.extensions["trace"] = trace
         slow = listener if isinstance(listener, SlowReader) else None
-        # A client each: one shared pool costs time that grows with the square of its size.
+        # Each request has a client of its own, since the cost of a shared pool grows with the square of its size.
         client = httpx.AsyncClient(
             transport=httpx.AsyncHTTPTransport(verify=self._tls or True, proxy=self.target.proxy),
             timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
@@ -171,7 +176,7 @@ class Http:
         return page
 
     async def try_fetch(self, path: str, body: bytes | None = None, timeout: float = _TRY_FETCH_S) -> Page:
-        """As `fetch`, with status 0 where there was no answer."""
+        """Like `fetch`, but return a page with the status 0 if there was no answer."""
         try:
             return await self.fetch(path, body, timeout)
         except httpx.HTTPError:

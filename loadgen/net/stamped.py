@@ -1,4 +1,7 @@
-"""Plain TCP on Linux, read with the time at which the kernel got the bytes. A late read then changes no timing."""
+"""Reads plain TCP on Linux, together with the time at which the kernel received the bytes.
+
+A late read then changes no timing. So a busy client can leave a stream unread, and read several tokens at once.
+"""
 
 import asyncio
 import select
@@ -8,40 +11,47 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic, time
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 IS_OFFERED = sys.platform == "linux"
-_TIMESTAMPNS = 35  # Python has no name for this option
+_SO_TIMESTAMPNS = 35  # Python has no name for this option
 _TIMESPEC = struct.Struct("ll")
-_STAMP_ROOM = socket.CMSG_SPACE(_TIMESPEC.size)
-_READ_BYTES = 64 << 10  # more would be mapped and unmapped for each read
-_SAME_MOMENT_S = 0.001  # the two clocks are read one after the other
-_ROUND_S = 0.004
-_READS_PER_PASS = 256  # then timers and sends get their turn
-_PASSES_PER_SWEEP = 4  # at most, over all sockets, or sends would keep a first token waiting until the second is there
-_BATCHES_PER_PASS = 16  # about a millisecond of work
+_STAMP_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
+_READ_BYTES = 64 << 10  # a larger buffer would be mapped and unmapped for each read
+_CLOCK_SLACK_S = 0.001  # the wall clock and the monotonic clock are read one after the other
+_ROUND_S = 0.004  # delayed reads that are due within this long share a timer
+_NOTHING = memoryview(b"")
+
+# Each pass of the event loop does a limited number of reads, so that timers and sends get their turn.
+_READS_PER_PASS = 256
+_PASSES_PER_SWEEP = 4  # every socket is read within this many passes, or a first token would wait for the second
+_DELAYED_READS_PER_PASS = 16  # about a millisecond of work
 
 
-class Respite(NamedTuple):
-    """What follows may lie unread for this long, or until so many bytes have come or the connection ends."""
+class ReadDelay(Struct, gc=False):
+    """A socket may stay unread for `seconds`, or until `size` bytes have come or the connection ends."""
 
     seconds: float
     size: int
 
 
 class Receiver(Protocol):
-    def received(self, data: bytes, at: float) -> Respite | None: ...
+    """Takes what a `StampedSocket` reads."""
+
+    def received(self, data: bytes, at: float) -> ReadDelay | None: ...
 
     def connection_lost(self, exc: Exception | None) -> None: ...
 
 
 class Poller:
-    """The event loop watches one descriptor for all sockets, which costs less than a callback of its own for each."""
+    """Watches all sockets through one epoll descriptor, which costs less than an event loop callback for each."""
 
     def __init__(self) -> None:
-        self.has_stamped = False
+        self.has_stamped = False  # the kernel has given at least one timestamp
         self._sockets: dict[int, StampedSocket] = {}
-        self._rounds: dict[int, list[StampedSocket]] = {}  # those whose reads are put off, by when they are due
+        self._rounds: dict[int, list[StampedSocket]] = {}  # delayed reads, by the round in which they are due
         self._due: deque[tuple[int, StampedSocket]] = deque()
 
     @property
@@ -66,8 +76,8 @@ class Poller:
             self._loop.remove_reader(self._epoll.fileno())
             self._epoll.close()
 
-    def put_off(self, stamped: "StampedSocket", seconds: float) -> int:
-        """Reads that are due together share a timer, and cost less in a row. Gives the number of its round."""
+    def read_later(self, stamped: "StampedSocket", seconds: float) -> int:
+        """Schedule a read of the socket, and return the number of its round."""
         now = monotonic()
         number = int((now + seconds) / _ROUND_S)
         if number not in self._rounds:
@@ -76,23 +86,23 @@ class Poller:
         self._rounds[number].append(stamped)
         return number
 
+    def catch_up(self, most: int = sys.maxsize) -> None:
+        """Do the delayed reads that are due."""
+        for _ in range(min(most, len(self._due))):
+            number, stamped = self._due.popleft()
+            if stamped.round == number:  # otherwise it has been read or closed since
+                stamped.read()
+
     def _begin_round(self, number: int) -> None:
         if not self._due:
             self._loop.call_soon(self._read_due)
         self._due.extend((number, stamped) for stamped in self._rounds.pop(number))
 
     def _read_due(self) -> None:
-        """A few in each pass: they lose nothing by waiting, where a first token or a send does."""
-        self.catch_up(_BATCHES_PER_PASS)
+        """Do a few delayed reads in each pass. They lose nothing by waiting, while a first token or a send does."""
+        self.catch_up(_DELAYED_READS_PER_PASS)
         if self._due:
             self._loop.call_soon(self._read_due)
-
-    def catch_up(self, most: int = sys.maxsize) -> None:
-        """Do the reads that were put off and are due."""
-        for _ in range(min(most, len(self._due))):
-            number, stamped = self._due.popleft()
-            if stamped.round == number:  # or it has been read, or closed, since
-                stamped.read()
 
     def _poll(self) -> None:
         sockets = self._sockets
@@ -105,21 +115,21 @@ class Poller:
 
 
 class StampedSocket(asyncio.Transport):
-    """As much of a transport as a connection uses."""
+    """Implements the part of an asyncio transport that a `Connection` uses, with kernel timestamps."""
 
     def __init__(self, connected: socket.socket, receiver: Receiver, poller: Poller) -> None:
+        self.round: int | None = None  # in which its delayed read is due
         self._socket = connected
         self._descriptor = connected.fileno()
         self._receiver = receiver
         self._poller = poller
-        self._unsent = memoryview(b"")
+        self._unsent = _NOTHING
         self._send_error: OSError | None = None
-        self.round: int | None = None  # in which it is to be read, if not as soon as bytes come
-        self._wakes_at = 1  # bytes
+        self._wake_size = 1  # the socket counts as readable once it holds this many bytes
         self._is_writing = False
-        self._latest = monotonic()  # no byte that is still to be read can be older than this
         self._is_open = True
-        connected.setsockopt(socket.SOL_SOCKET, _TIMESTAMPNS, 1)
+        self._latest = monotonic()  # no unread byte can have arrived before this
+        connected.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         poller.add(self._descriptor, self)
 
     def writelines(self, list_of_data: Iterable[Any]) -> None:
@@ -129,10 +139,10 @@ class StampedSocket(asyncio.Transport):
 
     def send_rest(self) -> None:
         try:
-            self._unsent = self._unsent[self._socket.send(self._unsent) :] or memoryview(b"")
+            self._unsent = self._unsent[self._socket.send(self._unsent) :] or _NOTHING
         except BlockingIOError:
             pass
-        except OSError as error:  # an early answer may still be there to read
+        except OSError as error:  # it is raised later, since an early answer may still be there to read
             self._send_error = error
         is_writing = bool(self._unsent) and not self._send_error
         if is_writing != self._is_writing and self._is_open:
@@ -145,39 +155,19 @@ class StampedSocket(asyncio.Transport):
     def read(self) -> None:
         self.round = None
         try:
-            data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_ROOM)
+            data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_BYTES)
         except BlockingIOError:
             return self._wake_at(1)
         except OSError as error:
             return self._lose(error)
         if not data:
             return self._lose(self._send_error)
-        respite = self._receiver.received(data, self._arrival(stamps))
-        if respite and self._is_open:
-            self.round = self._poller.put_off(self, respite.seconds)
-        self._wake_at(respite.size if respite else 1)
-
-    def _arrival(self, stamps: list[tuple[int, int, bytes]]) -> float:
-        """Of the last segment that was read. The kernel tells it by the wall clock, which may be set meanwhile."""
-        wall = time()  # first, so that a pause between the two makes no arrival too early
-        at = monotonic()
-        if stamps:
-            self._poller.has_stamped = True
-            seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
-            age_s = wall - seconds - nanoseconds / 1e9
-            if 0 < age_s < at - self._latest + _SAME_MOMENT_S:
-                at = max(self._latest, at - age_s)
-        self._latest = at
-        return at
-
-    def _wake_at(self, size: int) -> None:
-        if size != self._wakes_at and self._is_open:
-            self._wakes_at = size
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
-
-    def _lose(self, error: OSError | None) -> None:
-        self.abort()
-        self._receiver.connection_lost(error)
+        delay = self._receiver.received(data, self._arrival(stamps))
+        if delay and self._is_open:
+            self.round = self._poller.read_later(self, delay.seconds)
+            self._wake_at(delay.size)
+        elif self._wake_size != 1:
+            self._wake_at(1)
 
     def abort(self) -> None:
         if self._is_open:
@@ -185,3 +175,30 @@ class StampedSocket(asyncio.Transport):
             self.round = None
             self._poller.remove(self._descriptor)
             self._socket.close()
+
+    def _arrival(self, stamps: list[tuple[int, int, bytes]]) -> float:
+        """Return when the last segment of a read arrived, on the monotonic clock.
+
+        The kernel uses the wall clock, which may be set at any time. So an impossible timestamp is ignored.
+        """
+        wall = time()  # first, so that a pause between the two readings makes no arrival too early
+        at = monotonic()
+        if stamps:
+            self._poller.has_stamped = True
+            seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
+            arrived = at - (wall - seconds - nanoseconds / 1e9)
+            if self._latest <= arrived < at:
+                at = arrived
+            elif self._latest - _CLOCK_SLACK_S < arrived < at:
+                at = self._latest
+        self._latest = at
+        return at
+
+    def _wake_at(self, size: int) -> None:
+        if size != self._wake_size and self._is_open:
+            self._wake_size = size
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+    def _lose(self, error: OSError | None) -> None:
+        self.abort()
+        self._receiver.connection_lost(error)

@@ -1,1 +1,1 @@
-"""Triton over gRPC, behind the paths of its HTTP API. Only `opening` loads without the `grpc` extra."""
+"""Triton over gRPC, behind the paths of its HTTP API. Only `opening` can be imported without the `grpc` extra."""

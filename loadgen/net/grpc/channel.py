@@ -1,4 +1,7 @@
-"""Stands in for the HTTP transport: it takes a path of Triton's HTTP API, and makes the call that stands for it."""
+"""Serves the paths of Triton's HTTP API by making the gRPC calls that correspond to them.
+
+The rest of loadgen then treats both of Triton's ports alike.
+"""
 
 import re
 import ssl
@@ -23,9 +26,6 @@ from loadgen.net.grpc.messages import Unsendable, event_of, infer_request
 from loadgen.net.transport import Pool
 from loadgen.version import __version__
 
-# The calls that stand for Triton's small HTTP pages.
-
-
 _MODEL_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?(?P<route>/\w+)?")
 
 
@@ -36,9 +36,11 @@ class PageRoute(NamedTuple):
 
 
 class PageCall(NamedTuple):
+    """The gRPC call that takes the place of one of Triton's small HTTP pages."""
+
     method: str
     reply: Any  # its message class
-    content: Callable[[Any], object]  # the page's JSON, or None where HTTP says no with its status
+    content: Callable[[Any], object]  # gives the page's JSON, or None where HTTP would give an error status
 
 
 def read_route(path: str) -> PageRoute:
@@ -58,7 +60,7 @@ def _health(reply: Any) -> Json | None:
 
 
 def _index(reply: Any) -> list[Json]:
-    """A model that was never loaded has no state, which over HTTP is left out."""
+    """List the models. One that was never loaded has no state, as over HTTP."""
     return [{"name": str(model.name), **({"state": str(model.state)} if model.state else {})} for model in reply.models]
 
 
@@ -75,7 +77,9 @@ def _config(reply: Any) -> Json:
 
 
 PAGES = {
-    "/health": PageCall("ServerLive", messages.Health, _health),  # where loadgen knocks to see if a port is held
+    "/health": PageCall(
+        "ServerLive", messages.Health, _health
+    ),  # loadgen asks for this to see whether a port is in use
     "/v2": PageCall("ServerMetadata", messages.Named, _server),
     "/v2/health/live": PageCall("ServerLive", messages.Health, _health),
     "/v2/health/ready": PageCall("ServerReady", messages.Health, _health),
@@ -84,9 +88,6 @@ PAGES = {
     "MODEL/config": PageCall("ModelConfig", messages.ConfigResponse, _config),
     "MODEL/ready": PageCall("ModelReady", messages.Health, _health),
 }
-
-
-# Tells a listener of a call's replies, in the statuses and events that Triton would have sent over HTTP.
 
 
 _FINAL = "triton_final_response"
@@ -113,7 +114,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 class ReplyTranslator:
-    """The status waits for the first reply, since a call that is refused opens as well as any other."""
+    """Gives a listener the replies of a call, as the status and events that Triton would send over HTTP.
+
+    The status waits for the first reply, since a refused call opens like any other.
+    """
 
     def __init__(self, link: GrpcLink, listener: Listener, headers: dict[str, str]) -> None:
         self._link = link
@@ -152,7 +156,7 @@ class ReplyTranslator:
         self._listener.on_body(_encode(page), self._link.at)
 
     async def _is_grpc(self) -> bool:
-        """A gateway may answer in plain HTTP."""
+        """Check the response's headers, since a gateway may answer in plain HTTP."""
         status = self._headers.get(":status", "")
         if not status.isdecimal():
             self._link.error = self._link.error or httpx.DecodingError("not gRPC: the response has no status")
@@ -167,7 +171,7 @@ class ReplyTranslator:
         return False
 
     def _event(self, response: Any) -> bool:
-        """False if it cannot be read."""
+        """Pass one response on as an event. Return False if it cannot be read."""
         try:
             event = event_of(response)
         except ValueError as error:
@@ -196,7 +200,7 @@ class ReplyTranslator:
         return False
 
     def _fail(self, message: str, status: int) -> None:
-        """Once the answer has begun, an error is an event in it."""
+        """Report an error. Once the answer has begun, the error becomes an event in it."""
         if not self._status:
             self._begin(status)
         self._listener.on_body(b"data: %s\n\n" % _encode({"error": message}), self._link.at)
@@ -208,18 +212,15 @@ class ReplyTranslator:
 
 
 def _is_final(reply: Any) -> bool | None:
-    """None where it has no such flag: Triton refused the request before any model saw it, or is older than flags."""
+    """Return the reply's final-response flag. It is None from an old Triton, or if no model saw the request."""
     return next((bool(one.value.bool_param) for one in reply.infer_response.parameters if one.key == _FINAL), None)
 
 
 def _refusal(message: str) -> int:
-    """An error in a stream has no code."""
+    """Guess the HTTP status of an error in a stream, which has no code."""
     if _NOT_NOW.search(message):
         return HTTPStatus.SERVICE_UNAVAILABLE
     return HTTPStatus.NOT_FOUND if _UNKNOWN_MODEL in message else HTTPStatus.BAD_REQUEST
-
-
-# Stands in for the HTTP transport: it takes a path of Triton's HTTP API, and makes the call that stands for it.
 
 
 _SERVICE = "/inference.GRPCInferenceService/"
@@ -235,17 +236,20 @@ _Read = Callable[[ReplyTranslator], Reading]
 
 
 class Channel(Pool[GrpcLink]):
-    """Each call in flight has a connection to itself, so none queues unseen behind a gateway's limit on streams."""
+    """Sends gRPC calls to one server.
+
+    Each call in flight has a connection of its own, so none queues unseen behind a gateway's limit on streams.
+    """
 
     def __init__(self, target: Target, tls: ssl.SSLContext | None) -> None:
-        super().__init__(tls, GrpcLink)
+        url = httpx.URL(target.base)
+        super().__init__(url, tls, GrpcLink)
         if tls:
             tls.set_alpn_protocols(["h2"])
-        self._url = httpx.URL(target.base)
         metadata = {name: value for name, value in target.headers.items() if name not in _NOT_METADATA}
         self._headers: Headers = [
             (":scheme", "https" if tls else "http"),
-            (":authority", target.headers.get("host") or self._url.netloc.decode()),
+            (":authority", target.headers.get("host") or url.netloc.decode()),
             ("te", "trailers"),
             ("content-type", "application/grpc"),
             *({"user-agent": f"loadgen/{__version__}"} | metadata).items(),
@@ -257,12 +261,12 @@ class Channel(Pool[GrpcLink]):
             await self._generate(route, body, listener, dialect)
         elif page := PAGES.get(route.path):
             request = messages.Named(name=route.model or None, version=route.version or None)
-            await self._call(page.method, request, listener, lambda relay: relay.unary(page.reply, page.content))
+            await self._call(page.method, request, listener, lambda replies: replies.unary(page.reply, page.content))
         else:
             await _refuse(listener, HTTPStatus.NOT_FOUND, f"gRPC has nothing for {path}")
 
     async def _generate(self, route: PageRoute, body: bytes, listener: Listener, dialect: Dialect) -> None:
-        """Triton serves a decoupled model only on the streaming call, even for an answer in one piece."""
+        """Use the streaming call for a decoupled model. Triton requires that even for an answer in one piece."""
         try:
             request = infer_request(route.model, route.version, body, dialect.tensors)
         except Unsendable as error:
@@ -270,14 +274,18 @@ class Channel(Pool[GrpcLink]):
             return
         if dialect.decoupled:
             request.parameters.add(key=_ASK_FOR_FINAL, value={"bool_param": True})
-            await self._call("ModelStreamInfer", request, listener, lambda relay: relay.stream(messages.StreamResponse))
+            await self._call(
+                "ModelStreamInfer", request, listener, lambda replies: replies.stream(messages.StreamResponse)
+            )
         else:
             whole = partial(_whole_answer, route.model)
-            await self._call("ModelInfer", request, listener, lambda relay: relay.unary(messages.InferResponse, whole))
+            await self._call(
+                "ModelInfer", request, listener, lambda replies: replies.unary(messages.InferResponse, whole)
+            )
 
     async def _call(self, method: str, request: Any, listener: Listener, read: _Read) -> None:
         headers = [(":method", "POST"), (":path", _SERVICE + method), *self._headers]
-        await self.carry(self._url, listener, partial(_exchange, headers, request, listener, read))
+        await self.run_exchange(listener, partial(_exchange, headers, request, listener, read))
 
 
 def _whole_answer(model: str, response: Any) -> Json:
@@ -285,13 +293,13 @@ def _whole_answer(model: str, response: Any) -> Json:
 
 
 async def _exchange(headers: Headers, request: Any, listener: Listener, read: _Read, link: GrpcLink) -> None:
-    relay = ReplyTranslator(link, listener, await link.call(headers, request))
-    await link.inbox.run(read(relay))
+    replies = ReplyTranslator(link, listener, await link.call(headers, request))
+    await link.inbox.run(read(replies))
     link.finish()
 
 
 async def _refuse(listener: Listener, status: int, why: str) -> None:
-    """With no call. It still waits its turn, so that a burst is not left one short."""
+    """Answer with an error without making a call. It still waits for its turn, or a burst would never start."""
     await listener.ready()
     listener.on_sent(monotonic(), False, False)
     listener.on_head(int(status), {})

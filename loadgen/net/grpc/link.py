@@ -1,7 +1,7 @@
 """One HTTP/2 connection, which carries one gRPC call at a time.
 
-It is built from the parts under grpclib's `Channel`. That class drops the messages that it has not yet handed over
-when a connection ends, and ends every call at a GOAWAY, so it would blame a server for a gateway's routine.
+It is built from the parts under grpclib's `Channel`. That class drops undelivered messages when a connection ends,
+and ends every call at a GOAWAY. It would so blame the server when a gateway merely recycles a connection.
 """
 
 import asyncio
@@ -28,9 +28,6 @@ from hyperframe.frame import DataFrame, Frame, GoAwayFrame
 
 from loadgen.net.connection import QUOTED_BYTES, Link
 
-# The bytes of one response, and a reader that runs as they arrive, with no task switch for a token.
-
-
 Reading = Coroutine[None, None, None]
 
 
@@ -40,7 +37,10 @@ def _more() -> Generator[None, None, None]:
 
 
 class Inbox:
-    """grpclib reads its messages from this. Its own buffer, a queue, would cost a third of a token's time."""
+    """Holds the bytes of one response, and runs their reader as they arrive, with no task switch for a token.
+
+    grpclib's own buffer is a queue, which would take a third of a token's CPU time.
+    """
 
     def __init__(self) -> None:
         self.held = bytearray()
@@ -48,7 +48,7 @@ class Inbox:
         self._reading: Reading | None = None
 
     async def run(self, reading: Reading) -> None:
-        """Until `reading` returns. It may wait for nothing but `recv_data`."""
+        """Drive `reading` until it returns. It may await nothing but `recv_data`."""
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reading = reading
         try:
@@ -59,7 +59,7 @@ class Inbox:
             reading.close()
 
     async def recv_data(self, size: int) -> bytes:
-        """Fewer only at the end."""
+        """Return `size` bytes, or fewer once the response has ended."""
         held = self.held
         while len(held) < size and not self._ended:
             await _more()
@@ -86,12 +86,6 @@ class Inbox:
             self._done.set_exception(error)
 
 
-# One HTTP/2 connection, which carries one gRPC call at a time.
-#
-# It is built from the parts under grpclib's `Channel`. That class drops the messages that it has not yet handed over
-# when a connection ends, and ends every call at a GOAWAY, so it would blame a server for a gateway's routine.
-
-
 Headers = list[tuple[str, str]]
 
 _WINDOW = 4 << 20  # as gRPC's own clients have it, so that flow control never paces an answer
@@ -112,16 +106,18 @@ _H2_CONFIG = H2Configuration(
 
 
 class _H2(H2Connection):
+    """Adapts h2's connection to be cheaper, and to finish calls after a GOAWAY."""
+
     call_ended = False
 
     def local_flow_control_window(self, stream_id: int) -> int:
-        """grpclib would wait for ever for room to send the rest of a request."""
+        """Raise once the call has ended, or grpclib would wait for ever to send the rest of a request."""
         if self.call_ended:
             raise ProtocolError("the call has ended")
         return super().local_flow_control_window(stream_id)
 
     def _receive_frame(self, frame: Frame) -> list[h2.events.Event]:
-        """h2 makes a `repr` of each frame for its log, even with no log."""
+        """Take data frames directly, since h2 makes a `repr` of each frame even when nothing is logged."""
         if type(frame) is DataFrame and not self.call_ended:
             frames, events = self._receive_data_frame(frame)
             if frames:
@@ -130,7 +126,7 @@ class _H2(H2Connection):
         return super()._receive_frame(frame)
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[h2.events.Event]]:
-        """h2 takes no frame after this one, though the server still answers the calls that it has accepted."""
+        """Keep the connection open. h2 would close it, though the server still answers accepted calls."""
         event = h2.events.ConnectionTerminated()
         event.error_code = frame.error_code
         event.last_stream_id = frame.last_stream_id
@@ -138,13 +134,16 @@ class _H2(H2Connection):
 
 
 class _Connection(Connection):
+    """Sends nothing after a read has closed the connection."""
+
     def flush(self) -> None:
-        """A read that closes the connection may still leave something to send."""
         if not self.is_closing():
             super().flush()
 
 
 class GrpcLink(Link):
+    """Carries gRPC calls over one connection, one after another."""
+
     def __init__(self) -> None:
         super().__init__()
         self._h2 = _H2(_H2_CONFIG)
@@ -156,7 +155,7 @@ class GrpcLink(Link):
         self.inbox = Inbox()
 
     async def call(self, headers: Headers, request: Any) -> dict[str, str]:
-        """Send its one message. Gives the response's headers, or none if it broke first."""
+        """Send the call's one message. Return the response's headers, which are empty if the call broke first."""
         self.answered = False
         self._h2.call_ended = False
         self.inbox = Inbox()
@@ -172,7 +171,7 @@ class GrpcLink(Link):
         return dict(await stream.recv_headers())
 
     async def reply(self, kind: Any) -> Any:
-        """The next one, or None. Only under `inbox.run`."""
+        """Return the next reply, or None at the end. It must run under `inbox.run`."""
         try:
             return await recv_message(cast(Stream, self.inbox), _CODEC, kind)
         except (AssertionError, struct.error):  # how grpclib says that half a message came
@@ -187,7 +186,7 @@ class GrpcLink(Link):
         return dict(self._stream.trailers or ())
 
     def finish(self) -> None:
-        """Make it ready for the next call, if it can take one."""
+        """Get ready for the next call, or close if the connection cannot take one."""
         self.used = True
         self.idle_since = self.at
         is_whole = self._h2.call_ended and self._stream and not self._stream.closable and not self.error
@@ -198,7 +197,7 @@ class GrpcLink(Link):
         self._stream = self._release = None
 
     def close(self) -> None:
-        """A call that is still open is cancelled first, as a gRPC client does it."""
+        """Close the connection. An open call is cancelled first, as a gRPC client would do."""
         if not self.closed and self._stream and self._stream.id and self._stream.closable:
             self._stream.reset_nowait(ErrorCodes.CANCEL)
             self.closed = True
@@ -271,7 +270,7 @@ class GrpcLink(Link):
             self.close()
 
     def _end_call(self, error: Exception | None) -> None:
-        """Wake the call wherever it waits. It still reads all that has come."""
+        """Wake the call wherever it waits. It still reads everything that has arrived."""
         stream = self._stream
         if not stream or self._h2.call_ended:
             return

@@ -1,6 +1,7 @@
-"""The messages of Triton's GRPCInferenceService, with only the fields that loadgen uses.
+"""Triton's gRPC messages, and their conversion from and to the JSON of its generate API.
 
-They are declared as data, since generated code would tie loadgen to one version of protobuf.
+The messages are declared as data, since generated code would tie loadgen to one version of protobuf.
+They have only the fields that loadgen uses.
 """
 
 import json
@@ -12,11 +13,6 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from loadgen.model.endpoint import Tensor
 from loadgen.model.format import Json
-
-# The messages of Triton's GRPCInferenceService, with only the fields that loadgen uses.
-#
-# They are declared as data, since generated code would tie loadgen to one version of protobuf.
-
 
 _Proto = descriptor_pb2.FieldDescriptorProto
 
@@ -88,9 +84,6 @@ Metadata = _CLASSES["Metadata"]
 ConfigResponse = _CLASSES["ConfigResponse"]
 
 
-# A generate body as tensors, and tensors as a generate event. Triton's HTTP front end does the same.
-
-
 _TEXT = "BYTES"
 _LENGTH = struct.Struct("<I")  # before each element of text
 _FORMATS = {
@@ -114,11 +107,11 @@ _OUTPUTS_READ = frozenset({"text_output", "finish_reason", "num_input_tokens", "
 
 
 class Unsendable(Exception):
-    """A body that has no form as tensors. Triton refuses the same over HTTP."""
+    """The body cannot be turned into tensors. Triton refuses such a body over HTTP too."""
 
 
 def infer_request(model: str, version: str, body: bytes, tensors: dict[str, Tensor]) -> Any:
-    """A field that the model declares is an input, and any other is a parameter."""
+    """Build the request. A field that the model declares becomes an input, and any other a parameter."""
     request = InferRequest(model_name=model, model_version=version)
     for name, value in _fields(body).items():
         tensor = tensors.get(name)
@@ -136,7 +129,7 @@ def infer_request(model: str, version: str, body: bytes, tensors: dict[str, Tens
 
 
 def _fields(body: bytes) -> Json:
-    """One may stand at the top or under `parameters` alike."""
+    """Return the body's fields, whether they are at the top or under `parameters`."""
     try:
         fields = json.loads(body)
         nested = fields.pop("parameters", {})
@@ -146,7 +139,7 @@ def _fields(body: bytes) -> Json:
 
 
 def _shape(tensor: Tensor, count: int) -> list[int]:
-    """The innermost free dimension takes what the fixed ones leave. Triton refuses a count that does not fit."""
+    """Return the shape for `count` values. The innermost free dimension takes what the fixed ones leave."""
     shape = [1 if size == _ANY_SIZE else size for size in tensor.shape]
     if free := [place for place, size in enumerate(tensor.shape) if size == _ANY_SIZE]:
         shape[free[-1]] = count // (math.prod(shape) or 1)
@@ -163,7 +156,7 @@ def _packed(datatype: str, values: list[Any]) -> bytes:
 
 
 def event_of(response: Any) -> Json:
-    """The first element of each output. Raises `ValueError` where the contents do not match the tensors."""
+    """Return the first element of each output. Raise `ValueError` if the contents do not match the tensors."""
     event = {}
     try:
         for place, output in enumerate(response.outputs[:]):  # a slice is quicker to go through than protobuf's list

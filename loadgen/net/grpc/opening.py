@@ -1,4 +1,4 @@
-"""Whether a target can be reached over gRPC at all, and its channel."""
+"""Checks that a target can be reached over gRPC, and opens its channel."""
 
 import re
 import ssl
@@ -19,7 +19,7 @@ _METADATA_VALUE = re.compile(r"[ -~]*")
 
 
 def check_target(target: Target) -> None:
-    """Refuses what gRPC cannot do."""
+    """Raise `UsageError` for options that gRPC cannot support."""
     if not all(map(find_spec, _PACKAGES)):
         raise UsageError("gRPC needs the `grpc` extra.", "Install it with: pip install 'loadgen[grpc]'")
     url = urlsplit(target.base)
