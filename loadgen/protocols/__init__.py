@@ -1,1 +1,1 @@
-"""One object for each wire format: a request into bytes, and bytes into tokens and an outcome. No I/O."""
+"""One class for each wire format. It turns a request into bytes, and bytes into an answer. It does no I/O."""

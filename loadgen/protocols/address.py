@@ -1,4 +1,4 @@
-"""What a pasted URL means."""
+"""Splits the URL that the user gave into the server's address and what its path says about the API."""
 
 import re
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from loadgen.protocols.discovery import Route
 from loadgen.protocols.table import GRPC, PROTOCOLS, RAW
 
 _EXAMPLE = "Give the server's address, such as localhost:8000 or https://host/v1."
-# Taken for a gateway's prefix, these would give a puzzling 404.
+# Routes that loadgen has no protocol for. Mistaken for a gateway's prefix, they would give a puzzling 404.
 _OTHER_APIS = ("/rerank", "/score", "/classify", "/pooling", "/api/embed", "/generate", "/generate_stream")
 
 
@@ -19,12 +19,12 @@ class Address(NamedTuple):
     base: str
     query: str
     login: str | None  # user:password
-    apis: tuple[str, ...]  # those that the path could mean; none, if it says nothing
+    apis: tuple[str, ...]  # the protocols that the path could mean. It is empty if the path says nothing.
     route: Route
 
 
 def parse_url(text: str, api: str | None = None) -> Address:
-    """`api`: the one that the user named."""
+    """Parse the user's URL. `api` is the value of --api, if given."""
     url = _split(text.strip().strip("'\""))
     if api == GRPC.name:
         url = url._replace(scheme=url.scheme.replace("http", "grpc"))
@@ -36,7 +36,7 @@ def parse_url(text: str, api: str | None = None) -> Address:
 
 
 def as_reached(api: str, address: Address) -> str:
-    """The protocol that takes requests for `api` to this address. Triton has the same requests on both its ports."""
+    """Return the protocol that takes requests for `api` to this address. Triton has an HTTP and a gRPC port."""
     if api not in (GRPC.name, GRPC.over_http):
         return api
     return GRPC.name if GRPC.name in address.apis else GRPC.over_http
@@ -50,7 +50,10 @@ def _meaning(url: SplitResult, api: str | None) -> tuple[tuple[str, ...], Route]
 
 
 def read_path(path: str) -> tuple[tuple[str, ...], Route]:
-    """The protocols that explain the most of it win: /v2/models is not a list of models under the prefix /v2."""
+    """Return the protocols that explain most of the path, and its route.
+
+    For example, /v2/models is Triton's, and not OpenAI's list of models under the prefix /v2.
+    """
     readings = {protocol.name: route for protocol in PROTOCOLS if (route := protocol.read_path(path))}
     if not readings and path.endswith(_OTHER_APIS):
         raise UsageError(f"loadgen knows no protocol for {path}.", "Send it a request with --api raw --body FILE.")

@@ -1,4 +1,4 @@
-"""What has arrived of one answer."""
+"""The answer to one request, as it arrives. Each protocol fills it in from its own events."""
 
 import json
 from array import array
@@ -31,7 +31,7 @@ class Token(NamedTuple):
 
     text: str
     logprob: float | None  # None where the server wrote NaN or null
-    rivals: dict[str, float]  # the likeliest tokens at this step, with itself
+    rivals: dict[str, float]  # the logprobs of the likeliest tokens at this step, including this one
 
 
 @dataclass
@@ -42,7 +42,7 @@ class ToolCall:
 
 
 class Choice:
-    """One of the `n` completions of an answer. Each is timed and finished by itself."""
+    """Holds one of the `n` completions of an answer. Each is timed and finished by itself."""
 
     def __init__(self) -> None:
         self.stamps = array("d")  # when each chunk with text arrived
@@ -55,7 +55,7 @@ class Choice:
         self.tokens: list[Token] = []  # the first ones
         self.scored = 0  # all the tokens that came with a logprob
         self.has_nan = False
-        self.vector: Sequence[Any] = ()  # for embeddings, those of the first inputs, end to end
+        self.vector: Sequence[Any] = ()  # for embeddings: the vectors of the first inputs, joined
         self.finish: str | None = None
 
     @property
@@ -64,7 +64,7 @@ class Choice:
 
     @property
     def said(self) -> str:
-        """Its content. One that only called a tool has said its arguments, and one that only reasoned has said that."""
+        """Its content. If it has none, the arguments of its tool calls, or else its reasoning."""
         if self.vector:
             return json.dumps([round(each, _VECTOR_DIGITS) if type(each) is float else each for each in self.vector])
         text = self.text or b"".join(call.arguments for call in self.calls.values()) or self.reasoning
@@ -77,7 +77,7 @@ class Choice:
 
 
 class Usage(NamedTuple):
-    """What the server counted."""
+    """The token counts that the server reported."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -90,17 +90,20 @@ class Vectors(NamedTuple):
     """What is kept of an answer's embeddings."""
 
     wanted: int
-    places: list[int | None]  # the input that each says it is for
+    places: list[int | None]  # the index of the input that each vector claims to be for
     sizes: set[int]
     lengths: list[float]
     all_alike: bool  # although their inputs differ
 
 
 class Answer:
-    needs_finish = True  # without a finish reason, it was cut short
-    names_events = False  # its own events have names, so only a ping may hold anything
-    largest = 0  # bytes that an honest body may need, where its tokens do not tell
+    """Collects the text, timestamps and counts of one answer. A subclass reads the events of its protocol."""
+
+    needs_finish = True  # an answer without a finish reason was cut short
+    names_events = False  # the protocol's own events have names, so only a ping may be unreadable
+    largest = 0  # bytes that an honest body may need, where its token limit does not tell
     vectors: Vectors | None = None
+    usage = Usage()
 
     def __init__(self, request: Request) -> None:
         self.first = Choice()
@@ -109,24 +112,28 @@ class Answer:
         self.progress_at: float | None = None
         self.done = False
         self.fault: Fault | None = None
-        self.usage = Usage()
         self.limit = request.output_tokens or _UNLIMITED_TOKENS
-        self.room = _LEAST_ROOM + _BYTES_PER_TOKEN * self.limit + len(request.body or b"")  # bytes of text left
+        self.room = (
+            _LEAST_ROOM + _BYTES_PER_TOKEN * self.limit + len(request.body or b"")
+        )  # bytes of text still allowed
 
     def read(self, data: bytes, at: float) -> bool:
-        """Take one event or a whole body. False if it is JSON of some other protocol."""
+        """Read one event or a whole body. Return False if it is JSON of some other protocol."""
         raise NotImplementedError
 
     def read_tokens(self, events: bytes, at: float) -> bool:
-        """A short cut for whole server-sent events that are all plain tokens. False if it has taken none."""
+        """Read server-sent events that are all plain tokens, in one go. Return False if none was taken."""
         return False
 
     def decoder(self, opening: bytes) -> Decoder | None:
-        """None for a body that is read whole, or while the opening does not tell. Content types mislead."""
+        """Choose a decoder by the body's opening, since content types mislead.
+
+        None means that the body is read whole, or that the opening does not tell yet.
+        """
         return None if opening[:1] in b"{[<" else SseDecoder()
 
     def close(self, at: float) -> None:
-        """The body has ended in good order."""
+        """Called once the body has ended properly."""
 
     @property
     def is_counted(self) -> bool:
@@ -140,7 +147,7 @@ class Answer:
         return self.choices[index]
 
     def add(self, choice: Choice, text: str, at: float, into: bytearray | None = None, chunks: int = 1) -> None:
-        """`into` is where text that is not the content goes."""
+        """Add text that arrived at `at`. It goes into the choice's content, unless `into` names another place."""
         data = text.encode()
         self.chunks += chunks
         self.progress_at = at
@@ -160,7 +167,7 @@ class Answer:
     def add_call(
         self, choice: Choice, place: int, at: float, name: Any = None, arguments: Any = None, call_id: Any = None
     ) -> None:
-        """A tool call, or a further part of the one at that place."""
+        """Add a tool call, or a further part of the call at that place."""
         place = min(place, _MOST_CALLS)
         call = choice.calls.setdefault(place, ToolCall())
         # Some servers number every call 0, so that only a new id and a name show the next one.
@@ -179,7 +186,7 @@ class Answer:
             self.add_silent(choice, at)
 
     def add_silent(self, choice: Choice, at: float) -> None:
-        """Half a character or a hidden token has no text. More of them than the limit allows are no progress."""
+        """Count a token with no text, such as half a character. Those beyond the limit are not progress."""
         if choice.silent < self.limit + _FRAMING_CHUNKS:
             choice.silent += 1
             self.chunks += 1
@@ -191,20 +198,20 @@ class Answer:
         choice.finish = reason
 
     def fail(self, fault: Fault | None) -> None:
-        """The first error is the cause. Later ones follow from it."""
+        """Keep the first error. Later ones follow from it."""
         if self.fault is None:
             self.fault = fault
 
     @staticmethod
     def count(value: object) -> int | None:
-        """A token count from the server, if it is a believable one."""
+        """Return a token count from the server, or None if it is not believable."""
         if type(value) is int and 0 <= value < _MOST_TOKENS:
             return value
         return None
 
 
 def as_strict_json(data: bytes) -> bytes:
-    """Python servers write NaN and -Infinity among logprobs, which JSON has no words for."""
+    """Replace NaN and Infinity, which Python servers write among logprobs although JSON forbids them."""
     if b"NaN" not in data and b"Infinity" not in data:
         return data
     constants = {"NaN": None, "Infinity": None, "-Infinity": -9999.0}  # the last as OpenAI writes it
@@ -222,6 +229,6 @@ def decode_json(data: bytes) -> Any:
 
 
 def decode_event(data: bytes) -> Json:
-    """Any other value is no event of any protocol."""
+    """Decode a JSON object. Any other JSON value gives an empty one."""
     event = decode_json(data)
     return event if isinstance(event, dict) else {}

@@ -1,4 +1,4 @@
-"""/v1/messages, Anthropic's API, as vLLM and llama.cpp serve it too."""
+"""Anthropic's /v1/messages, which vLLM and llama.cpp serve too."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from loadgen.protocols.messages import (
 from loadgen.protocols.openai.models import Listed
 
 _VERSION = "2023-06-01"
-_DEFAULT_LIMIT = 256  # it requires one, even of a request that has none
+_DEFAULT_LIMIT = 256  # the API requires a limit, even where the request has none
 _SYSTEM_ROLES = ("system", "developer")
 _RENAMED = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
@@ -37,6 +37,8 @@ _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_inp
 
 
 class Messages(Listed):
+    """Sends requests to Anthropic's Messages API."""
+
     name = "messages"
     family = "messages"
     suffix = "/messages"
@@ -62,7 +64,7 @@ class Messages(Listed):
             "messages": _turns([message for message in request.messages if message not in system]),
             "max_tokens": request.output_tokens or _DEFAULT_LIMIT,
             "stream": stream,
-        } | _spelt(request.params)
+        } | _translated(request.params)
 
     def in_chat_terms(self, options: Json) -> Json:
         tools = objects(options.get("tools"))
@@ -76,7 +78,7 @@ class Messages(Listed):
         return _Answer(request)
 
 
-def _spelt(params: Json) -> Json:
+def _translated(params: Json) -> Json:
     fields = renamed(params, _RENAMED)
     if isinstance(fields.get("stop_sequences"), str):
         fields["stop_sequences"] = [fields["stop_sequences"]]
@@ -98,7 +100,7 @@ def _tool(tool: Json) -> Json:
 
 
 def _turns(messages: list[Json]) -> list[Json]:
-    """The results of one turn's calls go back together, from the user."""
+    """Translate the messages. The results of one turn's tool calls go back together, in one user message."""
     turns: list[Json] = []
     results: list[Json] = []
     for message in messages:
@@ -135,6 +137,8 @@ def _block(part: Any) -> Any:
 
 
 class _Answer(Answer):
+    """Reads the events of a Messages answer."""
+
     names_events = True
 
     def __init__(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Read and edit a request body of any of the protocols."""
+"""Encodes a request into its route and body, and reads or edits an encoded body of any protocol."""
 
 import json
 from collections.abc import Callable
@@ -13,19 +13,61 @@ from loadgen.protocols.discovery import objects
 from loadgen.protocols.messages import content_text, flatten
 from loadgen.protocols.table import PROTOCOLS, dialect_for, protocol_named
 
-# Read and edit a request body of any of the protocols.
-
-
 LIMITS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.limit_fields))
 MINIMUMS = tuple(dict.fromkeys(name for protocol in PROTOCOLS for name in protocol.minimum_fields))
 PROMPTS = tuple(dict.fromkeys(protocol.prompt_field for protocol in PROTOCOLS if protocol.prompt_field))
 # Options may also stand in an object of their own, or in a string that holds one as JSON.
 _NESTS = ("parameters", "options", "sampling_params")
 _NESTED_AS_TEXT = "sampling_parameters"
-_NO_ONES_WORDS = ("model", "stream_options")
+_NOT_OPTIONS = frozenset({*PROMPTS, _NESTED_AS_TEXT})
+_NOT_USER_TEXT = ("model", "stream_options")
 _KEYWORDS = ("role", "type")  # their values are the API's own words
+# With any of these the answer may rightly end early, or the user has chosen its length.
+_ENDS_EARLY = frozenset(
+    {"stop", "stop_words", "stop_token_ids", "end_id", "ignore_eos", "response_format", "tools", "grammar"}
+    | {"json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs", "guided_grammar"}
+    | {"sampling_parameters", "sampling_param_stop", "stop_sequences", "format", "text", *LIMITS, *MINIMUMS}
+)
+_EARLY_HANG_UP_S = 0.1  # by then a request has reached the engine, however long its first token takes
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def route(dialect: Dialect, stream: bool) -> str:
+    return protocol_named(dialect.api).path(dialect, stream)
+
+
+def route_of(request: Request, dialect: Dialect) -> str:
+    """Return the path that an encoded request goes to."""
+    return route(dialect_for(request, dialect), bool(request.stream))
+
+
+def encode(request: Request, dialect: Dialect) -> Request:
+    """Return the request with its `body`. One that already has a body is returned as it is."""
+    if request.body is not None:
+        return request
+    dialect = dialect_for(request, dialect)
+    params = dict(request.params)
+    usual = dialect.stream if request.stream is None else request.stream
+    protocol = protocol_named(dialect.api)
+    stream = bool(params.pop("stream", usual)) and protocol.answers_with != "vectors"
+    forced = request.forced and bool(dialect.force_field) and _ENDS_EARLY.isdisjoint(params)
+    limit = request.output_tokens and max(request.output_tokens, dialect.least_limit) if protocol.limit_fields else None
+    request = replace(request, params=params, stream=stream, forced=forced, output_tokens=limit)
+    fields = protocol.build(request, dialect, stream and dialect.decoupled)
+    body = {name: value for name, value in fields.items() if value is not None}
+    limit = output_limit(body) if params else request.output_tokens
+    return replace(request, body=msgspec.json.encode(body), output_tokens=limit, messages=[], follow_ups=[])
+
+
+def hang_up_delay(request: Request, idle: Calibration) -> float | None:
+    """Return after how many seconds to disconnect, where no token can be counted. The idle server sets the pace."""
+    after = request.hang_up_tokens
+    if request.hang_up_s is not None or after is None:
+        return request.hang_up_s
+    if after and request.stream:
+        return None
+    return round(min(idle.idle_ttft_s / 2, _EARLY_HANG_UP_S) + after * idle.idle_tpot_s, 4)
 
 
 def prompt_text(body: Json) -> str:
@@ -39,21 +81,22 @@ def prompt_text(body: Json) -> str:
 
 
 def prompt_in(body: bytes | None) -> str:
-    """The text of an encoded body's prompt."""
+    """Return the text of an encoded body's prompt."""
     return prompt_text(json.loads(body or b"{}"))
 
 
 def options(body: Json) -> Json:
-    """Every option in one flat mapping, wherever the protocol keeps it."""
-    found: Json = {}
-
-    def collect(place: Json) -> Json:
-        found.update(place)
-        return place
-
-    edit_options(body, collect)
-    nests = [name for name in _NESTS if isinstance(body.get(name), dict)]
-    return {name: value for name, value in found.items() if name not in (*PROMPTS, *nests, _NESTED_AS_TEXT)}
+    """Return every option in one flat mapping, wherever the protocol keeps it."""
+    found = dict(body)
+    for name in _NESTS:
+        if isinstance(body.get(name), dict):
+            found |= body[name]
+            del found[name]
+    if _NESTED_AS_TEXT in body:
+        found |= _nested_in_text(body) or {}
+    for name in found.keys() & _NOT_OPTIONS:
+        del found[name]
+    return found
 
 
 def edit_options(body: Json, edit: Callable[[Json], Json]) -> Json:
@@ -62,13 +105,17 @@ def edit_options(body: Json, edit: Callable[[Json], Json]) -> Json:
     for name in _NESTS:
         if isinstance(body.get(name), dict):
             body[name] = edit(body[name])
+    if (nested := _nested_in_text(body)) is not None:
+        body[_NESTED_AS_TEXT] = json.dumps(edit(nested))
+    return body
+
+
+def _nested_in_text(body: Json) -> Json | None:
     try:
         nested = json.loads(body.get(_NESTED_AS_TEXT, "null"))
     except (TypeError, ValueError):
-        return body  # the server will say what is wrong with it
-    if isinstance(nested, dict):
-        body[_NESTED_AS_TEXT] = json.dumps(edit(nested))
-    return body
+        return None  # the server will say what is wrong with it
+    return nested if isinstance(nested, dict) else None
 
 
 def output_limit(body: Json) -> int | None:
@@ -96,7 +143,7 @@ def forces_length(body: Json) -> bool:
 
 
 def options_in(body: bytes | None) -> Json:
-    """The options of an encoded body. Its prompt may be megabytes, and is skipped."""
+    """Return the options of an encoded body. Its prompt may be megabytes, and is not decoded."""
     try:
         fields = _split(body or b"{}")
         return options({name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in PROMPTS})
@@ -105,11 +152,11 @@ def options_in(body: bytes | None) -> Json:
 
 
 def user_texts(request: Request) -> list[str]:
-    """Every string that the user wrote, in its prompt or in a field such as a tool or a schema."""
+    """Return every string that the user wrote, in the prompt or in a field such as a tool or a schema."""
     if not (request.has_own_prompt or request.own_fields):
         return []
     fields = json.loads(request.body) if request.body else request.params | {"messages": request.messages}
-    pending = [value for name, value in fields.items() if name not in _NO_ONES_WORDS]
+    pending = [value for name, value in fields.items() if name not in _NOT_USER_TEXT]
     pending += [follow_up.text for follow_up in request.follow_ups]
     texts = []
     while pending:
@@ -124,20 +171,20 @@ def user_texts(request: Request) -> list[str]:
 
 
 def holds_user_text(request: Request) -> bool:
-    """In its prompt, or in a field such as a tool or a schema."""
+    """True if the prompt, or a field such as a tool or a schema, holds text that the user wrote."""
     if request.has_own_prompt:
         return True
     fields = options_in(request.body) if request.own_fields else {}
-    return any(isinstance(value, str | list | dict) for name, value in fields.items() if name not in _NO_ONES_WORDS)
+    return any(isinstance(value, str | list | dict) for name, value in fields.items() if name not in _NOT_USER_TEXT)
 
 
 def wishes_of(request: Request, dialect: Dialect) -> Json:
-    """What an encoded request asks of its answer, in the chat API's terms."""
+    """Return the options of an encoded request, under the chat API's names."""
     return protocol_named(request.api or dialect.api).in_chat_terms(options_in(request.body))
 
 
 def fields_in(body: bytes | None) -> set[str]:
-    """The names at the top of an encoded body."""
+    """Return the names of an encoded body's top-level fields."""
     return set(_split(body or b"{}"))
 
 
@@ -146,11 +193,8 @@ def choices_wanted(body: bytes | None) -> int:
     return wanted if type(wanted) is int else 1
 
 
-# A request with its sampling taken away, so that the same server gives it the same answer.
-
-
 def greedy(request: Request, dialect: Dialect, logprobs: bool = False) -> Request:
-    """Of an encoded request. One that is greedy already keeps its bytes."""
+    """Switch off an encoded request's sampling, so that it always gets one answer. A greedy one keeps its bytes."""
     dialect = dialect_for(request, dialect)
     protocol = protocol_named(dialect.api)
     fields = json.loads(request.body or b"{}")
@@ -160,60 +204,3 @@ def greedy(request: Request, dialect: Dialect, logprobs: bool = False) -> Reques
     if edited == fields:
         return request
     return replace(request, body=msgspec.json.encode(edited))
-
-
-# A request into its route and bytes.
-
-
-# With any of these the answer may rightly end early, or the user has chosen its length.
-_ENDS_EARLY = frozenset(
-    {"stop", "stop_words", "stop_token_ids", "end_id", "ignore_eos", "response_format", "tools", "grammar"}
-    | {"json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs", "guided_grammar"}
-    | {
-        "sampling_parameters",
-        "sampling_param_stop",
-        "stop_sequences",
-        "format",
-        "text",
-        *LIMITS,
-        *MINIMUMS,
-    }
-)
-_EARLY_HANG_UP_S = 0.1  # by then a request has reached the engine, however long its first token takes
-
-
-def route(dialect: Dialect, stream: bool) -> str:
-    return protocol_named(dialect.api).path(dialect, stream)
-
-
-def route_of(request: Request, dialect: Dialect) -> str:
-    """Where an encoded request goes."""
-    return route(dialect_for(request, dialect), bool(request.stream))
-
-
-def encode(request: Request, dialect: Dialect) -> Request:
-    """The request with its `body`. One that already has a body is left as it is."""
-    if request.body is not None:
-        return request
-    dialect = dialect_for(request, dialect)
-    params = dict(request.params)
-    usual = dialect.stream if request.stream is None else request.stream
-    protocol = protocol_named(dialect.api)
-    stream = bool(params.pop("stream", usual)) and protocol.answers_with != "vectors"
-    forced = request.forced and bool(dialect.force_field) and _ENDS_EARLY.isdisjoint(params)
-    limit = request.output_tokens and max(request.output_tokens, dialect.least_limit) if protocol.limit_fields else None
-    request = replace(request, params=params, stream=stream, forced=forced, output_tokens=limit)
-    fields = protocol.build(request, dialect, stream and dialect.decoupled)
-    body = {name: value for name, value in fields.items() if value is not None}
-    limit = output_limit(body) if params else request.output_tokens
-    return replace(request, body=msgspec.json.encode(body), output_tokens=limit, messages=[], follow_ups=[])
-
-
-def hang_up_delay(request: Request, idle: Calibration) -> float | None:
-    """When to hang up where there is no token to count: by how the idle server kept time."""
-    after = request.hang_up_tokens
-    if request.hang_up_s is not None or after is None:
-        return request.hang_up_s
-    if after and request.stream:
-        return None
-    return round(min(idle.idle_ttft_s / 2, _EARLY_HANG_UP_S) + after * idle.idle_tpot_s, 4)

@@ -1,4 +1,7 @@
-"""What an error means. Status codes mislead, so its own code and wording come first."""
+"""Reads a server's errors: their message, the outcome that they stand for, and the limits that they name.
+
+Status codes mislead, so an error's own code and wording come first.
+"""
 
 import html
 import json
@@ -8,166 +11,6 @@ from typing import Any, NamedTuple
 
 from loadgen.model.record import Record
 from loadgen.text import one_line
-
-# The limits that a server names when it refuses a request.
-
-
-_LIMIT_CHARS = 600  # characters. Further on, a refusal may quote the prompt.
-_NUMBER = r"(\d{1,3}(?:,\d{3})+|\d+)"
-_THEN = r"(?:[\s`'\"(:=]|\b(?:is|of|only|for|this|the|model)\b)*"  # what may stand between a limit's name and its value
-_WINDOW = (
-    rf"(?:context[ _](?:length|size|window|limit)|max(?:imum)?[ _](?:model|seq|sequence|total)[ _](?:length|len|tokens)"
-    rf"|\bn_ctx){_THEN}{_NUMBER}",
-    rf"\+ `?max_new_tokens`? must be <= {_NUMBER}",
-    rf"{_NUMBER}[ -](?:tokens? )?(?:maximum\b|context (?:length|size|window|limit))",
-)
-_PROMPT = (
-    rf"(?:max(?:imum)?[ _](?:allowed[ _])?(?:input|prompt|allowed|num)[ _](?:length|len|tokens)"
-    rf"|number of tokens allowed|current batch size){_THEN}{_NUMBER}",
-)
-_PROMPT_BELOW = (rf"must have less than {_NUMBER} tokens",)
-_ANSWER_FIELD = re.compile(r"max_(?:completion_|output_|new_)?tokens", re.I)
-_ANSWER_TOO_SMALL = re.compile(
-    r"below (?:the )?minimum|too (?:small|low)|at least|greater than|>=|higher|limit was reached", re.I
-)
-_LEAST_ANSWER = (rf"(?:>=|at least|greater than(?: or equal to)?|minimum(?: value)?){_THEN}{_NUMBER}",)
-_SMALLEST_LIMIT = 32  # a window below this is a misreading
-
-
-class Limits(NamedTuple):
-    window: int | None = None  # for a prompt and its answer together
-    prompt: int | None = None
-
-
-def limits_in(said: str) -> Limits:
-    below = _size(_PROMPT_BELOW, said)
-    return Limits(_size(_WINDOW, said), below - 1 if below else _size(_PROMPT, said))
-
-
-def numbers_in(said: str) -> list[int]:
-    return [_value(digits) for digits in re.findall(_NUMBER, said[:_LIMIT_CHARS])]
-
-
-def wants_longer_answer(said: str) -> bool:
-    """A reasoning model may refuse a limit that leaves it no room to think."""
-    said = said[:_LIMIT_CHARS]
-    return bool(_ANSWER_FIELD.search(said) and _ANSWER_TOO_SMALL.search(said)) and limits_in(said) == Limits()
-
-
-def least_answer_in(said: str) -> int | None:
-    return _first(_LEAST_ANSWER, said)
-
-
-def _size(patterns: tuple[str, ...], said: str) -> int | None:
-    size = _first(patterns, said)
-    return size if size and size >= _SMALLEST_LIMIT else None
-
-
-def _first(patterns: tuple[str, ...], said: str) -> int | None:
-    for pattern in patterns:
-        if found := re.search(pattern, said[:_LIMIT_CHARS], re.I):
-            return _value(found[1])
-    return None
-
-
-def _value(digits: str) -> int:
-    return int(digits.replace(",", ""))
-
-
-# What an error says of the gateway in front of a server.
-
-
-_GATEWAY_CHARS = 4000  # characters of an error
-_NAME_WIDTH = 40
-_PAGE = re.compile(r"\s*<(!doctype html|html|head|body|h1|center|title)\b", re.I)
-_UNSEEN = re.compile(r"<(style|script)\b.*?(</\1\s*>|\Z)|<!--.*?(-->|\Z)", re.I | re.S)
-_BREAK = re.compile(r"</?(title|h\d|p|div|br|hr|center|li|tr|body)\b[^<>]*>", re.I)
-_TAG = re.compile(r"<[^<>]*(>|\Z)")  # a stored error may end in the middle of one
-_TIMEOUT_STATUSES = (408, 504, 524)  # the last is Cloudflare's
-_TIMEOUT = re.compile(r"time[d\s_-]*out|deadline", re.I)
-_NO_UPSTREAM_STATUSES = (502, 521, 522, 523)
-_NO_UPSTREAM = re.compile(
-    r"bad gateway|upstream connect|no healthy|no server is available|connection ?(error|refused|failure)"
-    r"|(cannot|failed to|unable to) connect",
-    re.I,
-)
-_FULL = re.compile(r"queue|\bslots?\b|pending requests|concurren", re.I)
-_RATE = re.compile(r"rate.?limit|too many requests", re.I)
-
-
-def page_text(error: str) -> str:
-    """An HTML error page as it reads. Any other error stays as it is."""
-    if not _PAGE.match(error):
-        return error
-    pieces = _BREAK.sub("\0", _UNSEEN.sub("", error[:_GATEWAY_CHARS])).split("\0")
-    lines = (" ".join(html.unescape(_TAG.sub("", piece)).split()) for piece in pieces)
-    once = dict.fromkeys(line for line in lines if line)  # the heading repeats the title
-    return " · ".join(once) or "an HTML page with no text"
-
-
-def says_timeout(status: int | None, error: str) -> bool:
-    return status in _TIMEOUT_STATUSES or bool(_TIMEOUT.search(error[:_GATEWAY_CHARS]))
-
-
-def says_no_upstream(status: int | None, error: str) -> bool:
-    """A gateway answered that it could not get through to the server behind it."""
-    return status in _NO_UPSTREAM_STATUSES or bool(_NO_UPSTREAM.search(error[:_GATEWAY_CHARS]))
-
-
-def says_full(error: str) -> bool:
-    """The refusal itself names a limit on requests in flight."""
-    return bool(_FULL.search(error[:_GATEWAY_CHARS]))
-
-
-def says_rate_limit(status: int | None, error: str) -> bool:
-    return (status == 429 or bool(_RATE.search(error[:_GATEWAY_CHARS]))) and not says_full(error)
-
-
-def is_gateways_own(status: int | None, error: str) -> bool:
-    """A gateway also puts its name on the errors that it only passes on. A model's server sends none of these."""
-    if not status or status < 400:
-        return False
-    return bool(_PAGE.match(error)) or status in _TIMEOUT_STATUSES or says_no_upstream(status, error)
-
-
-def who_answered(headers: dict[str, str] | None) -> str | None:
-    """The name that the response gave, without its version."""
-    headers = headers or {}
-    if any(name.startswith("x-litellm-") for name in headers):  # its Server header names only its web server
-        return "LiteLLM"
-    if server := headers.get("server"):
-        return one_line(server.partition("/")[0], _NAME_WIDTH) or None
-    hops = headers.get("via", "").rpartition(",")[2].split()  # as in "1.1 google"
-    return one_line(hops[1].partition("/")[0], _NAME_WIDTH) if len(hops) > 1 else None
-
-
-# The response headers that say who answered, and that match a request with a log.
-
-
-_MOST_KEPT = 12
-_HEADER_WIDTH = 60
-_VALUE_WIDTH = 200
-# Only what is known to be harmless is kept. When there are too many, the earlier patterns win.
-_TELLING = (
-    re.compile(r"server|via"),
-    re.compile(r".*(request|req|trace|correlation|call|unique)[-_]?id|traceparent|cf-ray|x-amz-cf-id|x-azure-ref"),
-    re.compile(r"x-cloud-trace-context|retry-after|proxy-status|x-served-by|x-amzn-errortype"),
-    re.compile(r"x-envoy-(upstream-service-time|ratelimited|overloaded)|x-litellm-(version|model-id)"),
-)
-_PRIVATE = re.compile("key|token|secret|passw|auth|sig|credential|cookie|session")
-
-
-def telling_headers(headers: dict[bytes, bytes], redact: Callable[[str], str]) -> dict[str, str] | None:
-    named = {name.decode("latin-1"): value for name, value in headers.items() if len(name) <= _HEADER_WIDTH}
-    telling = [name for pattern in _TELLING for name in named if pattern.fullmatch(name)]
-    kept = [name for name in telling if not _PRIVATE.search(name)][:_MOST_KEPT]
-    return {
-        one_line(redact(name)): one_line(redact(named[name].decode("latin-1")), _VALUE_WIDTH) for name in kept
-    } or None
-
-
-# What an error means. Status codes mislead, so its own code and wording come first.
-
 
 _OVERLOAD = re.compile(
     r"maximum queue size|queue is full|queue full|request timeout expired|overloaded|too many requests"
@@ -211,6 +54,8 @@ _GENERATION_FAILED = 424  # TGI's status for a fault of its engine
 
 
 class Fault(NamedTuple):
+    """An error as the server stated it."""
+
     message: str
     code: int | None = None
     label: str = ""  # the error's own type, or a code that is not a number
@@ -221,7 +66,7 @@ class Fault(NamedTuple):
 
 
 def find_fault(event: Any) -> Fault | None:
-    """The error in a decoded event or body, in any of the shapes that servers use."""
+    """Return the error in a decoded event or body, in any of the shapes that servers use."""
     if not isinstance(event, dict):
         return None
     error = event if event.get("object") == "error" else event.get("error")
@@ -241,7 +86,7 @@ def _fault(error: Any, message: Any, fields: dict[str, Any]) -> Fault:
 
 
 def fault_in_body(body: bytes) -> Fault:
-    """The error in a body that is known to be one: JSON, SSE-framed JSON, or plain text."""
+    """Return the error in a body that is known to hold one, as JSON, a server-sent event or plain text."""
     text = body.decode(errors="replace").strip()
     framed = re.search(r"^data:(.*)", text, re.M)
     try:
@@ -258,7 +103,10 @@ def fault_in_body(body: bytes) -> Fault:
 
 
 def outcome_of(fault: Fault, status: int, begun: bool = True) -> str:
-    """`begun`: some of the answer had come. A stream's 200 is often sent before the request has been looked at."""
+    """Return the outcome that an error stands for. `begun` is True if some of the answer had come.
+
+    A stream's 200 is often sent before the request is validated, so an error in it may still be a refusal.
+    """
     if (fault.code or status) in _BUSY or status == 429 or _OVERLOAD.search(fault.words):
         return "throttled"
     if is_internal(fault.message):  # vLLM gives a TypeError of its own the status 400
@@ -276,7 +124,7 @@ def _blames_request(fault: Fault) -> bool:
 
 
 def is_quota(fault: Fault, status: int) -> bool:
-    """An account's allowance ran out, or its key did. That says nothing of the server."""
+    """True if an account's quota ran out or its key expired. That says nothing about the server."""
     code = fault.code or status
     if code in (403, 429):
         return bool(_QUOTA.search(fault.words))
@@ -310,5 +158,155 @@ def is_loading(message: str) -> bool:
 
 
 def is_unreadable(message: str) -> bool:
-    """Triton and llama.cpp answer a body that they cannot read with 500."""
+    """True if the server could not parse the body. Triton and llama.cpp answer that with a 500."""
     return bool(_UNREADABLE.search(message))
+
+
+_LIMIT_CHARS = 600  # characters. Further on, a refusal may quote the prompt.
+_NUMBER = r"(\d{1,3}(?:,\d{3})+|\d+)"
+_THEN = r"(?:[\s`'\"(:=]|\b(?:is|of|only|for|this|the|model)\b)*"  # what may stand between a limit's name and its value
+_WINDOW = (
+    rf"(?:context[ _](?:length|size|window|limit)|max(?:imum)?[ _](?:model|seq|sequence|total)[ _](?:length|len|tokens)"
+    rf"|\bn_ctx){_THEN}{_NUMBER}",
+    rf"\+ `?max_new_tokens`? must be <= {_NUMBER}",
+    rf"{_NUMBER}[ -](?:tokens? )?(?:maximum\b|context (?:length|size|window|limit))",
+)
+_PROMPT = (
+    rf"(?:max(?:imum)?[ _](?:allowed[ _])?(?:input|prompt|allowed|num)[ _](?:length|len|tokens)"
+    rf"|number of tokens allowed|current batch size){_THEN}{_NUMBER}",
+)
+_PROMPT_BELOW = (rf"must have less than {_NUMBER} tokens",)
+_ANSWER_FIELD = re.compile(r"max_(?:completion_|output_|new_)?tokens", re.I)
+_ANSWER_TOO_SMALL = re.compile(
+    r"below (?:the )?minimum|too (?:small|low)|at least|greater than|>=|higher|limit was reached", re.I
+)
+_LEAST_ANSWER = (rf"(?:>=|at least|greater than(?: or equal to)?|minimum(?: value)?){_THEN}{_NUMBER}",)
+_SMALLEST_LIMIT = 32  # a window below this is a misreading
+
+
+class Limits(NamedTuple):
+    window: int | None = None  # for a prompt and its answer together
+    prompt: int | None = None
+
+
+def limits_in(said: str) -> Limits:
+    """Return the context window and the prompt limit that a refusal names."""
+    below = _size(_PROMPT_BELOW, said)
+    return Limits(_size(_WINDOW, said), below - 1 if below else _size(_PROMPT, said))
+
+
+def numbers_in(said: str) -> list[int]:
+    return [_value(digits) for digits in re.findall(_NUMBER, said[:_LIMIT_CHARS])]
+
+
+def wants_longer_answer(said: str) -> bool:
+    """True if the refusal asks for a higher token limit, as a reasoning model's may."""
+    said = said[:_LIMIT_CHARS]
+    return bool(_ANSWER_FIELD.search(said) and _ANSWER_TOO_SMALL.search(said)) and limits_in(said) == Limits()
+
+
+def least_answer_in(said: str) -> int | None:
+    return _first(_LEAST_ANSWER, said)
+
+
+def _size(patterns: tuple[str, ...], said: str) -> int | None:
+    size = _first(patterns, said)
+    return size if size and size >= _SMALLEST_LIMIT else None
+
+
+def _first(patterns: tuple[str, ...], said: str) -> int | None:
+    for pattern in patterns:
+        if found := re.search(pattern, said[:_LIMIT_CHARS], re.I):
+            return _value(found[1])
+    return None
+
+
+def _value(digits: str) -> int:
+    return int(digits.replace(",", ""))
+
+
+_GATEWAY_CHARS = 4000  # characters of an error
+_NAME_WIDTH = 40
+_PAGE = re.compile(r"\s*<(!doctype html|html|head|body|h1|center|title)\b", re.I)
+_UNSEEN = re.compile(r"<(style|script)\b.*?(</\1\s*>|\Z)|<!--.*?(-->|\Z)", re.I | re.S)
+_BREAK = re.compile(r"</?(title|h\d|p|div|br|hr|center|li|tr|body)\b[^<>]*>", re.I)
+_TAG = re.compile(r"<[^<>]*(>|\Z)")  # a stored error may end in the middle of one
+_TIMEOUT_STATUSES = (408, 504, 524)  # the last is Cloudflare's
+_TIMEOUT = re.compile(r"time[d\s_-]*out|deadline", re.I)
+_NO_UPSTREAM_STATUSES = (502, 521, 522, 523)
+_NO_UPSTREAM = re.compile(
+    r"bad gateway|upstream connect|no healthy|no server is available|connection ?(error|refused|failure)"
+    r"|(cannot|failed to|unable to) connect",
+    re.I,
+)
+_FULL = re.compile(r"queue|\bslots?\b|pending requests|concurren", re.I)
+_RATE = re.compile(r"rate.?limit|too many requests", re.I)
+
+
+def page_text(error: str) -> str:
+    """Return the visible text of an HTML error page. Any other error is returned as it is."""
+    if not _PAGE.match(error):
+        return error
+    pieces = _BREAK.sub("\0", _UNSEEN.sub("", error[:_GATEWAY_CHARS])).split("\0")
+    lines = (" ".join(html.unescape(_TAG.sub("", piece)).split()) for piece in pieces)
+    once = dict.fromkeys(line for line in lines if line)  # the heading repeats the title
+    return " · ".join(once) or "an HTML page with no text"
+
+
+def says_timeout(status: int | None, error: str) -> bool:
+    return status in _TIMEOUT_STATUSES or bool(_TIMEOUT.search(error[:_GATEWAY_CHARS]))
+
+
+def says_no_upstream(status: int | None, error: str) -> bool:
+    """True if a gateway answered that it could not reach the server behind it."""
+    return status in _NO_UPSTREAM_STATUSES or bool(_NO_UPSTREAM.search(error[:_GATEWAY_CHARS]))
+
+
+def says_full(error: str) -> bool:
+    """True if the refusal names a limit on requests in flight."""
+    return bool(_FULL.search(error[:_GATEWAY_CHARS]))
+
+
+def says_rate_limit(status: int | None, error: str) -> bool:
+    return (status == 429 or bool(_RATE.search(error[:_GATEWAY_CHARS]))) and not says_full(error)
+
+
+def is_gateways_own(status: int | None, error: str) -> bool:
+    """True if a gateway made this error itself. Its name alone proves nothing, since it also passes errors on."""
+    if not status or status < 400:
+        return False
+    return bool(_PAGE.match(error)) or status in _TIMEOUT_STATUSES or says_no_upstream(status, error)
+
+
+def who_answered(headers: dict[str, str] | None) -> str | None:
+    """Return the name of the software that answered, without its version."""
+    headers = headers or {}
+    if any(name.startswith("x-litellm-") for name in headers):  # its Server header names only its web server
+        return "LiteLLM"
+    if server := headers.get("server"):
+        return one_line(server.partition("/")[0], _NAME_WIDTH) or None
+    hops = headers.get("via", "").rpartition(",")[2].split()  # as in "1.1 google"
+    return one_line(hops[1].partition("/")[0], _NAME_WIDTH) if len(hops) > 1 else None
+
+
+_MOST_KEPT = 12
+_HEADER_WIDTH = 60
+_VALUE_WIDTH = 200
+# Only what is known to be harmless is kept. When there are too many, the earlier patterns win.
+_HELPFUL_HEADERS = (
+    re.compile(r"server|via"),
+    re.compile(r".*(request|req|trace|correlation|call|unique)[-_]?id|traceparent|cf-ray|x-amz-cf-id|x-azure-ref"),
+    re.compile(r"x-cloud-trace-context|retry-after|proxy-status|x-served-by|x-amzn-errortype"),
+    re.compile(r"x-envoy-(upstream-service-time|ratelimited|overloaded)|x-litellm-(version|model-id)"),
+)
+_PRIVATE = re.compile("key|token|secret|passw|auth|sig|credential|cookie|session")
+
+
+def telling_headers(headers: dict[bytes, bytes], redact: Callable[[str], str]) -> dict[str, str] | None:
+    """Return the response headers that say who answered, or that match the request with a log line."""
+    named = {name.decode("latin-1"): value for name, value in headers.items() if len(name) <= _HEADER_WIDTH}
+    helpful = [name for pattern in _HELPFUL_HEADERS for name in named if pattern.fullmatch(name)]
+    kept = [name for name in helpful if not _PRIVATE.search(name)][:_MOST_KEPT]
+    return {
+        one_line(redact(name)): one_line(redact(named[name].decode("latin-1")), _VALUE_WIDTH) for name in kept
+    } or None

@@ -1,22 +1,35 @@
-"""Streams that are not server-sent events."""
+"""Splits the bytes of a stream into events: server-sent events, lines of JSON, or plain reads."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-# Server-sent events from bytes, however they are split.
-
+from msgspec import Struct
 
 _FIELDS = (b":", b"id:", b"retry:")
 _JUNK_BYTES = 500  # enough of a stray line to show what it is
 _LINE_OVERHEAD = 40  # the memory that a held line takes, however short it is
 
 
-class Event(NamedTuple):
+class Event(Struct, gc=False):
     data: bytes
-    name: bytes = b""  # none for the usual kind, "message"
+    name: bytes = b""  # empty for the usual kind, "message"
+
+
+class Decoder(Protocol):
+    """Turns the reads of one stream into events, however the bytes are split."""
+
+    held: int  # bytes of the event being read
+    idle: bool  # it is between two server-sent events, so a read of whole events can bypass it
+    junk: bytes  # the first line that did not fit the framing
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """Return the events that this chunk completes."""
+
+    def flush(self) -> list[Event]:
+        """Return the event that the stream ended in the middle of, if any."""
 
 
 class SseDecoder:
-    """Splits on CR and LF only: U+2028 and its kin may sit raw inside a JSON string."""
+    """Decodes server-sent events. Only CR and LF end a line, since a JSON string may hold a raw U+2028."""
 
     def __init__(self) -> None:
         self.held = 0  # bytes of the event being read
@@ -28,7 +41,6 @@ class SseDecoder:
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[Event]:
-        """The events that this chunk finishes."""
         if self._after_cr:  # a CRLF may be split between two chunks
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
@@ -44,8 +56,7 @@ class SseDecoder:
             if line:
                 self._read(line)
                 continue
-            data = b"\n".join(self._data).strip()
-            if data:
+            if data := b"\n".join(self._data).strip():
                 events.append(Event(data, self._name))
             self._data = []
             self._name = b""
@@ -56,9 +67,8 @@ class SseDecoder:
         return events
 
     def flush(self) -> list[Event]:
-        """The event that the stream ended in, if it lacked its blank line."""
         self._after_cr = False
-        return self.feed(b"\n\n")
+        return [] if self.idle else self.feed(b"\n\n")
 
     def _read(self, line: bytes) -> None:
         if line.startswith(b"data:"):
@@ -80,23 +90,8 @@ class SseDecoder:
         self.held += len(data) + _LINE_OVERHEAD
 
 
-# Streams that are not server-sent events.
-
-
-class Decoder(Protocol):
-    held: int  # bytes of the event being read
-    idle: bool  # a read that is one whole server-sent event needs no decoding
-    junk: bytes  # the first line that had no place in it
-
-    def feed(self, chunk: bytes) -> list[Event]:
-        """The events that this chunk finishes."""
-
-    def flush(self) -> list[Event]:
-        """The event that the stream ended in."""
-
-
 class LineDecoder:
-    """One JSON value a line."""
+    """Decodes a stream that has one JSON value on each line."""
 
     idle = False
     junk = b""
@@ -119,7 +114,7 @@ class LineDecoder:
 
 
 class PlainDecoder:
-    """Bytes with no framing of their own. Each read is an event."""
+    """Treats each read as an event, for a stream with no framing."""
 
     held = 0
     idle = False

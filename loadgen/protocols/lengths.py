@@ -1,4 +1,4 @@
-"""How long an answer is, and whether a forced one fell short."""
+"""Counts the tokens of an answer, and decides whether one with a forced length fell short."""
 
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import Request
@@ -14,33 +14,34 @@ _AT_LIMIT = "length"  # the finish reason of an answer that claims to have run o
 
 
 def output_tokens(answer: Answer) -> int:
-    """Of all of its choices."""
+    """Return the tokens of all choices, by the server's count or else by an estimate."""
     return answer.usage.output_tokens or max(answer.chunks, sum(map(_estimate, answer.choices.values())))
 
 
 def _estimate(choice: Choice) -> int:
-    """Tokenizers join the marks of JSON, which an estimate for prose would count one by one."""
+    """Estimate a choice's tokens. Tool calls go by their size, since tokenizers join the punctuation of JSON."""
     prose = estimate_tokens((choice.reasoning + choice.text).decode(errors="replace"))
     return prose + sum(len(call.arguments) for call in choice.calls.values()) // _BYTES_PER_TOKEN
 
 
 def falls_short(tokens: float, asked: int, counted: bool) -> bool:
-    """Whether a forced answer is clearly shorter than asked. `counted`: by the server."""
+    """True if a forced answer is clearly shorter than asked. `counted` says that the server counted `tokens`."""
     share = _COUNTED_SHARE if counted else _ESTIMATED_SHARE
     return tokens < share * asked - _SLACK_TOKENS
 
 
 def is_short(request: Request, answer: Answer, calibration: Calibration) -> bool:
+    """True if the request forced a length, the idle server honours that, and this answer fell short."""
     asked = request.output_tokens
     if not (calibration.honours_length and request.forced and asked):
         return False
     if calibration.may_stop_early and answer.first.finish != _AT_LIMIT:
         return False
-    return lacks_tokens(request, answer, calibration) and not _is_past_proof(answer, calibration)
+    return lacks_tokens(request, answer, calibration) and not _may_fill_window(answer, calibration)
 
 
 def lacks_tokens(request: Request, answer: Answer, calibration: Calibration) -> bool:
-    """Whether it is clearly below its limit, with room left in the window."""
+    """True if the answer is clearly below its limit, although the context window had room."""
     asked = request.answer_tokens
     if counted := answer.usage.output_tokens:
         # Every word takes a token, so a count below the words is a wrong count, and no sign of a short answer.
@@ -54,12 +55,12 @@ def lacks_tokens(request: Request, answer: Answer, calibration: Calibration) -> 
 
 
 def _fills_window(answer: Answer, calibration: Calibration) -> bool:
-    """By the server's own count, which is the one that it stops by."""
+    """True if the prompt and the answer fill the context window, by the server's own count."""
     return calibration.window_known and _counted_tokens(answer) >= calibration.window - _SLACK_TOKENS
 
 
-def _is_past_proof(answer: Answer, calibration: Calibration) -> bool:
-    """A window that nobody told may end anywhere beyond the largest request of preflight."""
+def _may_fill_window(answer: Answer, calibration: Calibration) -> bool:
+    """True if the answer may have hit an unknown context window, beyond the largest request of preflight."""
     if calibration.window_known or answer.first.finish != _AT_LIMIT:
         return False
     return 0 < calibration.proven_tokens <= _counted_tokens(answer)

@@ -1,4 +1,4 @@
-"""llama.cpp's /completion"""
+"""llama.cpp's own route, /completion."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +23,8 @@ _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "freq
 
 
 class LlamaCpp(Protocol):
+    """Sends plain prompts to llama.cpp's /completion."""
+
     name = "llamacpp"
     family = "llamacpp"
     example_path = _PATH
@@ -47,10 +49,10 @@ class LlamaCpp(Protocol):
             _LIMIT: request.output_tokens,
             "stream": stream,
             "ignore_eos": True if request.forced else None,
-        } | _spelt(request.params)
+        } | _translated(request.params)
 
     def in_chat_terms(self, options: Json) -> Json:
-        # With that switch it gives plain probabilities, under other names.
+        # With `post_sampling_probs` it gives plain probabilities, under other names.
         is_scored = options.get("n_probs") and not options.get("post_sampling_probs")
         return options | {"logprobs": True if is_scored else None, "n": options.get("n_cmpl", options.get("n"))}
 
@@ -64,7 +66,7 @@ class LlamaCpp(Protocol):
         return await tokenize(pages, dialect, text)
 
 
-def _spelt(params: Json) -> Json:
+def _translated(params: Json) -> Json:
     fields = renamed(params, dict.fromkeys(CHAT_LIMITS, _LIMIT))
     rivals = fields.pop("top_logprobs", None)
     if asked := fields.pop("logprobs", None):
@@ -77,6 +79,8 @@ def _spelt(params: Json) -> Json:
 
 
 class _Answer(Answer):
+    """Reads the events of a /completion answer."""
+
     def read(self, data: bytes, at: float) -> bool:
         event = decode_json(data)
         if isinstance(event, list):  # several choices, not streamed

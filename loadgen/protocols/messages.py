@@ -1,4 +1,7 @@
-"""The text in a conversation."""
+"""Reads chat messages, and helps other protocols to translate them.
+
+Inside loadgen, every request is in the chat API's terms.
+"""
 
 import json
 from typing import Any, NamedTuple
@@ -6,8 +9,9 @@ from typing import Any, NamedTuple
 from loadgen.model.format import Json
 from loadgen.protocols.discovery import field, objects
 
-# The text in a conversation.
-
+IMAGES = "images"  # it counts as a field that a protocol may take, although images are in the messages
+NEED_ROLES = ("tools", IMAGES)
+CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
 
 # Where a message or one of its parts keeps words, in any API. Images, audio and ids are under other keys.
 _WORDS = ("reasoning_content", "thinking", "text", "content", "parts", "refusal", "output", "summary")
@@ -16,7 +20,7 @@ _ARGUMENTS = ("arguments", "input")  # of a call, as JSON or as an object
 
 
 def content_text(content: Any) -> str:
-    """Of a message, its content, or any part of that."""
+    """Return the text of a message, of its content, or of any part of that."""
     if content is None:
         return ""
     if isinstance(content, list):
@@ -40,7 +44,7 @@ def _as_written(arguments: Any) -> str:
 
 
 def _document(part: Json) -> Any:
-    """Anthropic's documents have a source, as its images do."""
+    """Return the text of an Anthropic document. Its images have a `source` too, but no text."""
     source = part.get("source")
     if not isinstance(source, dict):
         return None
@@ -48,7 +52,7 @@ def _document(part: Json) -> Any:
 
 
 def flatten(messages: list[Json]) -> str:
-    """A conversation as one prompt, for the APIs that have no roles."""
+    """Join a conversation into one prompt, for the APIs that have no roles."""
     return "\n".join(_message_text(message) for message in messages if isinstance(message, dict))
 
 
@@ -59,15 +63,9 @@ def _message_text(message: Json) -> str:
     return content_text(message)
 
 
-# Inside loadgen, a request is in the chat API's terms. These are what the other protocols translate it with.
-
-
-IMAGES = "images"  # among the fields that a protocol takes, although they stand in the messages
-NEED_ROLES = ("tools", IMAGES)
-CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
-
-
 class Image(NamedTuple):
+    """An image in a message, as a link or a data URL."""
+
     url: str
 
     @property
@@ -76,12 +74,12 @@ class Image(NamedTuple):
 
     @property
     def base64(self) -> str | None:
-        """None for a link."""
+        """Its data, or None for a link."""
         return self.url.partition(",")[2] if self.url.startswith("data:") else None
 
 
 class Call(NamedTuple):
-    """One that an earlier turn made."""
+    """A tool call that an earlier turn made."""
 
     id: str
     name: str
@@ -89,7 +87,7 @@ class Call(NamedTuple):
 
     @property
     def parsed(self) -> Json:
-        """A model's own may have been cut short."""
+        """Its arguments as an object. That is empty if the model's JSON was cut short."""
         try:
             arguments = json.loads(self.arguments)
         except ValueError:
@@ -129,7 +127,7 @@ def named_tool(tool_choice: Any) -> Any:
 
 
 def schema_in(response_format: Any) -> Any:
-    """None unless it asks for JSON."""
+    """Return the schema that a `response_format` asks for, or None if it does not ask for JSON."""
     if "json" not in str(field(response_format, "type")):
         return None
     named = field(field(response_format, "json_schema"), "schema") or field(response_format, "schema")

@@ -1,4 +1,4 @@
-"""Ollama's /api/chat and /api/generate"""
+"""Ollama's own routes, /api/chat and /api/generate."""
 
 import re
 
@@ -34,12 +34,14 @@ _AT_THE_TOP = frozenset(
     {"model", "stream", "format", "tools", "think", "keep_alive", "logprobs", "top_logprobs", "truncate", "shift"}
     | {"system", "template", "suffix", "raw", "context", "images"}
 )
-# A request that differs in one of these has the model loaded again.
+# A request that differs in one of these makes Ollama load the model again.
 _LOADING_FIELDS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "shift", "keep_alive")
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"}
 
 
 class Ollama(Protocol):
+    """Sends requests to Ollama's native API."""
+
     name = "ollama"
     family = "ollama"
     example_path = _CHAT
@@ -62,7 +64,7 @@ class Ollama(Protocol):
         return await models.discover(pages, Route(route.prefix), self.first_spelling(dialect))
 
     def for_body(self, dialect: Dialect, body: Json) -> Dialect:
-        """Its own probes must not have the model loaded again, so they shift the context where the body does."""
+        """Pick the body's route. Probes copy its `shift`, or each would make Ollama load the model again."""
         required = dialect.required | {"shift": body.get("shift")}
         return replace(dialect, root=_CHAT if "messages" in body else _GENERATE, required=required)
 
@@ -81,7 +83,7 @@ class Ollama(Protocol):
             body["images"] = [image for message in request.messages for image in _images(message)] or None
         # Otherwise it shortens a prompt that is too long, and says nothing.
         body |= {"truncate": False, "shift": False, "options": {_LIMIT: request.output_tokens}}
-        return _with_fields(body, _spelt(request.params))
+        return _with_fields(body, _translated(request.params))
 
     def greedy(self, body: Json, dialect: Dialect) -> Json:
         return _with_fields(body, {"temperature": 0})
@@ -116,7 +118,7 @@ def _with_fields(body: Json, fields: Json) -> Json:
     return body | outer | {"options": {name: value for name, value in options.items() if value is not None}}
 
 
-def _spelt(params: Json) -> Json:
+def _translated(params: Json) -> Json:
     fields = renamed(params, dict.fromkeys(CHAT_LIMITS, _LIMIT))
     fields.pop("tool_choice", None)  # its model always chooses
     if isinstance(fields.get("stop"), str):
@@ -131,17 +133,19 @@ def _images(message: Json) -> list[str]:
 
 
 def _message(message: Json) -> Json:
-    spelt = message | {"content": content_text(message.get("content"))}
+    translated = message | {"content": content_text(message.get("content"))}
     if images := _images(message):
-        spelt["images"] = images
+        translated["images"] = images
     if calls := calls_in(message):
-        spelt["tool_calls"] = [
+        translated["tool_calls"] = [
             {"id": call.id, "function": {"name": call.name, "arguments": call.parsed}} for call in calls
         ]
-    return spelt
+    return translated
 
 
 class _Answer(Answer):
+    """Reads an Ollama answer, which streams as lines of JSON."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._streams = request.stream
@@ -157,7 +161,7 @@ class _Answer(Answer):
         if "done" not in event:
             return False
         chunks = self.chunks
-        self._read_said(event.get("message") or event, at)
+        self._read_message(event.get("message") or event, at)
         if event.get("logprobs"):
             self.first.add_tokens(read_logprobs({"content": event["logprobs"]}))
         if event["done"]:
@@ -166,13 +170,13 @@ class _Answer(Answer):
             self.add_silent(self.first, at)
         return True
 
-    def _read_said(self, said: Json, at: float) -> None:
+    def _read_message(self, message: Json, at: float) -> None:
         choice = self.first
-        if thought := field(said, "thinking"):
+        if thought := field(message, "thinking"):
             self.add_thought(choice, str(thought), at)
-        if text := field(said, "content") or field(said, "response"):
+        if text := field(message, "content") or field(message, "response"):
             self.add(choice, str(text), at)
-        for call in objects(field(said, "tool_calls")):  # each comes whole
+        for call in objects(field(message, "tool_calls")):  # each comes whole
             function = call.get("function")
             name = field(function, "name")
             self.add_call(choice, len(choice.calls), at, name, field(function, "arguments"), call.get("id"))

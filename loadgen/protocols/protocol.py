@@ -1,4 +1,4 @@
-"""What the rest of loadgen may ask of a wire format."""
+"""The base class of all protocols. The rest of loadgen knows a wire format only through it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -17,79 +17,85 @@ Content = Literal["text", "vectors", "anything"]
 
 
 class Protocol(ABC):
+    """Describes one wire format: where a request goes, how its body is built, and how its answer is read.
+
+    Requests reach it in the chat API's terms. It does no I/O of its own.
+    """
+
     name: str  # for --api, and in stored files
-    family: str  # the protocols of one family are served side by side, and found by the same pages
+    family: str  # one server offers the protocols of a family side by side
     example_path: str
     answers_with: Content = "text"
     prompt_field = ""  # a body that has this field may have been written for this protocol
-    is_usual = False  # it is meant by a body with that field, unless the URL or the user names another
-    other_prompt_field = ""  # that of its second route, which takes bare text
-    limit_fields: tuple[str, ...] = ()  # those that may cap the answer, the strongest first
+    is_usual = False  # a body with that field means this protocol, unless the URL or --api names another
+    other_prompt_field = ""  # the prompt's field on its second route, which takes plain text
+    limit_fields: tuple[str, ...] = ()  # fields that limit the answer's length. An earlier one overrides a later.
     minimum_fields: tuple[str, ...] = ()
-    chat_fields: frozenset[str] | None = None  # those of chat's that it has a place for. None is any.
-    logprob_fields: Json = {}  # those that ask for each token's likeliest rivals
+    chat_fields: frozenset[str] | None = None  # the chat API's fields that it can send. None means all.
+    logprob_fields: Json = {}  # fields that ask for the top logprobs of each token
     has_roles = False  # a prompt is a list of messages
     gives_finish_reason = True
     streams_by_route = False  # the route decides whether the answer streams, whatever the body says
-    streams_unasked = False  # a body that says nothing of it gets a stream
+    streams_unasked = False  # a body with no `stream` field gets a stream
     root_is_route = False  # it has more than one route, and the dialect's root is the one in use
-    # For scripts, which hang up by counting lines.
+    # A script counts lines to disconnect after a given token.
     event_lines = 2
-    opening_events = 0  # before the first token
+    opening_events = 0  # events before the first token
 
     @abstractmethod
     def read_path(self, path: str) -> Route | None:
-        """What the path of a pasted URL means, if it could be one of this protocol's."""
+        """Return what the path of a URL means, or None if it cannot be one of this protocol's."""
 
     @abstractmethod
     async def discover(self, pages: Pages, route: Route, model: str | None) -> Discovery:
-        """Raises `NotReady` while the server is loading."""
+        """Ask the server for its model and its context window. Raise `NotReady` while it is loading."""
 
     @abstractmethod
     def path(self, dialect: Dialect, stream: bool) -> str:
-        """Where a request goes."""
+        """Return the path that a request goes to."""
 
     @abstractmethod
     def build(self, request: Request, dialect: Dialect, stream: bool) -> Json:
-        """The body. Fields that are None are left out."""
+        """Return the request's body. Fields that are None are left out later."""
 
     @abstractmethod
     def answer(self, request: Request, dialect: Dialect) -> Answer:
-        """A reader of the events that answer it."""
+        """Return an empty answer that can read the response to this request."""
 
     async def is_served(self, pages: Pages, route: Route) -> bool:
-        """For a server whose protocol nobody named."""
+        """True if the server offers this protocol. It is asked when neither the URL nor --api names one."""
         return False
 
     def is_marked(self, body: Json) -> bool:
-        """Whether more than its prompt's field says that a body is for this protocol."""
+        """True if the body has something besides its prompt field that is typical of this protocol."""
         return False
 
     def first_spelling(self, dialect: Dialect) -> Dialect:
+        """Return the dialect that preflight tries first."""
         return replace(dialect, limit_field=self.limit_fields[-1])
 
     def for_body(self, dialect: Dialect, body: Json) -> Dialect:
-        """The spelling that goes with the user's own request."""
+        """Return the dialect that goes with the user's own request body."""
         return dialect
 
     def headers(self, api_key: str | None) -> dict[str, str]:
-        """Those that it needs beside a bearer token."""
+        """Return the headers that it needs besides a bearer token."""
         return {}
 
     def takes(self, name: str, dialect: Dialect) -> bool:
-        """Whether `build` has a place for this field of the chat API."""
+        """True if `build` can send this field of the chat API."""
         return self.chat_fields is None or name in self.chat_fields
 
     def in_chat_terms(self, options: Json) -> Json:
-        """What a body's options ask of the answer, as the checks know it."""
+        """Translate a body's options to the chat API's names, which the checks use."""
         return options
 
     def prompt(self, text: str) -> object:
-        """The value of `prompt_field` that says `text`."""
+        """Return the value of `prompt_field` for this text."""
         return text
 
     def greedy(self, body: Json, dialect: Dialect) -> Json:
-        """The body, with its sampling switched off as far as the model allows."""
+        """Return the body with its sampling switched off, as far as the model allows."""
         return body | {"temperature": 0}
 
     def model_in(self, body: Json) -> str | None:
@@ -100,21 +106,24 @@ class Protocol(ABC):
         return ["/health"]
 
     def adapted(self, dialect: Dialect, refused: Record, named: bool) -> Dialect | None:
-        """Another spelling, where the refusal of a minimal request shows one. `named`: the user chose the API."""
+        """Return another dialect to try, if the refusal of a minimal request suggests one.
+
+        `named` is True if the user chose the API.
+        """
         return None
 
     def richer(self, dialect: Dialect) -> Iterable[Dialect]:
-        """Spellings that also count tokens or force lengths, the best first, for preflight to try."""
+        """Return dialects that also count tokens or force lengths, the best first, for preflight to try."""
         return ()
 
     def having_read(self, dialect: Dialect, answer: Answer) -> Dialect:
-        """With what this answer of the idle server shows of how to read all the others."""
+        """Return the dialect with what this answer of the idle server shows about reading all others."""
         return dialect
 
     async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
-        """The ids of its tokens, or none where the server has no route for that."""
+        """Return the ids of the text's tokens, or an empty list if the server has no route for that."""
         return []
 
     def required(self, dialect: Dialect, params: list[Json], verbatim: bool) -> Json:
-        """Those of the user's fields that every request needs. Refuses what the model cannot take."""
+        """Return those of the user's fields that every request needs. Refuse what the model cannot take."""
         return {}

@@ -1,4 +1,4 @@
-"""Any other route. The user's body is sent as it is, and only the envelope of the answer is judged."""
+"""Any other route. The user's body is sent as it is, and only the answer's status and framing are judged."""
 
 import re
 
@@ -20,6 +20,8 @@ _WHOLE_LINE = re.compile(rb"\{[^\n]*\}\r?\n\s*\{")  # and then another, which on
 
 
 class Raw(Protocol):
+    """Sends the user's body to a route that loadgen knows nothing about."""
+
     name = "raw"
     family = "raw"
     example_path = "/ANY"
@@ -29,14 +31,14 @@ class Raw(Protocol):
     root_is_route = True
 
     def read_path(self, path: str) -> Route | None:
-        return None  # it could be any, so only --api picks it
+        return None  # any path could be meant, so only --api picks this protocol
 
     async def discover(self, pages: Pages, route: Route, model: str | None) -> Discovery:
         await pages.needed("/health")  # whatever it answers, the server is there
         return Discovery(Dialect(api=self.name, root=route.root or "/", model=model, stream=False))
 
     def for_body(self, dialect: Dialect, body: Json) -> Dialect:
-        """Nothing smaller is known to be valid, so a probe is the body too."""
+        """Use the body for probes too, since nothing smaller is known to be valid."""
         return replace(dialect, required=body)
 
     def path(self, dialect: Dialect, stream: bool) -> str:
@@ -58,19 +60,20 @@ class Raw(Protocol):
 
 
 class _Answer(Answer):
+    """Reads an answer of unknown format, and expects the framing that the idle server used."""
+
     needs_finish = False
 
-    def __init__(self, request: Request, usual: Framing | None) -> None:
-        """`usual`: how the idle server framed it."""
+    def __init__(self, request: Request, idle_framing: Framing | None) -> None:
         super().__init__(request)
         self.framing: Framing = "nothing"
         self.is_stream = False
-        self._usual = usual
+        self._idle_framing = idle_framing
         self._is_plain = False
 
     def decoder(self, opening: bytes) -> Decoder | None:
         if opening.startswith((b"{", b"[")):
-            is_first_line = self._usual == "lines" and opening.startswith(b"{")
+            is_first_line = self._idle_framing == "lines" and opening.startswith(b"{")
             self.is_stream = is_first_line or bool(_WHOLE_LINE.match(opening))
             return LineDecoder() if self.is_stream else None
         if _SSE.match(opening):
@@ -86,7 +89,7 @@ class _Answer(Answer):
             return True
         event = self._decoded(data)
         is_json = event is not None
-        if not is_json and self._usual in ("json", "lines"):
+        if not is_json and self._idle_framing in ("json", "lines"):
             return False
         if is_json:
             for part in (event, field(event, "response"), *objects(event)):
@@ -98,18 +101,18 @@ class _Answer(Answer):
         return True
 
     def _decoded(self, data: bytes) -> object:
-        """None for what is not meant as JSON. Plain text may open with a bracket too."""
+        """Decode an event, or return None if it is not meant as JSON. Plain text may open with a bracket too."""
         if self._is_plain or not data.startswith((b"{", b"[")):
             return None
         try:
             return decode_json(data)
         except msgspec.DecodeError:
-            if self._usual == "other" or (self._usual is None and not data.startswith((b'{"', b"[{"))):
+            if self._idle_framing == "other" or (self._idle_framing is None and not data.startswith((b'{"', b"[{"))):
                 return None
             raise
 
     def close(self, at: float) -> None:
-        if self._usual == "done" and not self.done:
+        if self._idle_framing == "done" and not self.done:
             self.needs_finish = True
-        if self._usual in (None, "nothing") and self.framing == "nothing":
+        if self._idle_framing in (None, "nothing") and self.framing == "nothing":
             self.first.stamps.append(at)

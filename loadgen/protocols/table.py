@@ -1,4 +1,4 @@
-"""Every protocol. Nothing outside its own file knows one by name."""
+"""The list of all protocols. To add one, write a subclass of `Protocol` and put it in `PROTOCOLS`."""
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ from loadgen.text import either
 
 GRPC = GenerateOverGrpc()
 RAW = Raw()
-# A server that is given no name is tried for each in this order.
+# Without --api, a server is tried for each protocol in this order.
 PROTOCOLS: tuple[Protocol, ...] = (
     Chat(),
     Completions(),
@@ -45,18 +45,18 @@ def protocol_named(name: str) -> Protocol:
 
 
 def dialect_for(request: Request, dialect: Dialect) -> Dialect:
-    """The run's, unless the request names another protocol. That gets the limit's name that all of a family take."""
+    """Return the run's dialect, or one for the other protocol of its family that the request names."""
     if request.api is None or request.api == dialect.api:
         return dialect
     return replace(dialect, api=request.api, limit_field=protocol_named(request.api).limit_fields[-1])
 
 
 def protocols_for(body: Json) -> list[Protocol]:
-    """Those that could take a request body, the likeliest first."""
+    """Return the protocols that could take this body, the likeliest first."""
     able = [each for each in PROTOCOLS if body.keys() & {each.prompt_field, each.other_prompt_field} - {""}]
     return sorted(able, key=lambda each: not (each.is_usual or each.is_marked(body)))
 
 
 def protocol_of(body: Json) -> Protocol | None:
-    """The one that a request body was most likely written for."""
+    """Return the protocol that this body was most likely written for."""
     return next(iter(protocols_for(body)), None)

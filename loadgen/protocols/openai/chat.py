@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""OpenAI's /v1/chat/completions and /v1/completions."""
 
 import re
 from collections.abc import Iterator
@@ -15,13 +15,14 @@ from loadgen.protocols.openai import models
 from loadgen.protocols.openai.events import OpenAiAnswer
 from loadgen.protocols.openai.models import Listed
 
-# What the chat and completions protocols share.
-
-
 _FORCE_FIELDS = ("ignore_eos", "min_tokens")
+_NO_SUCH_MODEL = re.compile("model.*(exist|found)", re.I)
+_NO_TEMPLATE = re.compile("chat.template|not a chat model", re.I)
 
 
 class OpenAi(Listed):
+    """Holds what the chat and completions protocols share."""
+
     family = "openai"
     is_usual = True
     limit_fields = ("max_completion_tokens", "max_tokens")
@@ -60,10 +61,9 @@ class OpenAi(Listed):
             yield replace(dialect, force_field=field)
 
 
-# /v1/completions
-
-
 class Completions(OpenAi):
+    """Sends plain prompts to /v1/completions."""
+
     name = "completions"
     suffix = "/completions"
     example_path = "/v1/completions"
@@ -71,14 +71,9 @@ class Completions(OpenAi):
     logprob_fields = {"logprobs": 5}
 
 
-# /v1/chat/completions
-
-
-_NO_SUCH_MODEL = re.compile("model.*(exist|found)", re.I)
-_NO_TEMPLATE = re.compile("chat.template|not a chat model", re.I)
-
-
 class Chat(OpenAi):
+    """Sends messages to /v1/chat/completions."""
+
     name = "chat"
     suffix = "/chat/completions"
     example_path = "/v1/chat/completions"
@@ -90,15 +85,15 @@ class Chat(OpenAi):
         return [{"role": "user", "content": text}]
 
     def adapted(self, dialect: Dialect, refused: Record, named: bool) -> Dialect | None:
-        if respelt := super().adapted(dialect, refused, named):
-            return respelt
+        if other := super().adapted(dialect, refused, named):
+            return other
         if not named and _is_base_model(refused):
             return replace(dialect, api=Completions.name)
         return None
 
 
 def _is_base_model(refused: Record) -> bool:
-    """It has no chat template, so servers leave the route out or refuse it. A wrong name gives a 404 as well."""
+    """True if the refusal shows that the model has no chat template. A wrong model name gives a 404 too."""
     if _NO_SUCH_MODEL.search(refused.said):
         return False
     return refused.status in (404, 405) or bool(_NO_TEMPLATE.search(refused.said))

@@ -1,4 +1,4 @@
-"""/v1/embeddings"""
+"""OpenAI's /v1/embeddings."""
 
 import math
 from array import array
@@ -31,6 +31,8 @@ class _Body(Struct):
 
 
 class Embeddings(Listed):
+    """Sends one input, or a batch of them, to /v1/embeddings."""
+
     name = "embeddings"
     family = "embeddings"
     suffix = "/embeddings"
@@ -57,13 +59,15 @@ class Embeddings(Listed):
         return _Answer(request, dialect)
 
     def having_read(self, dialect: Dialect, answer: Answer) -> Dialect:
-        """The first that it reads is the answer to a minimal request."""
+        """Learn the size of a vector from the first answer, which is to a minimal request."""
         if dialect.vector_size or not answer.vectors:
             return dialect
         return replace(dialect, vector_size=min(answer.vectors.sizes))
 
 
 class _Answer(Answer):
+    """Reads the vectors of an answer, and keeps what the checks need."""
+
     needs_finish = False
 
     def __init__(self, request: Request, dialect: Dialect) -> None:
@@ -113,14 +117,14 @@ class _Answer(Answer):
             return embedding
         try:
             packed = b64decode(embedding)
-            # In any other type its bytes stand for it, and no NaN can be seen.
+            # A vector of any other type is compared by its bytes, so a NaN in it goes unseen.
             return array("f", packed) if self._asked.embed_dtype == "float32" else packed
         except (TypeError, ValueError):
             return ()
 
 
 def _is_plain(body: bytes | None) -> bool:
-    """Any other field may ask for vectors of another size."""
+    """True if the body has only `model` and `input`. Any other field may ask for vectors of another size."""
     try:
         return _fields(body or b"{}").keys() <= {"model", "input"}
     except msgspec.DecodeError:

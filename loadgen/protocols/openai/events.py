@@ -1,4 +1,7 @@
-"""Read the events of a chat or completions answer."""
+"""Reads the events of a chat or completions answer.
+
+This runs for every token, so plain tokens are decoded into small types that skip all other fields.
+"""
 
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -12,40 +15,9 @@ from loadgen.protocols.answer import Answer, Choice, Token, Usage, as_strict_jso
 from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.faults import find_fault
 
-# Logprobs, in the form of the chat API or of the older completions API.
-
-
-def read_logprobs(said: Any) -> list[Token]:
-    if steps := objects(field(said, "content")):
-        return [_token(step.get("token"), step.get("logprob"), _pairs(step.get("top_logprobs"))) for step in steps]
-    columns = [_as_list(field(said, name)) for name in ("tokens", "token_logprobs", "top_logprobs")]
-    return [_token(text, logprob, rivals) for text, logprob, rivals in zip_longest(*columns)]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _pairs(rivals: Any) -> dict[str, Any]:
-    return {str(rival.get("token")): rival.get("logprob") for rival in reversed(objects(rivals))}
-
-
-def _token(text: Any, logprob: Any, rivals: Any) -> Token:
-    text = text if isinstance(text, str) else ""
-    known = ({text: logprob} | (rivals if isinstance(rivals, dict) else {})).items()
-    return Token(
-        text=text,
-        logprob=logprob if isinstance(logprob, int | float) else None,
-        rivals={rival: value for rival, value in known if isinstance(value, int | float)},
-    )
-
-
-# Read the events of a chat or completions answer.
-
-
 # Servers keep inventing fields for reasoning. So any text counts as a token, except under these names.
 _LABELS = frozenset({"role", "name", "id", "type", "channel", "format", "model", "signature", "obfuscation", "status"})
-_MOST_MISSES = 3  # after these, its tokens are not plain ones, and each would be decoded twice
+_MOST_MISSES = 3  # of the fast path. After that many it is not tried again, or each event would be decoded twice.
 
 
 class _Delta(Struct, gc=False):
@@ -92,7 +64,7 @@ class _PlainChoice(Struct, gc=False):
 
 
 class _PlainToken(Struct, gc=False):
-    """An event that holds anything more does not decode as this."""
+    """An event with one token of content. An event that holds anything more fails to decode as this."""
 
     choices: tuple[_PlainChoice]
     usage: None = None
@@ -107,6 +79,8 @@ _decode_choice = msgspec.json.Decoder(_WholeChoice).decode
 
 
 class OpenAiAnswer(Answer):
+    """Reads a chat or completions answer, streamed or whole."""
+
     _misses = 0
 
     def read_tokens(self, events: bytes, at: float) -> bool:
@@ -141,24 +115,25 @@ class OpenAiAnswer(Answer):
             self._count(event.usage)
         if event.choices is None:
             return event.usage is not None
-        for place, said in enumerate(event.choices):
-            index = place if said.index is None else said.index
+        for place, part in enumerate(event.choices):
+            index = place if part.index is None else part.index
             choice = self.choice(index) if index else self.first
-            delta = said.delta
+            delta = part.delta
             # A plain token is read here, with no second look at the event: that is the hot path.
-            text = said.text if delta is None else delta.content
+            text = part.text if delta is None else delta.content
             if text and type(text) is str and not (delta and delta.tool_calls):
                 self.add(choice, text, at)
             else:
-                self._read_rest(choice, _decode_choice(_decode_whole(data).choices[place]), said.finish_reason, at)
-            if said.logprobs:
-                choice.add_tokens(read_logprobs(said.logprobs))
-            if said.finish_reason:
-                self.finish(choice, said.finish_reason, at)
+                self._read_rest(choice, _decode_choice(_decode_whole(data).choices[place]), part.finish_reason, at)
+            if part.logprobs:
+                choice.add_tokens(read_logprobs(part.logprobs))
+            if part.finish_reason:
+                self.finish(choice, part.finish_reason, at)
         return True
 
-    def _read_rest(self, choice: Choice, said: _WholeChoice, finish: str | None, at: float) -> None:
-        delta = dict(said.delta or said.message or {"content": said.text})
+    def _read_rest(self, choice: Choice, part: _WholeChoice, finish: str | None, at: float) -> None:
+        """Read a choice that holds more than plain text: a role, reasoning, a refusal or tool calls."""
+        delta = dict(part.delta or part.message or {"content": part.text})
         content = delta.pop("content", None)
         calls = objects(delta.pop("tool_calls", None)) + objects([{"function": delta.pop("function_call", None)}])
         text = _joined(content) or _joined(delta.pop("refusal", None))
@@ -175,13 +150,13 @@ class OpenAiAnswer(Answer):
         if content == "" and self.chunks == chunks and not (finish or is_opening):
             self.add_silent(choice, at)
 
-    def _read_call(self, choice: Choice, said: Json, place: int, at: float) -> None:
-        function = said.get("function")
+    def _read_call(self, choice: Choice, call: Json, place: int, at: float) -> None:
+        function = call.get("function")
         if not isinstance(function, dict):
             return
-        index = self.count(said.get("index"))
+        index = self.count(call.get("index"))
         slot = place if index is None else index
-        self.add_call(choice, slot, at, function.get("name"), function.get("arguments"), said.get("id"))
+        self.add_call(choice, slot, at, function.get("name"), function.get("arguments"), call.get("id"))
 
     def _count(self, usage: Json) -> None:
         self.usage = Usage(
@@ -207,3 +182,29 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
     elif isinstance(value, str) and value:
         yield value
+
+
+def read_logprobs(logprobs: Any) -> list[Token]:
+    """Read logprobs in the form of the chat API, or of the completions API."""
+    if steps := objects(field(logprobs, "content")):
+        return [_token(step.get("token"), step.get("logprob"), _pairs(step.get("top_logprobs"))) for step in steps]
+    columns = [_as_list(field(logprobs, name)) for name in ("tokens", "token_logprobs", "top_logprobs")]
+    return [_token(text, logprob, rivals) for text, logprob, rivals in zip_longest(*columns)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _pairs(rivals: Any) -> dict[str, Any]:
+    return {str(rival.get("token")): rival.get("logprob") for rival in reversed(objects(rivals))}
+
+
+def _token(text: Any, logprob: Any, rivals: Any) -> Token:
+    text = text if isinstance(text, str) else ""
+    known = ({text: logprob} | (rivals if isinstance(rivals, dict) else {})).items()
+    return Token(
+        text=text,
+        logprob=logprob if isinstance(logprob, int | float) else None,
+        rivals={rival: value for rival, value in known if isinstance(value, int | float)},
+    )

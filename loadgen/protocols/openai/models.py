@@ -1,4 +1,4 @@
-"""Ask an OpenAI-style server for its model, its version and its context window."""
+"""Asks an OpenAI-style server for its model, its version, its context window and its tokens."""
 
 import re
 from itertools import filterfalse
@@ -12,19 +12,39 @@ from loadgen.model.format import Json
 from loadgen.protocols.discovery import NOT_UP_YET, Discovery, NotReady, Pages, Route, field, label, objects, words_of
 from loadgen.protocols.protocol import Protocol
 
-# Ask an OpenAI-style server for its model, its version and its context window.
-
-
 _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window", "n_ctx")
 _SMALLEST_WINDOW = 32  # anything below is a placeholder
 _NOT_GENERATIVE = re.compile("embed|rerank|whisper")
 _EMBEDS = re.compile(r"embed|minilm|\b(bge|e5|gte)\b", re.I)
+_TEXT_FIELDS = ("prompt", "content", "inputs")  # for /tokenize. Each server reads its own, and ignores the others.
 # By the model's `owned_by`: the page that tells the version, and its key.
 _VERSIONS = {
     "llamacpp": ("/props", "build_info"),
     "vllm": ("/version", "version"),
     "sglang": ("/server_info", "version"),
 }
+
+
+class Listed(Protocol):
+    """Holds what the protocols share whose route is beside /v1/models."""
+
+    suffix: str  # its route, after the root
+
+    def read_path(self, path: str) -> Route | None:
+        found = re.fullmatch(rf"(.*?)(/v1)?({self.suffix}|/models)?", path)
+        if not found or found[1] == path:
+            return None
+        return Route(prefix=found[1], root=found[2] or "")
+
+    async def discover(self, pages: Pages, route: Route, model: str | None) -> Discovery:
+        dialect = Dialect(api=self.name, root=root_of(route), model=model)
+        return await discover(pages, route, self.first_spelling(dialect), embeds=self.answers_with == "vectors")
+
+    def path(self, dialect: Dialect, stream: bool) -> str:
+        return dialect.root + self.suffix
+
+    async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
+        return await tokenize(pages, dialect, text)
 
 
 def root_of(route: Route) -> str:
@@ -50,15 +70,15 @@ async def discover(pages: Pages, route: Route, dialect: Dialect, embeds: bool = 
         replace(dialect, model=model, server=server, version=await _version(pages, server)),
         window=_listed_window(entries, model),
         models=names,
-        adapters=_kin(entries, entry),
+        adapters=_adapters(entries, entry),
         guessed=len(names) > 1 and not dialect.model,
         unlisted=model not in names and f"{model}:latest" not in names,  # Ollama's default tag
     )
     return found if found.window else await _ask_elsewhere(pages, found)
 
 
-def _kin(entries: list[Json], own: Json) -> tuple[str, ...]:
-    """An adapter names its base model as its parent. Any other model may have to be loaded in this one's place."""
+def _adapters(entries: list[Json], own: Json) -> tuple[str, ...]:
+    """Return the models that share this one's weights. An adapter names its base model as its parent."""
     base = own.get("parent") or own.get("id")
     return tuple(
         str(entry.get("id")) for entry in entries if entry is not own and base in (entry.get("parent"), entry.get("id"))
@@ -78,7 +98,7 @@ async def _version(pages: Pages, server: str | None) -> str | None:
 
 
 def _listed_window(entries: list[Json], model: str) -> int | None:
-    """An adapter has its parent's. A name that is not listed has one only if all that are listed agree."""
+    """Return the model's context window, or its parent's. An unlisted model has one only if all listed ones agree."""
     windows = {str(entry.get("id")): _window(entry) or _window(entry.get("meta")) for entry in entries}
     for entry in entries:
         if entry.get("id") == model:
@@ -88,7 +108,7 @@ def _listed_window(entries: list[Json], model: str) -> int | None:
 
 
 async def _ask_elsewhere(pages: Pages, found: Discovery) -> Discovery:
-    """TGI, Ollama and older llama.cpp tell their window on pages of their own."""
+    """Find the context window of TGI, Ollama or an older llama.cpp, which each have a page of their own."""
     if told := await _ask_tgi(pages, found) or await _ask_ollama(pages, found):
         return told
     props = (await pages.optional("/props")).json()
@@ -106,7 +126,7 @@ async def _ask_tgi(pages: Pages, found: Discovery) -> Discovery | None:
 
 
 async def _ask_ollama(pages: Pages, found: Discovery) -> Discovery | None:
-    """Its `owned_by` is the namespace of the model, so it is known by its list of loaded models."""
+    """Recognise Ollama by its list of loaded models, since its `owned_by` is only the model's namespace."""
     loaded = field((await pages.optional("/api/ps")).json(), "models")
     if not isinstance(loaded, list):
         return None
@@ -125,12 +145,6 @@ def _window(fields: Any, keys: tuple[str, ...] = _WINDOW_KEYS) -> int | None:
     return None
 
 
-# The /tokenize route, which vLLM, SGLang, llama.cpp and TGI each spell in their own way.
-
-
-_TEXT_FIELDS = ("prompt", "content", "inputs")  # each server reads its own, and ignores the others
-
-
 async def tokenize(pages: Pages, dialect: Dialect, text: str) -> list[int]:
     body = {"model": dialect.model, "add_special_tokens": False, **dict.fromkeys(_TEXT_FIELDS, text)}
     answer = (await pages.optional("/tokenize", msgspec.json.encode(body))).json()
@@ -139,26 +153,3 @@ async def tokenize(pages: Pages, dialect: Dialect, text: str) -> list[int]:
         return []
     ids = [field(token, "id") if isinstance(token, dict) else token for token in tokens]
     return [number for number in ids if type(number) is int]
-
-
-# A route that stands beside /v1/models.
-
-
-class Listed(Protocol):
-    suffix: str  # its route, after the root
-
-    def read_path(self, path: str) -> Route | None:
-        found = re.fullmatch(rf"(.*?)(/v1)?({self.suffix}|/models)?", path)
-        if not found or found[1] == path:
-            return None
-        return Route(prefix=found[1], root=found[2] or "")
-
-    async def discover(self, pages: Pages, route: Route, model: str | None) -> Discovery:
-        dialect = Dialect(api=self.name, root=root_of(route), model=model)
-        return await discover(pages, route, self.first_spelling(dialect), embeds=self.answers_with == "vectors")
-
-    def path(self, dialect: Dialect, stream: bool) -> str:
-        return dialect.root + self.suffix
-
-    async def tokenize(self, pages: Pages, dialect: Dialect, text: str) -> list[int]:
-        return await tokenize(pages, dialect, text)

@@ -1,4 +1,4 @@
-"""/v1/responses"""
+"""OpenAI's /v1/responses."""
 
 import json
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _OWN_FIELDS = (_LIMIT, "stream", "instructions", "tools", "temperature", "text",
 
 
 class Responses(Listed):
+    """Sends requests to the Responses API."""
+
     name = "responses"
     family = "responses"
     suffix = "/responses"
@@ -43,7 +45,7 @@ class Responses(Listed):
             _LIMIT: request.output_tokens,
             "stream": stream,
             "ignore_eos": True if request.forced else None,
-        } | _spelt(request.params)
+        } | _translated(request.params)
 
     def in_chat_terms(self, options: Json) -> Json:
         tools = [tool for tool in objects(options.get("tools")) if tool.get("type") == "function"]
@@ -60,7 +62,7 @@ class Responses(Listed):
         yield replace(dialect, force_field="ignore_eos")
 
 
-def _spelt(params: Json) -> Json:
+def _translated(params: Json) -> Json:
     fields = renamed(params, dict.fromkeys(CHAT_LIMITS, _LIMIT))
     if tools := objects(fields.get("tools")):
         fields["tools"] = [_lifted(tool, "function") for tool in tools]
@@ -72,7 +74,7 @@ def _spelt(params: Json) -> Json:
 
 
 def _lifted(fields: Json, inner: str) -> Json:
-    """What chat keeps in an object of its own stands here beside the type."""
+    """Move the fields of the object `inner` up one level, where this API keeps them."""
     outer = dict(fields)
     return outer | outer.pop(inner) if isinstance(fields.get(inner), dict) else outer
 
@@ -111,6 +113,8 @@ def _is_json(text: str) -> bool:
 
 
 class _Answer(Answer):
+    """Reads the events of a Responses answer."""
+
     names_events = True
 
     def __init__(self, request: Request) -> None:
@@ -150,7 +154,7 @@ class _Answer(Answer):
             self.add(self.first, delta, at)
 
     def _read_call(self, item: Any, at: float) -> None:
-        """It is told when it opens, and again whole. Some servers stream no arguments in between."""
+        """Read a tool call. It comes when it opens, and again whole. Some servers stream no arguments in between."""
         if field(item, "type") != "function_call":
             return
         name = str(item.get("id") or item.get("call_id"))
@@ -193,7 +197,7 @@ class _Answer(Answer):
             self._read_call(item, at)
 
     def _reason(self, status: Any, why: Any) -> str:
-        """llama.cpp says `completed` even at the limit."""
+        """Return the finish reason. The token count decides too, since llama.cpp says `completed` even at the limit."""
         if status == "cancelled":
             return "cancelled"
         if why not in (None, _LIMIT):

@@ -1,4 +1,4 @@
-"""Read the events of a generate answer. Backends differ in what they repeat and in how they count."""
+"""Reads the events of Triton's generate route."""
 
 import json
 import re
@@ -23,6 +23,8 @@ _END_TOKENS = 2  # a backend may count this many beyond the limit
 
 
 class TritonAnswer(Answer):
+    """Reads a generate answer. Backends differ: some echo the prompt, and some repeat all text and counts so far."""
+
     needs_finish = False
 
     def __init__(self, request: Request, dialect: Dialect | None = None) -> None:
@@ -64,7 +66,7 @@ class TritonAnswer(Answer):
         return True
 
     def _read_outputs(self, event: dict[str, Any]) -> None:
-        """Those beside the text."""
+        """Read the finish reason and the token counts."""
         finish = _scalar(event.get("finish_reason"))
         if finish not in (None, "", "None"):
             self.first.finish = str(finish)
@@ -74,7 +76,7 @@ class TritonAnswer(Answer):
         self._count_output(self.count(_scalar(event.get("num_output_tokens"))))
 
     def repeats_text(self) -> bool | None:
-        """Whether each event held all the text so far. None if this answer does not show it."""
+        """Return whether each event held all the text so far, or None if this answer does not show it."""
         steps = list(pairwise(text.rstrip(_HALF_CHARACTER) for text in self._texts))
         if not all(later.startswith(earlier) for earlier, later in steps):
             return False
@@ -82,7 +84,7 @@ class TritonAnswer(Answer):
         return True if growth >= _CUMULATIVE_AFTER else None
 
     def repeats_counts(self) -> bool | None:
-        """Whether each event's count was the total so far. None if this answer does not show it."""
+        """Return whether each event's count was the total so far, or None if this answer does not show it."""
         counts = self._counts
         if len(counts) < 2:
             return None
@@ -91,7 +93,7 @@ class TritonAnswer(Answer):
         return False if sum(counts) >= self.limit or counts != sorted(counts) or max(counts) == 1 else None
 
     def _without_echo(self, text: str) -> str:
-        """Older backends open with the prompt: in the first event, or in each if the text is cumulative."""
+        """Strip the prompt. Older backends echo it in the first event, or in each if the text is cumulative."""
         if self._prompt is None:
             self._prompt = content_text(json.loads(self._body).get("text_input")).strip()
         prompt = self._prompt
@@ -102,7 +104,7 @@ class TritonAnswer(Answer):
         return _after(prompt, text)
 
     def _new_part(self, text: str) -> str:
-        """BLS and the LLM API model send all the text so far in every event."""
+        """Return the text that this event adds. BLS and the LLM API model send all text so far in every event."""
         if self._cumulative_text is None:
             return self._guess_new_part(text)
         if not self._cumulative_text:
@@ -127,7 +129,7 @@ class TritonAnswer(Answer):
         return text
 
     def _count_output(self, count: int | None) -> None:
-        """Backends count for each event, or in total."""
+        """Update the count of output tokens, which a backend gives either for each event or in total."""
         if count is None:
             return
         if count and len(self._counts) < _EVENTS_KEPT:
@@ -153,7 +155,7 @@ def _after(prompt: str, text: str) -> str:
 
 
 def _scalar(value: Any) -> Any:
-    """Outputs are tensors, so a single value may come inside lists."""
+    """Unwrap a single value. Outputs are tensors, so it may come inside lists."""
     while isinstance(value, list):
         value = value[0] if value else None
     return value
