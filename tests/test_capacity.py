@@ -7,9 +7,7 @@ from fastdigest import TDigest
 
 import loadgen
 from loadgen.commands.ramp.trials import doubling, from_hint
-from loadgen.commands.ramp.view import RampReport
 from loadgen.model.judgement import parse_slo
-from loadgen.report.facts import facts
 from loadgen.verdict.ramp import axis_of
 from loadgen.verdict.slos import interval_of
 from tests.queue_model import QueueBench
@@ -70,7 +68,8 @@ def test_a_range_that_ends_with_no_failure_says_so():
     summary = rate_found(20, varying, top=6)
     assert (summary.verdict, summary.stop_reason, summary.highest_passing_level) == ("passed", "range_ended", 6)
     assert "the limit lies above it" in summary.evidence
-    assert facts(summary, RampReport())[0].text.startswith("at least 6 requests/s and 60 tokens/s")
+    assert (summary.capacity.requests_per_s, summary.capacity.output_tokens_per_s) == (6, 60)
+    assert summary.first_failing_level is None
 
 
 def test_a_p99_is_confirmed_with_enough_requests_and_clear_levels_are_short():

@@ -10,15 +10,15 @@ from pytest import approx
 
 import loadgen
 from loadgen.api.summary import as_dict
-from loadgen.commands.compare.page import comparison_page
 from loadgen.commands.compare.regressions import falls_short
 from loadgen.commands.compare.runs import chance_of_mean, entrant_of, standard_errors_for
 from loadgen.commands.compare.summary import LoadedRun, compare_runs, names_of
-from loadgen.commands.compare.view import comparison_facts
+from loadgen.commands.compare.view import comparison_document
 from loadgen.commands.ramp.view import RampReport
 from loadgen.model.events import ClientLag, End
 from loadgen.model.judgement import parse_slo
 from loadgen.report.command import CommandReport
+from loadgen.report.html import as_html
 from loadgen.report.summary import summarize
 from tests.journals import add_trial, new_state, record
 from tests.support import FIXTURES, TINY, cli
@@ -79,8 +79,9 @@ def test_ramps_are_ranked_by_capacity_and_more_batching_is_not_worse():
     assert (comparison.exit_code, comparison.ranking) == (0, ["np8", "np2", "np1"])
     assert comparison.message.startswith("np8 has the highest capacity within the SLOs: concurrency 12")
     assert [(run.rank, run.gain) for run in comparison.runs] == [(3, None), (1, "capacity"), (2, "capacity")]
-    assert [text[:7] for label, text in comparison_facts(comparison) if label == "Trade-off"] == ["np8 has"]
-    page = comparison_page(runs, comparison)
+    document = comparison_document(runs, comparison)
+    assert [fact.text[:7] for fact in document.facts if fact.label == "Trade-off"] == ["np8 has"]
+    page = as_html(document)
     assert all(f'"name": "{name} p50"' in page for name in comparison.ranking)
 
 
@@ -170,7 +171,7 @@ def test_plain_runs_are_ranked_at_one_load_only():
 def test_an_slo_that_is_missed_by_a_hair_is_said_and_is_no_regression():
     met, missed, far_off = (plain([ms] * 5, slo=SLO) for ms in (990, 1010, 1300))
     assert [compared(met, later).exit_code for later in (missed, far_off)] == [0, 1]
-    assert "failed where the earlier run passed" in compared(met, missed).message
+    assert "run #2 failed where run #1 passed" in compared(met, missed).message
 
 
 def test_other_slos_are_not_ranked_or_blamed_on_the_server():

@@ -15,7 +15,7 @@ from loadgen.model import events
 from loadgen.model.summary import DeadPool, FixedTimeout, RateLimit
 from loadgen.protocols.faults import page_text, telling_headers, who_answered
 from loadgen.report.command import CommandReport
-from loadgen.report.facts import facts
+from loadgen.report.facts import failure_facts
 from loadgen.report.summary import summarize
 from loadgen.store.timeline import Samples
 from tests.journals import add_trial, new_state, record
@@ -138,7 +138,8 @@ def test_a_rate_limit_that_is_allowed_passes_and_is_still_named():
     admits = bucket(5, 1)
     summary = told(loop(lambda now, *_: served(0.04) if admits(now) else BUSY), allow=["throttled"])
     assert summary.verdict == "passed"
-    assert dict(facts(summary, CommandReport()))["Pattern"].startswith("rate limited, near ")
+    [pattern] = failure_facts(summary)
+    assert (pattern.label, pattern.text[:19]) == ("Pattern", "rate limited, near ")
 
 
 @pytest.mark.parametrize(("answered_first", "named"), [(True, RateLimit(requests_per_s=None)), (False, None)])

@@ -12,16 +12,15 @@ from rich.console import Console
 
 from loadgen import UsageError
 from loadgen.commands.compare.command import compare
-from loadgen.commands.hunt.view import HuntReport
+from loadgen.commands.hunt.view import HuntReport, pair_matrix
 from loadgen.model import events
 from loadgen.report.charts.timelines import hunt_charts
 from loadgen.report.exports import as_csv, as_junit, as_markdown
-from loadgen.report.html import run_page
-from loadgen.report.hunt import pair_matrix
+from loadgen.report.html import as_html
 from loadgen.report.live import LiveView
 from loadgen.report.progress import Lines
 from loadgen.report.summary import summarize
-from loadgen.report.terminal import print_report
+from loadgen.report.terminal import print_document
 from loadgen.store.state import load_state
 from tests.journals import record
 from tests.synthetic_hunts import COMPLETED, EPISODES, SURVEY, found, hunt_state, rechecked, stored_hunt, suspected
@@ -38,15 +37,19 @@ def summary_of(*happenings):
     return summarize(hunt_state(SURVEY, *happenings), COMMAND_REPORT)
 
 
-def screen(summary):
+def document_of(state):
+    return COMMAND_REPORT.document(state, summarize(state, COMMAND_REPORT))
+
+
+def screen(state):
     console = Console(file=io.StringIO(), width=80, markup=False)
-    print_report(console, summary, COMMAND_REPORT)
+    print_document(console, document_of(state))
     return console.file.getvalue()
 
 
 def page_of(state):
-    """Without its scripts."""
-    return run_page(state, summarize(state, COMMAND_REPORT), COMMAND_REPORT).partition("</main>")[0]
+    """Return the page without its scripts."""
+    return as_html(document_of(state)).partition("</main>")[0]
 
 
 @pytest.mark.parametrize(
@@ -71,39 +74,40 @@ def test_the_verdict(happenings, verdict, code, incident):
     summary = summary_of(*happenings)
     assert (summary.verdict, summary.exit_code) == (verdict, code)
     assert (summary.failure and summary.failure.incident) == incident
-    assert verdict.upper() in screen(summary)
+    assert verdict.upper() in screen(hunt_state(SURVEY, *happenings))
 
 
 def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
     avoided = events.Hunted(avoided=["seed"])
-    summary = summary_of(EPISODES, avoided, suspected(), rechecked(1, "shows"), rechecked(2, "mended"), COMPLETED)
+    state = hunt_state(SURVEY, EPISODES, avoided, suspected(), rechecked(1, "shows"), rechecked(2, "mended"), COMPLETED)
+    summary = summarize(state, COMMAND_REPORT)
     coverage = summary.coverage
     assert (coverage.pairs_tried, coverage.pairs_total, coverage.untried_pairs) == (2, 3, [("seed", "stop")])
     assert (summary.totals.requests, summary.totals.failures, summary.totals.latency_ms) == (100, 2, None)
-    shown = " ".join(screen(summary).split())
+    shown = " ".join(screen(state).split())
     for part in (
-        "found nothing new in 1m, having tried 2 of 3 feature pairs",
-        "Not tried seed + stop",
-        "Steered round seed",
+        "found nothing new in 1m. It tested 2 of 3 pairs of request features",
+        "Untested pairs seed + stop",
+        "Avoided after a failure, some or all requests with: seed",
         "Not ok 3 throttled, 2 server_error",
         "Skipped tools",
         "images: no vision",
-        "1 error showed only once",
-        "still shows: Old 1",
-        "mended: Old 2",
+        "1 error happened only once",
+        "still reproduces: Old 1",
+        "fixed: Old 2",
     ):
         assert part in shown
 
 
 def test_the_screen_leads_with_findings_and_says_why_the_hunt_stopped():
-    shown = screen(summary_of(EPISODES, rechecked(1, "shows"), suspected(lasting=True), found(), LOST))
+    shown = screen(hunt_state(SURVEY, EPISODES, rechecked(1, "shows"), suspected(lasting=True), found(), LOST))
     order = [
         "Bug 1",
-        "It needs 2 requests",
+        "needs 2 requests",
         "findings/001",
         "Stray 1",
         "Old 1",
-        "Covered",
+        "Tested",
         "It died. Pass --restart-cmd.",
     ]
     assert sorted(order, key=shown.index) == order
@@ -146,7 +150,7 @@ def test_the_log_gives_each_finding_once_and_the_time_left():
         lines.refresh(state, COMMAND_REPORT, now_s, 0)
     assert out.getvalue().splitlines() == [
         "Finding 1: Bug 1",
-        "[40s] 20s left, 4 episodes, 2 of 3 pairs, 1 restart, 2 findings; episode 5",
+        "[40s] 20s left, 4 episodes, 2 of 3 feature pairs, 1 restart, 2 findings; episode 5",
     ]
 
 
@@ -190,10 +194,10 @@ def test_a_page_has_no_empty_section():
 def test_the_matrix_marks_pairs_and_features_that_fail_alone():
     summary = summary_of(EPISODES, found(1), found(2, features=["seed"]))
     matrix = pair_matrix(summary.coverage, summary.findings)
-    assert {name: [cell.findings or cell.state for cell in row] for name, row in matrix.items()} == {
-        "stop": ["same", [1], "untried"],
-        "cancel": [[1], "same", "tried"],
-        "seed": ["untried", "tried", [2]],
+    assert {name: [cell.link or cell.state for cell in row] for name, row in matrix.rows.items()} == {
+        "stop": ["same", "#finding-1", "untried"],
+        "cancel": ["#finding-1", "same", "tried"],
+        "seed": ["untried", "tried", "#finding-2"],
     }
 
 
@@ -217,7 +221,7 @@ def test_a_night_keeps_few_points_and_loses_no_count():
 
 def test_junit_has_a_case_for_each():
     catch = found(), suspected(1, seen=3), suspected(2), rechecked(1, "shows"), rechecked(2, "mended")
-    [suite] = ElementTree.fromstring(as_junit(summary_of(EPISODES, *catch, COMPLETED), COMMAND_REPORT))
+    [suite] = ElementTree.fromstring(as_junit(document_of(hunt_state(SURVEY, EPISODES, *catch, COMPLETED))))
     assert {case.get("name"): [child.tag for child in case] for case in suite} == {
         "verdict": ["failure"],
         "finding 1: Bug 1": ["failure"],
@@ -233,13 +237,13 @@ def test_hostile_text_stays_text_in_a_hunt():
     survey = events.Surveyed(features=[HOSTILE, "seed"], unsupported={"images": HOSTILE}, skipped=[])
     texts = {"title": HOSTILE, "message": HOSTILE, "features": [HOSTILE]}
     state = hunt_state(survey, EPISODES, found(needs=HOSTILE, **texts), suspected(**texts), COMPLETED)
-    summary = summarize(state, COMMAND_REPORT)
-    page = run_page(state, summary, COMMAND_REPORT)
-    markdown = MarkdownIt().render(as_markdown(summary, COMMAND_REPORT))
+    document = document_of(state)
+    page = as_html(document)
+    markdown = MarkdownIt().render(as_markdown(document))
     assert all("&lt;img src=x" in text and "<img src=x" not in text for text in (page, markdown))
     assert "<a " not in markdown
-    assert "\\x1b[2J [bold]" in screen(summary)
-    assert "\x1b" not in screen(summary) + markdown + page_of(state)
-    assert "<img src=x>" in ElementTree.fromstring(as_junit(summary, COMMAND_REPORT))[0][1].get("name")
-    rows = [(row["sort"], row["title"][:5]) for row in csv.DictReader(io.StringIO(as_csv(summary)))]
+    assert "\\x1b[2J [bold]" in screen(state)
+    assert "\x1b" not in screen(state) + markdown + page_of(state)
+    assert "<img src=x>" in ElementTree.fromstring(as_junit(document))[0][1].get("name")
+    rows = [(row["sort"], row["title"][:5]) for row in csv.DictReader(io.StringIO(as_csv(document)))]
     assert rows == [("finding", "'=cmd"), ("unconfirmed", "'=cmd")]

@@ -96,7 +96,7 @@ def test_a_quiet_hunt_is_summarised_only_at_its_end(hook, monkeypatch):
     monkeypatch.setattr(announcer, "summarize", lambda *given, **more: summaries.append(more) or summarize(*given))
     announce(hook, hunt_state(), SURVEY, EPISODES, suspected(), apart_s=10)
     assert (summaries, told(hook)) == ([{}], ["end"])
-    assert "Covered: 3 features" in hook.taken[0].text
+    assert "Tested: 3 features" in hook.taken[0].text
 
 
 def test_a_long_wait_that_the_hook_asks_for_is_kept(hook):
@@ -109,14 +109,16 @@ def test_a_long_wait_that_the_hook_asks_for_is_kept(hook):
 def test_a_slow_hook_does_not_hold_up_the_end_for_each_finding(hook):
     hook.takes_s = 3
     took_s = announce(hook, hunt_state(*(found(number, finished=False) for number in range(1, 13))))
-    assert (took_s, told(hook)) == (notify.PATIENCE_S + 3, ["finding: Bug 1", "finding: Bug 2", "end"])
+    assert (took_s, told(hook)) == (notify.TIMEOUT_S + 3, ["finding: Bug 1", "finding: Bug 2", "end"])
     assert "could not post the finding notice" in hook.warnings[0]
 
 
 def test_discord_gets_text_that_fits_and_pings_nobody():
     loud = "@everyone ``` **" + "😀" * 900
     event = found(title=loud, needs=loud, message=loud)
-    notice = notify.finding_payload(event, summarize(hunt_state(event), HuntReport()))
+    state = hunt_state(event)
+    document = HuntReport().document(state, summarize(state, HuntReport()))
+    notice = notify.as_notice(document, "finding", document.card("finding", 1))
     content = notice["content"]
     assert 1990 < len(content.encode("utf-16-le")) / 2 <= 2000
     assert (content[:4], content.count("``"), content[-4:]) == ("```\n", 2, "\n```")

@@ -18,7 +18,7 @@ from markdown_it import MarkdownIt
 
 import loadgen
 from loadgen.commands.report import report
-from loadgen.report.notify import payload
+from loadgen.report.notify import as_notice
 from tests.support import FIXTURES, TINY, TOGETHER, cli
 from tests.synthetic_runs import soak_state, write_reports
 
@@ -48,7 +48,7 @@ def test_hostile_text_stays_text_everywhere(mock):
     assert row["model"].startswith("'=cmd|' /C calc'!A0;'@x")
     assert row["error"] == row["model"]
     assert "<img src=x" in ElementTree.parse("junit.xml").find(".//failure").text
-    assert "<!channel>" not in payload("end", *report(Path(summary.run_dir)))["text"]
+    assert "<!channel>" not in as_notice(report(Path(summary.run_dir))[1], "end")["text"]
     assert shlex.split(summary.next_command)[2] == "a $(run)/incidents/001"
 
 
@@ -76,7 +76,7 @@ def test_the_knee_is_where_throughput_stops_growing(mock):
 
     summary = loadgen.ramp(mock(queued).url, max_concurrency=8, rounds=1, **TINY)
     assert summary.knee_concurrency in (2, 4)
-    assert f"concurrency {summary.knee_concurrency}: more load" in cli("report", summary.run_dir).stdout
+    assert f"above concurrency {summary.knee_concurrency}, more load" in cli("report", summary.run_dir).stdout
 
 
 def test_thinning_hides_no_failure_and_no_spike():
@@ -92,7 +92,7 @@ def test_thinning_hides_no_failure_and_no_spike():
 
 
 def test_the_verdict_stands_if_drawing_fails(mock, monkeypatch):
-    monkeypatch.setattr("loadgen.report.html.run_page", lambda *_: 1 / 0)
+    monkeypatch.setattr("loadgen.report.html.as_html", lambda *_: 1 / 0)
     summary = loadgen.run(mock().url, requests=1, **TINY)
     assert (summary.exit_code, summary.report) == (0, None)
     assert "could not be drawn" in summary.warnings[-1]
@@ -109,10 +109,7 @@ def test_compare_fails_on_a_lower_breaking_point_and_not_on_a_higher_one(sim):
     done = cli("compare", "high", "low", "--out", "both")
     assert done.returncode == 1
     assert "The first failing level fell from 7 to 3" in done.stdout
-    assert [trace["name"] for trace in figures("both/report.html")["output_tokens_per_s"]["data"]] == [
-        "before",
-        "after",
-    ]
+    assert [trace["name"] for trace in figures("both/report.html")["output_tokens_per_s"]["data"]] == ["high", "low"]
     assert [loadgen.compare(*pair).exit_code for pair in (("low", "high"), ("low", "low"))] == [0, 0]
     loadgen.ramp(
         sim("in-flight=6:cut", **TOGETHER).url, levels="2,8", rounds=1, out="other", input_tokens=30, output_tokens=8

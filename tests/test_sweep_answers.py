@@ -3,19 +3,18 @@
 import csv
 import io
 import re
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
 
 from loadgen.commands.sweep.cells import CellPosition, CellResult, likely_level
-from loadgen.commands.sweep.page import sweep_page
-from loadgen.commands.sweep.terminal import print_sweep
-from loadgen.commands.sweep.view import as_csv, as_junit, as_markdown, cells_table
+from loadgen.commands.sweep.view import cells_table, sweep_document
 from loadgen.model.summary import Doubt
 from loadgen.model.sweep import Cell, Law, Pick, StoredSweep, SweepSummary, Unrun
-from loadgen.report.terminal import console_for
+from loadgen.report.exports import as_csv, as_junit, as_markdown
+from loadgen.report.html import as_html
+from loadgen.report.terminal import console_for, print_document
 from tests.support import ROOT
 from tests.synthetic_sweeps import ramp, swept
 
@@ -66,12 +65,12 @@ def test_the_top_of_the_range_decides_nothing():
 def test_a_server_that_fails_whatever_the_level_is_never_picked():
     summary = rivals({1: [ramp(3)], 8: [ramp(90, depends_on="history")]})
     assert (ranks(summary), summary.pick.settings, summary.cells[1].status) == ([1, None], {"np": "1"}, "erratic")
-    assert "another cause than the level" in summary.message
+    assert "a reason other than the level" in summary.message
 
 
 def test_a_rival_that_was_cut_short_is_named():
     summary = rivals({1: [ramp(9)], 8: [ramp(4, None, verdict="inconclusive", doubt=Doubt("Busy.", "Wait."))]})
-    assert "perhaps better: np=8" in summary.message
+    assert "may be better: np=8" in summary.message
 
 
 def test_rivals_that_were_sent_other_lengths_are_noted():
@@ -154,10 +153,10 @@ def test_a_cell_starts_from_its_neighbours():
 
 def test_a_narrow_terminal_loses_figures_and_breaks_no_word():
     screen = io.StringIO()
-    print_sweep(Console(file=screen, width=60), rivals({1: [ramp(40)], 8: [ramp(64, None)]}))
-    header, row = screen.getvalue().splitlines()[1:3]
+    print_document(Console(file=screen, width=60), sweep_document(rivals({1: [ramp(40)], 8: [ramp(64, None)]})))
+    header, row = screen.getvalue().splitlines()[2:4]
     assert header.split() == ["input-tokens", "np", "rank", "passes", "fails", "limited", "by"]
-    assert row.split() == ["100", "8", "1", "at", "least", "64", "-", "the", "range"]
+    assert row.split() == ["100", "8", "1", "at", "least", "64", "-", "end", "of", "range"]
 
 
 def test_foreign_text_stays_text():
@@ -165,13 +164,14 @@ def test_foreign_text_stays_text():
     grid = [f"np={text[:-1]},2", LENGTHS]
     stored, summary = swept(grid, lambda np, _: ramp(3 if np == 2 else None, message=text), **SERVER)
     screen = io.StringIO()
-    print_sweep(console_for(screen), summary)
+    document = sweep_document(summary, stored)
+    print_document(console_for(screen), document)
     assert "[red]\\x1b[2J" in screen.getvalue()
     assert "\x1b" not in screen.getvalue()
-    assert "<img src=x" not in sweep_page(Path("sweep"), stored, summary) + as_markdown(summary)
-    suite = ElementTree.fromstring(as_junit(summary))[0]
+    assert "<img src=x" not in as_html(document) + as_markdown(document)
+    suite = ElementTree.fromstring(as_junit(document))[0]
     assert (suite.get("tests"), suite.get("failures")) == ("7", "4")
-    row = list(csv.DictReader(io.StringIO(as_csv(summary))))[1]
+    row = list(csv.DictReader(io.StringIO(as_csv(document))))[1]
     assert row["grid.np"][:2] == row["message"][:2] == "'="
 
 

@@ -1,4 +1,4 @@
-"""The commands that only read: report, compare and profiles."""
+"""The commands that send no load: report, compare and profiles."""
 
 import sys
 from enum import StrEnum, auto
@@ -7,17 +7,21 @@ from typing import Annotated
 
 import typer
 
-from loadgen.cli.output import print_json, print_report
+from loadgen.cli.output import print_json, print_text
 from loadgen.commands import report as reporting
-from loadgen.commands.compare import command as comparing
+from loadgen.commands.compare.command import compare_folders
 from loadgen.commands.profiles import file_of, listing, preview_of
 from loadgen.commands.sweep.command import report_sweep
+from loadgen.commands.sweep.view import sweep_document
 from loadgen.config.options import Settings
+from loadgen.model.summary import Summary
+from loadgen.model.sweep import SweepSummary
+from loadgen.report.document import Detail
 from loadgen.report.exports import as_csv, as_markdown
 from loadgen.store.sweep import find_sweep
 from loadgen.workload.profile import json_schema
 
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Only the verdict.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only the verdict.")]
 
 
 class Format(StrEnum):
@@ -34,46 +38,39 @@ def report(
     quiet: Quiet = False,
 ) -> None:
     """Rebuild the summary and report.html from whatever is on disk."""
-    from loadgen.report import terminal
-
+    summary: Summary | SweepSummary
     if folder := find_sweep(run):
-        print_report(report_sweep(folder), Format.json if as_json else form, quiet)
-        return
-    summary, command_report = reporting.report(run)
+        summary = report_sweep(folder)
+        document = sweep_document(summary)
+    else:
+        summary, document = reporting.report(run)
     if as_json or form is Format.json:
         print_json(summary)
     elif form is Format.markdown:
-        print(as_markdown(summary, command_report), end="")
+        print(as_markdown(document), end="")
     elif form is Format.csv:
-        print(as_csv(summary), end="")
-    elif quiet:
-        terminal.print_verdict(terminal.console_for(sys.stdout), summary)
+        print(as_csv(document), end="")
     else:
-        terminal.print_report(terminal.console_for(sys.stdout), summary, command_report)
+        print_text(document, sys.stdout, quiet, Detail.REPORT_COMMAND)
 
 
 def compare(
     before: Annotated[Path, typer.Argument(metavar="BEFORE", help="The baseline: the earlier run's folder.")],
     after: Annotated[Path, typer.Argument(metavar="AFTER", help="The later run's folder.")],
     more: Annotated[list[Path] | None, typer.Argument(metavar="[MORE]...", help="Any further runs.")] = None,
-    tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How much worse is still fine.")] = "10%",
+    tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How much worse a later run may be.")] = "10%",
     out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="For the page. Default: a dated folder under runs/.")
+        str | None, typer.Option(metavar="DIR", help="Write the page here. Default: a dated folder under runs/.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The comparison on stdout, and nothing else.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the comparison on stdout, as JSON.")] = False,
     quiet: Quiet = False,
 ) -> None:
     """Rank runs side by side. Exits 1 on a regression against the first."""
-    from loadgen.commands.compare.terminal import print_comparison
-    from loadgen.report import terminal
-
-    comparison = comparing.compare(before, after, tolerance, out, draw=True, more=more or ())
+    comparison, document = compare_folders([before, after, *(more or ())], tolerance, out, draw=True)
     if as_json:
         print_json(comparison)
-    elif quiet:
-        terminal.print_verdict(terminal.console_for(sys.stdout), comparison)
     else:
-        print_comparison(terminal.console_for(sys.stdout), comparison)
+        print_text(document, sys.stdout, quiet)
     raise typer.Exit(comparison.exit_code)
 
 
@@ -82,7 +79,7 @@ def profiles(
         str | None, typer.Argument(metavar="[NAME|FILE]", help="A profile, a data file or a curl line to preview.")
     ] = None,
     context_window: Annotated[
-        str | None, typer.Option(metavar="N", help="Preview for this window. Default: 8192.")
+        str | None, typer.Option(metavar="N", help="Preview for this context window. Default: 8192.")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Draw the sample with this seed.")] = 0,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Skip and count unreadable rows.")] = False,

@@ -1,27 +1,25 @@
-"""Run a command with the right view, and print its result."""
+"""Runs a command with a view of its progress, and prints its result."""
 
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from typing import TextIO
 
 import msgspec
 
 from loadgen.commands.execute import execute
 from loadgen.commands.sweep.command import sweep
-from loadgen.commands.sweep.view import as_csv, as_markdown
+from loadgen.commands.sweep.view import sweep_document
 from loadgen.model.summary import Summary
 from loadgen.model.sweep import SweepSummary
+from loadgen.report.document import Detail, Document
 from loadgen.report.progress import Lines, Progress
 from loadgen.session.session import Command
 
-# Run a command with the right view, and print its result.
-
-
-def print_json(value: object) -> None:
-    print(json.dumps(msgspec.to_builtins(value), indent=2))
+SWEEP_HELP = "Run a ramp for every combination of the --grid values, and rank the server configurations."
 
 
 def perform(
@@ -35,21 +33,21 @@ def perform(
 ) -> Summary:
     progress = view(quiet)
     try:
-        with redirect_stdout(sys.stderr):  # Ray prints there, and stdout is for the result
+        with redirect_stdout(sys.stderr):  # Ray prints to stdout, which is for the result
             summary = execute(command, url, options, progress, source, notices)
     finally:
         progress.close()
-    if as_json:
-        print_json(summary)
-    if as_json and quiet:
-        return summary
-    from loadgen.report import terminal  # rich is slow to import, so not before the first request
+    assert progress.result
+    _print_result(summary, progress.result, as_json, quiet, progress.noted)
+    return summary
 
-    console = terminal.console_for(sys.stderr if as_json else sys.stdout)
-    if quiet:
-        terminal.print_verdict(console, summary)
-    else:
-        terminal.print_summary(console, summary, command.command_report, progress.noted)
+
+def perform_sweep(
+    url: str, options: Mapping[str, object], source: object, as_json: bool, quiet: bool, notices: Sequence[str]
+) -> SweepSummary:
+    with redirect_stdout(sys.stderr):  # Ray prints to stdout, which is for the result
+        summary = sweep(url, options, partial(view, quiet), notices)
+    _print_result(summary, sweep_document(summary), as_json, quiet)
     return summary
 
 
@@ -63,41 +61,28 @@ def view(quiet: bool) -> Progress:
     return LiveView(sys.stderr)
 
 
-# Run a sweep or read one, and print its result.
-
-
-SWEEP_HELP = "Ramp each cell of a grid of workloads and server flags, and rank the configurations."
-
-
-def perform_sweep(
-    url: str, options: Mapping[str, object], source: object, as_json: bool, quiet: bool, notices: Sequence[str]
-) -> SweepSummary:
-    with redirect_stdout(sys.stderr):  # Ray prints there, and stdout is for the result
-        summary = sweep(url, options, partial(view, quiet), notices)
+def _print_result(result: object, document: Document, as_json: bool, quiet: bool, noted: Collection[str] = ()) -> None:
     if as_json:
-        print_json(summary)
+        print_json(result)
     if not (as_json and quiet):
-        _print_text(summary, quiet, to_stderr=as_json)
-    return summary
+        print_text(document, sys.stderr if as_json else sys.stdout, quiet, already_noted=noted)
 
 
-def print_report(summary: SweepSummary, form: str, quiet: bool) -> None:
-    if form == "json":
-        print_json(summary)
-    elif form == "markdown":
-        print(as_markdown(summary), end="")
-    elif form == "csv":
-        print(as_csv(summary), end="")
-    else:
-        _print_text(summary, quiet, to_stderr=False)
+def print_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
-def _print_text(summary: SweepSummary, quiet: bool, to_stderr: bool) -> None:
-    from loadgen.commands.sweep.terminal import print_sweep
-    from loadgen.report import terminal  # rich is slow to import
+def print_text(
+    document: Document,
+    out: TextIO,
+    quiet: bool,
+    detail: Detail = Detail.CLOSING_SCREEN,
+    already_noted: Collection[str] = (),
+) -> None:
+    from loadgen.report import terminal  # rich is slow to import, so it waits until the load has been sent
 
-    console = terminal.console_for(sys.stderr if to_stderr else sys.stdout)
+    console = terminal.console_for(out)
     if quiet:
-        terminal.print_verdict(console, summary)
+        terminal.print_verdict(console, document)
     else:
-        print_sweep(console, summary)
+        terminal.print_document(console, document, detail, already_noted)

@@ -1,4 +1,4 @@
-"""Every command that sends load."""
+"""Lists every command that sends load."""
 
 from loadgen.commands.hunt.command import HUNT
 from loadgen.commands.ramp.command import RAMP
@@ -7,16 +7,19 @@ from loadgen.commands.run import RUN
 from loadgen.commands.shrink.command import SHRINK
 from loadgen.commands.soak.command import SOAK
 from loadgen.commands.sweep.command import SWEEP_OPTIONS
+from loadgen.commands.sweep.view import CellReport, is_cell
 from loadgen.model.sweep import NAME
 from loadgen.report.command import CommandReport
 from loadgen.store.state import RunState
 
 COMMANDS = {command.name: command for command in (HUNT, RAMP, RUN, SOAK, REPLAY, SHRINK)}
-# A sweep is no session of its own, but one for each cell.
+# A sweep is not among COMMANDS, because it runs a separate ramp for each of its cells.
 OPTIONS = {name: command.options for name, command in COMMANDS.items()} | {NAME: SWEEP_OPTIONS}
 
 
 def report_for(state: RunState) -> CommandReport:
-    """A later version's command is told as a plain load."""
+    """Return what summarises and shows a stored run. A command that this version lacks is shown as a plain load."""
+    if state.run.command == RAMP.name and is_cell(state.folder):
+        return CellReport()
     command = COMMANDS.get(state.run.command)
     return command.command_report if command else CommandReport()

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from loadgen.model.format import FORMAT
 from loadgen.model.summary import Capacity, ErrorGroup, Totals, Verdict
 
-Pair = list[float | None]  # before, and after
+BeforeAndAfter = list[float | None]
 
 
 @dataclass(frozen=True)
@@ -121,10 +121,10 @@ class ComparedLevel(Struct, kw_only=True):
     load: float | None
     verdicts: list[Verdict]
     regressions: list[str]
-    ttft_ms: Pair
-    tpot_ms: Pair
-    latency_ms: Pair
-    output_tokens_per_s: Pair
+    ttft_ms: BeforeAndAfter
+    tpot_ms: BeforeAndAfter
+    latency_ms: BeforeAndAfter
+    output_tokens_per_s: BeforeAndAfter
 
 
 class ComparedRun(Struct, kw_only=True):

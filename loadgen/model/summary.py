@@ -281,5 +281,10 @@ class Summary(Struct, kw_only=True):
 
     @property
     def has_reproducer(self) -> bool:
-        """Runs from before scripts were tried have a finding alone."""
-        return bool(self.finding) and self.confirmed is not False
+        """True if a shrink wrote a repro.py, and saw it reproduce the failure."""
+        return bool(self.finding) and self.confirmed is True
+
+    @property
+    def failure_is_listed(self) -> bool:
+        """True if `failure` only repeats the first entry of `findings` or `unconfirmed`."""
+        return bool(self.findings) or any(entry.fails for entry in self.unconfirmed or ())

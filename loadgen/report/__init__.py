@@ -1,1 +1,5 @@
-"""Every sentence about a run, and every page: the summary, the terminal, HTML, exports and the reproducer."""
+"""Turns a run into its summary, and shows results.
+
+`summary` and `summarizer` fill in summary.json. `command` builds a `document` from that summary.
+`terminal`, `html`, `exports` and `notify` each render a document, and know no command.
+"""

@@ -1,4 +1,4 @@
-"""A stored run's options as a command line again. What was hidden is taken from a variable of the shell."""
+"""Turns a stored run's options back into a command line. A shell variable stands in for each secret."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from loadgen.config.parse import LOGINS
 from loadgen.error_text import REDACTED
 from loadgen.model.run import Run
 
-# What any command needs to reach the same server.
+# The options that any command needs in order to reach the same server.
 REACH = (
     "api_key",
     "cacert",
@@ -26,22 +26,14 @@ REACH = (
     "wait_ready",
     "recovery_timeout",
 )
-_NOT_AGAIN = (
-    "url",
-    "command",
-    "source",
-    "out",
-    "resume",
-    "junit",
-    "notify",
-    "curl",
-)  # a curl line is stored as what it stood for
+# A curl line is left out because it is stored as the options that it stood for.
+_NEVER_REPEATED = ("url", "command", "source", "out", "resume", "junit", "notify", "curl")
 _PERCENTAGES = ("max_error_rate", "max_decay")
 _SOURCE_FIRST = ("replay", "shrink")
 
 
 class Variable(str):
-    """A word that is already quoted. The shell fills it in, or refuses the line and names the variable."""
+    """This word is a quoted shell variable. The shell fills it in, or refuses the line and names the variable."""
 
     @classmethod
     def of(cls, name: str, prefix: str = "") -> "Variable":
@@ -53,11 +45,11 @@ _URL = Variable.of("url")
 
 
 def flags(run: Run, only: Collection[str] | None = None, without: Collection[str] = ()) -> list[str]:
-    """For `loadgen_line`. If the stored URL lacks its login, the word that replaces it is among them."""
+    """Return the run's flags, for `loadgen_line`. If its URL had a login, they include a variable for the URL."""
     words: list[str] = [_URL] if "url" in _logins(run) else []
-    left_out = {*_NOT_AGAIN, *without}
+    left_out = {*_NEVER_REPEATED, *without}
     if run.command in _SOURCE_FIRST and run.workload is UNSET:
-        left_out.add("seed")  # a recording brings its own, and refuses another
+        left_out.add("seed")  # a recording has its own seed, and refuses another
     for name, value in run.given_options.items():
         if name not in left_out and (only is None or name in only):
             words += _words(name, REDACTED if name in _logins(run) else value)
@@ -65,7 +57,7 @@ def flags(run: Run, only: Collection[str] | None = None, without: Collection[str
 
 
 def loadgen_line(command: str, *words: str) -> str:
-    """`words` are the command's source if it takes one, then the URL, then flags."""
+    """Return a quoted command line. `words` are the source if the command takes one, then the URL, then flags."""
     kept = [word for word in words if word is not _URL]
     url_place = 1 if command in _SOURCE_FIRST else 0
     if any(word is _URL for word in words) or any(REDACTED in url for url in kept[url_place : url_place + 1]):
@@ -74,7 +66,7 @@ def loadgen_line(command: str, *words: str) -> str:
 
 
 def script_line(script: str, run: Run) -> str:
-    """The command that runs a reproducer."""
+    """Return the command that runs a reproducer."""
     url = str(run.settings["url"])
     words = ["python", script, _URL if REDACTED in url or "url" in _logins(run) else url]
     # The script reads these by itself. Naming them makes the shell ask for one that is missing.
@@ -119,7 +111,7 @@ def _filled(name: str, text: str) -> str:
 
 
 def _texts(name: str, value: object) -> list[str]:
-    """One for each time that the flag is written."""
+    """Return the flag's values, one for each time that it is written."""
     if value is None:
         return []
     if isinstance(value, dict) and name == "param":
@@ -137,5 +129,5 @@ def _texts(name: str, value: object) -> list[str]:
 
 
 def _decimal(number: float) -> str:
-    """With no exponent, which a percentage cannot have."""
+    """Write the number with no exponent, because a percentage cannot have one."""
     return f"{Decimal(f'{number:.10g}'):f}"

@@ -1,4 +1,4 @@
-"""The live view for a terminal: finished rows scroll above a progress bar and the current errors."""
+"""The live view for a terminal."""
 
 from typing import TextIO
 
@@ -18,6 +18,8 @@ _ERRORS_SHOWN = 3
 
 
 class LiveView(Lines):
+    """Keeps a progress bar and the current errors below the rows of the finished trials."""
+
     def __init__(self, out: TextIO) -> None:
         super().__init__(out)
         self._console = Console(file=out, highlight=False)
@@ -31,14 +33,14 @@ class LiveView(Lines):
         self._console.print(Text(text, style))
 
     def refresh(self, state: RunState, command_report: CommandReport, now_s: float, in_flight: int) -> None:
-        text, done = self.status(state, now_s, in_flight)
-        standing = command_report.standing(state, now_s)
-        self.tell_news(standing)
-        bar = self._bar(standing.done if standing else done)
+        text, share_done = self.status(state, now_s, in_flight)
+        overall = command_report.live_status(state, now_s)
+        self.print_finished(overall)
+        bar = self._bar(overall.share_done if overall else share_done)
         lines = [Text.assemble((bar, "cyan"), f" {show_duration(max(1, round(now_s)))}  {text}")]
-        if standing:
-            lines.append(Text(f"  {standing.text}"))
-            lines += [Text(f"  {work}", "red") for work in standing.open[-_ERRORS_SHOWN:]]
+        if overall:
+            lines.append(Text(f"  {overall.text}"))
+            lines += [Text(f"  {work}", "red") for work in overall.in_progress[-_ERRORS_SHOWN:]]
         recent = [group for group in state.groups.errors() if now_s - group.last_s < _RECENT_S]
         for group in recent[:_ERRORS_SHOWN]:
             lines.append(Text(f"  {group.count:,} × {group.outcome}: {one_line(group.example or '')}", "red"))

@@ -1,4 +1,4 @@
-"""Why a trial failed, or showed nothing."""
+"""Puts into words why a trial failed or was inconclusive, and what a check found."""
 
 from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.judgement import (
@@ -25,70 +25,15 @@ from loadgen.model.judgement import (
 from loadgen.model.summary import Decay, Doubt
 from loadgen.units import plural, show_duration
 
-# What is said of the checks, and of the answers that they found wrong.
-
-
-CHECK_TEXTS = {
-    "empty": "it gave empty answers",
-    "garbage": "its answers turned to garbage",
-    "schema": "its answers broke their schema",
-    "choices": "its answers lost choices",
-    "logprobs": "its logprobs were missing or NaN",
-    "stop": "its answers ran past a stop string",
-    "usage": "its token counts were wrong",
-    "crosstalk": "an answer held another request's text",
-    "drift": "its answers were not those that it gives when idle",
-    "vectors": "its vectors were missing, misshapen or not numbers",
-}
-WHY_OFF = {
-    "switched_off": "--no-check-content was given",
-    "not_asked": "it needs --check-content",
-    "no_answer": "the idle server refused a canary, or said nothing to it",
-    "unrepeatable": "the idle server does not repeat its own greedy answers",
-    "reasons_first": "the model reasons before it answers, so rounding could change its whole answer",
-    "no_text": "loadgen reads no text in this API's answers",
-    "not_in_version": "the version that made this run did not have it",
-}
-_LOOKED = {
-    "empty": "had no text",
-    "garbage": "looped or made no sense",
-    "schema": "broke a schema",
-    "choices": "had fewer choices than asked",
-    "logprobs": "lacked logprobs",
-    "stop": "ran past a stop string",
-    "usage": "had odd token counts",
-    "drift": "differed from the idle server's",
-    "vectors": "had vectors of zeros, or all alike",
-}
-# Runs of format 1 hold these.
-_WARNED = {
-    "degenerate": "degenerate, unlike the idle server's",
-    "invalid_json": "not valid JSON under a schema",
-}
-_EXAMPLE = 120
-
-
-def how_it_looked(check: str) -> str:
-    return _LOOKED.get(check, "fell short of their forced length")
-
-
-def not_blamed(check: str, count: int, example: str, habit: bool) -> str:
-    if check not in _LOOKED:
-        return f"{plural(count, 'answer')} {_WARNED.get(check, f'flagged by the {check} check')}, such as: {example}"
-    why = "The idle server does that too" if habit else "Load was not shown to be the cause"
-    return f"{plural(count, 'answer')} {_LOOKED[check]} ({example[:_EXAMPLE]}). {why}, so it is not counted."
-
-
-# Why a trial failed, or showed nothing.
-
-
 WORKERS_HINT = "Spread the load with --workers N."
 _QUIETER_HINT = "Run it again on a quieter machine."
 _WHOLE_RATE = 100  # from here on, three digits need no fraction
 _BUFFERED = "buffered: their tokens arrived together"
 _UNBUFFER_HINT = "Switch off buffering in the proxy (nginx: proxy_buffering off), or test the server directly."
+BUFFERED_WARNING = f"The streams were {_BUFFERED}, so TTFT, TPOT and ITL are not the server's. {_UNBUFFER_HINT}"
+# These tables hold clauses in which "it" is the server.
 OUTCOME_TEXTS = {
-    "throttled": "it turned requests away",
+    "throttled": "it throttled requests",
     "rejected": "it rejected requests",
     "server_error": "it answered with errors",
     "truncated": "it cut answers short",
@@ -100,21 +45,70 @@ OUTCOME_TEXTS = {
     "stalled": "its streams stalled",
     "timeout": "it did not answer in time",
     "slo": "it missed an SLO",
-    "backlog": "it fell further and further behind",
+    "backlog": "requests piled up faster than it served them",
     "cut": "it cut requests short without saying so",
     "decay": "it slowed down",
 }
-AFTER = {
+AFTER = {  # what a single request found after the failure
     "recovered": "the server answered normally again",
-    "throttled": "the server still turned a single request away",
+    "throttled": "the server still throttled even a single request",
     "erroring": "the server was still up, but failed even a single request",
     "hung": "the server was still up, but answered nothing",
     "down": "the server was down",
 }
 
+CHECK_TEXTS = {
+    "empty": "it gave empty answers",
+    "garbage": "its answers turned to garbage",
+    "schema": "its answers did not match their JSON schema",
+    "choices": "its answers had fewer choices than `n` asked for",
+    "logprobs": "its logprobs were missing or NaN",
+    "stop": "its answers ran past a stop string",
+    "usage": "its token counts were wrong",
+    "crosstalk": "an answer held another request's text",
+    "drift": "its answers differed from those that it gives when idle",
+    "vectors": "its embeddings were missing, of the wrong size or NaN",
+}
+WHY_OFF = {
+    "switched_off": "--no-check-content was given",
+    "not_asked": "it needs --check-content",
+    "no_answer": "the idle server refused the test prompts, or gave them no answer",
+    "unrepeatable": "the idle server does not repeat its own greedy answers",
+    "reasons_first": "the model reasons before it answers, so rounding could change its whole answer",
+    "no_text": "this API's answers have no text that loadgen can read",
+    "not_in_version": "the version of loadgen that made this run did not have it",
+}
+_LOOKED = {
+    "empty": "had no text",
+    "garbage": "looped or made no sense",
+    "schema": "did not match their JSON schema",
+    "choices": "had fewer choices than asked",
+    "logprobs": "lacked logprobs",
+    "stop": "ran past a stop string",
+    "usage": "had wrong token counts",
+    "drift": "differed from the idle server's",
+    "vectors": "had embeddings that were all zero or all alike",
+}
+_EXAMPLE = 120
+
+
+def how_it_looked(check: str) -> str:
+    """Return words that follow "Some answers", for answers that failed this check."""
+    return _LOOKED.get(check, "were shorter than the length that the request forced")
+
+
+def not_blamed(check: str, count: int, example: str, also_when_idle: bool) -> str:
+    """Return the warning about answers that looked wrong, but do not count as failures."""
+    if check not in _LOOKED:
+        return f"{plural(count, 'answer')} flagged by the {check} check, such as: {example}"
+    why = "The idle server does that too" if also_when_idle else "A recheck did not show that load causes it"
+    return (
+        f"{plural(count, 'answer')} {_LOOKED[check]} ({example[:_EXAMPLE]}). {why}, so it is not counted as a failure."
+    )
+
 
 def explain(judgement: Judgement) -> Doubt | None:
-    """None where a request's own error, or the run's stop, says it all."""
+    """Return the reason for a judgement and what to do. Return None if a request's own error is the reason."""
     match detail := judgement.detail:
         case None:
             return None
@@ -157,20 +151,16 @@ def show_change(measure: str, before: float, after: float) -> str:
     return f"{name} went from {show_duration(before / 1000)} to {show_duration(after / 1000)}"
 
 
-def buffered_notice() -> str:
-    return f"The streams were {_BUFFERED}, so TTFT, TPOT and ITL are not the server's. {_UNBUFFER_HINT}"
-
-
 def _excused(reason: str, said: str | None) -> Doubt:
     if reason == StopReason.QUOTA:
-        return Doubt(f"A quota or the key ran out: {said}", "Use a key with room.")
+        return Doubt(f"The API key's quota ran out, or the key expired: {said}", "Use a key that has quota left.")
     if reason == StopReason.SLOW:
         return Doubt(
             f"The server is slow, not broken: {said}, while it kept working.",
-            "Set --first-token-timeout and --timeout yourself: higher to wait, or as they are to call this a failure.",
+            "Raise --first-token-timeout and --timeout to wait longer. A timeout that you set yourself is a failure.",
         )
     return Doubt(
-        f"The client was the limit: {said}.",
+        f"loadgen itself reached a limit: {said}.",
         f"Raise the hard limit on open files (ulimit -Hn), or check the proxy. {WORKERS_HINT}",
     )
 
@@ -179,9 +169,11 @@ def _backlog(reason: str, grew: BacklogGrew) -> Doubt:
     served = f"{grew.served_per_s:,.3g}" if grew.served_per_s < _WHOLE_RATE else f"{grew.served_per_s:,.0f}"
     said = f"requests in flight grew from {grew.before:,.0f} to {grew.after:,.0f}, while {served} a second were served"
     if reason == StopReason.CLIENT_SATURATED:
-        return Doubt(f"The {said}, but loadgen had filled a core, which could explain that.", WORKERS_HINT)
+        return Doubt(f"The {said}, but loadgen was using a whole core, which could explain that.", WORKERS_HINT)
     if reason == StopReason.LEVEL_NOT_REACHED:
-        return Doubt(f"The {said}, in a trial too short for the server to fill up.", "Raise --level-duration.")
+        return Doubt(
+            f"The {said}, but the trial was too short to tell whether they would level off.", "Raise --level-duration."
+        )
     return Doubt(said, "")
 
 
@@ -190,7 +182,7 @@ def _undelivered(detail: Undelivered) -> Doubt:
         case NoOkRequest():
             return Doubt(
                 "No request ran to its end, so nothing shows that the server works.",
-                "Let some requests finish: lower the share that cancels, or raise --grace or --context-window.",
+                "Let some requests finish: cancel fewer of them, or raise --grace or --context-window.",
             )
         case KeptWaiting(share):
             return Doubt(
@@ -199,10 +191,10 @@ def _undelivered(detail: Undelivered) -> Doubt:
             )
         case Unanswered(count, longest_s):
             return Doubt(
-                f"loadgen hung up on {plural(count, 'request')} that had been silent for up to "
+                f"loadgen cancelled {plural(count, 'request')} that had been silent for up to "
                 f"{show_duration(longest_s)}, far longer than the others waited. The server may have hung.",
-                "Wait longer, with a higher --grace, or set --first-token-timeout, --stall-timeout or --timeout "
-                "to the silence that is a failure.",
+                "Raise --grace to wait longer. To count such a silence as a failure, "
+                "set --first-token-timeout, --stall-timeout or --timeout.",
             )
         case LevelNotReached(sent, asked, thinks=True):
             return Doubt(f"Only {sent:,} of {asked:,} users sent a request.", "Hold the load for longer.")
@@ -213,11 +205,14 @@ def _undelivered(detail: Undelivered) -> Doubt:
             )
         case Unforced(longest, asked):
             return Doubt(
-                f"No answer reached {asked:,} tokens: the model ended by itself, at {longest:,} or fewer.",
+                f"No answer reached {asked:,} tokens: the model stopped by itself, at {longest:,} or fewer.",
                 "The server takes no field that forces a length, so longer answers cannot be tested.",
             )
         case TooClose(requests):
-            return Doubt(f"A miss in {plural(requests, 'request')} is too close to call.", "Let the ramp go on.")
+            return Doubt(
+                f"The level failed narrowly, and with only {plural(requests, 'request')} that may be noise.",
+                "Let the ramp go on.",
+            )
         case HeldBack(count):
             return Doubt(
                 f"The cap on requests in flight held back {plural(count, 'request')}, so the load was not delivered.",
@@ -225,14 +220,15 @@ def _undelivered(detail: Undelivered) -> Doubt:
             )
         case Late(late_ms):
             late = show_duration(late_ms / 1000)
-            return Doubt(f"The schedule was not kept: one request in ten left over {late} late.", WORKERS_HINT)
+            return Doubt(f"The schedule was not kept: one request in ten was sent more than {late} late.", WORKERS_HINT)
 
 
 def _slo(detail: SloDetail) -> Doubt:
     match detail:
         case SloUnmeasured(slo):
             return Doubt(
-                f"The SLO {slo.text} has no samples, so it cannot pass.", "It needs streamed answers of 2+ tokens."
+                f"The SLO {slo.text} has no samples, so it cannot pass.",
+                "It needs streamed answers of two tokens or more.",
             )
         case SloBunched(slo, buffered=True):
             return Doubt(f"The SLO {slo.text} cannot be judged, because the streams were {_BUFFERED}.", _UNBUFFER_HINT)
@@ -256,4 +252,4 @@ def _missed(miss: SloMissed) -> str:
     value = show_duration(miss.value / 1000) if miss.slo.statistic else f"{miss.value:,.1f}"
     if miss.window_s is None:
         return f"{miss.slo.text} was missed: {value}"
-    return f"{miss.slo.text} was missed in the window from {show_duration(miss.window_s)}: {value}"
+    return f"{miss.slo.text} was missed for a while, starting {show_duration(miss.window_s)} into the run: {value}"

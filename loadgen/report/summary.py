@@ -1,6 +1,7 @@
-"""summary.json: the run's verdict and figures, derived from the fold."""
+"""Builds summary.json, which holds a run's verdict and figures, from the state of the run."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
@@ -21,10 +22,9 @@ from loadgen.model.summary import (
 )
 from loadgen.protocols.faults import page_text
 from loadgen.protocols.table import NAMES, protocol_named
-from loadgen.report import reasons
 from loadgen.report.command import CommandReport
 from loadgen.report.failures import add_gateway, run_failure
-from loadgen.report.reasons import WHY_OFF, WORKERS_HINT, explain, not_blamed
+from loadgen.report.reasons import BUFFERED_WARNING, WHY_OFF, WORKERS_HINT, explain, not_blamed
 from loadgen.store.state import RunState
 from loadgen.store.stats import figures
 from loadgen.store.trial import TrialStats
@@ -34,116 +34,25 @@ from loadgen.verdict.ramp import is_close, judge_in_run
 from loadgen.verdict.run import RunVerdict, judge_run
 from loadgen.verdict.slos import excluded_rate, interval_of, slo_value
 
-READ_IN_BATCHES = "To keep up, streams were read several tokens at a time. Only ITL is affected: it is from a sample."
-CUTS_UNSEEN = "The server counts no tokens, so a prompt that it cuts would pass, and so would an answer a tenth short."
-
-_SKIPS = {
+_SKIP_REASONS = {
     "bad_row": "could not be read",
     "empty_row": "had no prompt or no output",
     "too_long": "did not fit the context window",
 }
-SKIP_REASONS = (*_SKIPS, "cap")
-
-
-# The summary's `checks`: which were on, and why any was not.
-
-
-def check_states(state: RunState) -> list[CheckState]:
-    states = []
-    api = state.run.dialect.api if state.run.dialect else None
-    is_known = api in NAMES  # a later version may have written it
-    content = protocol_named(api).answers_with if api and is_known else "text"
-    listed = [check for check in CHECKS if content in check.reads or "text" in check.reads]
-    for title, check in {title_of(check.name): check for check in listed}.items():
-        why = _why_off(check, state) if content in check.reads else "no_text"
-        habits = sorted(state.habits.get(title, ()))
-        states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
-    return states
-
-
-def _why_off(check: Check, state: RunState) -> str | None:
-    run = state.run
-    if run.checks is None and not check.certain:
-        return "not_in_version"
-    if run.checks is False:
-        return "switched_off"
-    if check.on_request and not run.check_content:
-        return "not_asked"
-    return state.checks_off.get(check.name)
-
-
-# The summary's `warnings`: those that were logged, and those that only the whole journal shows.
-
-
-# Runs from before the inquests listed what the idle server did, and only this was excused by it.
-_HABITS = ("degenerate",)
-
-
-def warnings_of(state: RunState, skipped: Counter[str]) -> list[str]:
-    damage = [damaged_lines(name, line) for name, line in state.damage.items()]
-    of_requests = [*_of_rows(state, skipped), *_of_lengths(state), *_of_answers(state)]
-    return [*state.notices, *damage, *of_requests, *_of_streams(state), *_of_client(state)]
-
-
-def _of_rows(state: RunState, skipped: Counter[str]) -> list[str]:
-    found = [
-        skipped_notice(reason, skipped[reason], state.skip_examples.get(reason))
-        for reason in SKIP_REASONS
-        if skipped[reason]
-    ]
-    if state.clipped:
-        found.append(clipped(state.clipped))
-    for trial_stats in state.all_trials:
-        if refused := trial_stats.first_excused.get("too_long"):
-            return [*found, underestimated(refused.said)]
-    return found
-
-
-def _of_lengths(state: RunState) -> list[str]:
-    answered = [trial_stats for trial_stats in state.all_trials if trial_stats.start.length and trial_stats.stats.ok]
-    return [CUTS_UNSEEN] if answered and not any(trial_stats.stats.counted for trial_stats in answered) else []
-
-
-def _of_answers(state: RunState) -> list[str]:
-    idle = state.run.calibration.idle_warnings if state.run.calibration else []
-    # A ramp of lengths does count a prompt that was cut.
-    is_cut = any(
-        trial_stats.start.length and judge_in_run(state, trial_stats).reason == "cut"
-        for trial_stats in state.all_trials
-    )
-    return [
-        not_blamed(check, group.count, group.example, habit=bool(state.habits.get(check)))
-        for check, group in state.groups.warnings.items()
-        if not (check in _HABITS and check in idle) and not (check == "usage" and is_cut)
-    ]
-
-
-def _of_streams(state: RunState) -> list[str]:
-    buffered = any(is_buffered(trial_stats.stats, delay_of(trial_stats)) for trial_stats in state.all_trials)
-    found = [reasons.buffered_notice()] if buffered else []
-    return [*found, READ_IN_BATCHES] if any(trial_stats.batched for trial_stats in state.all_trials) else found
-
-
-def _of_client(state: RunState) -> list[str]:
-    busy = [trial_stats for trial_stats in state.standing if trial_stats.saturated]
-    if not busy:
-        return []
-    return [client_busy(max(trial_stats.lag_ms for trial_stats in busy), max(trial_stats.cpu for trial_stats in busy))]
-
-
-# summary.json: the run's verdict and figures, derived from the fold.
 
 
 def summarize(state: RunState, command_report: CommandReport, running: bool = False) -> Summary:
+    """Work out the figures that every run has, and let the command's summarizer draw the conclusions."""
     summary = _figures(state, judge_run(state, running))
     _add_dialect(summary, state)
     _add_conclusions(summary, state)
     add_gateway(summary, state)
-    command_report.complete(summary, state)
-    summary.exit_code = command_report.exit_code(summary)
-    summary.message = command_report.headline(summary)
-    summary.evidence = " ".join(command_report.evidence(summary))
-    summary.next_command = command_report.next_command(summary, state.run)
+    summarizer = command_report.summarizer
+    summarizer.complete(summary, state)
+    summary.exit_code = summarizer.exit_code(summary)
+    summary.message = summarizer.headline(summary)
+    summary.evidence = " ".join(summarizer.evidence(summary))
+    summary.next_command = summarizer.next_command(summary, state.run)
     return summary
 
 
@@ -199,8 +108,8 @@ def _figures(state: RunState, verdict: RunVerdict) -> Summary:
         server_metrics=state.metrics,
         skipped=dict(skipped),
         clipped=state.clipped,
-        checks=check_states(state),
-        warnings=warnings_of(state, skipped),
+        checks=_check_states(state),
+        warnings=_warnings(state, skipped),
         client=_client(state),
         url=state.asked.url,
         seed=state.run.seed,
@@ -291,27 +200,79 @@ def _client(state: RunState) -> ClientHealth:
     )
 
 
-def damaged_lines(name: str, line: int) -> str:
-    return f"{name} is damaged, first at line {line}; such lines were left out."
+def _check_states(state: RunState) -> list[CheckState]:
+    """Return which checks were on, and why any was not."""
+    states = []
+    api = state.run.dialect.api if state.run.dialect else None
+    is_known = api in NAMES  # a later version of loadgen may have written the run
+    content = protocol_named(api).answers_with if api and is_known else "text"
+    listed = [check for check in CHECKS if content in check.reads or "text" in check.reads]
+    for title, check in {title_of(check.name): check for check in listed}.items():
+        why = _why_off(check, state) if content in check.reads else "no_text"
+        habits = sorted(state.habits.get(title, ()))
+        states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
+    return states
 
 
-def skipped_notice(reason: str, count: int, example: str | None) -> str:
-    if reason not in _SKIPS:
-        return f"The cap on requests in flight dropped {plural(count, 'request')}."
-    first = f" (first: {example})" if example else ""
-    return f"Skipped {plural(count, 'row')} that {_SKIPS[reason]}{first}."
+def _why_off(check: Check, state: RunState) -> str | None:
+    run = state.run
+    if run.checks is False:
+        return "switched_off"
+    if check.on_request and not run.check_content:
+        return "not_asked"
+    return state.checks_off.get(title_of(check.name))
 
 
-def clipped(count: int) -> str:
-    return f"Clipped {plural(count, 'row')} to fit the context window. --too-long skip leaves them out."
+def _warnings(state: RunState, skipped: Counter[str]) -> list[str]:
+    """Return the warnings that the run logged, and then those that only its whole journal shows."""
+    damage = [
+        f"{name} is damaged, first at line {line}. Such lines were left out." for name, line in state.damage.items()
+    ]
+    return [
+        *state.notices,
+        *damage,
+        *_request_warnings(state, skipped),
+        *_answer_warnings(state),
+        *_timing_warnings(state),
+    ]
 
 
-def underestimated(said: str) -> str:
-    return f"Some requests were too long for the server; their refusals are not counted: {said}"
+def _request_warnings(state: RunState, skipped: Counter[str]) -> Iterator[str]:
+    for reason, why in _SKIP_REASONS.items():
+        if skipped[reason]:
+            example = state.skip_examples.get(reason)
+            yield f"Skipped {plural(skipped[reason], 'row')} that {why}{f' (first: {example})' if example else ''}."
+    if skipped["cap"]:
+        yield f"The cap on requests in flight (--max-in-flight) dropped {plural(skipped['cap'], 'request')}."
+    if state.clipped:
+        yield f"Clipped {plural(state.clipped, 'row')} to fit the context window. --too-long skip leaves them out."
+    for trial_stats in state.all_trials:
+        if refused := trial_stats.first_excused.get("too_long"):
+            yield f"Some requests were too long for the server, so their refusals are not counted: {refused.said}"
+            return
 
 
-def client_busy(lag_ms: float, cpu: float) -> str:
-    return (
-        f"loadgen itself was busy (event loop held up {show_duration(lag_ms / 1000)}, CPU {cpu:.0%}), "
-        f"so timings are unreliable. {WORKERS_HINT}"
-    )
+def _answer_warnings(state: RunState) -> Iterator[str]:
+    length_trials = [trial_stats for trial_stats in state.all_trials if trial_stats.start.length]
+    answered = [trial_stats.stats for trial_stats in length_trials if trial_stats.stats.ok]
+    if answered and not any(stats.counted for stats in answered):
+        yield (
+            "The server counts no tokens, so loadgen cannot see whether it truncates a prompt, "
+            "or ends an answer up to 10% early."
+        )
+    # A ramp of lengths has already reported a truncated prompt as its failure.
+    is_cut = any(judge_in_run(state, trial_stats).reason == "cut" for trial_stats in length_trials)
+    for check, group in state.groups.warnings.items():
+        if not (check == "usage" and is_cut):
+            yield not_blamed(check, group.count, group.example, also_when_idle=bool(state.habits.get(check)))
+
+
+def _timing_warnings(state: RunState) -> Iterator[str]:
+    if any(is_buffered(trial_stats.stats, delay_of(trial_stats)) for trial_stats in state.all_trials):
+        yield BUFFERED_WARNING
+    if any(trial_stats.batched for trial_stats in state.all_trials):
+        yield "To keep up, loadgen read several tokens at a time. Only ITL is affected: it is from a sample of streams."
+    if busy := [trial_stats for trial_stats in state.standing if trial_stats.saturated]:
+        lag = show_duration(max(trial_stats.lag_ms for trial_stats in busy) / 1000)
+        cpu = max(trial_stats.cpu for trial_stats in busy)
+        yield f"loadgen itself was busy (held up for {lag}, CPU {cpu:.0%}), so timings are unreliable. {WORKERS_HINT}"

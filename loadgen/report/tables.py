@@ -1,34 +1,51 @@
-"""The tables that every format shows, as plain text."""
+"""Tables of formatted text, and the ones that every load has."""
 
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
 
-from loadgen.model.summary import Outage, Summary, Totals
+from loadgen.model.summary import KindSummary, Outage, Totals, TrialSummary
 from loadgen.report.cells import load_text, metrics_text, not_ok, number, percentile, result_text
-from loadgen.report.command import CommandReport
 from loadgen.text import one_line
 from loadgen.units import show_duration
 
-MOST_ROWS = 200  # a bad night can have thousands of outages
-_MOST_ERRORS = 20
+TOTALS_HEADER = ["requests", "TTFT p50", "TTFT p99", "TPOT p50", "latency p50", "tokens/s", "not ok"]
+_MOST_OUTAGES = 200  # a bad night can have thousands
 _KIND_WIDTH = 60
 _VARIED_WIDTH = 120
-_ERROR_WIDTH = 300
-_TOTALS_HEADER = ["requests", "TTFT p50", "TTFT p99", "TPOT p50", "latency p50", "tokens/s", "not ok"]
+
+
+class RowStyle(NamedTuple):
+    emphasis: Literal["", "best", "warn", "bad"] = ""
+    starts_group: bool = False
+    link: str = ""  # the page adds it at the end of the row
+    link_text: str = ""
 
 
 class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+    styles: Sequence[RowStyle] = ()  # one for each row, or none at all
+    figures: Collection[int] = ()  # the columns that hold numbers, which a terminal aligns to the right
+    optional: Sequence[int] = ()  # the columns that a narrow terminal leaves out, the least useful first
+
+    def styled_rows(self) -> list[tuple[list[str], RowStyle]]:
+        return list(zip(self.rows, self.styles or [RowStyle()] * len(self.rows), strict=True))
+
+    def has_few_samples(self) -> bool:
+        """Return True if a figure has the mark that `FEW_SAMPLES` explains."""
+        return any(row[column].endswith("*") for row in self.rows for column in self.figures)
 
 
 class TotalsCells(NamedTuple):
+    """The cells under `TOTALS_HEADER`."""
+
     requests: str
     ttft_p50: str = "-"
     ttft_p99: str = "-"
     tpot_p50: str = "-"
     latency_p50: str = "-"
-    rate: str = "-"
+    tokens_per_s: str = "-"
     not_ok: str = ""
 
 
@@ -39,48 +56,46 @@ def totals_cells(totals: Totals) -> TotalsCells:
         percentile(totals, totals.ttft_ms, "p99"),
         percentile(totals, totals.tpot_ms, "p50"),
         percentile(totals, totals.latency_ms, "p50"),
-        number(totals.output_tokens_per_s),
+        number(totals.output_tokens_per_s or None),
         not_ok(totals.outcomes),
     )
 
 
-def trials_table(summary: Summary, command_report: CommandReport) -> Table:
+def totals_table(title: str, opening: list[str], rows: list[list[str]], verdicts: Sequence[str] = ()) -> Table:
+    """Return a table whose rows have the `opening` columns and then the `TotalsCells`."""
+    header = [*opening, *TOTALS_HEADER]
+    styles = [RowStyle("bad" if verdict == "failed" else "") for verdict in verdicts]
+    return Table(title, header, rows, styles, figures=range(len(opening), len(header) - 1))
+
+
+def trials_table(trials: Sequence[TrialSummary]) -> Table:
     rows = [
-        [load_text(trial), one_line(trial.phase), result_text(trial.verdict), *totals_cells(trial)]
-        for trial in command_report.in_order(summary.trials)
+        [load_text(trial), one_line(trial.phase), result_text(trial.verdict), *totals_cells(trial)] for trial in trials
     ]
-    return Table("Trials", ["load", "phase", "result", *_TOTALS_HEADER], rows)
+    return totals_table("Trials", ["load", "phase", "result"], rows, [trial.verdict for trial in trials])
 
 
-def kinds_table(summary: Summary) -> Table:
+def kinds_table(kinds: dict[str, KindSummary]) -> Table:
+    """Return a row for each kind of request. Under it come the sets of varied values that had errors."""
     rows = []
-    for name, kind in summary.kinds.items():
+    for name, kind in kinds.items():
         rows.append([one_line(name, _KIND_WIDTH), *totals_cells(kind)])
         for varied, outcomes in (kind.varied or {}).items():
             if set(outcomes) - {"ok", "cancelled"}:
                 cells = TotalsCells(f"{sum(outcomes.values()):,}", not_ok=not_ok(outcomes))
                 rows.append([f"· {one_line(varied, _VARIED_WIDTH)}", *cells])
-    return Table("By request kind", ["kind", *_TOTALS_HEADER], rows)
+    return totals_table("By request kind", ["kind"], rows)
 
 
-def errors_table(summary: Summary) -> Table:
+def outages_table(outages: Sequence[Outage]) -> Table:
     rows = [
-        [f"{group.count:,}", group.outcome, one_line(group.example or "", _ERROR_WIDTH)]
-        for group in summary.errors[:_MOST_ERRORS]
+        [
+            show_duration(outage.start_s),
+            ("" if outage.recovered else "at least ") + show_duration(outage.length_s),
+            one_line(outage.cause),
+            one_line(outage.probe.server_exit or outage.message or ""),
+            metrics_text(outage.metrics),
+        ]
+        for outage in outages[:_MOST_OUTAGES]
     ]
-    return Table("Errors", ["count", "outcome", "example"], rows)
-
-
-def outages_table(summary: Summary) -> Table:
-    rows = [_outage_row(outage) for outage in summary.outages[:MOST_ROWS]]
-    return Table("Outages", ["start", "length", "server", "cause", "just before"], rows)
-
-
-def _outage_row(outage: Outage) -> list[str]:
-    return [
-        show_duration(outage.start_s),
-        show_duration(outage.length_s) + ("" if outage.recovered else " and more"),
-        one_line(outage.cause),
-        one_line(outage.probe.server_exit or outage.message or ""),
-        metrics_text(outage.metrics),
-    ]
+    return Table("Outages", ["start", "length", "server's state", "error", "server's metrics just before"], rows)

@@ -1,132 +1,121 @@
-"""The closing screen."""
+"""Renders a document in the terminal. Import it late, because rich is slow to load."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from typing import TextIO
 
+import rich.table
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from loadgen.model.comparison import Comparison
-from loadgen.model.failure import Failure
-from loadgen.model.summary import Summary
-from loadgen.model.sweep import SweepSummary
-from loadgen.report import tables
-from loadgen.report.command import CommandReport
-from loadgen.report.facts import Fact, coverage_facts, facts, under_one_label
-from loadgen.report.hunt import FindingEntry, entries, failure_is_listed
+from loadgen.report.cells import FEW_SAMPLES
+from loadgen.report.document import Card, Detail, Document, Fact
+from loadgen.report.tables import Table
 from loadgen.text import one_line, printable
 
-_STYLES = {"passed": "green", "failed": "red"}
-_LEFT_ALIGNED = ("kind", "result", "not ok", "phase", "name", "looks for")
-_UNWRAPPED = 2000  # in a log, a wrapped line is harder to search than a long one
-_LABEL = 13
-_INDENT = 2 + _LABEL
-_NARROWEST = 20
-# The screen should fit a terminal. The page has everything.
+_VERDICT_STYLES = {"passed": "green", "failed": "red"}
+_ROW_STYLES = {"best": "bold", "warn": "yellow", "bad": "red"}
+_LOG_WIDTH = 2000  # in a log file, a wrapped line is harder to search than a long one
+_LABEL_WIDTH = 14
+_MARGIN = "  "
+_NARROWEST_TEXT = 20
+_COLUMN_GAP = 2
+# The closing screen should fit a terminal. The page has everything.
 _HEADLINE_WIDTH = 900
-_FACT_WIDTH = 300
-_LOG = "Server log"
-_LOG_LINES = 4
-_LOG_WIDTH = 160
+_FACT_WIDTH = 600
+_QUOTE_WIDTH = 300
 _MOST_NOTES = 6
-_MOST_STRAYS = 3
-_WHY_WIDTH = 100
+_MOST_MINOR_CARDS = 3
 
 
 def console_for(out: TextIO) -> Console:
-    return Console(file=out, highlight=False, markup=False, emoji=False, width=None if out.isatty() else _UNWRAPPED)
+    return Console(file=out, highlight=False, markup=False, emoji=False, width=None if out.isatty() else _LOG_WIDTH)
 
 
-def print_verdict(console: Console, result: Summary | Comparison | SweepSummary) -> None:
-    verdict = result.verdict.upper()
-    if isinstance(result, Summary) and result.finding:
-        verdict = "REPRODUCED" if result.has_reproducer else "UNCONFIRMED"
-    style = _STYLES.get(result.verdict, "yellow")
-    console.print(Text.assemble((verdict, f"bold {style}"), "  ", (one_line(result.message, _HEADLINE_WIDTH), "bold")))
+def print_document(
+    console: Console, document: Document, detail: Detail = Detail.CLOSING_SCREEN, already_noted: Collection[str] = ()
+) -> None:
+    """Print the tables first, so that the verdict stays on the screen however long they are."""
+    sections = document.sections_at(detail)
+    console.print()
+    for section in sections:
+        if section.table:
+            print_table(console, section.table)
+            console.print()
+    print_verdict(console, document)
+    console.print()
+    for section in sections:
+        _print_cards(console, section.cards)
+    notes = [Fact("Note", text) for text in document.notes if text not in already_noted]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [Fact("", f"and {len(notes) - _MOST_NOTES:,} more in the report")]
+    _print_facts(console, [*document.brief_facts(), *notes])
+    # These are for copying, so they are never wrapped.
+    if report := document.page or document.folder:
+        _print_line(console, "Report", Text(printable(report)))
+    if document.next_command:
+        _print_line(console, "Next", Text(printable(document.next_command)))
 
 
-def print_table(console: Console, table: tables.Table) -> None:
-    if not table.rows:
-        return
-    grid = Table(box=None, pad_edge=False, padding=(0, 1))
-    for name in table.header:
-        grid.add_column(name, justify="left" if name in _LEFT_ALIGNED else "right")
-    for row in table.rows:
-        grid.add_row(*map(Text, row))
+def print_verdict(console: Console, document: Document) -> None:
+    word = document.badge.text.upper()
+    colour = _VERDICT_STYLES.get(document.badge.colour, "yellow")
+    console.print(Text.assemble((word, f"bold {colour}"), "  ", (one_line(document.headline, _HEADLINE_WIDTH), "bold")))
+
+
+def print_table(console: Console, table: Table) -> None:
+    columns = _columns_that_fit(table, console.width)
+    grid = rich.table.Table(box=None, pad_edge=False, padding=(0, _COLUMN_GAP // 2), header_style="dim")
+    for column in columns:
+        grid.add_column(Text(table.header[column]), justify="right" if column in table.figures else "left")
+    for cells, style in table.styled_rows():
+        if style.starts_group and grid.rows:
+            grid.add_row()
+        grid.add_row(*(Text(cells[column]) for column in columns), style=_ROW_STYLES.get(style.emphasis))
+    if table.title:
+        console.print(Text(one_line(table.title), "bold"))
     for line in console.render_lines(grid, pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text, soft_wrap=True)
+    if table.has_few_samples():
+        console.print(Text(FEW_SAMPLES, "dim"))
 
 
-def print_report(console: Console, summary: Summary, command_report: CommandReport) -> None:
-    """For a stored run, whose trials were not seen as they came."""
-    if command_report.measures:
-        print_table(console, tables.trials_table(summary, command_report))
-    if len(summary.kinds) > 1:
-        console.print()
-        print_table(console, tables.kinds_table(summary))
-    print_summary(console, summary, command_report)
+def _columns_that_fit(table: Table, room: int) -> list[int]:
+    widths = [max(map(cell_len, cells)) for cells in zip(table.header, *table.rows, strict=True)]
+    columns = list(range(len(widths)))
+    for optional in table.optional:
+        if sum(widths[column] + _COLUMN_GAP for column in columns) - _COLUMN_GAP > room:
+            columns.remove(optional)
+    return columns
 
 
-def print_summary(
-    console: Console, summary: Summary, command_report: CommandReport, already_noted: Collection[str] = ()
-) -> None:
-    console.print()
-    print_verdict(console, summary)
-    console.print()
-    _print_catch(console, entries(summary))
-    print_facts(console, coverage_facts(summary, _WHY_WIDTH))
-    shown = facts(summary, command_report, _FACT_WIDTH)
-    if summary.failure and not failure_is_listed(summary):
-        shown = _with_log(shown, summary.failure)
-    notes = [Fact("Note", one_line(text, _FACT_WIDTH)) for text in summary.warnings if text not in already_noted]
-    print_facts(console, shown + notes[:_MOST_NOTES])
-    # These are for copying, so they are never wrapped.
-    print_line(console, "Report", Text(printable(summary.report or summary.run_dir)))
-    if summary.next_command:
-        print_line(console, "Next", Text(printable(summary.next_command)))
-
-
-def _print_catch(console: Console, catch: list[FindingEntry]) -> None:
-    strays = [entry for entry in catch if entry.sort == "unconfirmed" and entry.weight != "fails"]
-    left_out = strays[_MOST_STRAYS:]
-    known = [entry for entry in catch if entry.sort == "known"]
-    for entry in catch:
-        if entry.sort != "known" and entry not in left_out:
-            label = f"Finding {entry.id}" if entry.sort == "finding" else "Unconfirmed"
-            print_facts(console, [Fact(label, entry.title)], "bold" if entry.weight == "fails" else "")
-            print_facts(console, [Fact("", one_line(detail, _FACT_WIDTH)) for detail in entry.details])
+def _print_cards(console: Console, cards: Sequence[Card]) -> None:
+    left_out = [card for card in cards if not card.fails][_MOST_MINOR_CARDS:]
+    for card in cards:
+        if card not in left_out:
+            _print_facts(console, [Fact(card.name, card.title)], "bold" if card.fails else "")
+            _print_facts(console, [Fact("", line) for line in card.lines])
+            console.print()
     if left_out:
-        print_facts(console, [Fact("Unconfirmed", f"and {len(left_out):,} more that showed once, in the report")])
-    print_facts(console, [Fact(f"Known {entry.id}", f"{entry.details[0]}: {entry.title}") for entry in known])
-    if catch:
+        _print_facts(console, [Fact("", f"and {len(left_out):,} more in the report")])
         console.print()
 
 
-def _with_log(shown: list[Fact], failure: Failure) -> list[Fact]:
-    """A dead server's last lines replace its fatal line, unless that came before them."""
-    if failure.server_after != "down" and not failure.server_exit:
-        return shown
-    tail = [one_line(line, _LOG_WIDTH) for line in failure.log_tail if line.strip()][-_LOG_LINES:]
-    others = [fact for fact in shown if fact.label != _LOG]
-    fatal_shown = len(others) < len(shown)
-    if fatal_shown and one_line(str(failure.server_said), _LOG_WIDTH) not in tail:
-        return shown
-    after_error = 1 + [fact.label for fact in others].index("Error")
-    return [*others[:after_error], *under_one_label(_LOG, tail), *others[after_error:]]
-
-
-def print_facts(console: Console, shown: list[Fact], style: str = "") -> None:
-    for label, text in shown:
-        for line in Text.assemble((text, style)).wrap(
-            console, max(_NARROWEST, console.width - _INDENT), overflow="fold"
-        ):
+def _print_facts(console: Console, facts: Iterable[Fact], style: str = "") -> None:
+    room = max(_NARROWEST_TEXT, console.width - len(_MARGIN) - _LABEL_WIDTH - 1)
+    for fact in facts:
+        label = one_line(fact.label)
+        if len(label) > _LABEL_WIDTH:
+            _print_line(console, label, Text())
+            label = ""
+        text = one_line(fact.text, _QUOTE_WIDTH if fact.style == "quoted" else _FACT_WIDTH)
+        for line in Text(text, style).wrap(console, room, overflow="fold"):
             line.rstrip()
-            print_line(console, label, line)
+            _print_line(console, label, line)
             label = ""
 
 
-def print_line(console: Console, label: str, text: Text) -> None:
-    console.print(Text.assemble((f"  {label:<{_LABEL}}", "dim"), text), soft_wrap=True)
+def _print_line(console: Console, label: str, text: Text) -> None:
+    console.print(Text.assemble((f"{_MARGIN}{label:<{_LABEL_WIDTH}} ", "dim"), text), soft_wrap=True)

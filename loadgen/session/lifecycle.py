@@ -288,7 +288,9 @@ async def _to_its_end(session: Session, experiment: Experiment) -> Summary:
     if halt.end and (halt.disk_full or not end):
         _log_end(session, halt.end)
     await announcer.finish()
-    return write_reports(session.recorder.state, session.command_report, junit=session.settings.junit)
+    summary = write_reports(session.recorder.state, session.command_report, junit=session.settings.junit)
+    session.progress.result = session.command_report.document(session.recorder.state, summary)
+    return summary
 
 
 async def _perform(session: Session, experiment: Experiment, announcer: Notifier) -> End | None:

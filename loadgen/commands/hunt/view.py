@@ -1,200 +1,323 @@
-"""The story of a hunt. It has no trials: its verdict rests on what it found."""
+"""Builds a hunt's document: a card for each failure, and what the hunt did and did not test."""
 
-from msgspec.structs import replace
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Literal, NamedTuple
 
-from loadgen.commands.hunt.describe import unexplained
-from loadgen.error_text import signature
-from loadgen.errors import StopReason
+from loadgen.commands.hunt.summary import HuntSummarizer, coverage_of, pairs_tested
 from loadgen.model.failure import Failure
-from loadgen.model.judgement import NoUsableAnswer
-from loadgen.model.record import BROKEN, FAILURES
-from loadgen.model.run import Run
-from loadgen.model.summary import Doubt, Summary, Totals
-from loadgen.report.command import RESTART_PLACEHOLDER, CommandReport, Standing, Tile, can_go_on, needs_restart
-from loadgen.report.commandline import REACH, flags, loadgen_line
-from loadgen.report.failures import add_gateway
-from loadgen.report.hunt import (
-    NO_ANSWER,
-    NO_EPISODE,
-    coverage_of,
-    known_counts,
-    left_open_text,
-    not_looked_into,
-    numbered,
-    pairs,
-    supported_pairs,
-    turned_away,
+from loadgen.model.hunt import Coverage, HuntFailure, HuntFinding, KnownFinding, Status, Unconfirmed
+from loadgen.model.summary import Summary
+from loadgen.protocols.faults import page_text
+from loadgen.report import facts
+from loadgen.report.cells import not_ok
+from loadgen.report.charts.answers import AnswerComparison, compare_answers
+from loadgen.report.charts.timelines import hunt_charts
+from loadgen.report.command import (
+    CommandReport,
+    LiveStatus,
+    errors_section,
+    incident_section,
+    read_incident,
+    settings_section,
 )
-from loadgen.report.reasons import no_usable_answer
-from loadgen.repro.case import script_command
-from loadgen.store.hunt import HuntLog
+from loadgen.report.document import (
+    Card,
+    Detail,
+    Fact,
+    JunitCase,
+    Matrix,
+    MatrixCell,
+    PageSection,
+    Section,
+    Sheet,
+    Tile,
+    under_one_label,
+    with_text,
+)
+from loadgen.store.folder import MANIFEST, incident_in
 from loadgen.store.state import RunState
+from loadgen.text import clip, one_line
 from loadgen.units import plural, show_duration
-from loadgen.verdict.run import is_mostly_unusable
 
-_COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, and a server may say no
-# A healthy server never gives these outcomes. It can time out when it is slow, and its model can end early.
-_NEVER_HARMLESS = BROKEN | {"server_error", "malformed", "corrupted", "empty"}
-_MOST_TIME_THROTTLED = 0.1  # of the hunt, at its end, with no request served
-_MOST_REQUESTS_THROTTLED = 0.9
-_ENDINGS: dict[str, str] = {
-    StopReason.COMPLETED: "ended",
-    StopReason.RUNNING: "is still going",
-    StopReason.KILLED: "was killed",
+_FINDING_FILES = ("repro.py", "repro.sh", "issue.md")
+_TITLE_WIDTH = 300
+_ERROR_WIDTH = 1000
+_REASON_WIDTH = 200
+_PAIRS_LISTED = 4
+_WHY_UNCONFIRMED = {
+    "not_repeated": "It did not happen again when the same requests were sent again.",
+    "no_restart": "loadgen could not restart the server to try it again.",
+    "no_time": "The hunt ended before it could try it again.",
+}
+_CSV_COLUMNS = (
+    *("sort", "id", "title", "status", "why", "outcome", "check", "features", "needs"),
+    *("requests", "attempts", "reproduced", "seen", "found_s", "folder", "message"),
+)
+
+
+class _KnownStatus(NamedTuple):
+    text: str
+    style: Literal["", "good", "bad"]
+    junit_result: Literal["passed", "skipped"]
+
+
+_KNOWN: dict[Status, _KnownStatus] = {
+    "shows": _KnownStatus("still reproduces", "bad", "skipped"),
+    "mended": _KnownStatus("fixed", "good", "passed"),
+    "untried": _KnownStatus("not tested", "", "skipped"),
 }
 
 
 class HuntReport(CommandReport):
-    has_trials = False
-    measures = False
-    resumable = True
-    page = "hunt.html"
+    """Shows a hunt's findings and coverage, where another command shows trials and timings."""
 
-    def complete(self, summary: Summary, state: RunState) -> None:
-        hunt = state.hunt
-        summary.findings = [found.finding for _, found in sorted(hunt.findings.items())]
-        summary.unconfirmed = [suspected.unconfirmed for _, suspected in sorted(hunt.unconfirmed.items())]
-        summary.known = [rechecked.known for _, rechecked in sorted(hunt.known.items())]
-        summary.coverage = coverage_of(hunt)
-        summary.totals = _totals(summary.totals, hunt)
-        blamed = {signature(each.message) for each in (*summary.findings, *summary.unconfirmed)}
-        for group in summary.errors:
-            if group.signature in blamed:  # a bug may be worded as a refusal
-                group.counted = group.count
-        explained = {each.check for each in (*summary.findings, *summary.unconfirmed)}.union(state.habits)
-        summary.warnings += [unexplained(check) for check in sorted(state.not_repeated - explained)]
-        if failure := _first_failure(hunt):
-            summary.verdict = "failed"
-            summary.failure = failure
-            add_gateway(summary, state)
-        elif summary.stop_reason == StopReason.COMPLETED and not summary.failure and not summary.doubt:
-            _judge_empty_handed(summary, hunt)
+    summarizer = HuntSummarizer()
 
-    def standing(self, state: RunState, now_s: float) -> Standing:
+    def live_status(self, state: RunState, now_s: float) -> LiveStatus:
         hunt = state.hunt
         parts = []
-        done = None
+        share_done = None
         if duration := state.asked.duration:
             left_s = round(duration - now_s)
             parts.append(f"{show_duration(left_s)} left" if left_s > 0 else "time is up")
-            done = min(1.0, now_s / duration)
-        if pairs := supported_pairs(hunt):
-            parts += [plural(hunt.episodes, "episode"), f"{len(pairs & hunt.pairs):,} of {len(pairs):,} pairs"]
-        elif hunt.episodes:
+            share_done = min(1.0, now_s / duration)
+        if hunt.episodes:
             parts.append(plural(hunt.episodes, "episode"))
+        coverage = coverage_of(hunt)
+        if coverage.pairs_total:
+            parts.append(f"{coverage.pairs_tried:,} of {coverage.pairs_total:,} feature pairs")
         parts += [plural(len(state.restarts), "restart"), plural(len(hunt.findings), "finding")]
-        settled = [numbered(found.finding) for found in hunt.findings.values() if found.stored_finding.finished]
-        unshrunk = [numbered(found.finding) for found in hunt.findings.values() if not found.stored_finding.finished]
-        return Standing(", ".join(parts), done, settled, unshrunk)
-
-    def headline(self, summary: Summary) -> str:
-        found = len(summary.findings or ())
-        failing = sum(suspect.fails for suspect in summary.unconfirmed or ())
-        if not found and not failing:
-            return super().headline(summary)
-        parts = []
-        if found:
-            parts.append(plural(found, "new finding" if summary.known else "finding"))
-        if failing:
-            parts.append(plural(failing, "unconfirmed failure"))
-        how = _ENDINGS.get(summary.stop_reason, "was stopped")
-        return f"The hunt {how} after {_length(summary)}, with {' and '.join(parts)}."
-
-    def passed(self, summary: Summary) -> str:
-        nothing = "nothing new" if summary.known else "nothing"
-        tried = f", having tried {pairs(summary.coverage)}" if summary.coverage else ""
-        return f"The hunt found {nothing} in {_length(summary)}{tried}."
-
-    def unended(self, summary: Summary) -> str:
-        nothing = "no new finding" if summary.known else "no finding"
-        return f"{nothing} in {plural(summary.totals.requests, 'request')}"
-
-    def evidence(self, summary: Summary) -> list[str]:
-        if not summary.coverage or not summary.totals.requests:
-            return []
-        sent = f"{plural(summary.totals.requests, 'request')} in {plural(summary.coverage.episodes, 'episode')}"
-        parts = [f"{sent}, with {plural(summary.restarts, 'restart')}." if summary.restarts else f"{sent}."]
-        if strays := sum(not (suspect.fails or suspect.is_open) for suspect in summary.unconfirmed or ()):
-            parts.append(f"{plural(strays, 'error')} showed only once.")
-        if summary.known:
-            parts.append(known_counts(summary.known))
-        return parts
-
-    def next_command(self, summary: Summary, run: Run) -> str | None:
-        failure = summary.failure
-        if can_go_on(summary) or not failure or not (summary.findings or summary.unconfirmed):
-            return super().next_command(summary, run)
-        for finding in summary.findings or ():
-            if finding.script:
-                return script_command(f"{summary.run_dir}/{finding.folder}/repro.py", run)
-        restart = RESTART_PLACEHOLDER if needs_restart(run, failure) else ()
-        return loadgen_line(
-            "shrink", f"{summary.run_dir}/{failure.incident}", summary.url, *flags(run, REACH), *restart
-        )
+        status = LiveStatus(", ".join(parts), share_done, finished=[], in_progress=[])
+        for found in hunt.findings.values():
+            lines = status.finished if found.stored_finding.finished else status.in_progress
+            lines.append(f"Finding {found.finding.id}: {one_line(found.finding.title, _TITLE_WIDTH)}")
+        return status
 
     def tiles(self, summary: Summary) -> list[Tile]:
         coverage = summary.coverage
         if not coverage or not summary.totals.requests:
             return []
         return [
-            ("new findings" if summary.known else "findings", f"{len(summary.findings or ()):,}"),
-            ("feature pairs", f"{coverage.pairs_tried:,} of {coverage.pairs_total:,}"),
-            ("episodes", f"{coverage.episodes:,}"),
-            ("requests", f"{summary.totals.requests:,}"),
-            ("restarts", f"{summary.restarts:,}"),
+            Tile("new findings" if summary.known else "findings", f"{len(summary.findings or ()):,}"),
+            Tile("pairs of request features tested", f"{coverage.pairs_tried:,} of {coverage.pairs_total:,}"),
+            Tile("requests", f"{summary.totals.requests:,}"),
+            Tile("server restarts", f"{summary.restarts:,}"),
         ]
 
+    def facts(self, state: RunState, summary: Summary) -> Iterable[Fact]:
+        return facts.failure_facts(summary)
 
-def _totals(empty: Totals, hunt: HuntLog) -> Totals:
-    """No timings: episodes differ too much for a percentile to mean anything."""
-    return replace(
-        empty,
-        requests=hunt.outcomes.total(),
-        outcomes=dict(hunt.outcomes.most_common()),
-        failures=sum(hunt.outcomes[outcome] for outcome in _COUNTED),
-        input_tokens=hunt.input_tokens,
-        output_tokens=hunt.output_tokens,
+    def sections(self, state: RunState, summary: Summary) -> list[Section | PageSection]:
+        return [
+            Section(
+                "Findings",
+                "A finding is a server failure that loadgen reproduced, and then cut down to a few small requests.",
+                cards=_finding_cards(state),
+                shown_from=Detail.CLOSING_SCREEN,
+            ),
+            Section(
+                "Unconfirmed",
+                "loadgen saw these failures, but has not reproduced them.",
+                cards=_unconfirmed_cards(state),
+                shown_from=Detail.CLOSING_SCREEN,
+            ),
+            Section(
+                "Known findings",
+                "These come from the earlier hunt that you gave with --known. They do not fail this hunt.",
+                facts=[_known_fact(known) for known in summary.known or ()],
+                shown_from=Detail.CLOSING_SCREEN,
+            ),
+            _coverage_section(summary),
+            partial(_timeline_section, state),
+            partial(incident_section, state, summary),
+            errors_section(summary),
+            partial(settings_section, state),
+        ]
+
+    def cases(self, state: RunState, summary: Summary) -> list[JunitCase]:
+        cards = [*_finding_cards(state), *_unconfirmed_cards(state)]
+        return [*map(_card_case, cards), *map(_known_case, summary.known or ())]
+
+    def sheet(self, summary: Summary) -> Sheet:
+        rows = [
+            *(_csv_row("finding", each) for each in summary.findings or ()),
+            *(_csv_row("unconfirmed", each) for each in summary.unconfirmed or ()),
+            *(_csv_row("known", each) for each in summary.known or ()),
+        ]
+        ended_in_preflight = not (rows or summary.totals.requests)
+        return super().sheet(summary) if ended_in_preflight else Sheet(_CSV_COLUMNS, rows)
+
+
+def _finding_cards(state: RunState) -> list[Card]:
+    return [_card(state, found.finding, found.failure) for _, found in sorted(state.hunt.findings.items())]
+
+
+def _unconfirmed_cards(state: RunState) -> list[Card]:
+    return [_card(state, each.unconfirmed, each.failure) for _, each in sorted(state.hunt.unconfirmed.items())]
+
+
+def _card(state: RunState, entry: HuntFinding | Unconfirmed, failure: Failure) -> Card:
+    is_finding = isinstance(entry, HuntFinding)
+    folder = incident_in(state.folder, entry.folder)
+    files = _FINDING_FILES if is_finding else (MANIFEST,)
+    exit_text = failure.server_exit and f"The server {failure.server_exit}."
+    errors = [entry.message and page_text(entry.message), failure.excerpt, exit_text, failure.server_said]
+    return Card(
+        kind="finding" if is_finding else "unconfirmed",
+        number=entry.id,
+        title=one_line(entry.title, _TITLE_WIDTH),
+        fails=isinstance(entry, HuntFinding) or entry.fails,
+        explanation=f"The failure {entry.needs}." if isinstance(entry, HuntFinding) else _why_unconfirmed(entry),
+        status=_status(entry),
+        error="\n".join(clip(text, _ERROR_WIDTH) for text in errors if text),
+        log_tail=failure.log_tail,
+        folder=entry.folder,
+        files=[name for name in files if folder and (folder / name).is_file()],
+        answers=partial(_answers, state, entry),
     )
 
 
-def _first_failure(hunt: HuntLog) -> Failure | None:
-    for _, found in sorted(hunt.findings.items()):
-        return replace(found.failure, incident=found.finding.folder)
-    for _, suspected in sorted(hunt.unconfirmed.items()):
-        if suspected.unconfirmed.fails:
-            return replace(suspected.failure, incident=suspected.unconfirmed.folder)
-    return None
+def _answers(state: RunState, entry: HuntFailure) -> AnswerComparison | None:
+    incident = read_incident(state, entry.folder)
+    return compare_answers(incident) if incident else None
 
 
-def _judge_empty_handed(summary: Summary, hunt: HuntLog) -> None:
-    """Finding nothing is a pass only if the server was really tried, and nothing that was seen is left open."""
-    if doubt := _doubt(summary, hunt):
-        summary.stop_reason, summary.doubt = doubt
+def _status(entry: HuntFinding | Unconfirmed) -> str:
+    first_seen = f"First seen {show_duration(entry.found_s)} into the hunt"
+    if isinstance(entry, Unconfirmed):
+        return f"{first_seen}, among {plural(entry.requests, 'request')}."
+    sentences = [f"{first_seen}.", f"Reproduced in {entry.reproduced} of {plural(entry.attempts, 'attempt')}."]
+    if not entry.minimal:
+        sentences.append("Fewer or smaller requests may reproduce it too.")
+    if not entry.script:
+        sentences.append("repro.py has not reproduced it yet.")
+    return " ".join(sentences)
+
+
+def _why_unconfirmed(entry: Unconfirmed) -> str:
+    seen = "once" if entry.seen == 1 else plural(entry.seen, "time")
+    stayed_broken = ", and the server stayed broken" if entry.lasting else ""
+    consequence = "This does not fail the hunt."
+    if entry.fails:
+        consequence = "It still fails the hunt."
+    elif entry.is_open:
+        consequence = "So the hunt cannot pass."
+    return f"It happened {seen}{stayed_broken}. {_WHY_UNCONFIRMED.get(entry.why, entry.why)} {consequence}"
+
+
+def _known_fact(known: KnownFinding) -> Fact:
+    status = _KNOWN[known.status]
+    return Fact(f"Known {known.id}", f"{status.text}: {known.title} ({known.folder})", status.style)
+
+
+def _coverage_section(summary: Summary) -> Section:
+    caption = (
+        "A feature is something that a request or a client can do, such as setting a stop string or disconnecting. "
+        "Many bugs need two features at once, so the hunt tries to have every pair of them in flight together. "
+        "The short names are the ones that --only and --skip take."
+    )
+    coverage = summary.coverage
+    if not coverage or not (coverage.features or coverage.unsupported):
+        return Section("Coverage")
+    return Section(
+        "Coverage",
+        caption,
+        matrix=pair_matrix(coverage, summary.findings or []),
+        facts=_coverage_facts(summary, coverage),
+        shown_from=Detail.CLOSING_SCREEN,
+    )
+
+
+def _coverage_facts(summary: Summary, coverage: Coverage) -> list[Fact]:
+    untested = [" + ".join(pair) for pair in coverage.untried_pairs]
+    checks_off = {f"the {state.check} check": state.why for state in summary.checks if state.why}
+    unsupported = {_feature(name): why for name, why in coverage.why_unsupported.items()}
+    # The hunt cancels requests on purpose.
+    outcomes = {outcome: count for outcome, count in summary.totals.outcomes.items() if outcome != "cancelled"}
+    shown = [
+        Fact("Tested", f"{plural(len(coverage.features), 'feature')}, and {pairs_tested(coverage)}", in_notice=True),
+        Fact("Untested pairs", ", ".join(facts.first_few(untested, _PAIRS_LISTED))),
+        *under_one_label("Avoided", _avoided(summary, coverage)),
+        Fact("Skipped", ", ".join(map(_feature, coverage.skipped))),
+        *under_one_label("Not supported", _by_reason(unsupported)),
+        *under_one_label("Not run", _by_reason(checks_off)),
+        Fact("Not ok", not_ok(outcomes)),
+        *under_one_label("Refused", facts.error_lines(list(filter(facts.is_refusal, summary.errors)))),
+    ]
+    return with_text(shown)
+
+
+def _avoided(summary: Summary, coverage: Coverage) -> list[str]:
+    """Return what the hunt stopped sending, so that one bug would not hide the others."""
+    lines: list[str] = []
+    if coverage.avoided and not lines:
+        return [f"after a failure, some or all requests with: {', '.join(map(_feature, coverage.avoided))}"]
+    return lines
+
+
+def _feature(name: str) -> str:
+    label = name
+    return name if label == name else f"{label} ({name})"
+
+
+def _by_reason(reasons: dict[str, str]) -> list[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, why in reasons.items():
+        names[one_line(why, _REASON_WIDTH)].append(name)
+    return [f"{', '.join(alike)}: {why}" for why, alike in names.items()]
+
+
+def pair_matrix(coverage: Coverage, findings: list[HuntFinding]) -> Matrix | None:
+    """Return a row and a column for each supported feature. A finding that needs only one is on the diagonal."""
+    names = coverage.features
+    if not names:
+        return None
+    untested = set(map(frozenset, coverage.untried_pairs))
+    legend = [MatrixCell("tried", "✓", "tested together"), MatrixCell("untried", "", "not tested together")]
+    if findings:
+        legend.append(MatrixCell("finding", "1", "needed for the finding with that number"))
+    rows = {row: [_matrix_cell(row, column, untested, findings) for column in names] for row in names}
+    return Matrix({name: _feature(name) for name in names}, rows, legend)
+
+
+def _matrix_cell(row: str, column: str, untested: set[frozenset[str]], findings: list[HuntFinding]) -> MatrixCell:
+    pair = frozenset((row, column))
+    if row == column:
+        name = f"{row} alone"
+        numbers = [finding.id for finding in findings if set(finding.features) == pair]
     else:
-        summary.verdict = "passed"
+        name = f"{row} with {column}"
+        numbers = [finding.id for finding in findings if set(finding.features) >= pair]
+    if numbers:
+        text = f"{numbers[0]}+" if len(numbers) > 1 else str(numbers[0])
+        meaning = f"{name}: needed for finding {', '.join(map(str, numbers))}"
+        return MatrixCell("finding", text, meaning, f"#finding-{numbers[0]}")
+    if row == column:
+        return MatrixCell("same", "", row)
+    if pair in untested:
+        return MatrixCell("untried", "", f"{name}: not tested together")
+    return MatrixCell("tried", "✓", f"{name}: tested together")
 
 
-def _doubt(summary: Summary, hunt: HuntLog) -> tuple[str, Doubt] | None:
-    totals = summary.totals
-    throttled = [group for group in summary.errors if group.outcome == "throttled"]
-    ended_throttled = any(group.last_s > hunt.served_s for group in throttled)
-    long_unserved = ended_throttled and summary.duration_s - hunt.served_s > _MOST_TIME_THROTTLED * summary.duration_s
-    mostly_throttled = totals.outcomes.get("throttled", 0) > _MOST_REQUESTS_THROTTLED * totals.requests
-    if throttled and (long_unserved or mostly_throttled):
-        return StopReason.QUOTA, turned_away(throttled[0])
-    if left_open := [suspect for suspect in summary.unconfirmed or () if suspect.is_open]:
-        return StopReason.UNCONFIRMED, left_open_text(left_open[0])
-    errors = [group for group in summary.errors if group.counted and group.outcome in _NEVER_HARMLESS]
-    if errors and not (summary.unconfirmed or summary.known):
-        return StopReason.UNCONFIRMED, not_looked_into(errors[0])
-    if not hunt.episodes:
-        return StopReason.COMPLETED, NO_EPISODE
-    if not totals.ok:
-        return StopReason.NO_OK_REQUEST, NO_ANSWER
-    if is_mostly_unusable(hunt.unusable, totals.ok):
-        return StopReason.NO_USABLE_ANSWER, no_usable_answer(NoUsableAnswer(hunt.unusable, totals.ok, "empty,garbage"))
-    return None
+def _timeline_section(state: RunState) -> Section:
+    resumed = " A dotted vertical line marks where the hunt was resumed." if state.gaps else ""
+    return Section("Over time", f"Drag across a chart to zoom them all.{resumed}", charts=hunt_charts(state))
 
 
-def _length(summary: Summary) -> str:
-    return show_duration(max(1, round(summary.duration_s)))
+def _card_case(card: Card) -> JunitCase:
+    name = f"{card.kind} {card.number}: {card.title}"
+    details = "\n".join([*card.lines, card.error]).strip()
+    return JunitCase(name, "failed" if card.fails else "skipped", 0.0, card.explanation, details)
+
+
+def _known_case(known: KnownFinding) -> JunitCase:
+    status = _KNOWN[known.status]
+    name = f"known {known.id}: {one_line(known.title, _TITLE_WIDTH)}"
+    return JunitCase(name, status.junit_result, 0.0, status.text, status.text)
+
+
+def _csv_row(sort: str, entry: HuntFinding | Unconfirmed | KnownFinding) -> dict[str, object]:
+    row = {name: getattr(entry, name, None) for name in _CSV_COLUMNS}
+    return row | {"sort": sort, "features": " ".join(row["features"] or ())}

@@ -1,269 +1,170 @@
-"""The story of a search for the first failing level."""
+"""Builds a ramp's document: its capacity, and its figures level by level."""
 
-import math
+from collections.abc import Iterable, Iterator
+from functools import partial
 
-from loadgen.config.options import RampOptions
+from loadgen.commands.ramp.summary import RampSummarizer, best_passing_trial, seconds_of_load
 from loadgen.errors import StopReason
-from loadgen.model.failure import Failure
-from loadgen.model.run import Run
-from loadgen.model.summary import Capacity, Summary, TrialSummary
-from loadgen.model.trial import CONCURRENCY, RAMP_PHASES, RATE, RESEND
-from loadgen.report.cells import number
+from loadgen.model.format import Json
+from loadgen.model.summary import Capacity, SloResult, Summary
+from loadgen.report import facts, tables
+from loadgen.report.cells import milliseconds, number, percentile, result_text
+from loadgen.report.charts.levels import Mark, level_charts
 from loadgen.report.command import (
-    RESTART_PLACEHOLDER,
     CommandReport,
-    Tile,
-    axis_of,
-    blamed_kind,
-    needs_restart,
-    requests_passed,
-    ruled_out,
+    closing_sections,
+    count_tiles,
+    errors_section,
+    incident_section,
+    table_section,
 )
-from loadgen.report.commandline import flags, loadgen_line
+from loadgen.report.document import Detail, Fact, PageSection, Section, Tile, under_one_label
+from loadgen.report.reasons import OUTCOME_TEXTS
+from loadgen.report.summarizer import axis_of
 from loadgen.store.state import RunState
 from loadgen.units import plural
-from loadgen.verdict.ramp import knee
+from loadgen.verdict.ramp import Merged, by_level
 
-# What a ramp's highest passing level delivered, and what stops the next.
-
-
-_FAIR = {phase.name for phase in RAMP_PHASES if not phase.resent}
-
-
-def fair_trials(summary: Summary) -> list[TrialSummary]:
-    """Those that were a fair sample of their level."""
-    return [trial for trial in summary.trials if trial.phase in _FAIR]
-
-
-def capacity_of(summary: Summary) -> Capacity | None:
-    level = summary.highest_passing_level
-    passed = [trial for trial in fair_trials(summary) if trial.level == level and trial.verdict == "passed"]
-    if not (level and passed):
-        return None
-    trial = max(passed, key=lambda trial: trial.ok)
-    return Capacity(
-        level=level,
-        trial=trial.trial,
-        users=trial.concurrency,
-        requests=trial.requests,
-        requests_per_s=trial.rate or trial.requests_per_s,
-        output_tokens_per_s=_tokens_per_s(trial),
-        input_tokens=round(trial.input_tokens / trial.ok, 1),
-        output_tokens=round(trial.output_tokens / trial.ok, 1),
-        slos=trial.slos,
-        breaks_next=_breaks_next(summary),
-        band=_band(summary),
-    )
-
-
-def _tokens_per_s(trial: TrialSummary) -> float | None:
-    """At a rate that was kept up with, the wait for the last answers is no part of the time."""
-    if trial.rate:
-        return round(trial.rate * trial.output_tokens / trial.requests, 3)
-    return trial.output_tokens_per_s
-
-
-def _breaks_next(summary: Summary) -> str | None:
-    failure = summary.failure
-    if not failure:
-        return None
-    failed = [trial for trial in summary.trials if trial.level == summary.first_failing_level and trial.reason == "slo"]
-    missed = [slo.slo for trial in failed for slo in trial.slos if not slo.met]
-    return max(missed, key=missed.count) if missed and failure.reason == "slo" else failure.outcome
-
-
-def _band(summary: Summary) -> tuple[float, float] | None:
-    """It reaches over every level that was close or passed after it had failed, and over the boundary itself.
-
-    A pass that a later trial overturned was only too brief.
-    """
-    trials = fair_trials(summary)
-    failed_in = {trial.level: trial.trial for trial in reversed(trials) if trial.verdict == "failed"}
-    wavering = {
-        trial.level
-        for trial in trials
-        if trial.verdict == "passed" and trial.trial > failed_in.get(trial.level, math.inf)
-    }
-    largest = {trial.level: trial for trial in sorted(trials, key=lambda trial: trial.requests)}
-    unsure = {level for level, trial in largest.items() if trial.close} | wavering
-    if not unsure or (summary.failure and summary.failure.depends_on not in ("load", None)):
-        return None
-    ends = [level for level in (*unsure, summary.highest_passing_level, summary.first_failing_level) if level]
-    return min(ends), max(ends)
-
-
-# The story of a search for the first failing level.
-
-
-_HARDER = "long-context"
-_TOP_REACHED = (StopReason.MAX_CONCURRENCY, StopReason.RANGE_ENDED)
+LEVEL_CHARTS_CAPTION = (
+    "The levels are evenly spaced, whatever their values. A cross marks a level that failed. "
+    "A hollow marker is a percentile with too few samples."
+)
+_LEVELS_CAPTION = (
+    "A level that passed shows its largest passing trial. Any other level shows all of its trials together."
+)
+_TRIALS_CAPTION = (
+    "A trial is one stretch of load at one level. The ramp raises the level until a trial fails (climb), "
+    "narrows down the limit (bisect), and then repeats the levels on each side of it to be sure."
+)
+_NOTICE_KEYS = ("axis", "first_failing_level", "highest_passing_level")
+_NO_LIMIT = (StopReason.HISTORY, StopReason.NOT_REPEATED)
 
 
 class RampReport(CommandReport):
-    by_level = True
+    """Shows a ramp by level, where a plain load is shown over time."""
+
+    summarizer = RampSummarizer()
     tests_each_trial = True
-    resumable = True
 
-    def complete(self, summary: Summary, state: RunState) -> None:
-        summary.axis = state.asked.axis
-        failing, passing = _boundary(summary)
-        summary.first_failing_level = failing
-        summary.highest_passing_level = passing
-        is_concurrency = axis_of(summary) is CONCURRENCY
-        summary.first_failing_concurrency = int(failing) if failing and is_concurrency else None
-        summary.highest_passing_concurrency = int(passing) if passing and is_concurrency else None
-        summary.knee_concurrency = knee(_levels(summary)) if is_concurrency else None
-        summary.capacity = capacity_of(summary)
-
-    def passed(self, summary: Summary) -> str:
-        level = axis_of(summary).say(summary.highest_passing_level or 0)
-        return f"The server passed every level up to {level}: {requests_passed(summary)}."
-
-    def failed(self, summary: Summary, failure: Failure, what: str) -> str:
+    def tiles(self, summary: Summary) -> list[Tile]:
         axis = axis_of(summary)
-        if _no_level_meets_a_floor(summary):
-            top = max(trial.level or 0 for trial in summary.trials)
-            return f"No level up to {axis.say(top)} meets {' or '.join(_unmet_floors(summary))}."
-        level = summary.first_failing_level or 0
-        passed = summary.highest_passing_level
-        at = f"at {axis.say(level)}"
-        if _one_request_fails(summary):
-            return f"The server fails at concurrency 1, on one request of the workload: {what}."
-        if failure.depends_on == "chance":
-            return f"The server fails now and then, and did so {at}: {what}."
-        if failure.depends_on == "history":
-            return f"The server wears out with use, and did so {at}: {what}."
-        if summary.stop_reason == StopReason.BELOW_RANGE:
-            return f"The server fails {at}, and passes at no level that was tried: {what}."
-        if summary.stop_reason == StopReason.BOUNDARY_UNSTABLE and not failure.depends_on:
-            return f"The server failed {at}, but that is no steady limit: {what}."
-        if passed and (passed < level - 1 or not axis.whole):
-            return f"The server fails {at} and passes at {axis.number(passed)}: {what}."
-        return f"The server first fails {at}: {what}."
-
-    def evidence(self, summary: Summary) -> list[str]:
-        axis = axis_of(summary)
-        if summary.failure and _no_level_meets_a_floor(summary):
-            nearest = next(trial.level or 0 for trial in summary.trials if trial.verdict == "failed")
-            return [f"{axis.say(nearest).capitalize()} came nearest."]
-        level = summary.highest_passing_level
-        passing = ruled_out(summary, f"Level {axis.number(level)}") if level else []
-        return [*_repeats(summary), *passing, *_floors(summary), *self._why(summary), *blamed_kind(summary)]
-
-    def _why(self, summary: Summary) -> list[str]:
-        failure = summary.failure
-        if summary.verdict == "passed":
-            return ["The range ended with no failure, so the limit lies above it."]
-        if not failure or summary.stop_reason == StopReason.BELOW_RANGE:
-            return []
-        if axis_of(summary) is CONCURRENCY or failure.depends_on not in ("load", None):
-            return self.cause(failure)
-        if summary.stop_reason == StopReason.BOUNDARY_UNSTABLE:
-            return ["It may be wear, chance or one bad request, which a ramp of concurrency tells apart."]
-        return ["This is the lowest failing level of those tried."] if summary.first_failing_level else []
-
-    def cause(self, failure: Failure | None) -> list[str]:
-        if not failure:
-            return []
-        if failure.depends_on == "load":
-            return ["It depends on load; this is the lowest failing level of those tried."]
-        return super().cause(failure) or ["The cause could not be tested."]
-
-    def after_a_pass(self, summary: Summary, run: Run) -> str | None:
-        """Longer prompts, if those can be had. Otherwise more time."""
-        axis = axis_of(summary)
-        asked = run.given_options
-        if axis.length:
-            return None
-        if axis is RATE or "body" in asked or "data" in asked or asked.get("profile") == _HARDER:
-            pace = ("--rate" if axis is RATE else "-c", f"{summary.highest_passing_level or 0:.10g}")
-            kept = flags(run, without=RampOptions.model_fields)
-            return loadgen_line("soak", summary.url, *kept, *pace, "--duration", "1h")
-        kept = flags(run, without=("profile", "input_tokens", "output_tokens"))
-        return loadgen_line(summary.command, summary.url, *kept, "--profile", _HARDER)
-
-    def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
-        level = summary.first_failing_level or 0
-        passed = summary.highest_passing_level or 0
-        only_a_bracket = summary.stop_reason == StopReason.SERVER_NOT_RECOVERED and level - passed > 1
-        if only_a_bracket and needs_restart(run, failure):
-            kept = flags(run, without=("levels", "range", "start"))
-            levels = f"{passed or 1:.10g},{level:.10g}"
-            return loadgen_line(summary.command, summary.url, *kept, "--levels", levels, *RESTART_PLACEHOLDER)
-        return super().after_a_failure(summary, run, failure)
-
-    def leading_tiles(self, summary: Summary) -> list[Tile]:
-        axis = axis_of(summary)
-        levels = {"last passing": summary.highest_passing_level, "first failing": summary.first_failing_level}
-        noun = "level" if axis is CONCURRENCY else axis.label
-        tiles = [(f"{side} {noun}", axis.number(level) if level else "none") for side, level in levels.items()]
+        levels = {
+            "highest that passed": summary.highest_passing_level,
+            "lowest that failed": summary.first_failing_level,
+        }
+        tiles = [
+            Tile(f"{axis.label}: {side}", axis.number(level) if level else "none") for side, level in levels.items()
+        ]
         capacity = summary.capacity
-        if capacity and capacity.output_tokens:
-            tiles.append(("tokens/s when passing", number(capacity.output_tokens_per_s)))
-        elif capacity:
-            tiles.append(("requests/s when passing", number(capacity.requests_per_s)))
-        return tiles
+        if capacity and (trial := best_passing_trial(summary, capacity.level)):
+            at = f"at {axis.number(capacity.level)}"
+            if capacity.output_tokens:
+                tiles.append(Tile(f"tokens/s {at}", number(capacity.output_tokens_per_s)))
+            else:
+                tiles.append(Tile(f"requests/s {at}", number(capacity.requests_per_s)))
+            tiles.append(Tile(f"median latency {at}", percentile(trial, trial.latency_ms, "p50")))
+        return [*tiles, *count_tiles(summary)]
 
-    def in_order(self, trials: list[TrialSummary]) -> list[TrialSummary]:
-        return sorted(trials, key=lambda trial: trial.level or 0)
+    def facts(self, state: RunState, summary: Summary) -> Iterable[Fact]:
+        if summary.capacity and _level_is_the_limit(summary):
+            yield from _capacity_facts(summary, summary.capacity)
+        yield from facts.failure_facts(summary)
+        yield from facts.first_to_fail(summary)
+        if knee := summary.knee_concurrency:
+            yield Fact("Saturation", f"above concurrency {knee:,}, more load adds little throughput")
+        yield from facts.tool_call_facts(summary)
+
+    def sections(self, state: RunState, summary: Summary) -> list[Section | PageSection]:
+        levels = level_figures(state, summary)
+        trials = tables.trials_table(summary.trials)._replace(title="Every trial, in the order in which they ran")
+        return [
+            partial(_charts_section, state, summary, levels),
+            partial(incident_section, state, summary),
+            errors_section(summary),
+            table_section(_levels_table(summary, levels), Detail.REPORT_COMMAND, _LEVELS_CAPTION),
+            table_section(trials, Detail.MARKDOWN, _TRIALS_CAPTION, folded=True),
+            *closing_sections(state, summary),
+        ]
+
+    def notice_keys(self, summary: Summary) -> Json:
+        return super().notice_keys(summary) | {key: getattr(summary, key) for key in _NOTICE_KEYS}
 
 
-def _boundary(summary: Summary) -> tuple[float | None, float | None]:
-    """The first failing level, and the highest that passed below it."""
+def level_figures(state: RunState, summary: Summary) -> dict[float, Merged]:
+    """Return the figures of each level. A passing level's are measured as the capacity is, so that the two agree."""
+    levels = by_level(state)
+    for level, merged in levels.items():
+        if merged.verdict == "passed" and (trial := best_passing_trial(summary, level)):
+            stats = state.trials[trial.trial].stats
+            levels[level] = merged._replace(stats=stats, seconds=seconds_of_load(trial, state))
+    return levels
+
+
+def _level_is_the_limit(summary: Summary) -> bool:
+    """Return False if something other than the level caused the failure. The level is then no capacity."""
+    cause = summary.failure.depends_on if summary.failure else None
+    unexplained = summary.stop_reason == StopReason.BOUNDARY_UNSTABLE and not cause
+    return not (summary.stop_reason in _NO_LIMIT or cause == "pool" or unexplained)
+
+
+def _capacity_facts(summary: Summary, capacity: Capacity) -> Iterator[Fact]:
     axis = axis_of(summary)
-    rate_limited = summary.failure is not None and summary.failure.depends_on == "rate" and axis is not RATE
-    if rate_limited or _no_level_meets_a_floor(summary):  # then no level is to blame, and none is good enough
-        return None, None
-    failing: float | None = summary.first_failing_concurrency
-    if axis is not CONCURRENCY:
-        failing = min((trial.level or 0 for trial in summary.trials if trial.verdict == "failed"), default=None)
-    latest = {trial.level or 0: trial for trial in _levels(summary) if trial.verdict == "passed" or trial.close}
-    passing = [level for level, trial in latest.items() if trial.verdict == "passed"]  # and has not missed since
-    return failing, max((level for level in passing if level < (failing or math.inf)), default=None)
+    yield Fact("Capacity", _capacity_text(summary, capacity), in_notice=True)
+    if trial := best_passing_trial(summary, capacity.level):
+        for fact in facts.latency_facts(trial):
+            yield fact._replace(text=fact.text and f"at {axis.say(capacity.level)}: {fact.text}")
+    yield from under_one_label("SLOs", [_slo_text(slo) for slo in capacity.slos])
+    if capacity.slos and capacity.breaks_next and (failing := summary.first_failing_level):
+        if any(slo.slo == capacity.breaks_next for slo in capacity.slos):
+            yield Fact("Limited by", f"{capacity.breaks_next}, which is missed at {axis.say(failing)}")
+        else:
+            what = OUTCOME_TEXTS.get(capacity.breaks_next, "it failed")
+            yield Fact("Limited by", f"a server failure, not an SLO: at {axis.say(failing)} {what}")
+    if capacity.band:
+        low, high = capacity.band
+        where = f"at {axis.say(low)}" if low == high else f"between {axis.say(low)} and {axis.say(high)}"
+        yield Fact("Uncertainty", f"{where}, noise can decide whether a trial passes")
 
 
-def _one_request_fails(summary: Summary) -> bool:
-    resent = any(trial.phase == RESEND.name and trial.verdict == "failed" for trial in summary.trials)
-    return resent and summary.failure is not None and summary.failure.depends_on == "request"
+def _capacity_text(summary: Summary, capacity: Capacity) -> str:
+    axis = axis_of(summary)
+    at_least = "" if summary.first_failing_level else "at least "
+    prompt = number(round(capacity.input_tokens))
+    tokens = f"{number(capacity.output_tokens_per_s)} tokens/s"
+    lengths = f"{prompt} prompt tokens and {number(round(capacity.output_tokens))} output tokens"
+    if not capacity.output_tokens:
+        tokens = f"{number((capacity.requests_per_s or 0) * capacity.input_tokens)} input tokens/s"
+        lengths = f"{prompt} input tokens"
+    load = [axis.say(capacity.level)] if axis.length else []
+    if capacity.users:
+        load.append(plural(capacity.users, "user"))
+    load.append(f"{number(capacity.requests_per_s)} requests/s")
+    return f"{at_least}{', '.join(load)} and {tokens}. The average request had {lengths}."
 
 
-def _levels(summary: Summary) -> list[TrialSummary]:
-    """The trials that were a fair sample of their level."""
-    return [trial for trial in summary.trials if trial.phase != RESEND.name]
+def _slo_text(slo: SloResult) -> str:
+    measured = f"{slo.slo} measured {milliseconds(slo.value) if slo.statistic else number(slo.value)}"
+    if not slo.samples:
+        return measured
+    samples = plural(slo.samples, "sample")
+    if slo.low is not None and slo.high is not None:
+        return f"{measured} (95% interval {milliseconds(slo.low)} to {milliseconds(slo.high)}, {samples})"
+    return f"{measured} ({samples}{'' if slo.statistic == 'max' else ', too few for a confidence interval'})"
 
 
-def _lowest_to_meet(summary: Summary) -> dict[str, float | None]:
-    """For each floor on throughput, the lowest level that met it."""
-    lowest: dict[str, float | None] = {}
-    for trial in sorted(_levels(summary), key=lambda trial: trial.level or 0):
-        for result in trial.slos:
-            if not result.statistic and not lowest.get(result.slo):
-                lowest[result.slo] = trial.level if result.met else None
-    return lowest
-
-
-def _unmet_floors(summary: Summary) -> list[str]:
-    return [floor for floor, level in _lowest_to_meet(summary).items() if not level]
-
-
-def _no_level_meets_a_floor(summary: Summary) -> bool:
-    """The climb reaches its top only if no level fails, so a failure there is the whole ramp's."""
-    return summary.stop_reason in _TOP_REACHED and summary.verdict == "failed" and bool(_unmet_floors(summary))
-
-
-def _floors(summary: Summary) -> list[str]:
-    return [
-        f"{floor} is first met at {axis_of(summary).say(level)}." if level else f"No level that was tried met {floor}."
-        for floor, level in _lowest_to_meet(summary).items()
+def _levels_table(summary: Summary, levels: dict[float, Merged]) -> tables.Table:
+    axis = axis_of(summary)
+    rows = [
+        [axis.number(level), result_text(merged.verdict), *tables.totals_cells(merged.stats.totals(merged.seconds))]
+        for level, merged in levels.items()
     ]
+    return tables.totals_table("Levels", [axis.label, "result"], rows, [merged.verdict for merged in levels.values()])
 
 
-def _repeats(summary: Summary) -> list[str]:
-    if _one_request_fails(summary):
-        return ["Sent again by itself, that request failed every time."]
-    level = summary.first_failing_level
-    telling = [trial for trial in summary.trials if trial.phase != RESEND.name or trial.verdict == "failed"]
-    tried = [trial.verdict for trial in telling if trial.level == level and trial.reason != StopReason.TOO_CLOSE]
-    if not level or not tried:
-        return []
-    return [f"Level {axis_of(summary).number(level)} failed {tried.count('failed')} of {plural(len(tried), 'trial')}."]
+def _charts_section(state: RunState, summary: Summary, levels: dict[float, Merged]) -> Section | None:
+    if not levels:
+        return None
+    label = axis_of(summary).label
+    marks = [Mark(summary.first_failing_level or None, "fails"), Mark(summary.knee_concurrency, "saturation", "@muted")]
+    charts = level_charts({"": levels}, state.rules.slos, marks, label)
+    return Section(f"By {label}", LEVEL_CHARTS_CAPTION, charts=charts, charts_side_by_side=True)

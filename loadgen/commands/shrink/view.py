@@ -1,57 +1,49 @@
-"""The story of a failure that was cut down. Here a failure is the goal."""
+"""Builds a shrink's document: the smallest requests that reproduce the failure."""
 
-from msgspec import UNSET
+from collections.abc import Iterable
+from functools import partial
 
-from loadgen.errors import SIGNAL_EXIT, Exit
-from loadgen.model.run import Run
+from loadgen.commands.shrink.summary import ShrinkSummarizer
 from loadgen.model.summary import Summary
-from loadgen.report.command import CommandReport, Tile
-from loadgen.report.commandline import REACH, flags, loadgen_line
-from loadgen.repro.case import script_command
-from loadgen.text import one_line
-from loadgen.units import plural
+from loadgen.report import facts, tables
+from loadgen.report.command import CommandReport, closing_sections, errors_section, incident_section, table_section
+from loadgen.report.document import Badge, Detail, Fact, PageSection, Section, Tile
+from loadgen.store.state import RunState
 
-_WHY_WIDTH = 600
+_TRIALS_CAPTION = "Each trial sent a smaller version of the requests, to see whether the server still failed."
 
 
 class ShrinkReport(CommandReport):
-    measures = False
+    """Shows the smallest case. It leaves out timings, because its trials are steps of a search."""
 
-    def exit_code(self, summary: Summary) -> int:
-        if _has_reproducer(summary):
-            return int(Exit.PASSED)
-        if summary.signal and not summary.finding:
-            return SIGNAL_EXIT + summary.signal
-        return int(Exit.INCONCLUSIVE)
+    summarizer = ShrinkSummarizer()
 
-    def headline(self, summary: Summary) -> str:
+    def badge(self, summary: Summary) -> Badge:
         if not summary.finding:
-            return super().headline(summary)
-        if summary.confirmed is not False:
-            return f"The failure {summary.finding}."
-        why = summary.doubt.message if summary.doubt else "The run ended before repro.py had reproduced it."
-        return f"The case is unconfirmed. {one_line(why, _WHY_WIDTH)} In trials, the failure {summary.finding}."
-
-    def evidence(self, summary: Summary) -> list[str]:
-        return [f"{plural(len(summary.trials), 'trial')} and {plural(summary.restarts, 'restart')}."]
-
-    def next_command(self, summary: Summary, run: Run) -> str | None:
-        if not summary.finding:
-            return None
-        if summary.confirmed is False:
-            return loadgen_line("replay", summary.run_dir, summary.url, *flags(run, REACH))
-        return script_command(f"{summary.run_dir}/repro.py", run)
+            return super().badge(summary)
+        return Badge("reproduced" if summary.has_reproducer else "unconfirmed", summary.verdict)
 
     def tiles(self, summary: Summary) -> list[Tile]:
         if not (counts := summary.shrunk):
             return super().tiles(summary)
         return [
-            ("requests needed", f"{counts.requests:,}"),
-            ("reproduced", f"{counts.reproduced} of {counts.attempts}"),
+            Tile("requests needed", f"{counts.requests:,}"),
+            Tile("attempts reproduced it", f"{counts.reproduced} of {counts.attempts}"),
         ]
 
+    def facts(self, state: RunState, summary: Summary) -> Iterable[Fact]:
+        return facts.failure_facts(summary)
 
-def _has_reproducer(summary: Summary) -> bool:
-    if summary.confirmed is UNSET:  # an earlier version's run, which never ran its script
-        return bool(summary.shrunk and summary.shrunk.reproduced)
-    return summary.confirmed
+    def sections(self, state: RunState, summary: Summary) -> list[Section | PageSection]:
+        title = "The smallest case" if summary.has_reproducer else "At the moment of failure"
+        return [
+            partial(incident_section, state, summary, title),
+            errors_section(summary),
+            table_section(tables.trials_table(summary.trials), Detail.MARKDOWN, _TRIALS_CAPTION, folded=True),
+            *closing_sections(state, summary),
+        ]
+
+    def repeat_command(self, state: RunState, summary: Summary) -> Fact:
+        if summary.has_reproducer and summary.next_command:
+            return Fact("Reproduce", summary.next_command, "command")
+        return super().repeat_command(state, summary)

@@ -1,147 +1,230 @@
-"""A sweep's one table, and the facts beside it, as plain text."""
+"""Builds the documents of a sweep and of each of its cells, and writes the sweep's files."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from loadgen.commands.sweep.summary import STATUS, axis_of, cell_label, law_evidence, level_text, value_text
+from loadgen.commands.ramp.view import RampReport
+from loadgen.commands.sweep.charts import frontier_section
+from loadgen.commands.sweep.summary import (
+    STATUS,
+    axis_of,
+    cell_from_ramp,
+    cell_label,
+    command_line,
+    level_text,
+    value_text,
+)
 from loadgen.commands.sweep.verdict import cell_verdict, contests, has_rivals
+from loadgen.errors import UsageError
 from loadgen.model.format import Json
-from loadgen.model.summary import SloResult
-from loadgen.model.sweep import MEASURED, TO_DO, Cell, Grid, StoredSweep, SweepSummary, configuring, loading
-from loadgen.report import notify
-from loadgen.report.cells import ENOUGH, milliseconds, number, result_text
-from loadgen.report.exports import JunitCase, as_list, as_suite, as_table, escaped, fenced, written
-from loadgen.report.facts import Fact
-from loadgen.report.files import not_drawn, not_written
-from loadgen.report.tables import Table
-from loadgen.store.folder import REPORT, SUMMARY, write_atomically, write_json
+from loadgen.model.summary import Summary
+from loadgen.model.sweep import MEASURED, TO_DO, Cell, Grid, StoredSweep, SweepSummary, cells_of, configuring, loading
+from loadgen.report.cells import number, slo_name, slo_value
+from loadgen.report.command import table_section
+from loadgen.report.document import Badge, Detail, Document, Fact, JunitCase, Sheet, Tile, badge_for, with_text
+from loadgen.report.files import write_files, write_result
+from loadgen.report.tables import RowStyle, Table
+from loadgen.store.folder import CELLS, REPORT, SUMMARY, SWEEP, cell_name
+from loadgen.store.state import RunState
+from loadgen.store.sweep import read_sweep
 from loadgen.text import one_line
 
-# A sweep's one table, and the facts beside it, as plain text.
-
-
-LEVEL_COLUMNS = ("rank", "passes", "fails")
+_TABLE_CAPTION = (
+    "Each row is a cell: one combination of the --grid values, tested with its own ramp. "
+    "The figures are those of its highest passing level. Cells that cannot be told apart share a rank."
+)
 _CAUSE_WIDTH = 40
-_MOST_TROUBLES = 8  # the page links to every cell
+_MOST_PROBLEMS = 8  # the page links to every cell
+_NOTICE_KEYS = ("command", "verdict", "message", "run_dir", "pick", "laws")
+_NOTICE_CELL_KEYS = ("id", "settings", "verdict", "status", "rank", "highest_passing_level", "first_failing_level")
+_CSV_CELL_KEYS = ("rank", "verdict", "status", "highest_passing_level", "first_failing_level")
+_CSV_CAPACITY_KEYS = ("requests_per_s", "output_tokens_per_s", "input_tokens", "output_tokens", "breaks_next")
 
 
-def ranked(summary: SweepSummary) -> list[list[Cell]]:
-    return contests(summary.cells, summary.grid)
+class CellReport(RampReport):
+    """Shows a ramp that is a cell of a sweep. Its page has the colour that the cell has in the sweep."""
+
+    def badge(self, summary: Summary) -> Badge:
+        return _cell_badge(cell_from_ramp(0, {}, summary, command_varies=False))
+
+    def facts(self, state: RunState, summary: Summary) -> Iterable[Fact]:
+        text = f"This ramp is {_name_in_sweep(state.folder)}."
+        if summary.verdict == "failed" and self.badge(summary).colour == "passed":
+            text += " A sweep looks for limits, so a failure above a passing level does not fail it."
+        yield Fact("Sweep", text, link=f"../../{REPORT}")
+        yield from super().facts(state, summary)
 
 
-def cells_table(summary: SweepSummary) -> Table:
-    """Its rows are in the order of `ranked`."""
-    slos = _slos(summary)
-    columns = _named_columns(summary)
-    header = [*(one_line(dimension.name) for dimension in columns), *LEVEL_COLUMNS]
-    header += ["requests/s", "tokens/s", *(_slo_name(slo) for slo in slos.values()), "limited by"]
-    rows = [_row(cell, summary, list(slos)) for contest in ranked(summary) for cell in contest]
-    title = f"Ranked by {axis_of(summary).label}"
-    return Table(f"{title}, at each workload" if len(ranked(summary)) > 1 else title, header, rows)
+def is_cell(folder: Path) -> bool:
+    cells = folder.resolve().parent
+    return cells.name == CELLS and (cells.parent / SWEEP).is_file()
 
 
-def _named_columns(summary: SweepSummary) -> Grid:
-    return [*loading(summary.grid), *configuring(summary.grid)] if has_rivals(summary.grid) else summary.grid
+def _name_in_sweep(folder: Path) -> str:
+    with suppress(UsageError):  # sweep.json is missing or damaged
+        for cell_id, values in enumerate(cells_of(read_sweep(folder.resolve().parent.parent).grid), 1):
+            if cell_name(cell_id) == f"{CELLS}/{folder.resolve().name}":
+                return f"cell {cell_id} of a sweep, with {cell_label(values)}"
+    return "one cell of a sweep"
 
 
-def sweep_facts(summary: SweepSummary, width: int) -> list[Fact]:
-    found = []
+def _cell_badge(cell: Cell) -> Badge:
+    if cell.status == "limit":
+        return Badge("limit found", cell_verdict(cell))
+    if cell.status == "erratic":
+        return Badge("no steady limit", "inconclusive")
+    return badge_for(cell_verdict(cell))
+
+
+def write_sweep_reports(stored: StoredSweep, summary: SweepSummary, junit: str | None = None) -> None:
+    write_files(Path(summary.run_dir, SUMMARY), summary, partial(sweep_document, summary, stored), junit)
+
+
+def write_summary(folder: Path, summary: SweepSummary) -> None:
+    write_result(folder / SUMMARY, summary)
+
+
+def sweep_document(summary: SweepSummary, stored: StoredSweep | None = None) -> Document:
+    """`stored` gives the command that runs the sweep again, which only the page shows."""
+    ranked = [cell for group in contests(summary.cells, summary.grid) for cell in group]
+    rows = [_csv_row(cell) for cell in ranked]
+    return Document(
+        command=summary.command,
+        verdict=summary.verdict,
+        badge=badge_for(summary.verdict),
+        headline=summary.message,
+        url=summary.url,
+        started=summary.started,
+        duration_s=summary.duration_s,
+        tiles=_tiles(summary),
+        facts=[fact._replace(in_notice=True) for fact in with_text(list(_facts(summary)))],
+        notes=summary.warnings,
+        sections=[
+            partial(frontier_section, summary),
+            table_section(cells_table(summary), Detail.CLOSING_SCREEN, _TABLE_CAPTION),
+        ],
+        repeat_command=Fact("Run again", command_line(stored), "command") if stored else None,
+        next_command=summary.next_command,
+        folder=summary.run_dir,
+        page=summary.report,
+        cases=list(map(_junit_case, summary.cells)),
+        sheet=Sheet(list(dict.fromkeys(name for row in rows for name in row)), rows),
+        notice_keys=_notice_keys(summary),
+    )
+
+
+def _tiles(summary: SweepSummary) -> list[Tile]:
+    cells = summary.cells
+    passing = sum(bool(cell.highest_passing_level) for cell in cells)
+    best = [Tile("best configuration", cell_label(summary.pick.settings))] if summary.pick else []
+    return [
+        *best,
+        Tile("cells with a passing level", f"{passing} of {len(cells)}"),
+        Tile("requests", f"{sum(cell.requests for cell in cells):,}"),
+    ]
+
+
+def _facts(summary: SweepSummary) -> Iterator[Fact]:
     for law in summary.laws:
-        if law.message not in summary.message:
-            found += [Fact("Law", law.message), Fact("", law_evidence(law))]
-        else:
-            found.append(Fact("Evidence", law_evidence(law)))
-    troubled = [cell for cell in summary.cells if _is_troubled(cell)]
-    for cell in troubled[:_MOST_TROUBLES]:
-        found += _trouble(cell, summary)
-    if len(troubled) > _MOST_TROUBLES:
-        found.append(Fact("", f"and {len(troubled) - _MOST_TROUBLES} more cells, in summary.json"))
+        agreement = (
+            f"{len(law.cells)} cells agree: none failed below {number(law.fails)} or passed above {number(law.passes)}."
+        )
+        in_headline = law.message in summary.message
+        yield Fact("Evidence", agreement) if in_headline else Fact("Limit", f"{law.message} {agreement}")
+    problems = list(filter(_has_problem, summary.cells))
+    for cell in problems[:_MOST_PROBLEMS]:
+        # A problem that other cells share is their configuration's, whatever the workload.
+        is_shared = any(other.same_as == cell.id for other in summary.cells)
+        where = (is_shared and cell_label(cell.part(configuring(summary.grid)))) or cell_label(cell.settings)
+        yield Fact(f"Cell {cell.id}", f"{where}: {cell.message} {cell.hint}", link=_link(cell, summary))
+        yield Fact("", cell.error or "", "quoted")
+    if len(problems) > _MOST_PROBLEMS:
+        yield Fact("", f"and {len(problems) - _MOST_PROBLEMS} more cells, in summary.json")
     if summary.doubt:
-        found.append(Fact("To do", summary.doubt.hint))
-    return [Fact(label, one_line(text, width)) for label, text in found if text]
+        yield Fact("To do", summary.doubt.hint)
 
 
-def _is_troubled(cell: Cell) -> bool:
+def _has_problem(cell: Cell) -> bool:
     cut_short = cell.status == "at_least" and cell.verdict != "passed"
     return cut_short or not (cell.status in MEASURED or cell.status in TO_DO or cell.same_as)
 
 
-def _trouble(cell: Cell, summary: SweepSummary) -> list[Fact]:
-    has_followers = any(other.same_as == cell.id for other in summary.cells)
-    where = has_followers and cell_label(cell.part(configuring(summary.grid)))
-    return [
-        Fact(f"Cell {cell.id}", f"{where or cell_label(cell.settings)}: {cell.message} {cell.hint}"),
-        Fact("", cell.error or ""),
-    ]
+def _link(cell: Cell, summary: SweepSummary) -> str:
+    page = f"{cell_name(cell.same_as or cell.id)}/{REPORT}"
+    return page if Path(summary.run_dir, page).is_file() else ""
 
 
-def _slos(summary: SweepSummary) -> dict[str, SloResult]:
-    return {slo.slo: slo for cell in summary.cells if cell.capacity for slo in cell.capacity.slos if slo.statistic}
+def cells_table(summary: SweepSummary) -> Table:
+    """Return a row for each cell. The cells of one workload form a group, with the best first."""
+    grid = summary.grid
+    dimensions = [*loading(grid), *configuring(grid)] if has_rivals(grid) else grid
+    slos = {
+        slo.slo: one_line(slo_name(slo))
+        for cell in summary.cells
+        for slo in (cell.capacity.slos if cell.capacity else ())
+        if slo.statistic
+    }
+    always_shown = [*(one_line(dimension.name) for dimension in dimensions), "rank", "passes", "fails"]
+    header = [*always_shown, "requests/s", "tokens/s", *slos.values(), "limited by"]
+    requests_column, tokens_column, *slo_columns = range(len(always_shown), len(header) - 1)
+    groups = contests(summary.cells, grid)
+    title = f"Ranked by {axis_of(summary).label}"
+    return Table(
+        f"{title}, at each workload" if len(groups) > 1 else title,
+        header,
+        rows=[_row(cell, summary, dimensions, list(slos)) for group in groups for cell in group],
+        styles=[_row_style(cell, summary, cell is group[0]) for group in groups for cell in group],
+        figures=range(len(dimensions), len(header) - 1),
+        optional=[requests_column, *reversed(slo_columns), tokens_column],
+    )
 
 
-def _slo_name(slo: SloResult) -> str:
-    return one_line(f"{slo.metric.removesuffix('_ms')}.{slo.statistic}")
-
-
-def _row(cell: Cell, summary: SweepSummary, slos: list[str]) -> list[str]:
+def _row(cell: Cell, summary: SweepSummary, dimensions: Grid, slos: list[str]) -> list[str]:
     axis = axis_of(summary)
     capacity = cell.capacity
-    results = {slo.slo: slo for slo in capacity.slos} if capacity else {}
+    measured = {slo.slo: slo_value(slo) for slo in capacity.slos} if capacity else {}
     failing = cell.first_failing_level if cell.status != "not_started" else None
     return [
-        *map(value_text, cell.part(_named_columns(summary)).values()),
+        *map(value_text, cell.part(dimensions).values()),
         str(cell.rank or "-"),
         level_text(cell, axis),
         axis.number(failing) if failing else "-",
         number(capacity.requests_per_s if capacity else None),
         number(capacity.output_tokens_per_s if capacity else None),
-        *(_slo_text(results.get(slo)) for slo in slos),
+        *(measured.get(slo, "-") for slo in slos),
         _limited_by(cell, summary),
     ]
 
 
-def _slo_text(result: SloResult | None) -> str:
-    if not result:
-        return "-"
-    few = 0 < result.samples < ENOUGH.get(result.statistic or "", 0)
-    return milliseconds(result.value) + ("*" if few else "")
+def _row_style(cell: Cell, summary: SweepSummary, starts_group: bool) -> RowStyle:
+    style = RowStyle("", starts_group, _link(cell, summary), f"cell {cell.same_as or cell.id}")
+    match _cell_badge(cell).colour:
+        case "failed":
+            return style._replace(emphasis="bad")
+        case "passed":
+            return style._replace(emphasis="best" if cell.rank == 1 else "")
+        case _:
+            return style._replace(emphasis="warn")
 
 
 def _limited_by(cell: Cell, summary: SweepSummary) -> str:
     capacity = cell.capacity
     if cell.status == "at_least":
-        return "the range" if cell.verdict == "passed" else STATUS["unclear"]
+        return "end of range" if cell.verdict == "passed" else STATUS["unclear"]
     if cell.status != "limit" or not capacity:
         return STATUS[cell.status]
     cause = "a crash" if cell.family == "crash" else one_line(capacity.breaks_next or "", _CAUSE_WIDTH)
     if capacity.band:
         low, high = map(axis_of(summary).number, capacity.band)
-        return f"{cause} (noisy: {low}..{high})"
+        return f"{cause} (uncertain from {low} to {high})"
     return cause
 
 
-# A sweep as JUnit XML, CSV, Markdown and a notice.
-
-
-_FACT_WIDTH = 1000
-_NOTICE_FACTS = 6
-_NOTICE_KEYS = ("command", "verdict", "message", "run_dir", "pick", "laws")
-_NOTICE_CELL_KEYS = ("id", "settings", "verdict", "status", "rank", "highest_passing_level", "first_failing_level")
-_CELL_KEYS = ("rank", "verdict", "status", "highest_passing_level", "first_failing_level")
-_CAPACITY_KEYS = ("requests_per_s", "output_tokens_per_s", "input_tokens", "output_tokens", "breaks_next")
-
-
-def as_junit(summary: SweepSummary) -> bytes:
-    details = "\n".join(
-        f"{label}: {text}" if label else f"  {text}" for label, text in sweep_facts(summary, _FACT_WIDTH)
-    )
-    verdict = JunitCase("verdict", summary.verdict, 0.0, summary.message, details)
-    return as_suite(summary.command, summary.duration_s, [verdict, *map(_case, summary.cells)])
-
-
-def _case(cell: Cell) -> JunitCase:
-    """A cell that found its limit has passed."""
+def _junit_case(cell: Cell) -> JunitCase:
     name = cell_label(cell.settings)
     if cell.status in TO_DO:
         return JunitCase(name, "skipped", cell.duration_s, STATUS[cell.status], cell.message)
@@ -149,78 +232,18 @@ def _case(cell: Cell) -> JunitCase:
     return JunitCase(name, cell_verdict(cell), cell.duration_s, cell.message, details)
 
 
-def as_csv(summary: SweepSummary) -> str:
-    rows = [_csv_row(cell) for contest in ranked(summary) for cell in contest]
-    header = list(dict.fromkeys(name for row in rows for name in row))
-    return written(header, rows)
-
-
 def _csv_row(cell: Cell) -> dict[str, object]:
-    """A grid's names have a prefix, since they may be those of other columns, or start like a formula."""
     row: dict[str, object] = {"id": cell.id}
+    # Without the prefix, a grid's name could be that of another column, or start like a formula.
     row |= {f"grid.{name}": value for name, value in cell.settings.items()}
-    row |= {name: getattr(cell, name) for name in _CELL_KEYS}
-    row |= {name: getattr(cell.capacity, name, None) for name in _CAPACITY_KEYS}
+    row |= {name: getattr(cell, name) for name in _CSV_CELL_KEYS}
+    row |= {name: getattr(cell.capacity, name, None) for name in _CSV_CAPACITY_KEYS}
     if cell.capacity:
         row |= {f"slo.{result.slo}": result.value for result in cell.capacity.slos}
     return row | {"message": cell.message, "error": cell.error, "run": cell.run}
 
 
-def as_markdown(summary: SweepSummary) -> str:
-    facts = [Fact("Target", summary.url), *sweep_facts(summary, _FACT_WIDTH)]
-    facts += [Fact("Note", text) for text in summary.warnings]
-    table = cells_table(summary)
-    parts = [
-        f"## {result_text(summary.verdict)}: {escaped(summary.message)}",
-        as_list(facts),
-        as_table(table._replace(header=list(map(escaped, table.header)))),
-    ]
-    if summary.next_command:
-        parts += ["### Next", fenced(summary.next_command, "sh")]
-    return "\n\n".join(parts) + "\n"
-
-
-def end_notice(summary: SweepSummary) -> Json:
-    opening = f"loadgen {summary.command} of {summary.url}, {summary.verdict}: {summary.message}"
-    facts = [f"{label}: {text}" if label else text for label, text in sweep_facts(summary, _FACT_WIDTH)]
-    content = notify.for_chats([opening, *facts[:_NOTICE_FACTS], f"Run: {summary.run_dir}"])
-    content |= {key: msgspec.to_builtins(getattr(summary, key)) for key in _NOTICE_KEYS}
+def _notice_keys(summary: SweepSummary) -> Json:
     cells = [{key: getattr(cell, key) for key in _NOTICE_CELL_KEYS} for cell in summary.cells]
-    return content | {"event": "end", "failure": None, "cells": cells}
-
-
-# The files that are derived from a sweep. Failing to write one never changes the verdict.
-
-
-def write_sweep_reports(
-    folder: Path, stored: StoredSweep, summary: SweepSummary, junit: str | None = None
-) -> SweepSummary:
-    write_summary(folder, summary)  # first, since a disk that is nearly full may hold nothing more
-    try:
-        from loadgen.commands.sweep.page import sweep_page
-
-        write_atomically(folder / REPORT, sweep_page(folder, stored, summary))
-        summary.report = str(folder / REPORT)
-    except Exception as error:
-        summary.warnings.append(not_drawn(REPORT, error))
-    if junit:
-        _write_junit(Path(junit).expanduser(), summary)
-    write_summary(folder, summary)
-    return summary
-
-
-def write_summary(folder: Path, summary: SweepSummary) -> None:
-    try:
-        write_json(folder / SUMMARY, summary)
-    except OSError as error:
-        text = not_written(SUMMARY, error)
-        if text not in summary.warnings:
-            summary.warnings.append(text)
-
-
-def _write_junit(path: Path, summary: SweepSummary) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(as_junit(summary))
-    except OSError as error:
-        summary.warnings.append(not_written(f"--junit {path}", error))
+    keys = {key: msgspec.to_builtins(getattr(summary, key)) for key in _NOTICE_KEYS}
+    return keys | {"failure": None, "cells": cells}

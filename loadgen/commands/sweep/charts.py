@@ -1,32 +1,29 @@
-"""A sweep's report.html. This module is imported only when the page is drawn."""
+"""Draws a sweep's capacity: the highest passing level against the workload, with a line for each configuration."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from loadgen.commands.sweep.summary import STATUS, axis_of, cell_label, command_line, level_text, value_text
-from loadgen.commands.sweep.verdict import cell_verdict, size_in
-from loadgen.commands.sweep.view import cells_table, ranked, sweep_facts
-from loadgen.model.sweep import Cell, Dimension, Law, StoredSweep, SweepSummary, grouped, loading, size_of
+from loadgen.commands.sweep.summary import STATUS, axis_of, cell_label, level_text, value_text
+from loadgen.commands.sweep.verdict import size_in
+from loadgen.model.sweep import Cell, Dimension, Law, SweepSummary, grouped, loading, size_of
 from loadgen.model.trial import Axis
 from loadgen.report.cells import number
 from loadgen.report.charts.parts import DEFINITIONS, Chart, Plot, label, line
-from loadgen.report.command import Tile
-from loadgen.report.html import render
-from loadgen.store.folder import REPORT, cell_name
+from loadgen.report.document import Section
 
-# The frontier: level against length, with a line for each configuration.
-
-
+_LINES_CAPTION = (
+    "A dot is a limit: a higher level failed. A triangle means that no level failed, so the limit is higher. "
+    "A cross means that something other than the load caused the failure. A cell with no passing level has no point."
+)
 _COLOURS = ("@one", "@two", "@good", "@three", "@warn", "@four", "@muted")
-_DASHES = ("solid", "dash", "dashdot", "longdash")  # lines that coincide stay visible, and colour is never all
-_SYMBOLS = {"limit": "circle", "erratic": "x"}  # any other is only a floor
-_FLOOR = "triangle-up-open"
+_DASHES = ("solid", "dash", "dashdot", "longdash")  # so that lines that coincide stay visible
+_SYMBOLS = {"limit": "circle", "erratic": "x"}
+_NO_LIMIT_SYMBOL = "triangle-up-open"
 _SIZE_TITLES = {"input_tokens": "prompt tokens", "output_tokens": "answer tokens", "body": "prompt tokens"}
 _HEIGHTS = {"frontier": 380, "throughput": 260}
 _LOG_FROM = 8  # levels that span this factor get a log scale, on which a budget of tokens is a straight line
 _MOST_TICKS = 12
-_LAW_WIDTH = 14  # a pale band, since the measured line lies on it
+_LAW_WIDTH = 14  # wide, because the measured line lies on top of it
 _BAR_HEIGHT = 28
 _BARS_MARGIN = 80
 
@@ -38,18 +35,19 @@ class _Measure(NamedTuple):
     of: Callable[[Cell], float | None]
 
 
-def frontier_charts(summary: SweepSummary) -> list[Chart]:
+def frontier_section(summary: SweepSummary) -> Section | None:
     if not any(cell.highest_passing_level for cell in summary.cells):
-        return []
-    axis = axis_of(summary)
+        return None
+    label = axis_of(summary).label
     measures = [
-        _Measure("frontier", f"Highest passing level, {axis.label}", "What each cell's ramp found.", _level),
+        _Measure("frontier", f"Highest passing level, {label}", "The highest level that each cell passed.", _level),
         _Measure("throughput", "Output tokens/s at that level", DEFINITIONS["tokens/s"], _throughput),
     ]
     across = size_of(summary.grid) or next(reversed(loading(summary.grid)), None)
     if not across:
-        return [_bars(measure, summary) for measure in measures]
-    return [_lines(measure, summary, across) for measure in measures]
+        return Section("Capacity of each configuration", charts=[_bars(measure, summary) for measure in measures])
+    charts = [_lines(measure, summary, across) for measure in measures]
+    return Section("Capacity at each workload", _LINES_CAPTION, charts=charts)
 
 
 def _level(cell: Cell) -> float | None:
@@ -75,7 +73,11 @@ def _lines(measure: _Measure, summary: SweepSummary, across: Dimension) -> Chart
             [measure.of(cell) for cell in cells],
             colour,
             _DASHES[index % len(_DASHES)],
-            marker={"color": colour, "size": 10, "symbol": [_SYMBOLS.get(cell.status, _FLOOR) for cell in cells]},
+            marker={
+                "color": colour,
+                "size": 10,
+                "symbol": [_SYMBOLS.get(cell.status, _NO_LIMIT_SYMBOL) for cell in cells],
+            },
             hovertext=[_hover(cell, axis) for cell in cells],
             hoverinfo="text",
         )
@@ -93,20 +95,20 @@ def _lines(measure: _Measure, summary: SweepSummary, across: Dimension) -> Chart
             "tickvals": list(places.values()),
             "ticktext": [number(sizes[value]) if sizes else label(value_text(value)) for value in places],
         },
-        "yaxis": _upright_axis(measure, summary),
+        "yaxis": _y_axis(measure, summary),
     }
     return Chart(measure.id, measure.title, measure.definition, traces, layout)
 
 
 def _sizes(summary: SweepSummary, across: Dimension) -> dict[str, float]:
-    """Where each value stands on a scale. Empty unless all have a place of their own."""
+    """Return the size that each value stands for. Return nothing unless every value has a different size."""
     if across is not size_of(summary.grid):
         return {}
     sizes = {cell.settings[across.name]: size for cell in summary.cells if (size := size_in(cell, across))}
     return sizes if len(set(sizes.values())) == len(across.values) else {}
 
 
-def _upright_axis(measure: _Measure, summary: SweepSummary) -> Plot:
+def _y_axis(measure: _Measure, summary: SweepSummary) -> Plot:
     values = sorted({value for cell in summary.cells if (value := measure.of(cell))})
     if measure.id != "frontier" or values[-1] < _LOG_FROM * values[0]:
         return {}
@@ -114,13 +116,13 @@ def _upright_axis(measure: _Measure, summary: SweepSummary) -> Plot:
 
 
 def _name(cells: list[Cell], name: str) -> str:
-    """A line with no point says why in the legend."""
+    """Return the name for the legend. If the line has no point, the name says why."""
     return name if any(map(_level, cells)) else f"{name} ({STATUS[cells[0].status]})"
 
 
 def _law_line(law: Law, sizes: list[float]) -> Plot:
     ordered = sorted(sizes)
-    name = f"{number(law.about)} prompt tokens"
+    name = f"a limit of {number(law.about)} prompt tokens"
     trace = line(name, ordered, [law.about / size for size in ordered], "@shade", mode="lines", hoverinfo="skip")
     return trace | {"line": {"color": "@shade", "width": _LAW_WIDTH}}
 
@@ -134,7 +136,7 @@ def _hover(cell: Cell, axis: Axis) -> str:
 
 
 def _bars(measure: _Measure, summary: SweepSummary) -> Chart:
-    """With one workload there is no length to draw against."""
+    """Draw a bar for each configuration, for a sweep that has only one workload."""
     cells = sorted(summary.cells, key=lambda cell: _level(cell) or 0)
     axis = axis_of(summary)
     texts = [level_text(cell, axis) if measure.id == "frontier" else number(measure.of(cell)) for cell in cells]
@@ -156,52 +158,3 @@ def _bars(measure: _Measure, summary: SweepSummary) -> Chart:
         "yaxis": {"tickvals": places, "ticktext": names, "automargin": True, "showgrid": False},
     }
     return Chart(measure.id, measure.title, measure.definition, [bars], layout)
-
-
-# A sweep's report.html. This module is imported only when the page is drawn.
-
-
-_FACT_WIDTH = 1000
-
-
-class _Row(NamedTuple):
-    cell: Cell
-    texts: list[str]
-    classes: str
-    link: str | None
-
-
-def sweep_page(folder: Path, stored: StoredSweep, summary: SweepSummary) -> str:
-    table = cells_table(summary)
-    texts = iter(table.rows)
-    groups = [[_row(folder, cell, next(texts)) for cell in contest] for contest in ranked(summary)]
-    return render(
-        "sweep.html",
-        {"frontier": frontier_charts(summary)},
-        result=summary,
-        reproduced=False,
-        facts=sweep_facts(summary, _FACT_WIDTH),
-        tiles=_tiles(summary),
-        tables=[],
-        ranking=table,
-        groups=groups,
-        command=command_line(stored),
-    )
-
-
-def _row(folder: Path, cell: Cell, texts: list[str]) -> _Row:
-    page = f"{cell_name(cell.same_as or cell.id)}/{REPORT}"
-    classes = "bad" if cell_verdict(cell) == "failed" else "best" if cell.rank == 1 else ""
-    return _Row(cell, texts, classes, page if (folder / page).is_file() else None)
-
-
-def _tiles(summary: SweepSummary) -> list[Tile]:
-    cells = summary.cells
-    passing = sum(bool(cell.highest_passing_level) for cell in cells)
-    tiles = [
-        ("cells with a passing level", f"{passing} of {len(cells)}"),
-        ("requests", f"{sum(cell.requests for cell in cells):,}"),
-    ]
-    if summary.pick:
-        tiles.insert(0, ("the configuration to pick", cell_label(summary.pick.settings)))
-    return tiles
