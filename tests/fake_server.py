@@ -39,7 +39,7 @@ _USUAL_ANSWER = 150  # tokens, after which the model ends by itself
 _CACHE_BLOCK = 32  # words
 _THINKING_S = 0.005  # between two waves, so that a hunt that sends nothing still comes to its end
 _UNNOTICED_S = 0.1
-_LINGER_S = 120.0  # in which a bug that is not steered round would come again
+_LINGER_S = 120.0  # in which a bug that is not avoided would come again
 
 
 class Seen:
@@ -430,7 +430,8 @@ class Finding:
     waves: list[list[Request]]  # of its script
     features: set[str]
     causes: set[str]  # the names of the bugs that its script meets
-    at_s: float
+    at_s: float  # when it was first saved
+    first_seen_s: float
     script: bool = False
 
     @property
@@ -438,17 +439,17 @@ class Finding:
         return [request for wave in self.waves for request in wave]
 
 
-class FakeKeeper:
+class FakeListener:
     def __init__(self, executor, scope, enough):
-        self.menu = None
+        self.supported = None
         self.episodes = []
         self.pairs = set()
         self.avoided = set()
-        self.habits = set()
+        self.idle_behaviours = set()
         self.unconfirmed = {}  # why, by bug
         self.statuses = {}  # of known bugs, by number
         self.investigating_s = 0.0
-        self.stopped = False  # before its time, for want of a server
+        self.stopped = False  # before its time, because the server did not come back
         self.executor = executor
         self._scope = scope
         self._enough = enough
@@ -465,8 +466,8 @@ class FakeKeeper:
     def on_surveying(self):
         pass
 
-    def on_survey(self, menu):
-        self.menu = menu
+    def on_survey(self, supported):
+        self.supported = supported
 
     def on_episode(self, plan):
         self.episodes.append(plan)
@@ -484,7 +485,7 @@ class FakeKeeper:
         self.investigating_s += seconds
 
     def on_idle_behaviour(self, check):
-        self.habits.add(check)
+        self.idle_behaviours.add(check)
 
     def on_unexplained(self, check):
         pass
@@ -512,9 +513,8 @@ class FakeKeeper:
             waves[-1].append(result.request)
         features = set().union(*(features_of(spec, self._scope) for spec in bug.stored_finding.plan.specs))
         at_s = self._findings[bug].at_s if bug in self._findings else self.executor.now()
-        self._findings[bug] = Finding(
-            bug.stored_finding, waves, features, self.executor.causes(waves, case.stored_finding.repeats), at_s
-        )
+        causes = self.executor.causes(waves, case.stored_finding.repeats)
+        self._findings[bug] = Finding(bug.stored_finding, waves, features, causes, at_s, bug.first_seen_s)
 
     async def run_script(self, bug):
         finding = self._findings[bug]
@@ -536,15 +536,15 @@ def hunt(
     grace_s=0,
     enough=math.inf,
 ):
-    """Gives the keeper. `known` are the trails of an earlier hunt.
+    """Run a hunt, and return its listener. `known` are the stored findings of an earlier one.
 
     It is cut off `grace_s` after its time, or a while after it has `enough` findings.
     """
     scope = Scope(endpoint, seed)
     executor = FakeHuntExecutor(bugs, quirks, endpoint, seed, restart_s, duration_s + grace_s)
-    writer = FakeKeeper(executor, scope, enough)
+    listener = FakeListener(executor, scope, enough)
     earlier = [Bug(stored_finding, "known", number) for number, stored_finding in enumerate(known, 1)]
-    brief = HuntConfig(
+    config = HuntConfig(
         features=tuple(features),
         max_concurrency=max_concurrency,
         end_s=duration_s,
@@ -558,9 +558,9 @@ def hunt(
     async def run():
         try:
             with suppress(TimeUp):
-                await Hunter(executor, scope, writer, brief).hunt()
+                await Hunter(executor, scope, listener, config).hunt()
         except Inconclusive:
-            writer.stopped = True
+            listener.stopped = True
 
     anyio.run(run)
-    return writer
+    return listener

@@ -1,4 +1,4 @@
-"""Episodes keep clear of known failures, and lose no more than they must."""
+"""Episodes avoid known bugs, and give up no more than they must."""
 
 from random import Random
 
@@ -20,14 +20,14 @@ STOP = ("stop", "stop")
 TOP_K = ("sampling", "top_k")
 HANG_UP = ("cancel", "prefill")
 EDGE = ("window-edge", "gap")
-WAYS = (SEED, STOP, TOP_K, HANG_UP, EDGE)
+VARIANTS = (SEED, STOP, TOP_K, HANG_UP, EDGE)
 FEATURE_VALUES = {
     variant: next(
         feature_value
         for feature_value in BY_NAME[variant[0]].feature_values(SCOPE)
         if feature_value.variant == variant[1]
     )
-    for variant in WAYS
+    for variant in VARIANTS
 }
 
 
@@ -67,10 +67,10 @@ def holds(wave, avoid_rule):
     )
 
 
-some_ways = st.lists(st.sampled_from(WAYS), max_size=2, unique=True).map(tuple)
+some_variants = st.lists(st.sampled_from(VARIANTS), max_size=2, unique=True).map(tuple)
 specs = st.builds(
     lambda variants, prompt, answer: request(*variants, prompt=prompt, answer=answer),
-    some_ways,
+    some_variants,
     st.sampled_from([SMALL.prompt, 300, 900, 3000]),
     st.sampled_from([SMALL.answer, 500]),
 )
@@ -79,7 +79,7 @@ plans = st.lists(waves, min_size=1, max_size=2).map(lambda listed: Plan(tuple(li
 needs = st.builds(
     Condition,
     count=st.integers(1, 4),
-    variants=st.lists(st.sampled_from(WAYS), max_size=1).map(tuple),
+    variants=st.lists(st.sampled_from(VARIANTS), max_size=1).map(tuple),
     prompt=st.sampled_from([0, 0, 250]),
     longest_prompt=st.sampled_from([None, None, 1000]),
     answer=st.sampled_from([0, 0, 40]),
@@ -90,7 +90,7 @@ avoid_rules = st.builds(
 
 
 @given(plans, st.lists(avoid_rules, min_size=1, max_size=3), st.integers(0, 99))
-def test_a_steered_plan_runs_into_no_hazard(plan, known, seed):
+def test_an_edited_plan_breaks_no_rule(plan, known, seed):
     clear = not any(holds(wave, avoid_rule) for wave in plan.waves for avoid_rule in known)
     result = Avoidance(SCOPE, Random(seed)).avoid(plan, known)
     assert clear == (not any(breaks_rule(plan, avoid_rule, SCOPE) for avoid_rule in known))
@@ -101,7 +101,7 @@ def test_a_steered_plan_runs_into_no_hazard(plan, known, seed):
         assert not any(holds(wave, avoid_rule) for wave in result.waves for avoid_rule in known)
 
 
-@given(st.lists(plans, min_size=1, max_size=3), st.sampled_from(WAYS), st.integers(1, 6))
+@given(st.lists(plans, min_size=1, max_size=3), st.sampled_from(VARIANTS), st.integers(1, 6))
 def test_what_adds_up_never_reaches_its_count_in_one_life_of_the_server(episodes, variant, fatal):
     known = [AvoidRule(conditions=(Condition(count=fatal, variants=(variant,)),), together=False)]
     avoidance = Avoidance(SCOPE, Random(0))
@@ -115,15 +115,15 @@ def test_what_adds_up_never_reaches_its_count_in_one_life_of_the_server(episodes
     assert bool(sent) == (fatal > 1 and any(count(plan, variant) for plan in episodes))
 
 
-def test_a_fresh_server_may_be_worn_again():
+def test_a_fresh_server_may_be_sent_them_again():
     known = [AvoidRule(conditions=(Condition(count=5, variants=(HANG_UP,)),), together=False)]
     plan = at_once(*[request(HANG_UP)] * 4)
     avoidance = Avoidance(SCOPE, Random(0))
     avoidance.on_wave(plan.waves[0], known)
     assert count(avoidance.avoid(plan, known), HANG_UP) == 0
-    assert avoidance.used_up
-    avoidance.on_fresh()
-    assert not avoidance.used_up
+    assert avoidance.limit_reached
+    avoidance.on_restart()
+    assert not avoidance.limit_reached
     assert count(avoidance.avoid(plan, known), HANG_UP) > 0
 
 
@@ -171,7 +171,7 @@ def test_a_pair_in_different_waves_is_left_alone():
     }
 
 
-def test_avoiding_every_way_of_sampling_keeps_a_request_greedy():
+def test_avoiding_every_variant_of_sampling_keeps_a_request_greedy():
     plan = at_once(with_feature_values(request(TOP_K), [GREEDY]))
     assert set(avoided(plan, AvoidRule(conditions=(Condition(variants=(("sampling", ""),)),)))) == {
         at_once(with_feature_values(SMALL, [GREEDY]))

@@ -9,7 +9,7 @@ import pytest
 
 import loadgen
 from loadgen import UsageError
-from loadgen.commands.hunt.command import scope_of, workload_of
+from loadgen.commands.hunt.workload import scope_of, workload_of
 from loadgen.config.parse import parse_values
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.request import BLOCK

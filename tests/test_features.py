@@ -124,7 +124,7 @@ def test_the_plain_request_has_only_what_its_api_needs():
 
 def test_each_api_is_offered_the_features_that_it_has_a_place_for():
     lacking = {
-        api: {feature.name for feature in FEATURES if not (feature.feature_values(scope) or feature.shows_in)}
+        api: {feature.name for feature in FEATURES if not (feature.feature_values(scope) or feature.detect)}
         for api, scope in SCOPES.items()
     }
     assert lacking == {

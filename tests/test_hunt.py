@@ -15,7 +15,7 @@ from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.spec import FeatureValue, Plan, RequestSpec
 from loadgen.store.state import load_state
 from loadgen.workload.features.feature import Scope
-from tests.support import Call, cli, managed, repro, wait_for
+from tests.support import Call, cli, lines, managed, repro, wait_for
 from tests.synthetic_hunts import stored_hunt
 
 QUICK = {"ttft_ms": 2, "prefill_ms": 0, "tpot_ms": 1}
@@ -82,6 +82,14 @@ def test_each_finding_is_in_every_output_and_the_key_is_in_none(sim, hook):
     failed = [case.get("name") for case in ElementTree.parse("junit.xml").findall(".//testcase[failure]")]
     assert [sum(finding["title"] in name for name in failed) for finding in summary["findings"]] == [1, 1]
     assert notices(hook) == [1, 2, "end"]
+    first = summary["findings"][0]
+    assert first["title"].startswith("HTTP 500 on a request with `seed: 7`: ")
+    assert first["needs"] == "Send one request with `seed: 7`. No other load is needed."
+    assert first["avoided"].startswith("requests with `seed`")
+    events = lines(Path(summary["run_dir"], "events.jsonl"))
+    suspected_s = next(event["t"] for event in events if event["event"] == "suspected")
+    preflight_s = next(event["t"] for event in events if event["event"] == "preflight")
+    assert preflight_s <= first["found_s"] <= suspected_s
     assert [path for path in Path().rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == []
     assert KEY not in done.stdout + done.stderr
     assert repro(Path(summary["run_dir"], "findings/001"), sim(**QUICK).url) == 0
@@ -188,8 +196,9 @@ def test_three_nights_fail_only_for_what_is_new(hunt, sim):
     second = loadgen.hunt(url, resume="two", known="one")
     assert (second.exit_code, [known["status"] for known in second.known]) == (0, ["mended", "shows"])
     assert second.coverage["steered"] == ["logit-bias"]
+    assert [known["avoided"].partition(" (")[0] for known in second.known] == ["", "requests with `logit_bias`"]
 
-    # What was mended and has come back is new again.
+    # What was fixed and has come back is new again.
     assert hunt(sim(seed, bias, **QUICK).url, "three", *only, "--known", "two", until=scripted(1)) == 1
     third = loadgen.read_run("three")
     assert [finding["features"] for finding in third.findings] == [["seed"]]
@@ -229,12 +238,12 @@ def test_the_users_own_requests_and_limits_hold_across_a_resume(hunt, sim, optio
     hunt(server.url, "night", *flags, until=lambda log: log.points, sent=signal.SIGKILL)
     before = load_state(Path("night")).hunt.episodes
 
-    def has_laid_a_feature_over_them(log):
+    def has_added_a_feature_to_them(log):
         sent = server.log.read_text().splitlines() if log.episodes > before + 2 else []
         return any("my own words" in line and r"\"stop\"" in line for line in sent)
 
     server = sim(f"in-flight={width}:error", **QUICK)
-    hunt(server.url, "night", until=has_laid_a_feature_over_them)
+    hunt(server.url, "night", until=has_added_a_feature_to_them)
     assert set(loadgen.read_run("night").totals["outcomes"]) <= {"ok", "empty"}
 
 

@@ -68,7 +68,15 @@ def test_a_request_that_fails_alone_is_found_by_the_survey():
     assert strikes_after(found, 50) == 0
 
 
-def test_one_bug_in_many_ways_is_one_finding():
+@pytest.mark.parametrize("does", [crashes(), fails(VAGUE), fails("No slot is free", "rejected"), garbles("usage")])
+def test_a_finding_is_dated_from_its_first_failure_and_not_from_its_confirmation(does):
+    found = short_hunt({"pair": beside("seed", "stop", does)}, "seed", "stop")
+    [finding] = found.findings
+    first_wave_s, second_wave_s = (when for when, _ in found.executor.strikes[:2])
+    assert first_wave_s <= finding.first_seen_s <= second_wave_s < finding.at_s
+
+
+def test_one_bug_with_many_triggers_is_one_finding():
     def penalised(now):
         return now.pair(lambda seen: any("penalty" in name for name in seen.body), lambda seen: True)
 
@@ -143,7 +151,7 @@ def test_a_bug_that_shows_one_time_in_three_still_shrinks():
     assert finding.stored_finding.plan.width <= 4
 
 
-def test_answers_that_go_wrong_for_good_are_traced_to_the_request_that_spoilt_them():
+def test_answers_that_stay_wrong_are_traced_to_the_request_that_broke_them():
     poison = Plant(lambda now: now.new.has("seed") and now.new.has("stop"), garbles_for_good("garbage/marks"))
     found = short_hunt({"poison": poison}, "seed", "stop")
     [finding] = found.findings
@@ -194,12 +202,12 @@ def test_a_healthy_server_gives_no_finding(quirk):
 
 def test_what_is_refused_alone_is_unsupported_and_never_sent_again():
     found = short_hunt({}, "seed", quirks=[HEALTHY["a refused field"]], duration_s=100)
-    assert found.menu.unsupported == {"seed": "no seed, please"}
+    assert found.supported.unsupported == {"seed": "no seed, please"}
     assert found.pairs == set(combinations(sorted(BYSTANDERS), 2))
 
 
-def test_a_habit_is_named():
-    assert short_hunt({}, quirks=[HEALTHY["a usual loop"]], duration_s=60).habits == {"garbage/loop"}
+def test_what_the_idle_model_also_does_is_named():
+    assert short_hunt({}, quirks=[HEALTHY["a usual loop"]], duration_s=60).idle_behaviours == {"garbage/loop"}
 
 
 def test_a_4xx_that_needs_other_requests_is_a_finding():
@@ -250,7 +258,7 @@ def earlier_stored_findings():
     return [stored_findings[name] for name in KNOWN]
 
 
-def test_known_bugs_are_said_to_show_and_are_steered_round():
+def test_known_bugs_are_said_to_show_and_are_avoided():
     found = short_hunt(KNOWN, "seed", "stop", "logit-bias", known=earlier_stored_findings(), seed=2, duration_s=200)
     assert found.statuses == {1: "shows", 2: "shows"}
     assert not found.findings
@@ -258,7 +266,7 @@ def test_known_bugs_are_said_to_show_and_are_steered_round():
     assert found.avoided == {"logit-bias", "seed", "stop"}
 
 
-def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
+def test_a_fixed_bug_is_listed_as_fixed_and_a_new_one_with_its_outcome_is_found():
     bugs = {"bias": KNOWN["bias"], "new": beside("n", "stop", crashes())}
     found = short_hunt(bugs, "seed", "stop", "logit-bias", "choices", known=earlier_stored_findings(), seed=2, enough=1)
     assert found.statuses == {1: "shows", 2: "mended"}
@@ -268,7 +276,7 @@ def test_a_mended_bug_is_said_to_be_and_a_new_one_with_its_outcome_is_found():
 
 def test_nearly_every_pair_of_features_meets_within_the_limit_in_flight():
     found = hunt({}, duration_s=400, max_concurrency=12)
-    assert set(found.menu.feature_values) == set(NAMES)
+    assert set(found.supported.feature_values) == set(NAMES)
     assert len(found.pairs) >= 0.95 * len(list(combinations(NAMES, 2)))
     assert found.executor.max_concurrency == 12
     assert found.executor.restarts == 0
@@ -294,7 +302,7 @@ def test_the_script_of_a_crash_that_shows_one_time_in_three_tries_again():
 
 
 @pytest.mark.long
-def test_a_wrong_answer_in_company_is_found_beside_a_habit_of_the_same_look():
+def test_a_wrong_answer_in_company_is_found_although_the_idle_model_gives_the_like():
     bugs = {"mix": beside("seed", "stop", garbles("garbage/loop"))}
     habit = Plant(by_habit(0.05), garbles("garbage/loop"))
     assert short_hunt(bugs, "seed", "stop", quirks=[habit]).causes == ["mix"]
@@ -308,7 +316,7 @@ def test_a_crash_with_no_words_does_not_swallow_an_assertion_in_the_same_feature
     assert short_hunt(bugs).causes == ["silent", "worded"]
 
 
-def test_a_failure_that_adds_up_is_not_looked_into_again_for_each_way_of_hanging_up():
+def test_a_failure_that_adds_up_is_not_looked_into_again_for_each_kind_of_disconnect():
     fifth = Plant(lambda now: now.past.hang_ups >= 5, wedges, at_hang_up=True)
     found = short_hunt({"fifth": fifth}, "cancel", enough=2, duration_s=600)
     [finding] = found.findings
@@ -316,7 +324,7 @@ def test_a_failure_that_adds_up_is_not_looked_into_again_for_each_way_of_hanging
 
 
 @pytest.mark.long
-def test_wear_from_tokens_is_one_finding_that_a_fresh_server_shows():
+def test_a_leak_of_tokens_is_one_finding_that_a_fresh_server_shows():
     leak = Plant(lambda now: now.past.tokens > 100_000, crashes())
     found = short_hunt({"leak": leak}, "long-prompt", enough=2, duration_s=2400)
     assert found.causes == ["leak"]
@@ -349,7 +357,7 @@ def test_turns_that_only_make_a_prompt_longer_are_no_part_of_the_cause():
 
 
 @pytest.mark.parametrize("outcome", ["server_error", "rejected", "throttled"])
-def test_a_server_that_breaks_for_one_kind_of_request_keeps_what_wore_it(outcome):
+def test_a_server_that_breaks_for_one_kind_of_request_keeps_the_requests_that_broke_it(outcome):
     wedge = Plant(lambda now: now.new.has("seed") and now.past.fields["seed"] > 30, fails("no free slot", outcome))
     [finding] = short_hunt({"wedge": wedge}, "seed").findings
     assert (len(finding.requests), finding.features, finding.script) == (31, {"seed"}, True)

@@ -10,8 +10,8 @@ import pytest
 
 from loadgen.commands.hunt.episodes import EpisodeGenerator
 from loadgen.commands.hunt.failures import SpecResult
+from loadgen.commands.hunt.latency import LatencyModel
 from loadgen.commands.hunt.recheck import HuntRecheck
-from loadgen.commands.hunt.runner import LatencyModel
 from loadgen.commands.hunt.survey import SupportedFeatures, Survey
 from loadgen.error_text import signature
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
@@ -86,14 +86,14 @@ def test_a_flaw_that_was_asked_for_does_not_count(features, check, counts):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_two_fields_soon_share_a_request(seed):
-    menu = SupportedFeatures(
+    supported = SupportedFeatures(
         {feature.name: feature.feature_values(SCOPE) for feature in FEATURES if feature.name != "models"}
     )
     runner = SimpleNamespace(scope=SCOPE, latency=LatencyModel(SCOPE), left_s=3600)
-    composer = EpisodeGenerator(runner, menu, max_concurrency=8, longest_s=10, rng=Random(seed))
+    episodes = EpisodeGenerator(runner, supported, max_concurrency=8, longest_s=10, rng=Random(seed))
     shared = set()
     for _ in range(16):
-        for spec in composer.draw().specs:
+        for spec in episodes.draw().specs:
             shared.update(combinations(sorted(features_of(spec, SCOPE)), 2))
     fields = ["apis", "choices", "forced-length", "logit-bias", "logprobs", "schema", "stop", "tools", "unstreamed"]
     for pair in combinations(fields, 2):
@@ -122,7 +122,7 @@ def test_an_uncaught_exception_does_not_name_a_bug():
 
 
 class Idle:
-    """Stands for the scout. `loops`: for each request in turn. The same bytes, sent again, are fine."""
+    """Stands in for the PlanRunner. `loops`: for each request in turn. The same bytes, sent again, are fine."""
 
     scope = SCOPE
 
@@ -169,9 +169,9 @@ def test_a_slow_request_that_is_wrong_alone_does_not_take_the_hunt():
 
 
 @pytest.mark.parametrize(("end_s", "tried"), [(180, 3), (8 * 3600, 15)])
-def test_a_survey_that_is_late_tries_one_value_of_each_way(end_s, tried):
+def test_a_survey_that_is_late_tries_one_value_of_each_variant(end_s, tried):
     runner = Idle(request_s=2, end_s=end_s)
-    survey = Survey(runner, HuntRecheck(runner), longest_s=60, is_safe=lambda plan: True, follow=None)
-    menu = anyio.run(survey.run, ["block-edge"])
-    assert len(menu.feature_values["block-edge"]) == 15
+    survey = Survey(runner, HuntRecheck(runner), longest_s=60, is_safe=lambda plan: True, on_failure=None)
+    supported = anyio.run(survey.run, ["block-edge"])
+    assert len(supported.feature_values["block-edge"]) == 15
     assert sum("block-edge" in features_of(spec, SCOPE) for spec in runner.sent) == tried

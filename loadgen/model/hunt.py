@@ -1,4 +1,4 @@
-"""What a hunt's summary says."""
+"""The failures and the coverage that a hunt stores. Most of these types are also parts of its summary."""
 
 from typing import Literal
 
@@ -7,31 +7,35 @@ from msgspec import Struct, field
 from loadgen.model.signature import FailureSignature
 from loadgen.model.spec import AvoidRule, Plan
 
-Status = Literal["shows", "mended", "untried"]
+Status = Literal["shows", "mended", "untried"]  # a known finding still reproduces, is fixed, or was not tested
+
+_FEWEST_REPEATS = 8  # a failure that shows one time in three is then missed one time in 25
 
 
 class HuntFailure(Struct, kw_only=True):
-    """A failure that a hunt has met."""
+    """What a finding and an unconfirmed failure have in common."""
 
     id: int
     title: str
     outcome: str
     check: str | None
     message: str | None
-    features: list[str]
+    features: list[str]  # as --only names them
     requests: int
-    folder: str  # within the run. It is an incident.
+    folder: str  # within the run. `replay` and `shrink` take it.
     lasting: bool  # the server stayed broken
-    seen: int = 1  # episodes in which it showed
-    found_s: float
+    seen: int = 1  # the episodes in which it showed
+    found_s: float  # when it first showed, in seconds from the hunt's start
 
 
 class Unconfirmed(HuntFailure, kw_only=True):
+    """A failure that was seen, but not reproduced."""
+
     why: str  # not_repeated, no_restart or no_time
 
     @property
     def fails(self) -> bool:
-        """One stray error fails no hunt. A server that was lost does, and so does an error that keeps coming."""
+        """True if it fails the hunt: it left the server broken, or it showed more than once."""
         return self.lasting or self.seen > 1
 
     @property
@@ -41,50 +45,57 @@ class Unconfirmed(HuntFailure, kw_only=True):
 
 
 class HuntFinding(HuntFailure, kw_only=True):
+    """A failure that was reproduced and shrunk."""
+
     attempts: int
     reproduced: int
-    needs: str  # reads on from "The failure"
-    minimal: bool  # shrinking came to its end
-    script: bool  # repro.py has been seen to reproduce it
+    needs: str  # what to send to reproduce it, in whole sentences
+    avoided: str = ""  # what later episodes left out because of it, as a noun phrase
+    minimal: bool  # shrinking was not cut short
+    script: bool  # its repro.py was run, and reproduced it
 
 
 class KnownFinding(Struct, kw_only=True):
-    """One of the hunt that --known names."""
+    """A finding of the earlier hunt that --known names."""
 
-    id: int  # its place in this list
+    id: int  # its position in this list
     title: str
     status: Status
     folder: str  # in the run that found it
+    avoided: str = ""  # as for a finding
 
 
 class Coverage(Struct, kw_only=True):
-    features: list[str]  # those that the server takes
+    """Which features a hunt tested. A pair has been tried once both of its features were in one wave."""
+
+    features: list[str]  # those that the server supports
     unsupported: list[str]
     pairs_tried: int
     pairs_total: int
     why_unsupported: dict[str, str]
     skipped: list[str]  # by --only or --skip
-    avoided: list[str] = field(name="steered")  # left out, wholly or in some combinations, because of a finding
+    avoided: list[str] = field(name="steered")  # left out because of a finding, wholly or in some combinations
     untried_pairs: list[tuple[str, str]]
     episodes: int
 
 
-_FEWEST_REPEATS = 8  # a failure that shows one time in three is then missed once in 25
-
-
 class StoredFinding(Struct, kw_only=True, frozen=True):
-    """All that a later hunt needs to know a finding again, to try it, and to steer round it."""
+    """All that a later hunt needs to recognise a finding, to retest it and to avoid it."""
 
     symptom: FailureSignature
-    aliases: tuple[FailureSignature, ...] = ()  # others under which it has shown
+    aliases: tuple[FailureSignature, ...] = ()  # other forms in which the same bug has failed
     plan: Plan
     avoid_rules: tuple[AvoidRule, ...] = field(default=(), name="hazards")
-    tries: int = 1  # of the plan, that it may take to show
-    minimal: bool = False  # shrinking came to its end
-    finished: bool = False  # nothing more is to be done with it
+    tries: int = 1  # how often the plan may have to be sent before it fails
+    minimal: bool = False  # shrinking was not cut short
+    finished: bool = False  # the hunt has nothing more to do with it
 
     @property
     def repeats(self) -> int:
-        """How often to send the plan before it is taken to pass. Restarts are too dear to count every race well."""
+        """How often the plan must pass before the bug counts as gone.
+
+        A crash with several requests at once may be a race. Its rate was measured only roughly, because each try
+        cost a restart, so it gets more repeats.
+        """
         may_be_a_race = self.symptom.lasting and self.plan.width > 1 and self.plan.times == 1
         return max(self.tries, _FEWEST_REPEATS) if may_be_a_race else self.tries

@@ -1,4 +1,4 @@
-"""All that the journal holds of a hunt. It keeps counts in place of records, so that a night fills no disk."""
+"""The part of a run's state that a hunt's events build. A hunt stores counts, because records would fill the disk."""
 
 from collections import Counter
 
@@ -8,6 +8,8 @@ _MOST_POINTS = 400  # more than a chart can show
 
 
 class HuntLog:
+    """Holds the latest version of each finding, and the sums of all that the hunt has sent."""
+
     def __init__(self) -> None:
         self.survey: events.Surveyed | None = None
         self.findings: dict[int, events.Found] = {}
@@ -17,15 +19,15 @@ class HuntLog:
         self.avoided: list[str] = []
         self.episodes = 0
         self.outcomes: Counter[str] = Counter()
-        self.unusable = 0
-        self.served_s = 0.0
+        self.unusable = 0  # answers that were empty or garbage
+        self.served_s = 0.0  # when the last good answer ended
         self.input_tokens = 0
         self.output_tokens = 0
-        self.points: list[events.Hunted] = []  # neighbours are added up as the hunt grows long
-        self.settled: set[int] = set()  # findings that are due a notice: complete, or the hunt has ended with them
-        self.announced: set[int | None] = set()
-        self._stride = 1
-        self._in_last = 0
+        self.points: list[events.Hunted] = []  # for the charts. Neighbours are merged as the hunt gets longer.
+        self.settled: set[int] = set()  # findings that are ready for --notify: finished, or the hunt has ended
+        self.announced: set[int | None] = set()  # those that --notify has sent. None is an unconfirmed failure.
+        self._events_per_point = 1
+        self._events_in_last = 0
 
     @property
     def has_begun(self) -> bool:
@@ -60,18 +62,21 @@ class HuntLog:
         self.output_tokens += event.output_tokens
         self.pairs.update(event.pairs)
         self.avoided = event.avoided
-        if self.points and self._in_last < self._stride:
-            self.points[-1] = _joined(self.points[-1], event)
-            self._in_last += 1
+        self._add_point(event)
+
+    def _add_point(self, event: events.Hunted) -> None:
+        if self.points and self._events_in_last < self._events_per_point:
+            self.points[-1] = _merge(self.points[-1], event)
+            self._events_in_last += 1
             return
         if len(self.points) == _MOST_POINTS:
-            self.points = list(map(_joined, self.points[::2], self.points[1::2]))
-            self._stride *= 2
+            self.points = list(map(_merge, self.points[::2], self.points[1::2]))
+            self._events_per_point *= 2
         self.points.append(event)
-        self._in_last = 1
+        self._events_in_last = 1
 
 
-def _joined(earlier: events.Hunted, later: events.Hunted) -> events.Hunted:
+def _merge(earlier: events.Hunted, later: events.Hunted) -> events.Hunted:
     return events.Hunted(
         t=later.t,
         episodes=earlier.episodes + later.episodes,

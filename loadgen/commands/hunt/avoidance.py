@@ -1,4 +1,4 @@
-"""Keep episodes clear of what is known, so that one shallow failure does not hide the others."""
+"""Edits episodes so that they avoid known bugs. Otherwise a bug that is easy to hit would hide all the others."""
 
 import math
 from collections import Counter
@@ -7,186 +7,195 @@ from random import Random
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.edits import variants_in
 from loadgen.model.spec import AvoidRule, Condition, FeatureValue, Plan, RequestSpec, Wave
+from loadgen.workload.features.clients import BURST
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.fields import GREEDY
-from loadgen.workload.features.table import BY_NAME, SMALLEST_BURST, Variant, draft_of, filter_features
+from loadgen.workload.features.lengths import LONG_ANSWER, LONG_PROMPT
+from loadgen.workload.features.table import (
+    BY_NAME,
+    NAMES,
+    SMALLEST_BURST,
+    Variant,
+    draft_of,
+    filter_features,
+    variants_in,
+)
 
-_LOOSER = 0.8  # of a number that turned out not to be safe
-_SAVED_UP = 2  # of what adds up towards a failure, one episode may use this many
-_MOST_EDITS = 200  # each takes something away, so more are never needed
-
-
-def matches_any_request(condition: Condition) -> bool:
-    """Any request meets it."""
-    return not (condition.variants or condition.prompt or condition.answer)
-
-
-def is_broad(avoid_rule: AvoidRule) -> bool:
-    """Keeping clear of it leaves next to no batch to test."""
-    return (
-        not avoid_rule.tokens
-        and all(map(matches_any_request, avoid_rule.conditions))
-        and _size(avoid_rule) <= SMALLEST_BURST
-    )
-
-
-def _size(avoid_rule: AvoidRule) -> int:
-    return sum(condition.count for condition in avoid_rule.conditions)
-
-
-def _is_way(feature_value: FeatureValue, variant: Variant) -> bool:
-    feature, name = variant
-    return feature_value.feature == feature and (feature_value.variant == name if name else feature_value != GREEDY)
-
-
-def meets(spec: RequestSpec, condition: Condition, scope: Scope) -> bool:
-    if not all(
-        any(_is_way(feature_value, variant) for feature_value in spec.feature_values) for variant in condition.variants
-    ):
-        return False
-    draft = draft_of(spec, scope)
-    return (
-        condition.prompt <= draft.prompt <= (condition.longest_prompt or math.inf) and draft.answer >= condition.answer
-    )
-
-
-def _count(specs: Iterable[RequestSpec], condition: Condition, scope: Scope) -> int:
-    return sum(meets(spec, condition, scope) for spec in specs)
-
-
-def _holds(wave: Wave, avoid_rule: AvoidRule, scope: Scope) -> bool:
-    if len(wave) < _size(avoid_rule) or any(
-        _count(wave, condition, scope) < condition.count for condition in avoid_rule.conditions
-    ):
-        return False
-    return sum(draft_of(spec, scope).tokens for spec in wave) >= avoid_rule.tokens
-
-
-def breaks_rule(plan: Plan, avoid_rule: AvoidRule, scope: Scope) -> bool:
-    """For one that adds up, any step towards it counts."""
-    if avoid_rule.together:
-        return any(_holds(wave, avoid_rule, scope) for wave in plan.waves)
-    return any(_count(plan.specs, condition, scope) for condition in avoid_rule.conditions)
-
-
-def is_enough(plan: Plan, avoid_rule: AvoidRule, scope: Scope) -> bool:
-    """The plan has all that the failure needs, whatever came before it."""
-    if avoid_rule.together:
-        return breaks_rule(plan, avoid_rule, scope)
-    return all(
-        plan.times * _count(plan.specs, condition, scope) >= condition.count for condition in avoid_rule.conditions
-    )
-
-
-def looser(avoid_rule: AvoidRule, any_way: bool) -> AvoidRule:
-    """For a failure that came back although its hazard was avoided."""
-    needs = [
-        Condition(
-            variants=tuple((feature, "" if any_way else variant) for feature, variant in condition.variants),
-            prompt=int(_LOOSER * condition.prompt),
-            longest_prompt=condition.longest_prompt and int(condition.longest_prompt / _LOOSER),
-            answer=int(_LOOSER * condition.answer),
-        )
-        for condition in avoid_rule.conditions
-        if not matches_any_request(condition)
-    ]
-    others = round(_LOOSER * _size(avoid_rule)) - len(needs)
-    if avoid_rule.together and others > 0:
-        needs.append(Condition(count=others))
-    return replace(avoid_rule, conditions=tuple(needs), tokens=int(_LOOSER * avoid_rule.tokens))
-
-
-def other_ways(avoid_rules: Iterable[AvoidRule], plan: Plan) -> list[AvoidRule]:
-    """For a failure that adds up and came back early: this plan's other ways of its features must count too."""
-    counted = {
-        variant
-        for avoid_rule in avoid_rules
-        if not avoid_rule.together
-        for condition in avoid_rule.conditions
-        for variant in condition.variants
-    }
-    features = {feature for feature, variant in counted if variant and BY_NAME[feature].leaves_state_after}
-    others = [variant for variant in variants_in(plan) if variant[0] in features and variant not in counted]
-    return [AvoidRule(conditions=(Condition(variants=(variant,)),), together=False) for variant in others]
+_SAFETY_FACTOR = 0.8  # times a count or a length that is known to fail
+_MOST_PER_EPISODE = 2  # of the requests that add up to a failure, so that several episodes get some
+_MOST_EDITS = 200  # each edit removes something, so more are never needed
 
 
 class Avoidance:
+    """Edits each episode to obey the rules, and counts the requests that add up to a failure since the last restart."""
+
     def __init__(self, scope: Scope, rng: Random) -> None:
-        self.used_up = False  # something was left out that a fresh server could have had
+        self.limit_reached = False  # requests were left out that a restarted server could have taken
         self._scope = scope
         self._rng = rng
-        self._spent: Counter[Condition] = Counter()  # since the server started
+        self._sent: Counter[Condition] = Counter()
 
-    def on_fresh(self) -> None:
-        self._spent.clear()
-        self.used_up = False
+    def on_restart(self) -> None:
+        self._sent.clear()
+        self.limit_reached = False
 
-    def on_wave(self, wave: Wave, avoid_rules: Iterable[AvoidRule]) -> None:
-        for condition in {
-            condition for avoid_rule in avoid_rules if not avoid_rule.together for condition in avoid_rule.conditions
-        }:
-            self._spent[condition] += _count(wave, condition, self._scope)
+    def on_wave(self, wave: Wave, rules: Iterable[AvoidRule]) -> None:
+        for condition in {condition for rule in rules if not rule.together for condition in rule.conditions}:
+            self._sent[condition] += _count(wave, condition, self._scope)
 
-    def avoid(self, plan: Plan, avoid_rules: list[AvoidRule]) -> Plan | None:
-        """None if nothing of it is left."""
+    def avoid(self, plan: Plan, rules: list[AvoidRule]) -> Plan | None:
+        """Return the plan edited to obey every rule, or None if nothing is left of it."""
         for _ in range(_MOST_EDITS):
             edited = plan
-            for avoid_rule in avoid_rules:
-                edited = (
-                    self._avoid_at_once(edited, avoid_rule)
-                    if avoid_rule.together
-                    else self._avoid_in_all(edited, avoid_rule)
-                )
+            for rule in rules:
+                edited = self._avoid_in_each_wave(edited, rule) if rule.together else self._avoid_in_total(edited, rule)
             edited = Plan(tuple(filter(None, edited.waves)))
             if edited == plan:
                 return plan if plan.waves else None
             plan = edited
         return None
 
-    def _avoid_at_once(self, plan: Plan, avoid_rule: AvoidRule) -> Plan:
-        """A hazard has several sides, and each episode keeps clear of one, so that the others are still tried."""
-        telling = [condition for condition in avoid_rule.conditions if not matches_any_request(condition)]
-        crowd = avoid_rule.tokens or _size(avoid_rule) >= SMALLEST_BURST
-        condition = self._rng.choice(telling) if telling and not (crowd and self._rng.getrandbits(1)) else None
+    def _avoid_in_each_wave(self, plan: Plan, rule: AvoidRule) -> Plan:
+        """Each episode gives up one part of the rule, chosen at random, so that every part is still tested."""
+        specific = [condition for condition in rule.conditions if not matches_any_request(condition)]
+        depends_on_load = rule.tokens or _size(rule) >= SMALLEST_BURST
+        condition = None
+        if specific and not (depends_on_load and self._rng.getrandbits(1)):
+            condition = self._rng.choice(specific)
         waves = []
         for wave in plan.waves:
-            if condition and _holds(wave, avoid_rule, self._scope):
-                [wave] = self._at_most((wave,), condition, condition.count - 1)
-            while wave and _holds(wave, avoid_rule, self._scope):
+            if condition and _wave_breaks(wave, rule, self._scope):
+                [wave] = self._limit((wave,), condition, condition.count - 1)
+            while wave and _wave_breaks(wave, rule, self._scope):
                 wave = wave[:-1]
             waves.append(wave)
         return Plan(tuple(waves))
 
-    def _avoid_in_all(self, plan: Plan, avoid_rule: AvoidRule) -> Plan:
-        """It takes all of its needs, so the one with the most room left is held short."""
-        condition = max(avoid_rule.conditions, key=lambda condition: condition.count - self._spent[condition])
-        room = max(0, condition.count - 1 - self._spent[condition])
-        if not room and condition.count > _SAVED_UP and _count(plan.specs, condition, self._scope):
-            self.used_up = True
-        return Plan(self._at_most(plan.waves, condition, min(room, _SAVED_UP)))
+    def _avoid_in_total(self, plan: Plan, rule: AvoidRule) -> Plan:
+        """The failure takes all of the conditions, so it is enough to limit the one that is furthest from its count."""
+        condition = max(rule.conditions, key=lambda each: each.count - self._sent[each])
+        room = max(0, condition.count - 1 - self._sent[condition])
+        if not room and condition.count > _MOST_PER_EPISODE and _count(plan.specs, condition, self._scope):
+            self.limit_reached = True
+        return Plan(self._limit(plan.waves, condition, min(room, _MOST_PER_EPISODE)))
 
-    def _at_most(self, waves: tuple[Wave, ...], condition: Condition, allowed: int) -> tuple[Wave, ...]:
+    def _limit(self, waves: tuple[Wave, ...], condition: Condition, allowed: int) -> tuple[Wave, ...]:
+        """Let the first `allowed` requests meet the condition, and edit the later ones so that they do not."""
         variant = self._rng.choice(condition.variants) if condition.variants else None
         edited = []
         for wave in waves:
             specs = []
             for spec in wave:
-                if meets(spec, condition, self._scope):
+                if _meets(spec, condition, self._scope):
                     allowed -= 1
-                    spec = spec if allowed >= 0 else self._without(spec, condition, variant)
+                    spec = spec if allowed >= 0 else self._weaken(spec, condition, variant)
                 specs.append(spec)
             edited.append(tuple(specs))
         return tuple(edited)
 
-    def _without(self, spec: RequestSpec, condition: Condition, variant: Variant | None) -> RequestSpec:
+    def _weaken(self, spec: RequestSpec, condition: Condition, variant: Variant | None) -> RequestSpec:
         if variant:
-            return filter_features(spec, lambda feature_value: not _is_way(feature_value, variant))
+            return filter_features(spec, lambda value: not _is_of_variant(value, variant))
         small = self._scope.small
         if condition.prompt:
-            shorter = replace(spec, prompt=max(small.prompt, int(_LOOSER * condition.prompt)))
+            shorter = replace(spec, prompt=max(small.prompt, int(_SAFETY_FACTOR * condition.prompt)))
         else:
-            shorter = replace(spec, answer=max(small.answer, int(_LOOSER * condition.answer)))
-        # A feature may set the length, whatever the recipe says.
-        return replace(small, at=spec.at) if meets(shorter, condition, self._scope) else shorter
+            shorter = replace(spec, answer=max(small.answer, int(_SAFETY_FACTOR * condition.answer)))
+        # A feature such as window-edge sets the length itself, so shortening the spec may change nothing.
+        return replace(small, at=spec.at) if _meets(shorter, condition, self._scope) else shorter
+
+
+def breaks_rule(plan: Plan, rule: AvoidRule, scope: Scope) -> bool:
+    """Return True if the plan could hit the bug. For a bug that adds up, one request towards it is enough."""
+    if rule.together:
+        return any(_wave_breaks(wave, rule, scope) for wave in plan.waves)
+    return any(_count(plan.specs, condition, scope) for condition in rule.conditions)
+
+
+def triggers(plan: Plan, rule: AvoidRule, scope: Scope) -> bool:
+    """Return True if the plan hits the bug by itself, whatever the server was sent before."""
+    if rule.together:
+        return breaks_rule(plan, rule, scope)
+    return all(plan.times * _count(plan.specs, condition, scope) >= condition.count for condition in rule.conditions)
+
+
+def matches_any_request(condition: Condition) -> bool:
+    return not (condition.variants or condition.prompt or condition.answer)
+
+
+def forbids_batching(rule: AvoidRule) -> bool:
+    """Return True if the rule forbids even a few plain requests at once, which leaves little to test."""
+    return not rule.tokens and all(map(matches_any_request, rule.conditions)) and _size(rule) <= SMALLEST_BURST
+
+
+def widen(rule: AvoidRule, any_variant: bool) -> AvoidRule:
+    """Return a rule that forbids a little more, for a bug that came back although its rule was obeyed."""
+    conditions = [
+        Condition(
+            variants=tuple((feature, "" if any_variant else variant) for feature, variant in condition.variants),
+            prompt=int(_SAFETY_FACTOR * condition.prompt),
+            longest_prompt=condition.longest_prompt and int(condition.longest_prompt / _SAFETY_FACTOR),
+            answer=int(_SAFETY_FACTOR * condition.answer),
+        )
+        for condition in rule.conditions
+        if not matches_any_request(condition)
+    ]
+    others = round(_SAFETY_FACTOR * _size(rule)) - len(conditions)
+    if rule.together and others > 0:
+        conditions.append(Condition(count=others))
+    return replace(rule, conditions=tuple(conditions), tokens=int(_SAFETY_FACTOR * rule.tokens))
+
+
+def rules_for_other_variants(rules: Iterable[AvoidRule], plan: Plan) -> list[AvoidRule]:
+    """Return rules against the plan's other variants of a feature that adds up to a failure.
+
+    For example, a leak that was found with disconnects in mid-answer may also grow with disconnects during prefill.
+    """
+    counted = {variant for rule in rules if not rule.together for each in rule.conditions for variant in each.variants}
+    features = {feature for feature, variant in counted if variant and BY_NAME[feature].leaves_state_after}
+    others = [variant for variant in variants_in(plan) if variant[0] in features and variant not in counted]
+    return [AvoidRule(conditions=(Condition(variants=(variant,)),), together=False) for variant in others]
+
+
+def limited_features(rules: Iterable[AvoidRule]) -> list[str]:
+    """Return the names of the features that these rules keep from being tested in full."""
+    names = set()
+    for rule in rules:
+        for condition in rule.conditions:
+            names |= {feature for feature, _ in condition.variants}
+            if (condition.prompt and not condition.variants) or rule.tokens:
+                names.add(LONG_PROMPT.name)
+            if condition.answer and not condition.variants:
+                names.add(LONG_ANSWER.name)
+        if all(map(matches_any_request, rule.conditions)) and not rule.tokens:
+            names.add(BURST.name)
+    return sorted(names & set(NAMES))
+
+
+def _size(rule: AvoidRule) -> int:
+    return sum(condition.count for condition in rule.conditions)
+
+
+def _wave_breaks(wave: Wave, rule: AvoidRule, scope: Scope) -> bool:
+    if len(wave) < _size(rule) or any(_count(wave, each, scope) < each.count for each in rule.conditions):
+        return False
+    return sum(draft_of(spec, scope).tokens for spec in wave) >= rule.tokens
+
+
+def _count(specs: Iterable[RequestSpec], condition: Condition, scope: Scope) -> int:
+    return sum(_meets(spec, condition, scope) for spec in specs)
+
+
+def _meets(spec: RequestSpec, condition: Condition, scope: Scope) -> bool:
+    if not all(any(_is_of_variant(value, each) for value in spec.feature_values) for each in condition.variants):
+        return False
+    draft = draft_of(spec, scope)
+    longest = condition.longest_prompt or math.inf
+    return condition.prompt <= draft.prompt <= longest and draft.answer >= condition.answer
+
+
+def _is_of_variant(value: FeatureValue, variant: Variant) -> bool:
+    """An empty name stands for every variant of the feature. `temperature: 0` is spared, as most requests have it."""
+    feature, name = variant
+    return value.feature == feature and (value.variant == name if name else value != GREEDY)

@@ -12,8 +12,8 @@ from loadgen.session.executor import is_server_fault
 from loadgen.store.state import Recorder
 from loadgen.store.stats import Groups
 
-_MOST_LINES = 3000  # in one hunt, however long
-_SHORTEST_S = 0.5  # between two, so that the live view keeps up
+_MOST_LINES = 3000  # of counts in the journal, however long the hunt is
+_SHORTEST_S = 0.5  # between two lines. It is short enough for the live view.
 
 
 class Counts:
@@ -23,40 +23,42 @@ class Counts:
         self._recorder = recorder
         self._every_s = max(_SHORTEST_S, duration_s / _MOST_LINES)
         self._logged_s = 0.0
-        self._news = Hunted(avoided=recorder.state.hunt.avoided)
+        self._pending = Hunted(avoided=recorder.state.hunt.avoided)
         self._outcomes: Counter[str] = Counter()
         self._errors = Groups()
 
     def add(self, result: Result) -> None:
-        """A request that the survey sent alone and saw refused is listed with its text, but is no failure."""
+        """Count one request. A refusal in the survey only shows that a feature is unsupported, so it is no failure."""
         record = result.record
         state = self._recorder.state
         if state.hunt.survey or not is_refusal(record):
             self._outcomes[record.outcome] += 1
         if record.outcome == "ok":
-            self._news.input_tokens += record.input_tokens or 0
-            self._news.output_tokens += record.output_tokens or 0
-            self._news.unusable += bool(state.rules.unusable(result.flaws))
-            self._news.served_s = record.end_s
+            self._pending.input_tokens += record.input_tokens or 0
+            self._pending.output_tokens += record.output_tokens or 0
+            self._pending.unusable += bool(state.rules.unusable(result.flaws))
+            self._pending.served_s = record.end_s
         elif record.outcome != "cancelled":
             self._errors.add_error(record, is_server_fault(record, state.rules))
         if self._recorder.now() - self._logged_s > self._every_s:
             self.flush()
 
     def add_episode(self, pairs: list[tuple[str, str]], avoided: Collection[str]) -> None:
-        self._news.episodes += 1
-        self._news.pairs = self._news.pairs + pairs
-        self._news.avoided = list(avoided)
+        self._pending.episodes += 1
+        self._pending.pairs = self._pending.pairs + pairs
+        self._pending.avoided = list(avoided)
 
     def add_investigation(self, seconds: float) -> None:
-        self._news.investigating_s += round(seconds, 3)
+        self._pending.investigating_s += round(seconds, 3)
 
     def flush(self) -> None:
-        self._news.outcomes = dict(self._outcomes)
+        self._pending.outcomes = dict(self._outcomes)
         known = self._recorder.state.groups
         errors = self._errors.errors()
-        self._news.errors = [group if known.needs_example(group) else replace(group, example=None) for group in errors]
+        self._pending.errors = [
+            group if known.needs_example(group) else replace(group, example=None) for group in errors
+        ]
         self._errors = Groups()
-        self._logged_s = self._recorder.log(self._news).t
-        self._news = Hunted(avoided=self._news.avoided)
+        self._logged_s = self._recorder.log(self._pending).t
+        self._pending = Hunted(avoided=self._pending.avoided)
         self._outcomes.clear()

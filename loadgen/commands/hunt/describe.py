@@ -1,30 +1,44 @@
-"""A hunt's plans and findings, in words."""
+"""Puts a finding into words: its title, how to reproduce it, and what the hunt avoids because of it.
 
-import json
+The words name request fields and numbers, as `workload/features/describe.py` gives them for each request.
+"""
+
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from http import HTTPStatus
+from itertools import groupby
+from typing import NamedTuple
 
-from loadgen.config.options import as_flag
-from loadgen.errors import Inconclusive, StopReason, UsageError
-from loadgen.model.endpoint import Dialect
+from msgspec.structs import replace
+
 from loadgen.model.failure import Failure
 from loadgen.model.hunt import StoredFinding
-from loadgen.model.signature import FailureSignature
-from loadgen.model.spec import FeatureValue, Plan, RequestSpec
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import AvoidRule, Condition, FeatureValue, Plan, RequestSpec
 from loadgen.report.reasons import how_it_looked
-from loadgen.text import one_line
+from loadgen.text import either, one_line
 from loadgen.units import plural
+from loadgen.workload.features.describe import (
+    describe_features,
+    describe_prompt,
+    describe_variant,
+    limit_field,
+    prompt_length,
+)
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.fields import GREEDY
-from loadgen.workload.features.table import BY_NAME, draft_of, features_in
+from loadgen.workload.features.lengths import SHARED_PREFIX
+from loadgen.workload.features.table import BY_NAME, CANARY, Variant, draft_of, filter_features, variants_in
 
-# A hunt's plans and findings, in words.
-
-
-_KINDS_LISTED = 4
-_VALUE_WIDTH = 50
-_WORDS_WIDTH = 90
-_OUTCOMES = {
+_GROUPS_IN_STEPS = 4
+_GROUPS_IN_TITLE = 2
+_PHRASES_IN_TITLE = 3
+_PHRASES_IN_LIVE_LINE = 4
+_RULES_LISTED = 3
+_GREEDY_VARIANT = (GREEDY.feature, GREEDY.variant)
+_QUOTE_WIDTH = 90  # of the server's own words in a title
+# By the family of a failure, or by the check that an answer failed.
+_FAILURES = {
     "crash": "Crash",
     "hang": "Hang",
     "drop": "Dropped connection",
@@ -33,7 +47,7 @@ _OUTCOMES = {
     "corrupted": "Another request's text in an answer",
     "empty": "Empty answer",
     "garbage": "Garbage answer",
-    "short": "Short answer",
+    "short": "Answer ends too early",
     "schema": "Answer breaks its schema",
     "choices": "Missing choices",
     "logprobs": "Missing or NaN logprobs",
@@ -42,244 +56,340 @@ _OUTCOMES = {
     "vectors": "Missing or NaN vectors",
     "drift": "Answer differs from the idle server's",
 }
-# By feature, or by one of its ways. Any other is a field, and is shown as one.
-_FEATURE_VALUES = {
-    "cancel queued": "a hang-up as soon as it is sent",
-    "cancel prefill": "a hang-up before the first token",
-    "cancel mid-stream": "a hang-up at token {value}",
-    "cancel together": "a hang-up at a set moment",
-    "slow-reader": "a client that stops reading for {value} s",
-    "unstreamed": "no streaming",
-    "shared-prefix": "a shared opening",
-    "same-prompt": "the very same prompt",
-    "multi-turn": "{value} turns",
-    "window-edge": "a prompt that fills the window",
-    "block-edge exact": "a length that is a multiple of {value}",
-    "block-edge under": "a length one under a multiple of {value}",
-    "block-edge over": "a length one over a multiple of {value}",
-    "one-token": "max_tokens=1",
-    "forced-length": "a forced length",
-    "choices inputs": "{value} inputs",
-    "logprobs": "logprobs",
-    "schema": "a JSON response_format",
-    "tools": "a tool ({value})",
-    "images": "an image",
-    "non-ascii": "non-ASCII text ({value})",
-    "apis": "the {value} API",
-    "canary": "a known answer",
-    "workload": "the workload's {way}",
-}
 
 
-def features_of(plan: Plan, scope: Scope) -> list[str]:
-    return sorted(set().union(*(features_in(wave, scope) for wave in plan.waves)))
+class _Group(NamedTuple):
+    """Requests that are described alike."""
+
+    phrases: tuple[str, ...]  # empty for short requests with nothing special
+    size: int
 
 
-def title(stored_finding: StoredFinding, failure: Failure, scope: Scope, shrunk: bool) -> str:
-    symptom = stored_finding.symptom
-    if symptom.family == "error":
-        what = (
-            "Every request fails" if symptom.lasting else f"HTTP {failure.status} error".replace("HTTP 200", "Stream")
-        )
-    else:
-        what = _OUTCOMES[symptom.words.partition("/")[0] if symptom.family == "answer" else symptom.family]
-    if symptom.sentinel:
-        what += " for good"
+def title(failure: Failure, finding: StoredFinding, scope: Scope, shrunk: bool) -> str:
+    """Say what went wrong and quote the server. Once the failure has been shrunk, also say when it happens."""
+    signature = finding.symptom
+    text = _what(failure, signature)
     if shrunk:
-        what += _when(stored_finding, scope)
-    said = failure.server_said if symptom.family == "crash" else failure.message if symptom.family == "error" else None
-    return f"{what}: {one_line(said, _WORDS_WIDTH)}" if said else what
+        text += f" {_when(finding, scope)}"
+        if _shares_only_a_prefix(finding.plan, scope):
+            text += ", sharing a prompt prefix"
+    quote = {"crash": failure.server_said, "error": failure.message}.get(signature.family)
+    return f"{text}: {one_line(quote, _QUOTE_WIDTH)}" if quote else text
 
 
-def _when(stored_finding: StoredFinding, scope: Scope) -> str:
-    plan = stored_finding.plan
-    features = [name for name in features_of(plan, scope) if name != "burst"]
-    using = f" with {', '.join(features)}" if features else ""
+def _what(failure: Failure, signature: FailureSignature) -> str:
+    if signature.family != "error":
+        what = _FAILURES[signature.words.partition("/")[0] if signature.family == ANSWER else signature.family]
+        return f"{what} until a restart" if signature.sentinel else what
+    if signature.lasting:
+        return "Every request fails"
+    return "Error in the stream" if failure.status in (None, HTTPStatus.OK) else f"HTTP {failure.status}"
+
+
+def _when(finding: StoredFinding, scope: Scope) -> str:
+    plan = finding.plan
+    specs = _specs_to_describe(finding, scope)
+    if _repeats_one_prompt(plan, specs, scope) and plan.times == 1:
+        others = _with(_other_phrases(specs[0], scope)[:_PHRASES_IN_TITLE])
+        at_once = " at once" if plan.width == plan.size else ""
+        length = prompt_length(specs[0], scope)
+        prompt = f"prompt of {length} tokens" if " " in length else f"{length}-token prompt"
+        return f"when the same {prompt} is sent {_times(plan.size)}{at_once}{others}"
+
+    groups = [_Group(each.phrases[:_PHRASES_IN_TITLE], each.size) for each in _groups(specs, plan.times, scope)]
+    first, last = groups[0].phrases, groups[-1].phrases
     if plan.size == 1:
-        return using or " now and then"
-    if plan.size == plan.width:
-        return f" at {plan.size:,} requests{using}"
-    return f" after {plan.size:,} requests{using}"
+        stays_broken = finding.symptom.lasting and finding.symptom.family not in ("crash", "hang")
+        return f"{'after' if stays_broken else 'on'} a request{_with(first)}" if first else "on some short requests"
+    if plan.size == len(groups) == 2:
+        if plan.width == 1:
+            return f"when a request{_with(last)} follows {_another(first)}"
+        return f"when a request{_with(first or last)} runs beside {_another(last if first else ())}"
+
+    requests = plural(plan.size, "request") + (_with(first) if len(groups) == 1 else "")
+    text = f"when {requests} run at once" if plan.width == plan.size else f"after {requests}"
+    special = [group for group in groups if group.phrases] if len(groups) > 1 else []
+    return ", ".join([text, *map(_describe_group, special[:_GROUPS_IN_TITLE])])
 
 
-def needs(stored_finding: StoredFinding, scope: Scope) -> str:
-    """Reads on from "The failure"."""
-    plan = stored_finding.plan
-    if plan.size == 1:
-        said = f"needs no load, as one request is enough: {_groups(stored_finding, scope)}"
+def steps(finding: StoredFinding, passed: Iterable[Plan], scope: Scope) -> str:
+    """Say in whole sentences what to send. `passed` are the plans that were tried and did not reproduce it."""
+    sentences = [_what_to_send(finding, scope)]
+    if _shares_only_a_prefix(finding.plan, scope):
+        sentences.append("The prompts must begin with the same text.")
+    if finding.symptom.sentinel:
+        sentences.append("The server's answers then stay wrong until it is restarted.")
+    if any(rule.tokens for rule in finding.avoid_rules):
+        sentences.append("It also fails when about as many tokens are spread over more requests.")
+    if finding.tries > 1:
+        sentences.append("It does not fail every time.")
+    if near_misses := list(dict.fromkeys(_near_misses(finding.plan, list(passed), scope))):
+        sentences.append(f"It did not reproduce {either(near_misses)}.")
+    if not finding.minimal:
+        sentences.append("Shrinking was cut short, so a smaller case may exist.")
+    return " ".join(sentences)
+
+
+def _what_to_send(finding: StoredFinding, scope: Scope) -> str:
+    plan = finding.plan
+    specs = _specs_to_describe(finding, scope)
+    if len(specs) == 1:
+        phrases = _phrases(specs[0], scope)
+        if plan.times == 1:
+            return f"Send one {'' if phrases else 'short '}request{_with(phrases)}. No other load is needed."
+        return f"Send {_alike_requests(plan.times, phrases, 'one after the other')}."
+
+    timing = _timing(plan)
+    groups = _groups(specs, 1, scope)
+    if _repeats_one_prompt(plan, specs, scope):
+        prompt = (describe_prompt(specs[0], scope) or "a short prompt").removeprefix("a ")
+        text = f"Send the same {prompt} {_times(len(specs))}{_with(_other_phrases(specs[0], scope))}, {timing}."
+    elif len(groups) == 1:
+        text = f"Send {_alike_requests(len(specs), groups[0].phrases, timing)}."
     else:
-        said = f"needs {plan.size:,} requests {_timing(plan)}: {_groups(stored_finding, scope)}"
-    if any(avoid_rule.tokens for avoid_rule in stored_finding.avoid_rules):
-        said += "; it is a budget of tokens in flight, however they are spread"
-    if stored_finding.symptom.sentinel:
-        said += "; answers then stay wrong until a restart"
-    if stored_finding.tries > 1:
-        said += "; it does not show every time"
-    return said if stored_finding.minimal else f"{said}; shrinking was cut short, so a smaller case may exist"
+        text = f"Send {len(specs):,} requests {timing}: {_list_groups(plan, specs, scope)}."
+    return text if plan.times == 1 else f"{text} Do that {_times(plan.times)}, with new prompts each time."
 
 
 def _timing(plan: Plan) -> str:
     if plan.width == 1:
-        return "one after another"
-    if plan.width < plan.size:
-        return f"in {plural(len(plan.waves) * plan.times, 'wave')}"
-    return "a moment apart" if any(spec.at for spec in plan.specs) else "at once"
+        return "one after the other"
+    if len(plan.waves) > 1:
+        return f"in {len(plan.waves):,} rounds, starting each round when the one before has ended"
+    if last_start_s := max(spec.at for spec in plan.specs):
+        return f"within {last_start_s * 1000:,.0f} ms"
+    return "at the same time"
 
 
-def _groups(stored_finding: StoredFinding, scope: Scope) -> str:
-    plan = stored_finding.plan
-    counts = Counter(" and ".join(_traits(spec, stored_finding, scope)) for spec in plan.specs)
-    groups = [_group(traits, count * plan.times) for traits, count in counts.items()]
-    if len(groups) > _KINDS_LISTED:
-        groups[_KINDS_LISTED:] = ["others"]
-    return ", and ".join(groups)
+def _alike_requests(count: int, phrases: Sequence[str], timing: str) -> str:
+    return f"{count:,} requests {timing}, each{_with(phrases)}" if phrases else f"{count:,} short requests {timing}"
 
 
-def _group(traits: str, count: int) -> str:
-    if count == 1:
-        return f"one with {traits}" if traits else "any small request"
-    return f"{count:,} with {traits}" if traits else f"{count:,} small ones"
+def _list_groups(plan: Plan, specs: list[RequestSpec], scope: Scope) -> str:
+    in_order = [_Group(phrases, len(list(run))) for phrases, run in groupby(_phrases(spec, scope) for spec in specs)]
+    if plan.width == 1 and len(in_order) <= _GROUPS_IN_STEPS:
+        return ", then ".join(map(_describe_group, in_order))
+    groups = _groups(specs, 1, scope)
+    texts = [_describe_group(group) for group in groups[:_GROUPS_IN_STEPS]]
+    if rest := sum(group.size for group in groups[_GROUPS_IN_STEPS:]):
+        texts.append(plural(rest, "other"))
+    return f"{', '.join(texts[:-1])}, and {texts[-1]}"
 
 
-def _traits(spec: RequestSpec, stored_finding: StoredFinding, scope: Scope) -> list[str]:
-    """Where answers are read, requests are greedy whether the failure needs that or not."""
-    draft = draft_of(spec, scope)
-    needed = {
-        variant
-        for avoid_rule in stored_finding.avoid_rules
-        for condition in avoid_rule.conditions
-        for variant in condition.variants
-    }
-    needs_greedy = (GREEDY.feature, GREEDY.variant) in needed and not draft.canary and scope.generates
-    feature_values = [feature_value for feature_value in spec.feature_values if feature_value != GREEDY or needs_greedy]
-    required = {BY_NAME[feature_value.feature].requires for feature_value in feature_values}
-    traits = [
-        _feature_value(feature_value) for feature_value in feature_values if feature_value.feature not in required
-    ]
-    if spec.prompt > scope.small.prompt:
-        traits.append(f"a prompt of {draft.prompt:,} tokens")
-    if spec.answer > scope.small.answer and scope.generates:
-        traits.append(f"max_tokens={draft.answer}")
-    return traits
+def _specs_to_describe(finding: StoredFinding, scope: Scope) -> list[RequestSpec]:
+    """Return the plan's requests, without the features that should not be listed for each one.
+
+    A prefix that all of them share is said once. Requests whose answers are checked are made greedy anyway, so
+    `temperature: 0` is named only if the failure depends on it.
+    """
+    needed = {variant for rule in finding.avoid_rules for each in rule.conditions for variant in each.variants}
+    names_greedy = _GREEDY_VARIANT in needed and scope.generates
+    names_prefix = not _shares_only_a_prefix(finding.plan, scope)
+
+    def is_listed(value: FeatureValue) -> bool:
+        return (names_greedy or value != GREEDY) and (names_prefix or value.feature != SHARED_PREFIX.name)
+
+    return [replace(spec, feature_values=tuple(filter(is_listed, spec.feature_values))) for spec in finding.plan.specs]
 
 
-def _feature_value(feature_value: FeatureValue) -> str:
-    if wording := _FEATURE_VALUES.get(f"{feature_value.feature} {feature_value.variant}") or _FEATURE_VALUES.get(
-        feature_value.feature
-    ):
-        return one_line(
-            wording.format(variant=feature_value.variant, value=json.loads(feature_value.value)), _VALUE_WIDTH
-        )
-    return one_line(f"{feature_value.variant}={feature_value.value}", _VALUE_WIDTH)
+def _shares_only_a_prefix(plan: Plan, scope: Scope) -> bool:
+    drafts = [draft_of(spec, scope) for spec in plan.specs]
+    is_shared = all(draft.shared is not None and draft.shared == drafts[0].shared for draft in drafts)
+    return len(drafts) > 1 and is_shared and not any(draft.identical for draft in drafts)
 
 
-def irrelevant(original: Plan, stored_finding: StoredFinding, scope: Scope) -> tuple[str, ...]:
-    """What the episode had, and the failure showed without."""
-    plan = stored_finding.plan
-    kept = {
-        (feature_value.feature, feature_value.variant) for spec in plan.specs for feature_value in spec.feature_values
-    }
-    feature_values = {
-        (feature_value.feature, feature_value.variant): feature_value
-        for spec in original.specs
-        for feature_value in spec.feature_values
-    }
-    phrases = [
-        _feature_value(feature_value)
-        for variant, feature_value in sorted(feature_values.items())
-        if variant not in kept and variant[0] != "canary"
-    ]
-    for what, length in (("prompts", "prompt"), ("limits on the answer", "answer")):
-        before, after = (max(getattr(spec, length) for spec in each.specs) for each in (original, plan))
-        if after < before:
-            phrases.append(f"longer {what} (up to {before:,} tokens)")
-    if plan.width < original.width:
-        phrases.append(f"more requests at once (up to {original.width:,})")
-    if all(spec.plain for spec in plan.specs):
-        phrases.append("the words of the prompts")
+def _phrases(spec: RequestSpec, scope: Scope) -> tuple[str, ...]:
+    return tuple(filter(None, (*describe_features(spec, scope), describe_prompt(spec, scope))))
+
+
+def _other_phrases(spec: RequestSpec, scope: Scope) -> list[str]:
+    """Return what a request with a repeated prompt has beside that prompt."""
+    return describe_features(filter_features(spec, lambda value: value.feature != SHARED_PREFIX.name), scope)
+
+
+def _groups(specs: list[RequestSpec], times: int, scope: Scope) -> list[_Group]:
+    return [_Group(phrases, times * size) for phrases, size in Counter(_phrases(spec, scope) for spec in specs).items()]
+
+
+def _repeats_one_prompt(plan: Plan, specs: list[RequestSpec], scope: Scope) -> bool:
+    drafts = [draft_of(spec, scope) for spec in plan.specs]
+    prompts = {(draft.shared, draft.brief, draft.plain) for draft in drafts}
+    is_uniform = len(prompts) == len(_groups(specs, 1, scope)) == 1
+    return len(specs) > 1 and is_uniform and all(draft.identical for draft in drafts)
+
+
+def _describe_group(group: _Group) -> str:
+    if group.phrases:
+        return f"{'one' if group.size == 1 else f'{group.size:,}'}{_with(group.phrases)}"
+    return "one short request" if group.size == 1 else f"{group.size:,} short requests"
+
+
+def _with(phrases: Sequence[str]) -> str:
+    return f" with {_all_of(phrases)}" if phrases else ""
+
+
+def _all_of(phrases: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(phrases[:-1]), phrases[-1])))
+
+
+def _another(phrases: Sequence[str]) -> str:
+    return f"one{_with(phrases)}" if phrases else "another request"
+
+
+def _times(count: int) -> str:
+    return "twice" if count == 2 else f"{count:,} times"
+
+
+class _Sent(NamedTuple):
+    """What one request was on the wire, in the terms that two plans are compared in."""
+
+    features: frozenset[FeatureValue]
+    prompt: int
+    answer: int
+
+
+def _as_sent(plan: Plan, scope: Scope) -> list[_Sent]:
+    sent = []
+    for spec in plan.specs:
+        draft = draft_of(spec, scope)
+        values = (value for value in spec.feature_values if value != GREEDY and not BY_NAME[value.feature].sets_length)
+        sent.append(_Sent(frozenset(values), draft.prompt, draft.answer))
+    return sent
+
+
+def _near_misses(failing: Plan, passed: list[Plan], scope: Scope) -> Iterator[str]:
+    """Describe the passing plans that are closest to the failing one. They show where the limit lies."""
+    if failing.times > 1:  # each passing plan was also sent many times, and its count is not known
+        return
+    requests = _as_sent(failing, scope)
+    tried = [(plan, _as_sent(plan, scope)) for plan in passed]
+
+    if len(failing.waves) == 1 and len(requests) > 1:
+        fewer = [len(sent) for plan, sent in tried if len(plan.waves) == 1 and _is_fewer(sent, requests)]
+        if max(fewer, default=1) > 1:
+            yield f"with {max(fewer):,} requests"
+        elif all(any(len(sent) == 1 and _covers(sent[0], each) for _, sent in tried) for each in requests):
+            yield "with one request alone" if len(set(requests)) == 1 else "with any of these requests alone"
+        if any(plan.width == 1 and _covers_all(sent, requests) for plan, sent in tried):
+            yield "when they were sent one after the other"
+
+    same_shape = [sent for plan, sent in tried if _shape(plan) == _shape(failing)]
+    for length, wording in (("prompt", "a prompt of {} tokens"), ("answer", f"`{limit_field(scope)}: {{}}`")):
+        changes = {change for sent in same_shape if (change := _only_change(sent, requests, length))}
+        for failed in sorted({failed for failed, _ in changes}):
+            below = [tokens for was, tokens in changes if was == failed and tokens < failed]
+            above = [tokens for was, tokens in changes if was == failed and tokens > failed]
+            for tokens in (*sorted(below)[-1:], *sorted(above)[:1]):
+                number = f"{tokens:,}" if length == "prompt" else str(tokens)
+                is_ambiguous = len({getattr(each, length) for each in requests}) > 1
+                yield f"with {wording.format(number)}" + (f" in place of {failed:,}" if is_ambiguous else "")
+
+
+def _shape(plan: Plan) -> list[tuple[int, bool]]:
+    return [(len(wave), any(spec.at for spec in wave)) for wave in plan.waves]
+
+
+def _covers(tried: _Sent, failing: _Sent) -> bool:
+    """Lengths are shrunk last, so most plans were tried with longer requests than the final ones."""
+    return tried.features >= failing.features and tried.prompt >= failing.prompt and tried.answer >= failing.answer
+
+
+def _covers_all(tried: list[_Sent], failing: list[_Sent]) -> bool:
+    return len(tried) == len(failing) and all(map(_covers, tried, failing))
+
+
+def _is_fewer(tried: list[_Sent], failing: list[_Sent]) -> bool:
+    """Return True if `tried` has every kind of request that `failing` has, but fewer requests."""
+    return len(tried) < len(failing) and all(any(_covers(each, kind) for each in tried) for kind in set(failing))
+
+
+def _only_change(tried: list[_Sent], failing: list[_Sent], length: str) -> tuple[int, int] | None:
+    """Return the failing and the tried value of `length`, if that one change is all that can have made it pass."""
+    pairs = list(zip(tried, failing, strict=True))
+    if not all(_covers(one._replace(**{length: getattr(other, length)}), other) for one, other in pairs):
+        return None
+    changes = {(getattr(other, length), getattr(one, length)) for one, other in pairs}
+    differing = {(failed, tokens) for failed, tokens in changes if tokens != failed}
+    shorter = {(failed, tokens) for failed, tokens in differing if tokens < failed}
+    decisive = shorter or differing
+    return decisive.pop() if len(decisive) == 1 else None
+
+
+def irrelevant(original: Plan, shrunk: Plan, scope: Scope) -> tuple[str, ...]:
+    """Return what the original requests had and the shrunk ones fail without. Each reads on from "without"."""
+    kept = variants_in(shrunk)
+    removed = [variant for variant in variants_in(original) if variant not in kept and variant[0] != CANARY.name]
+    phrases = list(dict.fromkeys(describe_variant(variant, scope) for variant in removed))
+    before, after = (_as_sent(plan, scope) for plan in (original, shrunk))
+    if (prompt := max(each.prompt for each in before)) > max(each.prompt for each in after):
+        phrases.append(f"longer prompts (they had up to {prompt:,} tokens)")
+    if (answer := max(each.answer for each in before)) > max(each.answer for each in after):
+        phrases.append(f"a higher `{limit_field(scope)}` (it was up to {answer:,})")
+    if shrunk.width < original.width:
+        phrases.append(f"more requests at once (there were up to {original.width:,})")
+    if all(spec.plain for spec in shrunk.specs):
+        phrases.append("any particular words in the prompts")
     return tuple(phrases)
 
 
-# What is said while a hunt goes on, and why one cannot.
+def avoided(rules: Sequence[AvoidRule], scope: Scope, always: bool) -> str:
+    """Say what later episodes leave out, as a noun phrase. It is empty if they leave out nothing."""
+    texts = list(dict.fromkeys(_describe_rule(rule, scope) for rule in rules))
+    if len(texts) > _RULES_LISTED:
+        texts[_RULES_LISTED:] = [f"and {plural(len(texts) - _RULES_LISTED, 'similar combination')}"]
+    text = "; ".join(texts)
+    return text if always or not text else f"{text} (but sent now and then, in case it hides another bug)"
 
 
-SURVEYING = "trying each feature alone"
-EDGES_ARE_NEAR = (
-    "Prompts cannot be made to an exact length here, so window-edge and block-edge come near their edges and may "
-    "never hit them."
-)
-_SAID = 160
-_NOT_ASKED = {
-    "window-edge": "the server does not tell its window; state it with --context-window",
-    "forced-length": "the server takes no field that forces a length",
-    "one-token": "the server gives no answer so short",
-    "models": "the server lists no adapter of this model",
-    "apis": "no other route takes the same requests",
-    "slow-reader": "answers are not streamed",
-    "unstreamed": "no answer is streamed anyway",
-}
-_FAMILIES = {"crash": "a crash", "hang": "a hang", "drop": "a dropped connection", "error": "an error"}
+def _describe_rule(rule: AvoidRule, scope: Scope) -> str:
+    groups = [_Group(_condition_phrases(condition, scope), condition.count) for condition in rule.conditions]
+    total = sum(group.size for group in groups)
+    special = [group for group in groups if group.phrases]
+    if rule.tokens:
+        return f"{rule.tokens:,} or more tokens in flight" + "".join(f" in requests{_with(g.phrases)}" for g in special)
+    if total == 1:
+        return f"requests{_with(groups[0].phrases)}"
+    if not rule.together:
+        return f"{', plus '.join(map(_at_least, groups))} between two restarts"
+    if len(groups) == 1:
+        return f"{_at_least(groups[0])} at once"
+    if total == 2:
+        first, second = sorted((group.phrases for group in groups), key=bool, reverse=True)
+        return f"a request{_with(first)} beside {_another(second)}"
+    return f"{total:,} or more requests at once, {', and '.join(map(_describe_group, special))}"
 
 
-def why_unsupported(feature: str, said: str | None) -> str:
-    if said is not None:
-        return f"refused: {one_line(said, _SAID)}"
-    return _NOT_ASKED.get(feature, "this API or model has no input for it, or --param has set it")
+def _at_least(group: _Group) -> str:
+    return ("a request" if group.size == 1 else f"{group.size:,} or more requests") + _with(group.phrases)
 
 
-def surveyed(features: int, unsupported: list[str]) -> str:
-    rest = f" It does not take {', '.join(unsupported)}." if unsupported else ""
-    return f"The server takes {plural(features, 'feature')}.{rest}"
+def _condition_phrases(condition: Condition, scope: Scope) -> tuple[str, ...]:
+    phrases = _describe_variants(condition.variants, scope)
+    if condition.longest_prompt:
+        phrases.append(f"a prompt of {condition.prompt:,} to {condition.longest_prompt:,} tokens")
+    elif condition.prompt:
+        phrases.append(f"a prompt of at least {condition.prompt:,} tokens")
+    if condition.answer:
+        phrases.append(f"a `{limit_field(scope)}` of at least {condition.answer:,}")
+    return tuple(phrases)
 
 
-def episode(number: int, plan: Plan, features: list[str]) -> str:
-    return f"episode {number:,}: {plural(plan.size, 'request')}, {', '.join(features) or 'plain'}"
+def _describe_variants(variants: Sequence[Variant], scope: Scope) -> list[str]:
+    """Return a phrase for each variant, except for one that another brings with it."""
+    required = {BY_NAME[name].requires for name, _ in variants if name in BY_NAME}
+    return list(dict.fromkeys(describe_variant(variant, scope) for variant in variants if variant[0] not in required))
 
 
-def investigating(symptom: FailureSignature) -> str:
-    return f"looking into {_FAMILIES.get(symptom.family, 'a wrong answer')}"
-
-
-def habit(check: str) -> str:
-    looked = how_it_looked(check.partition("/")[0])
-    return f"Some answers {looked} with nothing else in flight. That counts only where other requests make it worse."
+def episode(number: int, plan: Plan, scope: Scope) -> str:
+    """Return the live line for an episode."""
+    variants = [each for each in variants_in(plan) if each[0] != CANARY.name and each != _GREEDY_VARIANT]
+    phrases = _describe_variants([each for each in variants if not BY_NAME[each[0]].sets_length], scope)
+    if (longest := max(draft_of(spec, scope).prompt for spec in plan.specs)) >= scope.long_prompt:
+        phrases.insert(0, f"prompts of up to {longest:,} tokens")
+    if len(phrases) > _PHRASES_IN_LIVE_LINE:
+        phrases[_PHRASES_IN_LIVE_LINE:] = ["more"]
+    return f"episode {number:,}: {plural(plan.size, 'request')}{_with(phrases)}"
 
 
 def unexplained(check: str) -> str:
     return f"Some answers {how_it_looked(check)}. That did not happen again on a recheck, so it is not counted."
-
-
-def lost_at_the_end() -> Inconclusive:
-    return Inconclusive(
-        "The server had not come back when the time ran out.",
-        "Let loadgen restart it with --server-cmd or --restart-cmd.",
-        StopReason.SERVER_NOT_RECOVERED,
-    )
-
-
-def no_time_for_preflight() -> Inconclusive:
-    return Inconclusive(
-        "The time ran out before the server had answered preflight's requests.",
-        "If it is slow to start, give a longer --duration. If it hangs, a shorter --first-token-timeout shows that.",
-        StopReason.NEVER_READY,
-    )
-
-
-def known_elsewhere(dialect: Dialect) -> str:
-    return (
-        f"--known is a hunt of {dialect.model} on the {dialect.api} API. "
-        "A finding that is mended here may still show there."
-    )
-
-
-def no_features() -> UsageError:
-    return UsageError("No feature is left to hunt with.", "Check --only and --skip. burst needs a concurrency of 4.")
-
-
-def not_a_hunt(folder: Path, command: str) -> UsageError:
-    return UsageError(f"--known: {folder} is a {command}, not a hunt.", "Give the folder of an earlier hunt.")
-
-
-def judges_no_rates(option: str) -> UsageError:
-    message = f"A hunt judges each request by itself, so it takes no {as_flag(option)}."
-    return UsageError(message, "Set an error aside with --allow. For speed and error rates, use soak.")

@@ -15,8 +15,9 @@ from loadgen.model.spec import RequestSpec
 from loadgen.protocols.reader import is_forced_short
 from loadgen.workload.features.table import BY_NAME, is_forced_past_end
 
-SHORT = "short"  # stands for a check: the answer fell short of its forced length
-# After its JSON has closed, an answer that may not end holds padding, or end tokens that are counted and not shown.
+SHORT = "short"  # used like a check's name, for an answer that ended before its forced length
+# An answer that is forced to go on after its JSON has closed is padded, or has end tokens that are counted but not
+# shown. A healthy server then fails these checks.
 _PAST_THE_END = frozenset({"garbage/marks", "garbage/loop", "schema", "usage"})
 
 
@@ -33,9 +34,7 @@ class SpecResult(NamedTuple):
     def flaws(self) -> list[str]:
         """The checks that it failed, which a healthy model may fail too. The first likely causes the others."""
         found = [SHORT] if is_forced_short(self.record) else list(self.all_flaws)
-        excused = {
-            check for feature_value in self.spec.feature_values for check in BY_NAME[feature_value.feature].excuses
-        }
+        excused = {check for value in self.spec.feature_values for check in BY_NAME[value.feature].excuses}
         if is_forced_past_end(self.spec):
             excused |= _PAST_THE_END
         return [check for check in found if check not in excused]
@@ -60,20 +59,23 @@ class Observation(NamedTuple):
 def symptoms_of(
     results: list[SpecResult], server_check: ServerCheck | None, counts: Callable[[Record], bool]
 ) -> list[Observation]:
-    """Return each failure with the first request that showed it, commonest first. A lost server explains all else."""
+    """Return each failure with the first request that showed it, the commonest error first.
+
+    If the server is broken afterwards, that is the only failure, because it explains all the others.
+    """
     in_order = sorted(results, key=lambda result: result.record.onset_s)
     failed = [result for result in in_order if counts(result.record) and not result.is_doubtful]
     if server_check and server_check.after.state != "recovered":
-        return [_loss(failed, server_check)]
-    shown: dict[FailureSignature, Observation] = {}
+        return [_broken_server(failed, server_check)]
+    first_of_each: dict[FailureSignature, Observation] = {}
     errors = list(_errors(failed))
     for each in (*errors, *_flaws(in_order)):
-        shown.setdefault(each.symptom, each)
-    often = Counter(each.symptom for each in errors)
-    return sorted(shown.values(), key=lambda each: -often[each.symptom])
+        first_of_each.setdefault(each.symptom, each)
+    frequency = Counter(each.symptom for each in errors)
+    return sorted(first_of_each.values(), key=lambda each: -frequency[each.symptom])
 
 
-def _loss(failed: list[SpecResult], server_check: ServerCheck) -> Observation:
+def _broken_server(failed: list[SpecResult], server_check: ServerCheck) -> Observation:
     after = server_check.after
     silent = next((result for result in failed if result.record.outcome in SILENT), None)
     if after.state == "hung" or (silent and after.state == "down"):  # giving up on a hang may be what killed it
@@ -81,7 +83,7 @@ def _loss(failed: list[SpecResult], server_check: ServerCheck) -> Observation:
     if after.state == "down":
         broken = next((result for result in failed if result.record.outcome in BROKEN), None)
         return Observation(crash_signature(server_check.last_words), broken)
-    # A dead engine words its first error in many ways, and the later ones alike.
+    # A dead engine's first error varies, but its later ones are all alike. So the probe's error is the signature.
     words = signature(after.message) if after.outcome in REFUSED else ""
     alike = next((result for result in failed if result.record.outcome == after.outcome), None)
     return Observation(FailureSignature(family="error", words=words, lasting=True), alike)

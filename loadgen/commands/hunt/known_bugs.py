@@ -1,4 +1,7 @@
-"""What a hunt knows. One bug is one entry, however many ways it shows, and two with the same outcome are two."""
+"""Keeps the bugs that a hunt knows, and decides whether a new failure is one of them.
+
+One bug must be one entry, even if it fails in several forms. Two bugs must be two, even if they fail alike.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,227 +10,249 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.avoidance import breaks_rule, is_broad, is_enough, looser, other_ways
-from loadgen.commands.hunt.edits import variants_in
+from loadgen.commands.hunt.avoidance import breaks_rule, forbids_batching, rules_for_other_variants, triggers, widen
 from loadgen.commands.hunt.failures import SHORT
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import AvoidRule, Plan
 from loadgen.workload.features.feature import Scope
-from loadgen.workload.features.lengths import LONG_PROMPT, SHARED_PREFIX
-from loadgen.workload.features.table import features_of
+from loadgen.workload.features.fields import SCHEMA, TOOLS
+from loadgen.workload.features.lengths import FORCED_LENGTH, LONG_PROMPT, MULTI_TURN, SAME_PROMPT, SHARED_PREFIX
+from loadgen.workload.features.table import features_of, variants_in
 
-# A refusal is the server's right, and is only steered round. A mended one is known, and is not.
-BugStatus = Literal["suspect", "finding", "known", "mended", "refusal"]
+BugStatus = Literal[
+    "unconfirmed",  # seen, but not reproduced so far
+    "finding",  # reproduced by this hunt
+    "known",  # from --known
+    "fixed",  # from --known, and it did not reproduce. It is not avoided.
+    "refusal",  # no bug, only a request that the server rightly refuses. It is avoided, and never reported.
+]
 
-_MOST_INVESTIGATIONS = 5  # of one bug, each for another way in which it shows
-_MOST_AVOID_RULES = 12  # of one bug
-# The share of episodes that are let into a failure that the server survives, since others may lie behind it.
-_UNSTEERED = 0.2
-_UNSTEERED_IF_BROAD = 0.5
-_ALIKE_IN_SIZE = 0.8
-# A feature without which the check sees nothing, and which is so no part of the cause.
-_LENSES = {SHORT: {"forced-length"}, "schema": {"schema", "tools"}}
-# Other ways to have a long opening in the cache.
-_CACHE_HITS = {"same-prompt", "multi-turn"}
-# One change to an answer's text can fail these checks too, depending on what was asked.
-_FOLLOWING = ("drift", "schema", SHORT)
-_CHANGES_TEXT = ("garbage", "empty", SHORT, "corrupted", "truncated")
+_MOST_INVESTIGATIONS = 5  # of one bug, each for another trigger of it
+_MOST_RULES = 12  # for one bug
+# A bug that costs no restart is still triggered in this share of the episodes, because it may hide another one.
+_UNAVOIDED_SHARE = 0.2
+_UNAVOIDED_SHARE_IF_NO_BATCHING = 0.5
+_SIMILAR_SIZE = 0.8  # the smaller number of requests over the larger
+# A check can fail only if the request has one of these features, so they say nothing about the cause.
+_REQUIRED_BY_CHECK = {SHORT: {FORCED_LENGTH.name}, "schema": {SCHEMA.name, TOOLS.name}}
+_OTHER_CACHE_HITS = {SAME_PROMPT.name, MULTI_TURN.name}  # they hit the prefix cache as shared-prefix does
+# An answer whose text has been damaged may also fail the second list of checks, depending on what it was asked for.
+_DAMAGES_TEXT = ("garbage", "empty", SHORT, "corrupted", "truncated")
+_FAILS_ON_DAMAGED_TEXT = ("drift", "schema", SHORT)
 
 
 @dataclass(eq=False)
 class Bug:
+    """One entry in the list of what a hunt knows."""
+
     stored_finding: StoredFinding
     status: BugStatus
-    number: int = 0  # among those of its standing, once it has been written down
-    seen: int = 1
+    number: int = 0  # its id in the summary's list for that status. It is 0 until it has been written down.
+    seen: int = 1  # the episodes in which it showed
+    first_seen_s: float = 0.0  # seconds into the hunt
     investigations: int = 1
 
     @property
-    def is_harmless(self) -> bool:
-        """Meeting it costs neither a restart nor a wait."""
+    def rules(self) -> tuple[AvoidRule, ...]:
+        return self.stored_finding.avoid_rules
+
+    @property
+    def is_cheap_to_hit(self) -> bool:
+        """True if hitting it costs neither a restart nor the wait for a hang."""
         symptom = self.stored_finding.symptom
         return not symptom.lasting and symptom.family != "hang"
 
     @property
-    def is_broad(self) -> bool:
-        return any(map(is_broad, self.stored_finding.avoid_rules))
+    def forbids_batching(self) -> bool:
+        return any(map(forbids_batching, self.rules))
 
-    def looks_like(self, symptom: FailureSignature) -> bool:
-        return any(symptom.matches(own) for own in (self.stored_finding.symptom, *self.stored_finding.aliases))
+    def matches(self, symptom: FailureSignature) -> bool:
+        """Return True if it has failed like this. Another bug may fail alike."""
+        return any(map(symptom.matches, self._signatures))
 
-    def is_named_by(self, symptom: FailureSignature) -> bool:
-        """A refusal's words prove nothing: the mixed-batch bug borrows them."""
-        own = (self.stored_finding.symptom, *self.stored_finding.aliases)
-        named = any(each.is_specific and symptom.is_specific and symptom.matches(each) for each in own)
-        return named and self.status != "refusal"
+    def has_same_message(self, symptom: FailureSignature) -> bool:
+        """Return True if both have the same specific error message, which makes them one bug.
+
+        A refusal's message proves nothing, because a bug may refuse a whole batch in the same words.
+        """
+        is_same = symptom.is_specific and any(each.is_specific and symptom.matches(each) for each in self._signatures)
+        return is_same and self.status != "refusal"
+
+    def add_rules(self, rules: Iterable[AvoidRule]) -> None:
+        self.stored_finding = replace(self.stored_finding, avoid_rules=(*self.rules, *rules))
+
+    @property
+    def _signatures(self) -> tuple[FailureSignature, ...]:
+        return self.stored_finding.symptom, *self.stored_finding.aliases
 
 
 class KnownBugs:
+    """Holds every `Bug` of a hunt, gives the rules for avoiding them, and matches new failures against them."""
+
     def __init__(self, scope: Scope, bugs: list[Bug]) -> None:
         self.bugs = bugs
         self._scope = scope
 
-    def of(self, *standings: BugStatus) -> list[Bug]:
-        return [bug for bug in self.bugs if bug.status in standings]
+    def with_status(self, *statuses: BugStatus) -> list[Bug]:
+        return [bug for bug in self.bugs if bug.status in statuses]
 
     @property
-    def avoid_rules(self) -> list[AvoidRule]:
-        return [avoid_rule for bug in self._steered() for avoid_rule in bug.stored_finding.avoid_rules]
+    def avoided(self) -> list[Bug]:
+        return self.with_status("finding", "known", "refusal")
 
-    def avoid_rules_for_episode(self, rng: Random) -> list[AvoidRule]:
-        avoid_rules: list[AvoidRule] = []
-        for bug in self._steered():
-            share = _UNSTEERED_IF_BROAD if bug.is_broad else _UNSTEERED
-            if not bug.is_harmless or bug.status == "refusal" or rng.random() > share:
-                avoid_rules += bug.stored_finding.avoid_rules
-        return avoid_rules
+    @property
+    def rules(self) -> list[AvoidRule]:
+        return [rule for bug in self.avoided for rule in bug.rules]
 
-    def met_by(self, plan: Plan) -> list[Bug]:
-        """Those that it is bound to show."""
-        return [bug for bug in self._steered() if self._holds(plan, bug.stored_finding.avoid_rules)]
+    def draw_rules(self, rng: Random) -> list[AvoidRule]:
+        """Return the rules for one episode. Those of a bug that is cheap to hit are left out now and then."""
+        rules: list[AvoidRule] = []
+        for bug in self.avoided:
+            share = _UNAVOIDED_SHARE_IF_NO_BATCHING if bug.forbids_batching else _UNAVOIDED_SHARE
+            if not bug.is_cheap_to_hit or bug.status == "refusal" or rng.random() > share:
+                rules += bug.rules
+        return rules
 
-    def may_hang(self, plan: Plan) -> bool:
-        """It has another way of what adds up to a known hang."""
-        hangs = [bug for bug in self._steered() if bug.stored_finding.symptom.family == "hang"]
-        return any(other_ways(bug.stored_finding.avoid_rules, plan) for bug in hangs)
+    def may_hit_known_hang(self, plan: Plan) -> bool:
+        """Return True if the plan uses another variant of a feature that is known to add up to a hang."""
+        hangs = [bug for bug in self.avoided if bug.stored_finding.symptom.family == "hang"]
+        return any(rules_for_other_variants(bug.rules, plan) for bug in hangs)
 
-    def suspect_like(self, symptom: FailureSignature) -> Bug | None:
-        return next((bug for bug in self.of("suspect") if bug.looks_like(symptom)), None)
+    def unconfirmed_like(self, symptom: FailureSignature) -> Bug | None:
+        return next((bug for bug in self.with_status("unconfirmed") if bug.matches(symptom)), None)
 
-    def recurrence(self, symptom: FailureSignature, plan: Plan, wear: int, has_time: bool) -> Bug | None:
-        """The bug that this sighting is, where it takes no investigation to tell, or another would not help."""
-        for bug in self.met_by(plan):
-            if bug.looks_like(symptom):
+    def with_same_message(self, symptom: FailureSignature) -> Bug | None:
+        return next((bug for bug in self._confirmed if bug.has_same_message(symptom)), None)
+
+    def recognise(self, symptom: FailureSignature, plan: Plan, since_restart: int, has_time: bool) -> Bug | None:
+        """Return the bug that a new failure is, if that is clear without shrinking it, or if shrinking would not help.
+
+        `since_restart` is the number of requests that the server has had. The bug's rules may grow, so that the same
+        plan cannot hit it again.
+        """
+        for bug in self._triggered_by(plan):
+            if bug.matches(symptom):
                 return bug
-        for bug in self.of("finding", "known", "mended"):
-            if bug.looks_like(symptom) and bug.status != "mended" and self._bar_other_ways(bug, plan):
+        for bug in self._confirmed:
+            looks_alike = bug.matches(symptom) and bug.status != "fixed"
+            if looks_alike and (others := rules_for_other_variants(bug.rules, plan)):
+                bug.add_rules(others)  # if this was really another bug, it will show again without those variants
                 return bug
-            if bug.is_named_by(symptom):
-                enough = bug.investigations >= _MOST_INVESTIGATIONS or (bug.is_harmless and not has_time)
-                if self._loosen(bug, plan) or enough or self._is_due(bug, wear):
+            if bug.has_same_message(symptom):
+                is_explored = bug.investigations >= _MOST_INVESTIGATIONS or (bug.is_cheap_to_hit and not has_time)
+                if self._widen_rules(bug, plan) or is_explored or _is_due(bug, since_restart):
                     return bug
-            elif bug.looks_like(symptom) and bug.status != "mended" and self._is_due(bug, wear):
+            elif looks_alike and _is_due(bug, since_restart):
                 return bug
         return None
 
-    def may_follow(self, symptom: FailureSignature, plan: Plan, beside: Iterable[FailureSignature]) -> bool:
-        """Whether a known bug in this plan could be its cause. If it is not, it will show again without that."""
-        met = [bug for bug in self.met_by(plan) if not (symptom.lasting and bug.is_harmless)]
+    def may_be_side_effect(self, symptom: FailureSignature, plan: Plan, others: Iterable[FailureSignature]) -> bool:
+        """Return True if a known bug that the plan triggers could have caused this failure too.
+
+        `others` are all the failures of the same episode. A separate bug will show again in an episode without it.
+        """
+        triggered = [bug for bug in self._triggered_by(plan) if not (symptom.lasting and bug.is_cheap_to_hit)]
         if not symptom.is_specific:
-            return bool(met)
-        alike = [other for other in beside if other.family == symptom.family]
-        return any(bug.looks_like(other) and not bug.is_broad for bug in met for other in alike)
+            return bool(triggered)
+        alike = [other for other in others if other.family == symptom.family]
+        return any(bug.matches(other) and not bug.forbids_batching for bug in triggered for other in alike)
 
-    def named_by(self, symptom: FailureSignature) -> Bug | None:
-        return next((bug for bug in self.of("finding", "known", "mended") if bug.is_named_by(symptom)), None)
+    def duplicate_of(self, new: StoredFinding) -> Bug | None:
+        """Return the bug that a failure turns out to be, now that it has been shrunk."""
+        with_same_cause = (bug for bug in self._confirmed if self._is_same(bug, new))
+        return self.with_same_message(new.symptom) or next(with_same_cause, None)
 
-    def twin_of(self, stored_finding: StoredFinding) -> Bug | None:
-        """The bug that a shrunk failure turns out to be."""
-        bugs = self.of("finding", "known", "mended")
-        return self.named_by(stored_finding.symptom) or next(
-            (bug for bug in bugs if self._is_same(bug, stored_finding)), None
-        )
-
-    def merge(self, bug: Bug, stored_finding: StoredFinding) -> None:
-        own = bug.stored_finding
-        aliases = own.aliases if bug.looks_like(stored_finding.symptom) else (*own.aliases, stored_finding.symptom)
-        avoid_rules = tuple(dict.fromkeys((*own.avoid_rules, *stored_finding.avoid_rules)))[-_MOST_AVOID_RULES:]
-        bug.stored_finding = replace(own, aliases=aliases, avoid_rules=avoid_rules)
+    def merge(self, bug: Bug, new: StoredFinding) -> None:
+        """Add a duplicate's signature and rules to the bug."""
+        old = bug.stored_finding
+        aliases = old.aliases if bug.matches(new.symptom) else (*old.aliases, new.symptom)
+        rules = tuple(dict.fromkeys((*old.avoid_rules, *new.avoid_rules)))[-_MOST_RULES:]
+        bug.stored_finding = replace(old, aliases=aliases, avoid_rules=rules)
         bug.investigations += 1
-        if bug.investigations > 2:  # it has more ways than are worth finding one by one
-            self._loosen(bug, stored_finding.plan)
+        if bug.investigations > 2:  # it has too many triggers to find them one by one
+            self._widen_rules(bug, new.plan)
 
-    def _steered(self) -> list[Bug]:
-        return self.of("finding", "known", "refusal")
+    @property
+    def _confirmed(self) -> list[Bug]:
+        return self.with_status("finding", "known", "fixed")
 
-    def _holds(self, plan: Plan, avoid_rules: tuple[AvoidRule, ...]) -> bool:
-        return any(is_enough(plan, avoid_rule, self._scope) for avoid_rule in avoid_rules)
+    def _triggered_by(self, plan: Plan) -> list[Bug]:
+        return [bug for bug in self.avoided if self._triggers(plan, bug.rules)]
 
-    @staticmethod
-    def _is_due(bug: Bug, wear: int) -> bool:
-        """One that cannot be steered round comes with the work done. Much sooner, it may be another."""
-        given_up = _is_history(bug.stored_finding) and bug.investigations >= _MOST_INVESTIGATIONS
-        return (given_up or not bug.stored_finding.avoid_rules) and 2 * wear >= bug.stored_finding.plan.size
+    def _triggers(self, plan: Plan, rules: tuple[AvoidRule, ...]) -> bool:
+        return any(triggers(plan, rule, self._scope) for rule in rules)
 
-    @staticmethod
-    def _bar_other_ways(bug: Bug, plan: Plan) -> bool:
-        """Whether there were any. If this sighting was another bug's, that will show again without them."""
-        others = other_ways(bug.stored_finding.avoid_rules, plan)
-        bug.stored_finding = replace(bug.stored_finding, avoid_rules=(*bug.stored_finding.avoid_rules, *others))
-        return bool(others)
-
-    def _loosen(self, bug: Bug, plan: Plan) -> bool:
-        """Whether a hazard a little wider would have kept this plan out. If so, it is the bug's from now on."""
-        avoid_rules = bug.stored_finding.avoid_rules
-        for any_way in (False, True):
-            for avoid_rule in avoid_rules:
-                wider = looser(avoid_rule, any_way)
-                explains = not avoid_rule.together or breaks_rule(
-                    plan, wider, self._scope
-                )  # wear comes of earlier plans
-                if explains and wider not in avoid_rules and len(avoid_rules) < _MOST_AVOID_RULES:
-                    bug.stored_finding = replace(bug.stored_finding, avoid_rules=(*avoid_rules, wider))
+    def _widen_rules(self, bug: Bug, plan: Plan) -> bool:
+        """Add a slightly wider rule that would have kept this plan out. Return False if there is none."""
+        for any_variant in (False, True):
+            for rule in bug.rules:
+                wider = widen(rule, any_variant)
+                # A bug that adds up may be due to earlier plans, so this one need not break its rule.
+                explains = not rule.together or breaks_rule(plan, wider, self._scope)
+                if explains and wider not in bug.rules and len(bug.rules) < _MOST_RULES:
+                    bug.add_rules([wider])
                     return True
         return False
 
-    def _is_same(self, bug: Bug, stored_finding: StoredFinding) -> bool:
-        """Where words do not tell, the cause does."""
-        if (bug.stored_finding.plan.size == 1) != (stored_finding.plan.size == 1):
+    def _is_same(self, bug: Bug, new: StoredFinding) -> bool:
+        """Where no message identifies a bug, compare what the two shrunk plans consist of."""
+        old = bug.stored_finding
+        if (old.plan.size == 1) != (new.plan.size == 1):
             return False
-        if bug.looks_like(stored_finding.symptom):
-            return self._has_same_cause(bug.stored_finding, stored_finding)
-        return self._is_another_face(bug.stored_finding, stored_finding)
+        return self._has_same_cause(old, new) if bug.matches(new.symptom) else self._fails_in_another_form(old, new)
 
-    def _has_same_cause(self, own: StoredFinding, stored_finding: StoredFinding) -> bool:
-        """Of two failures that look alike."""
-        mine = self._cause(own)
-        theirs = self._cause(stored_finding)
-        if not (mine or theirs):
-            return _is_history(own) == _is_history(stored_finding)
-        if own.symptom.is_specific != stored_finding.symptom.is_specific and variants_in(own.plan) != variants_in(
-            stored_finding.plan
-        ):
-            return False  # a log may be missing, but not only for one way of a feature
-        if theirs < mine and self._holds(own.plan, stored_finding.avoid_rules):  # luck had left a feature in the first
-            return True
-        if own.minimal and stored_finding.minimal:
-            return mine == theirs
-        plain_wear = _is_history(own) and _is_history(stored_finding) and not (mine and theirs)
-        return plain_wear or bool(mine & theirs)
+    def _has_same_cause(self, old: StoredFinding, new: StoredFinding) -> bool:
+        """Compare two failures that look alike."""
+        old_cause = self._cause(old)
+        new_cause = self._cause(new)
+        if not (old_cause or new_cause):
+            return _adds_up(old) == _adds_up(new)
+        if old.symptom.is_specific != new.symptom.is_specific and variants_in(old.plan) != variants_in(new.plan):
+            return False  # a log line may get lost, but not for just one variant of a feature
+        if new_cause < old_cause and self._triggers(old.plan, new.avoid_rules):
+            return True  # by bad luck, shrinking had left a needless feature in the old plan
+        if old.minimal and new.minimal:
+            return old_cause == new_cause
+        any_request_adds_up = _adds_up(old) and _adds_up(new) and not (old_cause and new_cause)
+        return any_request_adds_up or bool(old_cause & new_cause)
 
-    def _is_another_face(self, own: StoredFinding, stored_finding: StoredFinding) -> bool:
-        """Of two that look different."""
-        cause = self._cause(own)
-        fewer, more = sorted((own.plan.size, stored_finding.plan.size))
-        if cause != self._cause(stored_finding) or not (cause or fewer >= _ALIKE_IN_SIZE * more):
+    def _fails_in_another_form(self, old: StoredFinding, new: StoredFinding) -> bool:
+        """Compare two failures that look different."""
+        cause = self._cause(old)
+        fewer, more = sorted((old.plan.size, new.plan.size))
+        if cause != self._cause(new) or not (cause or fewer >= _SIMILAR_SIZE * more):
             return False
-        wider = tuple(looser(avoid_rule, any_way=False) for avoid_rule in stored_finding.avoid_rules)
-        same_trigger = self._holds(stored_finding.plan, own.avoid_rules) and self._holds(own.plan, wider)
-        return (
-            same_trigger
-            or _one_follows(own.symptom, stored_finding.symptom)
-            or _one_follows(stored_finding.symptom, own.symptom)
-        )
+        wider = tuple(widen(rule, any_variant=False) for rule in new.avoid_rules)
+        same_trigger = self._triggers(new.plan, old.avoid_rules) and self._triggers(old.plan, wider)
+        return same_trigger or _can_cause(old.symptom, new.symptom) or _can_cause(new.symptom, old.symptom)
 
-    def _cause(self, stored_finding: StoredFinding) -> set[str]:
-        features = set().union(*(features_of(spec, self._scope) for spec in stored_finding.plan.specs))
-        if _is_history(stored_finding):
-            features -= {LONG_PROMPT.name}  # more of shorter ones add up to the same
-            features -= _CACHE_HITS if SHARED_PREFIX.name in features else set()
-        return features - _LENSES.get(_check_of(stored_finding.symptom), set())
+    def _cause(self, finding: StoredFinding) -> set[str]:
+        """Return the names of the features that the failure depends on."""
+        features = set().union(*(features_of(spec, self._scope) for spec in finding.plan.specs))
+        if _adds_up(finding):
+            features -= {LONG_PROMPT.name}  # a larger number of shorter prompts would do the same
+            features -= _OTHER_CACHE_HITS if SHARED_PREFIX.name in features else set()
+        return features - _REQUIRED_BY_CHECK.get(_check_of(finding.symptom), set())
 
 
-def _is_history(stored_finding: StoredFinding) -> bool:
-    return not any(avoid_rule.together for avoid_rule in stored_finding.avoid_rules)
+def _adds_up(finding: StoredFinding) -> bool:
+    """Return True if the failure comes from the work done since a restart, not from requests that are sent together."""
+    return not any(rule.together for rule in finding.avoid_rules)
+
+
+def _is_due(bug: Bug, since_restart: int) -> bool:
+    """Return True if the bug cannot be avoided, and the server has had at least half the requests that it takes."""
+    has_given_up = _adds_up(bug.stored_finding) and bug.investigations >= _MOST_INVESTIGATIONS
+    return (has_given_up or not bug.rules) and 2 * since_restart >= bug.stored_finding.plan.size
 
 
 def _check_of(symptom: FailureSignature) -> str:
     return symptom.words.partition("/")[0] if symptom.family == ANSWER else symptom.family
 
 
-def _one_follows(cause: FailureSignature, effect: FailureSignature) -> bool:
+def _can_cause(cause: FailureSignature, effect: FailureSignature) -> bool:
     if cause.lasting != effect.lasting:
         return False
-    forms_of_one = cause.family == ANSWER and _check_of(cause) == _check_of(effect)
-    return forms_of_one or (_check_of(cause) in _CHANGES_TEXT and _check_of(effect) in _FOLLOWING)
+    is_same_check = cause.family == ANSWER and _check_of(cause) == _check_of(effect)
+    return is_same_check or (_check_of(cause) in _DAMAGES_TEXT and _check_of(effect) in _FAILS_ON_DAMAGED_TEXT)

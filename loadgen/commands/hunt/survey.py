@@ -1,4 +1,4 @@
-"""Try each feature alone, to learn what the server takes and how long it takes over it."""
+"""Tries each feature alone, to learn which ones the server supports and how fast it is."""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
@@ -16,116 +16,110 @@ from loadgen.workload.features.fields import GREEDY
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE, LONG_PROMPT, WINDOW_EDGE
 from loadgen.workload.features.table import FEATURES, with_feature_values
 
-_PLAIN_REQUESTS = 12  # enough to tell later that answers have gone wrong for good
-_GROWTH = 3  # of each long prompt over the last, so that none takes far longer than expected
-_ENDED_EARLY = 0.5  # of its limit
-# Every value is tried for this long, or for this share of the hunt. A slow server must leave time for episodes.
+_BASELINE_REQUESTS = 12  # enough good answers to show later that the server has begun to answer wrongly
+_PROMPT_GROWTH = 3  # each long prompt is this many times the last, so that none takes far longer than predicted
+_ENDED_EARLY = 0.5  # of the output limit
+# Every value is tried for this long, or for this share of the hunt. A slow server must leave time for the episodes.
 _THOROUGH_S = 10.0
 _THOROUGH_SHARE = 0.1
 
 
 @dataclass
 class SupportedFeatures:
-    feature_values: dict[str, list[FeatureValue]] = field(
-        default_factory=dict
-    )  # by feature, the variants that the server takes
-    unsupported: dict[str, str | None] = field(default_factory=dict)  # with the server's words, where it was asked
+    """What the survey found. Both mappings are keyed by a feature's name."""
+
+    feature_values: dict[str, list[FeatureValue]] = field(default_factory=dict)  # those that the server accepts
+    unsupported: dict[str, str | None] = field(default_factory=dict)  # its refusal, or None if nothing could be sent
     takes_greedy: bool = False
 
 
 class Survey:
+    """Sends one request at a time to the idle server. A refusal marks a value as unsupported."""
+
     def __init__(
         self,
         runner: PlanRunner,
-        habits: HuntRecheck,
+        recheck: HuntRecheck,
         longest_s: float,
         is_safe: Callable[[Plan], bool],
-        follow: Callable[[Attempt], Awaitable[None]],
+        on_failure: Callable[[Attempt], Awaitable[None]],
     ) -> None:
-        """`follow` looks into a failure. `longest_s`: no request is sent that should take longer."""
+        """A request is skipped if it should take more than `longest_s`, or if it hits a known bug by `is_safe`."""
         self._runner = runner
-        self._recheck = habits
+        self._recheck = recheck
         self._longest_s = longest_s
         self._is_safe = is_safe
-        self._follow = follow
+        self._on_failure = on_failure
         self._small = runner.scope.small
         self._began_s = runner.executor.now()
 
     async def run(self, wanted: Collection[str]) -> SupportedFeatures:
-        menu = SupportedFeatures()
-        for _ in range(_PLAIN_REQUESTS):
+        supported = SupportedFeatures()
+        for _ in range(_BASELINE_REQUESTS):
             await self._send(self._small)
-        menu.takes_greedy = await self._refusal(GREEDY) is None and self._is_safe(_single(self._with(GREEDY)))
+        greedy = with_feature_values(self._small, [GREEDY])
+        supported.takes_greedy = await self._refusal_of(GREEDY) is None and self._is_safe(Plan(((greedy,),)))
         if self._runner.scope.generates:
-            await self._time_answers()
+            await self._try_one_word_answer()
         await self._time_prompts(whole_window=LONG_PROMPT.name in wanted or WINDOW_EDGE.name in wanted)
         for feature in FEATURES:
             if feature.name in wanted:
-                await self._try(feature, menu)
-        return menu
+                await self._try_feature(feature, supported)
+        return supported
 
-    async def _try(self, feature: Feature, menu: SupportedFeatures) -> None:
+    async def _try_feature(self, feature: Feature, supported: SupportedFeatures) -> None:
         refusals: dict[FeatureValue, str | None] = {}
-        for feature_value in feature.feature_values(self._runner.scope):
-            is_way_taken = any(
-                other.variant == feature_value.variant and said is None for other, said in refusals.items()
-            )
-            refusals[feature_value] = None if is_way_taken and self._is_late else await self._refusal(feature_value)
-        taken = [feature_value for feature_value, refusal in refusals.items() if refusal is None]
-        if taken or (feature.shows_in and feature.suits(self._runner.scope)):
-            menu.feature_values[feature.name] = taken
+        for value in feature.feature_values(self._runner.scope):
+            is_variant_accepted = any(each.variant == value.variant and said is None for each, said in refusals.items())
+            refusals[value] = None if is_variant_accepted and self._is_late else await self._refusal_of(value)
+        accepted = [value for value, refusal in refusals.items() if refusal is None]
+        if accepted or (feature.detect and feature.suits(self._runner.scope)):
+            supported.feature_values[feature.name] = accepted
         else:
-            menu.unsupported[feature.name] = next(iter(refusals.values()), None)
+            supported.unsupported[feature.name] = next(iter(refusals.values()), None)
 
     @property
     def _is_late(self) -> bool:
-        """Then one value stands for all of its way. An episode will meet any that is refused."""
+        """True once one accepted value must stand for its whole variant. An episode will meet any that is refused."""
         return self._runner.executor.now() - self._began_s > max(_THOROUGH_S, _THOROUGH_SHARE * self._runner.end_s)
 
-    def _with(self, feature_value: FeatureValue) -> RequestSpec:
-        return with_feature_values(self._small, [feature_value])
-
-    async def _refusal(self, feature_value: FeatureValue) -> str | None:
-        result = await self._send(self._with(feature_value))
+    async def _refusal_of(self, value: FeatureValue) -> str | None:
+        """Send a small request with this value, and return the server's message if it refuses."""
+        result = await self._send(with_feature_values(self._small, [value]))
         return result.record.said if result and is_refusal(result.record) else None
 
-    async def _time_answers(self) -> None:
-        pace = self._runner.latency
-        long = replace(self._small, answer=self._runner.scope.long_answer, brief=True)
-        if result := await self._answered(long):
-            pace.ends_briefly = (result.record.output_tokens or 0) < _ENDED_EARLY * long.answer
+    async def _try_one_word_answer(self) -> None:
+        spec = replace(self._small, answer=self._runner.scope.long_answer, brief=True)
+        if result := await self._send_for_answer(spec):
+            self._runner.latency.obeys_one_word = (result.record.output_tokens or 0) < _ENDED_EARLY * spec.answer
 
     async def _time_prompts(self, whole_window: bool) -> None:
         scope = self._runner.scope
-        pace = self._runner.latency
         longest = int(CLEAR_OF_EDGE * scope.window) - self._small.answer if whole_window else scope.long_prompt - 1
         tokens = self._small.prompt
         while tokens < longest:
-            tokens = min(longest, _GROWTH * tokens)
-            result = await self._answered(replace(self._small, prompt=tokens))
+            tokens = min(longest, _PROMPT_GROWTH * tokens)
+            result = await self._send_for_answer(replace(self._small, prompt=tokens))
             if not result:
                 return
-            pace.learn_alone(result.record)
+            self._runner.latency.learn_from_prompt(result.record)
 
-    async def _answered(self, spec: RequestSpec) -> SpecResult | None:
+    async def _send_for_answer(self, spec: RequestSpec) -> SpecResult | None:
         result = await self._send(spec)
         return result if result and result.record.outcome == "ok" else None
 
     async def _send(self, spec: RequestSpec) -> SpecResult | None:
-        """None if it was left out."""
-        plan = _single(spec)
+        """Return None if the request was skipped, or if it met a failure that is more than a refusal."""
+        plan = Plan(((spec,),))
         if not self._is_safe(plan) or (spec != self._small and self._runner.latency.plan_s(plan) > self._longest_s):
             return None
         attempt = await self._runner.send_alone(spec)
         result = next(iter(attempt.results), None)
-        failures = [shown for shown in attempt.failures if shown.symptom.family != ANSWER]
-        if any(shown.symptom.lasting or not (result and is_refusal(result.record)) for shown in failures):
-            await self._follow(attempt)
+        is_refused = result and is_refusal(result.record)
+        failures = [failure.symptom for failure in attempt.failures if failure.symptom.family != ANSWER]
+        if any(symptom.lasting or not is_refused for symptom in failures):
+            await self._on_failure(attempt)
             return None
         if result:
             await self._recheck.note_alone(result)
         return result
-
-
-def _single(spec: RequestSpec) -> Plan:
-    return Plan(((spec,),))

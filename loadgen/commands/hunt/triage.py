@@ -1,4 +1,10 @@
-"""What becomes of a failure that shows: it is known already, or a habit, or unconfirmed, or a finding."""
+"""Decides what becomes of each failure that a hunt sees. It ends as one of these:
+
+- a known bug that has shown again, which is only counted;
+- harmless, such as a refusal, a full queue, or an odd answer that the idle server gives too;
+- unconfirmed, if it does not reproduce or the time runs out;
+- a finding, once `Investigation` has reproduced and shrunk it.
+"""
 
 import dataclasses
 from collections import deque
@@ -23,373 +29,403 @@ from loadgen.model.spec import Plan, RequestSpec
 from loadgen.protocols.faults import is_refusal
 from loadgen.workload.features.table import kind_of
 
-# Whoever writes down what a hunt does.
+_MOST_QUEUED = 8  # a failure that is dropped from the queue will show again
+_MOST_BUGS = 100  # of each status, so that no server can fill the disk
+# One investigation gets a share of the hunt's time. It gets more if restarts are slow, up to the last share.
+_INVESTIGATION_SHARE = 1 / 7
+_INVESTIGATION_RESTARTS = 15
+_SHORTEST_INVESTIGATION_S = 40.0
+_LARGEST_INVESTIGATION_SHARE = 1 / 2
+_SPARE_TIME_SHARE = 0.3  # while investigations have taken less of the hunt, a cheap bug's other triggers get one too
+_SCRIPT_RESTARTS = 2  # time for these is kept free at the end of the hunt, to run the last repro.py
+_THROTTLED_HANGS = 1.5  # times the wait for a hang, because the server may be loading an adapter
+_RETRY_AFTER_S = 1.0
+_PATIENT_TRIES = 3
+_SLOW_SHARE = 0.5  # of the time after which the hunt had given up on the requests
+_RETEST_FACTOR = 3  # times the tries that a known bug used to take
 
 
 class HuntListener(Protocol):
+    """Is told what a hunt does. `FindingWriter` shows it to the user and stores it."""
+
     def on_surveying(self) -> None: ...
-    def on_survey(self, menu: SupportedFeatures) -> None: ...
+    def on_survey(self, supported: SupportedFeatures) -> None: ...
     def on_episode(self, plan: Plan) -> None: ...
     def on_episode_sent(self, new_pairs: list[Pair], avoided: Collection[str]) -> None: ...
     def on_investigating(self, symptom: FailureSignature) -> None: ...
     def on_investigated(self, seconds: float) -> None: ...
-    def on_idle_behaviour(self, check: str) -> None: ...
+
+    def on_idle_behaviour(self, check: str) -> None:
+        """Note that the model fails this check with no load too."""
 
     def on_unexplained(self, check: str) -> None:
-        """An answer failed the check, and neither load nor the model was shown to be the cause."""
+        """Note that an answer failed this check, and that neither load nor the model was shown to be the cause."""
 
     def save_unconfirmed(self, bug: Bug, proof: Proof, why: str) -> None: ...
     def withdraw_unconfirmed(self, bug: Bug) -> None: ...
     def save_retest(self, bug: Bug, status: Status) -> None: ...
 
     def save_recurrence(self, bug: Bug) -> None:
-        """Its count has gone up, and its trail may have changed."""
+        """Save a bug whose count has gone up, or whose rules have changed."""
 
     def save_finding(self, bug: Bug, case: ConfirmedFailure) -> None:
-        """Write it down with its script. It may be called again, with a better case."""
+        """Write the finding with its repro.py. It may be called again with a better case."""
 
     async def run_script(self, bug: Bug) -> bool:
-        """Whether the script reproduced it."""
-
-
-# What becomes of a failure that shows: it is known already, or a habit, or unconfirmed, or a finding.
-
-
-_MOST_LEADS = 8  # waiting. A failure that is dropped will show again.
-MOST_ENTRIES = 100  # of each standing, so that the disk is bounded whatever the server does
-# One investigation gets this share of the hunt, but time for some restarts, and never more than the last share.
-_SHARE = 1 / 7
-_RESTARTS = 15
-_SHORTEST_S = 40.0
-_LARGEST_SHARE = 1 / 2
-_SCRIPT_RESTARTS = 2  # and a second: kept back at the hunt's end, for running the script
-_SPARE_SHARE = 0.3  # while investigations have taken less, one may go to another way of a harmless bug
-_WEDGED_HANGS = 1.5  # times the wait for a hang, since an adapter may be loading
-_ASK_AGAIN_S = 1.0
-_PATIENT_TRIES = 3
-_SLOW_SHARE = 0.5  # of the time after which it was given up
-_RECHECKS = 3  # times the tries that a known finding took
+        """Run the repro.py that was written last, and return True if it reproduced the failure."""
 
 
 class Triage:
+    """Queues the failures of a hunt as candidates, and settles them one by one."""
+
     def __init__(
-        self, runner: PlanRunner, habits: HuntRecheck, known_bugs: KnownBugs, writer: HuntListener, max_concurrency: int
+        self,
+        runner: PlanRunner,
+        recheck: HuntRecheck,
+        known_bugs: KnownBugs,
+        listener: HuntListener,
+        max_concurrency: int,
     ) -> None:
-        self.takes_greedy = False
+        self.takes_greedy = False  # set after the survey
         self._runner = runner
-        self._recheck = habits
+        self._executor = runner.executor
+        self._recheck = recheck
         self._known_bugs = known_bugs
-        self._writer = writer
+        self._listener = listener
         self._max_concurrency = max_concurrency
-        self._leads: deque[Candidate] = deque()
+        self._queue: deque[Candidate] = deque()
         self._spent_s = 0.0
 
-    async def follow(self, attempt: Attempt | None = None) -> None:
-        """Look into what the attempt showed, and into every other failure that is met meanwhile."""
+    async def handle(self, attempt: Attempt | None = None) -> None:
+        """Settle the attempt's failures, and every other failure that shows meanwhile."""
         if attempt:
-            self._leads += self._leads_in(attempt)[:_MOST_LEADS]
-        while self._leads or self._take_unplanned():
-            lead = self._leads[0]  # it stays there until it is settled, for `leave_open`
-            began_s = self._runner.executor.now()
-            if not (self._is_known(lead) or (attempt and attempt.quick and lead.symptom.family == "hang")):
+            self._queue += self._candidates_in(attempt)[:_MOST_QUEUED]
+        while self._queue or self._queue_unplanned():
+            candidate = self._queue[0]  # it stays queued until it is settled, in case the hunt ends first
+            began_s = self._executor.now()
+            is_unproven_hang = attempt and attempt.quick and candidate.symptom.family == "hang"
+            if not (self._count_if_known(candidate) or is_unproven_hang):
                 try:
-                    await self._look_into(lead)
+                    await self._settle(candidate)
                 finally:
-                    seconds = self._runner.executor.now() - began_s
+                    seconds = self._executor.now() - began_s
                     self._spent_s += seconds
-                    self._writer.on_investigated(seconds)
-            self._leads.popleft()
+                    self._listener.on_investigated(seconds)
+            self._queue.popleft()
 
-    def leave_open(self) -> None:
-        """The hunt is over. Whatever it had not settled is kept as unconfirmed."""
-        while self._leads or self._take_unplanned():
-            lead = self._leads.popleft()
-            if not (self._is_usual(lead) or self._known_bugs.may_follow(lead.symptom, lead.proof.plan, lead.beside)):
-                self._keep_open(lead)
+    def save_unsettled(self) -> None:
+        """At the end of the hunt, save whatever is still queued as unconfirmed."""
+        while self._queue or self._queue_unplanned():
+            candidate = self._queue.popleft()
+            if not (self._is_normal(candidate) or self._may_be_side_effect(candidate)):
+                self._save_as_out_of_time(candidate)
 
-    def _take_unplanned(self) -> bool:
-        """Queue the next failure of a probe or of preflight, unless it is a known bug. Return True if one waits."""
-        while self._runner.unplanned_failures and not self._leads:
-            self._leads += [
-                lead for lead in self._leads_in(self._runner.unplanned_failures.popleft()) if not self._is_listed(lead)
-            ]
-        return bool(self._leads)
-
-    def _is_listed(self, lead: Candidate) -> bool:
-        return any(bug.looks_like(lead.symptom) for bug in self._known_bugs.of("finding", "known"))
-
-    def _is_usual(self, lead: Candidate) -> bool:
-        """True for what a healthy server does all the time: a full queue, or what this model also does when idle."""
-        witness = lead.proof.witness
-        if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
-            return True
-        return lead.is_doubtful and lead.symptom.words in self._recheck.habitual
-
-    def _keep_open(self, lead: Candidate) -> None:
-        """Keep it as unconfirmed, but only once. A second count would fail the hunt with no proof."""
-        is_settled = self._is_listed(lead) or any(
-            bug.looks_like(lead.symptom) for bug in self._known_bugs.of("refusal")
-        )
-        if not (is_settled or self._known_bugs.suspect_like(lead.symptom)) and (suspect := self._note(lead)):
-            self._writer.save_unconfirmed(suspect, lead.proof, "no_time")
-
-    def _withdraw(self, suspect: Bug | None) -> None:
-        if suspect:
-            self._known_bugs.bugs.remove(suspect)
-            self._writer.withdraw_unconfirmed(suspect)
-
-    async def recheck(self, bug: Bug) -> None:
-        """One of an earlier hunt's. Without a restart, trying one that ends the server would end this hunt."""
-        stored_finding = bug.stored_finding
-        if stored_finding.symptom.lasting and not self._runner.executor.can_restart:
+    async def retest(self, bug: Bug) -> None:
+        """Find out whether a bug from --known is still there."""
+        stored = bug.stored_finding
+        if self._would_end_the_hunt(bug):
             return
-        self._writer.on_investigating(stored_finding.symptom)
-        effort = Effort(_RECHECKS * stored_finding.repeats * stored_finding.plan.size)
+        self._listener.on_investigating(stored.symptom)
+        effort = Effort(_RETEST_FACTOR * stored.repeats * stored.plan.size)
         with suppress(OutOfTime):
-            shows = await self._oracle(stored_finding.symptom).attempt(replace(stored_finding.plan, times=1), effort)
-            bug.status = "known" if shows else "mended"
-            self._writer.save_retest(bug, "shows" if shows else "mended")
+            reproduced = await self._oracle(stored.symptom).attempt(replace(stored.plan, times=1), effort)
+            bug.status = "known" if reproduced else "fixed"
+            self._listener.save_retest(bug, "shows" if reproduced else "mended")
 
-    async def take_up(self, suspect: Bug) -> None:
-        """One that a hunt was looking into when it was killed."""
-        await self._investigate(_lead_of(suspect.stored_finding), suspect)
+    async def resume(self, unconfirmed: Bug) -> None:
+        """Investigate a failure that this hunt was working on when it was stopped."""
+        await self._investigate(_stored_candidate(unconfirmed.stored_finding), unconfirmed)
 
     async def finish(self, finding: Bug) -> None:
-        """One that a hunt had written down when it was stopped, before its script had shown it."""
-        stored_finding = finding.stored_finding
-        if stored_finding.finished or (stored_finding.symptom.lasting and not self._runner.executor.can_restart):
+        """Finish a finding whose repro.py had not been run when this hunt was stopped."""
+        stored = finding.stored_finding
+        if stored.finished or self._would_end_the_hunt(finding):
             return
-        self._writer.on_investigating(stored_finding.symptom)
-        lead = _lead_of(stored_finding)
-        oracle = self._oracle(stored_finding.symptom)
-        investigation = Investigation(
-            self._runner, self._recheck, oracle, lead, self._safety_of(lead), self._max_concurrency
-        )
-        await investigation.resume(stored_finding)
+        self._listener.on_investigating(stored.symptom)
+        investigation = self._investigation(_stored_candidate(stored), self._oracle(stored.symptom))
+        await investigation.resume(stored)
         if investigation.case:
-            await self._hand_over(finding, investigation)
+            await self._finish_script(finding, investigation)
         else:
-            finding.stored_finding = replace(finding.stored_finding, finished=True)
-            self._writer.save_recurrence(finding)
+            self._mark_finished(finding)
 
-    def _leads_in(self, attempt: Attempt) -> list[Candidate]:
+    def _candidates_in(self, attempt: Attempt) -> list[Candidate]:
         history = self._runner.history
         waves = tuple(history.waves) if attempt.failures else ()
-        beside = tuple(shown.symptom for shown in attempt.failures)
-        leads = []
-        for shown in attempt.failures:
-            symptom = shown.symptom
+        symptoms = tuple(failure.symptom for failure in attempt.failures)
+        candidates = []
+        for failure in attempt.failures:
+            symptom = failure.symptom
             if symptom.family == ANSWER:
-                shown = shown._replace(result=self._recheck.likeliest(symptom.words, attempt.results))
-            elif shown.result and shown.result.spec in self._recheck.refused and not symptom.lasting:
-                continue  # the survey saw this request refused, and it was only sent again with the rest
-            if shown.result or symptom.family != ANSWER:
-                leads.append(Candidate(symptom, Proof.of(attempt, shown), waves, history.requests, beside))
-        return leads
+                failure = failure._replace(result=self._recheck.likeliest(symptom.words, attempt.results))
+            elif failure.result and failure.result.spec in self._recheck.refused and not symptom.lasting:
+                continue  # the survey saw this request refused, and it was only sent again as part of the history
+            if failure.result or symptom.family != ANSWER:
+                candidates.append(Candidate(symptom, Proof.of(attempt, failure), waves, history.requests, symptoms))
+        return candidates
 
-    def _note_others(self, attempt: Attempt) -> None:
-        """Failures that an investigation meets. It waits too briefly to call a hang, and leaves answers to episodes."""
-        for lead in self._leads_in(attempt):
-            waiting = any(lead.symptom.matches(other.symptom) for other in self._leads)
-            if lead.symptom.family not in ("hang", ANSWER) and not waiting and len(self._leads) < _MOST_LEADS:
-                self._leads.append(lead)
+    def _queue_unplanned(self) -> bool:
+        """Queue the next failure of a probe or of preflight, unless it is a known bug. Return True if one is queued."""
+        while self._runner.unplanned_failures and not self._queue:
+            candidates = self._candidates_in(self._runner.unplanned_failures.popleft())
+            self._queue += [candidate for candidate in candidates if not self._is_reported(candidate)]
+        return bool(self._queue)
 
-    def _is_known(self, lead: Candidate) -> bool:
-        has_time = self._spent_s < _SPARE_SHARE * self._runner.executor.now()
-        if bug := self._known_bugs.recurrence(lead.symptom, lead.proof.plan, lead.wear, has_time):
-            self._recurred(bug)
-        return bool(bug) or self._known_bugs.may_follow(lead.symptom, lead.proof.plan, lead.beside)
+    def _queue_others(self, attempt: Attempt) -> None:
+        """Queue the other failures that an investigation runs into.
 
-    def _recurred(self, bug: Bug) -> None:
+        An investigation waits too briefly to prove a hang, and wrong answers are left for an episode to find.
+        """
+        for candidate in self._candidates_in(attempt):
+            is_queued = any(candidate.symptom.matches(other.symptom) for other in self._queue)
+            if candidate.symptom.family not in ("hang", ANSWER) and not is_queued and len(self._queue) < _MOST_QUEUED:
+                self._queue.append(candidate)
+
+    def _count_if_known(self, candidate: Candidate) -> bool:
+        """Return True if the failure is a known bug, which is then counted, or may be a side effect of one."""
+        has_time = self._spent_s < _SPARE_TIME_SHARE * self._executor.now()
+        if bug := self._known_bugs.recognise(candidate.symptom, candidate.proof.plan, candidate.wear, has_time):
+            self._count(bug)
+        return bool(bug) or self._may_be_side_effect(candidate)
+
+    def _count(self, bug: Bug) -> None:
         bug.seen += 1
-        if bug.status == "mended":
+        if bug.status == "fixed":
             bug.status = "known"
         if bug.status != "refusal":
-            self._writer.save_recurrence(bug)
+            self._listener.save_recurrence(bug)
 
-    async def _look_into(self, lead: Candidate) -> None:
-        witness = lead.proof.witness
-        if lead.symptom.family == ANSWER:
-            return await self._look_into_answer(lead)
-        if witness and witness.record.outcome == "throttled" and not lead.symptom.lasting:
-            return await self._look_into_throttling(lead, witness.spec)
-        if lead.symptom == FailureSignature(family="hang") and witness and not witness.request.stream:
-            return await self._look_into_silence(lead)
-        # A refusal is nothing until it is shown to need other requests.
-        if witness and is_refusal(witness.record) and not lead.symptom.lasting:
-            await self._investigate(lead, None)
-        elif named := self._known_bugs.named_by(lead.symptom):  # only its way is new, so it is never left unconfirmed
-            if not await self._investigate(lead, None):
-                named.investigations += 1
-                self._recurred(named)
+    async def _settle(self, candidate: Candidate) -> None:
+        symptom = candidate.symptom
+        failed = candidate.proof.witness
+        if symptom.family == ANSWER:
+            await self._settle_wrong_answer(candidate)
+        elif failed and _is_throttling(candidate):
+            await self._settle_throttling(candidate, failed.spec)
+        elif failed and symptom == FailureSignature(family="hang") and not failed.request.stream:
+            await self._settle_unstreamed_hang(candidate)
+        elif failed and is_refusal(failed.record) and not symptom.lasting:
+            await self._investigate(candidate, None)  # a refusal is a bug only if other requests cause it
+        elif bug := self._known_bugs.with_same_message(symptom):
+            if not await self._investigate(candidate, None):  # only the trigger is new, so it is never unconfirmed
+                bug.investigations += 1
+                self._count(bug)
         else:
-            await self._suspect(lead)
+            await self._save_and_investigate(candidate)
 
-    async def _look_into_throttling(self, lead: Candidate, spec: RequestSpec) -> None:
-        """Back-pressure clears. One that turns a kind of request away from an idle server for good is a wedge."""
-        runner = self._runner
-        until_s = runner.executor.now() + _WEDGED_HANGS * runner.hang_s
-        attempt = await runner.send_alone(spec)
-        while shown := next((each for each in attempt.failures if each.symptom == lead.symptom), None):
-            if runner.executor.now() > until_s:
-                return await self._suspect(dataclasses.replace(lead, proof=Proof.of(attempt, shown)))
-            attempt = await runner.attempt(Plan(((replace(spec, at=_ASK_AGAIN_S),),)), probed=False)
+    async def _settle_throttling(self, candidate: Candidate, spec: RequestSpec) -> None:
+        """A full queue drains. It is a bug if the idle server goes on turning this kind of request away."""
+        until_s = self._executor.now() + _THROTTLED_HANGS * self._runner.hang_s
+        attempt = await self._runner.send_alone(spec)
+        while failure := next((each for each in attempt.failures if each.symptom == candidate.symptom), None):
+            if self._executor.now() > until_s:
+                await self._save_and_investigate(dataclasses.replace(candidate, proof=Proof.of(attempt, failure)))
+                return
+            attempt = await self._runner.attempt(Plan(((replace(spec, at=_RETRY_AFTER_S),),)), probed=False)
             attempt = dataclasses.replace(attempt, plan=Plan(((kind_of(spec),),)))
 
-    async def _look_into_silence(self, lead: Candidate) -> None:
-        """An answer that is not streamed gives no sign of progress, so slow work looks like a hang."""
-        runner = self._runner
-        plan = lead.proof.once
+    async def _settle_unstreamed_hang(self, candidate: Candidate) -> None:
+        """An answer that is not streamed shows no progress, so slow work looks like a hang. Wait longer for it."""
         for _ in range(_PATIENT_TRIES):
-            attempt = await runner.attempt(plan, Waiting.PATIENT)
-            if any(shown.symptom.family == "hang" or shown.symptom.lasting for shown in attempt.failures):
-                return await self._suspect(lead)
-            if attempt.seconds > _SLOW_SHARE * lead.proof.seconds:
-                return  # only slow, and later waves are given as long
-        if suspect := self._note(lead):
-            self._writer.save_unconfirmed(suspect, lead.proof, "not_repeated")
+            attempt = await self._runner.attempt(candidate.proof.once, Waiting.PATIENT)
+            if any(failure.symptom.family == "hang" or failure.symptom.lasting for failure in attempt.failures):
+                await self._save_and_investigate(candidate)
+                return
+            if attempt.seconds > _SLOW_SHARE * candidate.proof.seconds:
+                return  # it was only slow, and the latency model now gives later waves as long
+        if unconfirmed := self._add_unconfirmed(candidate):
+            self._listener.save_unconfirmed(unconfirmed, candidate.proof, "not_repeated")
 
-    async def _look_into_answer(self, lead: Candidate) -> None:
-        check = lead.symptom.words
-        assert lead.proof.witness
-        every_one = all(check in result.flaws for result in lead.proof.results[-len(lead.proof.plan.waves[-1]) :])
-        # Time lost on stray answers must not leave none for a kind of request that goes wrong in bulk.
-        account = f"{check} in bulk" if self._recheck.is_bulk(check, lead.proof.witness, lead.proof.results) else check
-        if not (every_one or self._recheck.has_time_for(account)):
+    async def _settle_wrong_answer(self, candidate: Candidate) -> None:
+        """Healthy models give odd answers too, so each check has a budget for rechecks that come to nothing."""
+        recheck = self._recheck
+        check = candidate.symptom.words
+        proof = candidate.proof
+        assert proof.witness
+        whole_wave_failed = all(check in result.flaws for result in proof.results[-len(proof.plan.waves[-1]) :])
+        # Many wrong answers at once have their own budget, which stray ones cannot use up.
+        budget = f"{check} in bulk" if recheck.is_bulk(check, proof.witness, proof.results) else check
+        if not (whole_wave_failed or recheck.has_time_for(budget)):
             return
-        began_s = self._runner.executor.now()
-        symptom = await self._recheck.triage(check, lead.proof.witness)
+        began_s = self._executor.now()
+        symptom = await recheck.triage(check, proof.witness)
         if symptom and symptom.lasting:
-            lead = dataclasses.replace(lead, symptom=symptom)
-            return None if self._is_known(lead) else await self._suspect(lead)
-        if not (symptom and self._recheck.has_time_for(account) and await self._investigate(lead, None)):
-            self._recheck.waste(account, self._runner.executor.now() - began_s)
-        if check in self._recheck.habitual:
-            self._writer.on_idle_behaviour(check)
-        elif not self._is_listed(lead):
-            self._writer.on_unexplained(check)
+            candidate = dataclasses.replace(candidate, symptom=symptom)
+            if not self._count_if_known(candidate):
+                await self._save_and_investigate(candidate)
+            return
+        if not (symptom and recheck.has_time_for(budget) and await self._investigate(candidate, None)):
+            recheck.waste(budget, self._executor.now() - began_s)
+        if check in recheck.habitual:
+            self._listener.on_idle_behaviour(check)
+        elif not self._is_reported(candidate):
+            self._listener.on_unexplained(check)
 
-    async def _suspect(self, lead: Candidate) -> None:
-        """It is written down first, in case the hunt is killed."""
-        if suspect := self._note(lead):
-            self._writer.save_unconfirmed(suspect, lead.proof, "no_time")
-            await self._investigate(lead, suspect)
+    async def _save_and_investigate(self, candidate: Candidate) -> None:
+        """It is saved as unconfirmed first, in case the hunt is killed during the investigation."""
+        if unconfirmed := self._add_unconfirmed(candidate):
+            self._listener.save_unconfirmed(unconfirmed, candidate.proof, "no_time")
+            await self._investigate(candidate, unconfirmed)
 
-    def _note(self, lead: Candidate) -> Bug | None:
-        """Gives its entry, if it is to be tried. One that keeps coming is tried each time that its count doubles."""
-        stored_finding = StoredFinding(symptom=lead.symptom, plan=lead.proof.plan)
-        if suspect := self._known_bugs.suspect_like(lead.symptom):
-            suspect.seen += 1
-            if suspect.seen.bit_count() > 1:
+    def _save_as_out_of_time(self, candidate: Candidate) -> None:
+        """Save it as unconfirmed, unless one like it is saved already. A second count would fail the hunt."""
+        symptom = candidate.symptom
+        if any(bug.matches(symptom) for bug in self._known_bugs.avoided) or self._known_bugs.unconfirmed_like(symptom):
+            return
+        if unconfirmed := self._add_unconfirmed(candidate):
+            self._listener.save_unconfirmed(unconfirmed, candidate.proof, "no_time")
+
+    def _add_unconfirmed(self, candidate: Candidate) -> Bug | None:
+        """Count the failure as unconfirmed, and return its entry if it should be investigated now.
+
+        One that keeps coming back is investigated again each time that its count has doubled.
+        """
+        stored = StoredFinding(symptom=candidate.symptom, plan=candidate.proof.plan)
+        if bug := self._known_bugs.unconfirmed_like(candidate.symptom):
+            bug.seen += 1
+            if bug.seen.bit_count() > 1:
                 return None
-            suspect.stored_finding = stored_finding
-        elif len(self._known_bugs.of("suspect")) < MOST_ENTRIES:
-            suspect = Bug(stored_finding, "suspect")
-            self._known_bugs.bugs.append(suspect)
-        return suspect
-
-    async def _investigate(self, lead: Candidate, suspect: Bug | None) -> bool:
-        """Whether it came to something."""
-        self._writer.on_investigating(lead.symptom)
-        oracle = self._oracle(lead.symptom)
-        investigation = Investigation(
-            self._runner, self._recheck, oracle, lead, self._safety_of(lead), self._max_concurrency
-        )
-        try:
-            await investigation.run()
-        except Inconclusive:
-            if investigation.case and suspect:
-                self._enter(investigation, suspect)
-            elif suspect:
-                self._writer.save_unconfirmed(suspect, lead.proof, "no_restart")
-            raise
-        if not (investigation.case and await investigation.is_true(oracle.until_s + self._budget_s() / 2)):
-            in_time = self._runner.executor.now() < self._runner.end_s - self._closing_s()
-            if suspect:
-                self._writer.save_unconfirmed(suspect, lead.proof, "not_repeated" if in_time else "no_time")
-            elif not in_time and not self._is_usual(lead):
-                self._keep_open(lead)
-            return False
-        if bug := self._enter(investigation, suspect):
-            oracle.until_s = self._runner.executor.now() + self._budget_s() / 2
-            await self._hand_over(bug, investigation)
-        return True
-
-    def _enter(self, investigation: Investigation, suspect: Bug | None) -> Bug | None:
-        """Gives the finding, if it is new or has got a better case."""
-        case = investigation.case
-        assert case
-        known_bugs = self._known_bugs
-        bug = None
-        if investigation.is_refusal:
-            if len(known_bugs.of("refusal")) < MOST_ENTRIES:
-                known_bugs.bugs.append(Bug(case.stored_finding, "refusal"))
-        elif twin := known_bugs.twin_of(case.stored_finding):
-            known_bugs.merge(twin, case.stored_finding)
-            self._recurred(twin)
-            if twin.status == "finding" and case.stored_finding.minimal and not twin.stored_finding.minimal:
-                bug = twin  # this time it was shrunk to the end
-        elif len(known_bugs.of("finding")) < MOST_ENTRIES:
-            bug = Bug(case.stored_finding, "finding", seen=suspect.seen if suspect else 1)
-            known_bugs.bugs.append(bug)
-            self._writer.save_finding(bug, case)
-        self._withdraw(suspect or known_bugs.suspect_like(case.stored_finding.symptom))
+            bug.stored_finding = stored
+        elif len(self._known_bugs.with_status("unconfirmed")) < _MOST_BUGS:
+            bug = Bug(stored, "unconfirmed", first_seen_s=self._seen_s(candidate))
+            self._known_bugs.bugs.append(bug)
         return bug
 
-    async def _hand_over(self, bug: Bug, investigation: Investigation) -> None:
+    async def _investigate(self, candidate: Candidate, unconfirmed: Bug | None) -> bool:
+        """Try to reproduce and shrink the failure. Return True if it reproduced."""
+        self._listener.on_investigating(candidate.symptom)
+        oracle = self._oracle(candidate.symptom)
+        investigation = self._investigation(candidate, oracle)
+        try:
+            await investigation.run()
+        except Inconclusive:  # the hunt cannot go on, most often because the server is down
+            if investigation.case and unconfirmed:
+                self._add_confirmed(candidate, investigation, unconfirmed)
+            elif unconfirmed:
+                self._listener.save_unconfirmed(unconfirmed, candidate.proof, "no_restart")
+            raise
+        if not (investigation.case and await investigation.is_true(oracle.until_s + self._budget_s() / 2)):
+            in_time = self._executor.now() < self._deadline_s()
+            if unconfirmed:
+                self._listener.save_unconfirmed(unconfirmed, candidate.proof, "not_repeated" if in_time else "no_time")
+            elif not in_time and not self._is_normal(candidate):
+                self._save_as_out_of_time(candidate)
+            return False
+        if finding := self._add_confirmed(candidate, investigation, unconfirmed):
+            oracle.until_s = self._executor.now() + self._budget_s() / 2
+            await self._finish_script(finding, investigation)
+        return True
+
+    def _add_confirmed(self, candidate: Candidate, investigation: Investigation, unconfirmed: Bug | None) -> Bug | None:
+        """Add a reproduced failure to the known bugs. Return its finding, if that is new or now has a better case."""
+        case = investigation.case
+        assert case
+        stored = case.stored_finding
+        known_bugs = self._known_bugs
+        earlier = unconfirmed or known_bugs.unconfirmed_like(stored.symptom)
+        finding = None
+        if investigation.is_refusal:
+            if len(known_bugs.with_status("refusal")) < _MOST_BUGS:
+                known_bugs.bugs.append(Bug(stored, "refusal"))
+        elif duplicate := known_bugs.duplicate_of(stored):
+            known_bugs.merge(duplicate, stored)
+            self._count(duplicate)
+            if duplicate.status == "finding" and stored.minimal and not duplicate.stored_finding.minimal:
+                finding = duplicate
+        elif len(known_bugs.with_status("finding")) < _MOST_BUGS:
+            first_seen_s = earlier.first_seen_s if earlier else self._seen_s(candidate)
+            finding = Bug(stored, "finding", seen=unconfirmed.seen if unconfirmed else 1, first_seen_s=first_seen_s)
+            known_bugs.bugs.append(finding)
+            self._listener.save_finding(finding, case)
+        if earlier:
+            known_bugs.bugs.remove(earlier)
+            self._listener.withdraw_unconfirmed(earlier)
+        return finding
+
+    async def _finish_script(self, finding: Bug, investigation: Investigation) -> None:
+        """Write the final repro.py and run it. If it misses, try once more with a case that fails more surely."""
         try:
             with suppress(OutOfTime):
                 await investigation.dress(self.takes_greedy)
-            if not await self._script_shows(bug, investigation):
+            if not await self._write_and_run_script(finding, investigation):
                 with suppress(OutOfTime):
                     if await investigation.try_harder():
-                        await self._script_shows(bug, investigation)
+                        await self._write_and_run_script(finding, investigation)
         finally:
-            bug.stored_finding = replace(bug.stored_finding, finished=True)
-            self._writer.save_recurrence(bug)
+            self._mark_finished(finding)
 
-    async def _script_shows(self, bug: Bug, investigation: Investigation) -> bool:
+    async def _write_and_run_script(self, finding: Bug, investigation: Investigation) -> bool:
         assert investigation.case
-        stored_finding = investigation.case.stored_finding
-        avoid_rules = tuple(dict.fromkeys((*bug.stored_finding.avoid_rules, *stored_finding.avoid_rules)))
-        bug.stored_finding = replace(
-            stored_finding,
-            aliases=bug.stored_finding.aliases,
-            avoid_rules=avoid_rules,
-            finished=bug.stored_finding.finished,
-        )
-        self._writer.save_finding(bug, investigation.case)
+        old = finding.stored_finding
+        new = investigation.case.stored_finding
+        rules = tuple(dict.fromkeys((*old.avoid_rules, *new.avoid_rules)))
+        finding.stored_finding = replace(new, aliases=old.aliases, avoid_rules=rules, finished=old.finished)
+        self._listener.save_finding(finding, investigation.case)
         await self._runner.ready(fresh=True)
-        shows = await self._writer.run_script(bug)
-        if shows and bug.stored_finding.symptom.sentinel:
-            self._runner.executor.require_restart()
-        await self._runner.after_others(bug.stored_finding.plan)
-        return shows
+        reproduced = await self._listener.run_script(finding)
+        if reproduced and new.symptom.sentinel:
+            self._executor.require_restart()
+        await self._runner.after_script(new.plan)
+        return reproduced
 
-    def _safety_of(self, lead: Candidate) -> Callable[[Plan], bool]:
+    def _mark_finished(self, finding: Bug) -> None:
+        finding.stored_finding = replace(finding.stored_finding, finished=True)
+        self._listener.save_recurrence(finding)
+
+    def _seen_s(self, candidate: Candidate) -> float:
+        """Return when the failure showed. If only the probe showed it, that is when the last request ended."""
+        proof = candidate.proof
+        if proof.witness:
+            return proof.witness.record.onset_s
+        return max((result.record.end_s for result in proof.results), default=self._executor.now())
+
+    def _is_reported(self, candidate: Candidate) -> bool:
+        return any(bug.matches(candidate.symptom) for bug in self._known_bugs.with_status("finding", "known"))
+
+    def _may_be_side_effect(self, candidate: Candidate) -> bool:
+        return self._known_bugs.may_be_side_effect(candidate.symptom, candidate.proof.plan, candidate.beside)
+
+    def _is_normal(self, candidate: Candidate) -> bool:
+        """Return True for what a healthy server does all the time: a full queue, or an answer it also gives idle."""
+        is_idle_behaviour = candidate.is_doubtful and candidate.symptom.words in self._recheck.habitual
+        return _is_throttling(candidate) or is_idle_behaviour
+
+    def _would_end_the_hunt(self, bug: Bug) -> bool:
+        return bool(bug.stored_finding.symptom.lasting) and not self._executor.can_restart
+
+    def _investigation(self, candidate: Candidate, oracle: Oracle) -> Investigation:
+        is_safe = self._safety_check(candidate)
+        return Investigation(self._runner, self._recheck, oracle, candidate, is_safe, self._max_concurrency)
+
+    def _safety_check(self, candidate: Candidate) -> Callable[[Plan], bool]:
+        """Return a test that keeps shrinking away from known bugs that would stop it, or be taken for this one."""
         scope = self._runner.scope
-        bugs = self._known_bugs.of("finding", "known", "refusal")
-        in_the_way = [bug for bug in bugs if not bug.is_harmless or bug.looks_like(lead.symptom)]
-        avoid_rules = [
-            avoid_rule for bug in in_the_way for avoid_rule in bug.stored_finding.avoid_rules if avoid_rule.together
-        ]
-        avoid_rules = [avoid_rule for avoid_rule in avoid_rules if not breaks_rule(lead.proof.plan, avoid_rule, scope)]
-        return lambda plan: not any(breaks_rule(plan, avoid_rule, scope) for avoid_rule in avoid_rules)
+        bugs = [bug for bug in self._known_bugs.avoided if not bug.is_cheap_to_hit or bug.matches(candidate.symptom)]
+        rules = [rule for bug in bugs for rule in bug.rules if rule.together]
+        rules = [rule for rule in rules if not breaks_rule(candidate.proof.plan, rule, scope)]
+        return lambda plan: not any(breaks_rule(plan, rule, scope) for rule in rules)
 
     def _oracle(self, symptom: FailureSignature) -> Oracle:
-        until_s = min(self._runner.executor.now() + self._budget_s(), self._runner.end_s - self._closing_s())
-        return Oracle(self._runner, self._recheck, symptom, until_s, self._note_others)
+        until_s = min(self._executor.now() + self._budget_s(), self._deadline_s())
+        return Oracle(self._runner, self._recheck, symptom, until_s, self._queue_others)
 
     def _budget_s(self) -> float:
-        whole_s = self._runner.end_s
-        restarts_s = _RESTARTS * self._runner.executor.restart_s
-        return min(_LARGEST_SHARE * whole_s, max(_SHARE * whole_s, _SHORTEST_S, restarts_s))
+        hunt_s = self._runner.end_s
+        restarts_s = _INVESTIGATION_RESTARTS * self._executor.restart_s
+        wanted_s = max(_INVESTIGATION_SHARE * hunt_s, _SHORTEST_INVESTIGATION_S, restarts_s)
+        return min(_LARGEST_INVESTIGATION_SHARE * hunt_s, wanted_s)
 
-    def _closing_s(self) -> float:
-        return 1 + _SCRIPT_RESTARTS * self._runner.executor.restart_s
+    def _deadline_s(self) -> float:
+        """Return when every investigation must end, so that its script can still be run."""
+        return self._runner.end_s - (1 + _SCRIPT_RESTARTS * self._executor.restart_s)
 
 
-def _lead_of(stored_finding: StoredFinding) -> Candidate:
-    """The journal keeps a plan, and none of its answers."""
-    proof = Proof(stored_finding.plan, [], None, None, seconds=0.0, silent_s=0.0)
-    return Candidate(stored_finding.symptom, proof, wear=stored_finding.plan.size)
+def _is_throttling(candidate: Candidate) -> bool:
+    failed = candidate.proof.witness
+    return bool(failed and failed.record.outcome == "throttled" and not candidate.symptom.lasting)
+
+
+def _stored_candidate(stored: StoredFinding) -> Candidate:
+    """Return a candidate with no results, because the journal keeps only the plan."""
+    proof = Proof(stored.plan, [], None, None, seconds=0.0, silent_s=0.0)
+    return Candidate(stored.symptom, proof, wear=stored.plan.size)

@@ -1,25 +1,18 @@
-"""Writes a hunt down as it goes, so that one that is killed keeps what it had."""
+"""Writes a hunt to disk as it goes, so that one that is killed keeps what it had found.
+
+Each finding gets a folder, such as `findings/001`, with its requests, `repro.py` and `issue.md`.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from loadgen.checks.table import BY_NAME, convict
+from loadgen.checks.table import BY_NAME as CHECKS
+from loadgen.checks.table import convict
+from loadgen.commands.hunt import describe
 from loadgen.commands.hunt.counts import Counts
-from loadgen.commands.hunt.describe import (
-    EDGES_ARE_NEAR,
-    SURVEYING,
-    episode,
-    features_of,
-    habit,
-    investigating,
-    irrelevant,
-    needs,
-    surveyed,
-    title,
-    why_unsupported,
-)
+from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import ConfirmedFailure
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig
@@ -31,10 +24,10 @@ from loadgen.model.events import Found, KnownRetested, Recheck, Surveyed, Suspec
 from loadgen.model.failure import Aftermath, Failure, Occurrence, Witness
 from loadgen.model.hunt import HuntFailure, HuntFinding, Status, Unconfirmed
 from loadgen.model.record import Record, title_of
-from loadgen.model.run import Run
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import Plan
 from loadgen.report.failures import describe_failure, describe_incident
+from loadgen.report.reasons import how_it_looked
 from loadgen.repro.case import Reproducer, sought_in
 from loadgen.repro.files import write_reproducer
 from loadgen.server.probe import patience
@@ -45,84 +38,23 @@ from loadgen.session.wave import SILENCES
 from loadgen.store.flight import Scene
 from loadgen.store.folder import disk_error, finding_name, remove_incident, unconfirmed_name
 from loadgen.store.incidents import write_incident
+from loadgen.text import either, one_line
 from loadgen.workload.features.feature import Scope
-from loadgen.workload.features.table import NAMES
+from loadgen.workload.features.lengths import BLOCK_EDGE, WINDOW_EDGE
+from loadgen.workload.features.table import BY_NAME, NAMES, features_in, label_of
 
-# A proof as a failure, an incident and a reproducer.
-
-
-# Times the hunt's own wait for a hang. The script's reader may have a slower server, or its model still to load.
-_OTHER_SCRIPTS_WAIT = 3
-
-
-def failure_of(symptom: FailureSignature, proof: Proof, folder: str) -> Failure:
-    after = proof.server_check.after if proof.server_check else Aftermath(state="recovered")
-    if symptom.sentinel:
-        after = replace(after, state="erroring")
-    if after.state == "hung":  # the probe's own wait was a short one, since the hang was known by then
-        after = replace(after, message=SILENCES["timeout"])
-    failure = describe_failure(_failed_record(symptom, proof), after)
-    if failure.server_said and proof.server_check:
-        failure.server_said = proof.server_check.last_words or failure.server_said
-    return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
-
-
-def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
-    if not proof.witness:
-        return None
-    record = replace(proof.witness.record)
-    flaws = proof.witness.all_flaws
-    if symptom.family == ANSWER and symptom.words in flaws:
-        convict(record, BY_NAME[symptom.words], flaws[symptom.words])
-    return record
-
-
-def sighting_of(failure: Failure) -> Occurrence:
-    return Occurrence(failure)
-
-
-def impatient(job: Job, symptom: FailureSignature, hang_s: float, work_s: float) -> Job:
-    """With timeouts that let a script, or a replay, show a hang in good time. Those that the user set stay."""
-    wait_s = round((1 if symptom.family == "hang" else _OTHER_SCRIPTS_WAIT) * hang_s + work_s)
-    given = job.timeouts
-    stall, first_token = (
-        min(wait_s, getattr(given, name)) if name in given.defaults else getattr(given, name)
-        for name in ("stall", "first_token")
-    )
-    return replace(job, timeouts=Timeouts(stall=stall, first_token=first_token, total=given.total))
-
-
-def write_evidence(folder: Path, run: Run, job: Job, proof: Proof, failure: Failure) -> None:
-    witnesses = []
-    for result in proof.results:
-        request = result.request
-        role = "failed" if proof.witness and result.record is proof.witness.record else "overlap"
-        record = (
-            replace(result.record, outcome=failure.outcome, error=failure.message)
-            if role == "failed"
-            else result.record
-        )
-        witnesses.append(Witness(Seen(request, request.at, record), role))
-    incident = describe_incident(run, job, Scene(witnesses), failure, sighting_of(failure).error_words, None)
-    if failure.family == "hang":
-        incident.judging |= {"stall_timeout": job.timeouts.stall, "first_token_timeout": job.timeouts.first_token}
-    bodies = [result.request.body or b"" for result in proof.results]
-    try:
-        write_incident(folder, incident, bodies, log_of(proof), job.target.secrets)
-    except OSError as error:
-        raise disk_error(error, folder) from None
-
-
-def log_of(proof: Proof) -> list[str]:
-    return proof.server_check.after.log_tail if proof.server_check else []
-
-
-# Writes a hunt down as it goes, so that one that is killed keeps what it had.
+# A script that does not look for a hang waits this many times as long as the hunt did. Its reader's server may be
+# slower, or may still have to load its model.
+_SCRIPT_WAIT_FACTOR = 3
+_REFUSAL_WIDTH = 160
+_INVESTIGATED = {"crash": "a crash", "hang": "a hang", "drop": "a dropped connection", "error": "an error"}
 
 
 class FindingWriter:
+    """Listens to a hunt. It updates the live view, adds to the journal, and writes each failure's folder."""
+
     def __init__(
-        self, session: Session, executor: ServerExecutor, scope: Scope, brief: HuntConfig, counts: Counts
+        self, session: Session, executor: ServerExecutor, scope: Scope, config: HuntConfig, counts: Counts
     ) -> None:
         self._session = session
         self._recorder = session.recorder
@@ -130,34 +62,42 @@ class FindingWriter:
         self._log = self._state.hunt
         self._executor = executor
         self._scope = scope
-        self._brief = brief
+        self._config = config
         self._counts = counts
         self._episodes = self._log.episodes
-        self._suspects = max(self._log.unconfirmed, default=0)
-        self._last: tuple[Job, Reproducer] | None = None  # what `found` wrote
+        self._last_unconfirmed = max(self._log.unconfirmed, default=0)
+        self._last_script: tuple[Job, Reproducer] | None = None
 
     def on_surveying(self) -> None:
-        self._session.progress.doing(SURVEYING)
+        self._session.progress.doing("checking which request features the server supports")
 
-    def on_survey(self, menu: SupportedFeatures) -> None:
-        unsupported = {name: why_unsupported(name, said) for name, said in sorted(menu.unsupported.items())}
-        skipped = sorted(set(NAMES) - set(self._brief.features))
-        self._recorder.log(Surveyed(features=sorted(menu.feature_values), unsupported=unsupported, skipped=skipped))
-        if self._scope.window < self._scope.endpoint.calibration.window and {"window-edge", "block-edge"} & {
-            *menu.feature_values
-        }:
-            self._recorder.warn(EDGES_ARE_NEAR)
-        self._session.progress.note(surveyed(len(menu.feature_values), list(unsupported)))
+    def on_survey(self, supported: SupportedFeatures) -> None:
+        features = sorted(supported.feature_values)
+        unsupported = {
+            name: BY_NAME[name].why_missing if refusal is None else f"refused: {one_line(refusal, _REFUSAL_WIDTH)}"
+            for name, refusal in sorted(supported.unsupported.items())
+        }
+        skipped = sorted(set(NAMES) - set(self._config.features))
+        self._recorder.log(Surveyed(features=features, unsupported=unsupported, skipped=skipped))
+        if not self._scope.has_exact_lengths and (WINDOW_EDGE.name in features or BLOCK_EDGE.name in features):
+            self._recorder.warn(
+                "This server's tokens cannot be counted exactly. So a prompt that should just fill the context window "
+                "or a KV cache block may be a few tokens off."
+            )
+        note = f"The server supports {len(features)} of the {len(features) + len(unsupported)} request features."
+        if unsupported:
+            note += f" No request will be sent with {either([label_of(name) for name in unsupported])}."
+        self._session.progress.note(note)
 
     def on_episode(self, plan: Plan) -> None:
         self._episodes += 1
-        self._session.progress.doing(episode(self._episodes, plan, features_of(plan, self._scope)))
+        self._session.progress.doing(describe.episode(self._episodes, plan, self._scope))
 
-    def on_episode_sent(self, new_pairs: list[tuple[str, str]], avoided: Collection[str]) -> None:
+    def on_episode_sent(self, new_pairs: list[Pair], avoided: Collection[str]) -> None:
         self._counts.add_episode(new_pairs, avoided)
 
     def on_investigating(self, symptom: FailureSignature) -> None:
-        self._session.progress.doing(investigating(symptom))
+        self._session.progress.doing(f"reproducing {_INVESTIGATED.get(symptom.family, 'a wrong answer')}")
 
     def on_investigated(self, seconds: float) -> None:
         self._counts.add_investigation(seconds)
@@ -165,7 +105,10 @@ class FindingWriter:
     def on_idle_behaviour(self, check: str) -> None:
         if title_of(check) not in self._state.habits:
             self._recorder.log(Recheck(trial=0, check=title_of(check), kinds=["default"], ruling="habit", requests=0))
-            self._recorder.warn(habit(check))
+            self._recorder.warn(
+                f"Some answers {how_it_looked(check.partition('/')[0])} even with no other request in flight. "
+                "That is reported as a bug only if load makes it more frequent."
+            )
 
     def on_unexplained(self, check: str) -> None:
         if title_of(check) not in self._state.not_repeated:
@@ -174,16 +117,16 @@ class FindingWriter:
 
     def save_unconfirmed(self, bug: Bug, proof: Proof, why: str) -> None:
         if not bug.number:
-            self._suspects += 1
-            bug.number = self._suspects
+            self._last_unconfirmed += 1
+            bug.number = self._last_unconfirmed
         if earlier := self._log.unconfirmed.get(bug.number):
             unconfirmed = replace(earlier.unconfirmed, seen=bug.seen, why=why)
             self._recorder.log(replace(earlier, unconfirmed=unconfirmed, stored_finding=bug.stored_finding))
             return
         folder = unconfirmed_name(bug.number)
-        failure = failure_of(bug.stored_finding.symptom, proof, folder)
-        write_evidence(self._state.folder / folder, self._state.run, self._job_for(bug, proof), proof, failure)
-        unconfirmed = Unconfirmed(**asdict(self._sighted(bug, failure, self._recorder.now())), why=why)
+        failure = _failure_of(bug.stored_finding.symptom, proof, folder)
+        self._write_incident(self._state.folder / folder, self._job_for(bug, proof), proof, failure)
+        unconfirmed = Unconfirmed(**asdict(self._summary_of(bug, failure)), why=why)
         self._recorder.log(Suspected(unconfirmed=unconfirmed, failure=failure, stored_finding=bug.stored_finding))
 
     def withdraw_unconfirmed(self, bug: Bug) -> None:
@@ -191,92 +134,146 @@ class FindingWriter:
         remove_incident(self._state.folder / unconfirmed_name(bug.number))
 
     def save_retest(self, bug: Bug, status: Status) -> None:
-        known = replace(self._log.known[bug.number].known, status=status)
+        avoided = "" if status == "mended" else self._avoided(bug)
+        known = replace(self._log.known[bug.number].known, status=status, avoided=avoided)
         self._recorder.log(KnownRetested(known=known, stored_finding=bug.stored_finding))
 
     def save_recurrence(self, bug: Bug) -> None:
-        """A failure may come all night, so its count is written only each time that it has doubled."""
-        number = bug.number
+        """A bug may recur all night, so a new count alone is saved only when it has doubled."""
         if bug.status == "known":
-            if (
-                self._log.known[number].known.status != "shows"
-                or self._log.known[number].stored_finding != bug.stored_finding
-            ):
+            saved = self._log.known[bug.number]
+            if saved.known.status != "shows" or saved.stored_finding != bug.stored_finding:
                 self.save_retest(bug, "shows")
         elif bug.status == "finding":
-            found = self._log.findings[number]
+            found = self._log.findings[bug.number]
             if bug.stored_finding != found.stored_finding or bug.seen >= 2 * found.finding.seen:
-                self._recorder.log(
-                    replace(found, finding=replace(found.finding, seen=bug.seen), stored_finding=bug.stored_finding)
-                )
+                finding = replace(found.finding, seen=bug.seen, avoided=self._avoided(bug))
+                self._recorder.log(replace(found, finding=finding, stored_finding=bug.stored_finding))
 
     def save_finding(self, bug: Bug, case: ConfirmedFailure) -> None:
         bug.number = bug.number or max(self._log.findings, default=0) + 1
         folder = finding_name(bug.number)
-        proof = case.proof
-        job = self._job_for(bug, proof)
-        failure = failure_of(bug.stored_finding.symptom, proof, folder)
-        earlier = self._log.findings.get(bug.number)
+        job = self._job_for(bug, case.proof)
+        failure = _failure_of(bug.stored_finding.symptom, case.proof, folder)
         finding = HuntFinding(
-            **asdict(self._sighted(bug, failure, earlier.finding.found_s if earlier else self._recorder.now())),
+            **asdict(self._summary_of(bug, failure)),
             attempts=case.attempts,
             reproduced=case.reproduced,
-            needs=needs(bug.stored_finding, self._scope),
+            needs=describe.steps(bug.stored_finding, (), self._scope),
+            avoided=self._avoided(bug),
             minimal=bug.stored_finding.minimal,
             script=False,
         )
-        finding.requests = len(proof.results)
+        finding.requests = len(case.proof.results)
         reproducer = self._reproducer(job, case, finding, failure)
-        write_evidence(self._state.folder / folder, self._state.run, job, proof, failure)
+        self._write_incident(self._state.folder / folder, job, case.proof, failure)
         write_reproducer(self._state.folder / folder, self._state, job, reproducer)
-        self._last = job, reproducer
+        self._last_script = job, reproducer
         self._recorder.log(Found(finding=finding, failure=failure, stored_finding=bug.stored_finding))
 
     async def run_script(self, bug: Bug) -> bool:
-        assert self._last
-        job, reproducer = self._last
+        assert self._last_script
+        job, reproducer = self._last_script
         found = self._log.findings[bug.number]
-        ran = await confirm(self._session, job, self._state.folder / found.finding.folder, reproducer)
         finding = found.finding
+        ran = await confirm(self._session, job, self._state.folder / finding.folder, reproducer)
         counted = replace(finding, attempts=finding.attempts + 1, reproduced=finding.reproduced + ran.reproduced)
         self._recorder.log(replace(found, finding=replace(counted, script=ran.reproduced)))
         return ran.reproduced
 
-    def _job_for(self, bug: Bug, proof: Proof) -> Job:
-        return impatient(self._executor.job, bug.stored_finding.symptom, self._brief.hang_s, proof.silent_s)
-
-    def _sighted(self, bug: Bug, failure: Failure, found_s: float) -> HuntFailure:
-        stored_finding = bug.stored_finding
+    def _summary_of(self, bug: Bug, failure: Failure) -> HuntFailure:
+        stored = bug.stored_finding
         return HuntFailure(
             id=bug.number,
-            title=title(stored_finding, failure, self._scope, shrunk=bug.status == "finding"),
+            title=describe.title(failure, stored, self._scope, shrunk=bug.status == "finding"),
             outcome=failure.outcome or "",
             check=failure.check,
             message=failure.message,
-            features=features_of(stored_finding.plan, self._scope),
-            requests=stored_finding.plan.size,
+            features=sorted(set().union(*(features_in(wave, self._scope) for wave in stored.plan.waves))),
+            requests=stored.plan.size,
             folder=failure.incident or "",
-            lasting=bool(stored_finding.symptom.lasting),
+            lasting=bool(stored.symptom.lasting),
             seen=bug.seen,
-            found_s=round(found_s, 3),
+            found_s=round(bug.first_seen_s, 3),
         )
+
+    def _avoided(self, bug: Bug) -> str:
+        return describe.avoided(bug.rules, self._scope, always=not bug.is_cheap_to_hit)
+
+    def _job_for(self, bug: Bug, proof: Proof) -> Job:
+        """Return the job with timeouts that let a script or a replay notice a hang soon. The user's own are kept."""
+        job = self._executor.job
+        factor = 1 if bug.stored_finding.symptom.family == "hang" else _SCRIPT_WAIT_FACTOR
+        wait_s = round(factor * self._config.hang_s + proof.silent_s)
+        given = job.timeouts
+        stall, first_token = (
+            min(wait_s, getattr(given, name)) if name in given.defaults else getattr(given, name)
+            for name in ("stall", "first_token")
+        )
+        return replace(job, timeouts=Timeouts(stall=stall, first_token=first_token, total=given.total))
+
+    def _write_incident(self, folder: Path, job: Job, proof: Proof, failure: Failure) -> None:
+        """Write the requests and the server's log, in the form that `replay` and `shrink` read."""
+        requests = []
+        for result in proof.results:
+            if proof.witness and result.record is proof.witness.record:
+                record = replace(result.record, outcome=failure.outcome, error=failure.message)
+                requests.append(Witness(Seen(result.request, result.request.at, record), "failed"))
+            else:
+                requests.append(Witness(Seen(result.request, result.request.at, result.record), "overlap"))
+        error_words = Occurrence(failure).error_words
+        incident = describe_incident(self._state.run, job, Scene(requests), failure, error_words, None)
+        if failure.family == "hang":
+            incident.judging |= {"stall_timeout": job.timeouts.stall, "first_token_timeout": job.timeouts.first_token}
+        bodies = [result.request.body or b"" for result in proof.results]
+        try:
+            write_incident(folder, incident, bodies, _log_of(proof), job.target.secrets)
+        except OSError as error:
+            raise disk_error(error, folder) from None
 
     def _reproducer(self, job: Job, case: ConfirmedFailure, finding: HuntFinding, failure: Failure) -> Reproducer:
         proof = case.proof
-        witness = None
+        wrong_answer = None
         if case.stored_finding.symptom.family == ANSWER and proof.witness:
-            witness = [result.record for result in proof.results].index(proof.witness.record)
+            wrong_answer = [result.record for result in proof.results].index(proof.witness.record)
         return Reproducer(
             case=tuple(result.request for result in proof.results),
             failure=failure,
-            sought=sought_in([sighting_of(failure)]),
+            sought=sought_in([Occurrence(failure)]),
             finding=finding.needs,
             repeats=case.stored_finding.repeats,
-            log=log_of(proof),
+            log=_log_of(proof),
             probe=self._session.supervisor.prober.control(job),
             patience_s=patience(job),
             trial_s=proof.seconds,
-            witness=witness,
-            irrelevant=irrelevant(case.original, case.stored_finding, self._scope),
+            witness=wrong_answer,
+            irrelevant=describe.irrelevant(case.original, case.stored_finding.plan, self._scope),
             title=finding.title,
         )
+
+
+def _failure_of(symptom: FailureSignature, proof: Proof, folder: str) -> Failure:
+    after = proof.server_check.after if proof.server_check else Aftermath(state="recovered")
+    if symptom.sentinel:  # its answers stay wrong, which the probe does not show
+        after = replace(after, state="erroring")
+    if after.state == "hung":  # the probe's message would give its own short wait, since the hang was known by then
+        after = replace(after, message=SILENCES["timeout"])
+    failure = describe_failure(_failed_record(symptom, proof), after)
+    if failure.server_said and proof.server_check:
+        failure.server_said = proof.server_check.last_words or failure.server_said
+    return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
+
+
+def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
+    """Return a copy of the failed request's record. A wrong answer is still `ok` there, so it is marked as failed."""
+    if not proof.witness:
+        return None
+    record = replace(proof.witness.record)
+    flaws = proof.witness.all_flaws
+    if symptom.family == ANSWER and symptom.words in flaws:
+        convict(record, CHECKS[symptom.words], flaws[symptom.words])
+    return record
+
+
+def _log_of(proof: Proof) -> list[str]:
+    return proof.server_check.after.log_tail if proof.server_check else []

@@ -1,1 +1,4 @@
-"""The things that a hunt varies. Each is one small definition, which can be laid on a request and taken away again."""
+"""The features that a hunt adds to requests, such as a long prompt, a `seed` or a client disconnect.
+
+To add one, define a `Feature` in `fields.py`, `lengths.py` or `clients.py`, and list it in `table.py`.
+"""

@@ -1,27 +1,32 @@
-"""How clients behave."""
+"""Features that change how a client sends a request and reads the answer, or where it sends it."""
 
 from loadgen.protocols.table import PROTOCOLS, protocol_named
+from loadgen.units import plural
 from loadgen.workload.features.feature import Feature, Option, RequestDraft, Scope
 
-# How clients behave.
+_AT_ONCE_S = 0.002  # the request has been sent, and the engine has hardly seen it
+_TOKENS_AFTER_DISCONNECT = 40  # the answer must still be running when the server notices
+_READ_PAUSES_S = (0.1, 0.4)
+_MOST_ADAPTERS = 8  # the server may have to load each one
+_DISCONNECTS = {
+    "queued": "a client disconnect right after sending",
+    "prefill": "a client disconnect before the first token",
+    "mid-stream": "a client disconnect in mid-answer",
+    "together": "a client disconnect at a fixed time",
+}
 
 
-_AT_ONCE_S = 0.002  # the request is on the wire, and the engine has hardly seen it
-_AFTER_HANG_UP = 40  # tokens: the answer must still be going when the server notices
-_PAUSES_S = (0.1, 0.4)
+def _disconnect_options(scope: Scope) -> list[Option]:
+    """Each value is the number of tokens that the client waits for."""
+    during_answer = [("mid-stream", 1), ("mid-stream", 8), ("together", 4)]
+    return [("queued", 0), ("prefill", 0), *(during_answer if scope.generates else ())]
 
 
-def _hang_ups(scope: Scope) -> list[Option]:
-    """Each value is the tokens that it waits for, or their time."""
-    midway = [("mid-stream", 1), ("mid-stream", 8), ("together", 4)]
-    return [("queued", 0), ("prefill", 0), *(midway if scope.generates else ())]
-
-
-def _hang_up(draft: RequestDraft, variant: str, tokens: int) -> None:
+def _disconnect(draft: RequestDraft, variant: str, tokens: int) -> None:
     idle = draft.scope.endpoint.calibration
-    draft.answer = max(draft.answer, min(tokens + _AFTER_HANG_UP, draft.scope.long_answer - 1))
+    draft.answer = max(draft.answer, min(tokens + _TOKENS_AFTER_DISCONNECT, draft.scope.long_answer - 1))
     draft.brief = False
-    if variant == "together":  # at one moment of the wave, whenever each was sent
+    if variant == "together":  # all such clients of a wave leave at one moment, whenever each one started
         moment_s = 2 * (idle.idle_ttft_s + tokens * idle.idle_tpot_s)
         draft.hang_up_s = round(max(_AT_ONCE_S, moment_s - draft.at), 4)
         return
@@ -30,53 +35,85 @@ def _hang_up(draft: RequestDraft, variant: str, tokens: int) -> None:
         draft.hang_up_s = _AT_ONCE_S
 
 
-def _pause(draft: RequestDraft, variant: str, seconds: float) -> None:
+def _describe_disconnect(variant: str, tokens: int) -> str:
+    return f"a client disconnect after {plural(tokens, 'token')}" if variant == "mid-stream" else _DISCONNECTS[variant]
+
+
+CANCEL = Feature(
+    "cancel",
+    "a client disconnect",
+    _disconnect_options,
+    _disconnect,
+    describe=_describe_disconnect,
+    variant_label=_DISCONNECTS.get,
+    leaves_state_after=1,
+)
+
+
+def _if_streaming(scope: Scope, options: list[Option]) -> list[Option]:
+    return options if scope.endpoint.dialect.stream else []
+
+
+def _pause_reading(draft: RequestDraft, variant: str, seconds: float) -> None:
     draft.read_pause_s = seconds
 
 
-def _unstream(draft: RequestDraft, variant: str, value: None) -> None:
+SLOW_READER = Feature(
+    "slow-reader",
+    "a client that reads slowly",
+    lambda scope: _if_streaming(scope, [("pause", seconds) for seconds in _READ_PAUSES_S]),
+    _pause_reading,
+    describe=lambda variant, seconds: f"a client that stops reading for {seconds} s",
+    why_missing="answers are not streamed",
+    clashes=("unstreamed",),
+)
+
+
+def _turn_off_streaming(draft: RequestDraft, variant: str, value: None) -> None:
     draft.stream = False
 
 
-def _if_streaming(scope: Scope, variants: list[Option]) -> list[Option]:
-    return variants if scope.endpoint.dialect.stream else []
-
-
-CANCEL = Feature("cancel", _hang_ups, _hang_up, leaves_state_after=1)
-SLOW_READER = Feature(
-    "slow-reader",
-    lambda scope: _if_streaming(scope, [("pause", seconds) for seconds in _PAUSES_S]),
-    _pause,
-    clashes=("unstreamed",),
+UNSTREAMED = Feature(
+    "unstreamed",
+    "streaming turned off",
+    lambda scope: _if_streaming(scope, [("unstreamed", None)]),
+    _turn_off_streaming,
+    why_missing="no answer is streamed anyway",
 )
-UNSTREAMED = Feature("unstreamed", lambda scope: _if_streaming(scope, [("unstreamed", None)]), _unstream)
-# A whole wave has it, and no single request.
-BURST = Feature("burst", shows_in=lambda spec, scope: False)
+
+# Only a whole wave can be a burst, so `table.features_in` detects it.
+BURST = Feature("burst", "many requests at the same instant", detect=lambda spec, scope: False)
 
 
-# Other ways into the same engine.
-
-
-_MOST_ADAPTERS = 8  # each may have to be loaded
-
-
-def _adapters(scope: Scope) -> list[Option]:
-    return [("model", name) for name in scope.endpoint.adapters[:_MOST_ADAPTERS]]
-
-
-def _name_model(draft: RequestDraft, field: str, name: str) -> None:
+def _use_adapter(draft: RequestDraft, field: str, name: str) -> None:
     draft.params[field] = name
     draft.adapter = name
 
 
-def _siblings(scope: Scope) -> list[Option]:
-    own = scope.protocol
-    return [("api", other.name) for other in PROTOCOLS if other.family == own.family and other is not own]
+MODELS = Feature(
+    "models",
+    "a LoRA adapter",
+    lambda scope: [("model", name) for name in scope.endpoint.adapters[:_MOST_ADAPTERS]],
+    _use_adapter,
+    variant_label=lambda variant: "a LoRA adapter in `model`",
+    why_missing="the server lists no adapter of this model",
+)
 
 
-def _reroute(draft: RequestDraft, variant: str, name: str) -> None:
+def _other_apis(scope: Scope) -> list[Option]:
+    usual = scope.protocol
+    return [("api", other.name) for other in PROTOCOLS if other.family == usual.family and other is not usual]
+
+
+def _use_api(draft: RequestDraft, variant: str, name: str) -> None:
     draft.protocol = protocol_named(name)
 
 
-MODELS = Feature("models", _adapters, _name_model)
-APIS = Feature("apis", _siblings, _reroute)
+APIS = Feature(
+    "apis",
+    "a second API route",
+    _other_apis,
+    _use_api,
+    describe=lambda variant, name: f"the route {protocol_named(name).example_path}",
+    why_missing="no other route takes the same requests",
+)

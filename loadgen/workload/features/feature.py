@@ -1,4 +1,4 @@
-"""What a feature is, and what it works on."""
+"""Defines a feature, the draft of a request that it edits, and the facts about the server that it may use."""
 
 import json
 import math
@@ -18,24 +18,23 @@ from loadgen.protocols.table import protocol_named
 from loadgen.workload import prompts
 from loadgen.workload.lengths import usable_window
 
-_SMALL_WORDS = 8  # a marker, and fewer than any cache holds in a block
-_OVERLAP_S = 0.03  # an answer takes at least this long, so that a burst's requests are in flight together
-_FEWEST_ANSWERED = 16  # tokens. In fewer, a check sees little.
-_MOST_FOR_OVERLAP = 128
-_LONG_PARTS = 16  # a prompt is long from this part of the window on, within these bounds
-_LONG_PROMPTS = (128, 1024)
-_LONG_ANSWER_TIMES = 4  # the usual length
+_SMALL_PROMPT_WORDS = 8  # room for a marker, and less than one block of any prefix cache
+_SMALL_ANSWER_S = 0.03  # a small answer lasts this long, so that requests sent together really overlap
+_SMALL_ANSWER_TOKENS = (16, 128)  # a check sees little in a shorter answer
+_LONG_PROMPT_SHARE = 16  # a prompt is long from a sixteenth of the context window on
+_LONG_PROMPT_TOKENS = (128, 1024)  # bounds on that
+_LONG_ANSWER_FACTOR = 4  # times a small answer
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """What one hunt builds its requests from."""
+    """Holds what one hunt builds its requests from: the server's abilities, the seed and the user's workload."""
 
     endpoint: Endpoint
     seed: int
-    fixed: Json = field(default_factory=dict)  # fields of every request
-    user_requests: tuple[Request, ...] = ()  # the user's workload, which features are laid over
-    canaries: list[Canary] = field(default_factory=list)  # learned after the survey
+    fixed: Json = field(default_factory=dict)  # fields that every request has, such as those of --param
+    user_requests: tuple[Request, ...] = ()  # from --profile, --data or --body. Features are added to them.
+    canaries: list[Canary] = field(default_factory=list)  # filled in after the survey
 
     @cached_property
     def protocol(self) -> Protocol:
@@ -43,111 +42,142 @@ class Scope:
 
     @property
     def generates(self) -> bool:
+        """True if the server generates text, which one for embeddings does not."""
         return self.protocol.answers_with == "text"
 
     def takes(self, field: str) -> bool:
+        """Return True if the API has a place for this field of the chat API."""
         return self.protocol.takes(field, self.endpoint.dialect)
 
     @cached_property
     def window(self) -> int:
+        """The context window, less a margin where tokens cannot be counted exactly."""
         return usable_window(self.endpoint.calibration)
+
+    @property
+    def has_exact_lengths(self) -> bool:
+        """True if a prompt can be made to an exact number of tokens."""
+        return self.window >= self.endpoint.calibration.window
 
     @cached_property
     def small(self) -> RequestSpec:
-        """The plainest request."""
+        """The simplest request: a short prompt, a short answer and no feature."""
         calibration = self.endpoint.calibration
-        overlapping = min(_MOST_FOR_OVERLAP, math.ceil(_OVERLAP_S / (calibration.idle_tpot_s or _OVERLAP_S)))
-        answer = min(max(_FEWEST_ANSWERED, overlapping), self.window // (2 * _LONG_ANSWER_TIMES))
+        fewest, most = _SMALL_ANSWER_TOKENS
+        overlapping = min(most, math.ceil(_SMALL_ANSWER_S / (calibration.idle_tpot_s or _SMALL_ANSWER_S)))
+        answer = min(max(fewest, overlapping), self.window // (2 * _LONG_ANSWER_FACTOR))
         answer = max(answer, self.endpoint.dialect.least_limit) if self.generates else 1
-        return RequestSpec(prompt=prompts.tokens_for(_SMALL_WORDS, calibration), answer=answer)
+        return RequestSpec(prompt=prompts.tokens_for(_SMALL_PROMPT_WORDS, calibration), answer=answer)
 
     @cached_property
     def long_prompt(self) -> int:
-        least, most = _LONG_PROMPTS
-        return min(self.small.prompt + max(least, min(most, self.window // _LONG_PARTS)), self.window // 2)
+        """The number of tokens from which a prompt counts as long."""
+        fewest, most = _LONG_PROMPT_TOKENS
+        return min(self.small.prompt + max(fewest, min(most, self.window // _LONG_PROMPT_SHARE)), self.window // 2)
 
     @cached_property
     def long_answer(self) -> int:
-        return _LONG_ANSWER_TIMES * self.small.answer
+        """The output limit from which an answer counts as long."""
+        return _LONG_ANSWER_FACTOR * self.small.answer
 
 
 @dataclass
 class RequestDraft:
-    """A request that has no words yet. Features change it."""
+    """A request whose features are being applied. `writing.py` then gives it a text."""
 
     scope: Scope
     protocol: Protocol
-    prompt: int
-    answer: int
+    prompt: int  # tokens
+    answer: int  # the output limit
     at: float
     params: Json
     stream: bool
     plain: bool
     brief: bool
-    exact: bool = False  # a feature has chosen the prompt's very length
-    extra: int = 0  # the most tokens that tools, images and turns may add
-    forced: bool = False
-    shared: int | None = None  # which of the common openings it has
-    identical: bool = False
+    exact: bool = False  # a feature has chosen the prompt's length, so it must not be adjusted
+    extra: int = 0  # the most tokens that tools, images and turns may add to the prompt
+    forced: bool = False  # the answer must reach its limit, as with ignore_eos
+    shared: int | None = None  # the number of the prefix that it shares with other prompts
+    identical: bool = False  # its whole prompt is shared
     turns: int = 1
-    inputs: int = 1  # for embeddings, each of the prompt's length
-    postscript: str = ""
+    inputs: int = 1  # for embeddings. Each has the prompt's length.
+    suffix: str = ""  # added to the last message
     image_side: int = 0
     hang_up_tokens: int | None = None
     hang_up_s: float | None = None
     read_pause_s: float | None = None
-    own: Request | None = None
-    own_fields: bool = False
+    user_request: Request | None = None  # set if it has that request's text
+    own_fields: bool = False  # it has a field that the user wrote
     canary: bool = False
     adapter: str | None = None
 
     @property
     def tokens(self) -> int:
+        """The most that it takes of the context window."""
         return self.prompt + self.extra + self.answer
 
 
-Option = tuple[str, Any]  # a way, and one value for it
+Option = tuple[str, Any]  # a variant of a feature and one value for it, such as ("top_k", 40)
 
 
-def _none(scope: Scope) -> Iterable[Option]:
+def _no_options(scope: Scope) -> Iterable[Option]:
     return ()
 
 
-def _leave(draft: RequestDraft, variant: str, value: Any) -> None:
+def _change_nothing(draft: RequestDraft, variant: str, value: Any) -> None:
     pass
 
 
-def _keep(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+def _keep_lengths(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
     return spec
 
 
+def _no_label(variant: str) -> str | None:
+    return None
+
+
 class Feature(NamedTuple):
-    name: str
-    variants: Callable[[Scope], Iterable[Option]] = _none  # none where the API has no place for it
-    apply: Callable[[RequestDraft, str, Any], None] = _leave
-    resize: Callable[[RequestSpec, Random, Scope], RequestSpec] = _keep  # draws the lengths that it needs
-    shows_in: Callable[[RequestSpec, Scope], bool] | None = None  # for one that is no touch, only a length
-    combines: bool = False  # a request may have several of its ways
-    leaves_state_after: int = 0  # so many requests with it leave something behind in the server, which adds up
-    brings: str = ""  # a feature that comes with it
-    requires: str = ""  # one that it is nothing without
-    clashes: tuple[str, ...] = ()  # those that one request cannot have beside it
-    ends_answer: bool = False  # it may end an answer before its limit, even one whose length is forced
-    needs_answer: bool = False  # it is nothing to a protocol that generates no text
-    excuses: tuple[str, ...] = ()  # checks that its answers may rightly fail
+    """One thing that a hunt can add to a request, and take away again while it shrinks a failure.
+
+    A feature has variants, and each variant has values. `sampling` has the variant `top_k`, with the values 1 and 40.
+    """
+
+    name: str  # for --only and --skip, and in stored files
+    label: str  # for people. It reads on from "a request with", as all the wording here does.
+    options: Callable[[Scope], Iterable[Option]] = _no_options  # empty where the API has no place for the feature
+    apply: Callable[[RequestDraft, str, Any], None] = _change_nothing
+    resize: Callable[[RequestSpec, Random, Scope], RequestSpec] = _keep_lengths  # draws the lengths that it needs
+    detect: Callable[[RequestSpec, Scope], bool] | None = None  # for a feature with no options, such as a length
+
+    # A feature that sets fields needs no wording, because a finding quotes the fields from the request's body.
+    describe: Callable[[str, Any], str] | None = None  # words one variant and its value
+    variant_label: Callable[[str], str | None] = _no_label  # words one variant, whatever its value
+    why_missing: str = "this API or model has no field for it, or --param has set that field"
+
+    combines: bool = False  # one request may have several of its variants
+    implies: str = ""  # a feature that is always added with it
+    requires: str = ""  # the same, and removing that feature also removes this one
+    clashes: tuple[str, ...] = ()  # features that the same request cannot have
+    text_only: bool = False  # it means nothing for embeddings
+    sets_length: bool = False  # it only chooses an exact length. For a prompt, `describe` says why that one.
+    leaves_state_after: int = 0  # this many requests with it can leave state in the server, which builds up
+    ends_answer: bool = False  # it may end an answer before the limit, even with ignore_eos
+    excuses: tuple[str, ...] = ()  # checks that a healthy server's answer may fail because of it
 
     def feature_values(self, scope: Scope) -> list[FeatureValue]:
-        variants = self.variants(scope) if self.suits(scope) else ()
-        return [FeatureValue(self.name, variant, json.dumps(value)) for variant, value in variants]
+        """Return every option that this server could be sent."""
+        options = self.options(scope) if self.suits(scope) else ()
+        return [FeatureValue(self.name, variant, json.dumps(value)) for variant, value in options]
 
     def suits(self, scope: Scope) -> bool:
-        return scope.generates or not self.needs_answer
+        return scope.generates or not self.text_only
 
 
 def clash(one: Feature, other: Feature) -> bool:
+    """Return True if one request cannot have both."""
     return one.name in other.clashes or other.name in one.clashes
 
 
-def between(rng: Random, low: float, high: float) -> int:
-    """Every order of magnitude is as likely as any other."""
+def log_uniform(rng: Random, low: float, high: float) -> int:
+    """Draw a number for which every order of magnitude is equally likely."""
     return round(low * math.pow(max(low, high) / low, rng.random()))

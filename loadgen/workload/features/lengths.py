@@ -1,144 +1,189 @@
-"""Lengths, and the edges at which servers count wrongly."""
+"""Features that set the lengths of a prompt and its answer, or make prompts that a prefix cache has seen before."""
 
 import math
-from collections.abc import Iterator
 from random import Random
 
 from msgspec.structs import replace
 
 from loadgen.model.spec import RequestSpec
-from loadgen.workload.features.feature import Feature, Option, RequestDraft, Scope, between
+from loadgen.workload.features.feature import Feature, Option, RequestDraft, Scope, log_uniform
 from loadgen.workload.lengths import longest_prompt
 
-# Lengths, and the edges at which servers count wrongly.
+BLOCKS = (16, 32, 64, 128, 256)  # tokens in one block of the KV cache, in the engines that are in use
+CLEAR_OF_EDGE = 0.97  # a randomly drawn request fills at most this share of the context window
+TURN_WORDS = 6  # in each message of a conversation after the first
+
+_BLOCK_OFFSETS = {"under": -1, "exact": 0, "over": 1}
+_BLOCK_WORDS = {"under": "one under a multiple", "exact": "a multiple", "over": "one over a multiple"}
+_INEXACT = ("tools", "images", "non-ascii", "multi-turn")  # with these, a prompt's length is only an estimate
+_SHORTEST_SHARED = 80  # tokens, which fill a few small blocks
+_TURNS = (2, 3, 6, 10)
+_TURN_TOKENS = 40  # at most, for an answer and the next question with their role markers
 
 
-BLOCKS = (16, 32, 64, 128, 256)  # tokens in a page of a cache, in the engines in use
-_SIDES = {"under": -1, "exact": 0, "over": 1}
-CLEAR_OF_EDGE = 0.97  # of the window: the longest that a request is by chance
-
-
-def _length(rng: Random, low: int, high: int) -> int:
-    """Half by order of magnitude, which finds a low limit, and half evenly, which finds a high one."""
-    return between(rng, low, high) if rng.getrandbits(1) else rng.randint(low, max(low, high))
+def _draw_length(rng: Random, low: int, high: int) -> int:
+    """Half of the draws are log-uniform, which finds a low limit. The rest are uniform, which finds a high one."""
+    return log_uniform(rng, low, high) if rng.getrandbits(1) else rng.randint(low, max(low, high))
 
 
 def _room(scope: Scope, taken: int) -> int:
     return int(CLEAR_OF_EDGE * scope.window) - taken
 
 
-def _long_prompt(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
-    return replace(spec, prompt=_length(rng, scope.long_prompt, _room(scope, spec.answer)))
+def _lengthen_prompt(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    return replace(spec, prompt=_draw_length(rng, scope.long_prompt, _room(scope, spec.answer)))
 
 
-def _long_answer(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
-    """A server plans by the limit, so one that is high and not used tests it too, and takes no time."""
-    answer = _length(rng, scope.long_answer, _room(scope, spec.prompt))
+LONG_PROMPT = Feature(
+    "long-prompt",
+    "a long prompt",
+    resize=_lengthen_prompt,
+    detect=lambda spec, scope: spec.prompt >= scope.long_prompt,
+)
+
+
+def _lengthen_answer(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    """Half of these ask for one word. A server plans by the limit, so an unused high limit tests it at no cost."""
+    answer = _draw_length(rng, scope.long_answer, _room(scope, spec.prompt))
     return replace(spec, answer=answer, brief=bool(rng.getrandbits(1)))
 
 
-def _nearly_full(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
-    """So that the prompt is still long when only the edge is taken away."""
-    return replace(spec, prompt=max(scope.small.prompt, _room(scope, spec.answer)))
+LONG_ANSWER = Feature(
+    "long-answer",
+    "a high output limit",
+    resize=_lengthen_answer,
+    detect=lambda spec, scope: scope.generates and spec.answer >= scope.long_answer,
+    text_only=True,
+)
 
 
-def _window_gaps(scope: Scope) -> Iterator[Option]:
-    if scope.endpoint.calibration.window_known:
-        yield from (("gap", 0), ("gap", 1))
-
-
-def _longest(draft: RequestDraft) -> int:
-    """A profile's own tools may stand beside the text."""
+def _longest_that_fits(draft: RequestDraft) -> int:
+    """It leaves room for the tools that a user's profile may add."""
     return min(draft.scope.window - draft.answer, longest_prompt(draft.scope.endpoint.calibration)) - draft.extra
 
 
 def _fill_window(draft: RequestDraft, variant: str, gap: int) -> None:
-    draft.prompt = _longest(draft) - gap
+    draft.prompt = _longest_that_fits(draft) - gap
     draft.exact = True
 
 
-def _block_edges(scope: Scope) -> list[Option]:
-    return [(side, block) for side in _SIDES for block in BLOCKS if 2 * block < scope.window]
+def _nearly_fill_window(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    """The prompt then stays long when shrinking removes only the exact fit."""
+    return replace(spec, prompt=max(scope.small.prompt, _room(scope, spec.answer)))
+
+
+WINDOW_EDGE = Feature(
+    "window-edge",
+    "a prompt that fills the context window",
+    lambda scope: [("gap", 0), ("gap", 1)] if scope.endpoint.calibration.window_known else [],
+    _fill_window,
+    _nearly_fill_window,
+    describe=lambda variant, gap: f"{'one under ' if gap else ''}the longest that fits the context window",
+    why_missing="the server does not report its context window; give it with --context-window",
+    clashes=("block-edge", *_INEXACT),
+    sets_length=True,
+)
+
+
+def _block_options(scope: Scope) -> list[Option]:
+    return [(side, block) for side in _BLOCK_OFFSETS for block in BLOCKS if 2 * block < scope.window]
 
 
 def _round_to_block(draft: RequestDraft, side: str, block: int) -> None:
-    room = _longest(draft)
+    room = _longest_that_fits(draft)
     blocks = min(math.ceil((draft.prompt + 1) / block), (room - 1) // block)
     if blocks:
-        draft.prompt = blocks * block + _SIDES[side]
+        draft.prompt = blocks * block + _BLOCK_OFFSETS[side]
         draft.exact = True
 
 
-def _one_token(draft: RequestDraft, variant: str, value: None) -> None:
+BLOCK_EDGE = Feature(
+    "block-edge",
+    "a prompt that ends at the edge of a KV cache block",
+    _block_options,
+    _round_to_block,
+    describe=lambda side, block: f"{_BLOCK_WORDS[side]} of {block}",
+    variant_label=lambda side: f"a prompt length that is {_BLOCK_WORDS[side]} of {BLOCKS[0]}",
+    clashes=_INEXACT,
+    sets_length=True,
+)
+
+
+def _limit_to_one_token(draft: RequestDraft, variant: str, value: None) -> None:
     draft.answer = 1
 
 
-def _force(draft: RequestDraft, variant: str, value: None) -> None:
+ONE_TOKEN = Feature(
+    "one-token",
+    "an output limit of 1 token",
+    lambda scope: [] if scope.endpoint.dialect.least_limit else [("one-token", None)],
+    _limit_to_one_token,
+    why_missing="the server refuses so low a limit",
+    clashes=("long-answer", "cancel"),
+    text_only=True,
+    sets_length=True,
+    excuses=("empty", "garbage/marks", "garbage/loop"),  # the token may be a space, half a character or some dashes
+)
+
+
+def _force_length(draft: RequestDraft, variant: str, value: None) -> None:
     draft.forced = True
     draft.brief = False
 
 
-_UNCOUNTED = ("tools", "images", "non-ascii", "multi-turn")  # with these, a prompt's length is only an estimate
-
-LONG_PROMPT = Feature("long-prompt", resize=_long_prompt, shows_in=lambda spec, scope: spec.prompt >= scope.long_prompt)
-LONG_ANSWER = Feature(
-    "long-answer",
-    resize=_long_answer,
-    shows_in=lambda spec, scope: scope.generates and spec.answer >= scope.long_answer,
-    needs_answer=True,
-)
-WINDOW_EDGE = Feature("window-edge", _window_gaps, _fill_window, _nearly_full, clashes=("block-edge", *_UNCOUNTED))
-BLOCK_EDGE = Feature("block-edge", _block_edges, _round_to_block, clashes=_UNCOUNTED)
-ONE_TOKEN = Feature(
-    "one-token",
-    lambda scope: [] if scope.endpoint.dialect.least_limit else [("one-token", None)],
-    _one_token,
-    clashes=("long-answer", "cancel"),
-    needs_answer=True,
-    excuses=("empty", "garbage/marks", "garbage/loop"),  # it may be a space, half a character, or a row of dashes
-)
 FORCED_LENGTH = Feature(
     "forced-length",
+    "an answer that may not end early",
     lambda scope: [("forced-length", None)] if scope.endpoint.dialect.force_field else [],
-    _force,
+    _force_length,
+    why_missing="the server takes neither ignore_eos nor a minimum number of tokens",
 )
 
 
-# Prompts that a cache has seen, in part or whole.
+def _share_prefix(draft: RequestDraft, variant: str, number: int) -> None:
+    draft.shared = number
 
 
-_SHORTEST_SHARED = 80  # tokens: a few blocks of a small size
-_TURNS = (2, 3, 6, 10)
-TURN_WORDS = 6  # in each message after the first
-_TURN_TOKENS = 40  # at most, for an answer and the next question with their role markers
-
-
-def _fill_blocks(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
-    prompt = between(rng, scope.small.prompt + _SHORTEST_SHARED, scope.long_prompt - 1)
+def _lengthen_for_cache(spec: RequestSpec, rng: Random, scope: Scope) -> RequestSpec:
+    prompt = log_uniform(rng, scope.small.prompt + _SHORTEST_SHARED, scope.long_prompt - 1)
     return replace(spec, prompt=max(spec.prompt, prompt))
 
 
-def _share(draft: RequestDraft, variant: str, opening: int) -> None:
-    draft.shared = opening
+SHARED_PREFIX = Feature(
+    "shared-prefix",
+    "a shared prompt prefix",
+    lambda scope: [("shared-prefix", 0)],
+    _share_prefix,
+    _lengthen_for_cache,
+    leaves_state_after=2,  # one fills the cache, and the next hits it
+)
 
 
-def _repeat(draft: RequestDraft, variant: str, value: None) -> None:
+def _repeat_prompt(draft: RequestDraft, variant: str, value: None) -> None:
     draft.identical = True
 
 
-def _converse(draft: RequestDraft, variant: str, turns: int) -> None:
+SAME_PROMPT = Feature(
+    "same-prompt",
+    "a repeated prompt",
+    lambda scope: [("same-prompt", None)],
+    _repeat_prompt,
+    requires=SHARED_PREFIX.name,
+)
+
+
+def _add_turns(draft: RequestDraft, variant: str, turns: int) -> None:
     draft.turns = turns
     draft.extra += _TURN_TOKENS * (turns - 1)
 
 
-SHARED_PREFIX = Feature(
-    "shared-prefix", lambda scope: [("shared-prefix", 0)], _share, _fill_blocks, leaves_state_after=2
-)
-SAME_PROMPT = Feature("same-prompt", lambda scope: [("same-prompt", None)], _repeat, requires=SHARED_PREFIX.name)
 MULTI_TURN = Feature(
     "multi-turn",
+    "a conversation of several turns",
     lambda scope: [("turns", turns) for turns in _TURNS if 2 * _TURN_TOKENS * turns < scope.window],
-    _converse,
-    brings=SHARED_PREFIX.name,
-    needs_answer=True,
+    _add_turns,
+    describe=lambda variant, turns: f"a conversation of {turns} turns",
+    why_missing="the server generates no text, or its context window is too small",
+    implies=SHARED_PREFIX.name,
+    text_only=True,
 )

@@ -1,4 +1,4 @@
-"""Every feature."""
+"""Lists every feature, and has the functions that read, edit and apply the features of a `RequestSpec`."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -8,111 +8,32 @@ from msgspec.structs import replace
 
 from loadgen.model.request import CANARY as CANARY_KIND
 from loadgen.model.request import CONTROL, Request
-from loadgen.model.spec import FeatureValue, RequestSpec, Wave
-from loadgen.workload.features import clients, lengths
-from loadgen.workload.features.clients import APIS, BURST, MODELS
+from loadgen.model.spec import FeatureValue, Plan, RequestSpec, Wave
+from loadgen.text import one_line
+from loadgen.workload.features import clients, fields, lengths
 from loadgen.workload.features.feature import Feature, RequestDraft, Scope
-from loadgen.workload.features.fields import (
-    CHOICES,
-    GREEDY,
-    IMAGES_FEATURE,
-    LOGIT_BIAS,
-    LOGPROBS,
-    NON_ASCII,
-    PENALTIES,
-    SAMPLING,
-    SCHEMA,
-    SEED,
-    STOP,
-    TOOLS,
-)
-from loadgen.workload.features.lengths import BLOCKS, FORCED_LENGTH, MULTI_TURN, SAME_PROMPT, SHARED_PREFIX
+from loadgen.workload.features.fields import GREEDY
 from loadgen.workload.lengths import longest_prompt
 
-# What features are laid over, where that is not filler. They come and go as features do, and have no name in flags.
-
-
-OWN_TEXT = "own text"
-
-
-def _lay_own(draft: RequestDraft, variant: str, place: int) -> None:
-    """The touch holds only the request's place, so no stored file holds a user's words twice."""
-    if not (own := draft.scope.user_requests):
-        return
-    request = own[place % len(own)]
-    if variant == OWN_TEXT:
-        draft.own = request
-        draft.prompt = max(draft.prompt, request.input_tokens)
-    elif variant in request.params:
-        draft.params[variant] = request.params[variant]
-        draft.own_fields |= request.own_text
-        draft.extra += request.tool_tokens if variant == "tools" else 0
-
-
-def _make_canary(draft: RequestDraft, variant: str, value: None) -> None:
-    draft.canary = True
-
-
-WORKLOAD = Feature("workload", apply=_lay_own)
-CANARY = Feature("canary", apply=_make_canary, requires=GREEDY.feature)
-
-
-def user_spec(scope: Scope, place: int) -> RequestSpec:
-    """Its text and each of its fields can be taken away by itself."""
-    request = scope.user_requests[place]
-    variants = [name for name in request.params if name not in scope.fixed]
-    if request.own_text:
-        variants.append(OWN_TEXT)
-    feature_values = tuple(FeatureValue(WORKLOAD.name, variant, json.dumps(place)) for variant in sorted(variants))
-    text_tokens = request.input_tokens - request.tool_tokens - request.image_tokens
-    return RequestSpec(
-        prompt=text_tokens, answer=request.output_tokens or scope.small.answer, feature_values=feature_values
-    )
-
-
-def spec_like(request: Request, scope: Scope) -> RequestSpec:
-    """Return the nearest recipe to a request that loadgen wrote for itself, such as a probe."""
-    feature_values = FORCED_LENGTH.feature_values(scope) if request.forced else []
-    if request.kind == CANARY_KIND or request.params.get("temperature") == 0:
-        feature_values = [*feature_values, GREEDY]
-    prompt = max(scope.small.prompt, request.input_tokens)
-    answer = request.output_tokens or scope.small.answer
-    return RequestSpec(
-        prompt=prompt, answer=answer, feature_values=tuple(sorted(feature_values)), brief=request.kind == CONTROL
-    )
-
-
-def canary_spec(scope: Scope, beside: RequestSpec | None = None) -> RequestSpec:
-    """It asks the same adapter as the request that it stands `beside`."""
-    adapters = (
-        [feature_value for feature_value in beside.feature_values if feature_value.feature == MODELS.name]
-        if beside
-        else []
-    )
-    return replace(scope.small, feature_values=(FeatureValue(CANARY.name, CANARY.name), *adapters, GREEDY))
-
-
-# Every feature.
-
-
-# They are laid in this order. The route decides how fields are spelt, and an edge is fitted to all that came before.
+# Features are applied in this order. The route comes first, because it decides how fields are spelt.
+# The exact lengths come last, because they must allow for all that was added before.
 FEATURES = (
-    APIS,
-    MODELS,
-    SAMPLING,
-    PENALTIES,
-    SEED,
-    LOGIT_BIAS,
-    CHOICES,
-    LOGPROBS,
-    STOP,
-    SCHEMA,
-    TOOLS,
-    IMAGES_FEATURE,
-    NON_ASCII,
-    SHARED_PREFIX,
-    SAME_PROMPT,
-    MULTI_TURN,
+    clients.APIS,
+    clients.MODELS,
+    fields.SAMPLING,
+    fields.PENALTIES,
+    fields.SEED,
+    fields.LOGIT_BIAS,
+    fields.CHOICES,
+    fields.LOGPROBS,
+    fields.STOP,
+    fields.SCHEMA,
+    fields.TOOLS,
+    fields.IMAGES,
+    fields.NON_ASCII,
+    lengths.SHARED_PREFIX,
+    lengths.SAME_PROMPT,
+    lengths.MULTI_TURN,
     clients.CANCEL,
     clients.SLOW_READER,
     clients.UNSTREAMED,
@@ -125,74 +46,146 @@ FEATURES = (
     lengths.WINDOW_EDGE,
 )
 NAMES = tuple(feature.name for feature in FEATURES)
+
+USER_TEXT = "own text"  # the variant of WORKLOAD that is the user's prompt. Each other variant is one field.
+SMALLEST_BURST = 4  # requests at the same instant
+_OFF_THE_EDGE = 3  # tokens that move a length past an edge and both of its neighbours
+_DRAFTS_CACHED = 1024
+
+Variant = tuple[str, str]  # the name of a feature and of one of its variants, such as ("sampling", "top_k")
+
+
+def _add_from_workload(draft: RequestDraft, variant: str, position: int) -> None:
+    """The value is only the request's position in the workload, so that no stored plan holds the user's text."""
+    if not (requests := draft.scope.user_requests):
+        return
+    request = requests[position % len(requests)]
+    if variant == USER_TEXT:
+        draft.user_request = request
+        draft.prompt = max(draft.prompt, request.input_tokens)
+    elif variant in request.params:
+        draft.params[variant] = request.params[variant]
+        draft.own_fields |= request.own_text
+        draft.extra += request.tool_tokens if variant == "tools" else 0
+
+
+def _workload_label(variant: str) -> str:
+    """It leaves out the field's value, which may be private."""
+    return "a prompt from the workload" if variant == USER_TEXT else f"the workload's `{one_line(variant)}`"
+
+
+def _make_canary(draft: RequestDraft, variant: str, value: None) -> None:
+    draft.canary = True
+
+
+# These two are added and removed as features are, but --only and --skip do not know them.
+WORKLOAD = Feature(
+    "workload",
+    "a part of the workload",
+    apply=_add_from_workload,
+    describe=lambda variant, position: _workload_label(variant),
+    variant_label=_workload_label,
+)
+CANARY = Feature(
+    "canary",
+    "a canary prompt",
+    apply=_make_canary,
+    describe=lambda variant, value: "greedy sampling and a prompt whose answer on the idle server is known",
+    requires=GREEDY.feature,
+)
+
 BY_NAME = {feature.name: feature for feature in (WORKLOAD, *FEATURES, CANARY)}
+_ORDER = {name: position for position, name in enumerate(BY_NAME)}
 
 
-# Read and edit recipes, by what their features say of themselves.
+def label_of(name: str) -> str:
+    """Return a feature's plain words. A stored run may name a feature that this version does not have."""
+    return BY_NAME[name].label if name in BY_NAME else name
 
 
-Variant = tuple[str, str]  # a feature, and one of its ways
-SMALLEST_BURST = 4  # fewer at once are only neighbours
-_ORDER = {name: place for place, name in enumerate(BY_NAME)}
-_OFF_THE_EDGE = 3  # tokens: past the edge and its two sides
-_DRAFTS_KEPT = 1024
+def user_spec(scope: Scope, position: int) -> RequestSpec:
+    """Return the spec for one of the user's requests. Its text and each of its fields can be removed separately."""
+    request = scope.user_requests[position]
+    variants = [name for name in request.params if name not in scope.fixed]
+    if request.own_text:
+        variants.append(USER_TEXT)
+    values = tuple(FeatureValue(WORKLOAD.name, variant, json.dumps(position)) for variant in sorted(variants))
+    text_tokens = request.input_tokens - request.tool_tokens - request.image_tokens
+    return RequestSpec(prompt=text_tokens, answer=request.output_tokens or scope.small.answer, feature_values=values)
+
+
+def spec_like(request: Request, scope: Scope) -> RequestSpec:
+    """Return the spec that is closest to a request that was made without one, such as a probe."""
+    values = lengths.FORCED_LENGTH.feature_values(scope) if request.forced else []
+    if request.kind == CANARY_KIND or request.params.get("temperature") == 0:
+        values = [*values, GREEDY]
+    return RequestSpec(
+        prompt=max(scope.small.prompt, request.input_tokens),
+        answer=request.output_tokens or scope.small.answer,
+        feature_values=tuple(sorted(values)),
+        brief=request.kind == CONTROL,
+    )
+
+
+def canary_spec(scope: Scope, like: RequestSpec | None = None) -> RequestSpec:
+    """Return the spec for a canary. It asks the same adapter as `like` does."""
+    adapters = [value for value in like.feature_values if value.feature == clients.MODELS.name] if like else []
+    return replace(scope.small, feature_values=(FeatureValue(CANARY.name, CANARY.name), *adapters, GREEDY))
 
 
 def kind_of(spec: RequestSpec) -> RequestSpec:
-    """Requests of one kind differ only in their words and their time."""
+    """Return the spec without its start time. Requests of one kind differ only in that time and in their text."""
     return replace(spec, at=0.0)
 
 
 def variants_of(spec: RequestSpec) -> set[Variant]:
-    return {(feature_value.feature, feature_value.variant) for feature_value in spec.feature_values}
+    return {(value.feature, value.variant) for value in spec.feature_values}
 
 
-def with_feature_values(spec: RequestSpec, feature_values: Iterable[FeatureValue]) -> RequestSpec:
-    """A later touch takes the place of one of the same way."""
-    by_way = {
-        (feature_value.feature, feature_value.variant): feature_value
-        for feature_value in (*spec.feature_values, *feature_values)
-    }
-    return replace(spec, feature_values=tuple(sorted(by_way.values())))
-
-
-def filter_features(spec: RequestSpec, keeps: Callable[[FeatureValue], bool]) -> RequestSpec:
-    """What requires a feature goes with it."""
-    kept = [feature_value for feature_value in spec.feature_values if keeps(feature_value)]
-    left = {"", *(feature_value.feature for feature_value in kept)}
-    return replace(
-        spec,
-        feature_values=tuple(
-            feature_value for feature_value in kept if BY_NAME[feature_value.feature].requires in left
-        ),
-    )
-
-
-def is_forced_past_end(spec: RequestSpec) -> bool:
-    """Its answer is forced to go on past what would end it."""
-    features = [BY_NAME[feature_value.feature] for feature_value in spec.feature_values]
-    return FORCED_LENGTH in features and any(feature.ends_answer for feature in features)
+def variants_in(plan: Plan) -> list[Variant]:
+    return sorted(set().union(*map(variants_of, plan.specs)))
 
 
 def features_of(spec: RequestSpec, scope: Scope) -> set[str]:
-    touched = {
-        feature_value.feature
-        for feature_value in spec.feature_values
-        if feature_value != GREEDY and feature_value.feature in NAMES
-    }
-    return touched | {feature.name for feature in FEATURES if feature.shows_in and feature.shows_in(spec, scope)}
+    """Return the names of the features that one request tests."""
+    added = {value.feature for value in spec.feature_values if value != GREEDY and value.feature in NAMES}
+    return added | {feature.name for feature in FEATURES if feature.detect and feature.detect(spec, scope)}
 
 
 def features_in(wave: Wave, scope: Scope) -> set[str]:
-    found = set().union(*(features_of(spec, scope) for spec in wave))
+    """Return the names of the features that a wave tests."""
+    names = set().union(*(features_of(spec, scope) for spec in wave))
     if len(wave) >= SMALLEST_BURST and not any(spec.at for spec in wave):
-        found.add(BURST.name)
-    return found
+        names.add(clients.BURST.name)
+    return names
 
 
-@lru_cache(_DRAFTS_KEPT)
+def is_forced_past_end(spec: RequestSpec) -> bool:
+    """Return True if the answer is forced to go on after a stop string, a tool call or the end of its JSON."""
+    features = [BY_NAME[value.feature] for value in spec.feature_values]
+    return lengths.FORCED_LENGTH in features and any(feature.ends_answer for feature in features)
+
+
+def prompt_tokens(specs: Iterable[RequestSpec], scope: Scope) -> int:
+    return sum(draft_of(spec, scope).prompt for spec in specs)
+
+
+def with_feature_values(spec: RequestSpec, added: Iterable[FeatureValue]) -> RequestSpec:
+    """Return the spec with these added. Each replaces an earlier value of the same variant."""
+    by_variant = {(value.feature, value.variant): value for value in (*spec.feature_values, *added)}
+    return replace(spec, feature_values=tuple(sorted(by_variant.values())))
+
+
+def filter_features(spec: RequestSpec, keeps: Callable[[FeatureValue], bool]) -> RequestSpec:
+    """Return the spec with only the values that `keeps` accepts, less those that require a removed feature."""
+    kept = [value for value in spec.feature_values if keeps(value)]
+    present = {"", *(value.feature for value in kept)}
+    return replace(spec, feature_values=tuple(value for value in kept if BY_NAME[value.feature].requires in present))
+
+
+@lru_cache(_DRAFTS_CACHED)
 def draft_of(spec: RequestSpec, scope: Scope) -> RequestDraft:
-    """With all of its touches laid, and made to fit the window. It is shared, so it is only to be read."""
+    """Apply the spec's features, and fit the result into the context window. It is cached, so do not change it."""
     draft = RequestDraft(
         scope=scope,
         protocol=scope.protocol,
@@ -204,19 +197,22 @@ def draft_of(spec: RequestSpec, scope: Scope) -> RequestDraft:
         plain=spec.plain,
         brief=spec.brief,
     )
-    for feature_value in sorted(spec.feature_values, key=lambda feature_value: _ORDER[feature_value.feature]):
-        BY_NAME[feature_value.feature].apply(draft, feature_value.variant, json.loads(feature_value.value))
+    for value in sorted(spec.feature_values, key=lambda value: _ORDER[value.feature]):
+        BY_NAME[value.feature].apply(draft, value.variant, json.loads(value.value))
     if not draft.exact:
-        _keep_off_edges(draft)
+        _move_off_edges(draft)
     return draft
 
 
-def _keep_off_edges(draft: RequestDraft) -> None:
-    """Only a feature puts a request on an edge, so that taking the feature away takes the edge away."""
+def _move_off_edges(draft: RequestDraft) -> None:
+    """Keep a length from landing on the edge of a block or of the window by chance.
+
+    Only the two edge features then reach an edge, so removing them shows whether a failure needs one.
+    """
     scope = draft.scope
     room = min(scope.window, longest_prompt(scope.endpoint.calibration) + draft.answer)
     room -= draft.extra + 2 * _OFF_THE_EDGE
     draft.prompt = max(scope.small.prompt, min(draft.prompt, room - draft.answer))
     draft.answer = max(1, min(draft.answer, room - draft.prompt))
-    if (draft.prompt + 1) % BLOCKS[0] < _OFF_THE_EDGE:
+    if (draft.prompt + 1) % lengths.BLOCKS[0] < _OFF_THE_EDGE:
         draft.prompt += _OFF_THE_EDGE

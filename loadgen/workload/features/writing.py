@@ -1,4 +1,4 @@
-"""Give a draft its words. They follow from the seed and the index, so a new index makes a prompt that is new."""
+"""Turns a draft into a request. The text follows from the seed and an index, so a new index misses every cache."""
 
 import json
 from typing import NamedTuple
@@ -15,34 +15,37 @@ from loadgen.workload.images import data_url, image_part
 from loadgen.workload.prompts import Sized, count, sized_prompt
 from loadgen.workload.synthetic import batch_of
 
-_OWN_WORDS = 7  # after a shared opening: a marker
-_OPENINGS = -1000  # in place of a turn, so that no common opening is any request's own
+_UNSHARED_WORDS = 7  # the marker that follows a shared prefix
+_PREFIX_TURN = -1000  # no real turn has this number, so a shared prefix differs from every other text
 
 
 class Place(NamedTuple):
-    own: int  # this request's index
-    group: int  # the same for all that may share an opening
+    """The two indexes that a request's text follows from."""
+
+    request: int
+    group: int  # the same for all the requests that may share a prefix
 
 
 def write(draft: RequestDraft, place: Place) -> Request:
+    """Return the request with its text, encoded for the server."""
     scope = draft.scope
     canaries = [canary for canary in scope.canaries if draft.canary and canary.adapter == draft.adapter]
     if canaries:
-        canary = canaries[place.own % len(canaries)]
-        return replace(canary.request, index=place.own, at=draft.at)
-    index = place.group if draft.identical else place.own
+        canary = canaries[place.request % len(canaries)]
+        return replace(canary.request, index=place.request, at=draft.at)
+    index = place.group if draft.identical else place.request
     text = _text(draft, index, place.group)
     rerouted = draft.protocol is not scope.protocol
     request = Request(
-        index=place.own,
+        index=place.request,
         kind=PLAIN if draft.plain else "default",
         messages=_messages(draft, text.text, index, place.group),
         params=draft.params,
         stream=draft.stream,
-        input_tokens=text.tokens + (draft.own.input_tokens if draft.own else 0),
+        input_tokens=text.tokens + (draft.user_request.input_tokens if draft.user_request else 0),
         output_tokens=draft.answer,
         forced=draft.forced,
-        own_text=bool(draft.own),
+        own_text=bool(draft.user_request),
         own_fields=draft.own_fields,
         estimated=bool(draft.extra) or rerouted,
         api=draft.protocol.name if rerouted else None,
@@ -52,22 +55,25 @@ def write(draft: RequestDraft, place: Place) -> Request:
         at=draft.at,
     )
     if draft.inputs > 1:
-        request = batch_of([request, *(_further_input(draft, request, number) for number in range(1, draft.inputs))])
+        request = batch_of([request, *(_extra_input(draft, request, number) for number in range(1, draft.inputs))])
     encoded = encode(request, scope.endpoint.dialect)
     if draft.forced and not encoded.forced:
-        return encode(replace(request, params=_forcing(encoded, scope) | draft.params), scope.endpoint.dialect)
+        return encode(replace(request, params=_force_field(encoded, scope) | draft.params), scope.endpoint.dialect)
     return encoded
 
 
-def _further_input(draft: RequestDraft, first: Request, number: int) -> Request:
+def _extra_input(draft: RequestDraft, first: Request, number: int) -> Request:
     calibration = draft.scope.endpoint.calibration
     text = _words(draft, first.index, number, prompts.words_for(draft.prompt, calibration))
     sized = sized_prompt(text, draft.prompt, calibration, 0)
     return replace(first, messages=[{"role": "user", "content": sized.text}], input_tokens=sized.tokens)
 
 
-def _forcing(request: Request, scope: Scope) -> Json:
-    """Beside a stop string or a grammar, the field promises no length. The server must still settle the conflict."""
+def _force_field(request: Request, scope: Scope) -> Json:
+    """Return the field that forces a length, such as ignore_eos.
+
+    `encode` leaves it out beside a stop string or a grammar, but a hunt wants to test exactly that conflict.
+    """
     dialect = scope.endpoint.dialect
     bare = Request(index=0, api=request.api, output_tokens=request.output_tokens, forced=True)
     fields = json.loads(encode(bare, dialect).body or b"{}")
@@ -75,24 +81,26 @@ def _forcing(request: Request, scope: Scope) -> Json:
 
 
 def _text(draft: RequestDraft, index: int, group: int) -> Sized:
-    """Before a user's own text, it is only what makes up the length."""
+    """Return the synthetic text of the first message. Before a user's text, it only pads the length."""
     scope = draft.scope
     calibration = scope.endpoint.calibration
     ask = prompts.CONTROL_ASK.split() if draft.brief else []
-    asking = count(["the", *ask], calibration) - count(["the"], calibration)
-    tokens = max(scope.small.prompt, draft.prompt - asking - (draft.own.input_tokens if draft.own else 0))
+    ask_tokens = count(["the", *ask], calibration) - count(["the"], calibration)
+    tokens = max(
+        scope.small.prompt, draft.prompt - ask_tokens - (draft.user_request.input_tokens if draft.user_request else 0)
+    )
     words = prompts.words_for(tokens, calibration)
-    shared = 0 if draft.shared is None else max(0, words - _OWN_WORDS)
-    opening = _words(draft, group, _OPENINGS - (draft.shared or 0), shared).split()
-    own = _words(draft, index, 0, words - shared)
+    shared = 0 if draft.shared is None else max(0, words - _UNSHARED_WORDS)
+    prefix = _words(draft, group, _PREFIX_TURN - (draft.shared or 0), shared).split()
+    rest = _words(draft, index, 0, words - shared)
     if not (shared or draft.plain or draft.brief):
-        own = prompts.prompt(scope.seed, index, words)  # it asks for its marker back, which shows cross-talk
-    text = sized_prompt(" ".join([*opening, own]), tokens, calibration, shared)
-    return Sized(text.text, text.tokens + asking)
+        rest = prompts.prompt(scope.seed, index, words)  # asks for its marker back, to detect cross-talk
+    text = sized_prompt(" ".join([*prefix, rest]), tokens, calibration, shared)
+    return Sized(text.text, text.tokens + ask_tokens)
 
 
 def _words(draft: RequestDraft, index: int, turn: int, count: int) -> str:
-    """A shorter text is the start of a longer one."""
+    """Return `count` words. A shorter text is the start of a longer one, so prefixes of any length match."""
     seed = draft.scope.seed
     marker = prompts.marker(seed, index, turn)[:count]
     rest = count - len(marker)
@@ -101,16 +109,18 @@ def _words(draft: RequestDraft, index: int, turn: int, count: int) -> str:
 
 
 def _messages(draft: RequestDraft, text: str, index: int, group: int) -> list[Json]:
-    messages = _prefixed(draft.own.messages, text) if draft.own else [{"role": "user", "content": text}]
+    messages = (
+        _prefixed(draft.user_request.messages, text) if draft.user_request else [{"role": "user", "content": text}]
+    )
     speaker = index if draft.shared is None else group
     for turn in range(1, draft.turns):
         messages.append({"role": "assistant", "content": _words(draft, speaker, -turn, TURN_WORDS)})
         messages.append({"role": "user", "content": _words(draft, speaker, turn, TURN_WORDS)})
-    if not messages[-1].get("content"):  # a user's own may end in a call of a tool, or its result
+    if not messages[-1].get("content"):  # a user's conversation may end in a tool call or its result
         messages.append({"role": "user", "content": text})
     last = messages[-1]["content"]
-    if draft.postscript:
-        last = _joined(last, draft.postscript)
+    if draft.suffix:
+        last = _joined(last, draft.suffix)
     if draft.brief:
         last = _joined(last, prompts.CONTROL_ASK)
     if draft.image_side:
