@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import loadgen
 from loadgen.model.endpoint import Calibration
 from loadgen.model.request import BLOCK, Request, Skipped
-from loadgen.workload.data.file import open_data, open_rows
-from loadgen.workload.data.reading import Choices
+from loadgen.workload.data.file import ReadOptions, in_time_order, open_data, open_rows
 from loadgen.workload.data.source import DataSource
+from loadgen.workload.recorded import Retimed, Script
 from tests.support import cli, records, text_of
 
 AZURE = """\
@@ -189,7 +189,7 @@ def test_rows_in_memory_read_like_their_jsonl():
 
 def test_rows_in_memory_reach_a_worker_as_they_were_when_opened():
     rows = [{"prompt": "before"}, {"prompt": lambda: None}]
-    file, _ = open_rows(rows, Choices(skip_bad_rows=True))
+    file, _ = open_rows(rows, ReadOptions(skip_bad_rows=True))
     rows[0]["prompt"] = "after"
     copy = pickle.loads(pickle.dumps(file))
     assert copy == file
@@ -314,11 +314,63 @@ def test_workers_shares_add_up_to_the_file():
     assert sorted((r for part in range(3) for r in share(part, 3)), key=lambda r: r.index) == share(0, 1)
 
 
-def test_replay_needs_timestamps_in_order():
+def test_replay_needs_timestamps():
     with pytest.raises(loadgen.UsageError, match="--data"):
         loadgen.replay(write("a prompt"), "127.0.0.1:1")
-    with pytest.raises(loadgen.UsageError, match="oldest first"):
-        loadgen.replay(write(restamped(*reversed(STAMPS))), "127.0.0.1:1")
+
+
+def timed(*times):
+    return jsonl(*({"timestamp_ms": time, "input_length": 20 + time % 99, "output_length": 2} for time in times))
+
+
+@pytest.mark.parametrize("times", [(40, 0, 10), (40, 10, 0)], ids=["in order of completion", "newest first"])
+def test_replay_sends_each_row_at_its_own_time(sim, times):
+    server = sim()
+    summary = loadgen.replay(write(timed(*times)), server.url)
+    first, *later = sorted(record["intended_s"] for record in records(summary))
+    assert [time - first for time in later] == pytest.approx([0.01, 0.04], abs=1e-4)
+    for run in (summary, loadgen.replay(summary.run_dir, server.url)):
+        in_order = sorted(records(run), key=lambda record: record["index"])
+        assert [record["input_tokens"] for record in in_order] == [20, 30, 60]
+
+
+@pytest.mark.parametrize(("checked", "expected"), [(9, [0, 1, 2, 3, 4]), (4, [0, 2, 3, 4, "bad_row"])])
+def test_a_row_far_down_that_is_out_of_order_is_never_sent_late(monkeypatch, checked, expected):
+    monkeypatch.setattr("loadgen.workload.data.file._HEAD_ROWS", 2)
+    monkeypatch.setattr("loadgen.workload.data.file._ORDER_CHECKED_ROWS", checked)
+    rows = in_time_order(*open_data(Path(write(timed(0, 2000, 3000, 4000, 1000)))))
+    items = DataSource(pickle.loads(pickle.dumps(rows)), 0, Calibration(), once=True).requests(BLOCK)
+    assert [item.reason if isinstance(item, Skipped) else item.at for item in items] == expected
+
+
+def test_a_log_that_is_out_of_order_at_midnight():
+    file, _ = open_data(Path(write(restamped("23:59:58", "00:00:02", "23:59:59"))))
+    assert [row.time for row in file.rows()] == [0, 4, 1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{ "messages":[{"content":"\\ud83d \xc3\xa9 \\u00e9","model":"old"}],\n"top_p":1.0E0, "model" : MODEL }\n',
+        b'{"mod\\u0065l":MODEL,"prompt":"\\"model\\": \\"old\\"","seed":123456789012345678901234567890}',
+    ],
+)
+def test_another_model_changes_only_the_name_in_a_body(body):
+    def renamed(model):
+        script = Script((Request(index=0, body=body.replace(b"MODEL", model)),))
+        [request] = Retimed(script, 1, 0, "old", "né").requests(0)
+        return request.body
+
+    assert renamed(b'"old"') == body.replace(b"MODEL", '"né"'.encode())
+    assert renamed(b'"adapter"') == body.replace(b"MODEL", b'"adapter"')
+
+
+def test_replay_with_another_model_sends_the_stored_bytes(mock):
+    body = '{"model":  "old", "messages": [{"role": "user", "content": "half \\ud83d"}], "top_p": 1.00}'
+    server = mock(lambda call: call.good(), always=True)
+    summary = loadgen.run(server.url, body=write(body), requests=1, concurrency=1)
+    assert loadgen.replay(summary.run_dir, server.url, model="new").passed
+    assert body.replace("old", "new").encode() in [call.raw for call in server.calls]
 
 
 def test_a_data_file_is_previewed():

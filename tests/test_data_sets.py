@@ -127,6 +127,9 @@ def test_calls_and_their_results_are_kept():
     [
         ('Kind,Question,Best Answer\nSum,"Red, or blue?",Red\n#2,Why?,No\n', ["Red, or blue?", "Why?"]),
         ("Our export\n\nquestion\n# Why?\nTotal\n", ["# Why?", "Total"]),
+        ("Details,,Values\nid,prompt,output_tokens\n1,Why?,4\nID,Prompt,Output Tokens\n2,How?,5\n", ["Why?", "How?"]),
+        ("Id, question, level\n1, Why?, easy\n", ["Why?"]),
+        ('prompt\tosl\n"Hi" she said\t4\n"Why?" \t5\n', ['"Hi" she said', "Why?"]),
         ("id, query\n1, Why?\n2, How?\n", ["Why?", "How?"]),
         ("input,output\nTwo and two?,4\nSix,6\n", ["Two and two?", "Six"]),
         ("id,messages\n1,\"[{'role': 'user', 'content': 'Why?'}]\"\n", ["Why?"]),
@@ -169,6 +172,10 @@ def test_a_prompt_is_no_header(lines):
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_doubt_stops_with_the_choices(content, choices, skip):
     assert choices in refusal(content, skip_bad_rows=skip)
+
+
+def test_a_body_with_no_content_is_skipped():
+    assert prompts(read([{"messages": [message("user", text)], "max_tokens": 5} for text in (None, "a")])[0]) == ["a"]
 
 
 def test_a_role_that_no_server_takes_is_named():
@@ -364,3 +371,89 @@ def test_a_column_that_some_row_uses_is_not_called_unused():
     task = "Name the river of this city."
     _, told = read([{"instruction": task, "input": f"{task} Vienna"}, {"instruction": task, "input": "Paris"}])
     assert "not used" not in told
+
+
+@pytest.mark.parametrize(
+    ("written", "prompt"),
+    [
+        ("Name three rivers, please,  in Peru", "Name three rivers, please,  in Peru"),
+        ('"Red, or ""blue""?"', 'Red, or "blue"?'),
+        ('"Two\nlines"', "Two\nlines"),
+        ('"Hi" is short, "Hello"', '"Hi" is short, "Hello"'),
+    ],
+)
+def test_a_table_of_one_column_keeps_its_prompts_as_written(written, prompt):
+    assert prompts(read(f"prompt\n{written}\nWhy?\n")[0]) == [prompt, "Why?"]
+
+
+@pytest.mark.parametrize("tag", ["#python", "# 1", "#N/A", "#", "```", "---"])
+def test_a_whole_row_is_data_however_it_begins(tag):
+    assert prompts(read(f"tag,prompt\n{tag},Why?\nplain,How?\n")[0]) == ["Why?", "How?"]
+    assert len(read(f"tag,input_tokens,output_tokens\n{tag},10,4\n")[0]) == 1
+
+
+def test_comments_and_totals_in_a_table_are_left_out_and_reported():
+    requests, said = read("id,prompt\n1,Why?\n#later\n# by Ann, in May\n2,How?\nTotal,\n")
+    assert prompts(requests) == ["Why?", "How?"]
+    assert "3 lines, from line 3 on" in said
+
+
+def times_table(delimiter, *times):
+    return "".join(f'"{time}"{delimiter}{length}\n' for time, length in [("Time (s)", "isl"), *((t, 9) for t in times)])
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "times", "span"),
+    [
+        (";", ["0,250", "1,250", "2,500"], 2.25),
+        (";", ["1,250", "2,500"], 1.25),
+        (",", ["1,250", "2,5"], 1.25),
+        ("\t", ["999,750", "1.001,250"], 1.5),
+        (";", ["0.250", "1.250"], 1),
+        (",", ["1,250", "2,500"], 1250),
+        (";", ["750", "1,250"], 500),
+        ("\t", ["1,250", "1,251.5"], 1.5),
+    ],
+)
+def test_the_decimal_mark_is_decided_for_the_whole_column(delimiter, times, span):
+    requests, said = read(times_table(delimiter, *times))
+    assert requests[-1].at == pytest.approx(span)
+    assert "which replay follows" in said
+
+
+@pytest.mark.parametrize("table", [times_table("\t", "1,250", "2,500"), times_table(";", "1.250", "2.500")])
+def test_a_mark_that_could_be_either_needs_the_flag(table):
+    assert "could mark a fraction or thousands" in read(table)[1]
+    with pytest.raises(loadgen.UsageError, match="--time-unit"):
+        REPLAY.prepare(parse_values({"url": "", "source": "data"}))
+    assert read(table, time_unit="s")[0][-1].at == 1.25
+
+
+CHATS = [[RULES, WHY], [WHY, ANSWER, message("user", "How?")]]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (json.dumps(CHATS), CHATS),
+        (json.dumps(CHATS, indent=2, sort_keys=True), CHATS),
+        (json.dumps({"data": CHATS}), CHATS),
+        (CHATS, CHATS),
+        (json.dumps([[WHY, WHY], [WHY]]), [[WHY, WHY], [WHY]]),
+        (json.dumps(CHATS[1], indent=2), CHATS[1:]),
+        (json.dumps([WHY, WHY]), [[WHY], [WHY]]),
+    ],
+    ids=["one line", "indented", "wrapped", "jsonl", "only questions", "one conversation", "a list of questions"],
+)
+def test_a_list_of_messages_is_a_conversation(content, expected):
+    assert [request.messages for request in read(content)[0]] == expected
+
+
+def test_nested_arrays_are_never_sent_as_text():
+    assert "not a JSON object" in refusal('[["a", "b"], ["c"]]')
+    assert prompts(read("[[Paris]] is a link\n[INST] Why?")[0]) == ["[[Paris]] is a link", "[INST] Why?"]
+
+
+def test_a_guessed_encoding_is_named():
+    Path("data").write_bytes("Où est la gare ?".encode("cp1252"))
+    assert "Windows-1252 is a guess" in read_file("data")[1]

@@ -201,3 +201,27 @@ def test_the_list_and_the_preview():
     preview = cli("profiles", "mine.txt").stdout
     assert "short (75%): input median 300, p99 2048" in preview
     assert "█" in preview
+
+
+def test_a_comma_in_a_number_does_not_end_it_inside_braces():
+    flow = "requests: [{input_tokens: 8,192, output_tokens: 1,000..2,000,weight: 0,5, cancel: {after_tokens: 1,024}}]"
+    kind = {"input_tokens": 8192, "output_tokens": "1000..2000", "weight": 0.5, "cancel": {"after_tokens": 1024}}
+    assert read(flow) == profile_from([kind])
+
+
+def test_text_that_looks_like_a_grouped_number_stays_as_written():
+    profile = read("requests: [{input_tokens: 9, output_tokens: 9, params: {stop: 'tokens: 1,000'}}]")
+    assert profile.requests[0].params == {"stop": "tokens: 1,000"}
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        ("requests: [{input_tokens: 8, 192, output_tokens: 10}]", "192"),
+        ("requests: [{input_tokens: 8, output_tokens: 10, turn: }]", "turn"),
+        ("window:\nrequests: [{input_tokens: 8, output_tokens: 10}]", "window"),
+    ],
+)
+def test_an_unknown_key_with_no_value_is_refused(content, key):
+    with pytest.raises(UsageError, match=f"line 1: unknown key {key}"):
+        read(content)

@@ -5,6 +5,8 @@ import gzip
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from loadgen import UsageError
 from loadgen.protocols.messages import flatten
@@ -25,11 +27,14 @@ def read(content):
         ("big5", "請介紹一下台北的歷史"),
         ("shift_jis", "東京の天気を教えてください。"),
         ("euc_kr", "하늘은 왜 파란가요?"),
-        ("cp1250", "Dlaczego niebo jest błękitne?"),
-        ("cp1251", "Почему небо голубое?"),
+        ("cp1252", "It\u2019s 25 °C at the café"),
         ("cp1252", "Où est la bibliothèque ?"),
         ("cp1252", "Perché il cielo è blu?"),
         ("cp1252", "naïve résumé"),
+        ("utf-8", "é"),
+        ("utf-8-sig", "Größe"),
+        ("utf-16", "天空为什么是蓝色的"),
+        ("utf-16-le", "Why?\n"),
         ("utf-16-be", "Größe der Straße"),
         ("utf-32", "Größe"),
     ],
@@ -45,9 +50,20 @@ def test_text_that_looks_binary(text):
     assert read(text.encode()) == text
 
 
-@pytest.mark.parametrize("before", ["你好\nGrüße\n", ENGLISH * 40_000], ids=["among utf-8", "past the head"])
-def test_a_stray_byte_costs_nothing(before):
-    assert read(before.encode() + "café".encode("cp1252")) == before + "café"
+def test_a_late_byte_of_another_encoding_is_shown():
+    with pytest.raises(UsageError, match=r"not valid utf-8 throughout.*caf\\xe9"):
+        read((ENGLISH * 40_000 + "café au lait\n").encode("cp1252"))
+
+
+@pytest.mark.parametrize("before", ['<meta charset="windows-1252">\n', ENGLISH * 40_000], ids=["declared", "late"])
+def test_utf_8_is_read_whatever_comes_before(before):
+    assert read(f"{before}café".encode()) == f"{before}café"
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])))
+def test_valid_utf_8_is_never_misread(text):
+    assert read(f"a {text}".encode()) == f"a {text}"
 
 
 def test_what_is_not_text_is_named():

@@ -1,4 +1,4 @@
-"""`loadgen profiles`"""
+"""`loadgen profiles` lists the built-in profiles, and previews what a profile, data file or curl line would send."""
 
 import json
 import math
@@ -28,8 +28,7 @@ from loadgen.server.discover import calibration_for
 from loadgen.session.workloads import asked_workload
 from loadgen.text import one_line, printable
 from loadgen.units import plural, show_duration
-from loadgen.workload.data.notices import unclear_times
-from loadgen.workload.data.parquet import is_parquet
+from loadgen.workload.data.formats import is_parquet
 from loadgen.workload.lengths import Length
 from loadgen.workload.profile import BodyKind, Kind, Profile
 from loadgen.workload.profile_file import builtin_profiles, load_profile
@@ -38,26 +37,80 @@ from loadgen.workload.textfile import open_text
 from loadgen.workload.tools import names_of
 from loadgen.workload.workloads import DataWorkload, ProfileWorkload
 
-# What a profile, a data file or a curl line would send.
-
-
-_SAMPLE = 1000  # enough for a p99, and drawn in a moment
+_SAMPLE = 1000  # requests: enough for a p99, and quick to make
 _EXAMPLES = 3
 _BINS = 8
 _BAR = 40
-_LONG_TAIL = 8  # times the shortest: beyond this, even bins would put nearly all in the first
+_LONG_TAIL = 8  # if the longest is this many times the shortest, the bins are on a log scale
 # Widths, so that a line fits 80 columns or, for a value, 120.
 _DESCRIPTION = 400
 _NAME = 40
 _VALUE = 100
 _OPENING = 56
 
+_PASTED_SUFFIXES = ("", ".txt", ".sh", ".curl", ".md", ".bat", ".cmd", ".ps1")
+_ANY_HOST = "server"
+_SNIFFED = 1 << 16
+_REQUESTS_KEY = re.compile(r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requests")\s*:\s*($|\[|#)')
 
-def profiles_table(profiles: dict[str, Profile]) -> Table:
-    return Table("", ["name", "looks for"], [[name, profile.description] for name, profile in profiles.items()])
+
+def listing() -> Table:
+    return Table("", ["name", "looks for"], [[name, load_profile(name).description] for name in builtin_profiles()])
 
 
-def describe_profile(profile: Profile) -> list[str]:
+def file_of(name: str | None) -> str:
+    """Return the YAML of a built-in profile."""
+    builtin = builtin_profiles()
+    if name not in builtin:
+        raise UsageError("--yaml needs a built-in profile.", f"Built in: {', '.join(builtin)}.")
+    return builtin[name].read_text()
+
+
+def preview_of(name: str, seed: int, **options: object) -> list[str]:
+    """Return the lines of a preview. `options` are those of a run, and None where they are not given."""
+    if _is_curl_line(name):
+        settings = completed(parse_values({"url": _ANY_HOST, "curl": name}))
+        return _describe_curl(settings, _ANY_HOST)
+    given = {option: value for option, value in options.items() if value is not None}
+    settings = parse_values({"url": "", "profile" if _is_profile(name) else "data": name, **given})
+    workload = asked_workload(settings)
+    if isinstance(workload, DataWorkload):
+        workload = replace(workload, once=True)
+        if workload.file.timing.doubt:
+            workload = replace(workload, max_gap=0.0)
+        elif workload.head.whole:  # sorting a large file would keep the user waiting
+            workload = workload.sorted_by_time()
+    calibration = calibration_for(workload.window or settings.context_window)
+    workload.check_fit(seed, calibration)
+    source = workload.source(seed, Endpoint(dialect=Dialect(api=DEFAULT.name), calibration=calibration))
+    if isinstance(source, Synthetic):
+        source = replace(source, with_pixels=False)
+    kinds = _describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
+    notices = ["", *workload.notices] if workload.notices else []
+    return [*kinds, *_describe_sample(source, calibration.window), *notices]
+
+
+def _is_curl_line(name: str) -> bool:
+    """Return True for a file with a curl command, which would otherwise be read as a prompt on each line."""
+    path = Path(name).expanduser()
+    if not path.is_file() or path.suffix.lower() not in _PASTED_SUFFIXES or is_parquet(path):
+        return False
+    with open_text(path) as file:
+        return starts_with_command(file.read(_SNIFFED))
+
+
+def _is_profile(name: str) -> bool:
+    """A missing file counts as a profile, because that error also lists the built-in names."""
+    path = Path(name).expanduser()
+    if name in builtin_profiles() or not path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
+        return True
+    if is_parquet(path):
+        return False
+    with open_text(path) as file:
+        return bool(_REQUESTS_KEY.search(file.read(_SNIFFED)))
+
+
+def _describe_profile(profile: Profile) -> list[str]:
     lines = [one_line(profile.description, _DESCRIPTION), ""] if profile.description else []
     total = sum(kind.weight for kind in profile.requests)
     for kind in profile.requests:
@@ -87,8 +140,8 @@ def _attached(kind: Kind | BodyKind) -> Iterator[str]:
         yield f"images: {kind.images.count} of {kind.images.size} pixels"
 
 
-def describe_line(settings: Settings, host: str) -> list[str]:
-    """Without its keys."""
+def _describe_curl(settings: Settings, host: str) -> list[str]:
+    """Return the request of a curl line, with its secrets masked."""
     assert settings.pasted
     shown, _, secrets = screen_settings(settings)
     redact = Redactor(secrets)
@@ -104,7 +157,7 @@ def describe_line(settings: Settings, host: str) -> list[str]:
 
 
 class _Sample:
-    """Keeps lengths and not prompts, of which a thousand can be gigabytes."""
+    """Collects the lengths of the first requests. It keeps no prompts, since a thousand of them can be gigabytes."""
 
     def __init__(self) -> None:
         self.inputs: list[int] = []
@@ -138,7 +191,7 @@ class _Sample:
         return ", ".join(parts) + "."
 
 
-def describe_sample(source: Source, window: int) -> list[str]:
+def _describe_sample(source: Source, window: int) -> list[str]:
     sample = _Sample()
     for item in islice(source.requests(BLOCK, 0, 1), _SAMPLE):
         sample.add(item)
@@ -163,72 +216,8 @@ def _histogram(title: str, values: list[int]) -> list[str]:
 
 
 def _edges(low: int, high: int) -> list[int]:
+    """Return the value at which each bin starts."""
     shares = [place / _BINS for place in range(_BINS)]
     if high > _LONG_TAIL * low:
         return sorted({round(low * (high / low) ** share) for share in shares})
     return sorted({round(low + (high - low) * share) for share in shares})
-
-
-# `loadgen profiles`
-
-
-_PASTED_SUFFIXES = ("", ".txt", ".sh", ".curl", ".md", ".bat", ".cmd", ".ps1")
-_ANY_HOST = "server"
-_SNIFFED = 1 << 16
-_REQUESTS_KEY = re.compile(r'(?m)(^[ \t]*requests|^\s*\{?\s*"requests"|", *"requests")\s*:\s*($|\[|#)')
-
-
-def listing() -> Table:
-    return profiles_table({name: load_profile(name) for name in builtin_profiles()})
-
-
-def file_of(name: str | None) -> str:
-    builtin = builtin_profiles()
-    if name not in builtin:
-        raise not_built_in(list(builtin))
-    return builtin[name].read_text()
-
-
-def preview_of(name: str, seed: int, **options: object) -> list[str]:
-    """`options` are those of a run, and None where they are not given."""
-    if _is_curl_line(name):
-        settings = completed(parse_values({"url": _ANY_HOST, "curl": name}))
-        return describe_line(settings, _ANY_HOST)
-    given = {option: value for option, value in options.items() if value is not None}
-    settings = parse_values({"url": "", "profile" if _is_profile(name) else "data": name, **given})
-    workload = asked_workload(settings)
-    if isinstance(workload, DataWorkload):
-        untimed = unclear_times(workload.file.reading.timing)
-        workload = replace(workload, once=True, max_gap=0.0 if untimed else workload.max_gap)
-    calibration = calibration_for(workload.window or settings.context_window)
-    workload.check_fit(seed, calibration)
-    source = workload.source(seed, Endpoint(dialect=Dialect(api=DEFAULT.name), calibration=calibration))
-    if isinstance(source, Synthetic):
-        source = replace(source, with_pixels=False)
-    kinds = describe_profile(workload.profile) if isinstance(workload, ProfileWorkload) else []
-    said = ["", *workload.notices] if workload.notices else []
-    return [*kinds, *describe_sample(source, calibration.window), *said]
-
-
-def _is_curl_line(name: str) -> bool:
-    """As a data file, each of its lines would be a prompt."""
-    path = Path(name).expanduser()
-    if not path.is_file() or path.suffix.lower() not in _PASTED_SUFFIXES or is_parquet(path):
-        return False
-    with open_text(path) as file:
-        return starts_with_command(file.read(_SNIFFED))
-
-
-def _is_profile(name: str) -> bool:
-    """A missing file counts as one, since that message also lists the built-in names."""
-    path = Path(name).expanduser()
-    if name in builtin_profiles() or not path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
-        return True
-    if is_parquet(path):
-        return False
-    with open_text(path) as file:
-        return bool(_REQUESTS_KEY.search(file.read(_SNIFFED)))
-
-
-def not_built_in(names: list[str]) -> UsageError:
-    return UsageError("--yaml needs a built-in profile.", f"Built in: {', '.join(names)}.")

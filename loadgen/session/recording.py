@@ -1,4 +1,4 @@
-"""An incident or a whole run, as requests to send again."""
+"""Read an incident or a stored run as requests that `replay` and `shrink` can send again."""
 
 import math
 from collections.abc import Collection
@@ -40,22 +40,24 @@ from loadgen.workload.synthetic import ByTrial, Synthetic, in_batches
 
 REPLAYS_OWN_PROMPTS = "This incident holds a user's own prompts."
 
-_OVERRUN = 10  # a failed run is replayed for this part more, since wear varies
-_LONGEST_SKIP = 10**6  # no run skips more positions, so such a line is damaged
-_SEARCHED = 1000
-_REFERENCES = 4  # a habit may spoil one or two of them
+_OVERRUN = 10  # a failed run is replayed for a tenth longer, since the server may not fail at the same point
+_LONGEST_SKIP = 10**6  # no run skips more positions than this, so such a record is damaged
+_SEARCHED = 1000  # requests, among which the references are looked for
+_REFERENCES = 4  # the model may get one or two of them wrong even when idle
 _MOST_TURNS = 1000  # as a profile allows
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A recording holds the requests that were once sent, and the failure that they caused."""
+
     endpoint: Endpoint
     seed: int
-    judging: Json
-    wanted: Occurrence | None  # its failure
+    judging: Json  # the options that decided what counted as a failure
+    wanted: Occurrence | None  # the failure to reproduce
     source: Source
     count: int
-    longest: int  # tokens in one request, with its answer
+    longest: int  # the most tokens in one request and its answer
     incident: Incident | None = None
 
 
@@ -71,36 +73,42 @@ def read_recording(path: Path, prefer_incident: bool = False) -> Recording:
         recording = _from_incident(folder)
     elif (folder / RUN).exists():
         recording = _from_run(load_state(folder), prefer_incident)
+    elif find_sweep(path):
+        raise is_a_sweep(path)
     else:
-        raise not_a_recording(path)
+        hint = "Give a run's folder, or one of its incidents: RUN/incidents/001."
+        raise UsageError(f"{path} is neither an incident nor a run.", hint)
     if recording.wanted and recording.wanted.failure.family == "decay":
-        raise decay_needs_time(path)
+        raise UsageError(f"{path} failed by slowing down, which only a soak can judge.", "Run the soak again.")
     if recording.wanted and recording.wanted.failure.reason in ("backlog", "cut"):
-        raise only_a_ramp_judges(path)
+        message = f"{path} failed by a growing backlog or a silently cut length, which only a ramp looks for."
+        raise UsageError(message, "Run the ramp again, with --start at its failing level.")
     return recording
 
 
 def judged_as_before(settings: Settings, recording: Recording, without: Collection[str] = ()) -> Settings:
-    """A recording is judged as it was when it failed, unless the user says otherwise."""
+    """Return settings that judge the recording by its original options, except where the user gives others."""
     api = recording.endpoint.dialect.api
-    # The URL alone may not say so, and the protocol decides how it is read and which headers go.
+    # The URL alone may not show the protocol, which decides how answers are read and which headers are sent.
     if not settings.api and (api == GRPC.name or not protocol_named(api).is_usual):
         settings = settings.but(api=api)
-    make_query(settings, [api])  # refuses another protocol, before anything is made
+    make_query(settings, [api])  # this refuses another protocol before the run's folder is made
     try:
         before = from_stored({name: value for name, value in recording.judging.items() if name not in without})
     except UsageError as error:
-        raise stores_bad_option(settings.source, error) from None
+        raise UsageError(f"{settings.source} is damaged: it stores {error.message}") from None
     return inheriting(settings, before).but(seed=recording.seed)
 
 
 async def join(session: Session, recording: Recording, if_broken: IfBroken) -> tuple[Job, Source]:
-    """Find the server, and give the recording's requests as it should get them."""
+    """Connect to the server, and return its job and the recording's requests, adapted to that server."""
     known = recording.endpoint
     job, window = await rejoin(session.contact(if_broken), session.job, known)
-    job = msgspec.structs.replace(job, batch_reads=False)  # it may turn on the very moment at which an answer ends
+    # The failure may depend on the exact moment at which an answer ends, so reads are not delayed.
+    job = msgspec.structs.replace(job, batch_reads=False)
     if window and window < min(recording.longest, known.calibration.window):
-        raise window_shrank(recording.longest, window)
+        message = f"A request of {recording.longest:,} tokens cannot fit this server's context window of {window:,}."
+        raise UsageError(message, "Start the server with the window that the original had.")
     if recording.incident and recording.incident.holds_user_prompts:
         session.recorder.warn(REPLAYS_OWN_PROMPTS)
     for request in islice(only_requests(recording.source, 0), 1):
@@ -108,7 +116,7 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
             session.recorder.warn(keys_lost(lost))
     for check in CHECKS:
         if recording.wanted and recording.wanted.failure.message == check.error:
-            session.supervisor.check_history.vouch(check.name, _fine_alone(recording, job))
+            session.supervisor.check_history.vouch(check.name, _reference_requests(recording, job))
     source = recording.source
     if job.canaries and not recording.incident and recording.wanted and recording.wanted.failure.kind == CANARY:
         source = WithCanaries(source, tuple(canary.request for canary in job.canaries))
@@ -116,8 +124,8 @@ async def join(session: Session, recording: Recording, if_broken: IfBroken) -> t
     return job, Retimed(source, settings.speed, settings.max_gap, known.dialect.model, job.dialect.model)
 
 
-def _fine_alone(recording: Recording, job: Job) -> list[Request]:
-    """Requests of the kind that went wrong, as this server should get them."""
+def _reference_requests(recording: Recording, job: Job) -> list[Request]:
+    """Return a few requests of the kind that failed. Sent alone, they show how the idle server answers."""
     kind = recording.wanted.failure.kind if recording.wanted else None
     source = Retimed(recording.source, 1, 0, recording.endpoint.dialect.model, job.dialect.model)
     alike = (request for request in islice(only_requests(source, 0), _SEARCHED) if request.kind == kind)
@@ -140,7 +148,9 @@ def _from_incident(folder: Path) -> Recording:
 
 def _from_run(state: RunState, prefer_incident: bool) -> Recording:
     if state.hunt.has_begun:
-        raise hunt_is_no_recording(state.folder)
+        kept = [*sorted(state.folder.glob("findings/*")), *sorted(state.folder.glob("unconfirmed/*"))]
+        hint = f"Give one of its failures, such as {kept[0]}." if kept else "It met no failure, so it kept none."
+        raise UsageError(f"{state.folder} is a hunt, which keeps only the requests of its failures.", hint)
     failure = state.conclusions.failure or run_failure(state, judge_run(state))
     if failure and (incident := incident_in(state.folder, failure.incident)):
         # Preflight's requests are not in the journal, and a shrunk or replayed run has no workload.
@@ -151,18 +161,19 @@ def _from_run(state: RunState, prefer_incident: bool) -> Recording:
 
 
 def _rebuilt(state: RunState, failure: Failure | None) -> Recording:
+    """Make a run's requests again from its workload, its seed and the send times in its journal."""
     run = state.run
     if not (endpoint := run.endpoint):
-        raise never_past_preflight(state.folder)
+        raise UsageError(f"{state.folder} never got past preflight, so it sent no load.", "Start a new run.")
     seed = run.seed or 0
     workload = stored_workload(from_stored(run.given_options), run, state.folder)
     source = in_batches(_at_its_lengths(workload.source(seed, endpoint), state), endpoint.dialect)
     stretches, longest = _stretches(state.folder)
     count = sum(1 for stretch in stretches for _ in stretch.sent_times())
     if not count:
-        raise no_requests(state.folder)
+        raise UsageError(f"{state.folder} holds no request to send again.", "Start a new run.")
     overrun = 0
-    if failure and failure.reason != "slo":  # preflight wore the server too
+    if failure and failure.reason != "slo":  # preflight's requests may have helped to cause it
         overrun = state.preflight_requests + count // _OVERRUN
     return Recording(
         endpoint=endpoint,
@@ -176,6 +187,7 @@ def _rebuilt(state: RunState, failure: Failure | None) -> Recording:
 
 
 def _at_its_lengths(source: Source, state: RunState) -> Source:
+    """If the run ramped a length, return a source that uses each trial's own length."""
     lengths = {
         trial_stats.start.first_index // BLOCK: trial_stats.start.length
         for trial_stats in state.all_trials
@@ -185,7 +197,7 @@ def _at_its_lengths(source: Source, state: RunState) -> Source:
 
 
 def _stretches(folder: Path) -> tuple[list[Stretch], int]:
-    """Those that sent anything, and the tokens in the longest request."""
+    """Return the send times of each trial that sent anything, and the tokens in the longest request."""
     by_block = {
         event.first_index // BLOCK: Stretch(event.first_index, event.concurrency, event.thinks)
         for event in journal.read_events(folder)
@@ -200,6 +212,7 @@ def _stretches(folder: Path) -> tuple[list[Stretch], int]:
 
 
 def _add(stretch: Stretch, record: Record) -> bool:
+    """Note when a request was sent. Return False if its record is damaged."""
     place = record.index - stretch.first_index
     missing = place + 1 - len(stretch.starts)
     if place < 0 or missing > _LONGEST_SKIP:
@@ -209,45 +222,3 @@ def _add(stretch: Stretch, record: Record) -> bool:
     stretch.starts[place] = min(stretch.starts[place], record.start_s)
     stretch.turns[place] = max(stretch.turns[place], min(record.turn, _MOST_TURNS))
     return True
-
-
-# Stored runs and incidents.
-
-
-def not_a_recording(path: Path) -> UsageError:
-    if find_sweep(path):
-        return is_a_sweep(path)
-    hint = "Give a run's folder, or one of its incidents: RUN/incidents/001."
-    return UsageError(f"{path} is neither an incident nor a run.", hint)
-
-
-def stores_bad_option(path: object, error: UsageError) -> UsageError:
-    return UsageError(f"{path} is damaged: it stores {error.message}")
-
-
-def never_past_preflight(folder: Path) -> UsageError:
-    return UsageError(f"{folder} never got past preflight, so it sent no load.", "Start a new run.")
-
-
-def no_requests(folder: Path) -> UsageError:
-    return UsageError(f"{folder} holds no request to send again.", "Start a new run.")
-
-
-def window_shrank(longest: int, window: int) -> UsageError:
-    message = f"A request of {longest:,} tokens cannot fit this server's context window of {window:,}."
-    return UsageError(message, "Start the server with the window that the original had.")
-
-
-def only_a_ramp_judges(path: Path) -> UsageError:
-    message = f"{path} failed by a backlog or a silent cut, which only a ramp looks for."
-    return UsageError(message, "Run the ramp again, with --start at its failing level.")
-
-
-def decay_needs_time(path: Path) -> UsageError:
-    return UsageError(f"{path} failed by slowing down, which only a soak can judge.", "Run the soak again.")
-
-
-def hunt_is_no_recording(folder: Path) -> UsageError:
-    kept = [*sorted(folder.glob("findings/*")), *sorted(folder.glob("unconfirmed/*"))]
-    hint = f"Give one of its failures, such as {kept[0]}." if kept else "It met no failure, so it kept none."
-    return UsageError(f"{folder} is a hunt, which keeps only the requests of its failures.", hint)

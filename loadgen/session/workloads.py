@@ -1,4 +1,4 @@
-"""The workload that the options ask for, or that an earlier run stored."""
+"""Build the workload that the options ask for, or the one that an earlier run stored."""
 
 import json
 from dataclasses import replace
@@ -15,9 +15,7 @@ from loadgen.model.trial import AXES
 from loadgen.store.incidents import check_own_file
 from loadgen.text import one_line
 from loadgen.workload.body import body_request, parse_body, read_body
-from loadgen.workload.data.file import DataFile, Head, open_data, open_rows
-from loadgen.workload.data.notices import how_read, only_for_files
-from loadgen.workload.data.reading import Choices
+from loadgen.workload.data.file import DataFile, Head, ReadOptions, how_read, open_data, open_rows
 from loadgen.workload.lengths import parse_length
 from loadgen.workload.profile import Profile
 from loadgen.workload.profile_file import DEFAULT, load_profile, profile_from
@@ -35,12 +33,15 @@ from loadgen.workload.workloads import (
 REPEATS_PROMPT = "The body repeats one prompt, so a prefix cache may make the server look faster."
 
 Content = str | Json | list[object]  # a path, or what the file would hold
-# With only one of the two lengths given, the other is short.
+# This profile is used when lengths are given with no profile. If only one is given, the other is short.
 _ONE_SHAPE = [{"name": "default", "input_tokens": 128, "output_tokens": 32}]
 
 
 def asked_workload(settings: Settings) -> Workload:
-    _check_reading(settings)
+    if not settings.data and (settings.column or settings.time_unit):
+        flag = as_flag("column" if settings.column else "time_unit")
+        message = f"{flag} says how to read a data file, and none is given."
+        raise UsageError(message, "Add --data FILE, or leave it out.")
     if pasted := settings.pasted:
         content, fields = parse_body(pasted.text, "The curl line's body")
         return BodyWorkload(body_request(content, fields), fields, notices=(REPEATS_PROMPT,))
@@ -54,7 +55,7 @@ def asked_workload(settings: Settings) -> Workload:
 
 
 def knowing_bodies(settings: Settings, workload: Workload) -> Settings:
-    """So that a key in a file's requests is a secret, as one in --param is."""
+    """Return settings that know the workload's request fields, so that an API key among them is masked too."""
     known = workload.params()
     if isinstance(workload, BodyWorkload):
         known.append(workload.fields)
@@ -68,17 +69,17 @@ def knowing_bodies(settings: Settings, workload: Workload) -> Settings:
 
 def data_workload(settings: Settings, data: Content) -> DataWorkload:
     if isinstance(data, dict):
-        raise wrong_content("data", "list of rows")
+        raise UsageError("data takes a path or a list of rows.")
     if isinstance(data, list):
-        file, head = open_rows(as_objects(data), _choices(settings))
+        file, head = open_rows(as_objects(data), _read_options(settings))
     else:
-        file, head = open_data(Path(data).expanduser(), _choices(settings))
-    said = how_read(file, head, output_given=bool(settings.output_tokens))
-    return replace(_rows(settings, file, head), notices=tuple(said))
+        file, head = open_data(Path(data).expanduser(), _read_options(settings))
+    notices = how_read(file, head, output_given=bool(settings.output_tokens))
+    return replace(_of_rows(settings, file, head), notices=tuple(notices))
 
 
 def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
-    """That of an earlier run, exactly."""
+    """Return exactly the workload that an earlier run sent."""
     stored = run.workload or StoredWorkload()
     if stored.body:
         workload = _body(str(check_own_file(folder / BODY_COPY)))
@@ -88,12 +89,14 @@ def stored_workload(settings: Settings, run: Run, folder: Path) -> Workload:
     if stored.data:
         path = folder / stored.data
         if not path.is_file() or fingerprint(path) != stored.digest:
-            raise data_changed(path)
-        return _rows(settings, *open_data(path, replace(_choices(settings), skip_bad_rows=True)))
+            raise UsageError(f"The run's data file {path} is missing or has changed.", "Put the original back.")
+        rows = _of_rows(settings, *open_data(path, replace(_read_options(settings), skip_bad_rows=True)))
+        return rows.sorted_by_time() if run.command == "replay" else rows
     try:
         return ProfileWorkload(Profile.model_validate(_with_bodies(stored.profile, folder)))
     except ValidationError:
-        raise no_workload(folder) from None
+        hint = "If it has incidents, give one of those: RUN/incidents/001."
+        raise UsageError(f"{folder} stores no workload that can be sent again.", hint) from None
 
 
 def masked_fields(workload: Workload) -> list[str]:
@@ -105,12 +108,15 @@ def masked_fields(workload: Workload) -> list[str]:
 def require_keys(workload: Workload) -> Workload:
     """Return the workload, or refuse it if a key in it is masked. The server would be blamed for rejecting that."""
     if lost := masked_fields(workload):
-        raise keys_not_stored(lost)
+        raise UsageError(
+            f"The run did not store its secret in {one_line(', '.join(lost))}.",
+            "Give its --param or --curl flags again, as they were.",
+        )
     return workload
 
 
 def _with_bodies(profile: Json | None, folder: Path) -> Json | None:
-    """The names of the copies are fixed, so that a stored run cannot have any other file sent."""
+    """Put the stored bodies back into a profile. Their names are fixed, so a stored run cannot name another file."""
     if not profile or not isinstance(kinds := profile.get("requests"), list):
         return profile
     kinds = list(kinds)
@@ -122,29 +128,24 @@ def _with_bodies(profile: Json | None, folder: Path) -> Json | None:
 
 
 def _body(body: Content) -> BodyWorkload:
-    said = [REPEATS_PROMPT]
+    notices = [REPEATS_PROMPT]
     if isinstance(body, str):
         path = Path(body).expanduser()
         content, fields = read_body(path)
         if path.is_file() and len(content) != path.stat().st_size:
-            said.append(converted(path))
+            notices.append(f"{path} is not plain UTF-8, which servers need, so it was converted.")
     else:
         content, fields = parse_body(json.dumps(body), "body")
     if lost := lost_keys(fields):
-        said.append(keys_lost(lost))
-    return BodyWorkload(body_request(content, fields), fields, notices=tuple(said))
+        notices.append(keys_lost(lost))
+    return BodyWorkload(body_request(content, fields), fields, notices=tuple(notices))
 
 
-def _check_reading(settings: Settings) -> None:
-    if not settings.data and (settings.column or settings.time_unit):
-        raise only_for_files(as_flag("column" if settings.column else "time_unit"))
+def _read_options(settings: Settings) -> ReadOptions:
+    return ReadOptions(settings.column, settings.time_unit, settings.skip_bad_rows)
 
 
-def _choices(settings: Settings) -> Choices:
-    return Choices(settings.column, settings.time_unit, settings.skip_bad_rows)
-
-
-def _rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:
+def _of_rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:
     return DataWorkload(
         file,
         head,
@@ -156,7 +157,7 @@ def _rows(settings: Settings, file: DataFile, head: Head) -> DataWorkload:
 
 
 def _with_first_length(settings: Settings) -> Settings:
-    """Where a ramp raises a length, preflight gets a short one."""
+    """Give a short value to the length that a ramp raises, for preflight to use."""
     field = AXES[settings.axis].length
     return settings.but(**{field: parse_length(_ONE_SHAPE[0][field])}) if field else settings
 
@@ -170,7 +171,7 @@ def _profile(settings: Settings) -> Profile:
 
 
 def _overridden(profile: Profile, settings: Settings) -> Profile:
-    """Flags come before the file. A field that is set for all is no longer varied."""
+    """Apply the flags, which overrule the profile. A field that --param sets is no longer varied."""
     lengths = {"input_tokens": settings.input_tokens, "output_tokens": settings.output_tokens}
     if any(lengths.values()) and not profile.written:
         raise bodies_have_lengths()
@@ -182,44 +183,15 @@ def _overridden(profile: Profile, settings: Settings) -> Profile:
     try:
         return Profile.model_validate(written)
     except ValidationError as error:
-        raise bad_param(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-
-
-def converted(path: Path) -> str:
-    return f"{path} is not plain UTF-8, which servers need. It was converted, and otherwise left."
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UsageError(f"--param: {problem}.") from None
 
 
 def keys_lost(names: list[str]) -> str:
     listed = one_line(", ".join(names))
-    return (
-        f"The stored request has lost its secret in {listed}, so an error may be the fault of that, not the server's."
-    )
+    return f"The stored request has lost its secret in {listed}, so the server may be right to refuse it."
 
 
 def bodies_have_lengths() -> UsageError:
-    message = "Every kind of this profile is a body, which has its own lengths."
+    message = "Every request in this profile is a body, which has its own lengths."
     return UsageError(message, "Use --param max_tokens=N, or add a kind with input_tokens and output_tokens.")
-
-
-def bad_param(problem: str) -> UsageError:
-    return UsageError(f"--param: {problem}.")
-
-
-def wrong_content(option: str, wanted: str) -> UsageError:
-    return UsageError(f"{option} takes a path or a {wanted}.")
-
-
-def no_workload(folder: Path) -> UsageError:
-    hint = "If it has incidents, give one of those: RUN/incidents/001."
-    return UsageError(f"{folder} stores no workload that can be sent again.", hint)
-
-
-def data_changed(path: Path) -> UsageError:
-    return UsageError(f"The run's data file {path} is missing or has changed.", "Put the original back.")
-
-
-def keys_not_stored(names: list[str]) -> UsageError:
-    return UsageError(
-        f"The run did not store its secret in {one_line(', '.join(names))}.",
-        "Give its --param or --curl flags again, as they were.",
-    )

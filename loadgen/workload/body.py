@@ -1,6 +1,7 @@
-"""One request body: sent byte for byte, or with some of its fields changed."""
+"""Read a user's own request body, and send it byte for byte or with some of its fields changed."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,20 +24,21 @@ LIMIT = 64 << 20  # as much as one row of a data file may hold
 _SEVERAL = "A file of several requests goes to --data."
 _STREAM = "stream"
 _ANY_VALUE = 1  # to learn what a protocol calls an option
-_NESTS = ("parameters", "sampling_params")
-_NEST_AS_TEXT = "sampling_parameters"
+_NESTS = ("parameters", "sampling_params")  # objects in which a body may keep its options
+_NEST_AS_TEXT = "sampling_parameters"  # Triton's vLLM backend takes its options as a string of JSON
+_NEXT_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 
 
 @dataclass(frozen=True)
 class Pasted:
-    """The body of a curl line, as it is spelt there."""
+    """This is the body of a curl line, exactly as it is written there."""
 
     text: str
     notices: tuple[str, ...]
 
 
 def read_body(path: Path) -> tuple[bytes, Json]:
-    """The bytes to send and their meaning. Only a file that is not plain UTF-8 is converted."""
+    """Return the bytes to send, and their decoded fields. Only a file that is not plain UTF-8 is converted."""
     return parse_body(read_text(path, LIMIT, newline=""), str(path))
 
 
@@ -60,7 +62,7 @@ def _decode(text: str, name: str) -> object:
 
 
 def body_request(body: bytes, fields: Json) -> Request:
-    # The body is counted only once, so all of it is.
+    # This runs only once for a body, so it can afford to count the whole text.
     prompt_tokens = estimate_tokens(bodies.prompt_text(fields), sample=LIMIT)
     return Request(
         index=0,
@@ -73,8 +75,21 @@ def body_request(body: bytes, fields: Json) -> Request:
     )
 
 
+def with_model(body: bytes, old: str | None, new: str | None) -> bytes:
+    """Return the body with the model `old` renamed, and every other byte as it was. A LoRA adapter keeps its name."""
+    text = body.decode("latin-1")  # one character for each byte, so that positions in the two agree
+    decoder = json.JSONDecoder(strict=False)
+    end = 0
+    with suppress(ValueError, RecursionError):  # a body that is not JSON is sent as it is
+        while key := _NEXT_KEY.match(text, end):
+            _, end = decoder.raw_decode(text, key.end())
+            if decoder.decode(key[1]) == "model" and json.loads(body[key.end() : end]) == old:
+                return body[: key.end()] + _encoded(new) + body[end:]
+    return body
+
+
 def with_params(request: Request, params: Json, dialect: Dialect | None = None) -> Request:
-    """An encoded request with these fields set, or removed by None. If that changes nothing, its bytes stay.
+    """Return an encoded request with these fields set, or removed by None. If nothing changes, its bytes stay.
 
     With no `dialect`, the body's own fields say which protocol it is for.
     """
@@ -94,28 +109,28 @@ def with_params(request: Request, params: Json, dialect: Dialect | None = None) 
     body = _encoded(fields)
     if body == _encoded(before):
         return request
-    # Where nothing is said of them, what was learned from the route or the server still holds.
-    restreamed = _STREAM in params or bodies.is_streamed(fields) != bodies.is_streamed(before)
-    reworded = bodies.prompt_text(fields) != bodies.prompt_text(before)
+    # Unless the change affects them, keep the streaming mode and the length that preflight learned.
+    stream_changed = _STREAM in params or bodies.is_streamed(fields) != bodies.is_streamed(before)
+    prompt_changed = bodies.prompt_text(fields) != bodies.prompt_text(before)
     return replace(
         request,
         body=body,
-        stream=bodies.is_streamed(fields) if restreamed else request.stream,
-        input_tokens=body_request(body, fields).input_tokens if reworded else request.input_tokens,
+        stream=bodies.is_streamed(fields) if stream_changed else request.stream,
+        input_tokens=body_request(body, fields).input_tokens if prompt_changed else request.input_tokens,
         output_tokens=bodies.output_limit(fields),
         forced=bodies.forces_length(fields),
     )
 
 
 def _with_limit(fields: Json, name: str, params: Json, dialect: Dialect) -> Json:
-    """A limit has many names, and one that kept its old value might be the one that the server heeds."""
+    """Set the output limit under every name that the body has for it, since the server may obey any of them."""
     value = params[name]
     options = bodies.options(fields)
     others = [other for other in bodies.LIMITS if other in options and other not in params]
     for other in others:
         fields = _replaced(fields, other, value)
-    heeded = protocol_named(dialect.api).limit_fields or bodies.LIMITS
-    if name not in options and any(other in heeded for other in others):
+    obeyed = protocol_named(dialect.api).limit_fields or bodies.LIMITS
+    if name not in options and any(other in obeyed for other in others):
         return fields
     return _with_param(fields, name, value, dialect)
 
@@ -125,7 +140,7 @@ def _is_path(fields: Json, name: str, dialect: Dialect) -> bool:
 
 
 def _with_path(place: Any, steps: list[str], value: object, name: str) -> Any:
-    """`place` with the value at the end of these steps. Objects that are missing on the way are made."""
+    """Return `place` with a value set at a dotted path such as `a.b.0`. Missing objects on the way are made."""
     if not steps:
         return value
     step, *rest = steps
@@ -134,7 +149,11 @@ def _with_path(place: Any, steps: list[str], value: object, name: str) -> Any:
         at = int(step)
         return [*place[:at], *([] if removes else [_with_path(place[at], rest, value, name)]), *place[at + 1 :]]
     if not step or not isinstance(place, dict):
-        raise _no_such_place(name, steps)
+        reached = name.removesuffix(".".join(steps)).rstrip(".") or "the body"
+        raise UsageError(
+            f'--param {name}: {reached} has no place for "{step}".',
+            "A dot reaches into an object, or into a list by a number from 0. Otherwise give the whole field as JSON.",
+        )
     if removes:
         return {key: item for key, item in place.items() if key != step}
     if step == _NEST_AS_TEXT and (nested := _nested_as_text(place)) is not None:
@@ -142,14 +161,6 @@ def _with_path(place: Any, steps: list[str], value: object, name: str) -> Any:
     if place.get(step) is None:
         return place if value is None else place | {step: _with_path({}, rest, value, name)}
     return place | {step: _with_path(place[step], rest, value, name)}
-
-
-def _no_such_place(name: str, steps_left: list[str]) -> UsageError:
-    reached = name.removesuffix(".".join(steps_left)).rstrip(".") or "the body"
-    return UsageError(
-        f'--param {name}: {reached} has no place for "{steps_left[0]}".',
-        "A dot reaches into an object, or into a list by a number from 0. Otherwise give the whole field as JSON.",
-    )
 
 
 def _with_param(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
@@ -167,7 +178,7 @@ def _with_param(fields: Json, name: str, value: object, dialect: Dialect) -> Jso
 
 
 def _replaced(fields: Json, name: str, value: object) -> Json:
-    """Wherever it stands."""
+    """Replace or remove a field, at the top of the body or in a nested object of options."""
 
     def edit(place: Json) -> Json:
         if value is None:
@@ -178,26 +189,27 @@ def _replaced(fields: Json, name: str, value: object) -> Json:
 
 
 def _as_written(name: str, value: object, dialect: Dialect) -> Json:
-    """What the protocol adds to a body for this option: it may rename it, or put it in an object."""
+    """Return what the protocol adds to a body for this option. It may rename it, or put it in an object."""
     plain = Request(index=0, messages=[{"role": "user", "content": ""}])
     build = protocol_named(dialect.api).build
     without = build(plain, dialect, False)
     if name in bodies.options(without):  # loadgen's own default for it would hide the difference
         return {name: value}
-    written = _news(build(replace(plain, params={name: value}), dialect, False), without)
+    written = _differences(build(replace(plain, params={name: value}), dialect, False), without)
     return {name: value} if _NEST_AS_TEXT in written or not written else written
 
 
-def _news(after: Json, before: Json) -> Json:
-    news = {}
+def _differences(after: Json, before: Json) -> Json:
+    changed = {}
     for name, value in after.items():
         old = before.get(name)
         if value != old:
-            news[name] = _news(value, old) if isinstance(value, dict) and isinstance(old, dict) else value
-    return news
+            changed[name] = _differences(value, old) if isinstance(value, dict) and isinstance(old, dict) else value
+    return changed
 
 
 def _added(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
+    """Add a field where the body keeps its other options."""
     there = fields.get(name)
     is_nest = name not in bodies.options(fields)
     if is_nest and isinstance(there, dict) and isinstance(value, dict):
@@ -206,7 +218,7 @@ def _added(fields: Json, name: str, value: object, dialect: Dialect) -> Json:
         return _replaced(fields, name, value)
     if name in dialect.inputs:
         return fields | {name: value}
-    # A server that finds one of these nests may look for its options nowhere else.
+    # A server that finds a nested object of options may look for them nowhere else.
     if (nested := _nested_as_text(fields)) is not None:
         return fields | {_NEST_AS_TEXT: json.dumps(nested | {name: value})}
     for nest in _NESTS:
@@ -222,13 +234,13 @@ def _nested_as_text(fields: Json) -> Json | None:
     return None
 
 
-def _encoded(fields: Json) -> bytes:
-    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")  # half an emoji stays escaped
+def _encoded(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")  # a lone surrogate stays escaped
 
 
 @dataclass(frozen=True)
 class Repeated:
-    """The same request at every index."""
+    """Sends the same request at every index."""
 
     request: Request
 

@@ -1,13 +1,11 @@
-"""Requests that were sent before, as a source."""
+"""Sources that send earlier requests again, for `replay` and `shrink`."""
 
-import json
 import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-import msgspec
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Calibration
@@ -15,13 +13,14 @@ from loadgen.model.record import Record
 from loadgen.model.request import CANARY_EVERY, NextTurn, Request, Source
 from loadgen.model.trial import ThinkTime
 from loadgen.protocols.answer import Choice
+from loadgen.workload.body import with_model
 from loadgen.workload.prompts import FILLER
 from loadgen.workload.synthetic import Conversation
 
 
 @dataclass(frozen=True)
 class Script:
-    """Requests that carry their own bodies and times."""
+    """Sends a fixed list of requests, each with its own body and time."""
 
     calls: tuple[Request, ...]
 
@@ -31,11 +30,11 @@ class Script:
 
 @dataclass(frozen=True)
 class Stretch:
-    """What the journal keeps of one stretch of load: by position, when each request left and its last turn."""
+    """Holds what the journal knows of one trial: when each request was sent, and its last turn, by position."""
 
     first_index: int
-    ceiling: int | None
-    thinks: bool = False
+    ceiling: int | None  # the most requests that were open at once
+    thinks: bool = False  # its users paused between turns
     starts: "array[float]" = field(default_factory=lambda: array("d"))  # infinite where none was sent
     turns: "array[int]" = field(default_factory=lambda: array("H"))
 
@@ -45,7 +44,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """A run's requests are a function of its workload, seed and indexes, so the journal needs no bodies."""
+    """Sends a stored run again. Its workload, seed and indexes decide its requests, so no bodies are stored."""
 
     source: Source
     stretches: list[Stretch]
@@ -66,7 +65,7 @@ class Rebuilt:
             yield replace(request, at=end + number * gap, ceiling=stretch.ceiling)
 
     def _paused(self, request: Request) -> list[NextTurn]:
-        """Its later turns, after the pauses that its user made."""
+        """Return the request's later turns, with the pauses that its user made."""
         if not self.think:
             return request.follow_ups
         return [
@@ -77,7 +76,7 @@ class Rebuilt:
 
 @dataclass(frozen=True)
 class Retimed:
-    """Starts at zero, plays `speed` times faster, caps idle gaps, and can ask for another model."""
+    """Plays a source from time zero and `speed` times faster, with idle gaps capped and the model renamed."""
 
     source: Source
     speed: float
@@ -91,7 +90,7 @@ class Retimed:
         for request in only_requests(self.source, first):
             if latest is None:
                 latest = request.at
-            elif request.waits:  # its wave has a time zero of its own
+            elif request.waits:  # it waits for all earlier requests, and the times start again from it
                 at = latest = 0.0
             if request.at > latest:
                 at += min((request.at - latest) / self.speed, self.max_gap)
@@ -101,15 +100,12 @@ class Retimed:
     def _renamed(self, request: Request) -> Request:
         if self.old_model == self.new_model or not request.body:
             return request
-        fields = json.loads(request.body)
-        if "model" not in fields or fields["model"] != self.old_model:  # an adapter keeps its name
-            return request
-        return replace(request, body=msgspec.json.encode(fields | {"model": self.new_model}))
+        return replace(request, body=with_model(request.body, self.old_model, self.new_model))
 
 
 @dataclass(frozen=True)
 class WithCanaries:
-    """A run's canaries are no part of its workload, so they are mixed in again, and all come once more at the end."""
+    """Mixes a run's canaries back in, since they are not part of its workload, and sends each again at the end."""
 
     source: Source
     canaries: tuple[Request, ...]
@@ -125,7 +121,7 @@ class WithCanaries:
 
 
 def every_turn(first: Request, idle: Calibration) -> Iterator[Request]:
-    """A conversation as requests that stand alone. The journal keeps no answers, so filler takes their place."""
+    """Yield each turn of a conversation as a request of its own. Answers are not stored, so filler replaces them."""
     conversation = Conversation(first, idle)
     request = first
     for follow_up in first.follow_ups:

@@ -1,4 +1,4 @@
-"""What a command sends: a profile, one body, or a file of rows. Each is read before any server is touched."""
+"""The three things that a command can send: a profile, one request body, or a data file."""
 
 import json
 import math
@@ -15,50 +15,54 @@ from loadgen.model.request import Request, Source
 from loadgen.model.run import StoredWorkload
 from loadgen.protocols import bodies
 from loadgen.workload.body import Repeated, with_params
-from loadgen.workload.data.file import DataFile, Head
+from loadgen.workload.data.file import DataFile, Head, SortedRows, in_time_order
 from loadgen.workload.data.source import DataSource
 from loadgen.workload.lengths import Length
 from loadgen.workload.profile import BodyKind, Profile
 from loadgen.workload.synthetic import Synthetic
 
-# In a run's folder. A body is always copied, and the others when they were given with no file.
+# The files in a run's folder. A body is always copied there, and the others only if they came from no file.
 BODY_COPY = "sent-body.json"
 CURL_COPY = "curl-body.json"  # before any --param
 DATA_COPY = "sent-data.jsonl"
 PROFILE_COPY = "sent-profile.json"
-_SAMPLE_INDEX = 10**6  # well clear of the controls' indexes
+_SAMPLE_INDEX = 10**6  # far from the indexes of the control requests
 _GAUGE_INDEX = 2 * _SAMPLE_INDEX
 _FINGERPRINTED = 1 << 20  # a trace may be gigabytes, so only its start and its size are looked at
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(ABC):
+    """A workload is what the user asked to send. It is read and checked before the server is contacted."""
+
     notices: tuple[str, ...] = ()
 
     @abstractmethod
-    def source(self, seed: int, endpoint: Endpoint) -> Source: ...
+    def source(self, seed: int, endpoint: Endpoint) -> Source:
+        """Return its requests, sized for this server."""
 
     @abstractmethod
     def samples(self, seed: int, endpoint: Endpoint) -> list[Request]:
-        """For preflight."""
+        """Return a few requests with which preflight checks that the server accepts this workload."""
 
     @abstractmethod
     def params(self) -> list[Json]:
-        """Every set of fields that the user adds to a body."""
+        """Return every set of fields that the user adds to a body."""
 
     @abstractmethod
-    def stored(self, folder: Path) -> StoredWorkload: ...
+    def stored(self, folder: Path) -> StoredWorkload:
+        """Return what a run in `folder` stores, so that it can be resumed or replayed."""
 
     def gauges(self, seed: int, endpoint: Endpoint) -> dict[str, Request]:
-        """For preflight: requests that each add one thing to a text, by the name that its cost is kept under."""
+        """Return the requests with which preflight measures what tools and images cost, by the name of each cost."""
         return {}
 
     def own_bodies(self) -> list[Json]:
-        """Those that stand among other requests, and so decide how all are sent."""
+        """Return the user's own bodies in a profile. Their protocol decides how all its requests are sent."""
         return []
 
     def copies(self) -> dict[str, bytes]:
-        """The files that its run must hold, by name."""
+        """Return the files to write into the run's folder, by name."""
         return {}
 
     @property
@@ -66,19 +70,21 @@ class Workload(ABC):
         return None
 
     def check_fit(self, seed: int, calibration: Calibration) -> None:
-        """Refuses lengths that cannot be meant for this window."""
+        """Raise an error if its lengths cannot fit this context window."""
         return None
 
     def shortest_prompt(self, window: int) -> float:
         return math.inf
 
     def longest_answer(self, window: int) -> int:
-        """0 where it is not known beforehand."""
+        """Return the most output tokens that it asks for, or 0 if that is not known beforehand."""
         return 0
 
 
 @dataclass(frozen=True)
 class ProfileWorkload(Workload):
+    """Sends a mix of requests that a profile describes."""
+
     profile: Profile
 
     def source(self, seed: int, endpoint: Endpoint) -> Synthetic:
@@ -125,6 +131,8 @@ class ProfileWorkload(Workload):
 
 @dataclass(frozen=True)
 class BodyWorkload(Workload):
+    """Sends one request body again and again."""
+
     request: Request
     fields: Json  # the body, decoded
 
@@ -147,13 +155,13 @@ class BodyWorkload(Workload):
         return replace(self, request=request, fields=json.loads(request.body or b"{}"))
 
     def but(self, **changes: object) -> "BodyWorkload":
-        """With what preflight learned of the request. Its bytes stay."""
+        """Return it with what preflight learned about the request, such as its length. Its bytes stay the same."""
         return replace(self, request=msgspec.structs.replace(self.request, **changes))
 
 
 @dataclass(frozen=True)
 class DataWorkload(Workload):
-    """Its rows are clipped to fit the window, so it always fits."""
+    """Sends the rows of a data file. Rows are clipped to the context window, so it always fits."""
 
     file: DataFile
     head: Head
@@ -164,10 +172,11 @@ class DataWorkload(Workload):
     once: bool = False
     speed: float = 1.0
     max_gap: float = math.inf
+    by_time: DataFile | SortedRows | None = None  # the same rows, if they are sent in time order
 
     def source(self, seed: int, endpoint: Endpoint) -> DataSource:
         return DataSource(
-            self.file,
+            self.by_time or self.file,
             seed,
             endpoint.calibration,
             self.output_tokens,
@@ -190,17 +199,21 @@ class DataWorkload(Workload):
             return StoredWorkload(data=str(path.resolve()), digest=fingerprint(path))
         return StoredWorkload(data=DATA_COPY, digest=fingerprint(folder / DATA_COPY))
 
+    def sorted_by_time(self) -> "DataWorkload":
+        return replace(self, by_time=in_time_order(self.file, self.head))
+
     def ran_out(self, position: int) -> bool:
+        """Return True if the file had to start again to reach this position."""
         return self.head.whole and not self.once and position > self.head.rows
 
 
 def kind_copy(place: int) -> str:
-    """The file in a run's folder with the body of a profile's kind."""
+    """Return the name under which a run stores the body of the profile's request kind at `place`."""
     return f"sent-body-{place + 1}.json"
 
 
 def as_objects(rows: list[object]) -> list[object]:
-    """A text by itself is a prompt."""
+    """Return the rows with each bare text made into a prompt."""
     return [{"prompt": row} if isinstance(row, str) else row for row in rows]
 
 

@@ -1,186 +1,307 @@
-"""A data file: its rows as a stream, and a look at its head before load starts."""
+"""Open a data file, check its first rows before any load is sent, and tell the user how it was read."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+import atexit
+import math
+import pickle
+import sqlite3
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
 
 from loadgen.errors import UsageError
 from loadgen.model.format import Json
 from loadgen.model.request import Skipped
 from loadgen.text import one_line
-from loadgen.workload.data.clock import TraceClock
-from loadgen.workload.data.entries import Entry
-from loadgen.workload.data.formats import read_row
-from loadgen.workload.data.frames import unframed
-from loadgen.workload.data.json_entries import HeldRow, held_entries, hold
-from loadgen.workload.data.layouts import Layout, Syntax, detect, file_entries
-from loadgen.workload.data.reading import Choices, Reading, settle
-from loadgen.workload.data.row import MEND_OR_SKIP, BadRow, Origin, Row
+from loadgen.units import parse_tokens, plural
+from loadgen.workload.data.columns import (
+    BadRow,
+    Columns,
+    Entry,
+    Role,
+    is_blank,
+    listed,
+    path_to,
+    quoted,
+    role_of,
+    value_at,
+)
+from loadgen.workload.data.formats import Format, Layout, detect_layout, entries_in_memory, read_entries
+from loadgen.workload.data.rows import Origin, Row, read_row
+from loadgen.workload.data.times import Clock, Timing, find_timing
+
+DEFAULT_OUTPUT = 128  # tokens, for a prompt with no length. With no limit, it could run to the end of the window.
 
 # The head is read before load starts, so a huge file must not keep the user waiting.
 _HEAD_ROWS = 20_000
 _HEAD_S = 0.4
-_HEAD_MIN_ROWS = 500  # however slow the machine, so that a small file gets the same check everywhere
-_SAMPLED_ENTRIES = 300  # for what holds in all of a file. A trace may open with dozens of rows at one time.
-_SAMPLED_CHARS = 8 << 20  # they are held in memory
-_MOST_ORIGINS = 50  # a file whose rows all differ in their keys must not fill the notice
-_MOST_PARAMS = 500  # each row is compared with all that are kept
+_HEAD_MIN_ROWS = 500  # however slow the machine is, so that a small file gets the same check everywhere
+_SAMPLED_ENTRIES = 300  # to settle the columns and the time unit. A trace may open with dozens of rows at one time.
+_SAMPLED_CHARS = 8 << 20
+_ORDER_CHECKED_ROWS = 100_000  # before a replay. It takes a few seconds.
+_MOST_LATE_S = 1.0  # beyond those, a row that is out of order by less than this is still sent
+_MOST_ORIGINS = 50
+_MOST_PARAMS = 500
+_MOST_LISTED = 3
+_PROBLEM_WIDTH = 600  # a problem may list the columns
 
-_BAD_ROW = "bad_row"
-_EMPTY_ROW = "empty_row"
-_PROBLEM_WIDTH = 600  # it may list the columns
-_NO_CHOICES = Choices()
 
+@dataclass(frozen=True)
+class ReadOptions:
+    """These are the flags that say how to read a file."""
 
-class _Problem(NamedTuple):
-    detail: str
-    hint: str
+    columns: Mapping[str, str] = field(default_factory=dict)  # a column's name for each role
+    time_unit: str | None = None
+    skip_bad_rows: bool = False
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """Rows that can be read again and again, in any process."""
+    """Streams the rows of a file, any number of times and in any process."""
 
-    path: Path | None  # None for rows in memory
+    path: Path | None  # None for rows that were given in memory
     layout: Layout
-    reading: Reading
-    held: tuple[HeldRow, ...] = field(default=(), repr=False)  # those rows, each as a line of JSONL
+    in_memory: tuple[Entry, ...] = field(default=(), repr=False)
+    columns: Columns = field(default_factory=Columns)
+    timing: Timing = field(default_factory=Timing)
+    needs_time_order: bool = False  # then a row that is earlier than those before it is a bad row
 
     @property
     def name(self) -> str:
-        """What messages call it."""
-        return _name(self.path)
+        return str(self.path or "data")
+
+    def entries(self) -> Iterator[Entry]:
+        return read_entries(self.path, self.layout) if self.path else iter(self.in_memory)
 
     def rows(self) -> Iterator[Row | Skipped]:
-        for row in self.results():
-            yield Skipped(_BAD_ROW, row.detail) if isinstance(row, _Problem) else row
+        for number, row in self.numbered_rows():
+            if isinstance(row, BadRow):
+                yield Skipped("bad_row", row.problem)
+            elif row:
+                yield Skipped("empty_row", self._place(number)) if row.is_empty else row
 
-    def results(self) -> Iterator[Row | Skipped | _Problem]:
-        clock = TraceClock()
+    def numbered_rows(self) -> Iterator[tuple[int, Row | BadRow | None]]:
+        """Yield each entry's number and what it holds, which is None for a comment in a table."""
+        clock = Clock(self.timing)
         number = 0
+        latest = -math.inf
         try:
-            for entry in _entries(self.path, self.layout, self.held):
+            for entry in self.entries():
                 number = entry.number
-                yield self._read(entry, clock)
+                row = None if entry.value is None else self._read(entry, clock, latest)
+                if self.needs_time_order and isinstance(row, Row) and row.time is not None:
+                    latest = max(latest, row.time)
+                yield number, row
         except UsageError as error:  # such as a gzip file that breaks off
-            yield _Problem(f"after {self._place(number)}: {error.message.rstrip('.')}", error.hint)
+            yield number, BadRow(f"after {self._place(number)}: {error.message.rstrip('.')}", error.hint)
 
-    def _read(self, entry: Entry, clock: TraceClock) -> Row | Skipped | _Problem:
+    def _read(self, entry: Entry, clock: Clock, latest: float) -> Row | BadRow:
         try:
-            row = read_row(entry.value, self.reading, clock)
+            row = entry.value if isinstance(entry.value, BadRow) else read_row(entry.value, self.columns, clock)
         except (ValueError, TypeError, RecursionError) as error:
-            hint = error.hint if isinstance(error, BadRow) else MEND_OR_SKIP
-            return _Problem(f"{self._place(entry.number)}: {one_line(str(error), _PROBLEM_WIDTH)}", hint)
-        if row.empty:
-            return Skipped(_EMPTY_ROW, self._place(entry.number))
-        return row
+            row = error if isinstance(error, BadRow) else BadRow(str(error))
+        if isinstance(row, Row):
+            if row.time is None or row.time >= latest - _MOST_LATE_S:
+                return row
+            row = BadRow("its time has already passed; sort the file by time")
+        return BadRow(f"{self._place(entry.number)}: {one_line(row.problem, _PROBLEM_WIDTH)}", row.hint)
 
     def _place(self, number: int) -> str:
-        if self.path is None or self.layout.syntax is Syntax.PARQUET:
-            return f"row {number}"
-        return f"line {number}"
+        has_lines = self.path and self.layout.format is not Format.PARQUET
+        return f"line {number}" if has_lines else f"row {number}"
 
 
 @dataclass
 class Head:
-    """What the first rows show."""
+    """Collects what the first rows of a file show."""
 
     rows: int = 0
-    whole: bool = True  # they are all of the file
+    whole: bool = True  # they are the whole file
     timed: bool = False
-    backwards: int = 0  # how many are earlier than the row before
+    out_of_order: bool = False
+    latest: float = -math.inf
     api: str | None = None  # that of the first request body
-    last_time: float = 0.0
-    origins: list[Origin] = field(default_factory=list)  # each way in which they were read
-    params: list[Json] = field(default_factory=list)  # each set of fields that they send, which may hold keys
+    origins: list[Origin] = field(default_factory=list)  # each different way in which a row was read
+    params: list[Json] = field(default_factory=list)  # each different set of fields, which may hold secrets
+    comments: list[int] = field(default_factory=list)  # the lines of a table that are not rows
 
     def add(self, row: Row) -> None:
         self.rows += 1
-        if self.api is None:
-            self.api = row.api
+        self.api = self.api or row.api
         if len(self.origins) < _MOST_ORIGINS and row.origin not in self.origins:
             self.origins.append(row.origin)
         if row.params and len(self.params) < _MOST_PARAMS and row.params not in self.params:
             self.params.append(row.params)
-        if row.delay is not None:
-            self.timed = True
+        self.timed |= row.time is not None or row.delay is not None
         if row.time is not None:
-            self.timed = True
-            if row.time < self.last_time:
-                self.backwards += 1
-            self.last_time = row.time
+            self.out_of_order |= row.time < self.latest
+            self.latest = max(self.latest, row.time)
 
 
-def open_data(path: Path, choices: Choices = _NO_CHOICES) -> tuple[DataFile, Head]:
+def open_data(path: Path, options: ReadOptions | None = None) -> tuple[DataFile, Head]:
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file.", "Save the requests to a file: it is read more than once.")
-    return _opened(path, detect(path, choices.columns.values()), (), choices)
+    options = options or ReadOptions()
+    return _prepared(DataFile(path, detect_layout(path, dict(options.columns))), options)
 
 
-def open_rows(rows: Sequence[object], choices: Choices = _NO_CHOICES) -> tuple[DataFile, Head]:
-    """Rows in memory, each as one line of JSONL would decode. Messages count them from 1, as they do lines."""
+def open_rows(rows: Sequence[object], options: ReadOptions | None = None) -> tuple[DataFile, Head]:
+    """Open rows that are given in memory, each like one line of JSONL."""
     if isinstance(rows, str | bytes | Mapping):  # its letters or keys would be sent as prompts
         raise UsageError(f"data should be a list of rows, not {type(rows).__name__}.", "Put a single row in a list.")
-    return _opened(None, Layout(Syntax.JSONL), tuple(map(hold, rows)), choices)
+    return _prepared(DataFile(None, Layout(Format.JSONL), tuple(entries_in_memory(rows))), options or ReadOptions())
 
 
-def _name(path: Path | None) -> str:
-    return "data" if path is None else str(path)
+def _prepared(file: DataFile, options: ReadOptions) -> tuple[DataFile, Head]:
+    """Settle what one row cannot show, such as the time unit, and then check the first rows."""
+    sample = list(_sample(file))
+    keys = list(dict.fromkeys(key for entry in sample for key in entry))
+    named = dict(options.columns)
+    for role, column in named.items():
+        if not keys:
+            raise UsageError(f"{file.name} has no columns for --column to name.", "Leave it out, or add a header row.")
+        for name in column.split("+") if role == Role.PROMPT and column not in keys else [column]:
+            if not any(path_to(entry, name) for entry in sample):
+                message = f"--column {role}: {file.name} has no column {quoted(name)}."
+                raise UsageError(message, f"It has {listed(keys)}.")
+    text_or_length = [*(key for key in keys if role_of(key) in (Role.INPUT, Role.RESPONSE)), *named.values()]
+    numeric = frozenset(key for key in text_or_length if _holds_lengths(sample, key))
+    header = file.layout.header
+    timing = find_timing(sample, named.get(Role.TIMESTAMP), options.time_unit, header.delimiter if header else None)
+    file = replace(file, columns=Columns(named, numeric, in_table=header is not None), timing=timing)
+    return file, _read_head(file, options.skip_bad_rows)
 
 
-def _entries(path: Path | None, layout: Layout, held: tuple[HeldRow, ...]) -> Iterator[Entry]:
-    entries = held_entries(held) if path is None else file_entries(path, layout)
-    return unframed(entries) if layout.syntax in (Syntax.JSON, Syntax.JSONL) else entries
-
-
-def _opened(path: Path | None, layout: Layout, held: tuple[HeldRow, ...], choices: Choices) -> tuple[DataFile, Head]:
-    sample = list(_sample(_entries(path, layout, held)))
-    reading = settle(_name(path), sample, choices, table=layout.syntax is Syntax.TABLE)
-    file = DataFile(path, layout, reading, held)
-    return file, _read_head(file, choices.skip_bad_rows)
-
-
-def _sample(entries: Iterator[Entry]) -> Iterator[Json]:
+def _sample(file: DataFile) -> Iterator[Json]:
     size = 0
     try:
-        for entry in islice(entries, _SAMPLED_ENTRIES):
+        for entry in islice(file.entries(), _SAMPLED_ENTRIES):
             if isinstance(entry.value, dict):
                 yield entry.value
                 size += len(str(entry.value))
             if size > _SAMPLED_CHARS:
                 return
     except RecursionError:
-        return  # that row is met again as a bad one
+        return  # that row is reported as a bad row when the head is read
     except UsageError:
-        if not size:  # otherwise that is too, and may be skipped
+        if not size:  # otherwise this is reported then too, and may be skipped
             raise
+
+
+def _holds_lengths(sample: Sequence[Json], key: str) -> bool:
+    """Return True if most values are counts. An answer may be a number, and a length may be mistyped."""
+    values = [value for entry in sample if not is_blank(value := value_at(entry, key))]
+    counts = 0
+    for value in values:
+        try:
+            parse_tokens(value)
+        except ValueError:
+            continue
+        counts += 1
+    return counts > len(values) / 2
 
 
 def _read_head(file: DataFile, skip_bad_rows: bool) -> Head:
     head = Head()
-    problem: _Problem | None = None
+    first_bad: BadRow | None = None
     deadline = monotonic() + _HEAD_S
-    for seen, row in enumerate(file.results()):
-        if isinstance(row, Row):
-            head.add(row)
-        elif isinstance(row, _Problem):
-            problem = problem or row
+    for seen, (number, row) in enumerate(file.numbered_rows()):
+        if row is None:
+            head.comments.append(number)
+        elif isinstance(row, BadRow):
+            first_bad = first_bad or row
             if not skip_bad_rows or (not head.rows and seen >= _HEAD_ROWS):
                 break
-        if head.rows and _seen_enough(seen, deadline):
+        elif not row.is_empty:
+            head.add(row)
+        if head.rows and (seen >= _HEAD_ROWS or (seen >= _HEAD_MIN_ROWS and monotonic() > deadline)):
             head.whole = False
             break
-    if problem and not (skip_bad_rows and head.rows):
-        raise UsageError(f"{file.name}, {problem.detail}.", problem.hint)
+    if first_bad and not (skip_bad_rows and head.rows):
+        raise UsageError(f"{file.name}, {first_bad.problem}.", first_bad.hint)
     if not head.rows:
         raise UsageError(f"{file.name} holds no request that can be sent.", "docs/data-files.md lists the formats.")
     return head
 
 
-def _seen_enough(seen: int, deadline: float) -> bool:
-    if seen >= _HEAD_ROWS:
-        return True
-    return seen >= _HEAD_MIN_ROWS and monotonic() > deadline
+def how_read(file: DataFile, head: Head, output_given: bool) -> Iterator[str]:
+    """Yield the notices that say what was read and what was left out. `output_given` stands for --output-tokens."""
+    prompts = _alternatives(origin.phrase.format(" + ".join(map(quoted, origin.prompt))) for origin in head.origins)
+    outputs = _alternatives(origin.output or f"{DEFAULT_OUTPUT} tokens, the default" for origin in head.origins)
+    opening = f"Read as {_describe(file.layout)}. " if file.path else ""
+    yield f"{opening}Prompt: {prompts}. Answer length: {'--output-tokens' if output_given else outputs}."
+    if not file.layout.encoding.lower().startswith("utf"):
+        yield f"{file.layout.encoding} is a guess. If the file has another encoding, save it as UTF-8."
+    if head.timed:
+        yield file.timing.notice()
+    if head.out_of_order and not file.timing.doubt:
+        yield "The rows are not in time order. replay sorts them, and other commands keep the file's order."
+    if head.comments:
+        yield f"Left out as comments or totals: {plural(len(head.comments), 'line')}, from line {head.comments[0]} on."
+    if sent := [name for params in head.params for name in params]:
+        about_model = " A model is kept only if the server lists it and --model is not given."
+        yield f"Sent along from the rows: {listed(sent)}.{about_model if 'model' in sent else ''}"
+    in_prompts = {key for origin in head.origins for key in origin.prompt}
+    if unused := listed(key for origin in head.origins for key in origin.unused if key not in in_prompts):
+        yield f"Columns not used: {unused}. Choose others with --column ROLE=NAME."
+
+
+def _describe(layout: Layout) -> str:
+    words = str(layout.format)
+    if not layout.encoding.lower().startswith("utf-8"):
+        words += f" in {layout.encoding}"
+    if layout.header and layout.header.line > 1:
+        words += f", ignoring {plural(layout.header.line - 1, 'line')} above its header"
+    return words
+
+
+def _alternatives(phrases: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(phrases))
+    more = len(distinct) - _MOST_LISTED
+    return ", or ".join(distinct[:_MOST_LISTED]) + (f", or {plural(more, 'other')}" if more > 0 else "")
+
+
+@dataclass(frozen=True)
+class SortedRows:
+    """Streams a file's rows in time order, from a temporary file that `in_time_order` wrote."""
+
+    path: Path
+
+    def rows(self) -> Iterator[Row | Skipped]:
+        with self.path.open("rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
+
+
+def in_time_order(file: DataFile, head: Head) -> DataFile | SortedRows:
+    """Return the file's rows in time order. Only a file that is seen to be out of order is read to its end."""
+    out_of_order = head.out_of_order
+    if not out_of_order and not head.whole:
+        first_rows = islice(file.rows(), _ORDER_CHECKED_ROWS)
+        times = (row.time for row in first_rows if isinstance(row, Row) and row.time is not None)
+        out_of_order = any(new < old for old, new in pairwise(times))
+    if not out_of_order:
+        return replace(file, needs_time_order=True)
+    try:
+        return _sorted(file)
+    except (OSError, sqlite3.Error) as error:
+        hint = "Sort it by time yourself, or set TMPDIR to a folder with more room."
+        raise UsageError(f"{file.name} is not in time order, and sorting it failed: {error}.", hint) from None
+
+
+def _sorted(file: DataFile) -> SortedRows:
+    """Sort with a temporary SQLite database, which spills to disk, so that the file need not fit in memory."""
+    with closing(sqlite3.connect("")) as database, tempfile.NamedTemporaryFile(prefix="loadgen-", delete=False) as copy:
+        path = Path(copy.name)
+        atexit.register(path.unlink, missing_ok=True)
+        database.execute("CREATE TABLE rows (time, row)")
+        time = 0.0
+        for row in file.rows():
+            if isinstance(row, Row) and row.time is not None:  # a row with no time stays behind the one before it
+                time = row.time
+            database.execute("INSERT INTO rows VALUES (?, ?)", (time, pickle.dumps(row)))
+        copy.writelines(row for (row,) in database.execute("SELECT row FROM rows ORDER BY time, rowid"))
+    return SortedRows(path)
