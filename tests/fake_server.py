@@ -1,4 +1,4 @@
-"""Grounds with no socket: a small model server on a clock of its own, on which a test plants bugs."""
+"""A small model of a server, with no socket and with a clock of its own. Tests plant bugs in it and hunt them."""
 
 import math
 import zlib

@@ -72,7 +72,7 @@ def length_of(request):
 
 
 def variants(scope, name, **lengths):
-    """The request for each of the feature's variants, with its way and value."""
+    """The request for each of the feature's variants, with its name and value."""
     feature_values = BY_NAME[name].feature_values(scope)
     assert feature_values
     base = replace(scope.small, **lengths)
@@ -385,7 +385,7 @@ def test_the_same_prompt_is_the_same_bytes_only_within_a_group(scope):
     assert sent(scope, spec, 1, group=9).body != sent(scope, spec, 1, group=10).body
 
 
-def test_a_users_text_and_fields_are_laid_under_features_and_go_one_by_one():
+def test_a_users_text_and_fields_get_features_and_can_be_removed_one_by_one():
     messages = [{"role": "user", "content": "Translate this sentence."}]
     own = Request(index=0, messages=messages, params={"top_k": 7}, input_tokens=14, output_tokens=30, own_text=True)
     scope = scope_for("chat", own=(own,))

@@ -1,4 +1,4 @@
-"""What real servers ask of a hunt: fields that conflict, errors that quote a token, and habits that are rare."""
+"""What real servers ask of a hunt: fields that conflict, errors that quote a token, and odd answers that are rare."""
 
 import json
 from itertools import combinations, cycle
@@ -143,10 +143,10 @@ class Idle:
 
 def triage(spec, runner, habitual=False):
     async def run():
-        habits = HuntRecheck(runner)
-        await habits.note_alone(result(with_feature_values(SCOPE.small, [GREEDY])))
-        await habits.note_alone(result(SCOPE.small, *[LOOP] * habitual))
-        return await habits.triage(LOOP, result(spec, LOOP))
+        recheck = HuntRecheck(runner)
+        await recheck.note_alone(result(with_feature_values(SCOPE.small, [GREEDY])))
+        await recheck.note_alone(result(SCOPE.small, *[LOOP] * habitual))
+        return await recheck.triage(LOOP, result(spec, LOOP))
 
     return anyio.run(run)
 

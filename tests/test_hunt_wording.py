@@ -70,6 +70,7 @@ def test_every_field_that_is_named_was_sent_with_that_value(scope):
         ("chat", ["forced-length"], ["`ignore_eos: true`"]),
         ("triton", ["forced-length"], ["`min_length: 16`"]),
         ("triton", ["seed"], ["`random_seed: 7`"]),
+        ("chat", [FeatureValue("cancel", "together", "4")], ["a client disconnect at 240 ms"]),
         ("chat", ["one-token"], ["`max_tokens: 1`"]),
         ("chat", ["unstreamed"], ["`stream: false`"]),
         ("chat", ["logprobs"], ["`logprobs: true`", "`top_logprobs: 1`"]),

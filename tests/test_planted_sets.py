@@ -24,7 +24,7 @@ def ask(count=1, words=10, **fields):
     return [chat(f"{number}-{words} " * words, stream=True) | fields for number in range(count)]
 
 
-WITNESSES = {
+TRIGGERS = {
     "token-budget": ask(6, words=7000),
     "fifth-hang-up": [*ask(), HANG_UP] * 5,
     "mixed-lengths": ask(words=3100) + ask(max_tokens=600),
@@ -96,5 +96,5 @@ def generation_of(body, config):
 def test_no_planted_bug_hides_another(name):
     bugs = SETS[name]
     assert len(bugs) == 12
-    assert [struck_by(WITNESSES[bug.name], bugs) for bug in bugs] == [{bug.name} for bug in bugs]
+    assert [struck_by(TRIGGERS[bug.name], bugs) for bug in bugs] == [{bug.name} for bug in bugs]
     assert not struck_by(ask(), bugs)

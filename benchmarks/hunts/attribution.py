@@ -10,13 +10,13 @@ from benchmarks.hunts.running import script_exit
 
 _PASSES = 0
 _SHOWS = 1
-_TELLING = ("title", "outcome", "check", "message", "features")
+_DESCRIPTIVE_KEYS = ("title", "outcome", "check", "message", "features")
 
 
 class Grade(Enum):
     FOUND = "found"
     DUPLICATE = "duplicate"
-    FALSE = "false: its script fails the mended server"
+    FALSE = "false: its script fails the server with no bug"
     BAD_SCRIPT = "its script is missing, breaks, or shows no single bug"
 
 
@@ -37,9 +37,9 @@ def graded(findings: Sequence[dict[str, Any]], run: Path, bugs: Sequence[Bug]) -
 
 
 def _graded(finding: dict[str, Any], script: Path, bugs: Sequence[Bug]) -> Graded:
-    on_mended = script_exit(script, []) if script.exists() else None
-    if on_mended != _PASSES:
-        return Graded(finding, Grade.FALSE if on_mended == _SHOWS else Grade.BAD_SCRIPT)
+    on_healthy = script_exit(script, []) if script.exists() else None
+    if on_healthy != _PASSES:
+        return Graded(finding, Grade.FALSE if on_healthy == _SHOWS else Grade.BAD_SCRIPT)
     for bug in _likeliest_first(finding, bugs):
         if script_exit(script, [bug]) == _SHOWS:
             return Graded(finding, Grade.FOUND, bug)
@@ -48,5 +48,5 @@ def _graded(finding: dict[str, Any], script: Path, bugs: Sequence[Bug]) -> Grade
 
 def _likeliest_first(finding: dict[str, Any], bugs: Sequence[Bug]) -> list[Bug]:
     """With no regard to the bugs that are found already, which would hide duplicates."""
-    said = " ".join(str(finding.get(key)) for key in _TELLING).lower()
+    said = " ".join(str(finding.get(key)) for key in _DESCRIPTIVE_KEYS).lower()
     return sorted(bugs, key=lambda bug: -sum(clue in said for clue in bug.clues) / len(bug.clues))

@@ -11,7 +11,7 @@ class Bug(NamedTuple):
     clues: tuple[str, ...]  # words that its finding may hold. They choose only which bug is tried first.
 
 
-# After the failures that are most often reported. Two crash, two give errors, and five only spoil answers.
+# After the failures that are most often reported. Two crash, two give errors, and five only give wrong answers.
 REPORTED = (
     Bug("token-budget", "tokens=40000:exit", ("max_num_tokens", "disconnected", "long-prompt")),
     Bug("fifth-hang-up", "cancel=5:exit", ("had been freed", "disconnected", "cancel")),
@@ -27,7 +27,7 @@ REPORTED = (
     Bug("cut-penalty", "param=presence_penalty,in-flight=1:cut", ("truncated", "penalties")),
 )
 
-# In the corners that the first set leaves out. Two crash, two fall silent, and four only spoil answers.
+# In the corners that the first set leaves out. Two crash, two fall silent, and four only give wrong answers.
 CORNERS = (
     Bug("window-edge", "edge=1:exit", ("rotary table", "disconnected", "window-edge")),
     Bug("one-token", "one-token,in-flight=3:exit", ("ended in prefill", "disconnected", "one-token")),
@@ -43,7 +43,7 @@ CORNERS = (
     Bug("full-block", "multiple=128,in-flight=1:usage", ("usage", "block-edge")),
 )
 
-# Bugs that need wear, luck, a crowd or a band of lengths, several of them with the same outcome.
+# Bugs that need many requests, luck, a crowd or a band of lengths, several of them with the same outcome.
 ELUSIVE = (
     Bug("leak-of-work", "work=2500:dead", ("server_error",)),
     Bug("late-hang-ups", "cancel-late=4:exit", ("disconnected", "cancel")),

@@ -79,7 +79,8 @@ def title(failure: Failure, finding: StoredFinding, scope: Scope, shrunk: bool) 
 
 def _what(failure: Failure, signature: FailureSignature) -> str:
     if signature.family != "error":
-        what = _FAILURES[signature.words.partition("/")[0] if signature.family == ANSWER else signature.family]
+        name = signature.words.partition("/")[0] if signature.family == ANSWER else signature.family
+        what = _FAILURES.get(name, f"Answer fails the {name} check")
         return f"{what} until a restart" if signature.sentinel else what
     if signature.lasting:
         return "Every request fails"

@@ -39,6 +39,7 @@ from loadgen.store.flight import Scene
 from loadgen.store.folder import disk_error, finding_name, remove_incident, unconfirmed_name
 from loadgen.store.incidents import write_incident
 from loadgen.text import either, one_line
+from loadgen.units import plural
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import BLOCK_EDGE, WINDOW_EDGE
 from loadgen.workload.features.table import BY_NAME, NAMES, features_in, label_of
@@ -84,9 +85,9 @@ class FindingWriter:
                 "This server's tokens cannot be counted exactly. So a prompt that should just fill the context window "
                 "or a KV cache block may be a few tokens off."
             )
-        note = f"The server supports {len(features)} of the {len(features) + len(unsupported)} request features."
+        note = f"Hunting with {plural(len(features), 'request feature')}."
         if unsupported:
-            note += f" No request will be sent with {either([label_of(name) for name in unsupported])}."
+            note += f" This server cannot be tested with {either([label_of(name) for name in unsupported])}."
         self._session.progress.note(note)
 
     def on_episode(self, plan: Plan) -> None:

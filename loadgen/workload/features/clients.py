@@ -35,8 +35,12 @@ def _disconnect(draft: RequestDraft, variant: str, tokens: int) -> None:
         draft.hang_up_s = _AT_ONCE_S
 
 
-def _describe_disconnect(variant: str, tokens: int) -> str:
-    return f"a client disconnect after {plural(tokens, 'token')}" if variant == "mid-stream" else _DISCONNECTS[variant]
+def _describe_disconnect(draft: RequestDraft, variant: str, tokens: int) -> str:
+    if variant == "mid-stream":
+        return f"a client disconnect after {plural(tokens, 'token')}"
+    if variant == "together":
+        return f"a client disconnect at {1000 * (draft.at + (draft.hang_up_s or 0)):,.0f} ms"
+    return _DISCONNECTS[variant]
 
 
 CANCEL = Feature(
@@ -63,7 +67,7 @@ SLOW_READER = Feature(
     "a client that reads slowly",
     lambda scope: _if_streaming(scope, [("pause", seconds) for seconds in _READ_PAUSES_S]),
     _pause_reading,
-    describe=lambda variant, seconds: f"a client that stops reading for {seconds} s",
+    describe=lambda draft, variant, seconds: f"a client that stops reading for {seconds} s",
     why_missing="answers are not streamed",
     clashes=("unstreamed",),
 )
@@ -114,6 +118,6 @@ APIS = Feature(
     "a second API route",
     _other_apis,
     _use_api,
-    describe=lambda variant, name: f"the route {protocol_named(name).example_path}",
+    describe=lambda draft, variant, name: f"the route {protocol_named(name).example_path}",
     why_missing="no other route takes the same requests",
 )

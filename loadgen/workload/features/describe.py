@@ -12,7 +12,7 @@ from loadgen.model.spec import FeatureValue, RequestSpec
 from loadgen.protocols.bodies import LIMITS, options_in
 from loadgen.text import one_line
 from loadgen.workload.features.clients import APIS
-from loadgen.workload.features.feature import Scope
+from loadgen.workload.features.feature import RequestDraft, Scope
 from loadgen.workload.features.table import BY_NAME, Variant, draft_of, label_of, with_feature_values
 from loadgen.workload.features.writing import Place, write
 
@@ -24,12 +24,13 @@ def describe_features(spec: RequestSpec, scope: Scope) -> list[str]:
     """Return the phrases for what the request has, apart from the length of its prompt."""
     draft = draft_of(spec, scope)
     route = tuple(value for value in spec.feature_values if value.feature == APIS.name)
+    # Fields are found by adding one feature to this bare request, which has the same route and output limit.
     bare = RequestSpec(prompt=scope.small.prompt, answer=draft.answer, feature_values=route)
     required = {BY_NAME[value.feature].requires for value in spec.feature_values}
     phrases = []
     for value in spec.feature_values:
         if value.feature not in required and not BY_NAME[value.feature].sets_length:
-            phrases += _describe_value(value, bare, scope)
+            phrases += _describe_value(value, draft, bare)
     if scope.generates and (spec.answer > scope.small.answer or draft.answer == 1):
         phrases.append(_field(limit_field(scope, bare), draft.answer))
     return phrases
@@ -44,7 +45,7 @@ def describe_prompt(spec: RequestSpec, scope: Scope) -> str | None:
     for value in spec.feature_values:
         feature = BY_NAME[value.feature]
         if draft.exact and feature.sets_length and feature.describe:
-            phrase += f" ({feature.describe(value.variant, json.loads(value.value))})"
+            phrase += f" ({feature.describe(draft, value.variant, json.loads(value.value))})"
     return phrase
 
 
@@ -76,11 +77,11 @@ def limit_field(scope: Scope, spec: RequestSpec | None = None) -> str:
     return next((name for name in _body_fields(spec or scope.small, scope) if name in LIMITS), "max_tokens")
 
 
-def _describe_value(value: FeatureValue, bare: RequestSpec, scope: Scope) -> list[str]:
+def _describe_value(value: FeatureValue, draft: RequestDraft, bare: RequestSpec) -> list[str]:
     feature = BY_NAME[value.feature]
     if feature.describe:
-        return [feature.describe(value.variant, json.loads(value.value))]
-    fields = _fields_set_by(value, bare, scope)
+        return [feature.describe(draft, value.variant, json.loads(value.value))]
+    fields = _fields_set_by(value, bare, draft.scope)
     return [_field(name, each) for name, each in fields.items()] or [feature.label]
 
 

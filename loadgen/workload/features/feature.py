@@ -150,7 +150,7 @@ class Feature(NamedTuple):
     detect: Callable[[RequestSpec, Scope], bool] | None = None  # for a feature with no options, such as a length
 
     # A feature that sets fields needs no wording, because a finding quotes the fields from the request's body.
-    describe: Callable[[str, Any], str] | None = None  # words one variant and its value
+    describe: Callable[[RequestDraft, str, Any], str] | None = None  # words one variant and its value
     variant_label: Callable[[str], str | None] = _no_label  # words one variant, whatever its value
     why_missing: str = "this API or model has no field for it, or --param has set that field"
 

@@ -105,7 +105,7 @@ CHOICES = Feature(
     "several answers at once",
     _choice_options,
     _ask_for_choices,
-    describe=lambda variant, count: f"{count} inputs" if variant == "inputs" else f"`n: {count}`",
+    describe=lambda draft, variant, count: f"{count} inputs" if variant == "inputs" else f"`n: {count}`",
     variant_label={"inputs": "several inputs", "n": "`n` above 1"}.get,
 )
 
@@ -174,7 +174,7 @@ IMAGES = Feature(
     "an image",
     lambda scope: _if_taken(scope, messages.IMAGES, [("image", side) for side in _IMAGE_SIDES]),
     _add_image,
-    describe=lambda variant, side: f"an image of {side}x{side} pixels",
+    describe=lambda draft, variant, side: f"an image of {side}x{side} pixels",
     clashes=("apis",),
 )
 
@@ -189,5 +189,5 @@ NON_ASCII = Feature(
     "non-ASCII text",
     lambda scope: [("non-ascii", name) for name in _NON_ASCII_TEXTS],
     _add_non_ascii,
-    describe=lambda variant, name: f"non-ASCII text in the prompt ({name})",
+    describe=lambda draft, variant, name: f"non-ASCII text in the prompt ({name})",
 )

@@ -83,14 +83,14 @@ WORKLOAD = Feature(
     "workload",
     "a part of the workload",
     apply=_add_from_workload,
-    describe=lambda variant, position: _workload_label(variant),
+    describe=lambda draft, variant, position: _workload_label(variant),
     variant_label=_workload_label,
 )
 CANARY = Feature(
     "canary",
     "a canary prompt",
     apply=_make_canary,
-    describe=lambda variant, value: "greedy sampling and a prompt whose answer on the idle server is known",
+    describe=lambda draft, variant, value: "greedy sampling and a prompt whose answer on the idle server is known",
     requires=GREEDY.feature,
 )
 
