@@ -184,6 +184,7 @@ def test_a_role_that_no_server_takes_is_named():
 
 def test_an_open_quote_does_not_swallow_the_rest():
     assert "line 3: a quote is opened" in refusal('prompt\nWhy?\n"How?\nWho?\n')
+    assert "line 2: a quote is opened" in refusal('prompt\n"How?\nWho is "Ann"?\n')
 
 
 def test_a_csv_with_no_header_is_not_sent_as_lines():

@@ -26,7 +26,8 @@ from loadgen.workload.features.table import draft_of, own_spec, with_feature_val
 from loadgen.workload.images import Size, noise_url, parse_sizes
 from loadgen.workload.profile import Profile, json_schema
 from loadgen.workload.profile_file import load_profile, profile_from
-from loadgen.workload.synthetic import Conversation, Synthetic
+from loadgen.workload.synthetic import Synthetic
+from loadgen.workload.conversation import Conversation
 from loadgen.workload.tools import MOST_MADE_UP, made_up, names_of
 from tests.support import cli, delta, records
 
@@ -136,7 +137,7 @@ def test_own_tools_are_read_in_any_usual_form(tools):
         ({"tools": True}, "is not a count"),
         ({"tools": []}, "the list is empty"),
         ({"tools": SEARCH}, "write a list of tools"),
-        ({"tools": ["search"]}, "tool 1 is no function with a name"),
+        ({"tools": ["search"]}, "tool 1 is not a function with a name"),
         ({"tools": [SEARCH, SEARCH]}, "two tools are named 'search'"),
         ({"tools": [{"name": "a", "parameters": "q"}]}, "the parameters of a should be a JSON Schema"),
         ({"tools": "gone.json"}, "gone.json"),

@@ -35,8 +35,9 @@ from loadgen.store.state import RunState, load_state
 from loadgen.store.sweep import find_sweep
 from loadgen.verdict.ramp import axis_of
 from loadgen.verdict.run import judge_run
+from loadgen.workload.batches import in_batches
 from loadgen.workload.recorded import Rebuilt, Retimed, Script, Stretch, WithCanaries, only_requests
-from loadgen.workload.synthetic import ByTrial, Synthetic, in_batches
+from loadgen.workload.synthetic import ByTrial, Synthetic
 
 REPLAYS_OWN_PROMPTS = "This incident holds a user's own prompts."
 

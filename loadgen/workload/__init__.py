@@ -1,1 +1,1 @@
-"""Profiles, files and prompts become requests. No network."""
+"""Decide what to send: requests from a profile, from one body, from a data file or from an earlier run."""

@@ -1,4 +1,8 @@
-"""The tools and images of one request, and the tokens that they add to its prompt."""
+"""Choose the tools and images of a request, and work out the tokens that they add to its prompt.
+
+Only the server knows that cost. Preflight sends the fewest and the most tools, and the smallest and the largest
+image, and reads the server's counts. Costs in between are interpolated.
+"""
 
 import json
 from collections.abc import Iterator
@@ -12,9 +16,9 @@ from loadgen.workload.images import Size, image_part, noise_url
 from loadgen.workload.lengths import Length
 from loadgen.workload.profile import Kind
 
-# For a server that gives no counts, and for a preview.
+# Costs are guessed from these for a server that gives no counts, and in a preview.
 _CHARACTERS_A_TOKEN = 3  # of JSON
-_PIXELS_A_TOKEN = 28 * 28  # as Qwen-VL and Claude have it, which few exceed
+_PIXELS_A_TOKEN = 28 * 28  # as for Qwen-VL and Claude. Few models need more tokens.
 _GUESSED_PARTS = 2  # a guess takes at most half of the window, so that a wrong one leaves a prompt
 
 _SLACK_TOKENS = 8  # the tool that is asked for may have a longer name, and parts may be joined by line breaks
@@ -22,6 +26,8 @@ _TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")  # servers refuse them wi
 
 
 class Attachments(NamedTuple):
+    """Adds the tools and images of one request to its fields and its content."""
+
     tools: list[Json] = []
     images: tuple[Size, ...] = ()
 
@@ -39,7 +45,7 @@ class Attachments(NamedTuple):
         if not self.images:
             return text
         images = [image_part(noise_url(size, f"{key} {place}")) for place, size in enumerate(self.images)]
-        return [{"type": "text", "text": text}, *images]  # so that a shared prefix is still one
+        return [{"type": "text", "text": text}, *images]  # the text comes first, to keep a shared prefix
 
 
 def draw(kind: Kind, rng: Random, window: int) -> Attachments:
@@ -51,7 +57,7 @@ def draw(kind: Kind, rng: Random, window: int) -> Attachments:
 
 
 def ask(params: Json, kind: Kind, rng: Random) -> str:
-    """The words that ask for a call of one of the tools, where one may be called."""
+    """Return a sentence that asks for one of the tools, or nothing if none may be called."""
     choice = params.get("tool_choice")
     if not (kind.tools and "tools" in params) or choice == "none":
         return ""
@@ -64,7 +70,7 @@ def largest(kind: Kind) -> Attachments:
 
 
 def to_measure(kind: Kind) -> Iterator[tuple[str, Attachments]]:
-    """Each end of each range alone, with the name under which its cost is kept."""
+    """Yield each end of each range alone, with the name under which its cost is stored."""
     if kind.tools:
         for offered in (kind.fewest_tools, kind.most_tools):
             yield _tools_key(kind, offered), Attachments(tools=offered)
@@ -82,11 +88,11 @@ def _image_key(size: Size) -> str:
 
 
 class Cost(NamedTuple):
-    """In tokens."""
+    """A cost is the number of tokens that tools and images add to a prompt."""
 
     tools: int = 0
     images: int = 0
-    most: int = 0  # of both. Between two measured sizes, a model that tiles its images may count either.
+    most: int = 0  # an upper bound for both, since a model that tiles its images counts in steps
     measured: bool = False
 
 
@@ -100,16 +106,16 @@ def cost_of(attached: Attachments, kind: Kind, calibration: Calibration) -> Cost
     most = _SLACK_TOKENS
     if attached.tools:
         ends = {len(end): known[_tools_key(kind, end)] for end in (kind.fewest_tools, kind.most_tools)}
-        of_tools = _between(ends, len(attached.tools))
+        of_tools = _interpolate(ends, len(attached.tools))
         most += max(ends.values())
     if kind.images:
         ends = {end.pixels: known[_image_key(end)] for end in (kind.images.size.low, kind.images.size.high)}
-        of_images = sum(_between(ends, size.pixels) for size in attached.images)
+        of_images = sum(_interpolate(ends, size.pixels) for size in attached.images)
         most += len(attached.images) * (max(ends.values()) + 1)
     return Cost(round(of_tools), round(of_images), most, measured=True)
 
 
-def _between(ends: dict[int, int], place: int) -> float:
+def _interpolate(ends: dict[int, int], place: int) -> float:
     low = min(ends)
     high = max(ends)
     return ends[low] + (ends[high] - ends[low]) * (place - low) / max(1, high - low)

@@ -1,4 +1,4 @@
-"""Images that are made on the spot."""
+"""Make PNG images for requests, and parse their sizes."""
 
 import base64
 import re
@@ -35,7 +35,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """Both sides grow together from `low` to `high`."""
+    """Draws sizes from `low` to `high`, with both sides growing together."""
 
     low: Size
     high: Size
@@ -69,15 +69,15 @@ def image_part(url: str) -> Json:
 
 
 def data_url(side: int, key: int) -> str:
-    """A square PNG of one colour, which follows from `key`: short to write down, and new to any cache."""
+    """Return a square PNG of one colour, which depends on `key`. It is small, and no cache has seen it."""
     row = _UNFILTERED + Random(key).randbytes(_COLOUR_BYTES) * side
     return _png(Size(side, side), _EIGHT_BIT_RGB, _chunk(b"IDAT", zlib.compress(row * side)))
 
 
 def noise_url(size: Size, key: str) -> str:
-    """Noise in two colours, both of which follow from `key`.
+    """Return a PNG of noise in two colours, which depend on `key`.
 
-    At one bit a pixel it weighs what a photograph does as a JPEG, and there is nothing to compress.
+    At one bit a pixel it is about as large as a JPEG photograph, and it is quick to make because it is not compressed.
     """
     rng = Random(key)
     palette = rng.randbytes(2 * _COLOUR_BYTES)

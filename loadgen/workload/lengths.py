@@ -1,4 +1,4 @@
-"""A length in tokens: fixed, a range, a share of the context window, or a distribution."""
+"""Lengths in tokens: how a user writes them, and how a prompt and its answer share the context window."""
 
 import math
 import random
@@ -9,22 +9,24 @@ from typing import Any
 from loadgen.model.endpoint import Calibration
 from loadgen.units import LARGEST_COUNT, parse_tokens, within
 
-# A length in tokens: fixed, a range, a share of the context window, or a distribution.
-
-
 FORMS = "512, 100..900, 80%..95% or {median: 1000, p99: 4000}"
 _Z99 = 2.3263  # standard deviations from a normal distribution's median to its p99
-_TAIL_CUT = 2  # times the p99: a log-normal tail has no end of its own
+_TAIL_CUT = 2  # a log-normal length is at most this many times its p99
 RANGE_MARK = re.compile(r"\s*(?:\.{2,3}|\u2026|(?<=[\dkK%\s])[-\u2013])\s*")
 _BRACED = re.compile(r"\{\s*median:\s*(\S+),\s*p99:\s*(\S+?)\s*\}")  # a distribution in a flag
 _PERCENT = re.compile(r"(\d+(?:[.,]\d+)?)\s*%")
+
+# Where a word is not exactly one token, counts are estimates, so a request stays this far inside the window.
+_SAFE_SHARE = 0.99
+_SAFE_TOKENS = 2
+_ANSWER_PARTS = 4  # a prompt gives up at most a quarter of the window, so that it stays a long prompt
 
 Bound = int | float  # tokens when int, and a share of the window when float
 
 
 @dataclass(frozen=True)
 class Length:
-    """Drawn evenly from `low` to `high`. When skewed, they are the median and p99 of a log-normal."""
+    """A length is drawn evenly from `low` to `high`. If it is skewed, they are a log-normal's median and p99."""
 
     low: Bound
     high: Bound
@@ -32,7 +34,7 @@ class Length:
 
     @property
     def has_share(self) -> bool:
-        """Whether it depends on the window."""
+        """Return True if it is a share of the context window, such as 80%."""
         return isinstance(self.low, float) or isinstance(self.high, float)
 
     def bounds(self, window: int) -> tuple[int, int]:
@@ -57,11 +59,11 @@ class Length:
             drawn = min(drawn, self.longest(window))
             return max(1, round(drawn))
         if low == high:
-            return low  # with no draw, which would shift every later one
+            return low  # drawing a random number here would change all later ones
         return rng.randint(low, high)
 
     def stored(self) -> str | dict[str, str]:
-        """As a profile spells it."""
+        """Return it as a profile writes it."""
         low = _spelt(self.low)
         high = _spelt(self.high)
         if self.skewed:
@@ -133,37 +135,29 @@ def _bound(part: object, least: int) -> Bound:
     return within(parse_tokens(text), least, LARGEST_COUNT)
 
 
-# How a prompt and its answer share the context window.
-
-
-# Where words are not exactly tokens, counts are only near, so a request keeps clear of the edge.
-_SAFE_SHARE = 0.99
-_SAFE_TOKENS = 2
-_ANSWER_PARTS = 4  # a prompt gives up at most a quarter of the window, so that it stays a long prompt
-
-
 def usable_window(calibration: Calibration) -> int:
-    return _within(calibration.window, calibration)
+    """Return the context window, less a margin for token counts that are only estimates."""
+    return _less_margin(calibration.window, calibration)
 
 
 def longest_prompt(calibration: Calibration) -> int:
     longest = usable_window(calibration) - 1  # the answer needs a token
     if calibration.max_prompt:
-        return min(longest, _within(calibration.max_prompt, calibration))
+        return min(longest, _less_margin(calibration.max_prompt, calibration))
     return longest
 
 
-def _within(limit: int, calibration: Calibration) -> int:
+def _less_margin(limit: int, calibration: Calibration) -> int:
     if calibration.tokens_per_word == 1 or calibration.word_costs:
         return limit - calibration.margin
     return min(int(limit * _SAFE_SHARE) - _SAFE_TOKENS, limit - calibration.margin)
 
 
 def answer_room(wanted: int, window: int) -> int:
-    """The tokens that a prompt which is too long leaves free for an answer of `wanted`."""
+    """Return how many tokens a clipped prompt leaves free for an answer of `wanted` tokens."""
     return min(wanted, window // _ANSWER_PARTS)
 
 
 def answer_that_fits(wanted: int, prompt_tokens: int, window: int) -> int:
-    """At least one token, since servers refuse a limit of 0."""
+    """Return at least one token, since servers refuse a limit of 0."""
     return max(1, min(wanted, window - prompt_tokens))

@@ -1,4 +1,4 @@
-"""The profile schema."""
+"""Define what a profile may hold, and check each of its values."""
 
 import json
 import math
@@ -37,72 +37,16 @@ from loadgen.workload.lengths import FORMS, Length, parse_length
 from loadgen.workload.textfile import read_text
 from loadgen.workload.tools import MODES, MOST_MADE_UP, chosen_name, made_up, names_of, own_tools
 
-# What a profile may hold itself or name a file for: a request body, and tools.
-
-
-_TOOLS_LIMIT = 4 << 20  # a million tokens
-
-
-@dataclass(frozen=True)
-class Body:
-    content: bytes
-    fields: Json  # the same, decoded
-
-    def text(self) -> str:
-        return self.content.decode()
-
-
-def body_from(value: object, info: ValidationInfo) -> Body:
-    """From a mapping, its JSON text, or a file's name."""
-    if isinstance(value, dict):
-        value = json.dumps(value, ensure_ascii=False, default=_not_json)
-    if not isinstance(value, str):
-        raise ValueError("write the request as a mapping, or name the JSON file that holds it")
-    try:
-        if value.lstrip().startswith("{"):
-            return Body(*parse_body(value, "this"))
-        return Body(*read_body(_beside(value, info)))
-    except UsageError as error:
-        raise ValueError(error.message.removesuffix(".")) from None
-
-
-def tools_in(name: str, info: ValidationInfo) -> object:
-    """The file holds a list of them, or an object with one, such as a whole request."""
-    try:
-        held = json.loads(read_text(_beside(name, info), _TOOLS_LIMIT))
-    except UsageError as error:
-        raise ValueError(error.message.removesuffix(".")) from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not JSON: {error}") from None
-    held = held.get("tools") if isinstance(held, dict) else held
-    if not isinstance(held, list):
-        raise ValueError(f"{name} should hold a list of tools")
-    return held
-
-
-def _beside(name: str, info: ValidationInfo) -> Path:
-    """The context is the profile's folder. A stored profile has none, so that it can have no file read."""
-    if not isinstance(info.context, Path):
-        raise UsageError(f"{name} cannot be read from here.")
-    return info.context / Path(name).expanduser()
-
-
-def _not_json(value: object) -> object:
-    raise ValueError(f"JSON has no {type(value).__name__}")
-
-
-# The profile schema.
-
-
 _MAX_TURNS = 1000  # every turn's text is made along with the first request
 _MAX_KINDS = 200  # results are kept and shown for each kind
-_MIN_WINDOW = 32  # less holds no chat template, prompt and answer
+_MIN_WINDOW = 32  # a smaller one cannot hold a chat template, a prompt and an answer
 _MAX_WINDOW = 16 << 20  # above any model's, and a prompt that fills it still fits in memory
 _MAX_NESTING = 100  # a schema nests a few times. Much deeper, JSON writers give up.
 _MAX_VALUES = 1_000_000  # in one field of a body
 _MAX_IMAGES = 256  # in one request
 _MAX_PIXELS = 300_000_000  # in one request, which then weighs 50 MB
-_LISTED = 200  # characters
+_LISTED = 200  # characters of tool names in a message
+_TOOLS_LIMIT = 4 << 20  # a million tokens
 _USUAL_IMAGE = Size(512, 512)
 _PROMPT_FIELDS = set(PROMPTS)
 _FRACTION = re.compile(r"\s*(?P<number>\d+(?:\.\d+|,\d{1,2})?)\s*(?P<percent>%?)\s*")
@@ -123,8 +67,58 @@ _LENGTH_SCHEMA = {
 }
 
 
+@dataclass(frozen=True)
+class Body:
+    """A body is a user's own request inside a profile."""
+
+    content: bytes
+    fields: Json  # the same, decoded
+
+    def text(self) -> str:
+        return self.content.decode()
+
+
+def _read_body(value: object, info: ValidationInfo) -> Body:
+    """Read a body from a mapping, its JSON text, or a file's name."""
+    if isinstance(value, dict):
+        value = json.dumps(value, ensure_ascii=False, default=_not_json)
+    if not isinstance(value, str):
+        raise ValueError("write the request as a mapping, or name the JSON file that holds it")
+    try:
+        if value.lstrip().startswith("{"):
+            return Body(*parse_body(value, "this"))
+        return Body(*read_body(_beside(value, info)))
+    except UsageError as error:
+        raise ValueError(error.message.removesuffix(".")) from None
+
+
+def _read_tools(name: str, info: ValidationInfo) -> object:
+    """Read a file that holds a list of tools, or an object with such a list, as a whole request is."""
+    try:
+        held = json.loads(read_text(_beside(name, info), _TOOLS_LIMIT))
+    except UsageError as error:
+        raise ValueError(error.message.removesuffix(".")) from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not JSON: {error}") from None
+    held = held.get("tools") if isinstance(held, dict) else held
+    if not isinstance(held, list):
+        raise ValueError(f"{name} should hold a list of tools")
+    return held
+
+
+def _beside(name: str, info: ValidationInfo) -> Path:
+    """Return the path of a file in the profile's folder. A stored profile has no folder, and can name no file."""
+    if not isinstance(info.context, Path):
+        raise UsageError(f"{name} cannot be read from here.")
+    return info.context / Path(name).expanduser()
+
+
+def _not_json(value: object) -> object:
+    raise ValueError(f"JSON has no {type(value).__name__}")
+
+
 def _fraction(value: object) -> object:
-    """Takes `10%` and `0,1` too. Anything else is left for pydantic to judge."""
+    """Accept `10%` and `0,1` too. Anything else is left for pydantic to check."""
     if not isinstance(value, str):
         return value
     found = _FRACTION.fullmatch(value)
@@ -149,8 +143,8 @@ def _weight(value: float) -> float:
     return within(value, 0, LARGEST_COUNT)
 
 
-def sendable(value: object) -> object:
-    """Refuses what cannot be written as JSON, or only at great length."""
+def _sendable(value: object) -> object:
+    """Refuse a value that JSON cannot hold, or that is too large or too deeply nested."""
     waiting = [(value, 0)]
     seen = 1
     while waiting:
@@ -165,7 +159,7 @@ def sendable(value: object) -> object:
     return value
 
 
-def _few(value: object, most: int) -> Length:
+def _small_count(value: object, most: int) -> Length:
     refusal = ValueError(f"{value!r} is not a count from 1 to {most}; write 3, or a range such as 0..4")
     try:
         count = parse_length(value, least=0)
@@ -178,14 +172,14 @@ def _few(value: object, most: int) -> Length:
 
 def _tools(value: object, info: ValidationInfo) -> Length | list[Json]:
     if isinstance(value, str) and not re.fullmatch(r"[\d\W]*", value):
-        value = tools_in(value, info)
+        value = _read_tools(value, info)
     if isinstance(value, dict):
         raise ValueError("write a list of tools, with a dash before each")
     if not isinstance(value, list):
-        return _few(value, MOST_MADE_UP)
+        return _small_count(value, MOST_MADE_UP)
     if not value:
         raise ValueError("the list is empty; add a tool, or leave the key out")
-    return own_tools(_JSON_LIST.validate_python(sendable(value)))
+    return own_tools(_JSON_LIST.validate_python(_sendable(value)))
 
 
 def _stored_tools(tools: Length | list[Json]) -> object:
@@ -193,14 +187,14 @@ def _stored_tools(tools: Length | list[Json]) -> object:
 
 
 def _images(value: object) -> object:
-    """A count alone will do."""
+    """Accept a bare count in place of a mapping."""
     return value if isinstance(value, dict | Images) else {"count": value}
 
 
 def _body(value: object, info: ValidationInfo) -> Body:
-    body = body_from(sendable(value), info)
+    body = _read_body(_sendable(value), info)
     if not protocol_of(body.fields):
-        raise ValueError(f"this is no request: it has no {either(PROMPTS)}")
+        raise ValueError(f"this is not a request: it has no {either(PROMPTS)}")
     return body
 
 
@@ -213,9 +207,11 @@ Window = Annotated[int, Field(ge=_MIN_WINDOW), BeforeValidator(_window), WithJso
 Count = Annotated[int, Field(ge=1), BeforeValidator(_count), WithJsonSchema(_NUMBER)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
 Weight = Annotated[float, Field(ge=0), BeforeValidator(_fraction), AfterValidator(_weight)]
-BodyValue = Annotated[JsonValue, BeforeValidator(sendable)]
+BodyValue = Annotated[JsonValue, BeforeValidator(_sendable)]
 _JSON_LIST = TypeAdapter(list[JsonValue], config=ConfigDict(defer_build=True))
-ImageCount = Annotated[Length, PlainValidator(partial(_few, most=_MAX_IMAGES)), _Stored, WithJsonSchema(_NUMBER)]
+ImageCount = Annotated[
+    Length, PlainValidator(partial(_small_count, most=_MAX_IMAGES)), _Stored, WithJsonSchema(_NUMBER)
+]
 ImageSizes = Annotated[Sizes, PlainValidator(parse_sizes), PlainSerializer(Sizes.__str__), WithJsonSchema(_NUMBER)]
 Tools = Annotated[
     Length | list[Json],
@@ -228,7 +224,7 @@ OwnBody = Annotated[
 ]
 
 
-# A docstring on a model is printed in the JSON schema.
+# These models have few docstrings, because each one is printed in the JSON schema.
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
@@ -239,8 +235,8 @@ class SharedPrefix(Strict):
 
 
 class Cancel(Strict):
-    share: Fraction = Field(1.0, description="Share of requests that hang up.")
-    after_tokens: TokensOrNone = Field(Length(0, 50), description="0 hangs up before the first token.")
+    share: Fraction = Field(1.0, description="Share of requests that the client cancels.")
+    after_tokens: TokensOrNone = Field(Length(0, 50), description="0 cancels before the first token.")
 
 
 class Images(Strict):
@@ -275,7 +271,7 @@ class AnyKind(Strict):
 
 
 class Kind(AnyKind):
-    """Requests that loadgen writes."""
+    """loadgen writes the requests of this kind."""
 
     input_tokens: Tokens = Field(description="Prompt length, chat template included. Tools and images come on top.")
     output_tokens: Tokens = Field(description="Answer length, clipped to the window less the input.")
@@ -291,12 +287,12 @@ class Kind(AnyKind):
 
     @property
     def fewest_tools(self) -> list[Json]:
-        """Of a request that has any."""
+        """Return the fewest tools that a request has, if it has any."""
         return made_up(max(1, int(self.tools.low))) if isinstance(self.tools, Length) else self.tools or []
 
     @property
     def fixed(self) -> Json:
-        """The fields that are not drawn, less the tools."""
+        """Return the body fields that are the same in every request, apart from the tools."""
         return ({"tool_choice": self.tool_choice} if self.tool_choice else {}) | self.params
 
     @model_validator(mode="after")
@@ -320,12 +316,12 @@ class Kind(AnyKind):
 
 
 class BodyKind(AnyKind):
-    """A request of your own."""
+    """This kind sends a request body of your own."""
 
     body: OwnBody = Field(description="The request, or the name of its JSON file, from the profile's folder.")
 
 
-WRITTEN = "(written)"  # pydantic puts these in the place of a mistake
+WRITTEN = "(written)"  # pydantic adds these tags to the location of an error
 OWN = "(own)"
 
 
@@ -337,7 +333,7 @@ EitherKind = Annotated[Annotated[Kind, Tag(WRITTEN)] | Annotated[BodyKind, Tag(O
 
 
 class Profile(Strict):
-    """A mix of request kinds."""
+    """A profile is a mix of request kinds."""
 
     description: str = Field("", description="Which failure this profile looks for.")
     context_window: Window | None = Field(None, description="Otherwise the flag's, the server's, or 8192.")
@@ -345,6 +341,7 @@ class Profile(Strict):
 
     @property
     def written(self) -> list[Kind]:
+        """Return the kinds whose requests loadgen writes."""
         return [kind for kind in self.requests if isinstance(kind, Kind)]
 
     @property

@@ -1,4 +1,7 @@
-"""Prompts of an exact length with no tokenizer: in most, every word in words.txt is one token.
+"""Write prompts of an exact length without a tokenizer.
+
+Each word in words.txt is one token in most tokenizers, among them those of GPT-2, SmolLM2, T5 and XLM-R. Where
+words cost more, preflight asks the server for the cost of each, and `sized_prompt` corrects the length.
 
 A run stores only its seed, so every constant that shapes the text is part of the stored format.
 """
@@ -15,16 +18,11 @@ from typing import NamedTuple
 
 from loadgen.model.endpoint import Calibration
 
-# Prompts of an exact length with no tokenizer: in most, every word in words.txt is one token.
-#
-# A run stores only its seed, so every constant that shapes the text is part of the stored format.
-
-
 WORDS = Path(__file__).with_name("words.txt").read_text().split()
 _WORD_BITS = 11  # there are 2,048 words
 _WORD_MASK = (1 << _WORD_BITS) - 1
 
-# A marker is a name, a tag and a checksum.
+# Each prompt opens with a marker of its own: a name, a tag and a checksum. In another answer, it shows a leak.
 _NAME_WORDS = 4
 _TAG = "ticket"  # not in WORDS
 _CHECK_WORDS = 2
@@ -68,7 +66,7 @@ def _checksum(seed: int, name: list[str]) -> list[str]:
 
 
 def marker(seed: int, index: int, turn: int = 0) -> list[str]:
-    """Four words that no other index opens with, a tag, and two words of checksum."""
+    """Return four words that no other index has, then a tag, and two words of checksum."""
     number = (index * _SCRAMBLE + _offset(seed, turn)) % (1 << _NAME_BITS)
     number ^= number >> (_NAME_BITS // 2)  # so that blocks differ in the first word too
     name = _spell(number, _NAME_WORDS)
@@ -76,7 +74,7 @@ def marker(seed: int, index: int, turn: int = 0) -> list[str]:
 
 
 def markers_in(seed: int, text: str) -> Iterator[str]:
-    """The markers of this run that `text` holds, however a model has cased and punctuated them."""
+    """Yield the markers of this run that `text` holds, in any case and with any punctuation."""
     text = text.lower()
     if _TAG not in text:
         return
@@ -97,7 +95,7 @@ def _phrases() -> list[str]:
 
 
 def filler(words: int, *key: object) -> str:
-    """`words` words that depend on `key` alone. A shorter text is the start of a longer one."""
+    """Return `words` words that depend only on `key`. A shorter text is the start of a longer one."""
     # It opens with single words, since there are too few phrases to keep openings apart.
     singles = min(words, _PHRASE_WORDS)
     whole_phrases, rest = divmod(words - singles, _PHRASE_WORDS)
@@ -112,13 +110,13 @@ def filler(words: int, *key: object) -> str:
 
 
 def _draws(count: int, key: object) -> tuple[int, ...]:
-    """Numbers of 16 bits. Asking for more leaves the first ones as they were."""
+    """Return random numbers of 16 bits. Asking for more does not change the first ones."""
     stream = shake_128(repr(key).encode()).digest(2 * count)
     return struct.unpack(f"<{count}H", stream)
 
 
 def prompt(seed: int, index: int, words: int, turn: int = 0, asks: bool = True) -> str:
-    """Opens with the request's marker and, if it `asks` and has room, ends by asking for it back."""
+    """Return a prompt that opens with its marker. If it `asks` and has room, it asks the model to repeat that."""
     mark = marker(seed, index, turn)
     if words <= _MARKER_WORDS:
         return " ".join(mark[:words])
@@ -131,7 +129,7 @@ def prompt(seed: int, index: int, words: int, turn: int = 0, asks: bool = True) 
 
 
 def words_for(tokens: int, calibration: Calibration) -> int:
-    """How many words make `tokens` on this server, chat template included."""
+    """Return how many words make `tokens` on this server, chat template included."""
     words = (tokens - calibration.overhead) / calibration.tokens_per_word
     return max(MIN_WORDS, int(words + _ROUNDING_SLACK))
 
@@ -140,12 +138,9 @@ def tokens_for(words: int, calibration: Calibration) -> int:
     return calibration.overhead + round(words * calibration.tokens_per_word)
 
 
-def ask_words(words: list[str]) -> int:
-    """How many of a prompt's last words ask for its marker back."""
+def _ask_words(words: list[str]) -> int:
+    """Return how many of a prompt's last words ask the model to repeat its marker."""
     return _ASK_WORDS if " ".join(words[-_ASK_WORDS:]).startswith(_ASK.partition("{")[0]) else 0
-
-
-# Prompts that land on their length where words cost several tokens, by the costs that preflight stored.
 
 
 class Sized(NamedTuple):
@@ -159,20 +154,21 @@ def _table(costs: str) -> dict[str, int]:
 
 
 def count(words: list[str], calibration: Calibration) -> int:
+    """Return a prompt's tokens, by the cost of each word that preflight measured."""
     costs = _table(calibration.word_costs)
     opening = _table(calibration.opening_costs).get(words[0], 1)
     return calibration.overhead + opening + sum(map(costs.get, words[1:], repeat(1)))
 
 
 def sized_prompt(text: str, tokens: int, calibration: Calibration, shared: int = 0) -> Sized:
-    """`text`, written for `tokens` by the average word, made that long. Its first `shared` words stay."""
+    """Add or remove words until `text` has `tokens` tokens. Its first `shared` words stay as they are."""
     if not calibration.word_costs:
         return Sized(text, tokens_for(text.count(" ") + 1, calibration))
     costs = _table(calibration.word_costs)
     words = text.split()
     over = count(words, calibration) - tokens
-    kept = shared + MIN_WORDS  # these make it unlike any other
-    end = len(words) - ask_words(words)
+    kept = shared + MIN_WORDS  # these make the prompt unique
+    end = len(words) - _ask_words(words)
     body = words[:end]
     ask = words[end:]
     while over > 0 and len(body) > kept:

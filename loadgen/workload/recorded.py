@@ -14,8 +14,8 @@ from loadgen.model.request import CANARY_EVERY, NextTurn, Request, Source
 from loadgen.model.trial import ThinkTime
 from loadgen.protocols.answer import Choice
 from loadgen.workload.body import with_model
+from loadgen.workload.conversation import Conversation
 from loadgen.workload.prompts import FILLER
-from loadgen.workload.synthetic import Conversation
 
 
 @dataclass(frozen=True)

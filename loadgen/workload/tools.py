@@ -1,4 +1,4 @@
-"""The tools that a request offers, in OpenAI's chat form: a user's own, or made up.
+"""Provide the tools that a request offers, in OpenAI's chat form. They are the user's own, or made up.
 
 A run stores only its seed, so the made-up ones are part of the stored format.
 """
@@ -33,7 +33,7 @@ _ARGUMENTS_EACH = 2
 
 
 def closed_object(**properties: Json) -> Json:
-    """The schema of an object with just these properties."""
+    """Return the schema of an object with exactly these properties."""
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
@@ -42,7 +42,7 @@ def function_tool(name: str, **fields: object) -> Json:
 
 
 def made_up(count: int) -> list[Json]:
-    """The same in every request, as an application's are. A shorter list is the start of a longer one."""
+    """Return the first `count` tools of a fixed list. Like an application's, they are the same in every request."""
     return _catalogue()[:count]
 
 
@@ -59,7 +59,7 @@ def _catalogue() -> list[Json]:
 
 
 def own_tools(written: Sequence[object]) -> list[Json]:
-    """Each may be in the chat form, or bare, as the Responses API, Anthropic and MCP write them."""
+    """Check a user's tools. Each may be in the chat form, or bare, as Anthropic and MCP write them."""
     tools = [_own_tool(tool, number) for number, tool in enumerate(written, 1)]
     seen = set()
     for name in names_of(tools):
@@ -73,7 +73,9 @@ def _own_tool(tool: object, number: int) -> Json:
     function = field(tool, "function") or tool
     name = field(function, "name")
     if not (isinstance(tool, dict) and name and isinstance(name, str)) or tool.get("type", "function") != "function":
-        raise ValueError(f"tool {number} is no function with a name; write {{name: …, description: …, parameters: …}}")
+        raise ValueError(
+            f"tool {number} is not a function with a name; write {{name: …, description: …, parameters: …}}"
+        )
     if function is tool:
         fields = {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in tool.items() if key != "type"}
         tool = function_tool(**fields)
@@ -87,7 +89,7 @@ def names_of(tools: object) -> list[str]:
 
 
 def spelt_choice(choice: object) -> object:
-    """A tool's bare name becomes the object that names it."""
+    """Return a tool_choice as the API takes it, with a tool's bare name made into an object."""
     return function_tool(choice) if isinstance(choice, str) and choice not in MODES else choice
 
 
@@ -97,5 +99,5 @@ def chosen_name(choice: object) -> str | None:
 
 
 def ask_for(name: str) -> str:
-    """Ends a prompt, since no model would call a tool for random words."""
+    """Return a sentence for the end of a prompt, since no model would call a tool for random words."""
     return f"\nCall the tool {name} now, with any arguments that fit it."

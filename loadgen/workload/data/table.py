@@ -14,7 +14,6 @@ _DELIMITERS = ",;\t|"
 _NUMBER_ROLES = (Role.INPUT_TOKENS, Role.OUTPUT_TOKENS, Role.TIMESTAMP)
 _HEADER_LINES = 40  # a header is looked for this far down
 _LONGEST_HEADER = 4000  # characters
-_LONGEST_NAME = 80
 _NAME_WORDS = 4  # at most
 _NAME = re.compile(r"[^\W\d][\w ./#%:'-]{0,40}(\(.*\)|\[.*\])?")
 _SENTENCE = re.compile(r"[?!？！。]|\w{4}\.$|^[A-Z][a-z]+[a-z ]*(, [a-z ]+)+$")
@@ -154,6 +153,8 @@ def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, str, l
                 raise csv.Error("a quote is opened and never closed")
             written = "".join(taken)
             if '"' in written and not _is_well_quoted(written, header.delimiter):
+                if len(taken) > 1:
+                    raise csv.Error("a quote is opened, and closed in the middle of a later line")
                 cells = written.split(header.delimiter)
             yield number, written.strip(PADDING), [cell.strip(PADDING) for cell in cells]
             number += len(taken)
@@ -176,9 +177,9 @@ def _is_layout(cells: list[str], header: Header) -> bool:
     """Return True for an empty row, a Markdown rule or fence, or the header again."""
     if cells == ["```"] or not "".join(cells).strip("-:" if len(header.names) > 1 else ""):
         return True
-    if len(cells) != len(header.names) or len(cells[0]) > _LONGEST_NAME:
+    if cells[0][:1].casefold() != header.names[0][:1].casefold():  # this quickly rules out nearly every row
         return False
-    return all(normalized(cell) == normalized(name) for cell, name in zip(cells, header.names, strict=True))
+    return list(map(normalized, cells)) == list(map(normalized, header.names))
 
 
 def _only_cell(written: str, cells: list[str]) -> str:
