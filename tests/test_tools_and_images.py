@@ -20,6 +20,7 @@ from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request
 from loadgen.protocols.answer import Choice, ToolCall
 from loadgen.protocols.openai.events import OpenAiAnswer
+from loadgen.workload.conversation import Conversation
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import WINDOW_EDGE
 from loadgen.workload.features.table import draft_of, own_spec, with_feature_values
@@ -27,7 +28,6 @@ from loadgen.workload.images import Size, noise_url, parse_sizes
 from loadgen.workload.profile import Profile, json_schema
 from loadgen.workload.profile_file import load_profile, profile_from
 from loadgen.workload.synthetic import Synthetic
-from loadgen.workload.conversation import Conversation
 from loadgen.workload.tools import MOST_MADE_UP, made_up, names_of
 from tests.support import cli, delta, records
 

@@ -14,6 +14,7 @@ from loadgen.model.request import Source
 from loadgen.model.summary import Summary
 from loadgen.model.trial import PLAYBACK
 from loadgen.report.command import CommandReport
+from loadgen.report.summarizer import Summarizer
 from loadgen.server.contact import IfBroken
 from loadgen.session.attempts import attempts
 from loadgen.session.executor import ServerExecutor
@@ -24,10 +25,8 @@ from loadgen.session.workloads import data_workload
 from loadgen.units import plural
 
 
-class ReplayReport(CommandReport):
-    """Says whether the original failure came back."""
-
-    tests_each_trial = True
+class ReplaySummarizer(Summarizer):
+    """Says whether the recorded failure came back."""
 
     def failed(self, summary: Summary, failure: Failure, what: str) -> str:
         counts = summary.replay
@@ -36,6 +35,13 @@ class ReplayReport(CommandReport):
         if counts.reproduced:
             return f"The same failure came back in {counts.reproduced} of {plural(counts.attempts, 'attempt')}: {what}."
         return f"The server failed, in a new way: {what}."
+
+
+class ReplayReport(CommandReport):
+    """Shows a replay as a plain load, with a JUnit case for each attempt."""
+
+    summarizer = ReplaySummarizer()
+    tests_each_trial = True
 
 
 def _prepare(settings: Settings) -> Experiment:
