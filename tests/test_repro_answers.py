@@ -5,6 +5,7 @@ import pytest
 import loadgen
 from loadgen.repro.case import Reproducer
 from tests.support import TOGETHER_FOR_SHRINK, repro
+from tests.test_repro_cases import repro_with_packages
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 AS_JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
@@ -34,7 +35,7 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def two_attempts(monkeypatch):
-    """On a mended server, more would only wait."""
+    """On a fixed server, more would only wait."""
     monkeypatch.setattr(Reproducer, "attempts", 2)
 
 
@@ -57,7 +58,8 @@ def test_a_wrong_answer_has_a_working_reproducer(sim, effect):
     # Three suffice only if the simulator reads the canary last, and a busy one reads a burst in any order.
     assert not whole_search or 3 <= summary.shrunk["requests"] <= 8
     habit = HABITS.get(check, "pings")
-    assert repro("small", sim(habit=habit, **TOGETHER_FOR_SHRINK).url) == 0
+    run = repro_with_packages if check == "schema" else repro
+    assert run("small", sim(habit=habit, **TOGETHER_FOR_SHRINK).url) == 0
 
 
 def test_an_answer_that_is_wrong_alone_from_the_start_is_a_habit(sim):
@@ -68,7 +70,7 @@ def test_an_answer_that_is_wrong_alone_from_the_start_is_a_habit(sim):
     assert [repro("small", server.url) for server in servers] == [0, 1]
 
 
-def test_a_server_that_is_still_wrong_for_good_is_not_taken_for_mended(sim):
+def test_a_server_that_is_still_wrong_for_good_is_not_taken_for_fixed(sim):
     def worn():
         return sim("in-flight=2:poison", **TOGETHER_FOR_SHRINK).url
 

@@ -1,23 +1,27 @@
 """The scripts of a hunt's cases: waves, history, other routes and hang-ups. Each is run for real."""
 
 import json
+import re
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
 from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.record import OVERDUE
-from loadgen.model.request import CONTROL, PLAIN, Request
+from loadgen.model.request import CANARY, CONTROL, PLAIN, Request
 from loadgen.protocols.bodies import encode
-from loadgen.repro.case import Reproducer, at_the_failure, lines_since, sought_in
+from loadgen.repro.case import Reproducer, lines_since, sought_in
 from loadgen.repro.files import write_reproducer
+from loadgen.repro.issue import at_the_failure
 from loadgen.session.wave import SILENCES
 from loadgen.workload.prompts import marker
-from tests.support import TOGETHER, repro, text_of
+from tests.support import TOGETHER, delta, repro, sse, text_of
 
 DIALECT = Dialect(api="chat", model="sim", server="vLLM", version="0.9")
 JOB = Job(target=Target(base="http://host"), endpoint=Endpoint(dialect=DIALECT), timeouts=Timeouts(first_token=20))
@@ -41,6 +45,18 @@ def write(case, failure, job=JOB, **more):
     fields = {"finding": "needs little", "repeats": 1, "log": [], "probe": probe, "patience_s": 20} | more
     write_reproducer(Path("found"), STATE, job, Reproducer(tuple(case), failure, sought, **fields))
     return Path("found/repro.py").read_text()
+
+
+def top_of(script):
+    """Return the part of a script that says what is sent and what is looked for."""
+    return script[: script.index("# The rest of this file")]
+
+
+def repro_with_packages(folder, url):
+    done = subprocess.run([sys.executable, f"{folder}/repro.py", url], capture_output=True, text=True, timeout=120)
+    print(done.stdout)
+    assert not done.stderr
+    return done.returncode
 
 
 def curl(folder, url):
@@ -70,7 +86,7 @@ def test_bodies_arrive_as_they_were(mock, run):
         ask(2, stream=False, waits=True),
         ask(3, waits=True, at=0.01, params={"user": HOSTILE}),
     ]
-    assert len(write(case, BOOM)) < 4000
+    assert len(top_of(write(case, BOOM))) < 4000
     assert [call.body for call in sent_by(run, mock)] == [json.loads(request.body) for request in case]
     assert not Path("pwned").exists()
 
@@ -86,7 +102,8 @@ def test_a_long_history_is_a_loop_that_keeps_what_prompts_share(mock):
         others = [ask(1000 + 10 * number + place, 20) for place in range(4)]
         return [ask(number, 30, waits=True), ask(number, 50, waits=True), ask(9999, 5), *others]
 
-    assert len(write([request for number in range(10) for request in round_of(number)], BOOM).splitlines()) < 80
+    script = write([request for number in range(10) for request in round_of(number)], BOOM)
+    assert len(top_of(script).splitlines()) < 80
     texts = [text_of(call.body).split() for call in sent_by(repro, mock)]
     openings = {n: [" ".join(text[:4]) for text in texts if len(text) == 7 + n] for n in (30, 50, 5, 20)}
     assert openings[30] == openings[50]
@@ -95,7 +112,7 @@ def test_a_long_history_is_a_loop_that_keeps_what_prompts_share(mock):
 
 
 def test_thousands_alike_make_a_short_script():
-    assert len(write([ask(number, 500, ceiling=1) for number in range(3000)], CRASH).splitlines()) < 60
+    assert len(top_of(write([ask(number, 500, ceiling=1) for number in range(3000)], CRASH)).splitlines()) < 60
 
 
 @pytest.mark.parametrize("run", [repro, curl])
@@ -139,9 +156,25 @@ def test_the_issue_tells_a_maintainer_what_to_do():
     write([ask(number, 500) for number in range(20)], BOOM, log=log, title="Boom", irrelevant=("streaming",))
     issue = Path("found/issue.md").read_text()
     assert issue.startswith("# Boom")
-    told = ("vLLM 0.9", "serve --fast", "20 times", "' the' 503 times", "- streaming", "batching\nERROR slot 7")
+    told = (
+        "vLLM 0.9",
+        "serve --fast",
+        "20 times",
+        "the the the [and 497 more of this word]",
+        "- streaming",
+        "batching\nERROR slot 7",
+    )
     assert [words for words in told if words not in issue] == []
     assert (issue.count('"messages"'), "no GPU" in issue, "\nend" in issue) == (1, False, False)
+
+
+def test_the_issue_keeps_code_as_code_and_all_else_as_text():
+    title = "Crash with `top_k: 5`: <b>bad</b> `<i>`x " + "overflow " * 30
+    write([ask(1)], BOOM, title=title, log=["\x1b[2mERROR\x1b[0m slot 7 went boom"])
+    page = MarkdownIt().render(Path("found/issue.md").read_text())
+    assert "<h1>Crash with <code>top_k: 5</code>: &lt;b&gt;bad&lt;/b&gt; `&lt;i&gt;`x overflow" in page
+    assert "overflow …</h1>" in page
+    assert "ERROR slot 7 went boom" in page
 
 
 def test_the_log_of_a_trial_leaves_out_the_trials_before():
@@ -171,64 +204,147 @@ def as_json(schema):
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 HANG = Failure(outcome="timeout", message="no first token within 20 s")
-SIZES = {
-    "crash": ([ask(1)], CRASH, 41),
-    "error": ([ask(1), ask(2, params={"top_k": 5})], BOOM, 46),
-    "hang": ([ask(1), ask(2, output_tokens=9)], HANG, 48),
-    "hang-ups": ([ask(number, hang_up_tokens=1, waits=True) for number in range(5)], CRASH, 50),
-    "hang-up in a crowd": ([ask(1, hang_up_tokens=1), ask(2)], CRASH, 62),
-    "empty": ([ask(1), ask(2, 12)], wrong("empty"), 60),
-    "garbage": ([ask(1), ask(2, 12)], GARBAGE, 62),
-    "schema": ([ask(1), ask(2, params=as_json(CITY))], wrong("schema"), 76),
+# For each failure: its case, and the parts of the runtime that its script needs.
+NEEDS = {
+    "crash": ([ask(1)], CRASH, []),
+    "error": ([ask(1), ask(2, params={"top_k": 5})], BOOM, ["same_error"]),
+    "hang": ([ask(1), ask(2, output_tokens=9)], HANG, ["ChatReader"]),
+    "disconnects": ([ask(number, hang_up_tokens=1, waits=True) for number in range(5)], CRASH, ["ChatReader"]),
+    "empty": ([ask(1), ask(2, 12)], wrong("empty"), ["ChatReader", "find_empty"]),
+    "schema": ([ask(1), ask(2, params=as_json(CITY))], wrong("schema"), ["ChatReader", "find_schema_violation"]),
 }
 
 
-@pytest.mark.parametrize("name", SIZES)
-def test_a_script_is_short(name):
-    case, failure, most = SIZES[name]
-    lines = write(case, failure, witness=1 if failure.check else None).splitlines()
-    assert len(lines) <= most
-    assert max(map(len, lines)) <= 110
-
-
-def defined_by(script):
-    names = {}
-    exec(script[: script.index("def send(")], names)
-    return names
+@pytest.mark.parametrize("name", NEEDS)
+def test_a_script_has_its_requests_at_the_top_and_only_the_code_that_it_needs(name):
+    case, failure, needed = NEEDS[name]
+    script = write(case, failure, witness=1 if failure.check else None)
+    assert len(top_of(script).splitlines()) <= 50
+    assert max(map(len, script.splitlines())) <= 120
+    optional = ["same_error", "Quotes", "ChatReader", "OllamaReader", "find_empty", "find_schema_violation", "grpclib"]
+    assert [part for part in optional if re.search(rf"\b{part}\b", script)] == needed
 
 
 def test_shared_fields_change_no_body():
-    turns = [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]
-    chats = [turns, [{"role": "system", "content": "be brief"}, *turns]]
-    odd = [{"echo": True}, {"echo": 1}, {"echo": None}, {"class": 1}, {"a-b": 1}, {"prompt": "x"}, {"fields": 1}]
-    case = [ask(1, params=params) for params in odd]
-    case += [encode(Request(index=0, messages=messages, output_tokens=8), DIALECT) for messages in chats]
-    written = [json.dumps(body, sort_keys=True) for body in defined_by(write(case, BOOM))["REQUESTS"]]
+    long = "Be brief. " * 20
+    odd = [{"echo": [long, True]}, {"echo": [long, 1]}, {"a-b": [long, 1]}, {"echo": [long, True]}, {"x\ny": long}]
+    case = [ask(number, params=params) for number, params in enumerate(odd)]
+    script = write(case, BOOM)
+    names = {}
+    exec(top_of(script), names)
+    written = [json.dumps(request["body"], sort_keys=True) for request in names["REQUESTS"]]
     assert written == [json.dumps(json.loads(request.body), sort_keys=True) for request in case]
+    assert "SHARED_ECHO" in script
+
+
+def answers_under_load(healthy, broken):
+    """Return a mock's handler that gives the broken answer once it has seen the field `trigger`."""
+    triggered = []
+
+    def answer(call):
+        triggered.extend(["trigger"] if "trigger" in call.body else [])
+        (broken if triggered else healthy)(call)
+
+    return answer
 
 
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        (CITY | {"additionalProperties": False}, {"city": "Oslo"}, {"city": "Oslo", "more": 1}),
-        ({"additionalProperties": {"type": "integer", "minimum": 2}}, {"a": 2.0}, {"a": 1}),
+        ({"properties": {"n": {"multipleOf": 5}}}, {"n": 10}, {"n": 7}),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, 1, 3),
         ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"type": ["string", "null"]}}}, [None], [True]),
-        ({"anyOf": [{"const": 1}, {"type": "string", "pattern": "^a", "maxLength": 2}]}, "ab", "abc"),
-        ({"properties": {"a": False}, "allOf": [{"required": ["b"]}]}, {"b": 1}, {"a": 1, "b": 1}),
     ],
 )
 @pytest.mark.parametrize("as_tool", [False, True])
-def test_the_check_knows_the_keywords_of_its_schema(schema, good, bad, as_tool):
+def test_a_script_knows_every_keyword_of_its_schema(mock, schema, good, bad, as_tool):
+    def says(value):
+        function = {"name": "f", "arguments": json.dumps(value)}
+        message = {"tool_calls": [{"function": function}]} if as_tool else {"content": json.dumps(value)}
+        return lambda call: call.reply(200, {"choices": [{"message": message, "finish_reason": "stop"}]})
+
     tools = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
-    names = defined_by(write([ask(1, stream=False, params=tools if as_tool else as_json(schema))], wrong("schema")))
+    judged = ask(2, stream=False, params=tools if as_tool else as_json(schema), waits=True)
+    write([ask(1, stream=False, params={"trigger": 1}), judged], wrong("schema"), witness=1)
+    buggy, healthy = (mock(answers_under_load(says(good), says(later)), always=True) for later in (bad, good))
+    assert [repro_with_packages("found", server.url) for server in (buggy, healthy)] == [1, 0]
 
-    def flaw(value):
-        call = {"function": {"name": "f", "arguments": json.dumps(value)}}
-        message = {"tool_calls": [call]} if as_tool else {"content": json.dumps(value)}
-        return names["flaw"](names["REQUESTS"][0], json.dumps({"choices": [{"message": message}]}))
 
-    assert flaw(good) is None
-    assert "breaks its schema" in flaw(bad)
+def test_a_schema_script_that_lacks_its_library_says_so(mock):
+    write([ask(1, params=as_json(CITY))], wrong("schema"), witness=0)
+    command = [sys.executable, "-I", "-S", "found/repro.py", mock().url]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (2, "")
+    assert "pip install 'jsonschema>=4.18'" in done.stdout
+    assert "`jsonschema>=4.18`" in Path("found/issue.md").read_text()
+
+
+WORDS = ["The", " cat", " sat", " on", " a", " mat"]
+
+
+def streams(words, reasoning=0):
+    """Return a handler for which only the second token is a near tie, between " cat" and " dog"."""
+
+    def answer(call):
+        events = []
+        for place, word in enumerate(words):
+            event = delta(**{"reasoning_content" if place < reasoning else "content": word})
+            rivals = {word: -0.6, " dog": -0.9, "x": -9} if place == 1 else {word: -0.01, "x": -9}
+            listed = [{"token": token, "logprob": value} for token, value in rivals.items()]
+            if call.body.get("logprobs"):
+                event["choices"][0]["logprobs"] = {"content": [listed[0] | {"top_logprobs": listed}]}
+            events.append(event)
+        call.stream(sse(*events, delta("length")))
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("under_load", "exit_code"),
+    [
+        (streams(["The", " cat", " sat", " mat"]), 1),
+        (streams(WORDS, reasoning=3), 1),
+        (streams(WORDS), 0),
+        (streams(["The", " dog", " ran"]), 0),
+    ],
+    ids=["lost tokens", "misplaced reasoning", "the same", "a flipped tie"],
+)
+def test_a_drift_script_sees_what_loadgen_sees(mock, under_load, exit_code):
+    write([ask(1, params={"trigger": 1}), ask(2, kind=CANARY, waits=True)], wrong("drift"), witness=1)
+    assert repro("found", mock(answers_under_load(streams(WORDS), under_load), always=True).url) == exit_code
+
+
+def test_a_server_that_does_not_repeat_itself_is_not_blamed_for_drift(mock):
+    write([ask(1, kind=CANARY)], wrong("drift"), witness=0)
+    assert repro("found", mock(lambda call: call.good(text=f" w{call.number}"), always=True).url) == 2
+
+
+@pytest.mark.parametrize(("leaks", "exit_code"), [(True, 1), (False, 0)])
+def test_a_script_finds_another_requests_marker(mock, leaks, exit_code):
+    write([ask(1), ask(2, waits=True)], wrong("crosstalk"))
+    other = " ".join(marker(0, 1)).title()
+    assert repro("found", mock(lambda call: call.good(1, text=other if leaks else text_of(call.body))).url) == exit_code
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_a_stock_phrase_is_not_the_start_of_another_error(mock, run):
+    write([ask(1)], replace(BOOM, message="Internal Server Error"))
+    errors = ("Internal Server Error", "Internal Server Error: the disk is full")
+    servers = [mock(lambda call, said=said: call.reply(500, {"error": said}), always=True) for said in errors]
+    assert [run("found", server.url) for server in servers] == [1, 2]
+
+
+@pytest.mark.parametrize("run", [repro, curl])
+def test_a_url_may_have_a_gateways_prefix(mock, run):
+    write([ask(1)], BOOM, replace(JOB, target=Target(base="http://host/team")))
+    server = mock(always=True)
+    assert run("found", f"{server.url}/other/v1/") == 0
+    assert {call.path for call in server.calls} == {"/other/v1/chat/completions"}
+
+
+def test_a_url_that_cannot_be_read_is_no_reproduction():
+    write([ask(1)], CRASH)
+    assert repro("found", "127.0.0.1:port") == 2
 
 
 @pytest.mark.parametrize(("message", "waits_it_out"), [(SILENCES["timeout"], False), (f"{OVERDUE} within 30m", True)])

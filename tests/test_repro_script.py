@@ -1,4 +1,4 @@
-"""repro.py judges as loadgen does: 1 on the server with the bug, and 0 on a mended one."""
+"""repro.py judges as loadgen does: 1 on the server with the bug, and 0 on a fixed one."""
 
 import json
 import re
@@ -65,7 +65,7 @@ def shrunk(url, **options):
 
 @pytest.fixture
 def one_attempt(monkeypatch):
-    """On a mended server, each would only wait."""
+    """On a fixed server, each would only wait."""
     monkeypatch.setattr(Reproducer, "attempts", 1)
 
 

@@ -1,84 +1,162 @@
-"""Every check."""
+"""Lists every check, and runs the ones that apply to a job."""
 
-from loadgen.checks import drift
-from loadgen.checks.answers import (
-    Answered,
-    Check,
-    bad_logprobs,
-    empty_answer,
-    find_alike,
-    find_broken,
-    find_early_limit,
-    find_loop,
-    find_marks,
-    find_salad,
-    find_zero,
-    foreign_text,
-    missing_choices,
-    schema_violation,
-    text_after_stop,
-    wrong_usage,
-)
+from functools import partial
+
+from loadgen.checks import content, drift
+from loadgen.checks.answers import Answered, Check, expected_of, reply_of
 from loadgen.masking import Redactor
 from loadgen.model.answers import Flaws
 from loadgen.model.endpoint import Job
 from loadgen.model.record import Record, title_of
 from loadgen.protocols.table import protocol_named
 from loadgen.text import one_line
+from loadgen.workload.prompts import markers_in
 
 _EXCERPT = 300  # characters
+_ORDINARY_TEXT = "The answer is ordinary text, as it is when the same request is sent alone."
 
-# Where several find something, the first names the failure. So a cause comes before what follows from it.
+# If an answer fails several checks, the first one names the failure. So a cause comes before its effects.
 CHECKS = (
-    Check("crosstalk", foreign_text, 'the answer holds another request\'s marker "{}"', certain=True, on_request=True),
+    Check(
+        "crosstalk",
+        content.find_foreign_marker,
+        error='the answer holds another request\'s marker "{}"',
+        promise="No answer holds words from the prompt of another request.",
+        certain=True,
+        on_request=True,
+    ),
     Check(
         "vectors/broken",
-        find_broken,
-        "a vector is missing, misshapen or not numbers",
+        content.find_broken_vectors,
+        error="a vector is missing, misshapen or not numbers",
+        promise="Each input gets one vector of finite numbers, and all vectors have the same size.",
         certain=True,
         reads=("vectors",),
     ),
-    Check("vectors/zero", find_zero, "a vector is all zeros", sampled=False, reads=("vectors",)),
-    Check("vectors/alike", find_alike, "different inputs got the same vector", sampled=False, reads=("vectors",)),
-    Check("empty", empty_answer, "the answer has no text", outcome="empty", tied=True),
-    Check("garbage/marks", find_marks, "the answer is one mark over and over", tied=True),
-    Check("garbage/salad", find_salad, "the answer is a salad of scripts or broken characters", tied=True),
-    Check("garbage/loop", find_loop, "the answer is one word over and over", tied=True),
-    Check("choices", missing_choices, "the answer has fewer choices than were asked for", "truncated", sampled=False),
-    Check("schema", schema_violation, "the answer breaks its schema"),
-    Check("logprobs", bad_logprobs, "the answer lacks its logprobs, or has NaN among them", sampled=False),
-    Check("stop", text_after_stop, "the answer runs past a stop string"),
+    Check(
+        "vectors/zero",
+        content.find_zero_vector,
+        error="a vector is all zeros",
+        promise="No vector is all zeros.",
+        sampled=False,
+        reads=("vectors",),
+    ),
+    Check(
+        "vectors/alike",
+        content.find_equal_vectors,
+        error="different inputs got the same vector",
+        promise="Different inputs get different vectors.",
+        sampled=False,
+        reads=("vectors",),
+    ),
+    Check(
+        "empty",
+        content.find_empty,
+        error="the answer has no text",
+        promise="The answer has text, as it has when the same request is sent alone.",
+        outcome="empty",
+        tied=True,
+    ),
+    Check(
+        "garbage/marks",
+        content.find_repeated_mark,
+        error="the answer is one mark over and over",
+        promise=_ORDINARY_TEXT,
+        tied=True,
+    ),
+    Check(
+        "garbage/salad",
+        content.find_random_tokens,
+        error="the answer is a salad of scripts or broken characters",
+        promise=_ORDINARY_TEXT,
+        tied=True,
+    ),
+    Check(
+        "garbage/loop",
+        content.find_repeated_word,
+        error="the answer is one word over and over",
+        promise=_ORDINARY_TEXT,
+        tied=True,
+    ),
+    Check(
+        "choices",
+        content.find_missing_choices,
+        error="the answer has fewer choices than were asked for",
+        promise="The answer has as many choices as `n` asks for.",
+        outcome="truncated",
+        sampled=False,
+    ),
+    Check(
+        "schema",
+        content.find_schema_violation,
+        error="the answer breaks its schema",
+        promise="The answer and its tool calls follow the JSON Schemas in the request.",
+    ),
+    Check(
+        "logprobs",
+        content.find_bad_logprobs,
+        error="the answer lacks its logprobs, or has NaN among them",
+        promise="Each token has a logprob that is a number.",
+        sampled=False,
+    ),
+    Check(
+        "stop",
+        content.find_text_after_stop,
+        error="the answer runs past a stop string",
+        promise="The answer ends at its stop string.",
+    ),
     Check(
         "drift",
-        drift.find,
-        "a canary's answer is not what the idle server gave",
+        drift.find_drift,
+        error="a canary's answer is not what the idle server gave",
+        promise="A deterministic request gets the same answer as on the idle server, apart from rounding.",
         tied=True,
         on_request=True,
         reads=("text", "vectors"),
         judges_canaries=True,
     ),
-    Check("usage/limit", find_early_limit, "the answer claims its limit far below it", unless_forced=True),
-    Check("usage", wrong_usage, "the answer's token counts are wrong", reads=("text", "vectors")),
+    Check(
+        "usage/limit",
+        content.find_early_limit,
+        error="the answer claims its limit far below it",
+        promise="An answer has the finish reason `length` only when it has reached its token limit.",
+        unless_forced=True,
+    ),
+    Check(
+        "usage",
+        content.find_wrong_usage,
+        error="the answer's token counts are wrong",
+        promise="The token counts agree with the request and with its answer.",
+        reads=("text", "vectors"),
+    ),
 )
 BY_NAME = {check.name: check for check in CHECKS}
 
 
 def checks_for(job: Job) -> tuple[Check, ...]:
-    content = protocol_named(job.dialect.api).answers_with
+    """Return the checks that the job asks for and that its protocol allows."""
+    answers_with = protocol_named(job.dialect.api).answers_with
     is_forced = job.calibration.honours_length
-    able = (check for check in CHECKS if content in check.reads and not (check.unless_forced and is_forced))
+    able = (check for check in CHECKS if answers_with in check.reads and not (check.unless_forced and is_forced))
     return tuple(check for check in able if job.checks and (job.check_content or not check.on_request))
 
 
 def flaws_in(answered: Answered, checks: tuple[Check, ...], redact: Redactor) -> Flaws:
+    """Run the checks on one answer. Return what each failed check saw, by its name."""
+    expected = expected_of(answered.request, answered.options)
+    expected.body = answered.request.body or b""
+    expected.find_markers = partial(markers_in, answered.seed)
+    expected.idle = answered.idle
+    reply = reply_of(answered.answer)
     flaws = {}
     for check in checks:
-        if (seen := check.find(answered)) is not None:
+        if (seen := check.find(expected, reply)) is not None:
             flaws[check.name] = one_line(redact(seen), _EXCERPT)
     return flaws
 
 
 def convict(record: Record, check: Check, excerpt: str) -> None:
+    """Mark a request as having failed a check."""
     record.outcome = check.outcome
     record.error = check.error.format(excerpt)
     record.check = title_of(check.name)

@@ -1,1 +1,1 @@
-"""Writes a failure's reproducer: repro.py, repro.sh and issue.md."""
+"""Writes the files that let anyone reproduce a failure: repro.py, repro.sh and issue.md. Start at files.py."""

@@ -1,34 +1,30 @@
-"""What `shrink` and the hunt hand over: repro.py, repro.sh and issue.md."""
+"""Writes the three files that `shrink` and the hunt hand over for a failure."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from loadgen.model.endpoint import Job
-from loadgen.repro.calls import calls_of, loops_in, outline
+from loadgen.repro.calls import calls_of
 from loadgen.repro.case import Reproducer
-from loadgen.repro.issue import Sent, issue
-from loadgen.repro.python import issue_over_grpc, python_script
+from loadgen.repro.issue import Scripts, issue
+from loadgen.repro.outline import loops_in, outline
+from loadgen.repro.python import python_script
 from loadgen.repro.shell import shell_script
 from loadgen.store.folder import ISSUE, SCRIPT, SHELL_SCRIPT, disk_error, write_atomically
 from loadgen.store.state import RunState
 
 
-def has_loop(job: Job, reproducer: Reproducer) -> bool:
-    return any(loops_in(outline(calls_of(job, reproducer).waves)))
-
-
 def write_reproducer(
     folder: Path, state: RunState, job: Job, reproducer: Reproducer, seen: Collection[str] = (), with_shell: bool = True
 ) -> None:
-    """`seen` names the scripts that have been seen to reproduce."""
+    """Write repro.py, issue.md and, where possible, repro.sh. `seen` names the scripts that were seen to reproduce."""
     calls = calls_of(job, reproducer)
     steps = outline(calls.waves, reproducer.own_words)
-    files = {SCRIPT: python_script(job, reproducer, calls, steps)}
-    if with_shell and not job.target.is_grpc and (shell := shell_script(job, reproducer, calls, steps)):
+    script = python_script(job, reproducer, calls, steps)
+    files = {SCRIPT: script.source}
+    if with_shell and (shell := shell_script(job, reproducer, calls, steps)):
         files[SHELL_SCRIPT] = shell
-    files[ISSUE] = issue(state, job, reproducer, Sent(calls, steps, list(files)), seen)
-    if job.target.is_grpc:
-        files[ISSUE] = issue_over_grpc(files[ISSUE], job.dialect)
+    files[ISSUE] = issue(state, job, reproducer, calls, Scripts(list(files), seen, script.packages))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if SHELL_SCRIPT not in files:  # an earlier case may have had one
@@ -37,3 +33,8 @@ def write_reproducer(
             write_atomically(folder / name, content)
     except OSError as error:
         raise disk_error(error, folder) from None
+
+
+def makes_up_words(job: Job, reproducer: Reproducer) -> bool:
+    """Return True if the script has a loop, whose prompts may start with other words than they did in the case."""
+    return any(loops_in(outline(calls_of(job, reproducer).waves)))

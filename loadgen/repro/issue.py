@@ -1,133 +1,168 @@
-"""issue.md: the bug report."""
+"""Writes issue.md, a bug report for the maintainer of a server."""
 
 import json
-from collections import Counter
-from collections.abc import Collection, Iterator
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
+from loadgen.error_text import fixed_phrases
 from loadgen.model.endpoint import Job
-from loadgen.protocols.bodies import holds_user_text
+from loadgen.model.failure import Failure
+from loadgen.model.record import BROKEN, SILENT
+from loadgen.model.request import Request
+from loadgen.protocols.bodies import PROMPTS, holds_user_text
+from loadgen.report.exports import escaped, fenced
 from loadgen.report.reasons import AFTER
-from loadgen.repro.calls import Call, Calls, Filler, Loop, Opening, Step, Text
-from loadgen.repro.case import Reproducer, at_the_failure, script_command
-from loadgen.repro.literals import template
+from loadgen.repro.calls import Call, Calls
+from loadgen.repro.case import Reproducer, script_command
+from loadgen.repro.outline import Filler, Opening, Text, as_written
+from loadgen.store.folder import SCRIPT, SHELL_SCRIPT
 from loadgen.store.state import RunState
-from loadgen.text import clip
 from loadgen.units import plural, show_duration
+from loadgen.verdict.server_log import fatal_line
 from loadgen.version import __version__
 from loadgen.workload.prompts import FILLER
 
-_TITLE_WIDTH = 100
-_MOST_SHOWN = 6  # requests
+_TITLE_WIDTH = 160
+_MOST_BODIES = 6
+_FEWEST_MERGED = 3  # similar requests that are shown as one
 _TEXT_SHOWN = 400  # characters of one string
 _MEMBERS_SHOWN = 12  # of one list
-_EXPECTED = {
-    "crosstalk": "Each answer holds only what its own request led to.",
-    "empty": "The answer has text, as it has when the request is sent alone to a fresh server.",
-    "garbage": "The answer is ordinary text, as it is when the request is sent alone to a fresh server.",
-    "choices": "The answer has as many choices as `n` asks for.",
-    "schema": "The answer follows its schema.",
-    "logprobs": "Each token has a logprob that is a number.",
-    "stop": "The answer ends at its stop string.",
-    "drift": "The answer, greedy or an embedding, is the one that the request gets alone on a fresh server.",
-    "vectors": "Each input gets one vector of numbers.",
-    "usage": "The token counts agree with the request and its answer.",
-}
+_LOG_BEFORE = 8  # lines
+_LOG_AFTER = 30  # lines, which is enough for a stack trace
+_STARTED = re.compile(r"(listening|running|serving|simulator) (on|at)\b|startup complete|started \w*service at", re.I)
+_COLOUR_CODE = re.compile(r"(?:\x1b|\\x1b)\[[\d;]*m")  # raw, or as it was made printable
+_CODE_SPAN = re.compile(r"((?<![^\s(])`[^`\x00-\x1f\x7f-\x9f]+`(?![^\s.,:;)]))")
 
 
-class Shown(NamedTuple):
-    caption: str
-    body: str
+class Scripts(NamedTuple):
+    """The scripts that go with a report."""
+
+    names: list[str]
+    seen: Collection[str]  # the ones that have been seen to reproduce the failure
+    packages: list[str]  # that repro.py needs, as arguments for `pip install`
 
 
-class Sent(NamedTuple):
-    calls: Calls
-    steps: list[Step]
-    scripts: list[str]  # the names of those that were written
+class LogExcerpt(NamedTuple):
+    lines: list[str]
+    has_error: bool
 
 
-def issue(state: RunState, job: Job, reproducer: Reproducer, sent: Sent, seen: Collection[str]) -> str:
+def issue(state: RunState, job: Job, reproducer: Reproducer, calls: Calls, scripts: Scripts) -> str:
     failure = reproducer.failure
-    calls, steps, scripts = sent
-    shown = _shown(steps, calls.route, reproducer)
-    return template("issue.md.j2").render(
-        title=clip(reproducer.title or failure.server_said or failure.message or "Failure under load", _TITLE_WIDTH),
-        reproducer=reproducer,
-        dialect=job.dialect,
-        failure=failure,
-        server_cmd=state.asked.server_cmd,
-        order=_order(reproducer),
-        requests=shown[:_MOST_SHOWN],
-        holds_user_text=any(map(holds_user_text, reproducer.case)),
-        more=max(0, len(shown) - _MOST_SHOWN),
-        expected=_EXPECTED.get(reproducer.sought.check or "", _usually_expected(calls)),
-        after=AFTER.get(failure.server_after or ""),
-        log=at_the_failure(reproducer.log, failure),
-        commands=[_command(script, state) for script in scripts],
-        scripts=scripts,
-        seen=seen,
-        version=__version__,
-    )
+    title = reproducer.title or failure.server_said or failure.message or "Failure under load"
+    paragraphs = [
+        f"# {_with_code(_shortened(_COLOUR_CODE.sub('', title)))}",
+        "" if scripts.seen else f"**Unconfirmed:** `{SCRIPT}` has not been seen to reproduce this.",
+        _with_code(reproducer.finding),
+        *_server(job, state.asked.server_cmd),
+        *_requests(job, reproducer, calls),
+        "## Expected",
+        _expected(reproducer, calls),
+        *_actual(failure, reproducer.log),
+        *_not_needed(reproducer.irrelevant),
+        *_how_to_reproduce(state, scripts),
+        f"Found with loadgen {__version__}, a load tester for LLM inference servers.",
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _command(script: str, state: RunState) -> str:
-    return script_command(script, state.run).replace("python repro.sh", "sh repro.sh", 1)
+def _shortened(title: str) -> str:
+    """Cut it after a whole word, unless its first word is already too long."""
+    lines = textwrap.wrap(title, _TITLE_WIDTH, break_on_hyphens=False) or [""]
+    return f"{lines[0]} …" if lines[1:] else lines[0]
 
 
-def _usually_expected(calls: Calls) -> str:
-    which = "that its client waits for " if calls.extras & {"hang_up_s", "hang_up_tokens"} else ""
-    return f"Each request {which}gets a complete answer, and the server goes on serving."
+def _with_code(text: str) -> str:
+    """Escape text for Markdown, but keep what stands in backticks as code."""
+    pieces = _CODE_SPAN.split(" ".join(text.split()))
+    pieces[::2] = [" ".join(map(escaped, piece.split(" "))) for piece in pieces[::2]]
+    return "".join(pieces)
+
+
+def _server(job: Job, command: str | None) -> list[str]:
+    dialect = job.dialect
+    version = f"{dialect.server or 'unknown server'} {dialect.version or '(version not reported)'}"
+    facts = f"- **Version:** {escaped(version)}\n- **Model:** {escaped(dialect.model or 'default')}"
+    if not command:
+        return ["## Server", f"{facts}\n- **Command line:** not known"]
+    return ["## Server", facts, fenced(command, "sh")]
+
+
+def _requests(job: Job, reproducer: Reproducer, calls: Calls) -> list[str]:
+    groups = _similar(reproducer, calls)
+    paragraphs = ["## Requests", _order(reproducer)]
+    for group in groups[:_MOST_BODIES]:
+        body = _as_json(as_written(group[0][1]).body)
+        paragraphs += [f"{escaped(_caption(group, job, reproducer, calls))}:", fenced(body, "json")]
+    if more := sum(map(len, groups[_MOST_BODIES:])):
+        paragraphs.append(f"`{SCRIPT}` lists the other {plural(more, 'request')} too.")
+    if any(map(holds_user_text, reproducer.case)):
+        paragraphs.append("These hold the reporter's own prompts or fields.")
+    return paragraphs
 
 
 def _order(reproducer: Reproducer) -> str:
     waves = reproducer.waves
     requests = plural(len(reproducer.case), "request")
     if len(reproducer.case) == 1:
-        return "One request."
+        return "One request is enough."
     if len(waves) == len(reproducer.case):
-        return f"{requests}, each sent when the one before it has ended."
+        return f"Send {requests}, each when the one before it has ended."
     if len(waves) > 1:
-        sizes = ", ".join(str(len(wave)) for wave in waves[:_MOST_SHOWN]) + (", …" if waves[_MOST_SHOWN:] else "")
-        return f"{requests} in {len(waves):,} waves (of {sizes}). A wave is sent together, once the last has ended."
-    if reproducer.ceiling:
-        return f"{requests}, with at most {reproducer.ceiling} in flight."
-    return f"{requests}, sent {'at these times' if any(request.at for request in waves[0]) else 'together'}."
+        sizes = ", ".join(str(len(wave)) for wave in waves[:_MOST_BODIES]) + (", …" if waves[_MOST_BODIES:] else "")
+        return f"Send {requests} in {len(waves):,} groups (of {sizes}). Each group waits until the last one has ended."
+    if reproducer.max_in_flight:
+        return f"Send {requests}, with at most {reproducer.max_in_flight} in flight."
+    if any(request.at for request in waves[0]):
+        return f"Send {requests} at the times that `{SCRIPT}` lists."
+    return f"Send {requests} together."
 
 
-def _shown(steps: list[Step], route: str, reproducer: Reproducer) -> list[Shown]:
-    """Each different request once, in the order in which it is first sent."""
-    counts: Counter[Shown] = Counter()
-    for call, times in _each(steps, 1):
-        counts[Shown(_caption(call, route, reproducer), _as_json(call.body))] += times
-    return [Shown(f"{caption}, {n:,} times" if n > 1 else caption, body) for (caption, body), n in counts.items()]
+def _similar(reproducer: Reproducer, calls: Calls) -> list[list[tuple[Request, Call]]]:
+    """Group the requests that differ only in their prompts and send times. Two stay apart, since both may matter."""
+    keys = list(map(_likeness, calls.case))
+    counts = Counter(keys)
+    groups: dict[Hashable, list[tuple[Request, Call]]] = defaultdict(list)
+    for key, request, call in zip(keys, reproducer.case, calls.case, strict=True):
+        groups[key if counts[key] >= _FEWEST_MERGED else (key, request.body)].append((request, call))
+    return list(groups.values())
 
 
-def _each(steps: list[Step], times: int) -> Iterator[tuple[Call, int]]:
-    for step in steps:
-        if isinstance(step, Loop):
-            yield from _each(step.steps, times * step.rounds)
-        elif isinstance(step, Call):
-            yield step, times
+def _likeness(call: Call) -> str:
+    fields = {name: value for name, value in call.body.items() if name not in PROMPTS}
+    extras = {name: value for name, value in call.extras.items() if name not in ("send_at_s", "expect")}
+    return json.dumps([fields, extras, "expect" in call.extras])
 
 
-def _caption(call: Call, usual_route: str, reproducer: Reproducer) -> str:
-    extras = call.extras
-    parts = [f"POST {extras.get('route', usual_route)}"]
-    if "at" in extras:
-        parts.append(f"after {show_duration(extras['at'])}")
-    if "hang_up_s" in extras:
-        parts.append(f"hanging up after {show_duration(extras['hang_up_s'])}")
-    if "hang_up_tokens" in extras:
-        parts.append(f"hanging up after {plural(extras['hang_up_tokens'], 'token')}")
-    if "pause_s" in extras:
-        parts.append(f"reading nothing for {show_duration(extras['pause_s'])} once the answer has begun")
-    if "watch" in extras and reproducer.witness is not None:
-        parts.append("whose answer goes wrong")
-    return ", ".join(parts)
+def _caption(group: list[tuple[Request, Call]], job: Job, reproducer: Reproducer, calls: Calls) -> str:
+    extras = group[0][1].extras
+    sentences = [f"POST {extras.get('route', calls.route)}"]
+    if job.target.is_grpc:
+        sentences = [f"gRPC {'ModelStreamInfer' if job.dialect.decoupled else 'ModelInfer'}, with these inputs"]
+    if len(group) > 1:
+        sentences[0] += f", {len(group):,} times"
+    elif "send_at_s" in extras:
+        sentences[0] += f", after {show_duration(extras['send_at_s'])}"
+    if len({request.body for request, _ in group}) > 1:
+        lengths = sorted(request.input_tokens for request, _ in group)
+        spread = f" and have {lengths[0]:,} to {lengths[-1]:,} tokens" if lengths[0] != lengths[-1] else ""
+        sentences.append(f"The prompts differ{spread}")
+    if "disconnect_after_s" in extras:
+        sentences.append(f"The client disconnects after {show_duration(extras['disconnect_after_s'])}")
+    if "disconnect_after_tokens" in extras:
+        sentences.append(f"The client disconnects after {plural(extras['disconnect_after_tokens'], 'token')}")
+    if "pause_reading_s" in extras:
+        sentences.append(f"The client stops reading for {show_duration(extras['pause_reading_s'])}")
+    if "expect" in extras and reproducer.compares and reproducer.witness is not None:
+        sentences.append("This is the request that gets a wrong answer")
+    return ". ".join(sentences)
 
 
 def _as_json(body: dict[str, Any]) -> str:
-    """A field a line."""
+    """Return the body with one field on each line, and with its long parts shortened."""
     fields = (f"  {json.dumps(name)}: {json.dumps(_short(value), ensure_ascii=False)}" for name, value in body.items())
     return "{\n" + ",\n".join(fields) + "\n}"
 
@@ -136,16 +171,89 @@ def _short(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _short(item) for key, item in value.items()}
     if isinstance(value, list):
-        more = [f"<{len(value) - _MEMBERS_SHOWN:,} more>"] if len(value) > _MEMBERS_SHOWN else []
+        more = [f"[and {len(value) - _MEMBERS_SHOWN:,} more]"] if len(value) > _MEMBERS_SHOWN else []
         return [*map(_short, value[:_MEMBERS_SHOWN]), *more]
-    return "".join(map(_part, value.parts)) if isinstance(value, Text) else value
+    return "".join(map(_short_text, value.parts)) if isinstance(value, Text) else value
 
 
-def _part(part: str | Filler | Opening) -> str:
+def _short_text(part: str | Filler | Opening) -> str:
     if isinstance(part, Filler):
-        return f"<'{FILLER}' {part.words:,} times>"
-    if isinstance(part, Opening):
-        return f"<4 words, shared ({part.shared})>" if part.shared else "<4 words of its own>"
-    if len(part) > _TEXT_SHOWN:
-        return f"{part[:_TEXT_SHOWN]}<{len(part) - _TEXT_SHOWN:,} more characters>"
-    return part
+        repeated = FILLER * part.words
+        return min(repeated, f"{FILLER * 3} [and {part.words - 3:,} more of this word]", key=len)
+    assert isinstance(part, str)  # only a loop makes up openings
+    return f"{part[:_TEXT_SHOWN]} [and {len(part) - _TEXT_SHOWN:,} more characters]" if part[_TEXT_SHOWN:] else part
+
+
+def _expected(reproducer: Reproducer, calls: Calls) -> str:
+    if reproducer.checks:
+        return reproducer.checks[0].promise
+    which = "Each request whose client stays connected" if calls.disconnects else "Each request"
+    return f"{which} gets a complete answer, and the server goes on serving."
+
+
+def _actual(failure: Failure, log: list[str]) -> list[str]:
+    paragraphs = ["## Actual", f"{_what_happened(failure)}:", fenced(failure.excerpt or failure.message or "")]
+    if after := AFTER.get(failure.server_after or ""):
+        process = f", and its process {escaped(failure.server_exit)}" if failure.server_exit else ""
+        paragraphs.append(f"Afterwards {after}{process}.")
+    lines, has_error = at_the_failure(log, failure)
+    if lines:
+        caption = "The server's log at the failure:" if has_error else "The server logged no error. Its log ends with:"
+        paragraphs += [caption, fenced("\n".join(lines))]
+    return paragraphs
+
+
+def _what_happened(failure: Failure) -> str:
+    if failure.outcome in SILENT:
+        return "A request hung"
+    if failure.outcome in BROKEN:
+        return "A request's connection failed"
+    if failure.outcome is None:
+        return "The server failed"
+    if failure.excerpt:
+        return "The server reported no error, but an answer was wrong"
+    if (failure.status or 0) >= 300:
+        return f"A request failed with HTTP {failure.status}"
+    return "The server accepted a request, which then failed"
+
+
+def at_the_failure(log: list[str], failure: Failure) -> LogExcerpt:
+    """Return the log around the first line with the failure's words, or else around the first error since startup."""
+    log = [_COLOUR_CODE.sub("", line) for line in log]
+    started = max((place + 1 for place, line in enumerate(log) if _STARTED.search(line)), default=0)
+    lines = log[started:] or (log if failure.server_after == "down" else [])
+    phrases = fixed_phrases(failure.signature.words) if failure.signature.family == "error" else []
+    named = [
+        place
+        for place, line in enumerate(lines)
+        if line == failure.server_said or (phrases and all(phrase in line for phrase in phrases))
+    ]
+    errors = [place for place, line in enumerate(lines) if fatal_line([line])]
+    if not named and not errors:
+        return LogExcerpt(lines[-_LOG_BEFORE:], has_error=False)
+    anchor = (named or errors)[0]
+    first = min(place for place in (anchor, *errors) if place >= anchor - _LOG_AFTER)  # a trace ends with its message
+    end = max(first + _LOG_AFTER, anchor + _LOG_BEFORE)
+    return LogExcerpt(lines[max(0, first - _LOG_BEFORE) : end], has_error=True)
+
+
+def _not_needed(phrases: tuple[str, ...]) -> list[str]:
+    listed = "\n".join(f"- {_with_code(phrase)}" for phrase in phrases)
+    return ["## What does not matter", "It still fails without:", listed] if phrases else []
+
+
+def _how_to_reproduce(state: RunState, scripts: Scripts) -> list[str]:
+    commands = [script_command(name, state.run).replace("python repro.sh", "sh repro.sh", 1) for name in scripts.names]
+    packages = " and ".join(f"`{package}`" for package in scripts.packages)
+    needs = {SCRIPT: f"Python with {packages}" if packages else "only Python", SHELL_SCRIPT: "only curl"}
+    notes = []
+    for name in scripts.names:
+        seen = "was seen" if name in scripts.seen else "has not been seen"
+        notes.append(f"- `{name}` needs {needs[name]}. It {seen} to reproduce the bug.")
+    return [
+        "## To reproduce",
+        f"Start the server, and run {'either' if scripts.names[1:] else 'the'} attached script. "
+        "It exits 1 if the bug reproduces, 0 if it does not, and 2 if it cannot tell.",
+        fenced("\n".join(commands), "sh"),
+        "\n".join(notes),
+    ]

@@ -1,4 +1,4 @@
-"""Nothing is called a reproducer until its own script has reproduced."""
+"""Runs a reproducer's scripts against the server. A failure is confirmed only once its repro.py has reproduced it."""
 
 import os
 import shutil
@@ -14,33 +14,36 @@ import anyio
 
 from loadgen.errors import Exit
 from loadgen.model.endpoint import Job, Target
-from loadgen.repro.case import Reproducer
-from loadgen.repro.files import has_loop, write_reproducer
+from loadgen.repro.case import Reproducer, content_check
+from loadgen.repro.files import makes_up_words, write_reproducer
 from loadgen.session.session import Session
 from loadgen.store.folder import SCRIPT, SHELL_SCRIPT
 from loadgen.text import one_line
 
 RUNNING_SCRIPT = "running repro.py"
 
-_SHOWED = "Reproduced"
-_SAID = 300
-# A script's limit only guards against one that never ends, so it is generous.
+_REPRODUCED = "Reproduced"  # how a script's output then begins
+_OUTPUT_KEPT = 300  # characters
+# The time limit only guards against a script that never ends, so it is generous.
 _START_S = 30
 _SLOWER = 3
 _PAUSES_S = 1  # of each attempt
-_MOST_WRITTEN_OUT = 32  # requests, each on lines of its own, before a script is too long to read
+_MOST_WRITTEN_OUT = 32  # requests. With more and no loop, a script is too long to read.
 
 
 class Ran(NamedTuple):
+    """The result of running a script."""
+
     reproduced: bool
-    said: str | None  # None if it did not end in time
+    said: str | None  # its output, or None if it did not end in time
 
 
 async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproducer) -> Ran:
     """Run the scripts in `folder`, and have its issue.md say which of them reproduced."""
     state = session.recorder.state
-    seconds = time_limit_s(reproducer)
-    isolation = ["-P"] if job.target.is_grpc else ["-I", "-S"]  # with no package installed, unless it needs gRPC's
+    seconds = _time_limit_s(reproducer)
+    needs_packages = job.target.is_grpc or content_check(reproducer.failure) == "schema"
+    isolation = ["-P"] if needs_packages else ["-I", "-S"]  # as for a reader who has installed nothing
     python = [sys.executable, *isolation, str((folder / SCRIPT).absolute())]
     await _start_afresh(session, job)
     ran = await _run(session, job, python, seconds)
@@ -60,38 +63,40 @@ async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproduc
     return ran
 
 
-def time_limit_s(reproducer: Reproducer) -> float:
-    """Each attempt is a load and a probe. To compare answers, requests are also sent alone."""
-    loads = reproducer.attempts + (len(reproducer.case) + reproducer.attempts if reproducer.sought.compares else 0)
+def _time_limit_s(reproducer: Reproducer) -> float:
+    """Each attempt sends the case and a probe. To compare answers, requests are also sent alone, up to twice."""
+    loads = reproducer.attempts + (2 * len(reproducer.case) + reproducer.attempts if reproducer.compares else 0)
     return _START_S + _SLOWER * loads * (reproducer.trial_s + _PAUSES_S) + 2 * reproducer.patience_s
 
 
 def _other_forms(job: Job, reproducer: Reproducer) -> Iterator[Reproducer]:
-    """To try when the usual script misses."""
+    """Yield the other ways to write the script, to try if the usual one does not reproduce the failure."""
     if _may_be_hidden(reproducer):
         yield replace(reproducer, trusts_witness=True)
-    if len(reproducer.case) <= _MOST_WRITTEN_OUT and has_loop(job, reproducer):
+    if len(reproducer.case) <= _MOST_WRITTEN_OUT and makes_up_words(job, reproducer):
         yield replace(reproducer, own_words=True)
 
 
 def _may_be_hidden(reproducer: Reproducer) -> bool:
-    """Trying the witness alone leaves it in the server's cache. Only drift has no other way to know what is right."""
-    sought = reproducer.sought
-    return reproducer.witness is not None and sought.compares and sought.check != "drift"
+    """Return True if the script could skip sending the witness alone, which leaves it in the server's cache.
+
+    A script for drift cannot skip that, because it is how it learns the right answer.
+    """
+    return reproducer.witness is not None and reproducer.compares and content_check(reproducer.failure) != "drift"
 
 
 def _is_cheap(reproducer: Reproducer) -> bool:
-    """To show it again takes no restart and no long wait: the server survives it, and has no history to forget."""
+    """Return True if reproducing the failure once more takes no restart and no long wait."""
     failure = reproducer.failure
     return failure.lasting is False and failure.family != "hang" and len(reproducer.waves) == 1
 
 
 async def _start_afresh(session: Session, job: Job) -> None:
-    """As a script's reader will, where there is a way."""
+    """Restart the server if there is a way to, as the script's reader will."""
     supervisor = session.supervisor
     if not await supervisor.recover(job, fresh=True):
         raise supervisor.not_recovered()
-    supervisor.begin_trial()  # it is fresh no longer
+    supervisor.begin_trial()  # so that the server no longer counts as fresh
 
 
 async def _run(session: Session, job: Job, script: list[str], seconds: float) -> Ran:
@@ -100,21 +105,21 @@ async def _run(session: Session, job: Job, script: list[str], seconds: float) ->
     with anyio.move_on_after(seconds):
         done = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False, env=_environment(job.target))
         said = (done.stdout + done.stderr).decode(errors="replace")
-        # Python exits 1 for an error of its own too.
-        reproduced = done.returncode == Exit.FAILED and said.startswith(_SHOWED)
-        return Ran(reproduced, one_line(session.recorder.redact(said), _SAID))
+        # Python also exits 1 if it cannot start the script.
+        reproduced = done.returncode == Exit.FAILED and said.startswith(_REPRODUCED)
+        return Ran(reproduced, one_line(session.recorder.redact(said), _OUTPUT_KEPT))
     return Ran(False, None)
 
 
 async def leave_answering(session: Session, job: Job) -> None:
-    """The script may have killed a server that outlives this run, and the user will want to run it again."""
+    """Bring back a server that outlives this run. The script may have killed it, and the user will want to use it."""
     if not session.settings.server_cmd:
         await session.supervisor.probe(job, after_failure=False)
         await session.supervisor.recover(job)
 
 
 def _address(url: str, target: Target) -> str:
-    """The user's own, less the login and the query: other users can read a command line."""
+    """Return the user's URL without its login and query, because other users can read a command line."""
     url = url.strip().strip("'\"")
     base = urlsplit(target.base)
     return f"{base.scheme}://{base.netloc}{urlsplit(url if '://' in url else f'//{url}').path}"

@@ -9,6 +9,7 @@ import loadgen
 from loadgen.repro.case import Reproducer
 from tests.support import TOGETHER_FOR_SHRINK, managed, repro
 from tests.test_repro_answers import FAULTS, failed_run
+from tests.test_repro_cases import repro_with_packages
 from tests.test_routes import RERANK
 
 WRONG_ANSWERS = {
@@ -42,7 +43,8 @@ def test_the_script_shows_the_bug_and_passes_a_healthy_server(sim, route, effect
     assert (summary.exit_code, summary.confirmed) == (0, True), summary.message
     assert effect != "error" or summary.shrunk["requests"] == 3
     healthy = sim(habit="pings", **TOGETHER_FOR_SHRINK).url
-    assert repro("small", healthy + route) == 0
+    run = repro_with_packages if effect == "schema" else repro
+    assert run("small", healthy + route) == 0
     assert not Path("small/repro.sh").exists() or shell_exit(healthy) == 0
 
 

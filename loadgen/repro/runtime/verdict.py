@@ -1,0 +1,177 @@
+"""Runs a script's requests, and decides whether the server has the bug."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from loadgen.checks.drift import is_beyond_rounding, with_ties
+from loadgen.checks.reply import Completion
+from loadgen.error_text import Quotes, same_error, signature
+from loadgen.repro.runtime.client import Client, Exchange
+from loadgen.repro.runtime.reading import AnswerReader, Problem
+
+NOT_REPRODUCED = 0
+REPRODUCED = 1
+CANNOT_TELL = 2
+
+
+class Verdict(NamedTuple):
+    exit_code: int
+    message: str
+
+
+def is_same_error(message: str, wanted: str, body: dict[str, Any]) -> bool:
+    return same_error(signature(message), wanted)
+
+
+def is_same_error_without_quotes(message: str, wanted: str, body: dict[str, Any]) -> bool:
+    """The server quotes the prompt in this error, so the quotes are masked before the comparison."""
+    prompts = [body.get(name) for name in ("messages", "prompt", "input", "text_input")]
+    masked = Quotes(list(_strings_in(prompts))).masked_error(message[:4000])
+    return is_same_error(message, wanted, body) or is_same_error(masked, wanted, body)
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name not in ("role", "type")]
+    if isinstance(value, list):
+        for item in value:
+            yield from _strings_in(item)
+    elif isinstance(value, str):
+        yield value
+
+
+@dataclass
+class Reproduction:
+    """Sends the requests a few times, with a small probe request before and after, and looks for the bug."""
+
+    client: Client
+    requests: list[Any]
+    probe: dict[str, Any]
+    bug: dict[str, Sequence[str]]
+    attempts: int
+    probe_timeout_s: float
+    settle_s: float = 0.0  # before a probe, for the server to go down or to notice a disconnect
+    compare_errors: Callable[[str, str, dict[str, Any]], bool] | None = None
+    times_needed: int = 1  # more than once, if one wrong answer could be an unlucky sample
+
+    def run(self) -> Verdict:
+        for exchange, problem in self.problems([self.probe]):
+            if problem.kind == "error" and self.is_bug(exchange, problem):
+                return Verdict(REPRODUCED, f"Reproduced: {problem}")
+            return Verdict(CANNOT_TELL, f"Cannot tell, because the server fails even one small request: {problem}")
+        groups = groupby(self.requests, key=lambda request: isinstance(request, dict))
+        return self.send_attempts([list(group) for are_requests, group in groups if are_requests])
+
+    def send_attempts(self, groups: list[list[dict[str, Any]]]) -> Verdict:
+        times_seen = 0
+        other_problem = None
+        for group in [*groups, [self.probe]] * self.attempts:
+            is_probe = group[0] is self.probe
+            time.sleep(self.settle_s if is_probe else 0)
+            is_seen = False
+            for exchange, problem in self.problems(group):
+                if is_probe and problem.kind == "drop" and "crash" in self.bug.get("kinds", ()):
+                    return Verdict(REPRODUCED, f"Reproduced: the server is down after these requests ({problem})")
+                if not self.is_bug(exchange, problem):
+                    other_problem = other_problem or problem
+                elif times_seen + 1 >= self.times_needed:
+                    return Verdict(REPRODUCED, f"Reproduced: {problem}")
+                else:
+                    is_seen = True
+            times_seen += is_seen
+        if other_problem:
+            return Verdict(CANNOT_TELL, f"Not reproduced, but the server failed in another way: {other_problem}")
+        return Verdict(NOT_REPRODUCED, "Not reproduced.")
+
+    def problems(self, group: list[dict[str, Any]]) -> Iterator[tuple[Exchange, Problem]]:
+        for exchange in self.client.send(group, self.probe_timeout_s if group[0] is self.probe else None):
+            if exchange.problem:
+                yield exchange, exchange.problem
+
+    def is_bug(self, exchange: Exchange, problem: Problem) -> bool:
+        if problem.kind == "error" and self.compare_errors:
+            body = exchange.request["body"]
+            return any(self.compare_errors(problem.message, wanted, body) for wanted in self.bug["errors"])
+        return problem.kind in self.bug.get("kinds", ())
+
+
+@dataclass
+class WrongAnswerReproduction(Reproduction):
+    """A healthy model may give a bad answer too. So a request is judged only if its answer is right when sent alone."""
+
+    lasts: bool = False  # once the bug has struck, answers stay wrong until a restart
+    reference: dict[str, Any] | None = None  # an ordinary request that shows whether that has happened
+
+    def send_attempts(self, groups: list[list[dict[str, Any]]]) -> Verdict:
+        equals: dict[str, list[dict[str, Any]]] = {}
+        for request in [*(request for group in groups for request in group), self.reference or {}]:
+            if "expect" in request:
+                equals.setdefault(json.dumps([request.get("route"), request["body"]]), []).append(request)
+        right_alone = []
+        for requests in equals.values():
+            alone = {**requests[0], "send_at_s": 0}
+            is_right = self.try_alone(alone)
+            right_alone += [alone] if is_right else []
+            for request in requests:
+                if is_right:
+                    request["expect"] = alone["expect"]
+                else:
+                    del request["expect"]
+        if self.lasts and not right_alone:
+            hint = "If this script has already run against the server, restart the server."
+            return Verdict(CANNOT_TELL, f"Cannot tell, because every answer is wrong even with no load. {hint}")
+        verdict = super().send_attempts(groups + [[request] for request in right_alone[-2:] if self.lasts])
+        if verdict.exit_code == NOT_REPRODUCED and not any("expect" in each for group in groups for each in group):
+            return self.nothing_judged()
+        return verdict
+
+    def nothing_judged(self) -> Verdict:
+        return Verdict(NOT_REPRODUCED, "Not reproduced. These answers fail the check even with no load.")
+
+    def try_alone(self, request: dict[str, Any]) -> bool:
+        """Return True if the request gets a right answer when nothing else is in flight."""
+        return not any(self.problems([request]))
+
+
+@dataclass
+class DriftReproduction(WrongAnswerReproduction):
+    """Learns the answer that each judged request gets alone, and then compares its answers under load with that."""
+
+    logprob_fields: dict[str, Any] | None = None  # they ask for the likeliest tokens at each step
+
+    def nothing_judged(self) -> Verdict:
+        return Verdict(CANNOT_TELL, "Cannot tell, because the idle server gave no repeatable answer to compare with.")
+
+    def try_alone(self, request: dict[str, Any]) -> bool:
+        first = self._answer(request)
+        # A near tie in the reasoning could rightly change the content from its first word.
+        if not first or (first.reasoning.strip() and first.content.strip()):
+            return False
+        with_logprobs = {**request, "body": {**request["body"], **(self.logprob_fields or {})}}
+        second = self._answer(with_logprobs) or self._answer(request)
+        if not second:
+            return False
+        idle = with_ties(second)
+        request["expect"] = {**request["expect"], "idle": idle}
+        return not is_beyond_rounding(idle, first.output) if idle.is_vector else first.output == second.output
+
+    def _answer(self, request: dict[str, Any]) -> Completion | None:
+        (exchange,) = self.client.send([request])
+        assert isinstance(exchange.reader, AnswerReader)
+        return None if exchange.problem else exchange.reader.reply().first
+
+
+def main(reproduce: Callable[[str], Verdict], usage: str) -> None:
+    try:
+        has_url = len(sys.argv) == 2 and not sys.argv[1].startswith("-")
+        verdict = reproduce(sys.argv[1]) if has_url else Verdict(CANNOT_TELL, usage)
+    except Exception as error:  # Python's own exit code would be 1, which means that the bug was reproduced
+        verdict = Verdict(CANNOT_TELL, f"Cannot tell, because this script could not run: {error!a}")
+    print(verdict.message, flush=True)
+    os._exit(verdict.exit_code)  # without waiting for requests that hang
