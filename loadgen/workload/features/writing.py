@@ -9,11 +9,11 @@ from loadgen.model.format import Json
 from loadgen.model.request import PLAIN, Request
 from loadgen.protocols.bodies import encode
 from loadgen.workload import prompts
+from loadgen.workload.batches import batch_of
 from loadgen.workload.features.feature import RequestDraft, Scope
 from loadgen.workload.features.lengths import TURN_WORDS
 from loadgen.workload.images import data_url, image_part
 from loadgen.workload.prompts import Sized, count, sized_prompt
-from loadgen.workload.synthetic import batch_of
 
 _UNSHARED_WORDS = 7  # the marker that follows a shared prefix
 _PREFIX_TURN = -1000  # no real turn has this number, so a shared prefix differs from every other text
