@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import loadgen
 from loadgen import UsageError
-from loadgen.checks.answers import Answered, schema_violation
+from loadgen.checks.answers import expected_of, reply_of
+from loadgen.checks.content import find_schema_violation
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request
@@ -23,7 +24,7 @@ from loadgen.protocols.openai.events import OpenAiAnswer
 from loadgen.workload.conversation import Conversation
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import WINDOW_EDGE
-from loadgen.workload.features.table import draft_of, own_spec, with_feature_values
+from loadgen.workload.features.table import draft_of, user_spec, with_feature_values
 from loadgen.workload.images import Size, noise_url, parse_sizes
 from loadgen.workload.profile import Profile, json_schema
 from loadgen.workload.profile_file import load_profile, profile_from
@@ -204,7 +205,7 @@ def test_a_hunt_leaves_room_for_a_profiles_tools_at_the_edge_of_the_window():
     calibration = Calibration(window=2048, window_known=True, measured={"tools/2/k": 500})
     own = requests(tools=2, calibration=calibration)
     scope = Scope(Endpoint(dialect=Dialect(api="chat"), calibration=calibration), 0, user_requests=tuple(own))
-    spec = own_spec(scope, 0)
+    spec = user_spec(scope, 0)
     draft = draft_of(with_feature_values(spec, WINDOW_EDGE.feature_values(scope)[:1]), scope)
     assert (spec.prompt, draft.params["tools"], draft.extra, draft.tokens) == (64, made_up(2), 500, 2048)
 
@@ -235,7 +236,8 @@ def test_calls_that_share_an_index_are_told_apart_by_their_ids():
     [("search", '{"q": "a"}', None), ("search", "{}", "'q' is a required"), ("find", "{}", "no tool named 'find'")],
 )
 def test_a_call_is_checked_against_its_tool(name, arguments, seen):
-    found = schema_violation(Answered(Request(index=0), {"tools": [SEARCH]}, assembled(piece(arguments, name)), 0))
+    expected = expected_of(Request(index=0), {"tools": [SEARCH]})
+    found = find_schema_violation(expected, reply_of(assembled(piece(arguments, name))))
     assert seen in found if seen else found is None
 
 
