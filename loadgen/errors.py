@@ -65,7 +65,7 @@ class StopReason(StrEnum):
 
 
 class LoadgenError(Exception):
-    """A cause and, in `hint`, its mend."""
+    """An error for the user. Its message names the cause, and its `hint` the remedy."""
 
     exit_code = Exit.INCONCLUSIVE
 

@@ -20,6 +20,7 @@ class FakeExecutor:
     def __init__(self, behave, can_restart=True, wear=0):
         self.behave = behave
         self.can_restart = can_restart
+        self.restart_s = 0.0
         self.wear = wear
         self.sent = 0
         self.trials = []

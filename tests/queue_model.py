@@ -5,8 +5,8 @@ import math
 import random
 from itertools import count
 
+from loadgen.commands.ramp.levels import Ladder
 from loadgen.commands.ramp.search import find_boundary
-from loadgen.commands.ramp.trials import Ladder
 from loadgen.commands.ramp.view import RampReport
 from loadgen.errors import StopReason
 from loadgen.load.loops import arrival_times

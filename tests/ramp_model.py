@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass
 from itertools import count, islice
 
+from loadgen.commands.ramp.levels import Ladder, doubling
 from loadgen.commands.ramp.search import find_boundary
-from loadgen.commands.ramp.trials import Ladder, doubling
 from loadgen.model.answers import Seen
 from loadgen.model.events import TrialEnd, TrialStart
 from loadgen.model.executor import TrialResult

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loadgen.commands.ramp.levels import Ladder, doubling
 from loadgen.commands.ramp.search import find_boundary
-from loadgen.commands.ramp.trials import Ladder, ResumedExecutor, doubling
+from loadgen.commands.ramp.trials import ResumedExecutor
 from loadgen.model.executor import Undecided
 from loadgen.model.judgement import Judgement
 from tests.fake_executor import FakeExecutor, sighting

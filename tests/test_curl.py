@@ -13,7 +13,7 @@ import loadgen
 from loadgen.commands.hunt.command import HUNT, scope_of, workload_of
 from loadgen.config.parse import parse_options
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job
-from loadgen.server.probe import make_target
+from loadgen.server.discover import make_target
 from loadgen.workload.features.table import draft_of, user_spec
 from loadgen.workload.features.writing import Place, write
 from tests.support import cli, lines

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from loadgen.commands.run import RUN
 from loadgen.config.parse import parse_options
 from loadgen.errors import UsageError
-from loadgen.server.probe import make_target
+from loadgen.server.discover import make_target
 
 KEY = "sk-Zq81xPw7Lm02Tt"
 URL = "https://theirs.invalid/v1/completions"

@@ -11,7 +11,7 @@ from loadgen.model.endpoint import Calibration, Dialect
 from loadgen.model.failure import Incident, IncidentFailure, IncidentRequest
 from loadgen.model.signature import request_signature
 from loadgen.model.trial import PLAYBACK, Trial
-from loadgen.reduce.oracle import attempts
+from loadgen.session.attempts import attempts
 from loadgen.verdict.server_log import fatal_line, last_words
 from tests.fake_executor import FakeExecutor, sighting
 

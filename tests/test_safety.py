@@ -80,9 +80,9 @@ def test_a_daemon_is_ended_and_a_stranger_is_not(cleanup, killed):
     wait_for(lambda: process.exit_code == 0)
     daemon = int(Path("daemon").read_text())
     assert not is_gone(daemon)
-    if killed:  # all that the warden sees of loadgen's death
-        process._warden.stdin.close()
-        process._warden.wait(20)
+    if killed:  # all that the watchdog sees of loadgen's death
+        process._watchdog.stdin.close()
+        process._watchdog.wait(20)
     else:
         anyio.run(process.end)
     wait_for(lambda: is_gone(daemon), 10)

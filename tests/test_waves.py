@@ -11,8 +11,7 @@ from pytest import approx
 
 from loadgen.commands.shrink.command import _case_of
 from loadgen.errors import UsageError
-from loadgen.load.exchange import Exchange
-from loadgen.load.measure import Sender
+from loadgen.load.exchange import Exchange, Sender
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Dialect, Target
 from loadgen.model.failure import Failure, Occurrence, Witness

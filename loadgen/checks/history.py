@@ -47,8 +47,8 @@ class KindHistory:
             self.references.append(request)
 
     def is_unusual(self) -> bool:
-        """Return False if the model often fails this check by itself, and its rate has not risen."""
-        if self.cleared < max(1, self.clean) and self.fruitless < _FREE_RECHECKS:
+        """Return False if the model always fails this check, or if rechecks found nothing and its rate is as before."""
+        if (self.clean or not self.cleared) and self.fruitless < _FREE_RECHECKS:
             return True
         needed = unlikely_streak(self.wrong, self.clean, RISK / _RARER ** max(0, self.fruitless - _FREE_RECHECKS))
         return needed is not None and self.streak >= needed

@@ -35,7 +35,7 @@ def execute(
 
 
 def with_signals(work: Callable[[SignalRelay], T]) -> T:
-    """Does it where it may start event loops of its own, and passes Ctrl-C and SIGTERM on to it."""
+    """Run `work` in a thread where it may start event loops, and pass Ctrl-C and SIGTERM on to it."""
     relay = SignalRelay()
     if not _in_event_loop():
         with relay.listening():

@@ -1,4 +1,4 @@
-"""`loadgen run`"""
+"""`loadgen run` sends one load, and judges it."""
 
 from loadgen.config import options
 from loadgen.config.options import Settings

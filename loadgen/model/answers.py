@@ -1,4 +1,4 @@
-"""What the checks make of an answer, and what they compare it with."""
+"""What a sender reports of each request, and the idle answers that the checks compare with."""
 
 import math
 from typing import Literal, NamedTuple
@@ -7,9 +7,6 @@ from msgspec import Struct
 
 from loadgen.model.record import Record
 from loadgen.model.request import Request, Skipped
-
-# What the checks make of an answer, and what they compare it with.
-
 
 # What a recheck found. The first two are the server's failure.
 Ruling = Literal["under_load", "for_good", "habit", "not_repeated"]
@@ -34,7 +31,7 @@ class IdleAnswer(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        """A difference from it can be told from rounding."""
+        """True if a real difference from this answer can be told from rounding."""
         return bool(self.known) or self.is_vector
 
 
@@ -45,15 +42,12 @@ class Canary(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A request, and how it was answered."""
+    """A request, its record, and what the checks suspect of its answer."""
 
     request: Request
     record: Record
     flaws: Flaws
     text: str
-
-
-# What a sender reports while it sends.
 
 
 class Sent(Struct, gc=False):

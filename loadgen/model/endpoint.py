@@ -9,9 +9,6 @@ from loadgen.model.answers import Canary
 from loadgen.model.format import Json
 from loadgen.model.trial import PLAYBACK, Phase, ThinkTime
 
-# Where the server is, and what preflight learned of it.
-
-
 ASSUMED_WINDOW = 8192  # for a server that does not tell: nearly every model in use has at least this
 # One JSON value, JSON events or lines, events that end in [DONE], anything else, or an empty body.
 Framing = Literal["json", "lines", "done", "other", "nothing"]
@@ -46,7 +43,7 @@ class Tensor(Struct, frozen=True):
 
 
 class Dialect(Struct, kw_only=True, frozen=True):
-    """What this server takes."""
+    """The routes, fields and inputs that this server takes."""
 
     api: str  # the name of a protocol
     model: str | None = None
@@ -105,9 +102,6 @@ class Endpoint(Struct, kw_only=True, frozen=True):
         return self.dialect.required
 
 
-# All that a sender needs, in this process or another.
-
-
 class Timeouts(Struct, kw_only=True, frozen=True):
     stall: float = 60.0
     first_token: float = 600.0
@@ -116,6 +110,8 @@ class Timeouts(Struct, kw_only=True, frozen=True):
 
 
 class Job(Struct, kw_only=True, frozen=True):
+    """All that a sender needs, in this process or another."""
+
     target: Target
     endpoint: Endpoint
     timeouts: Timeouts = Timeouts()
@@ -136,11 +132,11 @@ class Job(Struct, kw_only=True, frozen=True):
         return self.endpoint.calibration
 
     def think_in(self, phase: Phase) -> ThinkTime | None:
-        """A recording has its own pace, and suspects must overlap again as they did."""
+        """A recording has its own pace, and suspects must overlap again as they did, so neither gets pauses."""
         return None if phase.recorded or phase.resent else self.think
 
     def batches_in(self, phase: Phase) -> bool | None:
-        """Suspects, episodes and shrunk cases turn on the very moment at which an answer ends."""
+        """Reads are not batched for suspects, episodes and shrunk cases, which depend on when an answer ends."""
         is_load = phase == PLAYBACK or not (phase.recorded or phase.resent)
         return self.batch_reads if is_load else False
 

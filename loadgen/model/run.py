@@ -38,6 +38,8 @@ class Asked(Struct, kw_only=True):
 
 
 class Run(Struct, kw_only=True):
+    """The contents of run.json."""
+
     format: int = FORMAT
     command: str
     started: str | None = None
@@ -58,7 +60,7 @@ class Run(Struct, kw_only=True):
 
     @property
     def endpoint(self) -> Endpoint | None:
-        """None if it never got that far."""
+        """The result of preflight, or None if the run never got that far."""
         if self.dialect is UNSET or self.calibration is UNSET:
             return None
         return Endpoint(dialect=self.dialect, calibration=self.calibration, models=tuple(self.models or ()))

@@ -1,4 +1,4 @@
-"""One stretch of load, and the part that it plays in a run."""
+"""A trial is one stretch of load. Its phase is the part that it plays in a run."""
 
 import math
 import random
@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from loadgen.model.request import BLOCK
 
-# What a ramp raises.
-
 
 class Axis(NamedTuple):
+    """What a ramp raises."""
+
     name: str
     label: str  # of a chart's axis
     wording: str  # of one level, in a sentence
@@ -34,14 +34,11 @@ OUTPUT_TOKENS = Axis("output-tokens", "answer tokens", "{} answer tokens", lengt
 AXES = {axis.name: axis for axis in (CONCURRENCY, RATE, INPUT_TOKENS, OUTPUT_TOKENS)}
 
 
-# One stretch of load, and the part that it plays in a run.
-
-
-PAUSED = "paused"  # why a stretch of a trial stopped, when an inquest comes before its next
+PAUSED = "paused"  # why a stretch of a trial stopped, when a recheck comes before its next
 
 
 class Phase(NamedTuple):
-    """Only the name is stored, so what a name means is part of the format."""
+    """The part that a trial plays. Only the name is stored, so what a name means is part of the format."""
 
     name: str
     windowed: bool = False  # it is long, so it is judged in windows too, and may be sent in stretches
@@ -62,7 +59,7 @@ SINGLE = Phase("run")
 ENDURANCE = Phase("soak", windowed=True, listed=False)
 PLAYBACK = Phase("replay", recorded=True)
 CANDIDATE = Phase("shrink", recorded=True, punctual=False, listed=False, captured=False)
-RERUN = Phase("rerun", recorded=True)  # an inquest's, which is never stored
+RERUN = Phase("rerun", recorded=True)  # a recheck's, which is never stored
 RAMP_PHASES = (CLIMB, RETEST, BISECT, CONFIRM, HOLD, RESEND)
 _SPECIAL = {phase.name: phase for phase in (RESEND, ENDURANCE, PLAYBACK, CANDIDATE)}
 
@@ -79,7 +76,7 @@ class Wear(NamedTuple):
 
 
 class Trial(Struct, kw_only=True):
-    """With `parts` above 1, the share that one worker sends."""
+    """Describes one stretch of load. With `parts` above 1, it is the share that one worker sends."""
 
     number: int = 0
     phase: Phase
@@ -105,7 +102,7 @@ class Trial(Struct, kw_only=True):
         return self.length or self.concurrency or self.rate or 0
 
     def less(self, requests: int, seconds: float) -> "Trial | None":
-        """What is left after so much of it. None if that is nothing."""
+        """Return what is left after so many requests and seconds, or None if nothing is."""
         rest = replace(self, fresh=False)
         if self.requests is not None:
             rest.requests = self.requests - requests
@@ -118,11 +115,11 @@ class Trial(Struct, kw_only=True):
         return len(range(self.part, total, self.parts))
 
 
-# How long a user pauses. Each draw has a generator of its own, so it shifts no other draw of the run.
-
-
 class ThinkTime(NamedTuple):
-    """Uniform between two numbers of seconds."""
+    """How long a user pauses: uniform between two numbers of seconds.
+
+    Each draw has a generator of its own, so it shifts no other draw of the run.
+    """
 
     low: float
     high: float
@@ -132,7 +129,7 @@ class ThinkTime(NamedTuple):
         return (self.low + self.high) / 2
 
     def pause(self, seed: int, index: int, turn: int) -> float:
-        """Before that turn of a request. Turn 0 stands for the pause after the whole conversation."""
+        """Return the pause before that turn of a request. Turn 0 stands for the pause after the conversation."""
         return random.Random(f"think {seed} {index % BLOCK} {turn}").uniform(self.low, self.high)
 
     def arrival(self, seed: int, user: int, users: int) -> float:
@@ -151,5 +148,7 @@ class ThinkTime(NamedTuple):
 
 
 class Forecast(NamedTuple):
+    """What a ramp still expects to need."""
+
     trials: int
     restarts: int

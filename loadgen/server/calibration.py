@@ -1,5 +1,6 @@
-"""Send the idle server the workload's own samples, and learn from them how it counts and where its limits are."""
+"""Learns from the idle server how it counts tokens, where its limits are, and whether it forces answer lengths."""
 
+import math
 from enum import Enum, auto
 from itertools import cycle, islice, pairwise
 from statistics import fmean
@@ -8,30 +9,91 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from loadgen.errors import TooLong, UsageError
-from loadgen.model.endpoint import Calibration, Job
+from loadgen.model.endpoint import Calibration, Dialect, Job
 from loadgen.model.record import SILENT
 from loadgen.model.request import Request
 from loadgen.net.client import Http
 from loadgen.protocols import bodies
+from loadgen.protocols.faults import is_internal
 from loadgen.protocols.lengths import lacks_tokens
 from loadgen.protocols.table import protocol_named
-from loadgen.server.contact import Contact, check_sample, with_longer_limit, with_named_limit
+from loadgen.server.contact import Contact
 from loadgen.server.discover import stated_window, tokenize
-from loadgen.server.probe import (
-    CONTROL_TOKENS,
-    CONTROL_WORDS,
-    ProbeResult,
-    follows_prompt,
-    is_full,
-    with_counts,
-    with_margin,
-)
+from loadgen.server.probe import CONTROL_TOKENS, CONTROL_WORDS, ProbeResult
+from loadgen.server.refusals import check_sample, with_longer_limit, with_named_limit
 from loadgen.workload import prompts
 from loadgen.workload.prompts import count
 from loadgen.workload.synthetic import batch_of, body_key
 from loadgen.workload.workloads import BodyWorkload, Workload
 
-# What each word of a prompt costs, by the server's own tokenizer. It is asked once, and never under load.
+# The share of its limit that a full answer has, by the server's count or by an estimate.
+_FULL_COUNTED = 0.9
+_FULL_ESTIMATED = 0.7
+# No tokenizer makes fewer or more tokens of a common word. Outside this, its counts do not follow the prompt.
+_FEWEST_TOKENS_PER_WORD = 0.5
+_MOST_TOKENS_PER_WORD = 4
+_FIRST_WORD_SLACK = 2  # it has no space before it, and may be two or three tokens
+_SIGMAS = 4  # one prompt in 30,000 is further above its expected count
+_MOST_ASSUMED_VARIANCE = 0.5  # of a word's cost, as in a vocabulary of only 4,096 tokens
+
+
+def ends_negotiation(dialect: Dialect, answer: ProbeResult) -> bool:
+    """Return True if the server takes these fields, or has failed outright."""
+    record = answer.record
+    if record.outcome in ("rejected", "server_error") and not (record.output_tokens or is_internal(record.said)):
+        return False
+    return not answer.ok or not dialect.force_field or is_full(answer)
+
+
+def with_idle_times(calibration: Calibration, answer: ProbeResult) -> Calibration:
+    record = answer.record
+    if not answer.request.answer_tokens:  # no probe can be made shorter than this
+        return replace(calibration, idle_ttft_s=(record.latency_ms or 0) / 1000, idle_tpot_s=0.0)
+    spread_ms = (record.latency_ms or 0) / answer.request.answer_tokens  # for an answer that was not streamed
+    return replace(
+        calibration, idle_ttft_s=(record.ttft_ms or spread_ms) / 1000, idle_tpot_s=(record.tpot_ms or spread_ms) / 1000
+    )
+
+
+def with_counts(calibration: Calibration, control: ProbeResult, ruler: ProbeResult) -> Calibration:
+    """Work out the template's overhead and the tokens in a word, from the counts of two prompts."""
+    control_tokens = control.record.input_tokens or 0
+    tokens = ruler.record.input_tokens or 0
+    words = ruler.request.input_tokens
+    added = words - CONTROL_WORDS
+    ratio = (tokens - control_tokens) / added
+    if not _FEWEST_TOKENS_PER_WORD <= ratio <= _MOST_TOKENS_PER_WORD:
+        return calibration
+    if abs(tokens - control_tokens - added) <= _FIRST_WORD_SLACK:
+        return replace(calibration, overhead=max(0, control_tokens - CONTROL_WORDS, tokens - words))
+    return replace(calibration, tokens_per_word=round(ratio, 4), overhead=max(0, round(tokens - words * ratio)))
+
+
+def with_margin(calibration: Calibration, rulers: list[ProbeResult], longest: int) -> Calibration:
+    """Without a tokenizer route, estimate how far off a prompt's length can be from how the counts scatter."""
+    sizes = [(ruler.request.input_tokens, (ruler.record.input_tokens or 0) - calibration.overhead) for ruler in rulers]
+    if all(abs(tokens - words) <= _FIRST_WORD_SLACK for words, tokens in sizes):
+        return replace(calibration, margin=max(calibration.margin, _FIRST_WORD_SLACK))
+    measured = sum(words for words, _ in sizes)
+    ratio = sum(tokens for _, tokens in sizes) / measured
+    scatter = sum((tokens - words * ratio) ** 2 / words for words, tokens in sizes) / (len(sizes) - 1)
+    # So few rulers can agree by luck. Words that cost extra vary at least about as much as they cost.
+    variance = max(scatter, min(abs(ratio - 1), _MOST_ASSUMED_VARIANCE))
+    prompt_words = longest / ratio
+    deviation = math.sqrt(variance * prompt_words * (1 + prompt_words / measured))  # the ratio is unsure too
+    margin = math.ceil(_SIGMAS * deviation) + _FIRST_WORD_SLACK
+    return replace(calibration, tokens_per_word=round(ratio, 4), margin=max(calibration.margin, margin))
+
+
+def follows_prompt(control: ProbeResult, longer: ProbeResult) -> bool:
+    """Return True if the server's counts grow with the prompt. Some servers report a constant."""
+    added = (longer.record.input_tokens or 0) - (control.record.input_tokens or 0)
+    return added >= _FEWEST_TOKENS_PER_WORD * (longer.request.input_tokens - CONTROL_WORDS)
+
+
+def is_full(answer: ProbeResult) -> bool:
+    share = _FULL_COUNTED if answer.record.counted_by_server else _FULL_ESTIMATED
+    return (answer.record.output_tokens or 0) >= answer.request.answer_tokens * share
 
 
 _MARK = "7"  # stands between the words. No tokenizer joins a digit to letters.
@@ -39,7 +101,10 @@ _MOST_COST = 9  # each is stored as one digit
 
 
 async def with_word_costs(http: Http, job: Job, counted: list[ProbeResult]) -> Calibration | None:
-    """None without a tokenizer route, or if it does not explain how the `counted` prompts were counted."""
+    """Return the calibration with each word's cost in tokens, from the server's tokenizer route.
+
+    Return None if there is no such route, or if it does not explain the counts of the `counted` prompts.
+    """
     spaced = await _costs(http, job, " ")
     if not spaced:
         return None
@@ -47,7 +112,7 @@ async def with_word_costs(http: Http, job: Job, counted: list[ProbeResult]) -> C
     # Whether a prompt's first word has a space before it is up to the template and the tokenizer.
     for opening in filter(None, (await _costs(http, job, ""), spaced)):
         bare = replace(job.calibration, overhead=0, tokens_per_word=average, word_costs=spaced, opening_costs=opening)
-        overheads = {(solo.record.input_tokens or 0) - count(_words_of(solo), bare) for solo in counted}
+        overheads = {(reply.record.input_tokens or 0) - count(_words_of(reply), bare) for reply in counted}
         if len(overheads) == 1 and min(overheads) >= 0:
             if set(spaced + opening) == {"1"}:
                 bare = replace(bare, word_costs="", opening_costs="")
@@ -56,7 +121,7 @@ async def with_word_costs(http: Http, job: Job, counted: list[ProbeResult]) -> C
 
 
 async def _costs(http: Http, job: Job, space: str) -> str:
-    """All words go in one text. Its first gap holds no word, and so shows what a mark itself costs."""
+    """Tokenize all words as one text. Its first gap holds no word, and so shows what a separator costs."""
     mark = " " + _MARK
     text = mark + mark + "".join(space + word + mark for word in prompts.VOCABULARY)
     tokens = await tokenize(http, job.dialect, text)
@@ -68,11 +133,8 @@ async def _costs(http: Http, job: Job, space: str) -> str:
     return "".join(map(str, costs)) if all(1 <= cost <= _MOST_COST for cost in costs) else ""
 
 
-def _words_of(solo: ProbeResult) -> list[str]:
-    return bodies.prompt_in(solo.request.body).split()
-
-
-# Send the idle server the workload's own samples, and learn from them how it counts and where its limits are.
+def _words_of(reply: ProbeResult) -> list[str]:
+    return bodies.prompt_in(reply.request.body).split()
 
 
 # A prompt that the server counts further off than this is worth a notice.
@@ -87,22 +149,22 @@ _FRAMING_EVENTS = 4  # that open or close an answer
 
 
 class LearnedLimit(Exception):
-    """The server has shown a limit, so the requests must be built again. `job` knows it."""
+    """The server has shown a limit, so the requests must be built again. `job` includes the limit."""
 
     def __init__(self, job: Job, notice: str | None = None) -> None:
         self.job = job
         self.notice = notice
 
 
-class Examination:
-    """One attempt, with the limits that are known so far. Its steps raise `Lesson` on meeting another."""
+class Calibrator:
+    """Sends samples of the workload within the limits that are known. It raises `LearnedLimit` if it meets another."""
 
     def __init__(self, contact: Contact, job: Job, workload: Workload, controls: list[ProbeResult]) -> None:
         self.job = job
         self.workload = workload
         self._contact = contact
         self._prober = contact.supervisor.prober
-        self._controls = [solo for solo in controls if solo.answer.usage.input_tokens]
+        self._controls = [reply for reply in controls if reply.answer.usage.input_tokens]
         self._unmeasured = job
         self._own_bytes = isinstance(workload, BodyWorkload)
         self._window_stated = bool(stated_window(contact.settings, workload))
@@ -114,7 +176,7 @@ class Examination:
             return
         control = self._controls[-1]
         longest = max(map(_written_tokens, samples))
-        ruler = await self.prove(self._prober.ruler(self.job, longest))
+        ruler = await self.send_or_fail(self._prober.ruler(self.job, longest))
         self._set(with_counts(self.job.calibration, control, ruler))
         if follows_prompt(control, ruler):
             await self._measure_words(ruler, longest, self._reaches_edge(samples))
@@ -126,17 +188,19 @@ class Examination:
         if by_tokenizer := await with_word_costs(self._contact.supervisor.http, self.job, [*self._controls, ruler]):
             self._set(by_tokenizer)
         elif near_edge and not self._words_are_tokens(ruler):
-            more = [await self.prove(self._prober.ruler(self.job, longest)) for _ in range(_MORE_RULERS)]
+            more = [await self.send_or_fail(self._prober.ruler(self.job, longest)) for _ in range(_MORE_RULERS)]
             self._set(with_margin(self.job.calibration, [ruler, *more], longest))
 
     async def _measure_attachments(self) -> None:
         for key, gauge in self.workload.gauges(self.job.seed, self.job.endpoint).items():
-            solo = await self.prove(gauge)
-            added = max(0, (solo.record.input_tokens or 0) - gauge.input_tokens)
+            reply = await self.send_or_fail(gauge)
+            added = max(0, (reply.record.input_tokens or 0) - gauge.input_tokens)
             self._keep_count(key, added)
             what = "tools" if gauge.tool_tokens else "images"
             if added <= _UNSEEN_WORDS[what] * self.job.calibration.tokens_per_word:
-                self._contact.recorder.warn(not_counted(what, gauge.kind))
+                self._contact.recorder.warn(
+                    f"The server counts no tokens for the {what} of {gauge.kind}, so its model may never see them."
+                )
         self.workload.check_fit(self.job.seed, self.job.calibration)
 
     def _keep_count(self, key: str, tokens: int) -> None:
@@ -144,20 +208,20 @@ class Examination:
         self._set(replace(calibration, measured=calibration.measured | {key: tokens}))
 
     async def try_samples(self) -> bool:
-        """Whether every forced answer was full."""
+        """Send each sample. Return True if every forced answer had its full length."""
         answers = []
         for sample in self.workload.samples(self.job.seed, self.job.endpoint):
             own_bytes = sample.body is not None
-            solo = await self.prove(sample)
-            await self._check_not_cut(solo, own_bytes)
-            self._note_count(solo, own_bytes)
+            reply = await self.send_or_fail(sample)
+            await self._check_not_cut(reply, own_bytes)
+            self._note_count(reply, own_bytes)
             self.job = self.job.speaking(
-                protocol_named(self.job.dialect.api).having_read(self.job.dialect, solo.answer)
+                protocol_named(self.job.dialect.api).having_read(self.job.dialect, reply.answer)
             )
-            if solo.request.forced:
-                answers.append(solo)
+            if reply.request.forced:
+                answers.append(reply)
         await self._try_batch()
-        full = not any(lacks_tokens(solo.request, solo.answer, self.job.calibration) for solo in answers)
+        full = not any(lacks_tokens(reply.request, reply.answer, self.job.calibration) for reply in answers)
         self._set(replace(self.job.calibration, event_is_token=bool(answers) and all(map(_event_a_token, answers))))
         return full
 
@@ -166,25 +230,25 @@ class Examination:
         size = self.job.dialect.batch_size
         samples = [each for each in self.workload.samples(self.job.seed, self.job.endpoint) if each.body is None]
         if size > 1 and samples:
-            await self.prove(batch_of(list(islice(cycle(samples), size))))
+            await self.send_or_fail(batch_of(list(islice(cycle(samples), size))))
 
-    async def prove(self, request: Request, may_be_refused: bool = True) -> ProbeResult:
-        """A request that is refused by a server which stays well teaches a limit, or is the user's to mend."""
+    async def send_or_fail(self, request: Request, may_be_refused: bool = True) -> ProbeResult:
+        """Return its result if it is ok. Otherwise raise a limit, the user's mistake or the server's failure."""
         contact = self._contact
         job = self.job
-        solo = await contact.send(job, lambda: request)
-        if solo.ok:
-            return solo
+        reply = await contact.send(job, lambda: request)
+        if reply.ok:
+            return reply
         if request.body is None:
-            self._learn(solo)
+            self._learn(reply)
         if not may_be_refused:
-            await contact.fail(job, "sample", solo)
+            await contact.fail(job, "sample", reply)
         probe = await contact.supervisor.probe(job)
         if probe.state == "recovered":
-            if solo.record.outcome not in SILENT and (await contact.send(job, lambda: request)).ok:
-                await contact.fail(job, "sample", solo, "chance", probe)
-            check_sample(solo)
-        await contact.fail(job, "sample", solo, "request", probe)
+            if reply.record.outcome not in SILENT and (await contact.send(job, lambda: request)).ok:
+                await contact.fail(job, "sample", reply, "chance", probe)
+            check_sample(reply)
+        await contact.fail(job, "sample", reply, "request", probe)
 
     def _learn(self, refused: ProbeResult) -> None:
         job = self._unmeasured
@@ -194,7 +258,11 @@ class Examination:
         if learned := with_named_limit(known, refused, self._window_stated):
             if learned.margin == known.margin:  # it was measured for the limit that has just gone
                 learned = replace(learned, margin=job.calibration.margin)
-            notice = window_learned(learned.window) if learned.window < known.window else None
+            notice = (
+                f"The server refuses more than {learned.window:,} tokens, so that is taken as its context window."
+                if learned.window < known.window
+                else None
+            )
             raise LearnedLimit(job.calibrated(learned), notice)
 
     async def _check_not_cut(self, sample: ProbeResult, own_bytes: bool) -> None:
@@ -214,7 +282,7 @@ class Examination:
             return
         # A prompt with more words than that count can have the same count only if both were cut.
         words = counted + max(CONTROL_WORDS, (built - counted) // 2)
-        again = await self.prove(self._prober.of_words(self.job, words))
+        again = await self.send_or_fail(self._prober.of_words(self.job, words))
         if abs((again.record.input_tokens or 0) - counted) <= _MISCOUNT_TOKENS:
             self._cut_to(counted, built, own_bytes)
 
@@ -223,7 +291,10 @@ class Examination:
             raise prompt_cut(built, window)
         job = self._unmeasured
         calibration = replace(job.calibration, window=window, window_known=True)
-        raise LearnedLimit(job.calibrated(calibration), window_by_cut(window))
+        raise LearnedLimit(
+            job.calibrated(calibration),
+            f"The server silently cuts prompts to {window:,} tokens, so that is taken as its context window.",
+        )
 
     def _note_count(self, sample: ProbeResult, own_bytes: bool) -> None:
         calibration = self.job.calibration
@@ -239,7 +310,9 @@ class Examination:
             return
         self._set(replace(self.job.calibration, margin=max(calibration.margin, counted - built)))
         if not sample.request.estimated and abs(counted - built) > _MISCOUNT_SHARE * built + _MISCOUNT_TOKENS:
-            self._contact.recorder.warn(miscounted(built, counted))
+            self._contact.recorder.warn(
+                f"A prompt built for {built:,} tokens was counted as {counted:,} by the server."
+            )
 
     def _reaches_edge(self, samples: list[Request]) -> bool:
         calibration = self.job.calibration
@@ -257,28 +330,27 @@ class Examination:
 
 
 def _written_tokens(sample: Request) -> int:
-    """Of loadgen's own text. The rest is a guess so far, which could size a ruler beyond the window."""
+    """Return the tokens of loadgen's own text. Those of tools and images are only a guess so far."""
     return 0 if sample.body else sample.input_tokens - sample.tool_tokens - sample.image_tokens
 
 
-def _event_a_token(solo: ProbeResult) -> bool:
-    return 0 <= solo.answer.chunks - solo.request.answer_tokens <= _FRAMING_EVENTS
-
-
-# Whether the server makes an answer as long as it is told to. Neither its name nor a full answer says so.
+def _event_a_token(reply: ProbeResult) -> bool:
+    return 0 <= reply.answer.chunks - reply.request.answer_tokens <= _FRAMING_EVENTS
 
 
 _BEYOND_TOKENS = 6  # past the answer's own end: more than a miscount, and quick
 
 
 class Forcing(Enum):
+    """Whether the server makes an answer as long as it is told to."""
+
     WORKS = auto()
     IGNORED = auto()
     UNSEEN = auto()  # the model ran to the limit anyway, as base and reasoning models do
 
 
 async def try_forcing(contact: Contact, job: Job, plain: ProbeResult, forced: ProbeResult) -> Forcing:
-    """`plain` and `forced` were sampled, so they can differ by chance. One greedy prompt, sent both ways, cannot."""
+    """Send one greedy prompt with and without a forced length. `plain` and `forced` could differ by chance."""
     if not (job.dialect.force_field and is_full(forced)):
         return Forcing.IGNORED
     if job.dialect.inputs:  # the model itself declares the field
@@ -300,26 +372,10 @@ async def try_forcing(contact: Contact, job: Job, plain: ProbeResult, forced: Pr
 
 
 async def _ask(contact: Contact, job: Job, request: Request) -> ProbeResult:
-    solo = await contact.send(job, lambda: request)
-    if not solo.ok and solo.record.outcome != "rejected":
-        await contact.fail(job, "control", solo)
-    return solo
-
-
-def window_learned(window: int) -> str:
-    return f"The server refuses more than {window:,} tokens, so that is taken as its context window."
-
-
-def window_by_cut(window: int) -> str:
-    return f"The server silently cuts prompts to {window:,} tokens, so that is taken as its context window."
-
-
-def miscounted(built: int, counted: int) -> str:
-    return f"A prompt built for {built:,} tokens was counted as {counted:,} by the server."
-
-
-def not_counted(what: str, kind: str) -> str:
-    return f"The server counts no tokens for the {what} of {kind}, so its model may never see them."
+    reply = await contact.send(job, lambda: request)
+    if not reply.ok and reply.record.outcome != "rejected":
+        await contact.fail(job, "control", reply)
+    return reply
 
 
 def prompt_cut(built: int, counted: int) -> UsageError:

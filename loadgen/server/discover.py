@@ -1,13 +1,15 @@
-"""Ask the server what it is: its protocol, its model, its context window."""
+"""Finds out where the server is and what it is: its protocol, its model and its context window."""
 
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from loadgen.config.options import Settings
+from loadgen.config.secrets import screen_settings, secrets_in_environment
 from loadgen.errors import Unfit, UsageError
-from loadgen.model.endpoint import ASSUMED_WINDOW, Calibration, Dialect, Endpoint
+from loadgen.model.endpoint import ASSUMED_WINDOW, Calibration, Dialect, Endpoint, Target
 from loadgen.model.format import Health, Json
 from loadgen.model.trial import OUTPUT_TOKENS
 from loadgen.net.client import Http, Page
@@ -20,7 +22,44 @@ from loadgen.protocols.table import DEFAULT, NAMES, PROTOCOLS, RAW, protocol_nam
 from loadgen.text import either, one_line
 from loadgen.workload.workloads import BodyWorkload, DataWorkload, ProfileWorkload, Workload
 
-# Ask the server what it is: its protocol, its model, its context window.
+_OWN_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")  # a pasted one would break the framing
+
+
+def basic_auth(login: str) -> str:
+    return "Basic " + b64encode(login.encode()).decode()
+
+
+def make_target(settings: Settings) -> Target:
+    address = parse_url(settings.url, settings.api)
+    protocol = protocol_named(settings.api or next(iter(address.apis), DEFAULT.name))
+    headers = protocol.headers(settings.api_key) | _headers(settings, address.login)
+    secrets = screen_settings(settings).secrets
+    if not settings.ray:  # a target travels to its workers, and these must not leave the machine
+        secrets += secrets_in_environment(settings)
+    if address.login:
+        secrets.append(basic_auth(address.login).removeprefix("Basic "))
+    return Target(
+        base=address.base,
+        query=address.query,
+        headers=headers,
+        cacert=settings.cacert,
+        insecure=settings.insecure,
+        proxy=settings.proxy,
+        secrets=secrets,
+    )
+
+
+def _headers(settings: Settings, login: str | None) -> dict[str, str]:
+    headers = {}
+    if login:
+        headers["authorization"] = basic_auth(login)
+    if settings.api_key:
+        headers["authorization"] = f"Bearer {settings.api_key}"
+    for line in settings.header:
+        name, _, value = line.partition(":")
+        if name.lower() not in _OWN_HEADERS:
+            headers[name.lower()] = value.strip()
+    return headers
 
 
 _HEALTH_S = 1.0  # it decides nothing, so it is not worth a wait
@@ -35,9 +74,9 @@ class DiscoveryRequest(NamedTuple):
 
 
 def make_query(settings: Settings, able: Sequence[str] = (), usual_model: str | None = None) -> DiscoveryRequest:
-    """The flag, the URL and the requests themselves may each name the protocol, and must agree.
+    """Combine the flag, the URL and the requests, which may each name the protocol and must agree.
 
-    `able`: those that can send the requests, the likeliest first. With none, any can.
+    `able` lists the protocols that can send the requests, the likeliest first. If it is empty, any can.
     """
     address = parse_url(settings.url, settings.api)
     able = [as_reached(api, address) for api in able]
@@ -53,7 +92,7 @@ def make_query(settings: Settings, able: Sequence[str] = (), usual_model: str | 
 
 
 class _Pages:
-    """Each is fetched once, however many protocols ask for it."""
+    """Fetches each of the server's pages once, however many protocols ask for it."""
 
     def __init__(self, http: Http) -> None:
         self._http = http
@@ -69,7 +108,7 @@ class _Pages:
 
 
 async def discover(http: Http, query: DiscoveryRequest) -> Discovery:
-    """Raises `httpx.HTTPError` while the server cannot be reached."""
+    """Ask the server what it is. This raises `httpx.HTTPError` while the server cannot be reached."""
     pages = _Pages(http)
     protocol = await _protocol(pages, query)
     return await protocol.discover(pages, query.address.route, query.model)
@@ -91,53 +130,54 @@ async def tokenize(http: Http, dialect: Dialect, text: str) -> list[int]:
 
 
 async def health(http: Http, dialect: Dialect) -> Health:
-    """What the health routes say. It is recorded, and decides nothing."""
+    """Return the statuses of the health routes. They are recorded, and decide nothing."""
     paths = protocol_named(dialect.api).health_paths(dialect)
     return {path: (await http.try_fetch(path, timeout=_HEALTH_S)).status or None for path in paths}
 
 
-# Whether a protocol can carry what the user wants sent.
-
-
 # Without a place for one of these, a workload tests something else than it says.
-_TELLING_FIELDS = ("n", "logprobs", "response_format", "tools", "stop")
+_ESSENTIAL_FIELDS = ("n", "logprobs", "response_format", "tools", "stop")
 
 
 def able_to_send(settings: Settings, body: Json) -> list[str]:
-    """The protocols that could take this body, the likeliest first."""
+    """Return the protocols that could take this body, the likeliest first."""
     if settings.api == RAW.name:
         return [RAW.name]
     able = protocols_for(body)
     if not able:
-        raise unknown_body()
+        message = f"That is not a request body that loadgen knows: it has no {either(PROMPTS)}."
+        raise UsageError(message, "For any other route, add --api raw. A file of several requests goes to --data.")
     names = [protocol.name for protocol in able]
     is_named = settings.api or len(parse_url(settings.url).apis) == 1
     if not (is_named or able[0].is_usual or able[0].is_marked(body)):
-        raise ambiguous_body(names)
+        raise UsageError(f"The body could be for {either(names)}.", "Name one with --api, or give the route's URL.")
     return names
 
 
 def check_suits(settings: Settings, workload: Workload, protocol: Protocol) -> None:
     if protocol is RAW and not isinstance(workload, BodyWorkload):
-        raise raw_needs_body()
+        raise UsageError("--api raw cannot write requests.", "Give one with --body FILE or --curl FILE.")
     if protocol.answers_with != "vectors":
         if settings.batch_size:
-            raise only_for_embeddings()
+            raise Unfit("--batch-size is for embeddings.", "Add --api embeddings, or drop it.")
     elif settings.batch_size and isinstance(workload, BodyWorkload):
-        raise body_is_its_batch()
+        raise UsageError("--batch-size cannot be combined with a body.", "List the inputs in the body instead.")
     elif settings.stream or settings.axis == OUTPUT_TOKENS.name:
         raise embeddings_have_no_answer("--stream" if settings.stream else f"--axis {settings.axis}")
 
 
 def check_carries(dialect: Dialect, workload: Workload) -> None:
-    """A protocol with no place for a profile's tools or images would send the text alone."""
+    """Refuse a profile with tools or images if the protocol has no place for them."""
     if not isinstance(workload, ProfileWorkload):
         return
     protocol = protocol_named(dialect.api)
     for kind in workload.profile.written:
         for name, has in (("tools", kind.tools), (IMAGES, kind.images)):
             if has and kind.weight and not protocol.takes(name, dialect):
-                raise cannot_carry(name, kind.name, dialect.api)
+                raise Unfit(
+                    f"The {dialect.api} API has no place for the {name} of {kind.name}.",
+                    "Use a chat API, or another profile.",
+                )
 
 
 def unplaced_fields(dialect: Dialect, workload: Workload) -> Iterator[str]:
@@ -150,11 +190,8 @@ def unplaced_fields(dialect: Dialect, workload: Workload) -> Iterator[str]:
             yield dot_is_no_path(name)
     if protocol.chat_fields is None:
         return
-    if unplaced := [name for name in _TELLING_FIELDS if name in given and not protocol.takes(name, dialect)]:
+    if unplaced := [name for name in _ESSENTIAL_FIELDS if name in given and not protocol.takes(name, dialect)]:
         yield no_place_for(unplaced, dialect.api)
-
-
-# What the server says of itself, and what the user asked for, as one endpoint.
 
 
 def discovery_request(settings: Settings, workload: Workload) -> DiscoveryRequest:
@@ -170,7 +207,8 @@ def _query_for_body(settings: Settings, body: Json) -> DiscoveryRequest:
     query = make_query(settings, able_to_send(settings, body))
     named = protocol_named(query.api or DEFAULT.name).model_in(body | settings.param)
     if settings.model and named is not None and named != settings.model:
-        raise body_names_model(named)
+        message = f"The body asks for the model {one_line(named)}, and is sent unchanged."
+        raise UsageError(message, "Drop --model, or change the body with --param model=NAME in its place.")
     return query._replace(model=query.model or named)
 
 
@@ -186,6 +224,7 @@ def _query_for_mix(settings: Settings, bodies: list[Json]) -> DiscoveryRequest:
 def agree(
     settings: Settings, query: DiscoveryRequest, found: Discovery, workload: Workload
 ) -> tuple[Endpoint, Workload]:
+    """Combine what the server says of itself with what the user asked for."""
     dialect = _preferred(found.dialect, query, workload)
     protocol = protocol_named(dialect.api)
     stream = query.address.route.stream if settings.stream is None else settings.stream
@@ -198,7 +237,8 @@ def agree(
         if stream is None:
             stream = written
         elif stream != written and not protocol.streams_by_route:
-            raise body_sets_stream()
+            hint = "Change it with --param stream=true or --param stream=false instead."
+            raise Unfit("The body is sent unchanged, and its own `stream` says otherwise.", hint)
         workload = workload.but(stream=stream)
     window = stated_window(settings, workload) or found.window
     required = protocol.required(dialect, workload.params(), isinstance(workload, BodyWorkload))
@@ -224,21 +264,21 @@ def calibration_for(window: int | None) -> Calibration:
 
 def limit_notices(settings: Settings, found: Discovery, workload: Workload) -> Iterator[str]:
     if not found.dialect.decoupled:
-        yield cannot_stream(found.dialect.model)
+        yield f"The model {found.dialect.model} is not decoupled, so it cannot stream and has no TTFT."
     yield from unplaced_fields(found.dialect, workload)
     asked = stated_window(settings, workload)
     if asked:
         if settings.context_window not in (None, asked):
-            yield profile_sets_window(asked)
+            yield f"The profile's context_window of {asked:,} comes before --context-window."
         if found.window and asked > found.window:
-            yield window_too_large(asked, found.window)
+            yield f"The window is set to {asked:,} tokens, but the server says {found.window:,}."
 
 
 def model_notices(found: Discovery) -> Iterator[str]:
     if found.guessed:
-        yield model_guessed(found.models, found.dialect.model)
+        yield f"The server lists {len(found.models)} models; using {found.dialect.model}. --model picks another."
     if found.unlisted:
-        yield model_unlisted(found.models, found.dialect.model)
+        yield f"The server does not list {found.dialect.model}; it lists {some_of(found.models)}."
 
 
 def _preferred(dialect: Dialect, query: DiscoveryRequest, workload: Workload) -> Dialect:
@@ -250,33 +290,8 @@ def _preferred(dialect: Dialect, query: DiscoveryRequest, workload: Workload) ->
     return dialect
 
 
-def unknown_body() -> UsageError:
-    message = f"That is not a request body that loadgen knows: it has no {either(PROMPTS)}."
-    return UsageError(message, "For any other route, add --api raw. A file of several requests goes to --data.")
-
-
-def ambiguous_body(names: list[str]) -> UsageError:
-    return UsageError(f"The body could be for {either(names)}.", "Name one with --api, or give the route's URL.")
-
-
-def raw_needs_body() -> UsageError:
-    return UsageError("--api raw cannot write requests.", "Give one with --body FILE or --curl FILE.")
-
-
-def only_for_embeddings() -> UsageError:
-    return Unfit("--batch-size is for embeddings.", "Add --api embeddings, or drop it.")
-
-
-def body_is_its_batch() -> UsageError:
-    return UsageError("--batch-size cannot be combined with a body.", "List the inputs in the body instead.")
-
-
 def embeddings_have_no_answer(option: str) -> UsageError:
     return Unfit(f"Embeddings have no tokens to stream or count, so {option} means nothing.", "Drop it.")
-
-
-def cannot_carry(what: str, kind: str, api: str) -> UsageError:
-    return Unfit(f"The {api} API has no place for the {what} of {kind}.", "Use a chat API, or another profile.")
 
 
 def no_place_for(fields: list[str], api: str) -> str:
@@ -287,41 +302,8 @@ def dot_is_no_path(name: str) -> str:
     return f"`{name}` is sent as one name: a dot reaches only into a body of your own. Give the whole object as JSON."
 
 
-def model_guessed(models: tuple[str, ...], model: str | None) -> str:
-    return f"The server lists {len(models)} models; using {model}. --model picks another."
-
-
-def model_unlisted(models: tuple[str, ...], model: str | None) -> str:
-    return f"The server does not list {model}; it lists {some_of(models)}."
-
-
-def cannot_stream(model: str | None) -> str:
-    return f"The model {model} is not decoupled, so it cannot stream and has no TTFT."
-
-
-def profile_sets_window(window: int) -> str:
-    return f"The profile's context_window of {window:,} comes before --context-window."
-
-
-def window_too_large(asked: int, told: int) -> str:
-    return f"The window is set to {asked:,} tokens, but the server says {told:,}."
-
-
-# The address and the server.
-
-
 def protocols_differ(claims: dict[str, str]) -> UsageError:
-    """`claims`: by "flag", "url" or "body", the protocol that each names."""
+    """`claims` has the protocol that each of "flag", "url" and "body" names."""
     speakers = {"flag": "--api", "url": "the URL", "body": "the request body"}
     said = ", but ".join(f"{speakers[who]} is for {api}" for who, api in claims.items())
     return UsageError(f"The protocols differ: {said}.", "Give just the server's host and port.")
-
-
-def body_names_model(model: str) -> UsageError:
-    message = f"The body asks for the model {one_line(model)}, and is sent unchanged."
-    return UsageError(message, "Drop --model, or change the body with --param model=NAME in its place.")
-
-
-def body_sets_stream() -> UsageError:
-    hint = "Change it with --param stream=true or --param stream=false instead."
-    return Unfit("The body is sent unchanged, and its own `stream` says otherwise.", hint)

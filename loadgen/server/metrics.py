@@ -1,4 +1,4 @@
-"""The server's Prometheus metrics, under names that are the same for every server."""
+"""Reads the server's Prometheus metrics, under names that are the same for every server."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -44,7 +44,7 @@ _JSON_STARTS = (b"[", b"{")
 
 @cache
 def load_parser() -> Callable[[str], Iterable[Any]]:
-    """Its import is slow. At start-up it would delay the first request, and in a trial it would split a burst."""
+    """Import the parser. That is slow, so it is done after the first request and before a trial's first burst."""
     from prometheus_client.parser import text_string_to_metric_families
 
     return text_string_to_metric_families
@@ -63,10 +63,10 @@ def parse_metrics(text: str) -> dict[str, float]:
 
 
 def _samples(line: str) -> list[Any]:
-    """A line at a time, so that a bad one costs only itself."""
+    """Parse one line, so that a bad line loses only itself."""
     parse = load_parser()
     try:
-        return [sample for family in parse(line) for sample in family.samples]
+        return [sample for process_tree in parse(line) for sample in process_tree.samples]
     except (ValueError, IndexError):
         return []
 
@@ -89,7 +89,7 @@ def _combine(values: dict[str, list[float]]) -> dict[str, float]:
 
 
 class Scraper:
-    """A failed scrape gives nothing, and never an error.
+    """Scrapes one metrics page. A scrape that fails gives nothing, and never an error.
 
     A server that answers and has no metrics is not asked again, unless `insist` is set or it once had some.
     """

@@ -1,4 +1,4 @@
-"""Before any load: prove that the request is valid and the idle server works, and learn how it counts."""
+"""Preflight runs before any load. It shows that the idle server works and takes the workload's requests."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from loadgen.model.format import Json
 from loadgen.model.request import CANARY, CANARY_INPUTS, CANARY_TURN, INPUT, Request
 from loadgen.protocols.bodies import encode, greedy
 from loadgen.protocols.table import protocol_named
-from loadgen.server.calibration import Examination, Forcing, LearnedLimit, try_forcing
+from loadgen.server.calibration import Calibrator, Forcing, LearnedLimit, ends_negotiation, try_forcing, with_idle_times
 from loadgen.server.contact import Contact, ServerFailed
 from loadgen.server.discover import (
     agree,
@@ -29,7 +29,7 @@ from loadgen.server.discover import (
     model_notices,
     stated_window,
 )
-from loadgen.server.probe import CONTROL_TOKENS, ProbeResult, settles, with_idle_times
+from loadgen.server.probe import CONTROL_TOKENS, ProbeResult
 from loadgen.store.folder import scrubbed
 from loadgen.text import estimate_tokens
 from loadgen.workload import prompts
@@ -37,9 +37,6 @@ from loadgen.workload.workloads import BODY_COPY, BodyWorkload, Workload
 
 SAMPLING = "checking the workload"
 LENGTHS_NOT_FORCED = "This server does not force answer lengths, so answers may be shorter than asked."
-
-
-# Canaries are short greedy requests. What the idle server says to them is learned before any load.
 
 
 # A model is sure of these, so they have few ties, and no two answers open alike.
@@ -54,6 +51,7 @@ _FEWEST = 3  # that must repeat. One may hold a tie that even a cache hit flips.
 
 
 async def learn_canaries(contact: Contact, job: Job, with_logprobs: bool = True, adapters: Sequence[str] = ()) -> Job:
+    """Return the job with its canaries, which are short greedy requests whose idle answers are known."""
     if BY_NAME["drift"] not in checks_for(job):
         return job
     canaries = await _learn_canary(contact, job, with_logprobs, {})
@@ -113,11 +111,8 @@ def _without(contact: Contact, job: Job, why: str) -> Job:
     return job
 
 
-# A sample that looks like a habit may instead have broken the server, whose first answers were fine.
-
-
-async def check_unspoilt(contact: Contact, job: Job, controls: list[ProbeResult]) -> None:
-    """The first controls go again, until one is as fine as it was."""
+async def check_still_healthy(contact: Contact, job: Job, controls: list[ProbeResult]) -> None:
+    """Raise if a sample's odd answer was not the model's doing, and the server now gets minimal requests wrong too."""
     supervisor = contact.supervisor
     for check in CHECKS:
         was_fine = all(check.name not in control.result.flaws for control in controls)
@@ -133,15 +128,14 @@ async def check_unspoilt(contact: Contact, job: Job, controls: list[ProbeResult]
             await contact.fail(job, "sample", again, "history")
 
 
-# Before any load: prove that the request is valid and the idle server works, and learn how it counts.
-
-
 _MODELS_KEPT = 200  # a gateway may list thousands
 _NOTABLE_MARGIN = 0.02  # of the window
-_MOST_LESSONS = 8  # a server has only a few limits to teach
+_MOST_LIMITS = 8  # a server has only a few limits to teach
 
 
 class Proven(NamedTuple):
+    """The job and the workload, as preflight has fitted them to the server."""
+
     job: Job
     workload: Workload
 
@@ -150,12 +144,12 @@ class FailedAfterFirstAnswer(ServerFailed):
     """The server answered a minimal request, and failed on a later one. A hunt goes on with what is known `so_far`."""
 
     def __init__(self, failure: ServerFailed, so_far: Proven) -> None:
-        super().__init__(failure.job, failure.solo, failure.aftermath, failure.event)
+        super().__init__(failure.job, failure.reply, failure.aftermath, failure.event)
         self.so_far = so_far
 
 
 async def preflight(contact: Contact, job: Job, workload: Workload) -> Proven:
-    job, workload, plain = await _meet(contact, job, workload)
+    job, workload, plain = await _first_contact(contact, job, workload)
     try:
         return await _learn(contact, job, workload, plain)
     except ServerFailed as failure:
@@ -166,7 +160,7 @@ async def _learn(contact: Contact, job: Job, workload: Workload, plain: ProbeRes
     contact.progress.doing(SAMPLING)
     job, forced = await _negotiate(contact, job, plain)
     forcing = await try_forcing(contact, job, plain, forced)
-    job, workload, full = await _examine(contact, job, workload, [plain, forced])
+    job, workload, full = await _calibrate(contact, job, workload, [plain, forced])
     # Lengths are judged only once the workload's own samples have shown that they are honoured.
     honoured = full and forcing is not Forcing.IGNORED
     job = job.calibrated(replace(job.calibration, honours_length=honoured, may_stop_early=forcing is Forcing.UNSEEN))
@@ -179,9 +173,9 @@ async def _learn(contact: Contact, job: Job, workload: Workload, plain: ProbeRes
 
 
 async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int | None]:
-    """For requests that an earlier run has proved: find the server, and send only the control.
+    """Find the server again for a workload that passed preflight in an earlier run, with only a minimal request.
 
-    Also gives the window that the server tells now.
+    Also return the context window that the server reports now.
     """
     query = make_query(contact.settings, [known.dialect.api], known.dialect.model)
     found = await contact.discover(job, query)
@@ -200,7 +194,7 @@ async def rejoin(contact: Contact, job: Job, known: Endpoint) -> tuple[Job, int 
     return job, found.window
 
 
-async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Workload, ProbeResult]:
+async def _first_contact(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Workload, ProbeResult]:
     query = discovery_request(contact.settings, workload)
     found = await contact.discover(job, query)
     endpoint, workload = agree(contact.settings, query, found, workload)
@@ -221,7 +215,7 @@ async def _meet(contact: Contact, job: Job, workload: Workload) -> tuple[Job, Wo
 
 
 async def _negotiate(contact: Contact, job: Job, plain: ProbeResult) -> tuple[Job, ProbeResult]:
-    """Switch on the usage and length-forcing fields that the server takes. Also gives the answer with them on."""
+    """Switch on the usage and length-forcing fields that the server takes. Also return the result with them on."""
     answer = plain
     for dialect in protocol_named(job.dialect.api).richer(job.dialect):
         richer = job.speaking(dialect)
@@ -229,7 +223,7 @@ async def _negotiate(contact: Contact, job: Job, plain: ProbeResult) -> tuple[Jo
         tried = await contact.send(richer, control)
         if tried.record.outcome == "server_error" and (await contact.send(richer, control)).ok:
             await contact.fail(richer, "control", tried)  # so it was not the fields that it failed on
-        if settles(dialect, tried):
+        if ends_negotiation(dialect, tried):
             job = richer
             answer = tried
             break
@@ -238,27 +232,28 @@ async def _negotiate(contact: Contact, job: Job, plain: ProbeResult) -> tuple[Jo
     return job.calibrated(with_idle_times(job.calibration, answer)), answer
 
 
-async def _examine(
+async def _calibrate(
     contact: Contact, job: Job, workload: Workload, controls: list[ProbeResult]
 ) -> tuple[Job, Workload, bool]:
-    """Begins again with each limit that the server shows. Also gives whether every forced answer was full."""
-    for _ in range(_MOST_LESSONS):
+    """Calibrate, and start again whenever the server shows a limit. Also return whether forced answers were full."""
+    for _ in range(_MOST_LIMITS):
         job = job.calibrated(replace(job.calibration, margin=max(job.calibration.margin, job.dialect.least_limit)))
         workload.check_fit(job.seed, job.calibration)
-        examination = Examination(contact, job, workload, controls)
+        calibrator = Calibrator(contact, job, workload, controls)
         try:
-            await examination.measure()
-            save_endpoint(contact, examination.job, workload)  # a sample may kill the server, and must then be replayed
-            full = await examination.try_samples()
-            examined = await learn_canaries(contact, examination.job)
-            await check_unspoilt(contact, examined, controls)
-            await examination.prove(contact.supervisor.prober.control(examined), may_be_refused=False)
-            return examined, examination.workload, full
-        except LearnedLimit as lesson:
-            job = lesson.job
-            if lesson.notice:
-                contact.recorder.warn(lesson.notice)
-    raise limits_keep_changing()
+            await calibrator.measure()
+            save_endpoint(contact, calibrator.job, workload)  # a sample may kill the server, and must then be replayed
+            full = await calibrator.try_samples()
+            examined = await learn_canaries(contact, calibrator.job)
+            await check_still_healthy(contact, examined, controls)
+            await calibrator.send_or_fail(contact.supervisor.prober.control(examined), may_be_refused=False)
+            return examined, calibrator.workload, full
+        except LearnedLimit as limit:
+            job = limit.job
+            if limit.notice:
+                contact.recorder.warn(limit.notice)
+    message = "The server names a smaller limit each time that a request is made to fit."
+    raise Inconclusive(message, "State its window with --context-window.", StopReason.TOO_LONG)
 
 
 def _length_notices(job: Job) -> Iterator[str]:
@@ -266,7 +261,7 @@ def _length_notices(job: Job) -> Iterator[str]:
     if not calibration.window_known:
         yield window_assumed(calibration.window)
     if calibration.max_prompt and calibration.max_prompt < calibration.window - 1:
-        yield prompts_capped(calibration.max_prompt)
+        yield f"The server takes prompts of up to {calibration.max_prompt:,} tokens; longer ones are lowered to that."
     if calibration.margin > max(job.dialect.least_limit, _NOTABLE_MARGIN * calibration.window):
         yield edge_kept_clear(calibration.margin)
     if job.dialect.least_limit:
@@ -283,7 +278,9 @@ def save_endpoint(contact: Contact, job: Job, workload: Workload) -> None:
         recorder.save_file(name, scrubbed(content, job.target.secrets))
     least = prompts.tokens_for(prompts.MIN_WORDS, job.calibration)
     if workload.shortest_prompt(job.calibration.window) < least:
-        recorder.warn(prompts_raised(least))
+        recorder.warn(
+            f"With this server's template a prompt has at least {least} tokens; shorter ones are raised to that."
+        )
     run = replace(
         recorder.state.run,
         workload=workload.stored(recorder.state.folder),
@@ -311,18 +308,5 @@ def edge_kept_clear(margin: int) -> str:
     return f"Prompts cannot be counted exactly on this server, so requests keep {margin:,} tokens clear of its window."
 
 
-def prompts_capped(most: int) -> str:
-    return f"The server takes prompts of up to {most:,} tokens; longer ones are lowered to that."
-
-
 def answers_raised(least: int) -> str:
     return f"The server refuses small limits on an answer; those below {least:,} tokens are raised to that."
-
-
-def prompts_raised(least: int) -> str:
-    return f"With this server's template a prompt has at least {least} tokens; shorter ones are raised to that."
-
-
-def limits_keep_changing() -> Inconclusive:
-    message = "The server names a smaller limit each time that a request is made to fit."
-    return Inconclusive(message, "State its window with --context-window.", StopReason.TOO_LONG)

@@ -1,4 +1,4 @@
-"""The server as a child process, and the user's restart command."""
+"""Starts, restarts and stops the server under test, as far as --server-cmd and --restart-cmd allow."""
 
 import errno
 import os
@@ -25,9 +25,6 @@ from loadgen.text import clip, one_line
 _OUTPUT_SHOWN = 300
 
 
-# The server as a child process, and the user's restart command.
-
-
 LOG_LIMIT = 256 << 20  # a fuller log is rotated, so that a night's soak does not fill the disk
 TAIL_LINES = 200  # room for a traceback and what led to it
 _TAIL_BYTES = 256 << 10  # enough of a file's end to hold those lines
@@ -37,12 +34,12 @@ _SHELL_SIGNAL_BASE = 128  # a shell reports a signal as this plus its number
 
 _POLL_S = 0.02  # adds little to a restart
 _SETTLE_POLL_S = 0.01  # finer, since a verdict waits for it
-_LAST_WORDS_S = 0.2  # no longer, since a surviving child may hold the pipe open
+_LAST_OUTPUT_S = 0.2  # no longer, since a surviving child may hold the pipe open
 _TERM_S = 3.0  # for a clean shutdown
 _KILL_S = 5.0  # a large process takes a while to give back its memory
 _REAP_S = 1.0  # for the exit code of a process that is gone
 
-_WARDEN = Path(__file__).with_name("warden.py")
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
 
 
 def describe_exit(code: int) -> str:
@@ -53,12 +50,12 @@ def describe_exit(code: int) -> str:
 
 
 class Process:
-    """One run of a shell command in a process group of its own, with its output kept."""
+    """Runs a shell command in a process group of its own, and keeps its output."""
 
     def __init__(self, command: str, log: Path, redact: Redactor) -> None:
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
-        self._warden = subprocess.Popen(
-            [sys.executable, "-P", _WARDEN, command],
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-P", _WATCHDOG, command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -67,7 +64,7 @@ class Process:
         )
         shell = self._next_number()
         if shell is None:  # with a command as text, only a lack of memory or processes does that
-            self._warden.communicate()
+            self._watchdog.communicate()
             raise OSError(errno.ENOMEM, "the server's command could not be started")
         self._group = shell
         self.exit_code: int | None = None
@@ -77,19 +74,19 @@ class Process:
         self._pump.start()
 
     def _next_number(self) -> int | None:
-        """What the warden says next, or None if it is gone."""
-        assert self._warden.stdout
-        line = self._warden.stdout.readline()
+        """Return the next number that the watchdog reports, or None if it is gone."""
+        assert self._watchdog.stdout
+        line = self._watchdog.stdout.readline()
         return int(line) if line else None
 
     def _await_exit(self) -> None:
-        assert self._warden.stdout
-        with self._warden.stdout:
+        assert self._watchdog.stdout
+        with self._watchdog.stdout:
             self.exit_code = self._next_number()
 
     def _copy_output(self, log: Path, redact: Redactor) -> None:
-        assert self._warden.stderr
-        with self._warden.stderr as output:
+        assert self._watchdog.stderr
+        with self._watchdog.stderr as output:
             while raw := output.readline(_READ_LIMIT):
                 line = redact(raw.decode(errors="replace").removesuffix("\n")) + "\n" * raw.endswith(b"\n")
                 self.tail.append(clip(line.rstrip(), _TAIL_LINE_LENGTH))
@@ -98,49 +95,49 @@ class Process:
                     _append(log, line)
 
     async def settle(self, seconds: float) -> None:
-        """A dying server closes its sockets a moment before its exit and last words can be seen."""
+        """Wait for the exit and the last output. A dying server closes its sockets a moment before those come."""
         await _wait_while(lambda: self.exit_code is None, seconds, _SETTLE_POLL_S)
         if self.exit_code is not None:
-            await _wait_while(self._pump.is_alive, _LAST_WORDS_S, _SETTLE_POLL_S)
+            await _wait_while(self._pump.is_alive, _LAST_OUTPUT_S, _SETTLE_POLL_S)
 
-    def family(self) -> list[psutil.Process]:
-        """All that the command started and that still lives, in whatever group or session."""
+    def process_tree(self) -> list[psutil.Process]:
+        """Return every living process that the command started, in whatever group or session."""
         with suppress(psutil.Error):
-            if self._warden.poll() is None:
-                self._known |= set(psutil.Process(self._warden.pid).children(recursive=True))
+            if self._watchdog.poll() is None:
+                self._known |= set(psutil.Process(self._watchdog.pid).children(recursive=True))
         self._known = {process for process in self._known if _is_alive(process)}
         return list(self._known)
 
     def memory(self) -> int | None:
-        """The resident bytes of its family, or None if none could be read."""
+        """Return the resident bytes of its process tree, or None if none could be read."""
         total = 0
-        for process in self.family():
+        for process in self.process_tree():
             with suppress(psutil.Error):
                 total += process.memory_info().rss
         return total or None
 
     async def end(self, patience: float = _TERM_S) -> None:
-        """Ask it and its family to end, and kill those that are still there after `patience` seconds."""
-        assert self._warden.stdin
-        if self._warden.stdin.closed:  # it was ended before, and its group's number may be a stranger's by now
+        """Ask its process tree to end, and kill what is still there after `patience` seconds."""
+        assert self._watchdog.stdin
+        if self._watchdog.stdin.closed:  # it was ended before, and its group's number may be a stranger's by now
             return
         with anyio.CancelScope(shield=True):
             self._known |= {process for process in psutil.process_iter() if self._in_group(process)}
             await self._signal_and_wait(signal.SIGTERM, patience)
             await self._signal_and_wait(signal.SIGKILL, _KILL_S)
             await self.settle(_REAP_S)
-            self._warden.kill()
-            self._warden.wait()
-            self._warden.stdin.close()
+            self._watchdog.kill()
+            self._watchdog.wait()
+            self._watchdog.stdin.close()
 
     async def _signal_and_wait(self, number: signal.Signals, seconds: float) -> None:
-        strays = [process for process in self.family() if not self._in_group(process)]
+        strays = [process for process in self.process_tree() if not self._in_group(process)]
         with suppress(OSError):
             os.killpg(self._group, number)
         for process in strays:
             with suppress(psutil.Error):
                 process.send_signal(number)
-        await _wait_while(lambda: bool(self.family()), seconds, _POLL_S)
+        await _wait_while(lambda: bool(self.process_tree()), seconds, _POLL_S)
 
     def _in_group(self, process: psutil.Process) -> bool:
         try:
@@ -155,7 +152,7 @@ class CommandResult(NamedTuple):
 
 
 async def run_command(command: str, timeout: float) -> CommandResult:
-    """What the command starts is left running."""
+    """Run a shell command to its end. Whatever it starts is left running."""
     # A file, not a pipe: a server that the command starts inherits it, and must outlive loadgen.
     with tempfile.TemporaryFile() as output:
         popen = subprocess.Popen(
@@ -209,9 +206,6 @@ def tail_of_file(path: Path, redact: Redactor) -> list[str]:
     return [clip(line, _TAIL_LINE_LENGTH) for line in lines[-TAIL_LINES:]]
 
 
-# Start, restart and end the server under test, as far as the flags allow.
-
-
 _RELOAD_S = 1200.0  # a large model takes many minutes to load
 _SELF_RECOVERY_S = 30.0  # with no command to run, a longer wait would most often be for nothing
 _SHORTEST_COMMAND_S = 60.0  # `docker restart` alone waits 10 s for the old server to stop
@@ -220,7 +214,9 @@ _NOT_RUN = (126, 127)  # a shell's codes for "not executable" and "not found"
 _SHELL_MISUSE = 2
 
 
-class Control:
+class ServerControl:
+    """Starts, restarts and stops the server, and reads its log and its exit status."""
+
     def __init__(self, options: ServerOptions, log: Path, redact: Redactor) -> None:
         self._options = options
         self._log = log
@@ -239,21 +235,21 @@ class Control:
             self._process = Process(self._options.server_cmd, self._log, self._redact)
 
     def has_exited(self) -> bool:
-        """Exit 0 is a launcher that left the server running in the background."""
+        """Exit code 0 does not count, since a launcher may leave the server running in the background."""
         return bool(self._process and self._process.exit_code)
 
     def memory(self) -> int | None:
         return self._process.memory() if self._process else None
 
     async def check_command(self) -> None:
-        """A command that the shell could not run is the user's slip, not the server's failure."""
+        """Raise if the shell could not run the command. That is the user's mistake, and no failure of the server."""
         if not self._process:
             return
         await self._process.settle(0)
         said = one_line(" ".join(list(self._process.tail)[-2:]))
         code = self._process.exit_code
         if code in _NOT_RUN or (code == _SHELL_MISUSE and "sh: " in said and "yntax error" in said):
-            raise command_not_run(said)
+            raise UsageError(f"--server-cmd could not be run: {said}", "Check the command in a shell.")
 
     async def restart(self) -> None:
         if command := self._options.restart_cmd:
@@ -270,8 +266,8 @@ class Control:
             return lines
         return list(self._process.tail.copy()) if self._process else []
 
-    async def its_exit(self, down: bool) -> str | None:
-        """How its process ended, where that can be seen."""
+    async def exit_status(self, down: bool) -> str | None:
+        """Describe how the server's process ended, where that can be seen."""
         if not self._process:
             return None
         await self._process.settle(_DYING_S if down else 0)
@@ -285,11 +281,7 @@ class Control:
             await self._process.end()
 
 
-def command_not_run(said: str) -> UsageError:
-    return UsageError(f"--server-cmd could not be run: {said}", "Check the command in a shell.")
-
-
-def restart_failed(its_exit: str | None, output: str) -> Inconclusive:
+def restart_failed(exit_status: str | None, output: str) -> Inconclusive:
     said = one_line(output[-_OUTPUT_SHOWN:], _OUTPUT_SHOWN)
-    message = f"--restart-cmd {its_exit or 'did not finish'}. {said}".strip()
+    message = f"--restart-cmd {exit_status or 'did not finish'}. {said}".strip()
     return Inconclusive(message, "It should restart the server, then exit with 0.", StopReason.RESTART_FAILED)

@@ -1,4 +1,4 @@
-"""Keeps track of the server between trials: whether it answers, how worn it is, and how to get it back."""
+"""Tracks the server between trials: whether it answers, how much it has been sent, and how to get it back."""
 
 from collections.abc import Callable
 from http import HTTPStatus
@@ -22,7 +22,7 @@ from loadgen.net.client import Http
 from loadgen.protocols.faults import says_full, says_no_upstream
 from loadgen.server.discover import health
 from loadgen.server.probe import Prober, ProbeResult, patience
-from loadgen.server.process import Control
+from loadgen.server.process import ServerControl
 from loadgen.store.folder import SERVER_LOG
 from loadgen.store.state import Recorder
 from loadgen.text import one_line
@@ -35,7 +35,7 @@ _TOLERATED_TRIES = 5  # at an allowed error rate of 10%, all five fail once in 1
 _RATE_LIMITED_TRIES = 7  # their pauses outlast a limit of one request a second
 _FIRST_RETRY_S = 0.05  # it doubles with each try
 _LONGEST_RETRY_S = 30
-_INDEXES_A_SITTING = 10**7  # each resume gets its own, so that no probe repeats a prompt
+_INDEXES_PER_RESUME = 10**7  # each resume gets its own, so that no probe repeats a prompt
 _LAST_CHANCE_S = 5.0  # with its restarts used up, a command's long allowance would be a wait for nothing
 _SHORTEST_RECOVERY_S = 0.5  # time for one probe
 _SHORTEST_POLL_S = 0.05
@@ -56,29 +56,31 @@ class StatusLine(Protocol):
 
 
 def poll_pause(waited_s: float) -> float:
-    """A quick server is noticed quickly, and a slow one is not pestered."""
+    """Return a pause that grows with the wait, so that a quick server is noticed soon and a slow one is spared."""
     return min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, waited_s / _POLLS_PER_WAIT))
 
 
-def _most_tries(solo: ProbeResult) -> int:
-    rate_limited = solo.state == "throttled" and not says_full(solo.record.said) and not solo.retry_after
+def _most_tries(reply: ProbeResult) -> int:
+    rate_limited = reply.state == "throttled" and not says_full(reply.record.said) and not reply.retry_after
     return _RATE_LIMITED_TRIES if rate_limited else _TOLERATED_TRIES
 
 
-def _log_failed(recorder: Recorder, heard: Result) -> None:
-    recorder.log(ProbeFailed(record=heard.record))
+def _log_failed(recorder: Recorder, result: Result) -> None:
+    recorder.log(ProbeFailed(record=result.record))
 
 
 class Supervisor:
+    """Probes the server, remembers its state, and restarts it or waits for it when it is lost."""
+
     def __init__(self, settings: Settings, http: Http, recorder: Recorder, progress: StatusLine) -> None:
         self.http = http
-        self.control = Control(settings, recorder.state.folder / SERVER_LOG, recorder.redact)
-        self.prober = Prober(http, len(recorder.state.gaps) * _INDEXES_A_SITTING)
+        self.control = ServerControl(settings, recorder.state.folder / SERVER_LOG, recorder.redact)
+        self.prober = Prober(http, len(recorder.state.gaps) * _INDEXES_PER_RESUME)
         self.check_history = CheckHistory()
         self.rules = recorder.state.rules
-        self.on_failed: Callable[[Result], None] = lambda heard: _log_failed(recorder, heard)
+        self.on_failed: Callable[[Result], None] = lambda result: _log_failed(recorder, result)
         self._has_answered = False  # until then it may still be starting
-        self._spoilt: tuple[Request, str] | None = None  # a request, and the check that it now fails
+        self._failing_request: tuple[Request, str] | None = None  # a request, and the check that it now fails
         self._settings = settings
         self._recorder = recorder
         self._progress = progress
@@ -98,7 +100,7 @@ class Supervisor:
 
     @property
     def is_fresh(self) -> bool:
-        """It has had no trial since it started."""
+        """True if the server has had no trial since it started."""
         return self._fresh
 
     @property
@@ -116,7 +118,7 @@ class Supervisor:
         return self.control.can_restart and (most is None or len(self._recorder.state.restarts) < most)
 
     def begin_trial(self) -> bool:
-        """Whether it is the first since the server started."""
+        """Return True if this is the first trial since the server started."""
         fresh = self._fresh
         self._fresh = False
         return fresh
@@ -126,94 +128,94 @@ class Supervisor:
 
     def probe_with(self, request: Request, check: str) -> None:
         """Have probes send this request too. The server now fails this check, which a minimal request does not show."""
-        self._spoilt = request, check
+        self._failing_request = request, check
 
     async def _with_content(self, job: Job, control: ProbeResult) -> ProbeResult:
-        if not (control.ok and self._spoilt):
+        if not (control.ok and self._failing_request):
             return control
-        request, check = self._spoilt
-        solo = await self.prober.send(job, request)
+        request, check = self._failing_request
+        reply = await self.prober.send(job, request)
         self.count(request)
-        if check in solo.result.flaws:
-            convict(solo.record, BY_NAME[check], solo.result.flaws[check])
-        elif solo.ok:
-            self._spoilt = None
-        return solo
+        if check in reply.result.flaws:
+            convict(reply.record, BY_NAME[check], reply.result.flaws[check])
+        elif reply.ok:
+            self._failing_request = None
+        return reply
 
     async def _try_once(self, job: Job) -> ProbeResult:
         return await self._with_content(job, await self.prober.send(job, self.prober.control(job), patience(job)))
 
     async def alone(self, job: Job, make: Callable[[], Request], timeout: float | None = None) -> ProbeResult:
-        """A single request, tried again only if it was turned away or the rules tolerate its error."""
+        """Send one request. It is tried again only if it was throttled, or if the rules tolerate its error."""
         for attempt in count(1):
-            solo = await self.prober.send(job, make(), timeout)
-            self.count(solo.request)
-            self._has_answered |= solo.ok
-            if self._has_answered and not solo.ok:
-                self.on_failed(solo.result)
-            if not self._deserves_another(solo) or attempt >= _most_tries(solo):
+            reply = await self.prober.send(job, make(), timeout)
+            self.count(reply.request)
+            self._has_answered |= reply.ok
+            if self._has_answered and not reply.ok:
+                self.on_failed(reply.result)
+            if not self._deserves_another(reply) or attempt >= _most_tries(reply):
                 break
-            if solo.record.outcome != "unreachable":
-                await anyio.sleep(min(solo.retry_after, _LONGEST_RETRY_S) or _FIRST_RETRY_S * 2 ** (attempt - 1))
-        return solo
+            if reply.record.outcome != "unreachable":
+                await anyio.sleep(min(reply.retry_after, _LONGEST_RETRY_S) or _FIRST_RETRY_S * 2 ** (attempt - 1))
+        return reply
 
-    def _deserves_another(self, solo: ProbeResult) -> bool:
-        if solo.ok or solo.record.excuse or solo.state == "hung":
+    def _deserves_another(self, reply: ProbeResult) -> bool:
+        if reply.ok or reply.record.excuse or reply.state == "hung":
             return False
-        return solo.state == "throttled" or self.rules.max_error_rate > 0 or self.rules.allows(solo.record)
+        return reply.state == "throttled" or self.rules.max_error_rate > 0 or self.rules.allows(reply.record)
 
     async def probe(
         self, job: Job, trial: int | UnsetType = UNSET, after_failure: bool = True, backlog: bool = False
     ) -> Probe:
-        """One small generation says what is left of the server. Behind a `backlog` it may take as long as any."""
+        """Send a minimal request, and journal the server's state. With `backlog`, it gets the usual timeouts."""
         self._progress.doing(PROBING)
-        solo = await self.look(job, None if backlog else patience(job))
-        probe = await self.describe(job, solo, in_full=after_failure or not solo.ok)
+        reply = await self.look(job, None if backlog else patience(job))
+        probe = await self.describe(job, reply, in_full=after_failure or not reply.ok)
         probe.trial = trial
         return self._recorder.log(probe)
 
     async def look(self, job: Job, timeout: float | None) -> ProbeResult:
-        solo = await self._with_content(job, await self.alone(job, lambda: self.prober.control(job), timeout))
-        self._state = solo.state
-        return solo
+        reply = await self._with_content(job, await self.alone(job, lambda: self.prober.control(job), timeout))
+        self._state = reply.state
+        return reply
 
     async def look_until_settled(self, job: Job, timeout_s: float, after_cancels: bool) -> ProbeResult:
         """Probe until the server's state is clear. One error may be the probe's bad luck, and a queue may drain."""
         began = monotonic()
-        solo = await self.look(job, timeout_s)
-        if solo.state == "erroring" or (solo.state == "down" and solo.record.outcome != "unreachable"):
-            solo = await self.look(job, timeout_s)
+        reply = await self.look(job, timeout_s)
+        if reply.state == "erroring" or (reply.state == "down" and reply.record.outcome != "unreachable"):
+            reply = await self.look(job, timeout_s)
         if after_cancels:
-            solo = await self._after_backlog(job, solo, timeout_s)
+            reply = await self._after_backlog(job, reply, timeout_s)
         # If a gateway has lost its server, no queue will drain.
-        while solo.state == "throttled" and not (solo.record.excuse or says_no_upstream(None, solo.record.said)):
-            limited = solo.record.status == HTTPStatus.TOO_MANY_REQUESTS
+        while reply.state == "throttled" and not (reply.record.excuse or says_no_upstream(None, reply.record.said)):
+            limited = reply.record.status == HTTPStatus.TOO_MANY_REQUESTS
             if monotonic() - began > (_RATE_LIMITED_S if limited else max(_SHORTEST_DRAIN_S, timeout_s)):
                 if limited:
-                    raise rate_limited(solo.record.said)
+                    raise rate_limited(reply.record.said)
                 break
-            solo = await self.look(job, timeout_s)
-        return solo
+            reply = await self.look(job, timeout_s)
+        return reply
 
-    async def _after_backlog(self, job: Job, solo: ProbeResult, timeout_s: float) -> ProbeResult:
+    async def _after_backlog(self, job: Job, reply: ProbeResult, timeout_s: float) -> ProbeResult:
         """Cancelled work may go on, and fail whatever joins it. A dead engine differs in that it refuses at once."""
         began = monotonic()
         busy_s = max(NOTICING_S, _BUSY_TTFTS * job.calibration.idle_ttft_s)
         refusals = 0
-        while solo.state == "erroring" and refusals < _QUICK_REFUSALS and monotonic() - began < timeout_s:
-            if solo.record.end_s - solo.record.start_s < busy_s:
+        while reply.state == "erroring" and refusals < _QUICK_REFUSALS and monotonic() - began < timeout_s:
+            if reply.record.end_s - reply.record.start_s < busy_s:
                 refusals += 1
                 await anyio.sleep(NOTICING_S)
-            solo = await self.look(job, timeout_s)
-        return solo
+            reply = await self.look(job, timeout_s)
+        return reply
 
-    async def describe(self, job: Job, solo: ProbeResult, in_full: bool) -> Probe:
-        """`in_full`: with the server's exit, its log and what its health routes say."""
-        record = solo.record
-        probe = Probe(state=solo.state, outcome=record.outcome, message=record.error)
+    async def describe(self, job: Job, reply: ProbeResult, in_full: bool) -> Probe:
+        """With `in_full`, add the server's exit status, its log and the answers of its health routes."""
+        record = reply.record
+        probe = Probe(state=reply.state, outcome=record.outcome, message=record.error)
         probe.excuse = "client" if record.outcome == "client_error" else record.excuse
         if in_full:
-            probe.server_exit = await self.control.its_exit(down=solo.state == "down")
+            probe.server_exit = await self.control.exit_status(down=reply.state == "down")
             probe.log_tail = self.control.log_tail()
             probe.health = await health(self.http, job.dialect)
         self.http.close_idle()
@@ -226,7 +228,7 @@ class Supervisor:
         self._fresh = True
 
     async def recover(self, job: Job, fresh: bool = False) -> bool:
-        """No trial starts until a probe passes. `fresh` restarts even a server that answers, where one can."""
+        """Return True once a probe passes. `fresh` restarts even a server that answers, if that is possible."""
         if self.answers and not (fresh and self.may_restart and not self._fresh):
             return True
         began = monotonic()
@@ -235,7 +237,7 @@ class Supervisor:
             await self.restart()
             self._state = "down"
         else:
-            self._progress.doing(waiting_for_recovery(timeout))
+            self._progress.doing(f"waiting up to {show_duration(timeout)} for the server")
         with anyio.move_on_after(max(timeout, _SHORTEST_RECOVERY_S)):
             await self._await_answer(job, began)
         self._recorder.log(Recovery(recovered=self.answers, seconds=round(monotonic() - began, 3)))
@@ -249,11 +251,11 @@ class Supervisor:
 
     async def _await_answer(self, job: Job, began: float) -> None:
         was_down = self._state == "down"
-        while not (solo := await self._try_once(job)).ok:
-            was_down |= solo.state == "down"
+        while not (reply := await self._try_once(job)).ok:
+            was_down |= reply.state == "down"
             if self.control.has_exited():
                 return
-            await anyio.sleep(solo.retry_after or poll_pause(monotonic() - began))
+            await anyio.sleep(reply.retry_after or poll_pause(monotonic() - began))
         self._state = "recovered"
         if was_down:  # whoever brought it back, it is a new process
             self._fresh = True
@@ -266,10 +268,6 @@ class Supervisor:
         if not self.may_restart:
             return out_of_restarts()
         return not_back_after_restart("".join(self.control.log_tail()[-1:]))
-
-
-def waiting_for_recovery(seconds: float) -> str:
-    return f"waiting up to {show_duration(seconds)} for the server"
 
 
 def not_back_after_restart(last_line: str) -> Inconclusive:

@@ -131,8 +131,8 @@ class ServerExecutor:
 
     async def send_alone(self, request: Request) -> IdleResult:
         self._spend([request])
-        solo = await self._supervisor.alone(self.job, lambda: request)
-        return IdleResult(solo.result, solo.idle)
+        reply = await self._supervisor.alone(self.job, lambda: request)
+        return IdleResult(reply.result, reply.idle)
 
     async def send(self, wave: Sequence[Request], timeouts: WaveTimeouts) -> WaveResult:
         sender = self.wave(wave, self._take)
@@ -166,8 +166,8 @@ class ServerExecutor:
         if self._cancelled_some:
             await anyio.sleep(NOTICING_S)
         log = self._new_log()  # before the probe adds its own lines
-        solo = await self._supervisor.look_until_settled(self.job, timeout_s, self._cancelled_some)
-        probe = await self._supervisor.describe(self.job, solo, in_full=not solo.ok)
+        reply = await self._supervisor.look_until_settled(self.job, timeout_s, self._cancelled_some)
+        probe = await self._supervisor.describe(self.job, reply, in_full=not reply.ok)
         if probe.excuse in ("client", "quota"):
             raise _cannot_go_on(probe.excuse, probe.message or "")
         if probe.state != "recovered":
@@ -284,7 +284,11 @@ class ServerExecutor:
             return
         longest_s = max(trial_stats.seconds for trial_stats in self._state.all_trials)
         seconds = forecast.trials * longest_s + restarts * supervisor.restart_s
-        self._session.progress.note(narrowing(forecast.trials, restarts, seconds, bool(supervisor.restart_s)))
+        unknown = " plus the restarts" if restarts and not bool(supervisor.restart_s) else ""
+        self._session.progress.note(
+            f"Narrowing it down: about {plural(forecast.trials, 'more trial')} and {plural(restarts, 'restart')}, "
+            f"roughly {show_duration(max(1, round(seconds)))}{unknown}."
+        )
 
     def _begin(self, trial: Trial, repeats: int | None = None) -> Trial:
         load_parser()
@@ -352,14 +356,6 @@ def _result(state: RunState, trial_stats: TrialStats, end: TrialEnd, errors: lis
         judgement,
         sighting,
         close=may_not_repeat(trial_stats, state.rules, judgement),
-    )
-
-
-def narrowing(trials: int, restarts: int, seconds: float, restarts_timed: bool) -> str:
-    unknown = " plus the restarts" if restarts and not restarts_timed else ""
-    return (
-        f"Narrowing it down: about {plural(trials, 'more trial')} and {plural(restarts, 'restart')}, "
-        f"roughly {show_duration(max(1, round(seconds)))}{unknown}."
     )
 
 

@@ -1,4 +1,4 @@
-"""The life of one run: its signals, and a summary however it ends."""
+"""Runs a session from start to end. It opens the folder, runs the command, and writes a summary however that ends."""
 
 import errno
 import os
@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import anyio
-import httpx
 from msgspec.structs import replace
 
 from loadgen.config.options import Settings
@@ -22,9 +21,8 @@ from loadgen.errors import Inconclusive, StopReason, UsageError
 from loadgen.load.pool import WorkerPool
 from loadgen.masking import Redactor
 from loadgen.model.endpoint import Dialect, Endpoint, Job, Target, Timeouts
-from loadgen.model.events import End, Resumed, Scrape
+from loadgen.model.events import End, Resumed
 from loadgen.model.executor import Undecided
-from loadgen.model.format import Metrics
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary
 from loadgen.net.client import Http, tls_context
@@ -32,12 +30,10 @@ from loadgen.protocols.table import DEFAULT
 from loadgen.report import reasons
 from loadgen.report.files import write_reports
 from loadgen.report.progress import Progress
-from loadgen.report.reasons import WORKERS_HINT
-from loadgen.report.summary import summarize
 from loadgen.server.contact import ServerFailed
-from loadgen.server.metrics import Scraper
-from loadgen.server.probe import basic_auth, make_target
+from loadgen.server.discover import make_target
 from loadgen.server.supervisor import Supervisor
+from loadgen.session.background import keep_budget, keep_metrics, keep_summary, keep_view
 from loadgen.session.incidents import IncidentRecorder
 from loadgen.session.notify import Notifier
 from loadgen.session.session import Command, Experiment, Halt, Session, SignalRelay, catch_signals, end_for
@@ -55,97 +51,12 @@ from loadgen.store.folder import (
     remove,
     remove_incident,
     scrubbed,
-    write_json,
 )
 from loadgen.store.journal import Journal
 from loadgen.store.state import Recorder, RunState, load_state
-from loadgen.store.trial import LONG_BUSY_S
 from loadgen.version import __version__
 
 FINISHING = "finishing"
-CORE_FULL = f"loadgen is using a whole core, so timings may be unreliable. {WORKERS_HINT}"
-NO_KNOWN_METRIC = "--metrics-url gave no metric that loadgen knows."
-
-
-# What goes on beside the load: the view, the summary on disk, the time budget and the server's metrics.
-
-
-_REFRESH_S = 0.4  # lively enough, and a small share of the event loop
-_SUMMARY_EVERY_S = 60.0
-# A run is scraped about this many times, but never so often as to load the server, nor so seldom as to miss a rise.
-_SCRAPES = 200
-_SHORTEST_SCRAPE_S = 0.25
-_LONGEST_SCRAPE_S = 5.0
-_USUAL_SCRAPE_S = 1.0  # for a run of unknown length
-_METRICS_PATH = "/metrics"
-
-
-async def keep_view(session: Session) -> None:
-    recorder = session.recorder
-    warned = False
-    while True:
-        session.progress.refresh(recorder.state, session.command_report, recorder.now(), len(recorder.flight.open))
-        session.capture.settle()
-        if not warned and any(trial_stats.busy_s >= LONG_BUSY_S for trial_stats in recorder.state.trials.values()):
-            session.progress.note(CORE_FULL)
-            warned = True
-        await anyio.sleep(_REFRESH_S)
-
-
-async def keep_summary(session: Session) -> None:
-    state = session.recorder.state
-    while True:
-        await anyio.sleep(_SUMMARY_EVERY_S)
-        with suppress(OSError):  # the journal reports a full disk
-            write_json(state.folder / SUMMARY, summarize(state, session.command_report, running=True))
-
-
-async def keep_budget(session: Session) -> None:
-    if limit := session.settings.max_duration:
-        await anyio.sleep(limit - session.recorder.now())
-        session.halt.give_up(out_of_time())
-
-
-async def keep_metrics(session: Session) -> None:
-    settings = session.settings
-    scraper = _scraper(session.job.target, settings.metrics_url)
-    every_s = _USUAL_SCRAPE_S
-    if settings.duration:
-        every_s = min(_LONGEST_SCRAPE_S, max(_SHORTEST_SCRAPE_S, settings.duration / _SCRAPES))
-    await session.loaded.wait()
-    while True:
-        if values := await _scrape(session, scraper):
-            session.capture.note_metrics(session.recorder.log(Scrape(values=values)))
-        elif settings.metrics_url and session.supervisor.answers and not session.recorder.state.metrics:
-            session.recorder.warn(NO_KNOWN_METRIC)
-        await anyio.sleep(every_s)
-
-
-async def _scrape(session: Session, scraper: Scraper) -> Metrics:
-    memory = session.supervisor.control.memory()
-    values: Metrics = {}
-    if session.supervisor.answers:  # during an outage the probe is the only request
-        values |= await scraper.scrape()
-    if memory:
-        values["process_memory_bytes"] = memory
-    return values
-
-
-def _scraper(target: Target, metrics_url: str | None) -> Scraper:
-    if not metrics_url:
-        return Scraper(Http(target), _METRICS_PATH, insist=False)
-    url = httpx.URL(metrics_url)
-    base = f"{url.scheme}://{url.netloc.decode()}"
-    headers = {}
-    if url.userinfo:
-        headers = {"authorization": basic_auth(f"{url.username}:{url.password}")}
-    elif f"{target.base}/".startswith(f"{base}/"):  # the target's key goes to the target alone
-        headers = target.headers
-    exporter = replace(target, base=base, query=url.query.decode(), headers=headers)
-    return Scraper(Http(exporter), _METRICS_PATH if url.path == "/" else url.path, insist=True)
-
-
-# Open a session: in a new folder, or in that of the run that it resumes.
 
 
 SEED_BITS = 32  # short enough to type
@@ -153,6 +64,7 @@ _TIMEOUT_OPTIONS = {"stall": "stall_timeout", "first_token": "first_token_timeou
 
 
 def open_session(command: Command, settings: Settings, progress: Progress) -> Session:
+    """Open a session in a new folder, or in the folder of the run that it resumes."""
     target = make_target(settings)
     if settings.cacert:
         tls_context(target)  # a bad file is refused before a folder is made
@@ -186,7 +98,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
 
 
 def _idle_time(folder: Path) -> float:
-    """The only use of the wall clock. The gap is reported, and is part of no measurement."""
+    """Return how long a resumed run was stopped. This reads the wall clock, which no measurement does."""
     last_write = max(os.path.getmtime(path) for path in folder.glob("*.json*") if path.name != SUMMARY)
     return round(max(0.0, datetime.now(UTC).timestamp() - last_write), 1)
 
@@ -227,11 +139,8 @@ def _job(settings: Settings, target: Target, recorder: Recorder) -> Job:
 
 
 def _limits_gaps(state: RunState) -> bool:
-    """A sample of the streams may miss the very ones that pause."""
+    """An SLO on gaps between tokens needs every stream, since a sample may miss the very ones that pause."""
     return any(slo.metric == "itl_ms" for slo in state.rules.slos)
-
-
-# The life of one run: its signals, and a summary however it ends.
 
 
 _OWN_LIMITS = (errno.ENOMEM, errno.ENFILE, errno.EMFILE)
@@ -244,7 +153,7 @@ async def run_session(
     notices: Sequence[str] = (),
     relay: SignalRelay | None = None,
 ) -> Summary:
-    """Only a `UsageError` is raised, and then no run is left behind."""
+    """Run a command. Only a `UsageError` is raised, and then no run is left behind."""
     settings = experiment.settings
     makes_folder = is_new(settings.out)
     session = open_session(command, settings, progress)
@@ -276,9 +185,9 @@ def _remove_run(recorder: Recorder, made_folder: bool) -> None:
 
 
 async def _to_its_end(session: Session, experiment: Experiment) -> Summary:
-    announcer = Notifier(session)
+    notifier = Notifier(session)
     try:
-        end = await _perform(session, experiment, announcer)
+        end = await _perform(session, experiment, notifier)
     finally:
         await _clear_up(session)
     halt = session.halt
@@ -287,14 +196,14 @@ async def _to_its_end(session: Session, experiment: Experiment) -> Summary:
     # Writing that very line may have filled the disk.
     if halt.end and (halt.disk_full or not end):
         _log_end(session, halt.end)
-    await announcer.finish()
+    await notifier.finish()
     summary = write_reports(session.recorder.state, session.command_report, junit=session.settings.junit)
     session.progress.result = session.command_report.document(session.recorder.state, summary)
     return summary
 
 
-async def _perform(session: Session, experiment: Experiment, announcer: Notifier) -> End | None:
-    """None if it was halted."""
+async def _perform(session: Session, experiment: Experiment, notifier: Notifier) -> End | None:
+    """Return how the run ended, or None if it was halted."""
     end = None
     try:
         with session.halt.scope:
@@ -302,7 +211,7 @@ async def _perform(session: Session, experiment: Experiment, announcer: Notifier
             async with anyio.create_task_group() as group:
                 for task in (keep_view, keep_summary, keep_budget, keep_metrics):
                     group.start_soon(task, session)
-                group.start_soon(announcer.watch)
+                group.start_soon(notifier.watch)
                 end = End(stop_reason=await experiment.perform(session))
                 group.cancel_scope.cancel()
     except Exception as error:
@@ -335,11 +244,13 @@ def _ending(session: Session, error: Exception) -> End:
         case Inconclusive():
             return end_for(error)
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _OWN_LIMITS):
-        return end_for(out_of_resources(error))
+        hint = "Raise the limits on memory and open files (ulimit -Hn)."
+        return end_for(Inconclusive(f"The client was the limit: {error!r}", hint))
     trace = session.recorder.state.folder / "crash.txt"
     with suppress(OSError):
         trace.write_text(session.recorder.redact("".join(traceback.format_exception(error))), errors="replace")
-    return end_for(internal_error(error, trace))
+    message = f"A bug in loadgen stopped the run: {error!r}"
+    return end_for(Inconclusive(message, f"Please report it, with {trace}.", StopReason.INTERNAL_ERROR))
 
 
 async def _clear_up(session: Session) -> None:
@@ -354,17 +265,3 @@ async def _clear_up(session: Session) -> None:
 def _log_end(session: Session, end: End) -> None:
     redact = session.recorder.redact
     session.recorder.log(replace(end, message=redact(end.message), hint=redact(end.hint)))
-
-
-def out_of_resources(error: Exception) -> Inconclusive:
-    hint = "Raise the limits on memory and open files (ulimit -Hn)."
-    return Inconclusive(f"The client was the limit: {error!r}", hint)
-
-
-def internal_error(error: Exception, trace: Path) -> Inconclusive:
-    message = f"A bug in loadgen stopped the run: {error!r}"
-    return Inconclusive(message, f"Please report it, with {trace}.", StopReason.INTERNAL_ERROR)
-
-
-def out_of_time() -> Inconclusive:
-    return Inconclusive("The time budget ran out before the end.", "Raise --max-duration.", StopReason.MAX_DURATION)

@@ -1,4 +1,4 @@
-"""Send one trial's load, and follow it request by request."""
+"""Sends one trial's load, follows it request by request, and decides when to stop early."""
 
 import math
 from collections.abc import Callable
@@ -24,9 +24,6 @@ from loadgen.verdict.lag import Overdue, find_overdue, tokens_take_no_time
 from loadgen.verdict.ramp import is_clear_miss
 from loadgen.verdict.trial import failure_is_certain
 
-# Hold the records of hang-ups for a moment, so that those of one cut can be weighed together.
-
-
 _SAME_CUT_S = 0.25  # each worker hears of a cut at its next poll
 # A record's error is data that signatures are made from, so it holds no figure.
 _ERRORS = {
@@ -36,7 +33,10 @@ _ERRORS = {
 
 
 class HangUps:
-    """It stands between the senders and the journal, because only here are the requests of all workers seen."""
+    """Holds the records of cancelled requests for a moment, to find those that had in fact hung.
+
+    It stands between the senders and the journal, because only there are the requests of all workers seen.
+    """
 
     def __init__(self, recorder: Recorder, job: Job, trial: int, emit: Callable[[LoadEvent], None]) -> None:
         self._recorder = recorder
@@ -79,14 +79,11 @@ class HangUps:
             record.overdue = True
 
     def _has_own_limit(self, record: Record) -> bool:
-        """Whoever set a timeout has said that a shorter silence is no failure."""
+        """A user who set a timeout has said that a shorter silence is no failure."""
         limit = "stall"
         if record.ttft_ms is None:
             limit = "first_token" if record.stream else "total"
         return limit not in self._job.timeouts.defaults
-
-
-# When a trial stops sending before its end.
 
 
 StopRule = Callable[[TrialStats, Record], bool]  # asked as each request ends
@@ -106,7 +103,7 @@ def usual_rule(trial: Trial, rules: Rules) -> StopRule:
 
 
 class _UntilClear:
-    """A full trial of a ramp also stops once its miss is beyond doubt."""
+    """Stops a ramp's full trial once it has failed, or has missed an SLO beyond doubt."""
 
     def __init__(self, rules: Rules, first_look: int, full_size: int) -> None:
         self._rules = rules
@@ -123,7 +120,7 @@ class _UntilClear:
 
 
 class _Hopeless:
-    """A run goes on through errors, to count them. This stops it when the server has plainly gone."""
+    """Stops a run when the server is plainly gone. Until then a run goes on through errors, to count them."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -146,9 +143,6 @@ class _Hopeless:
         return gone and failure_is_certain(trial_stats, self._rules)
 
 
-# Send one trial's load, and follow it request by request.
-
-
 # Beside the stop reasons, why a trial may not have sent all of its load.
 DOUBT = "doubt"  # a request failed in a way that is not the server's, so more would show nothing
 _ERROR = "error"
@@ -156,6 +150,8 @@ _ERRORS_KEPT = 200  # to tell which failures a trial showed
 
 
 class Sending:
+    """Sends a trial, or its part up to the next pause, and passes each result to the journal."""
+
     def __init__(
         self,
         session: Session,
@@ -220,7 +216,7 @@ class Sending:
         return TrialEnd(trial=self._trial.number, wear=self._session.supervisor.wear, sent=self._recorder.flight.sent)
 
     def release(self, is_over: bool) -> TrialEnd:
-        """Write the records that were held for an inquest, and the end as it now stands."""
+        """Write the records that were held for a recheck, and the trial's end as it now stands."""
         for ended in self._pending.release():
             self._keep(ended)
         if self._stopped == PAUSED and is_over:

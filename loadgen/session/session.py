@@ -1,4 +1,4 @@
-"""The parts of one run. A command composes them, and none of them knows the others' insides."""
+"""A session holds the parts of one run, and a `Command` says what to do with them. Signals halt it."""
 
 import signal
 import threading
@@ -22,15 +22,13 @@ from loadgen.server.supervisor import Supervisor
 from loadgen.session.incidents import IncidentRecorder
 from loadgen.store.state import Recorder
 
-# The parts of one run. A command composes them, and none of them knows the others' insides.
-
 
 def end_for(stop: Inconclusive) -> End:
     return End(stop_reason=stop.reason, message=stop.message, hint=stop.hint)
 
 
 class Halt:
-    """Ends a run from outside its command: a signal, a budget or a full disk. The first reason stands."""
+    """Ends a run from outside its command, for a signal, a budget or a full disk. The first reason is kept."""
 
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
@@ -50,6 +48,8 @@ class Halt:
 
 @dataclass(frozen=True)
 class Session:
+    """The parts of one run. A command combines them."""
+
     settings: Settings
     command_report: CommandReport
     job: Job  # with a guess for its endpoint. Preflight gives the one that is sent with.
@@ -67,20 +67,21 @@ class Session:
     def record_failure(self, failure: ServerFailed) -> None:
         """Journal a failure in preflight, and keep its request as an incident."""
         self.recorder.log(failure.event)
-        if solo := failure.solo:
-            self.capture.of_preflight(failure.job, solo.request, solo.record, failure.aftermath)
-
-
-# What a command that sends load is.
+        if reply := failure.reply:
+            self.capture.of_preflight(failure.job, reply.request, reply.record, failure.aftermath)
 
 
 class Experiment(NamedTuple):
+    """A command that has read its input, and is ready to run."""
+
     settings: Settings  # with what the command adds: its defaults, or those of a stored run
     perform: Callable[[Session], Awaitable[StopReason]]
 
 
 @dataclass(frozen=True)
 class Command:
+    """Describes a command that sends load. `commands/table.py` lists them."""
+
     name: str
     help: str
     options: Groups
@@ -90,15 +91,12 @@ class Command:
     checks_content: bool = False  # unless told otherwise
 
 
-# Ctrl-C and SIGTERM halt a run, whichever thread its event loop is in.
-
-
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 GLANCE_S = 0.05  # too short for a person to notice
 
 
 class SignalRelay:
-    """Only the main thread gets signals. This takes them from there to a run in another thread."""
+    """Passes signals from the main thread, which alone gets them, to a run in another thread."""
 
     def __init__(self) -> None:
         self.caught: int | None = None

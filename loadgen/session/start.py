@@ -1,4 +1,4 @@
-"""What the commands that send a workload share: preflight before it, and workers under it."""
+"""Starts a command that sends a workload, anew or with --resume: first preflight, then the workers, then its trials."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -13,9 +13,8 @@ from loadgen.model.events import Workers
 from loadgen.model.request import Source
 from loadgen.model.trial import Phase, Trial
 from loadgen.server.contact import Contact, IfBroken, ServerFailed
-from loadgen.server.discover import discovery_request
+from loadgen.server.discover import discovery_request, make_target
 from loadgen.server.preflight import Proven, preflight, rejoin
-from loadgen.server.probe import make_target
 from loadgen.session.executor import ServerExecutor
 from loadgen.session.session import Experiment, Session
 from loadgen.session.workloads import asked_workload, knowing_bodies, masked_fields, require_keys, stored_workload
@@ -25,41 +24,44 @@ from loadgen.store.state import RunState, load_state
 from loadgen.text import one_line
 from loadgen.workload.workloads import CURL_COPY, DataWorkload, Workload
 
-HIRING = "starting the workers"
+_STARTING_WORKERS = "starting the workers"
 FILE_REPEATED = "The file ran out and was repeated, so a prefix cache may make the server look faster."
 
 
-# What the commands that send a workload share: preflight before it, and workers under it.
-
-
 Routine = Callable[[Session, ServerExecutor, Source], Awaitable[StopReason]]  # a command's trials
-_ENDURED_FAILURES = 2  # a third in a row is no chance
+_TOLERATED_FAILURES = 2  # a third in a row is no chance
 
 
 def from_scratch(
-    settings: Settings, workload: Workload, routine: Routine, if_broken: IfBroken = IfBroken.FAIL, endures: bool = False
+    settings: Settings,
+    workload: Workload,
+    routine: Routine,
+    if_broken: IfBroken = IfBroken.FAIL,
+    tolerates_chance: bool = False,
 ) -> Experiment:
     discovery_request(settings, workload)  # refuses what cannot agree, before anything is made
 
     async def perform(session: Session) -> StopReason:
-        proven = await _prove(session, session.contact(if_broken), session.job, workload, endures)
+        proven = await _preflight(session, session.contact(if_broken), session.job, workload, tolerates_chance)
         return await under_load(session, proven.job, proven.workload, routine)
 
     return Experiment(knowing_bodies(settings, workload), perform)
 
 
-async def _prove(session: Session, contact: Contact, job: Job, workload: Workload, endures: bool) -> Proven:
-    """`endures`: a failure is recorded, and ends the run only if it repeats or the server stays down."""
-    failures = _ENDURED_FAILURES if endures and session.settings.on_failure != "stop" else 0
+async def _preflight(
+    session: Session, contact: Contact, job: Job, workload: Workload, tolerates_chance: bool
+) -> Proven:
+    """With `tolerates_chance`, a failure is recorded, and ends the run only if it repeats or the server stays down."""
+    failures = _TOLERATED_FAILURES if tolerates_chance and session.settings.on_failure != "stop" else 0
     for _ in range(failures):
         try:
             return await preflight(contact, job, workload)
         except ServerFailed as failure:
-            solo = failure.solo
-            if not solo or failure.aftermath.state != "recovered":
+            reply = failure.reply
+            if not reply or failure.aftermath.state != "recovered":
                 raise
             session.record_failure(failure)
-            session.recorder.warn(failed_by_chance(solo.record.said))
+            session.recorder.warn(failed_by_chance(reply.record.said))
     return await preflight(contact, job, workload)
 
 
@@ -67,7 +69,7 @@ async def under_load(session: Session, job: Job, workload: Workload, routine: Ro
     settings = session.settings
     workers = None if settings.workers == AUTO else settings.workers
     if settings.ray or (workers or 1) > 1:
-        session.progress.doing(HIRING)
+        session.progress.doing(_STARTING_WORKERS)
         await session.pool.hire(workers, settings.ray)
     executor = ServerExecutor(session, job, in_order=isinstance(workload, DataWorkload))
     try:
@@ -86,7 +88,7 @@ def _log_workers(session: Session) -> None:
 
 
 def asked_trial(settings: Settings, phase: Phase) -> Trial:
-    """A recording sets its own pace."""
+    """Return the trial that the options describe. A recording sets its own pace."""
     closed_loop = not settings.rate and not phase.recorded
     return Trial(
         phase=phase,
@@ -101,23 +103,21 @@ def asked_trial(settings: Settings, phase: Phase) -> Trial:
 
 
 def with_extent(settings: Settings, workload: Workload) -> Workload:
-    """With no end given, a file is sent once."""
+    """Check --grace, and have a data file sent once if neither -n nor --duration is given."""
     if settings.grace is not None and not settings.duration:
-        raise grace_alone()
+        raise UsageError("--grace counts from the end of --duration.", "Add --duration, or use --timeout.")
     if not isinstance(workload, DataWorkload) or settings.requests or settings.duration:
         return workload
     users = settings.concurrency or 1
     if workload.head.whole and workload.head.rows < users:
-        raise too_few_rows(workload.head.rows, users)
+        message = f"{workload.head.rows} requests cannot reach a concurrency of {users}."
+        raise UsageError(message, "Add -n or --duration to repeat the file.")
     return replace(workload, once=True)
 
 
 async def single(executor: ServerExecutor, trial: Trial, source: Source) -> StopReason:
     result = await executor.run(trial, source)
     return StopReason.SERVER_FAILING if result.end.stopped == StopReason.FAILURE else StopReason.COMPLETED
-
-
-# Continue a run that was killed, with its stored settings.
 
 
 MAY_CHANGE = {
@@ -130,14 +130,18 @@ MAY_CHANGE = {
 }  # no verdict rests on them
 
 
-def resumed(command: str, asked: Settings, routine: Routine, endures: bool = False) -> Experiment:
+def resumed(command: str, asked: Settings, routine: Routine, tolerates_chance: bool = False) -> Experiment:
     settings, state = taken_up(command, asked)
     known = state.run.endpoint
     if not known or not state.trials:  # it was killed in preflight
-        return from_scratch(settings, require_keys(asked_workload(settings)), routine, endures=endures)
+        return from_scratch(
+            settings, require_keys(asked_workload(settings)), routine, tolerates_chance=tolerates_chance
+        )
     workload = stored_workload(settings, state.run, state.folder)
     if masked_fields(workload):
-        return from_scratch(settings, require_keys(asked_workload(settings)), routine, IfBroken.RECOVER, endures)
+        return from_scratch(
+            settings, require_keys(asked_workload(settings)), routine, IfBroken.RECOVER, tolerates_chance
+        )
 
     async def perform(session: Session) -> StopReason:
         job, _ = await rejoin(session.contact(IfBroken.RECOVER), session.job, known)
@@ -147,7 +151,7 @@ def resumed(command: str, asked: Settings, routine: Routine, endures: bool = Fal
 
 
 def taken_up(command: str, asked: Settings) -> tuple[Settings, RunState]:
-    """The settings to go on with, and the run so far."""
+    """Return the settings with which to resume a run, and its state so far."""
     state = load_state(Path(str(asked.resume)))
     _check_unfinished(command, state)
     return _as_before(asked, state), state
@@ -177,7 +181,7 @@ def _as_before(asked: Settings, state: RunState) -> Settings:
 
 
 def to_compare(asked: Settings, folder: Path) -> list[str]:
-    """The options that must be as they were stored. A curl line's body is compared here, with its copy."""
+    """Return the options that must be as they were stored. A curl line's body is compared here, with its copy."""
     names = (asked.model_fields_set & INHERITABLE) - MAY_CHANGE
     if not asked.pasted:
         return sorted(names)
@@ -189,15 +193,6 @@ def to_compare(asked: Settings, folder: Path) -> list[str]:
 
 def failed_by_chance(said: str) -> str:
     return f"A request failed in preflight, and the run went on because the server still answered: {one_line(said)}"
-
-
-def grace_alone() -> UsageError:
-    return UsageError("--grace counts from the end of --duration.", "Add --duration, or use --timeout.")
-
-
-def too_few_rows(rows: int, concurrency: int) -> UsageError:
-    message = f"{rows} requests cannot reach a concurrency of {concurrency}."
-    return UsageError(message, "Add -n or --duration to repeat the file.")
 
 
 def other_command(folder: Path, stored: str, asked: str) -> UsageError:

@@ -17,11 +17,12 @@ from loadgen.sim.engine import Barrier, Engine
 from loadgen.sim.generation import Cut, Refusal
 from loadgen.sim.state import State
 
-# Carries one generation from the engine to the client.
-
 
 class Answer:
-    """It leaves the batch before the client can see its end, or the client's next request would be one too many."""
+    """Carries one generation from the engine to the client.
+
+    The request leaves the batch before the client can see its end, or the client's next request would be one too many.
+    """
 
     def __init__(self, engine: Engine, api: Api, call: Call, response: Response) -> None:
         self._engine = engine
@@ -56,7 +57,7 @@ class Answer:
         ]
 
     async def _send_events(self, events: Sequence[Event], last: bool = False) -> None:
-        await self._response.send_events(events, last, ping=self._call.generation.manner.pings)
+        await self._response.send_events(events, last, ping=self._call.generation.oddities.pings)
 
     async def _fail(self, refusal: Refusal) -> None:
         error = self._api.error(refusal)
@@ -82,9 +83,6 @@ class Answer:
             await self._response.send_json(200, events[0])
         else:
             await self._response.send_json(200, {"choices": []})
-
-
-# Every route that generates nothing.
 
 
 HEALTH_PATH = "/health"
@@ -117,13 +115,12 @@ def _metrics(state: State, config: Config) -> str:
     )
 
 
-# The ASGI application: it routes a request, and follows it until it is answered or its client leaves.
-
-
 _ANTHROPIC_PATHS = (MESSAGES_PATH, MODELS_PATH)  # its clients send the key in a header of their own
 
 
 class App:
+    """Routes each request to an API, or to a page that generates nothing."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._engine = Engine(config)

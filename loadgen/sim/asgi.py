@@ -4,9 +4,6 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
-# How the events of a stream are written.
-
-
 _PING = "event: ping\ndata: still here\n\n"
 
 
@@ -37,9 +34,6 @@ NAMED_EVENTS = Framing(b"text/event-stream", _named, _PING)
 LINES = Framing(b"application/x-ndjson", _line, ping="")
 
 
-# One HTTP request and its response, over ASGI's messages.
-
-
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
@@ -68,6 +62,8 @@ async def read_request(scope: Message, receive: Receive) -> Request | None:
 
 
 class Response:
+    """Sends JSON, text or a stream of events."""
+
     def __init__(self, send: Send, keep_alive: bool, framing: Framing) -> None:
         self._send = send
         self._keep_alive = keep_alive

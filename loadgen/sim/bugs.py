@@ -1,4 +1,4 @@
-"""A planted bug, and how one is written: `TRIGGER[,TRIGGER...]:EFFECT`."""
+"""Planted bugs, and what each effect does. A bug is written `TRIGGER[,TRIGGER...]:EFFECT`."""
 
 import os
 import resource
@@ -10,9 +10,6 @@ from typing import NamedTuple
 from loadgen.sim.generation import Flaw, Generation, Refusal
 from loadgen.sim.state import Decay, State
 from loadgen.sim.triggers import FIELD_NAME, FIELD_VALUE, NO_ARGUMENT, TRIGGERS, Argument, Moment, Trigger
-
-# What a planted bug does when it strikes.
-
 
 _DEFAULT_SLOWDOWN = 3.0  # well clear of timing noise
 _DEFAULT_DECAY_RATE = 0.2  # twice as slow after five seconds, so that a short soak shows it
@@ -112,15 +109,14 @@ EFFECTS = {
 }
 
 
-# A planted bug, and how one is written: `TRIGGER[,TRIGGER...]:EFFECT`.
-
-
 class Condition(NamedTuple):
     trigger: Trigger
     argument: Argument
 
 
 class Bug(NamedTuple):
+    """A planted bug: its conditions and its effect."""
+
     conditions: list[Condition]
     moment: Moment
     effect: Effect
@@ -146,7 +142,7 @@ class Bug(NamedTuple):
 
 
 def parse_bug(text: str) -> Bug:
-    """Raises ValueError, with words for the user."""
+    """Parse a --fault. A `ValueError` has a message for the user."""
     when, _, what = text.rpartition(":")
     effect_name, _, written_amount = what.partition("=")
     if not when or effect_name not in EFFECTS:

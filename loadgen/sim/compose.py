@@ -1,4 +1,8 @@
-"""Writes a whole answer, with its habits and its flaws. The engine then gives it out at its own pace."""
+"""Writes a whole answer, which the engine then gives out at its own pace.
+
+The answer has the flaws of planted bugs, and the oddities that --habit asks for. A habit is something that healthy
+models and servers do that looks like a bug.
+"""
 
 import json
 import math
@@ -11,9 +15,6 @@ from typing import Any
 from loadgen.sim.generation import DEFAULT_TEMPERATURE, Choice, Flaw, Generation, Refusal
 from loadgen.sim.language import Sampler, Schema, Token, digest, example, prose
 
-# Writes a whole answer, with its habits and its flaws. The engine then gives it out at its own pace.
-
-
 _SHORT_DIVISOR = 4  # a quarter of the length is too little to pass for a miscount
 _THOUGHT_DIVISOR = 4  # a model that thinks spends a quarter of its allowance on it
 _WORDS_BEFORE_A_LOOP = 3
@@ -25,7 +26,7 @@ _WORD = re.compile(r"\s*\S+")
 
 
 def compose(generation: Generation) -> list[Choice]:
-    count = generation.wishes.choices
+    count = generation.options.choices
     if Flaw.CHOICES in generation.flaws:
         count = max(1, count - 1)
     context = generation.digest
@@ -35,15 +36,15 @@ def compose(generation: Generation) -> list[Choice]:
 
 
 def _sampler(generation: Generation, index: int) -> Sampler:
-    wishes = generation.wishes
+    options = generation.options
     seed = random.getrandbits(64)
-    if wishes.seed is not None:
-        seed = digest(f"{wishes.seed} {index} {generation.digest}")
-    return Sampler(random.Random(seed), wishes.temperature, generation.manner.ties, generation.crowded)
+    if options.seed is not None:
+        seed = digest(f"{options.seed} {index} {generation.digest}")
+    return Sampler(random.Random(seed), options.temperature, generation.oddities.ties, generation.crowded)
 
 
 def _choice(generation: Generation, context: int, sampler: Sampler) -> Choice:
-    if generation.manner.mute or Flaw.EMPTY in generation.flaws or not generation.max_tokens:
+    if generation.oddities.mute or Flaw.EMPTY in generation.flaws or not generation.max_tokens:
         return Choice([], "stop")
     choice = _draft(generation, context, sampler)
     if len(choice.tokens) > generation.max_tokens:
@@ -51,9 +52,9 @@ def _choice(generation: Generation, context: int, sampler: Sampler) -> Choice:
     if Flaw.SHORT in generation.flaws:
         choice = _end_at(choice, len(choice.tokens) // _SHORT_DIVISOR + 1)
     if Flaw.STOP in generation.flaws:
-        _plant_stop(choice.tokens, generation.wishes.stops)
+        _plant_stop(choice.tokens, generation.options.stops)
     else:
-        choice = _obey_stops(choice, generation.wishes.stops)
+        choice = _obey_stops(choice, generation.options.stops)
     if Flaw.NAN in generation.flaws:
         _plant_nan(choice.tokens)
     return choice
@@ -61,18 +62,18 @@ def _choice(generation: Generation, context: int, sampler: Sampler) -> Choice:
 
 def _draft(generation: Generation, context: int, sampler: Sampler) -> Choice:
     """An answer uses all of its allowance, except JSON and a single word, which more words would spoil."""
-    wishes = generation.wishes
-    tool = wishes.tool.name if wishes.tool else None
-    thinks = generation.manner.thinks and generation.may_think
+    options = generation.options
+    tool = options.tool.name if options.tool else None
+    thinks = generation.oddities.thinks and generation.may_think
     thoughts = math.ceil(generation.max_tokens / _THOUGHT_DIVISOR) if thinks else 0
     if nonsense := _nonsense(generation, sampler.rng):
         tokens = nonsense
         finish = "length"
-    elif wishes.schema is not None:
-        tokens = prose(context, thoughts, sampler) + _document(generation, wishes.schema, context, sampler)
-        finish = wishes.tool.finish if wishes.tool else "stop"
-    elif wishes.only_word and Flaw.DRIFT not in generation.flaws:
-        tokens = [*prose(context, thoughts, sampler), Token(f" {wishes.only_word}")]
+    elif options.schema is not None:
+        tokens = prose(context, thoughts, sampler) + _document(generation, options.schema, context, sampler)
+        finish = options.tool.finish if options.tool else "stop"
+    elif options.only_word and Flaw.DRIFT not in generation.flaws:
+        tokens = [*prose(context, thoughts, sampler), Token(f" {options.only_word}")]
         finish = "stop"
     else:
         tokens = _free_text(generation, context, sampler)
@@ -92,9 +93,9 @@ def _nonsense(generation: Generation, rng: random.Random) -> list[Token] | None:
 
 
 def _free_text(generation: Generation, context: int, sampler: Sampler) -> list[Token]:
-    manner = generation.manner
-    rambles = manner.rambles and sampler.temperature > 0 and sampler.rng.random() < _RAMBLE_CHANCE
-    if not (manner.loops or rambles):
+    oddities = generation.oddities
+    rambles = oddities.rambles and sampler.temperature > 0 and sampler.rng.random() < _RAMBLE_CHANCE
+    if not (oddities.loops or rambles):
         return prose(context, generation.max_tokens, sampler)
     opening = prose(context, min(_WORDS_BEFORE_A_LOOP, generation.max_tokens), sampler)
     return opening + [opening[-1]] * (generation.max_tokens - len(opening))
@@ -156,36 +157,33 @@ def _plant_nan(tokens: list[Token]) -> None:
         tokens[middle] = tokens[middle]._replace(logprobs=(math.nan,) * len(tokens[middle].logprobs))
 
 
-# What healthy models and servers do that looks like a bug. A habit adjusts each request as it arrives.
-
-
 Habit = Callable[[Generation], None]
 
 
-def _manner(trait: str, one_prompt_in: int = 1) -> Habit:
-    """The prompt alone decides, and for each trait apart, so load has no part in it."""
+def _oddity(trait: str, one_prompt_in: int = 1) -> Habit:
+    """The prompt alone decides which answers have this trait, so load has no part in it."""
 
     def apply(generation: Generation) -> None:
         if digest(f"{trait} {generation.digest}") % one_prompt_in == 0:
-            generation.manner = replace(generation.manner, **{trait: True})
+            generation.oddities = replace(generation.oddities, **{trait: True})
 
     return apply
 
 
-def _overrule(**wishes: Any) -> Habit:
+def _overrule(**options: Any) -> Habit:
     def apply(generation: Generation) -> None:
-        generation.wishes = replace(generation.wishes, **wishes)
+        generation.options = replace(generation.options, **options)
 
     return apply
 
 
 HABITS = {
-    "loops": _manner("loops", one_prompt_in=4),
-    "rambles": _manner("rambles"),
-    "mute": _manner("mute", one_prompt_in=5),
-    "ties": _manner("ties"),
-    "thinks": _manner("thinks"),
-    "pings": _manner("pings"),
+    "loops": _oddity("loops", one_prompt_in=4),
+    "rambles": _oddity("rambles"),
+    "mute": _oddity("mute", one_prompt_in=5),
+    "ties": _oddity("ties"),
+    "thinks": _oddity("thinks"),
+    "pings": _oddity("pings"),
     "unrepeatable": _overrule(temperature=DEFAULT_TEMPERATURE, seed=None),
     "no-logprobs": _overrule(top_logprobs=None),
     "ignores-n": _overrule(choices=1),
@@ -194,7 +192,7 @@ HABITS = {
 
 
 def parse_habit(name: str) -> Habit:
-    """Raises ValueError, with words for the user."""
+    """Parse a --habit. A `ValueError` has a message for the user."""
     if name not in HABITS:
         raise ValueError(f"there is no habit {name!r}")
     return HABITS[name]

@@ -16,9 +16,6 @@ from loadgen.sim.generation import Cut, Flaw, Generation, Refusal
 from loadgen.sim.state import State
 from loadgen.sim.triggers import Moment
 
-# Keeps a burst in flight together, however slowly its requests arrive.
-
-
 # asyncio reports a connection two passes of its loop after it took it from the backlog. Between, it is in neither.
 _QUIET_PASSES = 4
 
@@ -90,15 +87,14 @@ def reporting_protocol(barrier: Barrier) -> type[asyncio.Protocol]:
     return Reporting
 
 
-# The simulated engine: a word is a token, and everything slows as the batch grows.
-
-
 _MIN_SLEEP_S = 0.004  # an event loop cannot keep shorter sleeps, so quicker tokens go out in groups
 _MIN_STEP_S = 1e-6  # stands in for a time of zero in a division
 _BREAKS = {Flaw.CUT, Flaw.DROPPED}
 
 
 class Engine:
+    """Batches requests, paces their tokens, and lets planted bugs strike."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self.state = State(config.window)
@@ -129,7 +125,7 @@ class Engine:
             self.state.prompt_tokens -= generation.prompt_tokens
 
     def hang_up(self, generation: Generation) -> None:
-        """Its client has left. That counts only if the answer was not finished."""
+        """Note that a client has disconnected. That counts only if its answer was not finished."""
         if generation in self.state.active:
             self.state.hang_ups += 1
             self.state.early_hang_ups += generation.steps == 0

@@ -52,7 +52,7 @@ class Tool(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class AnswerOptions:
     """What a request asks of its answer, beyond a length."""
 
     temperature: float = DEFAULT_TEMPERATURE
@@ -66,8 +66,8 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Manner:
-    """The habits that show in one answer."""
+class Oddities:
+    """The oddities of a healthy model that show in one answer."""
 
     loops: bool = False
     rambles: bool = False
@@ -86,12 +86,14 @@ class Choice(NamedTuple):
 
 @dataclass(eq=False)
 class Generation:
+    """One request inside the engine, with its answer so far."""
+
     words: list[str]
     prompt_tokens: int  # the words and the template
     max_tokens: int  # 0 where nothing is generated
     fields: dict[str, Any]  # as the client sent them
-    wishes: Wishes = field(default_factory=Wishes)
-    manner: Manner = field(default_factory=Manner)
+    options: AnswerOptions = field(default_factory=AnswerOptions)
+    oddities: Oddities = field(default_factory=Oddities)
     inputs: list[list[str]] = field(default_factory=list)  # the words of each, where a request has several
     turns: int = 1
     images: int = 0
@@ -111,7 +113,7 @@ class Generation:
 
     @cached_property
     def digest(self) -> int:
-        """Of the whole prompt."""
+        """A hash of the whole prompt."""
         return digest(" ".join(self.words))
 
     @property
@@ -121,5 +123,5 @@ class Generation:
     @property
     def reported_tokens(self) -> int:
         if Flaw.USAGE in self.flaws:
-            return self.made_tokens + 2 * self.max_tokens * self.wishes.choices  # more than it can have made
+            return self.made_tokens + 2 * self.max_tokens * self.options.choices  # more than it can have made
         return self.made_tokens

@@ -1,12 +1,9 @@
-"""The simulated model: each word follows from the whole prompt and from every word before it."""
+"""The simulated model. Each word follows from the whole prompt and from every word before it."""
 
 import hashlib
 import math
 import random
 from typing import Any, NamedTuple
-
-# The simulated model: each word follows from the whole prompt and from every word before it.
-
 
 _COMMAND_REPORT = """
 one day my old friend came home and told us how he had seen far more than we ever did on a long road through the hills
@@ -47,6 +44,8 @@ _TIED = _logprobs(_TIE_GAP)
 
 
 class Token(NamedTuple):
+    """A word, with its rank among the likeliest at its step."""
+
     text: str
     rank: int = 0  # among the likeliest at its step
     ranking: Ranking = _RANKINGS[0]
@@ -65,6 +64,8 @@ class Token(NamedTuple):
 
 
 class Sampler(NamedTuple):
+    """Picks the rank of each token, as the temperature and the seed say."""
+
     rng: random.Random
     temperature: float
     ties: bool  # some steps have no clear winner
@@ -101,9 +102,6 @@ def prose(context: int, count: int, sampler: Sampler) -> list[Token]:
     return tokens
 
 
-# A value that satisfies a JSON Schema. It knows the common keywords, and passes over the rest, such as `pattern`.
-
-
 Schema = dict[str, Any]
 
 _FULL_DEPTH = 4  # below this, only what is required is written, so that a recursive schema ends
@@ -124,6 +122,8 @@ def example(schema: Schema, rng: random.Random) -> Any:
 
 
 class _Writer:
+    """Writes a value that satisfies a JSON Schema. It knows the common keywords, and skips others such as `pattern`."""
+
     def __init__(self, root: Schema, rng: random.Random) -> None:
         self._root = root
         self._rng = rng

@@ -1,4 +1,4 @@
-"""The engine's condition: what triggers read, and what effects change."""
+"""The engine's state: what triggers read, and what effects change."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from loadgen.sim.generation import Generation, Refusal
 
-# The prefix cache. It stores nothing, and only remembers which openings it has seen.
-
-
 _BLOCK_TOKENS = 32  # like real engines, it holds only whole blocks
 _CAPACITY_BLOCKS = 4096  # small enough for a short run to overflow
 
 
 class PrefixCache:
+    """Remembers which prompt prefixes it has seen, in blocks. It stores nothing else."""
+
     def __init__(self) -> None:
         self.hits = 0  # prompts whose opening was cached
         self.evictions = 0  # reused prefixes that were pushed out
@@ -57,9 +56,6 @@ def _block_keys(words: list[str]) -> list[int]:
     return keys
 
 
-# The engine's condition: what triggers read, and what effects change.
-
-
 class Decay(NamedTuple):
     since: float
     rate: float  # the share of the idle time that each second adds
@@ -67,6 +63,8 @@ class Decay(NamedTuple):
 
 @dataclass
 class State:
+    """The batch, the counters since the start, and whatever damage bugs have done."""
+
     window: int
     cache: PrefixCache = field(default_factory=PrefixCache)
     active: list[Generation] = field(default_factory=list)

@@ -121,7 +121,7 @@ async def hunt(workload: Workload, earlier: EarlierHunt, session: Session) -> St
         )
     session.loaded.set()
 
-    scope = scope_of(session.settings, job, proven.workload, [each.solo.request for each in failures if each.solo])
+    scope = scope_of(session.settings, job, proven.workload, [each.reply.request for each in failures if each.reply])
     config = _config_of(session, job, scope, failures)
     counts = Counts(recorder, duration_s)
     executor = ServerExecutor(session, job, on_result=counts.add)
@@ -209,9 +209,9 @@ def _config_of(session: Session, job: Job, scope: Scope, failures: Sequence[Serv
         interrupted=interrupted,
         tested_pairs=frozenset(state.hunt.pairs),
         preflight_failures=tuple(
-            (SpecResult(spec_of_failed(each.solo.request, scope), *each.solo.result), server_check_of(each.aftermath))
+            (SpecResult(spec_of_failed(each.reply.request, scope), *each.reply.result), server_check_of(each.aftermath))
             for each in failures
-            if each.solo
+            if each.reply
         ),
     )
 

@@ -1,130 +1,20 @@
-"""The trials of a ramp: how each is sent, and what they have shown so far."""
+"""Sends the trials of a ramp, and keeps what they have shown so far."""
 
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from loadgen.commands.ramp.levels import Ladder
 from loadgen.errors import StopReason
 from loadgen.model.executor import TrialExecutor, TrialResult
 from loadgen.model.judgement import KeptWaiting, SloBlurred, SloBunched, SloMissed
 from loadgen.model.record import BLAMELESS
 from loadgen.model.request import BLOCK, Request, Skipped, Source
-from loadgen.model.trial import CONCURRENCY, HOLD, RATE, RESEND, Axis, Phase, Trial
-
-# The levels of a ramp, and what a trial at each of them is.
-
-
-_NEAR = 1.25  # the first step from a level that was given as a hint
-_RATE_DIGITS = (2, 3, 4, 6)  # the roundest that lies well inside the bracket
-_INSIDE = 0.15  # of the bracket's width, from its middle
-# A rate is held for so many requests and so many idle latencies. A long trial shows an overload of about 4%.
-_SHORT_RATE = (24, 8)
-_FULL_RATE = (400, 60)
-
-
-@dataclass(frozen=True)
-class Ladder:
-    levels: list[float]  # to climb
-    rounds: int = 3
-    level_duration: float | None = None
-    resolution: float = 1
-    tolerates_errors: bool = False
-    axis: Axis = CONCURRENCY
-    least: float = 1  # no bisection goes lower
-    share: float = 0.0  # a resolution as a share of the level, where that is coarser
-    hinted: bool = False  # the boundary is likely near the first level
-    enough: int = 0  # requests, for the percentiles of the SLOs
-    users: int = 1  # on a length axis
-    thinks: bool = False  # its users pause
-    arrivals: str = "poisson"
-    idle_latency_s: float = 0.0
-
-    def trial(self, phase: Phase, level: float, at_least: int, fresh: bool, full: bool = False) -> Trial:
-        """Unless `full`, it is short, and a miss that luck could explain decides nothing."""
-        trial = Trial(phase=phase, whole_conversations=True, fresh=fresh, stop_at_failure=True)
-        if self.axis is RATE:
-            trial.rate = level
-            trial.arrivals = self.arrivals
-        else:
-            trial.concurrency = self.in_flight(level)
-            trial.length = int(level) if self.axis.length else None
-        if phase == RESEND:
-            trial.requests = at_least
-            return trial
-        full_size = self.full_size(level)
-        if full and full_size:
-            trial.requests = max(self._usual_size(level), at_least, full_size)
-            trial.decisive_from = self._usual_size(level)
-            return trial
-        trial.full_size = full_size if phase != HOLD else None
-        if self.level_duration and phase != HOLD:
-            trial.duration = self.level_duration
-        elif self._is_one_burst and phase != HOLD:
-            trial.requests = trial.concurrency
-        else:
-            trial.requests = max(self._usual_size(level), at_least)
-        return trial
-
-    def full_size(self, level: float) -> int | None:
-        """The requests that it takes to judge a level as a whole. None where nothing is judged so."""
-        if self.axis is RATE:
-            by_duration = math.ceil(level * (self.level_duration or 0))
-            return max(self.enough, by_duration or self._rate_size(level, *_FULL_RATE))
-        return None if self._is_one_burst else self.enough or None
-
-    def in_flight(self, level: float) -> int:
-        if self.axis is RATE:
-            return math.ceil(level * self.idle_latency_s) or 1
-        return self.users if self.axis.length else int(level)
-
-    def middle(self, low: float, high: float) -> float | None:
-        """The next level to try, where `low` is 0 until one has passed. None once the bracket is narrow enough."""
-        if not low:
-            lower = high / _NEAR if self.hinted else high / 2
-            return max(self.least, self._rounded(lower, 0, high)) if high > self.least else None
-        if high - low <= self.width(low):
-            return None
-        return self._rounded((low + high) / 2, low, high)
-
-    def width(self, level: float) -> float:
-        return max(self.resolution, self.share * level)
-
-    @property
-    def _is_one_burst(self) -> bool:
-        """And never a closed loop."""
-        return self.rounds == 1 and self.axis is not RATE
-
-    def _usual_size(self, level: float) -> int:
-        if self.axis is RATE:
-            return self._rate_size(level, *_SHORT_RATE)
-        return self.rounds * self.in_flight(level)
-
-    def _rate_size(self, rate: float, requests: int, latencies: int) -> int:
-        return max(requests, math.ceil(latencies * rate * self.idle_latency_s))
-
-    def _rounded(self, level: float, low: float, high: float) -> float:
-        if self.axis.whole:
-            return math.floor(level)
-        rounder = (float(f"{level:.{digits}g}") for digits in _RATE_DIGITS)
-        return next((each for each in rounder if abs(each - level) <= _INSIDE * (high - low)), level)
-
-
-def doubling(top: float, first: float = 1) -> list[float]:
-    levels = []
-    while first < top:
-        levels.append(first)
-        first *= 2
-    return [*levels, top]
-
-
-def from_hint(hint: float, top: float, axis: Axis) -> list[float]:
-    above = math.ceil(_NEAR * hint) if axis.whole else float(f"{_NEAR * hint:.3g}")
-    return [hint, *doubling(top, above)] if hint < top else [top]
+from loadgen.model.trial import CONCURRENCY, HOLD, RATE, RESEND, Phase, Trial
 
 
 class ResumedExecutor:
-    """A search that is resumed takes the same path again, with the results that it already has."""
+    """Gives a resumed search the results that it already had, so that it takes the same path again."""
 
     def __init__(self, executor: TrialExecutor, earlier: Iterable[TrialResult]) -> None:
         self._executor = executor
@@ -147,18 +37,15 @@ class ResumedExecutor:
         return await self._executor.run(trial, source)
 
 
-# Which requests may have caused a failure, and how to send them again.
-#
-# A source is a function of the index, so an index is all that need be kept. A request that is sent again
-# keeps its own: its bytes are the same, and a data file's place does not move.
-
-
 _ROUNDS_GUESSED = 3  # with no record of what overlapped, the last rounds are taken to have
 
 
 @dataclass(frozen=True)
 class Picked:
-    """These requests of a source, in this order."""
+    """A source of only these requests, in this order.
+
+    A source is a function of the index, so a request that keeps its index has the same bytes.
+    """
 
     source: Source
     indexes: tuple[int, ...]
@@ -171,7 +58,7 @@ class Picked:
 
 @dataclass(frozen=True)
 class Rewound:
-    """A source from a place that it has passed before."""
+    """A source that starts again at a position that it has passed before."""
 
     source: Source
     position: int
@@ -182,7 +69,7 @@ class Rewound:
 
 
 def suspects_of(result: TrialResult, source: Source) -> tuple[int, ...]:
-    """The indexes of the requests around a trial's failure, the likeliest first. `source` is that trial's."""
+    """Return the indexes of the requests around a trial's failure, the likeliest first."""
     record = result.judgement.record
     blamed = [record.index] if record else []
     others = _overlapping(result) if result.ended else _last_sent(result, source)
@@ -190,7 +77,7 @@ def suspects_of(result: TrialResult, source: Source) -> tuple[int, ...]:
 
 
 def _overlapping(result: TrialResult) -> list[int]:
-    """With the one that ended just before: a hang-up is over before the crash that it causes."""
+    """Include the request that ended just before, since a disconnect is over before the crash that it causes."""
     by_end = sorted(result.ended, key=lambda seen: seen.end_s, reverse=True)
     failed = result.judgement.record
     start_s = failed.start_s if failed else by_end[0].start_s
@@ -201,7 +88,7 @@ def _overlapping(result: TrialResult) -> list[int]:
 
 
 def _last_sent(result: TrialResult, source: Source) -> Sequence[int]:
-    """For a trial from before a resume, of which only counts and the first failure are known."""
+    """Guess the suspects of a trial from before a resume, of which only counts and the first failure are known."""
     start = result.start
     sent: Sequence[int]
     if isinstance(source, Picked):
@@ -215,7 +102,7 @@ def _last_sent(result: TrialResult, source: Source) -> Sequence[int]:
 
 
 def _find(source: Source, indexes: set[int]) -> dict[int, Request]:
-    """In one pass, since a data file is read from its start each time."""
+    """Look the indexes up in one pass, since a data file is read from its start each time."""
     found: dict[int, Request] = {}
     if not indexes:
         return found
@@ -227,9 +114,6 @@ def _find(source: Source, indexes: set[int]) -> dict[int, Request]:
             if item.index >= last:
                 break
     return found
-
-
-# The trials of a ramp: how each is sent, and what they have shown so far.
 
 
 _TOLERANT_DISCOUNT = 4  # where errors are allowed, the first of them says less of how soon a trial fails
@@ -265,11 +149,13 @@ class Step:
 
     @property
     def is_late(self) -> bool:
-        """It failed after its opening burst."""
+        """True if it failed after its opening burst."""
         return self.needed > self.users
 
 
 class Trials:
+    """Runs a ramp's trials, and keeps a `Step` for each."""
+
     def __init__(self, executor: TrialExecutor, source: Source, ladder: Ladder) -> None:
         self.ladder = ladder
         self.steps: list[Step] = []
@@ -287,22 +173,22 @@ class Trials:
         return min(self.failures, key=lambda step: step.level)
 
     def passing_below(self, level: float) -> float:
-        """0 where none has passed."""
+        """Return the highest level below this one that has passed, or 0."""
         fair = (step for step in self.steps if step.passed and not step.phase.resent)
         return max((step.level for step in fair if step.level < level), default=0)
 
     def is_settled(self, level: float) -> bool:
-        """It has had all the requests that its measures need."""
+        """Return True if the level has had enough requests to judge its SLOs and its backlog."""
         return not self.ladder.full_size(level) or any(step.full for step in self.steps if step.level == level)
 
     async def run(self, phase: Phase, level: float, at_least: int = 0, fresh: bool = False, full: bool = False) -> Step:
-        """A level that once needed a full trial gets one again."""
+        """Run a trial at this level. A level that once needed a full trial gets one again."""
         was_close = any(step.level == level and step.full and step.is_measured for step in self.steps)
         trial = self.ladder.trial(phase, level, at_least, fresh, full or was_close or self.thorough)
         return await self._run(trial, self._source)
 
     async def repeat(self, step: Step, phase: Phase, at_least: int) -> Step:
-        """The same level and the same sequence of requests, on a fresh server if there can be one."""
+        """Send the same requests at the same level again, to a fresh server if there can be one."""
         trial = self.ladder.trial(phase, step.level, at_least, fresh=True)
         return await self._run(trial, Rewound(self._source, step.first_index % BLOCK))
 
@@ -344,7 +230,7 @@ class Trials:
         return step
 
     async def _send(self, trial: Trial, source: Source) -> TrialResult:
-        """One hiccup of this machine, in timings that earlier levels could judge, must not end a long search."""
+        """Send a trial again if this machine blurred its timings, so that one hiccup does not end the search."""
         result = await self._executor.run(trial, source)
         judgement = result.judgement
         blurred = isinstance(judgement.detail, SloBunched | KeptWaiting | SloBlurred) and not judgement.is_narrow_miss
@@ -355,7 +241,7 @@ class Trials:
         return bool(full_size and max(result.start.requests or 0, result.end.sent) >= full_size)
 
     def _overflowed(self, result: TrialResult) -> bool:
-        """A queue that has a limit turns requests away in place of a backlog, and as late and as noisily."""
+        """Return True if a rate overflowed a bounded queue, which refuses requests in place of building a backlog."""
         record = result.judgement.record
         return self.ladder.axis is RATE and result.failed and record is not None and record.outcome == "throttled"
 
@@ -366,14 +252,14 @@ class Trials:
         return result.end.sent // (_TOLERANT_DISCOUNT if self.ladder.tolerates_errors else 1)
 
     def _has_suspects(self, result: TrialResult) -> bool:
-        """Many requests miss an SLO or an error rate together. On a length axis, one that fails alone is the aim."""
+        """No single request is to blame for a missed SLO or error rate. On a length axis, the length is."""
         if not result.failed or result.judgement.reason == "slo" or self.ladder.axis is not CONCURRENCY:
             return False
         return not self.ladder.tolerates_errors or bool(result.probe and result.probe.failed)
 
 
 def _ended_well(result: TrialResult) -> bool:
-    """False where that is not known: after a resume, or for a throughput, which no single request has."""
+    """Return True if most of its last requests were good. That is unknown after a resume, and for a throughput."""
     detail = result.judgement.detail
     slo = detail.slo if isinstance(detail, SloMissed) else None
     if slo and not slo.statistic:

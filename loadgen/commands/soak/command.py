@@ -1,4 +1,4 @@
-"""`loadgen soak`"""
+"""`loadgen soak` holds one load, pauses through outages, and goes on."""
 
 import math
 
@@ -29,9 +29,6 @@ from loadgen.verdict.patterns import lacks_upstream
 from loadgen.verdict.run import judge_run
 from loadgen.verdict.trial import failure_is_certain
 
-# Stops a long load when the server may be out. The probe that follows decides whether it is.
-
-
 # Errors in a row that are worth a pause: one for each user, within these bounds.
 _SHORTEST_STREAK = 3
 _LONGEST_STREAK = 16
@@ -39,15 +36,17 @@ _SHEDDING_S = 1.0  # with no ok request for this long, a full queue is no longer
 
 
 class OutageDetector:
-    def __init__(self, recorder: Recorder, users: int | None, stop_at_failure: bool, limping: bool = False) -> None:
-        """`limping`: the gateway has lost some of its servers, and a probe has shown that others still answer."""
-        self._limping = limping
+    """Stops the load when the server may be down. The probe that follows decides whether it is."""
+
+    def __init__(self, recorder: Recorder, users: int | None, stop_at_failure: bool, partly_down: bool = False) -> None:
+        """With `partly_down`, a gateway has lost some of its servers, and a probe has shown that others answer."""
+        self._partly_down = partly_down
         self.last_ok_s = recorder.now()
         self._recorder = recorder
         self._stop_at_failure = stop_at_failure
         self._limit = max(_SHORTEST_STREAK, min(users or _LONGEST_STREAK, _LONGEST_STREAK))
         self._streak: list[Record] = []  # since the last ok request, up to the limit
-        self._raised = False
+        self._suspected = False
         self._refused = False
 
     @property
@@ -56,35 +55,34 @@ class OutageDetector:
 
     @property
     def crashed(self) -> bool:
-        """A supervisor can have the server back before the probe. Refusals after broken connections still show it."""
+        """True if connections broke and were then refused. The server may be back before the probe."""
         return self._refused and any(record.outcome == "disconnected" for record in self._streak)
 
     def __call__(self, trial_stats: TrialStats, record: Record) -> bool:
-        if record.outcome == "ok" and not self._raised:
+        if record.outcome == "ok" and not self._suspected:
             self._streak = []
             self.last_ok_s = record.end_s
         elif record.outcome not in BLAMELESS and not record.excuse:
             self._on_error(record)
-        return self._raised or (self._stop_at_failure and failure_is_certain(trial_stats, self._recorder.state.rules))
+        return self._suspected or (
+            self._stop_at_failure and failure_is_certain(trial_stats, self._recorder.state.rules)
+        )
 
     def _on_error(self, record: Record) -> None:
         if len(self._streak) < self._limit:
             self._streak.append(record)
         self._refused |= record.outcome == "unreachable"
         long_streak = len(self._streak) >= self._limit and not self._is_shedding(record)
-        self._raised |= self._refused or long_streak or self._is_hung(record)
+        self._suspected |= self._refused or long_streak or self._is_hung(record)
 
     def _is_hung(self, record: Record) -> bool:
-        """One request can hang by itself. The server has, if nothing else ended in the later half of that silence."""
+        """One request can hang by itself. The server has hung if nothing ended in the later half of that silence."""
         return record.outcome in SILENT and self.last_ok_s < record.onset_s + (record.silent_s or 0) / 2
 
     def _is_shedding(self, record: Record) -> bool:
         """A full queue or a pool that is partly dead turns many away and serves the rest. That is no outage."""
         serving = bool(self._recorder.flight.open) or record.end_s - self.last_ok_s < _SHEDDING_S
-        return serving and (record.outcome == "throttled" or (self._limping and lacks_upstream(record)))
-
-
-# Hold a load, pause through outages, and go on.
+        return serving and (record.outcome == "throttled" or (self._partly_down and lacks_upstream(record)))
 
 
 _TRIAL = 1  # all stretches are one trial
@@ -97,18 +95,20 @@ _LONGEST_RETRY_S = 30.0
 
 
 async def hold_load(session: Session, executor: ServerExecutor, source: Source) -> StopReason:
-    endurance = _Endurance(session, executor, source)
+    soak = _Soak(session, executor, source)
     if session.recorder.state.ongoing_outage:  # it was killed during one, and the server answers now
         session.recorder.log(OutageEnd())
     async with anyio.create_task_group() as group:
         if session.settings.on_failure == "stop":
-            group.start_soon(endurance.halt_on_failure)
-        reason = await endurance.hold()
+            group.start_soon(soak.halt_on_failure)
+        reason = await soak.hold()
         group.cancel_scope.cancel()
     return reason
 
 
-class _Endurance:
+class _Soak:
+    """Sends the load in stretches, from one outage to the next, until its time or its requests are used up."""
+
     def __init__(self, session: Session, executor: ServerExecutor, source: Source) -> None:
         self._session = session
         self._executor = executor
@@ -117,20 +117,20 @@ class _Endurance:
         self._recorder = session.recorder
         self._state = session.recorder.state
         self._supervisor = session.supervisor
-        self._limping = False
+        self._partly_down = False
         self._stops = session.settings.on_failure == "stop"
         start_s = self._state.windows.start if self._state.windows else self._recorder.now()
         self._end_s = start_s + (session.settings.duration or math.inf)
 
     async def hold(self) -> StopReason:
         while True:
-            suspicion = OutageDetector(self._recorder, self._settings.concurrency, self._stops, self._limping)
-            result = await self._executor.run(self._stretch(), self._source, suspicion)
-            if reason := await self._after_stretch(result, suspicion):
+            detector = OutageDetector(self._recorder, self._settings.concurrency, self._stops, self._partly_down)
+            result = await self._executor.run(self._stretch(), self._source, detector)
+            if reason := await self._after_stretch(result, detector):
                 return reason
 
     async def halt_on_failure(self) -> None:
-        """Errors stop the load by themselves. This is for what only a window shows: an SLO, a rate, or decay."""
+        """Halt on what only a window of time shows: a missed SLO, an error rate or decay."""
         state = self._state
         while True:
             await anyio.sleep(max(_SHORTEST_LOOK_S, state.windows.width / 2 if state.windows else 0))
@@ -158,18 +158,18 @@ class _Endurance:
             trial.requests = int(max(1, self._requests_left()))
         return trial
 
-    async def _after_stretch(self, result: TrialResult, suspicion: OutageDetector) -> StopReason | None:
-        """None to go on."""
+    async def _after_stretch(self, result: TrialResult, detector: OutageDetector) -> StopReason | None:
+        """Return why the soak ends, or None to go on."""
         if result.end.stopped == DOUBT or (result.probe and result.probe.excuse):
             if result.judgement.verdict == "inconclusive":
                 raise Undecided(result.judgement)
             return StopReason.CLIENT_ERROR
-        no_upstream = suspicion.first is not None and lacks_upstream(suspicion.first)
+        no_upstream = detector.first is not None and lacks_upstream(detector.first)
         await self._probe_the_pool(result.probe, no_upstream)
-        out = suspicion.crashed or not self._supervisor.answers
-        self._limping = no_upstream and not out
+        out = detector.crashed or not self._supervisor.answers
+        self._partly_down = no_upstream and not out
         if out:
-            self._begin_outage(result, suspicion)
+            self._begin_outage(result, detector)
         if self._stops and (out or failure_is_certain(self._state.trials[_TRIAL], self._state.rules)):
             return StopReason.FAILURE
         return None if await self._goes_on(result, out) else StopReason.COMPLETED
@@ -187,11 +187,11 @@ class _Endurance:
             probe = await self._supervisor.probe(job, _TRIAL)
 
     async def _goes_on(self, result: TrialResult, out: bool) -> bool:
-        if result.end.stopped is None or (out and not await self._sit_out()):
+        if result.end.stopped is None or (out and not await self._wait_for_recovery()):
             return False
         return self._seconds_left() > 0 and self._requests_left() > 0
 
-    def _begin_outage(self, result: TrialResult, suspicion: OutageDetector) -> None:
+    def _begin_outage(self, result: TrialResult, detector: OutageDetector) -> None:
         after = result.probe.aftermath if result.probe else Aftermath()
         # While every user paused, nothing showed that the server was out.
         last_known_s = result.end.t if result.start.thinks else self._state.trials[_TRIAL].last_s
@@ -202,8 +202,8 @@ class _Endurance:
             message=after.message,
             probe=replace(after, log_tail=after.log_tail[-LOG_LINES:]),
         )
-        if first := suspicion.first:
-            outage.start_s = max(suspicion.last_ok_s, first.onset_s)
+        if first := detector.first:
+            outage.start_s = max(detector.last_ok_s, first.onset_s)
             outage.outcome = first.outcome
             outage.message = first.error
             if self._supervisor.answers and first.outcome in BROKEN:
@@ -211,20 +211,20 @@ class _Endurance:
         outage.metrics = self._session.capture.metrics_before(outage.start_s)
         outage.start_s = round(outage.start_s, 3)
         self._recorder.log(outage)
-        self._session.progress.note(outage_note(outage.start_s, outage.cause))
+        self._session.progress.note(f"Outage at {show_duration(outage.start_s)}: the server is {outage.cause}.")
 
-    async def _sit_out(self) -> bool:
+    async def _wait_for_recovery(self) -> bool:
         """Wait until the server is back or the time is up. Nobody is there to try again by hand."""
         with anyio.move_on_after(max(0.0, self._seconds_left())):
             while not await self._try_recovery():
                 await anyio.sleep(min(_LONGEST_RETRY_S, (self._settings.duration or 0) * _RETRY_SHARE))
         if self._supervisor.answers:
             self._recorder.log(OutageEnd())
-            self._session.progress.note(back(self._recorder.now()))
+            self._session.progress.note(f"The server is back at {show_duration(self._recorder.now())}.")
         return self._supervisor.answers
 
     async def _try_recovery(self) -> bool:
-        """Raises where another try is not wanted. Without a duration, nothing else would end them."""
+        """Return True if the server is back. Raise if no further try is wanted, as when there is no --duration."""
         timed = bool(self._settings.duration)
         try:
             if await self._supervisor.recover(self._executor.job):
@@ -239,19 +239,16 @@ class _Endurance:
         raise self._supervisor.not_recovered()
 
 
-# `loadgen soak`
-
-
 _USUAL_DURATION_S = 3600.0
 
 
 def _prepare(settings: Settings) -> Experiment:
     if settings.resume:
-        return resumed(SOAK.name, settings, hold_load, endures=True)
+        return resumed(SOAK.name, settings, hold_load, tolerates_chance=True)
     if not (settings.duration or settings.requests):
         settings = settings.but(duration=_USUAL_DURATION_S)
     workload = with_extent(settings, asked_workload(settings))
-    return from_scratch(settings, workload, hold_load, endures=True)
+    return from_scratch(settings, workload, hold_load, tolerates_chance=True)
 
 
 SOAK = Command(
@@ -262,11 +259,3 @@ SOAK = Command(
     command_report=SoakReport(),
     checks_content=True,
 )
-
-
-def outage_note(start_s: float, cause: str) -> str:
-    return f"Outage at {show_duration(start_s)}: the server is {cause}."
-
-
-def back(now_s: float) -> str:
-    return f"The server is back at {show_duration(now_s)}."

@@ -30,8 +30,9 @@ from loadgen.report.progress import Progress
 from loadgen.server.contact import Contact, IfBroken
 from loadgen.server.discover import agree, discovery_request
 from loadgen.server.supervisor import RESTARTING
+from loadgen.session.background import out_of_time
 from loadgen.session.executor import out_of_tokens
-from loadgen.session.lifecycle import out_of_time, run_session
+from loadgen.session.lifecycle import run_session
 from loadgen.session.session import Experiment, Session, SignalRelay
 from loadgen.session.workloads import asked_workload
 from loadgen.store.folder import cell_name

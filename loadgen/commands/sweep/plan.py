@@ -24,7 +24,7 @@ from loadgen.errors import UsageError
 from loadgen.masking import Guess, Redactor, names_a_secret
 from loadgen.model.sweep import NAME, Dimension, Grid, StoredSweep, Values, cells_of, loading
 from loadgen.net.client import tls_context
-from loadgen.server.probe import make_target
+from loadgen.server.discover import make_target
 from loadgen.session.lifecycle import SEED_BITS
 from loadgen.session.session import Command
 from loadgen.session.start import differs_on_resume, other_command, to_compare

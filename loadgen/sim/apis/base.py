@@ -1,4 +1,8 @@
-"""What an API must provide. It turns bytes into a generation and tokens into events, and does no I/O."""
+"""What each simulated API must provide, and the readers of request fields that they share.
+
+An API turns bytes into a generation, and tokens into events. It does no I/O. Each API first translates a request into
+OpenAI's field names.
+"""
 
 import json
 import zlib
@@ -12,51 +16,48 @@ from typing import Any, NamedTuple
 
 from loadgen.sim.asgi import EVENTS
 from loadgen.sim.config import Config
-from loadgen.sim.generation import DEFAULT_TEMPERATURE, Choice, Flaw, Generation, Refusal, Tool, Wishes
+from loadgen.sim.generation import DEFAULT_TEMPERATURE, AnswerOptions, Choice, Flaw, Generation, Refusal, Tool
 from loadgen.sim.language import MOST_RIVALS, Schema, Token, digest
-
-# Reads what a request asks of its answer, beyond a length. A field of the wrong shape raises.
-
 
 _MOST_CHOICES = 128  # as OpenAI allows
 _MOST_BIAS = 100
 _ANY_OBJECT = {"type": "object", "properties": {"mood": {"type": "string"}}}
 
 
-def sampling_wishes(fields: dict[str, Any]) -> Wishes:
-    """What every API takes."""
+def sampling_options(fields: dict[str, Any]) -> AnswerOptions:
+    """Read the sampling fields that every API takes."""
     _check_bias(fields.get("logit_bias") or {})
     temperature = fields.get("temperature")
-    return Wishes(
+    return AnswerOptions(
         temperature=DEFAULT_TEMPERATURE if temperature is None else float(temperature),
         seed=fields.get("seed", fields.get("random_seed")),
         stops=_stops(fields.get("stop_words") or fields.get("stop")),
     )
 
 
-def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> Wishes:
-    wishes = replace(
-        sampling_wishes(body),
+def openai_wishes(body: dict[str, Any], words: list[str], chat: bool) -> AnswerOptions:
+    options = replace(
+        sampling_options(body),
         choices=bounded("n", body.get("n"), 1, _MOST_CHOICES),
         top_logprobs=_top_logprobs(body, chat),
         schema=_schema(body),
         only_word=_only_word(body, words),
     )
     choice = body.get("tool_choice", "auto" if body.get("tools") else None)
-    if choice == "auto" and chat and body["tools"] and _feels_like_calling(words) and wishes.schema is None:
+    if choice == "auto" and chat and body["tools"] and _calls_a_tool(words) and options.schema is None:
         choice = "required"
     if not chat or not (choice == "required" or isinstance(choice, dict)):
-        return wishes
+        return options
     functions = {tool["function"]["name"]: tool["function"] for tool in body["tools"]}
     if choice == "required":
         tool = Tool(body["tools"][0]["function"]["name"], finish="tool_calls")
     else:
         tool = Tool(choice["function"]["name"], finish="stop")  # as OpenAI and vLLM end a call that was named
-    return replace(wishes, tool=tool, schema=functions[tool.name].get("parameters") or {"type": "object"})
+    return replace(options, tool=tool, schema=functions[tool.name].get("parameters") or {"type": "object"})
 
 
-def _feels_like_calling(words: list[str]) -> bool:
-    """Left to choose, the model calls a tool for one prompt in two."""
+def _calls_a_tool(words: list[str]) -> bool:
+    """With `tool_choice: auto`, the model calls a tool for one prompt in two."""
     return digest(" ".join(["tool", *words])) % 2 == 0
 
 
@@ -66,7 +67,7 @@ def _check_bias(bias: dict[str, float]) -> None:
 
 
 def _only_word(body: dict[str, Any], words: list[str]) -> str | None:
-    """The one instruction that the model follows. Without an answer that ends by itself, forcing could not be seen."""
+    """The model follows one instruction: to answer with one word. A client needs that to see if lengths are forced."""
     forced = body.get("ignore_eos") or body.get("min_tokens")
     if not forced and words[-4:-1] == ["only", "the", "word"]:
         return words[-1]
@@ -104,9 +105,6 @@ def _schema(body: dict[str, Any]) -> Schema | None:
     return schema
 
 
-# What an API must provide. It turns bytes into a generation and tokens into events, and does no I/O.
-
-
 Json = dict[str, Any]
 Event = Json | list[Json] | str  # a string goes out as it is
 Page = Json | list[Json]
@@ -123,7 +121,7 @@ class ErrorReply(NamedTuple):
 
 
 class Call(ABC):
-    """One request, and the wording of its answer."""
+    """Holds one request, and writes its answer in the format of its API."""
 
     def __init__(self, generation: Generation, stream: bool) -> None:
         self.generation = generation
@@ -144,6 +142,8 @@ class Call(ABC):
 
 
 class Api(ABC):
+    """One API of the simulator: its routes, its request format and its error format."""
+
     paths: tuple[str, ...] = ()
     framing = EVENTS
 
@@ -192,7 +192,7 @@ def token_id(word: str) -> int:
 
 def logprobs_of(generation: Generation, tokens: list[Token]) -> list[Json]:
     """In the shape that most APIs share. There are none unless they were asked for, or if a bug has lost them."""
-    rivals = generation.wishes.top_logprobs
+    rivals = generation.options.top_logprobs
     if rivals is None or Flaw.LOGPROBS in generation.flaws:
         return []
     steps = []
@@ -202,9 +202,6 @@ def logprobs_of(generation: Generation, tokens: list[Token]) -> list[Json]:
     return steps
 
 
-# An answer as blocks of thought, text or a call, and the stream that opens and closes each in turn.
-
-
 class Kind(Enum):
     THOUGHT = auto()
     TEXT = auto()
@@ -212,6 +209,8 @@ class Kind(Enum):
 
 
 class Block(NamedTuple):
+    """A part of an answer: reasoning, text or a tool call."""
+
     place: int  # among the blocks
     kind: Kind
     start: int  # the step of its first token
@@ -246,7 +245,7 @@ def blocks_of(choice: Choice) -> list[Block]:
 
 
 class BlockCall(Call):
-    """It has one choice. A stream's opening goes out with the first token, as on llama.cpp and Ollama."""
+    """Writes an answer of one choice as blocks. The stream opens with the first token, as on llama.cpp and Ollama."""
 
     @property
     def choice(self) -> Choice:
@@ -298,9 +297,6 @@ class BlockCall(Call):
         """The body of an answer that is not streamed."""
 
 
-# Reads a request in OpenAI's chat or completions vocabulary. The other APIs put theirs into it first.
-
-
 _TEMPLATE_TOKENS = 4  # what a chat template adds to each message
 _IMAGE_TOKENS = 64  # whatever its size
 
@@ -318,7 +314,7 @@ def read_generation(body: Json, chat: bool) -> Generation:
     generation = new_generation(text, _max_tokens(body), body, unseen)
     generation.images = images
     generation.turns = sum(message["role"] == "user" for message in messages)
-    generation.wishes = openai_wishes(body, generation.words, chat)
+    generation.options = openai_wishes(body, generation.words, chat)
     return generation
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings."""
+"""The routes that read several inputs and generate nothing: embeddings and reranking."""
 
 import json
 import math
@@ -12,9 +12,6 @@ from loadgen.sim.config import Config
 from loadgen.sim.generation import Flaw, Generation, Refusal
 from loadgen.sim.language import digest
 
-# The simulated encoder: a vector follows from the words of its input alone, unless a bug has struck.
-
-
 Vector = list[float]
 
 DIMENSIONS = 32
@@ -24,7 +21,7 @@ _HALVED = {Flaw.CUT, Flaw.SHORT}
 
 
 def embed(generation: Generation, dimensions: int = DIMENSIONS) -> list[Vector]:
-    """One for each input, in their order. Where some are lost, they are the last."""
+    """Return a vector for each input. It follows from the input's words alone, unless a planted bug has struck."""
     flaws = generation.flaws
     seeds = [digest(" ".join(words)) for words in generation.inputs]
     if generation.leaked:
@@ -32,7 +29,7 @@ def embed(generation: Generation, dimensions: int = DIMENSIONS) -> list[Vector]:
     if Flaw.DRIFT in flaws:
         seeds = [random.getrandbits(64) for _ in seeds]
     batched = generation.crowded or len(seeds) > 1
-    vectors = [_vector(seed, dimensions, jitter=generation.manner.ties and batched) for seed in seeds]
+    vectors = [_vector(seed, dimensions, jitter=generation.oddities.ties and batched) for seed in seeds]
     if flaws & _NONSENSE:
         vectors = [[math.nan] * dimensions for _ in vectors]
     if Flaw.NAN in flaws:
@@ -59,13 +56,12 @@ def _kept(count: int, flaws: set[Flaw]) -> int:
     return count
 
 
-# What the routes share that read several inputs and generate nothing.
-
-
 _MISCOUNT = 3  # times too many, which no tokenizer explains
 
 
 class PoolingCall(Call):
+    """A request that has several inputs and no generated tokens."""
+
     def __init__(self, inputs: list[list[str]], fields: Json, window: int) -> None:
         """Each input must fit the window. To the engine and its triggers they are one prompt."""
         if not inputs or not all(inputs):
@@ -93,10 +89,9 @@ class PoolingCall(Call):
         return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
-# OpenAI's embeddings.
-
-
 class Embeddings(Api):
+    """OpenAI's /v1/embeddings."""
+
     paths = ("/v1/embeddings",)
 
     def read(self, path: str, body: bytes, config: Config) -> Call:
@@ -145,10 +140,9 @@ def _are_ids(items: list[Any]) -> bool:
     return all(type(item) is int for item in items)
 
 
-# Reranking, as vLLM and llama.cpp serve it. It stands for every route that loadgen has no protocol for.
-
-
 class Rerank(Api):
+    """Reranking, as vLLM and llama.cpp serve it. It stands for every route that loadgen has no protocol for."""
+
     paths = ("/v1/rerank",)
 
     def read(self, path: str, body: bytes, config: Config) -> Call:

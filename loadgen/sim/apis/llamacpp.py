@@ -32,6 +32,8 @@ class _TooLong(Refusal):
 
 
 class LlamaCpp(Api):
+    """Reads /completion requests, and writes errors as llama.cpp does."""
+
     paths = ("/completion",)
 
     def read(self, path: str, body: bytes, config: Config) -> Call:

@@ -36,6 +36,8 @@ _DELTAS = {
 
 
 class Messages(Api):
+    """Reads /v1/messages requests, and writes errors as Anthropic's API does."""
+
     paths = (MESSAGES_PATH,)
     framing = NAMED_EVENTS
 

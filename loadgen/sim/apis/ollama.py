@@ -34,6 +34,8 @@ _MOST_WINDOWS = 10  # the longest answer, where the window shifts to make room
 
 
 class Ollama(Api):
+    """Reads /api/chat and /api/generate requests, and serves Ollama's model pages."""
+
     paths = (_CHAT_PATH, "/api/generate")
     framing = LINES
 

@@ -24,6 +24,8 @@ TOKENIZE_PATH = "/tokenize"
 
 
 class OpenAi(Api):
+    """Reads chat and completions requests, and serves the list of models."""
+
     paths = (_CHAT_PATH, "/v1/completions")
 
     def read(self, path: str, body: bytes, config: Config) -> Call:

@@ -31,6 +31,8 @@ _TOPICS = {Kind.THOUGHT: "reasoning_text", Kind.TEXT: "output_text", Kind.CALL: 
 
 
 class Responses(Api):
+    """Reads /v1/responses requests."""
+
     paths = ("/v1/responses",)
     framing = NAMED_EVENTS
 

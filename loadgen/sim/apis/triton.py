@@ -13,7 +13,7 @@ from loadgen.sim.apis.base import (
     Json,
     Page,
     new_generation,
-    sampling_wishes,
+    sampling_options,
 )
 from loadgen.sim.config import Config
 from loadgen.sim.generation import Generation, Refusal
@@ -63,6 +63,8 @@ _VLLM_OPTIONS = {
 
 
 class Triton(Api):
+    """Reads generate requests, and serves Triton's model and health pages."""
+
     def generates_at(self, path: str) -> bool:
         return _GENERATE.fullmatch(path) is not None
 
@@ -154,7 +156,7 @@ def _read_generation(model: _Model, fields: Json, inputs: Json) -> Generation:
         options = {key.removeprefix("sampling_param_"): value for key, value in fields.items()}
         max_tokens = _max_tokens(inputs)
     generation = new_generation(fields.get("text_input"), max_tokens, options)
-    generation.wishes = sampling_wishes(options)
+    generation.options = sampling_options(options)
     return generation
 
 

@@ -13,6 +13,8 @@ from loadgen.sim.grpc.service import Service
 
 
 class Port(Server):
+    """The gRPC server. A planted bug can drop its connections."""
+
     def __init__(self, app: App) -> None:
         super().__init__([Service(app, self.drop)])
         self.barrier = app.barrier
@@ -27,6 +29,8 @@ class Port(Server):
 
 
 class _Watched(H2Protocol):
+    """Tells the barrier about one connection."""
+
     def __init__(self, port: Port, plain: H2Protocol) -> None:
         super().__init__(plain.handler, plain.config, plain.h2_config)
         self._port = port

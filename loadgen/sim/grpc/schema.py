@@ -1,4 +1,4 @@
-"""As much of Triton's grpc_service.proto and model_config.proto as the simulator serves."""
+"""The parts of Triton's protobuf messages that the simulator serves, and its tensors as JSON and back."""
 
 import struct
 from typing import Any, NamedTuple
@@ -9,9 +9,6 @@ from google.protobuf.message_factory import GetMessages
 
 from loadgen.sim.apis.base import Json
 from loadgen.sim.generation import Refusal
-
-# As much of Triton's grpc_service.proto and model_config.proto as the simulator serves.
-
 
 # Each field is "TYPE NAME NUMBER", and [] marks a list.
 _SCHEMA = {
@@ -51,9 +48,6 @@ def _field(declaration: str) -> FieldDescriptorProto:
 _TYPES = [DescriptorProto(name=name, field=map(_field, fields.split(","))) for name, fields in _SCHEMA.items()]
 _FILE = FileDescriptorProto(name="sim.proto", message_type=_TYPES)
 MESSAGES: dict[str, Any] = GetMessages([_FILE], DescriptorPool())
-
-
-# The types of the models' inputs, which a gRPC client has to get right, and tensors as JSON and back.
 
 
 class Datatype(NamedTuple):

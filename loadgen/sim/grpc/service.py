@@ -15,9 +15,6 @@ from loadgen.sim.asgi import Message, Peer
 from loadgen.sim.generation import Refusal
 from loadgen.sim.grpc.schema import MESSAGES, datatype_of, dims_of, max_batch_size, read_body, shape_of, write_response
 
-# Asks the application what an HTTP client would, with no socket. So both ports have the same bugs and habits.
-
-
 _DATA = b"data: "
 
 
@@ -25,8 +22,11 @@ class Dropped(Exception):
     """The application left its answer unfinished."""
 
 
-class Inside:
-    """One request. Leaving its context before the answer's end is a hang-up."""
+class InProcessRequest:
+    """Sends one request to the HTTP application with no socket, so that both ports have the same bugs.
+
+    Leaving its context before the answer's end is a disconnect.
+    """
 
     def __init__(self, app: App, peer: Peer, authorization: str, path: str, body: Json | None = None) -> None:
         headers = [(b"authorization", authorization.encode())]
@@ -36,7 +36,7 @@ class Inside:
         self._from_app: asyncio.Queue[Message] = asyncio.Queue()
         self._to_app.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
 
-    def __enter__(self) -> "Inside":
+    def __enter__(self) -> "InProcessRequest":
         self._task = asyncio.create_task(self._app(self._scope, self._to_app.get, self._from_app.put))
         self._task.add_done_callback(lambda _: self._from_app.put_nowait({}))
         return self
@@ -71,9 +71,6 @@ class Inside:
         return message
 
 
-# The calls of GRPCInferenceService. Every model is decoupled, so only the streaming call generates.
-
-
 _PREFIX = "/inference.GRPCInferenceService/"
 _WANTS_FINAL = "triton_enable_empty_final_response"
 _UNAUTHORISED = 401
@@ -82,6 +79,8 @@ _Call = Stream[Any, Any]
 
 
 class Service:
+    """Handles the gRPC calls."""
+
     def __init__(self, app: App, drop: Callable[[Peer], None]) -> None:
         self._app = app
         self._drop = drop
@@ -144,9 +143,9 @@ class Service:
         if wants_final:
             await _send(call, {"model_name": model}, final=True)
 
-    def _ask(self, call: _Call, peer: Peer, path: str, body: Json | None = None) -> Inside:
+    def _ask(self, call: _Call, peer: Peer, path: str, body: Json | None = None) -> InProcessRequest:
         assert call.metadata is not None
-        return Inside(self._app, peer, str(call.metadata.get("authorization", "")), path, body)
+        return InProcessRequest(self._app, peer, str(call.metadata.get("authorization", "")), path, body)
 
 
 def _peer(call: _Call) -> Peer:
