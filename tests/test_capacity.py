@@ -6,8 +6,7 @@ import pytest
 from fastdigest import TDigest
 
 import loadgen
-from loadgen.commands.ramp.levels import from_hint
-from loadgen.commands.ramp.levels import doubling
+from loadgen.commands.ramp.levels import doubling, from_hint
 from loadgen.model.judgement import parse_slo
 from loadgen.verdict.ramp import axis_of
 from loadgen.verdict.slos import interval_of

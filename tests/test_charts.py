@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from loadgen.commands.hunt.charts import hunt_charts
 from loadgen.commands.soak.view import SoakReport
 from loadgen.model import events
 from loadgen.model.endpoint import Calibration, Dialect
@@ -11,7 +12,7 @@ from loadgen.model.failure import Incident, IncidentFailure, IncidentRequest, Wr
 from loadgen.report.charts.answers import compare_answers
 from loadgen.report.charts.incident import incident_charts
 from loadgen.report.charts.levels import level_charts
-from loadgen.report.charts.timelines import hunt_charts, timeline_charts
+from loadgen.report.charts.timelines import timeline_charts
 from loadgen.report.charts.trends import is_flat, trend
 from loadgen.report.summary import summarize
 from loadgen.verdict.ramp import by_level

@@ -10,8 +10,6 @@ from pytest import approx
 
 import loadgen
 from loadgen.api.summary import as_dict
-from loadgen.commands.compare.regressions import falls_short
-from loadgen.commands.compare.runs import chance_of_mean, entrant_of, standard_errors_for
 from loadgen.commands.compare.summary import LoadedRun, compare_runs, names_of
 from loadgen.commands.compare.view import comparison_document
 from loadgen.commands.ramp.view import RampReport
@@ -20,6 +18,9 @@ from loadgen.model.judgement import parse_slo
 from loadgen.report.command import CommandReport
 from loadgen.report.html import as_html
 from loadgen.report.summary import summarize
+from loadgen.verdict.figures import figures_of
+from loadgen.verdict.regressions import falls_short
+from loadgen.verdict.slowdowns import chance_of_mean, standard_errors_for
 from tests.journals import add_trial, new_state, record
 from tests.support import FIXTURES, TINY, cli
 
@@ -118,7 +119,7 @@ def test_a_capacity_within_tolerance_or_the_bracket_is_no_regression():
 
 def test_a_capacity_within_the_band_is_no_regression():
     old, new = (
-        entrant_of(state, summarize(state, command_report), True) for state, command_report in (holding(12), holding(9))
+        figures_of(state, summarize(state, command_report), True) for state, command_report in (holding(12), holding(9))
     )
     assert falls_short(old, new, 0.1)
     old.capacity.band = (10, 13)

@@ -12,7 +12,7 @@ from loadgen.model.failure import Incident, IncidentFailure, IncidentRequest
 from loadgen.model.signature import request_signature
 from loadgen.model.trial import PLAYBACK, Trial
 from loadgen.session.attempts import attempts
-from loadgen.verdict.server_log import fatal_line, last_words
+from loadgen.verdict.server_log import fatal_line, why_it_did_not_start
 from tests.fake_executor import FakeExecutor, sighting
 
 ABORTED = "was killed by SIGABRT"
@@ -195,7 +195,7 @@ def test_a_frame_round_an_error_is_not_the_error(frame):
 
     assert fatal_line(boxed("No such option: --x")) == "No such option: --x"
     assert fatal_line(boxed("Give a port.")) is None
-    assert last_words(boxed("Give a port.")) == "Give a port."
+    assert why_it_did_not_start(boxed("Give a port.")) == "Give a port."
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from rich.console import Console
 
 from loadgen import UsageError
 from loadgen.commands.compare.command import compare
+from loadgen.commands.hunt.charts import hunt_charts
 from loadgen.commands.hunt.view import HuntReport, pair_matrix
 from loadgen.model import events
-from loadgen.report.charts.timelines import hunt_charts
 from loadgen.report.exports import as_csv, as_junit, as_markdown
 from loadgen.report.html import as_html
 from loadgen.report.live import LiveView

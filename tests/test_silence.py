@@ -93,8 +93,8 @@ def test_a_hang_up_after_a_silence(cleanup, name):
 
 @pytest.mark.parametrize("options", [{}, {"stream": False, "workers": 2}], ids=["streamed", "unstreamed workers"])
 def test_users_that_hung_before_the_grace_ended_fail_the_soak(mock, monkeypatch, options):
-    monkeypatch.setattr("loadgen.verdict.lag._CLEAR_S", 1.0)
-    monkeypatch.setattr("loadgen.verdict.lag._CLEAR_TIMES", 3)
+    monkeypatch.setattr("loadgen.verdict.overdue._CLEAR_S", 1.0)
+    monkeypatch.setattr("loadgen.verdict.overdue._CLEAR_TIMES", 3)
     server = mock(lambda call: call.hang() if call.number >= 6 else call.good())
     summary = loadgen.soak(server.url, concurrency=2, duration=2.5, grace=0.5, check_content=False, **TINY, **options)
     assert (summary.exit_code, summary.failure.outcome) == (1, "timeout")

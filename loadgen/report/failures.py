@@ -20,7 +20,7 @@ from loadgen.report.reasons import explain
 from loadgen.store.flight import Scene
 from loadgen.store.state import RunState
 from loadgen.store.trial import TrialStats
-from loadgen.verdict.patterns import Explained, explain_errors
+from loadgen.verdict.patterns import ErrorPattern, explain_errors
 from loadgen.verdict.run import OUTAGE_LEAD_S, RunVerdict
 from loadgen.verdict.server_log import fatal_line
 from loadgen.verdict.trial import crash_incident
@@ -138,7 +138,7 @@ def add_gateway(summary: Summary, state: RunState) -> None:
     summary.outages = [replace(outage, message=_text(outage.message)) for outage in summary.outages]
 
 
-def _with_pattern(failure: Failure, explained: Explained, state: RunState) -> Failure | None:
+def _with_pattern(failure: Failure, explained: ErrorPattern, state: RunState) -> Failure | None:
     """Return the failure with the pattern as its cause, or None if that would hide something worse, such as a crash."""
     if failure.family not in ("error", "drop") or failure.server_exit:
         return None

@@ -39,7 +39,7 @@ from loadgen.server.supervisor import StatusLine, Supervisor, poll_pause, rate_l
 from loadgen.store.state import Recorder
 from loadgen.text import one_line
 from loadgen.units import show_duration
-from loadgen.verdict.server_log import last_words
+from loadgen.verdict.server_log import why_it_did_not_start
 
 LOOKING = "looking for the server"
 CONTROLLING = "sending a minimal request"
@@ -285,7 +285,7 @@ class Contact:
         await control.check_command()
         after = Aftermath(state="down", server_exit=await control.exit_status(down=True), log_tail=control.log_tail())
         check_start(after.log_tail)
-        death = death_at_start(after.server_exit, last_words(after.log_tail))
+        death = death_at_start(after.server_exit, why_it_did_not_start(after.log_tail))
         if self._if_broken is IfBroken.RECOVER:
             raise Inconclusive(f"Cannot go on: {death}", "Check --server-cmd.", StopReason.SERVER_NOT_RECOVERED)
         now = self.recorder.now()

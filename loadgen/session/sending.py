@@ -20,7 +20,8 @@ from loadgen.session.session import Session
 from loadgen.store.rules import Rules
 from loadgen.store.state import Recorder
 from loadgen.store.trial import TrialStats
-from loadgen.verdict.lag import Overdue, find_overdue, tokens_take_no_time
+from loadgen.verdict.lag import tokens_take_no_time
+from loadgen.verdict.overdue import Overdue, find_overdue
 from loadgen.verdict.ramp import is_clear_miss
 from loadgen.verdict.trial import failure_is_certain
 

@@ -75,7 +75,7 @@ _CLEAN = 0.1  # a time is clean if it has at most this share of the errors expec
 _SAME_LOAD = 0.75
 
 
-class Explained(NamedTuple):
+class ErrorPattern(NamedTuple):
     """Holds a pattern, with the errors that it explains."""
 
     pattern: Pattern
@@ -99,7 +99,7 @@ def lacks_upstream(record: Record) -> bool:
     return record.status is not None and says_no_upstream(record.status, record.said)
 
 
-def explain_errors(state: RunState) -> Explained | None:
+def explain_errors(state: RunState) -> ErrorPattern | None:
     """Return the one pattern that explains most of a run's errors, if there is one."""
     idle = state.preflight_records
     served = [record for record in idle if record.outcome == "ok"] + state.samples.ok.items
@@ -110,29 +110,29 @@ def explain_errors(state: RunState) -> Explained | None:
     return _timed_out(errors, served) or _rate_limit_or_dead_pool(state, errors)
 
 
-def _timed_out(errors: list[Record], served: list[Record]) -> Explained | None:
+def _timed_out(errors: list[Record], served: list[Record]) -> ErrorPattern | None:
     found = _find_fixed_timeout(errors, served)
-    return Explained(*found) if found and len(found[1]) >= _LEAST_EXPLAINED * len(errors) else None
+    return ErrorPattern(*found) if found and len(found[1]) >= _LEAST_EXPLAINED * len(errors) else None
 
 
-def _refused_when_idle(refusal: Record, served: list[Record]) -> Explained | None:
+def _refused_when_idle(refusal: Record, served: list[Record]) -> ErrorPattern | None:
     """A server that has just answered, and says "too many" with nothing in flight, must be limiting the rate."""
     if served and may_be_rate_limited(refusal) and says_rate_limit(refusal.status, refusal.said):
-        return Explained(RateLimit(requests_per_s=None), [refusal])
+        return ErrorPattern(RateLimit(requests_per_s=None), [refusal])
     return None
 
 
-def _rate_limit_or_dead_pool(state: RunState, errors: list[Record]) -> Explained | None:
+def _rate_limit_or_dead_pool(state: RunState, errors: list[Record]) -> ErrorPattern | None:
     burst = state.samples.episode
     if not burst or not errors:
         return None
     refusals = [record for record in errors if may_be_rate_limited(record)]
     alone = sum(record.in_flight == 1 for record in refusals) >= _FEWEST_REFUSED_ALONE
     if len(refusals) >= _LEAST_EXPLAINED * len(errors) and (limit := _find_rate_limit(burst, alone)):
-        return Explained(limit, refusals)
+        return ErrorPattern(limit, refusals)
     unserved = [record for record in errors if lacks_upstream(record)]
     if len(unserved) >= _LEAST_EXPLAINED * len(errors) and (pool := _find_dead_pool(state, burst)):
-        return Explained(pool, unserved)
+        return ErrorPattern(pool, unserved)
     return None
 
 

@@ -244,7 +244,7 @@ def _is_slo_close(slo: Slo, trial_stats: TrialStats) -> bool:
     return bool(slo.statistic) and interval_is_close(slo, trial_stats.stats.digests[slo.metric])
 
 
-class Merged(NamedTuple):
+class LevelStats(NamedTuple):
     """Holds the figures of all the trials of one level."""
 
     stats: Stats
@@ -257,7 +257,7 @@ class Merged(NamedTuple):
         return self.stats.per_second(self.stats.output_tokens, self.seconds)
 
 
-def by_level(state: RunState) -> dict[float, Merged]:
+def by_level(state: RunState) -> dict[float, LevelStats]:
     """Return the figures of each level, in rising order. The level of an open loop is its rate."""
     grouped: dict[float, list[TrialStats]] = defaultdict(list)
     for trial_stats in state.trials.values():
@@ -266,13 +266,13 @@ def by_level(state: RunState) -> dict[float, Merged]:
     return {level: _merge(grouped[level], state) for level in sorted(grouped)}
 
 
-def _merge(all_stats: list[TrialStats], state: RunState) -> Merged:
+def _merge(all_stats: list[TrialStats], state: RunState) -> LevelStats:
     stats = Stats()
     for trial_stats in all_stats:
         stats.merge(trial_stats.stats)
     verdicts = [judge_in_run(state, trial_stats).verdict for trial_stats in all_stats]
     verdict = next((decided for decided in reversed(DECIDED) if decided in verdicts), verdicts[-1])
-    return Merged(stats, sum(trial_stats.seconds for trial_stats in all_stats), verdict, delay_of(*all_stats))
+    return LevelStats(stats, sum(trial_stats.seconds for trial_stats in all_stats), verdict, delay_of(*all_stats))
 
 
 def knee(trials: list[TrialSummary]) -> int | None:

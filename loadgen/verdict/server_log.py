@@ -36,6 +36,6 @@ def fatal_line(log: list[str]) -> str | None:
     return next(fatal_lines(log), None)
 
 
-def last_words(log: list[str]) -> str:
+def why_it_did_not_start(log: list[str]) -> str:
     """Return why a server did not start. If no line looks like an error, that is the last line."""
     return fatal_line(log) or next(reversed(_without_frames(log)), "")

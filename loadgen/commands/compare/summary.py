@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 from fastdigest import TDigest
 
-from loadgen.commands.compare.ranking import ranks_of
-from loadgen.commands.compare.regressions import ENOUGH_ROUNDS, Weighed, is_untried, new_errors, weigh
-from loadgen.commands.compare.runs import RunFigures, Shared, entrant_of
 from loadgen.commands.ramp.summary import RampSummarizer
 from loadgen.errors import UsageError
 from loadgen.model.comparison import (
@@ -42,6 +39,10 @@ from loadgen.report.summarizer import exit_code_for
 from loadgen.report.summary import summarize
 from loadgen.store.state import RunState
 from loadgen.text import one_line, printable
+from loadgen.verdict.figures import RunFigures, SharedLevel, figures_of
+from loadgen.verdict.ranking import ranks_of
+from loadgen.verdict.regressions import RunJudgement, judge_against_baseline, new_errors, passes_all_tried
+from loadgen.verdict.slowdowns import ENOUGH_ROUNDS
 
 _WORST_FIRST: tuple[Verdict, ...] = ("failed", "inconclusive", "passed")
 _LEADERS_NAMED = 4
@@ -88,17 +89,21 @@ class _Later(NamedTuple):
 
     run: RunFigures
     pair: Pair
-    weighed: Weighed
+    weighed: RunJudgement
 
 
 def compare_runs(loaded: Sequence[LoadedRun], tolerance: float, command: str) -> Comparison:
     """Compare each later run with the first, which is the baseline."""
-    runs = [entrant_of(run.state, summarize(run.state, run.command_report), run.is_ramp) for run in loaded]
+    runs = [figures_of(run.state, summarize(run.state, run.command_report), run.is_ramp) for run in loaded]
     names = names_of([state.folder for state, _ in loaded])
     _check_axes(names, runs)
     baseline = runs[0]
     later = [
-        _Later(run, Pair(names[0], names[place], len(runs) > 2), weigh(baseline, run, tolerance, len(runs) - 1))
+        _Later(
+            run,
+            Pair(names[0], names[place], len(runs) > 2),
+            judge_against_baseline(baseline, run, tolerance, len(runs) - 1),
+        )
         for place, run in enumerate(runs[1:], 1)
     ]
     rows = [_row(names[0], baseline)]
@@ -165,17 +170,17 @@ def _later_row(name: str, baseline: RunFigures, later: _Later) -> ComparedRun:
     return row
 
 
-def _level(shared: Shared, later: _Later) -> ComparedLevel:
+def _level(shared: SharedLevel, later: _Later) -> ComparedLevel:
     level, old, new = shared
     found = [each for each in later.weighed.regressions if isinstance(each, Slower) and each.load == level]
     return ComparedLevel(
         load=level or None,
-        verdicts=[old.merged.verdict, new.merged.verdict],
+        verdicts=[old.level_stats.verdict, new.level_stats.verdict],
         regressions=[_slower_sentence(slower, later.run) for slower in found],
         ttft_ms=[_median(old.stats.ttft), _median(new.stats.ttft)],
         tpot_ms=[_median(old.stats.tpot), _median(new.stats.tpot)],
         latency_ms=[_median(old.stats.latency), _median(new.stats.latency)],
-        output_tokens_per_s=[old.merged.output_tokens_per_s, new.merged.output_tokens_per_s],
+        output_tokens_per_s=[old.level_stats.output_tokens_per_s, new.level_stats.output_tokens_per_s],
     )
 
 
@@ -319,7 +324,7 @@ def _workload(state: RunState) -> dict[str, object]:
     }
 
 
-def _verdict_sentence(pair: Pair, old: RunFigures, new: RunFigures, weighed: Weighed, tolerance: float) -> str:
+def _verdict_sentence(pair: Pair, old: RunFigures, new: RunFigures, weighed: RunJudgement, tolerance: float) -> str:
     """Explain the verdict. `new` is the worst of the later runs, so if it passed, they all did."""
     if weighed.regressions:
         return f"{pair.new} is worse than {pair.old}. {_regression_sentence(weighed.regressions[0], new)}"
@@ -365,14 +370,14 @@ def _excuse_failure(pair: Pair, old: RunFigures, new: RunFigures) -> str:
         return ""
     if old.summary.failure:
         return "" if new.capacity and new.summary.failure.family == "slo" else "Both runs failed."
-    if is_untried(old, new):
+    if passes_all_tried(old, new):
         return f"{pair.new} failed only above the levels that {pair.old} tried."
     return (
         f"{pair.new} failed where {pair.old} passed, but their figures differ by no more than the tolerance or noise."
     )
 
 
-def _undecided(pair: Pair, old: RunFigures, new: RunFigures, weighed: Weighed) -> list[str]:
+def _undecided(pair: Pair, old: RunFigures, new: RunFigures, weighed: RunJudgement) -> list[str]:
     """Return a warning for each thing that the comparison could not decide."""
     runs = {pair.old: old, pair.new: new}
     undecided = [name for name, run in runs.items() if run.summary.verdict not in DECIDED]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Literal, NamedTuple
 
+from loadgen.commands.hunt.charts import hunt_charts
 from loadgen.commands.hunt.summary import HuntSummarizer, coverage_of, pairs_tested
 from loadgen.model.failure import Failure
 from loadgen.model.hunt import Coverage, HuntFailure, HuntFinding, KnownFinding, Status, Unconfirmed
@@ -13,7 +14,6 @@ from loadgen.protocols.faults import page_text
 from loadgen.report import facts
 from loadgen.report.cells import not_ok
 from loadgen.report.charts.answers import AnswerComparison, compare_answers
-from loadgen.report.charts.timelines import hunt_charts
 from loadgen.report.command import (
     CommandReport,
     LiveStatus,

@@ -23,7 +23,7 @@ from loadgen.report.reasons import OUTCOME_TEXTS
 from loadgen.report.summarizer import axis_of
 from loadgen.store.state import RunState
 from loadgen.units import plural
-from loadgen.verdict.ramp import Merged, by_level
+from loadgen.verdict.ramp import LevelStats, by_level
 
 LEVEL_CHARTS_CAPTION = (
     "The levels are evenly spaced, whatever their values. A cross marks a level that failed. "
@@ -90,7 +90,7 @@ class RampReport(CommandReport):
         return super().notice_keys(summary) | {key: getattr(summary, key) for key in _NOTICE_KEYS}
 
 
-def level_figures(state: RunState, summary: Summary) -> dict[float, Merged]:
+def level_figures(state: RunState, summary: Summary) -> dict[float, LevelStats]:
     """Return the figures of each level. A passing level's are measured as the capacity is, so that the two agree."""
     levels = by_level(state)
     for level, merged in levels.items():
@@ -152,7 +152,7 @@ def _slo_text(slo: SloResult) -> str:
     return f"{measured} ({samples}{'' if slo.statistic == 'max' else ', too few for a confidence interval'})"
 
 
-def _levels_table(summary: Summary, levels: dict[float, Merged]) -> tables.Table:
+def _levels_table(summary: Summary, levels: dict[float, LevelStats]) -> tables.Table:
     axis = axis_of(summary)
     rows = [
         [axis.number(level), result_text(merged.verdict), *tables.totals_cells(merged.stats.totals(merged.seconds))]
@@ -161,7 +161,7 @@ def _levels_table(summary: Summary, levels: dict[float, Merged]) -> tables.Table
     return tables.totals_table("Levels", [axis.label, "result"], rows, [merged.verdict for merged in levels.values()])
 
 
-def _charts_section(state: RunState, summary: Summary, levels: dict[float, Merged]) -> Section | None:
+def _charts_section(state: RunState, summary: Summary, levels: dict[float, LevelStats]) -> Section | None:
     if not levels:
         return None
     label = axis_of(summary).label

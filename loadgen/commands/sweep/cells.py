@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from loadgen.commands.sweep.laws import size_in
 from loadgen.commands.sweep.plan import Options, PlannedCell, SweepPlan
 from loadgen.commands.sweep.summary import Ramps, cell_begins, cell_ended, cells_from, summarize_sweep
-from loadgen.commands.sweep.verdict import holds_for_any_workload, left_broken, size_in
+from loadgen.commands.sweep.verdict import holds_for_any_workload, left_broken
 from loadgen.commands.sweep.view import write_summary
 from loadgen.config.options import Settings
 from loadgen.config.parse import INHERITABLE, parse_options

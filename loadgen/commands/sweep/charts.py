@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from loadgen.commands.sweep.laws import size_in
 from loadgen.commands.sweep.summary import STATUS, axis_of, cell_label, level_text, value_text
-from loadgen.commands.sweep.verdict import size_in
 from loadgen.model.sweep import Cell, Dimension, Law, SweepSummary, grouped, loading, size_of
 from loadgen.model.trial import Axis
 from loadgen.report.cells import number

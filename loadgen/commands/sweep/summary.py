@@ -6,15 +6,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loadgen.commands.sweep.grid import as_text
-from loadgen.commands.sweep.verdict import (
-    cell_verdict,
-    find_laws,
-    pick,
-    set_ranks,
-    status_of,
-    sweep_verdict,
-    unlike_lengths,
-)
+from loadgen.commands.sweep.laws import find_laws
+from loadgen.commands.sweep.verdict import cell_verdict, pick, set_ranks, status_of, sweep_verdict, unlike_lengths
 from loadgen.config.options import BudgetOptions
 from loadgen.error_text import REDACTED
 from loadgen.errors import StopReason, UsageError
@@ -104,7 +97,7 @@ def cells_from(stored: StoredSweep, ramps: Ramps) -> list[Cell]:
 def summarize_sweep(folder: Path, stored: StoredSweep, ramps: Ramps, running: bool = False) -> SweepSummary:
     cells = cells_from(stored, ramps)
     end = stored.end or End(stop_reason=StopReason.RUNNING if running else StopReason.KILLED)
-    set_ranks(cells, stored.grid)
+    set_ranks(cells, ramps, stored.grid)
     run = stored.run
     summary = SweepSummary(
         verdict=sweep_verdict(cells, end.stop_reason),

@@ -23,7 +23,7 @@ from loadgen.report.charts.parts import (
     with_unit,
 )
 from loadgen.store.stats import figure
-from loadgen.verdict.ramp import Merged
+from loadgen.verdict.ramp import LevelStats
 
 _PERCENTILE_DASHES = {"p50": "solid", "p99": "dot"}
 _HALF_STEP = 0.5  # levels stand at x = 0, 1, 2 and so on, whatever their load
@@ -42,7 +42,7 @@ class _Ramp(NamedTuple):
 
     name: str
     x: list[float]
-    levels: list[Merged]
+    levels: list[LevelStats]
     style: Style
 
     def throughput(self, measure: Measure) -> Plot:
@@ -76,7 +76,7 @@ class _Ramp(NamedTuple):
 
 
 def level_charts(
-    levels_by_run: dict[str, dict[float, Merged]], slos: list[Slo], marks: list[Mark], axis_label: str
+    levels_by_run: dict[str, dict[float, LevelStats]], slos: list[Slo], marks: list[Mark], axis_label: str
 ) -> list[Chart]:
     """Return the charts of one ramp, or of several that are compared. A single run has the name ""."""
     loads = sorted(set[float]().union(*levels_by_run.values()))

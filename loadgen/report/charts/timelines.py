@@ -1,12 +1,11 @@
-"""Charts against time, for a load and for a hunt. All the charts of a page share one time axis."""
+"""Charts of a load and of the server's metrics against time. All the charts of a page share one time axis."""
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, combinations, dropwhile, pairwise
+from itertools import dropwhile
 from statistics import fmean, median
 from typing import NamedTuple
 
-from loadgen.model.hunt import HuntFailure
 from loadgen.model.summary import Summary
 from loadgen.report.cells import MEGABYTE, METRICS
 from loadgen.report.charts.parts import (
@@ -19,7 +18,6 @@ from loadgen.report.charts.parts import (
     Plot,
     in_legend_once,
     joined,
-    label,
     line,
     outcome_counts,
     shaded_band,
@@ -43,18 +41,12 @@ _MOST_SHAPES = 300  # more would be a solid block, and slow to draw
 _MOST_RESUMES = 50
 _MOST_LABELS = 6
 
-# A hunt's chart of findings and restarts.
-_MOST_RESTARTS = 1000  # more would be a solid line
-_MOST_FINDING_ROWS = 16  # later findings begin again at the bottom
-_ROW_PIXELS = 13
-_FRAME_PIXELS = 95  # for the legend and the axis
-
 _IN_FLIGHT = Measure("in_flight", "Requests in flight", DEFINITIONS["in flight"], "requests")
 _PROMPT_TOKENS = Measure("prompt_tokens", "Prompt tokens in flight", DEFINITIONS["in flight"], "tokens")
 _LAG = Measure("lag", "loadgen's event-loop lag, ms", DEFINITIONS["lag"], "ms")
 
 
-class _TimeAxis(NamedTuple):
+class TimeAxis(NamedTuple):
     """The time axis of a page, in a unit that suits the length of the run."""
 
     end_s: float
@@ -85,7 +77,7 @@ class _Intervals(NamedTuple):
     def end_s(self) -> float:
         return len(self.buckets) * self.width_s
 
-    def middles(self, axis: _TimeAxis) -> list[float]:
+    def middles(self, axis: TimeAxis) -> list[float]:
         return [axis.at((place + 0.5) * self.width_s) for place in range(len(self.buckets))]
 
 
@@ -111,7 +103,7 @@ def timeline_charts(runs: dict[str, RunState], summary: Summary | None) -> list[
     Errors come first, then the figures that changed most. With a summary, outages, restarts and decay are marked.
     """
     intervals = {name: _intervals(state) for name, state in runs.items()}
-    axis = _TimeAxis(max(max(state.now_s, intervals[name].end_s) for name, state in runs.items()))
+    axis = TimeAxis(max(max(state.now_s, intervals[name].end_s) for name, state in runs.items()))
     with_lag = summary is not None and summary.client.saturated
     charts = [(chart, math.inf) for name in runs if (chart := _errors_chart(name, intervals[name], axis))]
     traces: dict[Measure, list[Plot]] = {}
@@ -136,6 +128,23 @@ def timeline_charts(runs: dict[str, RunState], summary: Summary | None) -> list[
     return ordered
 
 
+def server_charts(state: RunState, axis: TimeAxis) -> list[tuple[Chart, float]]:
+    """Return a chart for each of the server's metrics alone, with its trend."""
+    intervals = _Intervals(state.timeline.buckets, state.timeline.width)
+    charts = []
+    for curve in _server_curves(intervals.buckets):
+        if any(curve.y):
+            trace = _trace(curve, "", 0, intervals.middles(axis)) | {"mode": "lines"}
+            measure = curve.measure
+            chart = Chart(f"time-{measure.id}", measure.title, measure.definition, [trace], axis.layout())
+            charts.append(_with_trend(chart, [curve]))
+    return charts
+
+
+def resume_marks(state: RunState, axis: TimeAxis) -> list[Plot]:
+    return [vertical_rule(axis.at(gap.start_s), "", "@muted", "dot") for gap in state.gaps[:_MOST_RESUMES]]
+
+
 def _intervals(state: RunState) -> _Intervals:
     buckets = state.timeline.buckets
     width_s = state.timeline.width
@@ -150,7 +159,7 @@ def _is_sparse(buckets: list[Bucket]) -> bool:
     return not counts or median(counts) < _FEWEST_REQUESTS
 
 
-def _errors_chart(run: str, intervals: _Intervals, axis: _TimeAxis) -> Chart | None:
+def _errors_chart(run: str, intervals: _Intervals, axis: TimeAxis) -> Chart | None:
     bars = outcome_counts(intervals.middles(axis), intervals.buckets, axis.at(intervals.width_s))
     if not bars:
         return None
@@ -170,9 +179,9 @@ def _curves(intervals: _Intervals, end_s: float, with_lag: bool) -> list[_Curve]
     # The run may end early in its last interval.
     lengths = [min(intervals.width_s, end_s - place * intervals.width_s) for place in range(len(buckets))]
     if any(bucket.output_tokens for bucket in buckets):
-        curves.append(_Curve(TOKEN_RATE, "", _rates([bucket.output_tokens for bucket in buckets], lengths)))
+        curves.append(_Curve(TOKEN_RATE, "", per_second([bucket.output_tokens for bucket in buckets], lengths)))
     else:
-        curves.append(_Curve(REQUEST_RATE, "", _rates([bucket.ok for bucket in buckets], lengths)))
+        curves.append(_Curve(REQUEST_RATE, "", per_second([bucket.ok for bucket in buckets], lengths)))
     curves.append(_Curve(_IN_FLIGHT, "", [bucket.peak_in_flight or None for bucket in buckets]))
     curves.append(_Curve(_PROMPT_TOKENS, "", [bucket.peak_prompt_tokens or None for bucket in buckets]))
     curves += _server_curves(buckets)
@@ -181,7 +190,7 @@ def _curves(intervals: _Intervals, end_s: float, with_lag: bool) -> list[_Curve]
     return [curve for curve in curves if any(curve.y)]
 
 
-def _rates(counts: Sequence[int], lengths: Sequence[float]) -> list[float | None]:
+def per_second(counts: Sequence[int], lengths: Sequence[float]) -> list[float | None]:
     """Return the count per second for each interval, given their lengths in seconds.
 
     Requests end in bursts, so a very short interval would show a false spike or dip. It is pooled with a neighbour.
@@ -248,7 +257,7 @@ def _with_limits(chart: Chart, change: float, state: RunState, summary: Summary)
     return chart, change
 
 
-def _event_shapes(state: RunState, summary: Summary, axis: _TimeAxis, chart: Chart, labelled: bool) -> list[Plot]:
+def _event_shapes(state: RunState, summary: Summary, axis: TimeAxis, chart: Chart, labelled: bool) -> list[Plot]:
     """Return the marks for outages, restarts, resumes and the start of decay."""
     shapes = []
     for outage in summary.outages[:_MOST_SHAPES]:
@@ -262,110 +271,3 @@ def _event_shapes(state: RunState, summary: Summary, axis: _TimeAxis, chart: Cha
         text = "decay begins" if chart.id == f"time-{decay.metric}" else ""
         shapes.append(vertical_rule(axis.at(decay.onset_s), text, "@warn"))
     return shapes
-
-
-def hunt_charts(state: RunState) -> list[Chart]:
-    """Return the charts of a hunt: its findings, then the figures that changed most, and the flat ones last."""
-    axis = _TimeAxis(state.now_s)
-    resumes = [vertical_rule(axis.at(gap.start_s), "", "@muted", "dot") for gap in state.gaps[:_MOST_RESUMES]]
-    layout = axis.layout() | {"shapes": resumes, "showlegend": False}
-    charts = []
-    if findings := _findings_chart(state, axis, layout):
-        charts.append((findings, math.inf))
-    if not state.hunt.points:
-        return in_reading_order(charts)
-    for measure, trace in _hunt_progress(state, axis):
-        if any(trace["y"]):
-            charts.append((_hunt_chart(measure, trace, layout), 0.0))
-    intervals = _Intervals(state.timeline.buckets, state.timeline.width)
-    for curve in _server_curves(intervals.buckets):
-        if any(curve.y):
-            trace = line("", intervals.middles(axis), curve.y, "@one", connectgaps=True, mode="lines")
-            charts.append(_with_trend(_hunt_chart(curve.measure, trace, layout), [curve]))
-    return in_reading_order(charts)
-
-
-def _hunt_chart(measure: Measure, trace: Plot, layout: Plot) -> Chart:
-    return Chart(f"hunt-{measure.id}", measure.title, measure.definition, [with_unit(trace, measure.unit)], layout)
-
-
-def _hunt_progress(state: RunState, axis: _TimeAxis) -> Iterator[tuple[Measure, Plot]]:
-    points = state.hunt.points  # each holds what happened since the one before it
-    times = [0.0, *(point.t for point in points)]
-    x = [axis.at(at_s) for at_s in times]
-
-    counts = [sum(point.outcomes.values()) for point in points]
-    rates = _rates(counts, [end_s - start_s for start_s, end_s in pairwise(times)])
-    steps = line("", x, [rates[0], *rates], "@one", mode="lines")
-    steps["line"]["shape"] = "vh"
-    yield Measure("requests", "Requests a second", DEFINITIONS["requests"], "requests/s"), steps
-
-    definition = "Pairs of request features that the server supports, and that have been sent together."
-    pairs = line("", x, [0, *_pairs_so_far(state)], "@good", mode="lines")
-    yield Measure("pairs", "Feature pairs tried", definition, "pairs"), pairs
-
-    unit = axis.unit[1]
-    spent = line("", x, [0, *accumulate(axis.at(point.investigating_s) for point in points)], "@two", mode="lines")
-    title = f"Time spent confirming and shrinking failures, {unit}"
-    yield Measure("investigating", title, "The total since the hunt began.", unit), spent
-
-
-def _pairs_so_far(state: RunState) -> Iterator[int]:
-    features = state.hunt.survey.features if state.hunt.survey else []
-    untried = set(combinations(sorted(set(features)), 2))  # each in alphabetical order, as the journal has them
-    total = len(untried)
-    for point in state.hunt.points:
-        untried.difference_update(point.pairs)
-        yield total - len(untried)
-
-
-def _findings_chart(state: RunState, axis: _TimeAxis, layout: Plot) -> Chart | None:
-    """Restarts are in the bottom row, and unconfirmed failures above them.
-
-    Each finding has a row of its own, because most come early and close together.
-    """
-    unconfirmed = [event.unconfirmed for event in state.hunt.unconfirmed.values()]
-    findings = [event.finding for event in state.hunt.findings.values()]
-    traces: list[Plot] = []
-    if restarts := state.restarts[:_MOST_RESTARTS]:
-        markers = _markers("restart", restarts, axis, "@muted", "line-ns-open")
-        traces.append(markers | {"y": [0] * len(restarts), "hoverinfo": "x+name"})
-    if unconfirmed:
-        markers = _failure_markers("unconfirmed", unconfirmed, axis, "@warn", "circle-open")
-        traces.append(markers | {"y": [len(traces)] * len(unconfirmed)})
-    if findings:
-        markers = _failure_markers("finding", findings, axis, "@bad", "diamond")
-        heights = [len(traces) + place % _MOST_FINDING_ROWS for place in range(len(findings))]
-        traces.append(markers | {"y": heights, "mode": "markers+text"})
-    if not traces:
-        return None
-    rows = max(traces[-1]["y"]) + 1
-    layout = layout | {
-        "height": _FRAME_PIXELS + rows * _ROW_PIXELS,
-        "yaxis": {"visible": False, "range": [-1, rows]},
-        "hovermode": "closest",
-        "showlegend": True,
-    }
-    return Chart(
-        "hunt-marks", "Findings and restarts", "Each finding is marked when it first happened.", traces, layout
-    )
-
-
-def _failure_markers(name: str, failures: Sequence[HuntFailure], axis: _TimeAxis, colour: str, symbol: str) -> Plot:
-    return _markers(name, [failure.found_s for failure in failures], axis, colour, symbol) | {
-        "text": [str(failure.id) for failure in failures],
-        "textposition": "middle right",
-        "hovertext": [label(f"{failure.id}. {failure.title}") for failure in failures],
-        "hoverinfo": "text",
-    }
-
-
-def _markers(name: str, times: list[float], axis: _TimeAxis, colour: str, symbol: str) -> Plot:
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "name": name,
-        "x": [axis.at(at_s) for at_s in times],
-        "marker": {"color": colour, "symbol": symbol, "size": 9},
-        "cliponaxis": False,
-    }
