@@ -22,8 +22,9 @@ from loadgen.server.discover import stated_window, tokenize
 from loadgen.server.probe import CONTROL_TOKENS, CONTROL_WORDS, ProbeResult
 from loadgen.server.refusals import check_sample, with_longer_limit, with_named_limit
 from loadgen.workload import prompts
+from loadgen.workload.batches import batch_of
 from loadgen.workload.prompts import count
-from loadgen.workload.synthetic import batch_of, body_key
+from loadgen.workload.synthetic import body_key
 from loadgen.workload.workloads import BodyWorkload, Workload
 
 # The share of its limit that a full answer has, by the server's count or by an estimate.
