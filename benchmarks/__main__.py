@@ -48,8 +48,10 @@ def make_parser() -> argparse.ArgumentParser:
         default=REPEATS,
         help="Runs for each row of accuracy and open-loop. Default: %(default)s.",
     )
+    parser.add_argument(
+        "--against", metavar="REV", help="In accuracy and open-loop, measure this commit in turns with the checkout."
+    )
     accuracy = parser.add_argument_group("accuracy")
-    accuracy.add_argument("--against", metavar="REV", help="Measure this commit too, in turns with the checkout.")
     accuracy.add_argument("--peers", action="store_true", help="Install aiperf and evalscope, and measure them too.")
     accuracy.add_argument(
         "--cache", type=Path, default=Path.home() / ".cache/loadgen-bench", help="For the peers' venvs."
@@ -94,14 +96,12 @@ def chosen(names: list[str], parser: argparse.ArgumentParser) -> list[str]:
     return names
 
 
-def accuracy_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Callable[[], None]:
-    commit = None
-    if arguments.against is not None:
-        commit = checkout.find_commit(arguments.against)
-        if commit is None:
-            parser.error(f"--against: git finds no commit {arguments.against!r}")
-    cache = arguments.cache.resolve() if arguments.peers else None
-    return partial(streams.accuracy, peers_cache=cache, against=commit, repeats=arguments.repeats)
+def commit_as_asked(revision: str | None, names: list[str], parser: argparse.ArgumentParser) -> str | None:
+    if revision is None:
+        return None
+    if not {"accuracy", "open-loop"} & set(names):
+        parser.error("--against adds rows to the accuracy and open-loop benchmarks, so name one of them too")
+    return checkout.find_commit(revision) or parser.error(f"--against: git finds no commit {revision!r}")
 
 
 def verdicts_as_asked(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Callable[[], None]:
@@ -129,11 +129,11 @@ def main() -> None:
     names = chosen(arguments.names, parser)
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if arguments.against is not None and "accuracy" not in names:
-        parser.error("--against adds a row to the accuracy benchmark, so name that too")
+    commit = commit_as_asked(arguments.against, names, parser)
+    peers_cache = arguments.cache.resolve() if arguments.peers else None
     benchmarks = BENCHMARKS | {
-        "accuracy": accuracy_as_asked(arguments, parser),
-        "open-loop": partial(open_loop.open_loop, arguments.repeats),
+        "accuracy": partial(streams.accuracy, peers_cache, commit, arguments.repeats),
+        "open-loop": partial(open_loop.open_loop, arguments.repeats, commit),
         "verdicts": verdicts_as_asked(arguments, parser),
         "hunts": hunts_as_asked(arguments, parser),
     }

@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def find_commit(revision: str) -> str | None:
-    """Its short hash, or None if git knows no such commit."""
+    """Return the commit's short hash, or None if git does not know it."""
     command = ["git", "rev-parse", "--verify", "--quiet", "--short", "--end-of-options", f"{revision}^{{commit}}"]
     found = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     if found.returncode != 0:
@@ -18,16 +18,17 @@ def find_commit(revision: str) -> str | None:
 
 
 def export(commit: str) -> Path:
-    """Unpack it below the current folder."""
+    """Unpack the commit below the current folder, and get it ready to be measured."""
     root = Path(f"commit-{commit}").resolve()
     root.mkdir(exist_ok=True)
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     subprocess.run(["tar", "-xf", "-"], cwd=root, input=archive.stdout, check=True)
+    make_ready(root)
     return root
 
 
 def variables(root: Path) -> dict[str, str]:
-    """What makes Python take loadgen from `root`, ahead of the installed one."""
+    """Return the environment that makes Python take loadgen from `root`, ahead of the installed one."""
     return {"PYTHONPATH": str(root)}
 
 

@@ -1,4 +1,4 @@
-"""Start the paced server, measure a process, and print a table."""
+"""Starts the server with known timing, measures a process, and prints a table."""
 
 import json
 import os
@@ -56,7 +56,7 @@ class Ttft(NamedTuple):
 
 @dataclass
 class Pacer:
-    """The server's own view is filled in once it has ended."""
+    """The server with known timing. Its own figures are filled in once it has ended."""
 
     url: str
     ttft: Ttft = field(init=False)
@@ -100,7 +100,7 @@ class Cost:
 
 
 class _Tree:
-    """Samples of a process and its descendants."""
+    """Samples the CPU time and memory of a process and its descendants."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -119,7 +119,7 @@ class _Tree:
 
 
 def measure(*words: object, tree: bool = False, variables: Mapping[str, str] | None = None) -> Cost:
-    """Start-up is included. `tree` also samples descendants, for programs that do not wait for theirs."""
+    """Run a command, and return its cost with start-up. `tree` also counts descendants that it does not wait for."""
     command = [str(word) for word in words]
     environment = os.environ | _ENVIRONMENT
     environment.update(variables or {})
@@ -148,7 +148,7 @@ def measure(*words: object, tree: bool = False, variables: Mapping[str, str] | N
 
 
 def _wait(process: subprocess.Popen[bytes], samples: _Tree | None) -> resource.struct_rusage:
-    """As `process.wait()`, which does not tell what the process used."""
+    """Wait for the process, and return the resources that it used."""
     flags = 0 if samples is None else os.WNOHANG
     while True:
         ended, status, usage = os.wait4(process.pid, flags)
@@ -165,7 +165,7 @@ def loadgen(*words: object, root: Path = checkout.ROOT) -> Cost:
 
 
 def in_turns(cases: Collection[K], once: Callable[[K], R], repeats: int) -> dict[K, list[R]]:
-    """So that a busy spell on the machine falls on all of them."""
+    """Run the cases in turns, so that a busy spell on the machine affects all of them."""
     runs: dict[K, list[R]] = {case: [] for case in cases}
     for _ in range(repeats):
         for case in cases:
@@ -179,7 +179,7 @@ def ttft_of(summary: Any) -> Ttft:
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Each row is printed as soon as it is measured."""
+    """Print a Markdown table, each row as soon as it is measured."""
     print(f"\n## {title}\n")
     _print_row(header)
     print("|" + "---|" * len(header), flush=True)

@@ -1,11 +1,13 @@
-"""How late requests leave when they have a schedule to keep."""
+"""Measures how late requests leave in an open loop, and the CPU time that each one costs."""
 
+from pathlib import Path
 from statistics import median
 from time import monotonic
 from typing import NamedTuple
 
 import psutil
 
+from benchmarks import checkout
 from benchmarks.client import PROMPT_TOKENS
 from benchmarks.harness import REPEATS, in_turns, loadgen, pacer, table
 
@@ -14,6 +16,7 @@ _HEADER = [
     "Requests/s",
     "Tokens each",
     "Workers",
+    "Code",
     "Send lateness p50, ms",
     "p99",
     "p99, best to worst",
@@ -46,19 +49,24 @@ _LOADS = [
 ]
 
 
-def open_loop(repeats: int = REPEATS) -> None:
-    runs = in_turns(_LOADS, _once, repeats)
+def open_loop(repeats: int = REPEATS, against: str | None = None) -> None:
+    """Measure each load. With a commit, measure that too, in turns with the checkout."""
+    roots = {"checkout": checkout.ROOT}
+    if against is not None:
+        roots[against] = checkout.export(against)
+    cases = [(load, code) for load in _LOADS for code in roots]
+    runs = in_turns(cases, lambda case: _once(case[0], roots[case[1]]), repeats)
     title = f"Poisson arrivals for {_SECONDS} s, median of {repeats}"
-    table(title, _HEADER, (_row(load, runs[load]) for load in _LOADS))
+    table(title, _HEADER, (_row(load, code, runs[load, code]) for load, code in cases))
 
 
-def _once(load: _Load) -> _Run:
+def _once(load: _Load, root: Path) -> _Run:
     pace = ["--rate", load.rate, "--duration", f"{_SECONDS}s", "--workers", load.workers]
     lengths = ["--input-tokens", PROMPT_TOKENS, "--output-tokens", load.tokens]
     start = monotonic()
     stolen_before_s = psutil.cpu_times().steal
     with pacer() as server:
-        cost = loadgen("run", server.url, *pace, *lengths)
+        cost = loadgen("run", server.url, *pace, *lengths, root=root)
     stolen_s = psutil.cpu_times().steal - stolen_before_s
     summary = cost.json()
     lateness = summary["trials"][0]["send_lateness_ms"]
@@ -71,12 +79,13 @@ def _once(load: _Load) -> _Run:
     )
 
 
-def _row(load: _Load, runs: list[_Run]) -> list[object]:
+def _row(load: _Load, code: str, runs: list[_Run]) -> list[object]:
     tails = [run.p99_ms for run in runs]
     return [
         f"{load.rate:,}",
         load.tokens,
         load.workers,
+        code,
         f"{median(run.p50_ms for run in runs):.1f}",
         f"{median(tails):.1f}",
         f"{min(tails):.1f} to {max(tails):.1f}",

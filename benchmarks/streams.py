@@ -1,4 +1,4 @@
-"""What a token costs the client, and how true its timings stay."""
+"""Measures the CPU time that a token costs the client, and the error of its timings."""
 
 import sys
 from functools import partial
@@ -85,9 +85,7 @@ def _clients(peers_cache: Path | None, against: str | None) -> dict[str, Client]
     clients: dict[str, Client] = {_OURS: run_load}
     clients |= {f"loadgen {flag}": partial(_with_flag, flag) for flag in ("--no-check-content", "--no-batch-reads")}
     if against is not None:
-        root = checkout.export(against)
-        checkout.make_ready(root)
-        clients[f"loadgen at {against}"] = partial(run_load, root=root)
+        clients[f"loadgen at {against}"] = partial(run_load, root=checkout.export(against))
     clients["only reading the sockets"] = _floor
     if peers_cache is not None:
         peers.install(peers_cache)
@@ -97,7 +95,7 @@ def _clients(peers_cache: Path | None, against: str | None) -> dict[str, Client]
 
 
 def accuracy(peers_cache: Path | None = None, against: str | None = None, repeats: int = REPEATS) -> None:
-    """With a folder for their venvs, the peers run too. With a commit, so does loadgen as it was then."""
+    """Measure 1,000 streams. The peers run too if given a folder for their venvs, and so does a given commit."""
     load = Load(streams=1000)
     clients = _clients(peers_cache, against)
     runs = in_turns(clients, lambda name: _once(clients[name], load), repeats)
