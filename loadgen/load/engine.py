@@ -187,8 +187,8 @@ class Engine:
             self.abort()
         self._most_open = max(self._most_open, len(self._sender.open))
         collect_garbage(self._most_open)
-        if self._trial.concurrency and not self._clock.stopping:
-            self._supply.read_ahead(self._width, until=now + _READ_AHEAD_S)
+        if not self._clock.stopping:
+            self._supply.read_ahead(self._most_open, until=now + _READ_AHEAD_S)
 
     def _keep_time(self, now: float) -> None:
         """Stop a closed loop at its end; an open one ends by itself. Cancel what outlasts the grace period."""

@@ -47,7 +47,10 @@ async def _pause(seconds: float, unless: asyncio.Event) -> None:
 
 
 class ReadAhead:
-    """Builds requests in quiet moments, so that there is less to do when many answers end together."""
+    """Builds requests ahead of time.
+
+    There is then less to do when many answers end together, and building several in a row costs less CPU.
+    """
 
     def __init__(self, items: Iterator[Request | Skipped], dialect: Dialect) -> None:
         self._items = items
