@@ -1,4 +1,4 @@
-"""The lines of events.jsonl: a union, tagged by `event`. docs/format.md describes each."""
+"""Everything in a run's journal that is not a request's record. Each class is one kind of line in events.jsonl."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ class BaseEvent(Struct, kw_only=True, tag_field="event"):
 
 
 class _Probed(BaseEvent, kw_only=True):
+    """The state in which a probe found the server."""
+
     state: str
     outcome: str | None = None
     message: str | None = None
@@ -38,16 +40,22 @@ class _Probed(BaseEvent, kw_only=True):
 
 
 class Preflight(BaseEvent, kw_only=True, tag="preflight"):
+    """A request of preflight has ended."""
+
     record: Record
 
 
 class PreflightFailed(_Probed, kw_only=True, tag="preflight_failed"):
+    """The server failed before any load was sent."""
+
     reason: str  # startup, control or sample
     record: Record
     depends_on: str | None = None
 
 
 class TrialStart(BaseEvent, kw_only=True, tag="trial_start"):
+    """A trial has begun, or has gone on after a pause or an outage."""
+
     trial: int
     fresh: bool = False
     phase: str
@@ -57,31 +65,35 @@ class TrialStart(BaseEvent, kw_only=True, tag="trial_start"):
     length: int | None = None  # of prompts or of answers, where a ramp raises that
     requests: int | None = None
     whole_conversations: bool = False
-    full_size: int | None = None  # with fewer requests, a miss that luck could explain decides nothing
+    full_size: int | None = None  # with fewer requests than this, a narrow miss of an SLO decides nothing
     thinks: bool = False  # its users pause
     think_s: float = 0.0  # their mean pause
     duration: float | None = None
-    repeats: int | None = None  # the trial that it takes the place of, with more workers
+    repeats: int | None = None  # the earlier trial that this one repeats with more workers
 
     @property
     def level(self) -> float:
-        """0 where a recording sets the pace."""
+        """The length, concurrency or rate. It is 0 where a recording sets the pace."""
         return self.length or self.concurrency or self.rate or 0
 
     @property
     def lull_s(self) -> float:
-        """One request's share of its users' pauses: how long a quick server waits for the next."""
+        """How long a quick server waits for the next request, because its users pause."""
         return self.think_s / self.concurrency if self.concurrency else 0.0
 
 
 class TrialEnd(BaseEvent, kw_only=True, tag="trial_end"):
+    """A trial has stopped sending."""
+
     trial: int
     stopped: str | None = None  # why it did not send all of its load
-    wear: Wear = Wear()  # at its first failure, or else at its end
-    sent: int = 0  # its own requests, up to the same moment
+    wear: Wear = Wear()  # the server's work since its last restart, at the first failure or else at the end
+    sent: int = 0  # this trial's requests, up to the same moment
 
 
 class Probe(_Probed, kw_only=True, tag="probe"):
+    """A minimal request has shown whether the server still works."""
+
     trial: int | UnsetType = UNSET  # preflight's probes have none
     excuse: str | None = None  # why its failure is not the server's: client, quota or slow
 
@@ -97,11 +109,15 @@ class ProbeFailed(BaseEvent, kw_only=True, tag="probe_failed"):
 
 
 class FirstFailure(BaseEvent, kw_only=True, tag="failure"):
+    """A trial has had its first failure."""
+
     trial: int
     metrics: Metrics | None = None
 
 
 class IncidentOpened(BaseEvent, kw_only=True, tag="incident"):
+    """The requests around a failure have been saved in a folder."""
+
     folder: str
     trial: int
     outcome: str | None = None
@@ -110,6 +126,8 @@ class IncidentOpened(BaseEvent, kw_only=True, tag="incident"):
 
 
 class ClientLag(BaseEvent, kw_only=True, tag="pulse"):
+    """How far behind loadgen itself was, over about a second."""
+
     trial: int
     lag_ms: float
     cpu: float
@@ -120,11 +138,15 @@ class ClientLag(BaseEvent, kw_only=True, tag="pulse"):
 
 
 class TokenGaps(BaseEvent, kw_only=True, tag="gaps"):
+    """The milliseconds between tokens, since the last event of this kind."""
+
     trial: int
     digest: dict[str, Any]  # in the form of the t-digest libraries
 
 
 class Skips(BaseEvent, kw_only=True, tag="skipped"):
+    """Some requests were not sent, for one reason."""
+
     trial: int
     reason: str
     count: int
@@ -132,14 +154,20 @@ class Skips(BaseEvent, kw_only=True, tag="skipped"):
 
 
 class Scrape(BaseEvent, kw_only=True, tag="metrics"):
+    """The server's own metrics have been read."""
+
     values: Metrics
 
 
 class Notice(BaseEvent, kw_only=True, tag="warning"):
+    """A warning for the user."""
+
     text: str
 
 
 class Recheck(BaseEvent, kw_only=True, tag="inquest"):
+    """Suspect answers were sent again, to decide whether the server is at fault."""
+
     trial: int
     check: str
     kinds: list[str]
@@ -148,20 +176,26 @@ class Recheck(BaseEvent, kw_only=True, tag="inquest"):
 
 
 class CheckOff(BaseEvent, kw_only=True, tag="check_off"):
+    """A check cannot be used in this run."""
+
     check: str
     why: str
 
 
 class Restart(BaseEvent, kw_only=True, tag="restart"):
-    pass
+    """loadgen has restarted the server."""
 
 
 class Recovery(BaseEvent, kw_only=True, tag="recovery"):
+    """loadgen has waited for a failed server to come back."""
+
     recovered: bool
     seconds: float
 
 
 class OutageStart(BaseEvent, kw_only=True, tag="outage_start"):
+    """The server has stopped serving during a soak."""
+
     start_s: float
     cause: str
     outcome: str | None = None
@@ -171,17 +205,19 @@ class OutageStart(BaseEvent, kw_only=True, tag="outage_start"):
 
 
 class OutageEnd(BaseEvent, kw_only=True, tag="outage_end"):
-    pass
+    """The server is serving again."""
 
 
 class Workers(BaseEvent, kw_only=True, tag="workers"):
+    """The load is sent from several processes."""
+
     count: int
     clock_offsets_s: list[float]
     round_trip_s: float
 
 
 class Conclusions(Struct, kw_only=True):
-    """What a search found, which no fold of its trials could tell. Later values replace earlier ones."""
+    """Results of a command that cannot be computed from its trials. Later values replace earlier ones."""
 
     depends_on: str | UnsetType | None = UNSET
     replay: ReplayCounts | UnsetType = UNSET
@@ -194,17 +230,21 @@ class Conclusions(Struct, kw_only=True):
 
 
 class Concluded(BaseEvent, kw_only=True, tag="findings"):
+    """A command has reached some of its conclusions."""
+
     values: Conclusions
 
 
 class Surveyed(BaseEvent, kw_only=True, tag="survey"):
+    """A hunt has tried each feature alone."""
+
     features: list[str]
-    unsupported: dict[str, str]  # with the server's words, or loadgen's reason
+    unsupported: dict[str, str]  # by feature, the server's refusal or loadgen's reason
     skipped: list[str]
 
 
 class Hunted(BaseEvent, kw_only=True, tag="hunted"):
-    """What a hunt has sent since the last of these."""
+    """What a hunt has sent since the last event of this kind."""
 
     episodes: int = 0
     outcomes: dict[str, int] = {}
@@ -213,13 +253,13 @@ class Hunted(BaseEvent, kw_only=True, tag="hunted"):
     served_s: float = 0.0  # when the last ok answer ended
     input_tokens: int = 0
     output_tokens: int = 0
-    pairs: list[tuple[str, str]] = []  # of features that met for the first time
-    avoided: list[str] = field(default_factory=list, name="steered")  # all so far
+    pairs: list[tuple[str, str]] = []  # of features that were sent together for the first time
+    avoided: list[str] = field(default_factory=list, name="steered")  # all features that have been avoided so far
     investigating_s: float = 0.0  # spent on confirming and shrinking
 
 
 class Found(BaseEvent, kw_only=True, tag="found"):
-    """A later one with the same id replaces it."""
+    """A hunt has confirmed a finding. A later event with the same id replaces this one."""
 
     finding: HuntFinding
     failure: Failure
@@ -227,36 +267,44 @@ class Found(BaseEvent, kw_only=True, tag="found"):
 
 
 class Suspected(BaseEvent, kw_only=True, tag="suspected"):
+    """A hunt has seen a failure that it has not confirmed."""
+
     unconfirmed: Unconfirmed
     failure: Failure
     stored_finding: StoredFinding = field(name="trail")
 
 
 class Withdrawn(BaseEvent, kw_only=True, tag="withdrawn"):
-    """What was suspected has become a finding, or has been explained."""
+    """An unconfirmed failure has become a finding, or has been explained."""
 
     id: int
 
 
 class KnownRetested(BaseEvent, kw_only=True, tag="rechecked"):
+    """A finding of an earlier hunt has been tried again."""
+
     known: KnownFinding
     stored_finding: StoredFinding = field(name="trail")
 
 
 class Announced(BaseEvent, kw_only=True, tag="announced"):
-    """--notify has had its turn with this, so a resume leaves it alone."""
+    """--notify has handled this finding, so a resumed hunt does not post it again."""
 
     finding: int | None  # None for the hunt's first unconfirmed failure
 
 
 class Resumed(BaseEvent, kw_only=True, tag="resume"):
+    """A stopped run has been continued with --resume."""
+
     gap_s: float
 
 
 class End(BaseEvent, kw_only=True, tag="end"):
+    """The run has ended."""
+
     stop_reason: str
     signal: int | UnsetType = UNSET
-    message: str = ""  # set when it was cut short
+    message: str = ""  # set when the run was cut short
     hint: str = ""
 
 

@@ -1,17 +1,17 @@
-"""How a request ended."""
+"""The record of one request, and the groups of outcomes that it can have."""
 
 from msgspec import UNSET, Struct, UnsetType
 
 from loadgen.model.format import FORMAT
 
-BLAMELESS = frozenset({"ok", "cancelled", "client_error"})
-BROKEN = frozenset({"disconnected", "unreachable"})
-SILENT = frozenset({"stalled", "timeout"})
+BLAMELESS = frozenset({"ok", "cancelled", "client_error"})  # these say nothing against the server
+BROKEN = frozenset({"disconnected", "unreachable"})  # the connection failed
+SILENT = frozenset({"stalled", "timeout"})  # no token came in time
 REFUSED = frozenset({"throttled", "rejected", "server_error"})  # the server said so itself
 SPOILT = frozenset({"truncated", "empty", "malformed", "corrupted"})  # only loadgen noticed
 UNUSABLE = frozenset({"empty", "garbage", "vectors"})  # an answer that these checks suspect is of no use to anyone
 FAILURES = BROKEN | SILENT | REFUSED | SPOILT
-OVERDUE = "no complete answer"  # opens the error of a request that ran out of its whole time
+OVERDUE = "no complete answer"  # how the error begins when a request reaches its total timeout
 LONG_STREAM = 8  # tokens. Fewer may arrive together by chance.
 TOGETHER_MS = 0.2  # chunks this close were not made one after the other
 QUICKEST_TOKEN_MS = 1.0  # a shorter wait for each token hides nothing worth measuring
@@ -23,7 +23,7 @@ def title_of(check: str) -> str:
 
 
 class Record(Struct, kw_only=True, gc=False):
-    """A line of requests.jsonl."""
+    """How one request ended. It is a line of requests.jsonl."""
 
     format: int = FORMAT
     trial: int = 0
@@ -38,9 +38,9 @@ class Record(Struct, kw_only=True, gc=False):
     status: int | None = None
     error: str | None = None
     excuse: str | None = None  # why a failure is not the server's: slow, quota or too_long
-    check: str | None = None  # the one that found its answer wrong
+    check: str | None = None  # the check that found its answer wrong
     excerpt: str | None = None  # what that check saw
-    headers: dict[str, str] | None = None  # of a failed request: who answered, and the ids in their logs
+    headers: dict[str, str] | None = None  # of a failed request: who answered, and the request's ids in their logs
     warning: str | None = None
     finish_reason: str | None = None
     stream: bool = True
@@ -60,24 +60,24 @@ class Record(Struct, kw_only=True, gc=False):
     latency_ms: float | None = None
     bunched: bool = False  # its tokens arrived together, after a wait in which they could have been made
     silent_s: float | None = None
-    overdue: bool = False  # it was hung up on after an unusual silence, which may or may not have been a hang
+    overdue: bool = False  # it was cancelled after an unusual silence, which may have been a hang
     in_flight: int = 0
     prompt_tokens_in_flight: int = 0
     backlog: int | UnsetType = UNSET  # in an open loop, the others that were in flight when it left
 
     @property
     def onset_s(self) -> float:
-        """When it went wrong. A hang begins long before it is noticed."""
+        """When the request went wrong. A hang begins long before it is noticed."""
         return self.end_s - (self.silent_s or 0.0)
 
     @property
     def silent_outcome(self) -> str:
-        """What its silence is called, if that is a failure."""
+        """The outcome that it gets if its silence counts as a failure."""
         return "timeout" if self.ttft_ms is None else "stalled"
 
     @property
     def said(self) -> str:
-        """The error's text, or none."""
+        """The error's text, or an empty string."""
         return self.error or ""
 
     @property

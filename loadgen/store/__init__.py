@@ -1,1 +1,1 @@
-"""The journal, which is the truth, the fold over it, and the incidents beside it."""
+"""A run's files on disk, and the statistics that are computed from them."""

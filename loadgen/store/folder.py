@@ -1,4 +1,4 @@
-"""A run's folder, and the names in it.
+"""A run's folder: the names in it, and how its files are written, read and removed.
 
 loadgen writes only into a folder that is new, empty or its own run. It removes only files that it wrote.
 """
@@ -20,8 +20,21 @@ from loadgen.errors import Inconclusive, StopReason, UsageError
 from loadgen.masking import Redactor
 from loadgen.model.format import FORMAT
 
-# Write a file whole or not at all, and read one that loadgen wrote.
-
+RUN = "run.json"
+REQUESTS = "requests.jsonl"
+EVENTS = "events.jsonl"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+SERVER_LOG = "server.log"
+SWEEP = "sweep.json"
+CELLS = "cells"
+INCIDENTS = "incidents"
+MANIFEST = "incident.json"
+SCRIPT = "repro.py"
+SHELL_SCRIPT = "repro.sh"
+ISSUE = "issue.md"
+_OF_A_RUN = (RUN, REQUESTS, EVENTS, SUMMARY, REPORT, SWEEP)
+_BODIES = f"bodies/{'[0-9a-f]' * 12}.json"  # each is named by its digest
 
 T = TypeVar("T")
 
@@ -39,11 +52,12 @@ def disk_error(error: OSError, folder: Path) -> Inconclusive:
 
 
 def scrubbed(content: bytes, secrets: list[str]) -> bytes:
-    """A request's body, exact but for the true keys in it."""
+    """Return a request's body with its API keys masked, and everything else exact."""
     return Redactor(secrets).in_request(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Write the whole file or nothing."""
     if isinstance(content, str):
         content = content.encode(errors="replace")
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
@@ -59,7 +73,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def read_json(path: Path, kind: type[T], what: str) -> T:
-    """`what` names the folder that should hold it: "a run"."""
+    """Read a file that loadgen wrote. `what` names its kind of folder for messages, such as "a run"."""
     try:
         content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         _check_format(msgspec.json.decode(content, type=_Versioned).format, path, what)
@@ -81,28 +95,6 @@ def _check_format(version: object, path: Path, what: str) -> None:
         raise UsageError(f"{path} has format {version}, newer than this loadgen.", "Upgrade loadgen.")
 
 
-# A run's folder, and the names in it.
-#
-# loadgen writes only into a folder that is new, empty or its own run. It removes only files that it wrote.
-
-
-RUN = "run.json"
-REQUESTS = "requests.jsonl"
-EVENTS = "events.jsonl"
-SUMMARY = "summary.json"
-REPORT = "report.html"
-SERVER_LOG = "server.log"
-SWEEP = "sweep.json"
-CELLS = "cells"
-INCIDENTS = "incidents"
-MANIFEST = "incident.json"
-SCRIPT = "repro.py"
-SHELL_SCRIPT = "repro.sh"
-ISSUE = "issue.md"
-_OF_A_RUN = (RUN, REQUESTS, EVENTS, SUMMARY, REPORT, SWEEP)
-_BODIES = f"bodies/{'[0-9a-f]' * 12}.json"  # each is named by its digest
-
-
 def incident_name(number: int) -> str:
     return f"{INCIDENTS}/{number:03}"
 
@@ -120,14 +112,14 @@ def cell_name(number: int) -> str:
 
 
 def incident_in(folder: Path, name: str | None) -> Path | None:
-    """The name comes from a stored file, so it may lead nowhere else."""
+    """Return the folder of an incident or a finding. The name comes from a stored file, so it is checked."""
     if name and re.fullmatch(r"(?:incidents|findings|unconfirmed)/\d+", name):
         return folder / name
     return None
 
 
 def remove_failures_but(folder: Path, names: Collection[str]) -> None:
-    """Of a hunt's. A link is never followed."""
+    """Remove a hunt's findings and unconfirmed failures, except these. A link is never followed."""
     for path in (*folder.glob("findings/*"), *folder.glob("unconfirmed/*")):
         name = path.relative_to(folder).as_posix()
         if incident_in(folder, name) and name not in names and not path.parent.is_symlink():
@@ -135,7 +127,7 @@ def remove_failures_but(folder: Path, names: Collection[str]) -> None:
 
 
 def find_run(path: Path) -> Path:
-    """The run's folder, given it or one of its files."""
+    """Return the run's folder, given that folder or one of its files."""
     folder = path.parent if path.is_file() and path.name in _OF_A_RUN else path
     if (folder / RUN).is_file():
         return folder

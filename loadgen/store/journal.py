@@ -1,4 +1,4 @@
-"""requests.jsonl and events.jsonl."""
+"""Writes and reads the journal of a run: requests.jsonl and events.jsonl."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ from loadgen.model.record import Record
 from loadgen.store.folder import EVENTS, REQUESTS, disk_error
 
 T = TypeVar("T")
-_RESERVE = ".reserve"  # given back when the disk fills, so that the summary still fits
+_RESERVE = ".reserve"  # a file that is deleted when the disk fills, so that the summary still fits
 _RESERVE_BYTES = 128 << 10
 # A reader holds the lock for an instant, to see whether the run is still going.
 _LOCK_TRIES = 10
@@ -29,18 +29,32 @@ Damage = dict[str, int]  # for each file, its first line that could not be read
 
 
 class UnknownEvent(msgspec.Struct):
-    """One of a later version."""
+    """An event that a later version of loadgen wrote."""
 
     event: str
     t: float = 0.0
 
 
 def is_running(folder: Path) -> bool:
+    return is_locked(folder / EVENTS)
+
+
+def is_locked(path: Path) -> bool:
     try:
-        with (folder / EVENTS).open("rb") as file:
+        with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
+    return False
+
+
+def try_lock(descriptor: int) -> bool:
+    """Lock the file until it is closed. Return False if another process is writing."""
+    for _ in range(_LOCK_TRIES):
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(_LOCK_PAUSE_S)
     return False
 
 
@@ -49,14 +63,16 @@ def taken(folder: Path) -> UsageError:
 
 
 class Journal:
-    """The one writer. Every line goes straight to the kernel, so a kill loses none."""
+    """Is the only writer of a run's journal. Each line goes straight to the kernel, so a kill loses none."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._encode = msgspec.json.Encoder().encode
         try:
             self._events = os.open(folder / EVENTS, _APPEND, 0o666)
-            self._lock()
+            if not try_lock(self._events):
+                os.close(self._events)
+                raise taken(folder)
             self._requests = os.open(folder / REQUESTS, _APPEND, 0o666)
         except PermissionError:
             raise UsageError(f"Cannot write to {folder}: permission denied.", "Choose another --out.") from None
@@ -66,14 +82,6 @@ class Journal:
         _drop_torn_line(self._requests)
         with suppress(OSError):
             (folder / _RESERVE).write_bytes(bytes(_RESERVE_BYTES))
-
-    def _lock(self) -> None:
-        for _ in range(_LOCK_TRIES):
-            with suppress(BlockingIOError):
-                return fcntl.flock(self._events, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(_LOCK_PAUSE_S)
-        os.close(self._events)
-        raise taken(self.folder)
 
     def record(self, record: Record) -> None:
         self._append(self._requests, record)
@@ -99,6 +107,7 @@ class Journal:
 
 
 def _drop_torn_line(descriptor: int) -> None:
+    """Cut off a last line that a kill or a full disk left unfinished."""
     with suppress(OSError):
         size = os.fstat(descriptor).st_size
         whole = _end_of_last_line(descriptor, size)
@@ -117,6 +126,7 @@ def _end_of_last_line(descriptor: int, end: int) -> int:
 
 
 def _read_lines(path: Path, decode: Callable[[bytes], T], damage: Damage | None) -> Iterator[T]:
+    """Yield the lines that can be decoded, and note in `damage` the first that cannot."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:

@@ -1,4 +1,4 @@
-"""What the user allows of the server."""
+"""The user's limits on errors and timings: --max-error-rate, --allow, --slo and --max-decay."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +7,8 @@ from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record, title_of
 
 
 class Rules:
+    """Decides which requests count against the server, and which meet the SLOs."""
+
     def __init__(
         self, max_error_rate: float = 0.0, allow: Sequence[str] = (), slos: Sequence[str] = (), max_decay: float = 1.0
     ) -> None:
@@ -17,6 +19,7 @@ class Rules:
         self._texts = [text for text in self._allowed if text not in FAILURES]
 
     def allows(self, record: Record) -> bool:
+        """True if --allow names the record's outcome, its check, or a part of its error."""
         if record.outcome in self._allowed or record.check in self._allowed:
             return True
         return any(text in record.said.lower() for text in self._texts)
@@ -29,9 +32,9 @@ class Rules:
         return next((check for check in checks if title_of(check) in UNUSABLE and not self.allows_check(check)), None)
 
     def counts(self, record: Record) -> bool:
-        """Whether this record counts against the server."""
+        """True if this record counts against the server."""
         return record.outcome not in BLAMELESS and not record.excuse and not self.allows(record)
 
     def is_good(self, record: Record) -> bool:
-        """Whether an ok request counts towards goodput."""
+        """True if an ok request meets the SLOs, and so counts towards goodput."""
         return bool(self.slos) and all(slo.met_by(record) for slo in self.slos if slo.statistic)

@@ -1,6 +1,6 @@
-"""The one fold over the journal. The live view, the summary and every report read it.
+"""The state of a run, which is built from its journal, and the recorder that writes to both.
 
-Events and records are separate files, so nothing here may depend on how the two interleave.
+The live view, the summary and every report read this state, so a stored run gives the same results as a live one.
 """
 
 from collections import Counter, defaultdict, deque
@@ -39,16 +39,15 @@ from loadgen.store.trial import TrialStats
 from loadgen.store.upgrade import upgrade_events, upgrade_records, upgrade_run
 from loadgen.workload.prompts import FILLER
 
-# The one fold over the journal. The live view, the summary and every report read it.
-#
-# Events and records are separate files, so nothing here may depend on how the two interleave.
-
-
 WINDOWS = 48  # ten minutes each, in a night of eight hours
 _FINEST_S = 0.125  # a timeline's buckets start this wide, and double
 _BUCKETS = 400  # more than a chart can show
-_PREFLIGHT_KEPT = 50  # the last ones: a server that is loading is asked many times
+_PREFLIGHT_KEPT = 50  # the last records, since a server that is loading is asked many times
 _SPARE_POSITIONS = 8  # for what an open loop had built and not yet sent
+_MAY_HOLD_KEYS = {"workload", "dialect", "models"}  # a server may echo a key as a model's name
+_GAP_CENTROIDS = 60  # a digest is written each second, so it must be small
+
+E = TypeVar("E", bound=Event)
 
 
 @dataclass
@@ -58,6 +57,11 @@ class OutageSpan:
 
 
 class RunState:
+    """Adds up the records and events of one run, in bounded memory.
+
+    Records and events are stored in separate files, so nothing here may depend on how the two interleave.
+    """
+
     def __init__(self, run: Run, folder: Path) -> None:
         self.run = run
         self.folder = folder
@@ -79,7 +83,7 @@ class RunState:
         self.clipped = 0
         self.skip_examples: dict[str, str] = {}
         self.notices: list[str] = []
-        self.habits: dict[str, set[str]] = defaultdict(set)  # by check, the kinds that are wrong alone too
+        self.habits: dict[str, set[str]] = defaultdict(set)  # by check, the kinds of request that fail it when idle too
         self.not_repeated: set[str] = set()  # checks whose suspects were fine when they were sent again
         self.checks_off: dict[str, str] = {}
         self.damage: journal.Damage = {}
@@ -92,8 +96,8 @@ class RunState:
         self.hunt = HuntLog()
         self.end: events.End | None = None
         self.now_s = 0.0
-        self.blocks = 0  # index blocks used
-        self.position = 0  # the one after the furthest request's
+        self.blocks = 0  # how many blocks of request indexes have been used
+        self.position = 0  # within a block, just after the furthest request
 
     @property
     def all_trials(self) -> list[TrialStats]:
@@ -101,7 +105,7 @@ class RunState:
 
     @property
     def standing(self) -> list[TrialStats]:
-        """Without those that loadgen was too slow for, and has sent again."""
+        """The trials, without those that were sent again because loadgen was too slow."""
         return [trial_stats for trial_stats in self.all_trials if not trial_stats.superseded]
 
     @property
@@ -110,7 +114,7 @@ class RunState:
 
     @property
     def measured(self) -> list[TrialStats]:
-        """What the totals are of. A ramp's hold all that it sent, and a run's only its last attempt."""
+        """The trials that the totals cover: all of a ramp's, and only the last attempt of a run."""
         return [
             trial_stats
             for trial_stats in self.all_trials
@@ -124,7 +128,7 @@ class RunState:
         return totals
 
     def unsent_position(self) -> int:
-        """The first that no request has had. A kill leaves those that were in flight out of the journal."""
+        """Return the first position that no request has had. A kill leaves requests in flight out of the journal."""
         killed = [trial_stats for trial_stats in self.trials.values() if not trial_stats.end]
         if not killed:
             return self.position
@@ -169,8 +173,8 @@ class RunState:
 
     def add_event(self, event: events.Event | journal.UnknownEvent) -> None:
         self.now_s = max(self.now_s, event.t)
-        if take := _TAKERS.get(type(event)):
-            take(self, event)
+        if handle := _HANDLERS.get(type(event)):
+            handle(self, event)
 
     def _trial_stats(self, number: int) -> TrialStats:
         if number not in self.trials:  # its start was lost, in a damaged line
@@ -277,7 +281,7 @@ class RunState:
 
 
 # The other events are only for people who read the journal.
-_TAKERS: dict[type, Callable[[RunState, Any], None]] = {
+_HANDLERS: dict[type, Callable[[RunState, Any], None]] = {
     events.Preflight: RunState._preflight,
     events.PreflightFailed: RunState._preflight_failed,
     events.TrialStart: RunState._trial_start,
@@ -310,7 +314,7 @@ _TAKERS: dict[type, Callable[[RunState, Any], None]] = {
 
 
 def load_state(path: Path) -> RunState:
-    """The fold of whatever is on disk."""
+    """Rebuild the state of a stored run from its files."""
     folder = find_run(path.expanduser())
     run = read_json(folder / RUN, Run, "a run")
     try:
@@ -324,15 +328,9 @@ def load_state(path: Path) -> RunState:
     return state
 
 
-# Everything that happens goes through here: to the journal first, then to the fold.
-
-
-E = TypeVar("E", bound=Event)
-_FOREIGN = {"workload", "dialect", "models"}  # a profile may hold a key, and a server may echo one as a model's name
-_GAP_CENTROIDS = 60  # a digest is written each second, so it must be small
-
-
 class Recorder:
+    """Writes everything that happens to the journal, and then adds it to the run's state."""
+
     def __init__(
         self,
         journal: Journal,
@@ -343,7 +341,7 @@ class Recorder:
     ) -> None:
         self.state = state
         self.redact = redact
-        self.origin = monotonic() - state.now_s  # a resumed run's clock goes on from where it stopped
+        self.origin = monotonic() - state.now_s  # a resumed run's clock continues from where it stopped
         self.flight = Flight()
         self.saved: set[str] = set()  # the names of the files that `save_file` wrote
         self._journal = journal
@@ -373,7 +371,7 @@ class Recorder:
 
     def save_run(self, run: Run) -> None:
         stored = msgspec.to_builtins(run)
-        for name in stored.keys() & _FOREIGN:
+        for name in stored.keys() & _MAY_HOLD_KEYS:
             stored[name] = self.redact.in_value(stored[name])
         self.state.run = msgspec.convert(stored, Run)
         try:
@@ -393,6 +391,7 @@ class Recorder:
         self.log(start)
 
     def take(self, event: Sent | ClientLagSample | Skipped, trial: int) -> None:
+        """Note a load event other than a request's end. Skipped requests are written in batches, by `flush`."""
         if isinstance(event, Sent):
             self.flight.add(event)
         elif isinstance(event, ClientLagSample):
@@ -404,7 +403,7 @@ class Recorder:
             self._details.setdefault(event.reason, self.redact(event.detail))
 
     def keep(self, ended: Ended) -> bool:
-        """Of a request that has left `flight`. False if it was lost to a full disk."""
+        """Store the record of a request that has left `flight`. Return False if a full disk lost it."""
         try:
             self._journal.record(ended.record)
         except Inconclusive as error:
@@ -417,6 +416,7 @@ class Recorder:
         return True
 
     def flush(self, trial: int) -> None:
+        """Write the token gaps and the skipped requests that have been collected."""
         if not self._gaps.is_empty():
             self.log(TokenGaps(trial=trial, digest=stored_digest(self._gaps)))
             self._gaps = TDigest(_GAP_CENTROIDS)

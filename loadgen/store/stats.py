@@ -1,4 +1,4 @@
-"""Counts and t-digests over any set of records, in bounded memory."""
+"""Counts, percentiles and groups of errors over any set of records, in bounded memory."""
 
 from collections import Counter
 from copy import copy
@@ -15,83 +15,23 @@ from loadgen.model.request import CANARY_TURN
 from loadgen.model.summary import ErrorGroup, Figures, Totals
 from loadgen.protocols.faults import page_text
 
-# Records grouped by their error, their warning or their drawn values, in bounded memory.
-
-
 # Masking misses some ids, and a profile can vary many fields. Either would make a table grow with the run.
 _MOST_SIGNATURES = 100
 _MOST_VARIANTS = 200
-
-
-@dataclass
-class WarningGroup:
-    example: str
-    count: int = 0
-
-
-class Groups:
-    def __init__(self) -> None:
-        self.warnings: dict[str, WarningGroup] = {}  # by check
-        self.variants: dict[tuple[str, str], Counter[str]] = {}  # outcomes, by kind and drawn values
-        self._errors: dict[tuple[str, str], ErrorGroup] = {}
-
-    def add_error(self, record: Record, counted: bool) -> None:
-        group = ErrorGroup(
-            outcome=record.outcome,
-            signature=signature(record.error),
-            count=1,
-            counted=int(counted),
-            example=record.error,
-            status=record.status,
-            kind=record.kind,
-            first_s=record.end_s,
-            last_s=record.end_s,
-        )
-        self.add_group(group)
-
-    def add_group(self, more: ErrorGroup) -> None:
-        key = more.outcome, more.signature
-        if key not in self._errors and len(self._errors) >= _MOST_SIGNATURES:
-            key = more.outcome, "(other messages)"
-        if key not in self._errors:
-            example = more.example and page_text(more.example)
-            self._errors[key] = replace(more, signature=key[1], example=example, count=0, counted=0)
-        group = self._errors[key]
-        group.count += more.count
-        group.counted += more.counted
-        group.last_s = more.last_s
-
-    def needs_example(self, group: ErrorGroup) -> bool:
-        return (group.outcome, group.signature) not in self._errors and len(self._errors) < _MOST_SIGNATURES
-
-    def add_warning(self, warning: str) -> None:
-        check, _, example = warning.partition(": ")
-        self.warnings.setdefault(check, WarningGroup(example)).count += 1
-
-    def add_variant(self, kind: str, varied: str, outcome: str) -> None:
-        if (kind, varied) in self.variants or len(self.variants) < _MOST_VARIANTS:
-            self.variants.setdefault((kind, varied), Counter())[outcome] += 1
-
-    def errors(self) -> list[ErrorGroup]:
-        """The commonest first."""
-        return sorted(map(copy, self._errors.values()), key=lambda group: -group.count)
-
-
-# Counts and t-digests over any set of records, in bounded memory.
-
 
 MEASURES = ("ttft_ms", "tpot_ms", "itl_ms", "latency_ms")
 _CENTROIDS = 300  # keeps a p99 within about 1%
 
 
 def stored_digest(digest: TDigest) -> dict[str, Any]:
-    """A form that both fastdigest and the `tdigest` package load."""
+    """Return a t-digest in a form that both fastdigest and the `tdigest` package can load."""
     stored: dict[str, Any] = dict(digest.to_dict())
     stored["centroids"] = [{"m": round(mean, 3), "c": int(count)} for mean, count in digest.centroids]
     return stored
 
 
 def figure(digest: TDigest, statistic: str) -> float | None:
+    """Return one statistic, such as "mean" or "p99", or None if there are no values."""
     if digest.is_empty():
         return None
     if statistic == "mean":
@@ -108,12 +48,12 @@ def figures(digest: TDigest) -> Figures | None:
 
 
 class Stats:
-    """Timings and tokens hold ok requests only."""
+    """Adds up a set of records. Timings and token counts are of ok requests only."""
 
     def __init__(self, centroids: int = _CENTROIDS) -> None:
         self.outcomes: Counter[str] = Counter()
         self.failures = 0  # those that count against the server
-        self.judged = 0  # requests that could have
+        self.judged = 0  # requests that could have counted against it
         self.good = 0  # ok, and within every SLO
         self.counted = 0  # ok requests whose tokens the server counted
         self.canaries = 0  # ok ones. Their tokens and timings are left out.
@@ -125,10 +65,10 @@ class Stats:
         self.had_tools = False
         self.peak_in_flight = 0
         self.peak_prompt_tokens = 0
-        self.long_streams = 0  # those with tokens enough to show whether they arrived together
+        self.long_streams = 0  # streams with enough tokens to show whether they arrived together
         self.bunched = 0
         self.bunched_wait_s = 0.0
-        # One token's share of an answer's time, and so of any delay in reading it: the sum, and the largest.
+        # A late read adds 1 / (tokens - 1) of its delay to a TPOT. These are the sum of those shares, and the largest.
         self.token_shares = 0.0
         self.largest_token_share = 0.0
         self.ttft = TDigest(centroids)
@@ -168,8 +108,9 @@ class Stats:
         if record.turn == CANARY_TURN:  # it is far shorter than the workload, and would distort every figure
             self.canaries += 1
             return
+        tokens = record.output_tokens or 0
         self.input_tokens += record.input_tokens or 0
-        self.output_tokens += record.output_tokens or 0
+        self.output_tokens += tokens
         self.asked_input_tokens += record.asked_input_tokens
         self.cached_tokens += record.cached_tokens or 0
         if record.tool_calls is not UNSET:
@@ -177,13 +118,13 @@ class Stats:
             self.had_tools = True
         if record.ttft_ms is not None:
             self.ttft.update(record.ttft_ms)
-            self.long_streams += (record.output_tokens or 0) >= LONG_STREAM
+            self.long_streams += tokens >= LONG_STREAM
         if record.bunched:
             self.bunched += 1
             self.bunched_wait_s += record.end_s - record.start_s
         if record.tpot_ms is not None:
             self.tpot.update(record.tpot_ms)
-            share = 1 / max(1, (record.output_tokens or 0) - 1)
+            share = 1 / (tokens - 1) if tokens > 1 else 1.0
             self.token_shares += share
             if share > self.largest_token_share:
                 self.largest_token_share = share
@@ -244,3 +185,59 @@ class Stats:
         if self.counted == self.ok:
             return "server"
         return "mixed" if self.counted else "estimate"
+
+
+@dataclass
+class WarningGroup:
+    example: str
+    count: int = 0
+
+
+class Groups:
+    """Groups records by their error, by their warning, and by the values that a profile drew for them."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[str, WarningGroup] = {}  # by check
+        self.variants: dict[tuple[str, str], Counter[str]] = {}  # outcomes, by kind and drawn values
+        self._errors: dict[tuple[str, str], ErrorGroup] = {}
+
+    def add_error(self, record: Record, counted: bool) -> None:
+        group = ErrorGroup(
+            outcome=record.outcome,
+            signature=signature(record.error),
+            count=1,
+            counted=int(counted),
+            example=record.error,
+            status=record.status,
+            kind=record.kind,
+            first_s=record.end_s,
+            last_s=record.end_s,
+        )
+        self.add_group(group)
+
+    def add_group(self, more: ErrorGroup) -> None:
+        key = more.outcome, more.signature
+        if key not in self._errors and len(self._errors) >= _MOST_SIGNATURES:
+            key = more.outcome, "(other messages)"
+        if key not in self._errors:
+            example = more.example and page_text(more.example)
+            self._errors[key] = replace(more, signature=key[1], example=example, count=0, counted=0)
+        group = self._errors[key]
+        group.count += more.count
+        group.counted += more.counted
+        group.last_s = more.last_s
+
+    def needs_example(self, group: ErrorGroup) -> bool:
+        return (group.outcome, group.signature) not in self._errors and len(self._errors) < _MOST_SIGNATURES
+
+    def add_warning(self, warning: str) -> None:
+        check, _, example = warning.partition(": ")
+        self.warnings.setdefault(check, WarningGroup(example)).count += 1
+
+    def add_variant(self, kind: str, varied: str, outcome: str) -> None:
+        if (kind, varied) in self.variants or len(self.variants) < _MOST_VARIANTS:
+            self.variants.setdefault((kind, varied), Counter())[outcome] += 1
+
+    def errors(self) -> list[ErrorGroup]:
+        """Return the groups of errors, the commonest first."""
+        return sorted(map(copy, self._errors.values()), key=lambda group: -group.count)

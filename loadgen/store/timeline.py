@@ -1,8 +1,10 @@
-"""A run over time, in a bounded number of buckets that widen as it goes on."""
+"""A run over time, in bounded memory: buckets for the charts, and samples for finding patterns in errors."""
 
 import math
 from collections import deque
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from loadgen.model.events import ClientLag
 from loadgen.model.format import Metrics
@@ -10,19 +12,92 @@ from loadgen.model.record import BLAMELESS, Record
 from loadgen.store.stats import Stats
 from loadgen.store.trial import BUSY_LAG_MS, fills_core
 
-# Enough single requests to look for a pattern in the errors, in bounded memory.
-
-
 _T = TypeVar("_T")
 _MOST_RECORDS = 256  # each may hold kilobytes of error
 _MOST_REFUSALS = 1000
 _MOST_SERVED = 2000
-_LEAD_UP = 1000  # requests served before the first error, which a limiter still remembers
-_STRAY = 10  # fewer errors than this, in all the requests that an episode can hold, were not the start of anything
+_LEAD_UP = 1000  # requests served before the first error, which a rate limiter still remembers
+_STRAY = 10  # a burst that is full with fewer errors than this was only a few stray ones
+_CENTROIDS = 40  # a bucket shows only a median and a maximum
+_MOST_LAG_SAMPLE_STEPS = 100  # bounds the work for a lag sample that spans a long stall
+
+
+class Bucket(Stats):
+    """Adds up one stretch of time, with loadgen's own lag and the server's metrics."""
+
+    def __init__(self) -> None:
+        super().__init__(_CENTROIDS)
+        self.first_failure: Record | None = None
+        self.peak_lag_ms = 0
+        self.busy_lag_samples = 0
+        self.metrics: Metrics = {}  # the highest value of each
+
+    def merge(self, other: Stats) -> None:
+        super().merge(other)
+        if isinstance(other, Bucket):
+            self.first_failure = self.first_failure or other.first_failure
+            self.peak_lag_ms = max(self.peak_lag_ms, other.peak_lag_ms)
+            self.busy_lag_samples += other.busy_lag_samples
+            self.add_metrics(other.metrics)
+
+    def add_metrics(self, values: Metrics) -> None:
+        for name, value in values.items():
+            self.metrics[name] = max(value, self.metrics.get(name, value))
+
+
+class Timeline:
+    """Keeps at most `limit` buckets, and merges them in pairs as the run goes on.
+
+    Merging keeps counts and maxima, so no failure or spike is lost.
+    """
+
+    def __init__(self, width: float, limit: int, start: float = 0.0, fixed: bool = False) -> None:
+        self.width = width
+        self.start = start
+        self.buckets: list[Bucket] = []
+        self._limit = limit
+        self._fixed = fixed  # the buckets never widen, and what comes late goes into the last
+
+    def at(self, seconds: float) -> Bucket:
+        """Return the bucket for that time in the run."""
+        place = int((seconds - self.start) / self.width) if seconds > self.start else 0
+        if self._fixed:
+            place = min(place, self._limit - 1)
+        while place >= self._limit:
+            self.buckets = paired(self.buckets)
+            self.width *= 2
+            place //= 2
+        while place >= len(self.buckets):
+            self.buckets.append(Bucket())
+        return self.buckets[place]
+
+    def add(self, record: Record, failed: bool, good: bool) -> None:
+        bucket = self.at(record.onset_s)
+        bucket.add(record, failed, good)
+        if failed and not bucket.first_failure:
+            bucket.first_failure = record
+
+    def add_lag_sample(self, lag_sample: ClientLag) -> None:
+        """Mark every bucket that the sample spans."""
+        steps = int(min(lag_sample.seconds / self.width, _MOST_LAG_SAMPLE_STEPS)) + 1
+        for bucket in {self.at(lag_sample.t - lag_sample.seconds * step / steps) for step in range(steps + 1)}:
+            bucket.peak_lag_ms = max(bucket.peak_lag_ms, round(lag_sample.lag_ms))
+            bucket.busy_lag_samples += fills_core(lag_sample) or lag_sample.lag_ms >= BUSY_LAG_MS
+
+    def start_of(self, place: float) -> float:
+        return round(self.start + place * self.width, 3)
+
+
+def paired(buckets: list[Bucket]) -> list[Bucket]:
+    """Merge each two neighbouring buckets."""
+    merged = [Bucket() for _ in buckets[::2]]
+    for place, bucket in enumerate(buckets):
+        merged[place // 2].merge(bucket)
+    return merged
 
 
 class Thinned(Generic[_T]):
-    """Every item, then every second one, and so on: an even sample, and the same one each time."""
+    """Keeps an even sample of a stream: every item, then every second one, and so on. It uses no randomness."""
 
     def __init__(self, limit: int) -> None:
         self.items: list[_T] = []
@@ -39,21 +114,23 @@ class Thinned(Generic[_T]):
             self._stride *= 2
 
 
-class RequestSpan(NamedTuple):
+class RequestSpan(Struct, gc=False):
     start_s: float
     end_s: float
     in_flight: int
 
 
 class ErrorBurst:
-    """One trial from its first refusal on: when requests were served, and when they were turned away."""
+    """Records when requests were served and when they were refused, from a trial's first refusal on."""
 
     def __init__(self, first: Record, lead_up: list[RequestSpan]) -> None:
         self.first = first
         self.served = lead_up
         self.refused: Thinned[RequestSpan] = Thinned(_MOST_REFUSALS)
-        self.arrivals: list[tuple[float, bool]] = []  # unthinned, and so shorter: when, and whether it was refused
-        # A list that is full still takes what had begun by then, or it would lack just the slow requests.
+        self.arrivals: list[
+            tuple[float, bool]
+        ] = []  # when each was sent, and whether it was refused. It is not thinned.
+        # A full list still takes the requests that had begun by then, or it would lack just the slow ones.
         self.until_s = math.inf
         self._arrivals_until_s = math.inf
 
@@ -77,6 +154,8 @@ class ErrorBurst:
 
 
 class Samples:
+    """Keeps enough single requests to look for a pattern in the errors."""
+
     def __init__(self) -> None:
         self.ok: Thinned[Record] = Thinned(_MOST_RECORDS)
         self.counted: Thinned[Record] = Thinned(_MOST_RECORDS)  # errors that are held against the server
@@ -84,7 +163,7 @@ class Samples:
         self._trial = 0
         self._recent: deque[RequestSpan] = deque(maxlen=_LEAD_UP)
         self._current: ErrorBurst | None = None
-        self._richest: ErrorBurst | None = None  # of the earlier ones
+        self._largest: ErrorBurst | None = None  # of the earlier bursts
 
     @property
     def errors(self) -> list[Record]:
@@ -92,9 +171,9 @@ class Samples:
 
     @property
     def episode(self) -> ErrorBurst | None:
-        """The one with the most refusals."""
-        episodes = [episode for episode in (self._richest, self._current) if episode]
-        return max(episodes, key=lambda episode: episode.refused.seen, default=None)
+        """The burst with the most refusals."""
+        bursts = [burst for burst in (self._largest, self._current) if burst]
+        return max(bursts, key=lambda burst: burst.refused.seen, default=None)
 
     def add(self, record: Record, failed: bool) -> None:
         if record.outcome == "ok":
@@ -104,7 +183,7 @@ class Samples:
         if record.trial != self._trial:
             self._trial = record.trial
             self._recent.clear()
-            self._close_episode()
+            self._close_burst()
         if record.outcome != "client_error":
             self._follow(record)
 
@@ -112,7 +191,7 @@ class Samples:
         span = RequestSpan(record.start_s, record.end_s, record.in_flight)
         refused = record.outcome in ("throttled", "server_error")
         if refused and self._current and self._current.stray:
-            self._close_episode()
+            self._close_burst()
         if refused and not self._current:
             self._current = ErrorBurst(record, list(self._recent))
         if self._current:
@@ -120,80 +199,6 @@ class Samples:
         if not refused:
             self._recent.append(span)
 
-    def _close_episode(self) -> None:
-        self._richest = self.episode
+    def _close_burst(self) -> None:
+        self._largest = self.episode
         self._current = None
-
-
-# A run over time, in a bounded number of buckets that widen as it goes on.
-
-
-_CENTROIDS = 40  # a bucket shows only a median and a maximum
-_MOST_LAG_SAMPLE_STEPS = 100  # bounds the work for a pulse that spans a long stall
-
-
-class Bucket(Stats):
-    def __init__(self) -> None:
-        super().__init__(_CENTROIDS)
-        self.first_failure: Record | None = None
-        self.peak_lag_ms = 0
-        self.busy_lag_samples = 0
-        self.metrics: Metrics = {}  # the highest value of each
-
-    def merge(self, other: Stats) -> None:
-        super().merge(other)
-        if isinstance(other, Bucket):
-            self.first_failure = self.first_failure or other.first_failure
-            self.peak_lag_ms = max(self.peak_lag_ms, other.peak_lag_ms)
-            self.busy_lag_samples += other.busy_lag_samples
-            self.add_metrics(other.metrics)
-
-    def add_metrics(self, values: Metrics) -> None:
-        for name, value in values.items():
-            self.metrics[name] = max(value, self.metrics.get(name, value))
-
-
-class Timeline:
-    """Merging keeps counts and maxima, so no failure or spike is thinned away."""
-
-    def __init__(self, width: float, limit: int, start: float = 0.0, fixed: bool = False) -> None:
-        self.width = width
-        self.start = start
-        self.buckets: list[Bucket] = []
-        self._limit = limit
-        self._fixed = fixed  # what comes late goes into the last bucket
-
-    def at(self, seconds: float) -> Bucket:
-        place = max(0, int((seconds - self.start) / self.width))
-        if self._fixed:
-            place = min(place, self._limit - 1)
-        while place >= self._limit:
-            self.buckets = paired(self.buckets)
-            self.width *= 2
-            place //= 2
-        while place >= len(self.buckets):
-            self.buckets.append(Bucket())
-        return self.buckets[place]
-
-    def add(self, record: Record, failed: bool, good: bool) -> None:
-        bucket = self.at(record.onset_s)
-        bucket.add(record, failed, good)
-        if failed and not bucket.first_failure:
-            bucket.first_failure = record
-
-    def add_lag_sample(self, lag_sample: ClientLag) -> None:
-        """It marks every bucket that it spans."""
-        steps = int(min(lag_sample.seconds / self.width, _MOST_LAG_SAMPLE_STEPS)) + 1
-        for bucket in {self.at(lag_sample.t - lag_sample.seconds * step / steps) for step in range(steps + 1)}:
-            bucket.peak_lag_ms = max(bucket.peak_lag_ms, round(lag_sample.lag_ms))
-            bucket.busy_lag_samples += fills_core(lag_sample) or lag_sample.lag_ms >= BUSY_LAG_MS
-
-    def start_of(self, place: float) -> float:
-        return round(self.start + place * self.width, 3)
-
-
-def paired(buckets: list[Bucket]) -> list[Bucket]:
-    merged = [Bucket() for _ in buckets[::2]]
-    for place, bucket in enumerate(buckets):
-        merged[place // 2].merge(bucket)
-    return merged

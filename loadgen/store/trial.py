@@ -1,4 +1,4 @@
-"""All that the journal holds of one trial."""
+"""The statistics of one trial, from which it is judged. All of them take bounded memory."""
 
 import math
 from collections import Counter
@@ -15,204 +15,23 @@ from loadgen.model.record import BLAMELESS, SILENT, Record
 from loadgen.model.trial import RAMP_PHASES, Phase, phase_named
 from loadgen.store.stats import Stats
 
-# How long the client's event loop was held up, pulse by pulse, in bounded memory.
-
-
-NOTICEABLE_LAG_MS = 20  # the monitor's own tick
-_WORST_KEPT = 32  # more long lags than this are no accident, and the shortest of them stands for the rest
-_FEWEST_FOR_A_HABIT = 3  # pulses
-
-
-@dataclass
-class Lags:
-    worst: list[float] = field(default_factory=list)  # the longest first
-    total_ms: float = 0.0  # of the noticeable ones
-    lag_samples: int = 0
-
-    @property
-    def worst_ms(self) -> float:
-        return self.worst[0] if self.worst else 0.0
-
-    @property
-    def usual_ms(self) -> float:
-        """The lag that at least half of the pulses had."""
-        if self.lag_samples < _FEWEST_FOR_A_HABIT:
-            return 0.0
-        return min(self.worst[: self.lag_samples // 2 + 1][-1], self.total_ms / self.lag_samples)
-
-    def reached_by(self, share: float) -> float:
-        """The lag that this share of the pulses had. Beyond those that are kept, only the noticeable ones count."""
-        count = max(1, math.ceil(share * self.lag_samples))
-        return self.worst[count - 1] if count <= len(self.worst) else min(self.total_ms / count, self.worst_ms)
-
-    def add(self, lag_ms: float) -> None:
-        self.merge(Lags([lag_ms], lag_ms if lag_ms >= NOTICEABLE_LAG_MS else 0.0, lag_samples=1))
-
-    def merge(self, other: "Lags") -> None:
-        self.worst = sorted(self.worst + other.worst, reverse=True)[:_WORST_KEPT]
-        self.total_ms += other.total_ms
-        self.lag_samples += other.lag_samples
-
-
-# How many requests each arrival of an open loop found in flight, over time and in bounded memory.
-
-
-_MOST_SLICES = 256
-_QUARTERS = 4
-
-
-class Quarter(NamedTuple):
-    """Of a trial's requests, in the order in which they left."""
-
-    requests: int
-    at_s: float  # their mean time
-    in_flight: float
-
-
-@dataclass
-class _Slice:
-    requests: int = 0
-    at_s: float = 0.0  # sums
-    in_flight: int = 0
-
-    def add(self, other: "_Slice") -> None:
-        self.requests += other.requests
-        self.at_s += other.at_s
-        self.in_flight += other.in_flight
-
-
-class Backlog:
-    def __init__(self, start_s: float, rate: float) -> None:
-        self._start_s = start_s
-        self._width_s = 1 / rate / 2
-        self._slices: dict[int, _Slice] = {}
-
-    def add(self, record: Record) -> None:
-        if record.backlog is UNSET:  # such as a later turn, which is no arrival
-            return
-        at_s = max(0.0, record.start_s - self._start_s)
-        while at_s >= _MOST_SLICES * self._width_s:
-            self._widen()
-        self._slices.setdefault(int(at_s / self._width_s), _Slice()).add(_Slice(1, at_s, record.backlog))
-
-    def quarters(self) -> list[Quarter]:
-        """Empty where the requests are too few, or too bunched, to fill all four."""
-        slices = [self._slices[place] for place in sorted(self._slices)]
-        requests = sum(each.requests for each in slices)
-        sums = [_Slice() for _ in range(_QUARTERS)]
-        for each, so_far in zip(slices, accumulate(each.requests for each in slices), strict=True):
-            middle = so_far - each.requests / 2
-            sums[int(_QUARTERS * middle / requests)].add(each)
-        if not all(each.requests for each in sums):
-            return []
-        return [Quarter(each.requests, each.at_s / each.requests, each.in_flight / each.requests) for each in sums]
-
-    def _widen(self) -> None:
-        self._width_s *= 2
-        narrow = self._slices
-        self._slices = {}
-        for place, each in narrow.items():
-            self._slices.setdefault(place // 2, _Slice()).add(each)
-
-
-# What the server has been seen to do for the requests of a trial, to hold a silent one against.
-
-
-class Service:
-    def __init__(self) -> None:
-        self.advanced_s = -math.inf  # when any request last got a token
-        self.served_start_s = -math.inf  # when the latest request that got one was sent
-        # The largest of the ok requests, in tokens. A request with no limit has asked for any number.
-        self.prompt = 1
-        self.answer = 1
-        self.limit = 1.0
-
-    def add(self, record: Record) -> None:
-        if record.outcome == "ok":
-            self.prompt = max(self.prompt, record.asked_input_tokens)
-            self.answer = max(self.answer, record.output_tokens or 0)
-            self.limit = max(self.limit, record.asked_output_tokens or math.inf)
-        elif record.ttft_ms is None:
-            return
-        self.advanced_s = max(self.advanced_s, record.onset_s)
-        self.served_start_s = max(self.served_start_s, record.start_s)
-
-
-# How far the server's own counts fell below the lengths that were asked for.
-
-
-class Counted(NamedTuple):
-    asked: int
-    counted: int
-
-    @property
-    def missing(self) -> int:
-        return self.asked - self.counted
-
-
-class Shortfall:
-    def __init__(self) -> None:
-        self.worst: dict[str, Counted] = {}  # by the field of a request
-        self.longest_answer = 0
-
-    def add(self, record: Record) -> None:
-        if record.turn or record.outcome not in ("ok", "truncated"):
-            return
-        self.longest_answer = max(self.longest_answer, record.output_tokens or 0)
-        if not record.counted_by_server:
-            return
-        self._note("input_tokens", record.asked_input_tokens, record.input_tokens)
-        if record.finish_reason == "length":  # any other answer has ended by itself
-            self._note("output_tokens", record.asked_output_tokens, record.output_tokens)
-
-    def _note(self, field: str, asked: int | None, counted: int | None) -> None:
-        if asked and counted:
-            seen = Counted(asked, counted)
-            self.worst[field] = max(self.worst.get(field, seen), seen, key=lambda each: each.missing)
-
-
-# Which of a trial's errors the server got over, and which were its last.
-
-
-_MOST_KINDS = 100  # masking misses some ids, which would make the tables grow with the run
-
-ErrorKind = tuple[str, str]  # an outcome and a signature
-
-
-def kind_of(record: Record) -> ErrorKind:
-    return record.outcome, signature(record.error)
-
-
-class Survival:
-    """The server has survived an error once it has answered a request that was sent after it."""
-
-    def __init__(self) -> None:
-        self.survived: set[ErrorKind] = set()
-        self.last_errors: dict[ErrorKind, Record] = {}  # the first of each kind among those not survived
-
-    def add_error(self, record: Record) -> None:
-        if len(self.last_errors) < _MOST_KINDS:
-            self.last_errors.setdefault(kind_of(record), record)
-
-    def add_ok(self, record: Record) -> None:
-        for kind in [kind for kind, error in self.last_errors.items() if error.end_s <= record.start_s]:
-            del self.last_errors[kind]
-            if len(self.survived) < _MOST_KINDS:
-                self.survived.add(kind)
-
-
-# All that the journal holds of one trial.
-
-
 BUSY_CPU = 0.9  # of a core: above this, reads queue behind other work
 BUSY_LAG_MS = 200  # a delay that would show in any timing
 _SHORTEST_LAG_SAMPLE_S = 0.5  # over less, the CPU clock is too coarse
 # The client is the limit after this long with a full core, or after half of a shorter trial.
 LONG_BUSY_S = 10
 _LEAST_BUSY_S = 2  # an opening burst alone can take this long
-_WAITING_SHARE = 0.25  # of its users' time. A process that is starved of CPU is the limit long before it fills a core.
+_WAITING_SHARE = 0.25  # of the users' time. A process that gets little CPU is the limit without filling a core.
 _LEAST_WAITED_S = 1.0  # less may be one hiccup in a brief trial
 _LATENESS_CENTROIDS = 100
+NOTICEABLE_LAG_MS = 20  # the lag monitor's own tick
+_WORST_KEPT = 32  # lags. If more are long, the shortest that is kept stands for the rest.
+_FEWEST_SAMPLES = 3  # for a usual lag
+_MOST_SLICES = 256
+_QUARTERS = 4
+_MOST_KINDS = 100  # masking misses some ids, which would make the tables grow with the run
+
+ErrorKind = tuple[str, str]  # an outcome and a signature
 
 
 def fills_core(lag_sample: ClientLag) -> bool:
@@ -220,7 +39,7 @@ def fills_core(lag_sample: ClientLag) -> bool:
 
 
 class TrialStats:
-    """A soak's stretches of load between outages add up to one."""
+    """Holds what the journal says about one trial. A soak's stretches between outages add up to one trial."""
 
     def __init__(self, start: TrialStart) -> None:
         self.start = start  # of its first stretch
@@ -241,15 +60,15 @@ class TrialStats:
         self.first_s = math.inf
         self.last_s = 0.0
         self.last_ok_s = 0.0
-        self.last_hang_s = 0.0  # when the last request that failed by its silence was given up
-        self.pauses: list[tuple[float, float]] = []  # from and to, for an inquest
+        self.last_hang_s = 0.0  # when a request last timed out or stalled
+        self.pauses: list[tuple[float, float]] = []  # the start and end of each pause for a recheck
         self.lateness = TDigest(_LATENESS_CENTROIDS)
         self.skipped: Counter[str] = Counter()
         self.lags = Lags()
         self.cpu = 0.0
         self.busy_s = 0.0
         self.watched_s = 0.0
-        self.waited_s = 0.0  # by each user of a closed loop, for the client to get to its answers
+        self.waited_s = 0.0  # how long each user of a closed loop waited for loadgen to get to its answers
         self.kernel_clock = False
         self.batched = False
         self.superseded = False  # it was sent again, with more workers
@@ -282,6 +101,7 @@ class TrialStats:
 
     @property
     def saturated(self) -> bool:
+        """True if loadgen itself was too busy for its timings to be trusted."""
         return self.cpu_bound or self.kept_users_waiting or self.lag_ms >= BUSY_LAG_MS
 
     def add(self, record: Record, failed: bool, good: bool) -> None:
@@ -333,3 +153,173 @@ class TrialStats:
             self.cpu = max(self.cpu, lag_sample.cpu)
         if fills_core(lag_sample):
             self.busy_s += lag_sample.seconds
+
+
+@dataclass
+class Lags:
+    """Sums up how long loadgen's event loop was held up, with one sample for about each second."""
+
+    worst: list[float] = field(default_factory=list)  # the longest first
+    total_ms: float = 0.0  # of the noticeable ones
+    lag_samples: int = 0
+
+    @property
+    def worst_ms(self) -> float:
+        return self.worst[0] if self.worst else 0.0
+
+    @property
+    def usual_ms(self) -> float:
+        """The lag that at least half of the samples reached."""
+        if self.lag_samples < _FEWEST_SAMPLES:
+            return 0.0
+        return min(self.worst[: self.lag_samples // 2 + 1][-1], self.total_ms / self.lag_samples)
+
+    def reached_by(self, share: float) -> float:
+        """Return the lag that this share of the samples reached. Beyond those kept, only noticeable lags count."""
+        count = max(1, math.ceil(share * self.lag_samples))
+        return self.worst[count - 1] if count <= len(self.worst) else min(self.total_ms / count, self.worst_ms)
+
+    def add(self, lag_ms: float) -> None:
+        self.merge(Lags([lag_ms], lag_ms if lag_ms >= NOTICEABLE_LAG_MS else 0.0, lag_samples=1))
+
+    def merge(self, other: "Lags") -> None:
+        self.worst = sorted(self.worst + other.worst, reverse=True)[:_WORST_KEPT]
+        self.total_ms += other.total_ms
+        self.lag_samples += other.lag_samples
+
+
+class Quarter(NamedTuple):
+    """A quarter of a trial's requests, in the order in which they were sent."""
+
+    requests: int
+    at_s: float  # their mean time
+    in_flight: float
+
+
+@dataclass
+class _Slice:
+    requests: int = 0
+    at_s: float = 0.0  # sums
+    in_flight: int = 0
+
+    def add(self, other: "_Slice") -> None:
+        self.requests += other.requests
+        self.at_s += other.at_s
+        self.in_flight += other.in_flight
+
+
+class Backlog:
+    """Tracks how many requests were in flight when each request of an open loop was sent."""
+
+    def __init__(self, start_s: float, rate: float) -> None:
+        self._start_s = start_s
+        self._width_s = 1 / rate / 2
+        self._slices: dict[int, _Slice] = {}
+
+    def add(self, record: Record) -> None:
+        if record.backlog is UNSET:  # such as a later turn, which is no arrival
+            return
+        at_s = max(0.0, record.start_s - self._start_s)
+        while at_s >= _MOST_SLICES * self._width_s:
+            self._widen()
+        self._slices.setdefault(int(at_s / self._width_s), _Slice()).add(_Slice(1, at_s, record.backlog))
+
+    def quarters(self) -> list[Quarter]:
+        """Return the four quarters, or none if the requests are too few or too bunched to fill them all."""
+        slices = [self._slices[place] for place in sorted(self._slices)]
+        requests = sum(each.requests for each in slices)
+        sums = [_Slice() for _ in range(_QUARTERS)]
+        for each, so_far in zip(slices, accumulate(each.requests for each in slices), strict=True):
+            middle = so_far - each.requests / 2
+            sums[int(_QUARTERS * middle / requests)].add(each)
+        if not all(each.requests for each in sums):
+            return []
+        return [Quarter(each.requests, each.at_s / each.requests, each.in_flight / each.requests) for each in sums]
+
+    def _widen(self) -> None:
+        self._width_s *= 2
+        narrow = self._slices
+        self._slices = {}
+        for place, each in narrow.items():
+            self._slices.setdefault(place // 2, _Slice()).add(each)
+
+
+class Service:
+    """Tracks when the server last served a request, and the largest that it served.
+
+    A silent request is compared with these, to tell a hang from a queue or a long prompt.
+    """
+
+    def __init__(self) -> None:
+        self.advanced_s = -math.inf  # when any request last got a token
+        self.served_start_s = -math.inf  # when the latest request that got one was sent
+        # The largest of the ok requests, in tokens. A request with no limit has asked for any number.
+        self.prompt = 1
+        self.answer = 1
+        self.limit = 1.0
+
+    def add(self, record: Record) -> None:
+        if record.outcome == "ok":
+            self.prompt = max(self.prompt, record.asked_input_tokens)
+            self.answer = max(self.answer, record.output_tokens or 0)
+            self.limit = max(self.limit, record.asked_output_tokens or math.inf)
+        elif record.ttft_ms is None:
+            return
+        self.advanced_s = max(self.advanced_s, record.onset_s)
+        self.served_start_s = max(self.served_start_s, record.start_s)
+
+
+class Counted(NamedTuple):
+    """A length that was asked for, and what the server counted."""
+
+    asked: int
+    counted: int
+
+    @property
+    def missing(self) -> int:
+        return self.asked - self.counted
+
+
+class Shortfall:
+    """Tracks how far the server's token counts fell below the lengths that were asked for."""
+
+    def __init__(self) -> None:
+        self.worst: dict[str, Counted] = {}  # by the field of a request
+        self.longest_answer = 0
+
+    def add(self, record: Record) -> None:
+        if record.turn or record.outcome not in ("ok", "truncated"):
+            return
+        self.longest_answer = max(self.longest_answer, record.output_tokens or 0)
+        if not record.counted_by_server:
+            return
+        self._note("input_tokens", record.asked_input_tokens, record.input_tokens)
+        if record.finish_reason == "length":  # any other answer ended by itself
+            self._note("output_tokens", record.asked_output_tokens, record.output_tokens)
+
+    def _note(self, field: str, asked: int | None, counted: int | None) -> None:
+        if asked and counted:
+            seen = Counted(asked, counted)
+            self.worst[field] = max(self.worst.get(field, seen), seen, key=lambda each: each.missing)
+
+
+def kind_of(record: Record) -> ErrorKind:
+    return record.outcome, signature(record.error)
+
+
+class Survival:
+    """Tracks which errors the server survived, by answering a request that was sent after them."""
+
+    def __init__(self) -> None:
+        self.survived: set[ErrorKind] = set()
+        self.last_errors: dict[ErrorKind, Record] = {}  # the first of each kind among those not survived
+
+    def add_error(self, record: Record) -> None:
+        if len(self.last_errors) < _MOST_KINDS:
+            self.last_errors.setdefault(kind_of(record), record)
+
+    def add_ok(self, record: Record) -> None:
+        for kind in [kind for kind, error in self.last_errors.items() if error.end_s <= record.start_s]:
+            del self.last_errors[kind]
+            if len(self.survived) < _MOST_KINDS:
+                self.survived.add(kind)
