@@ -19,7 +19,8 @@ from loadgen.model.request import Request, Source
 from loadgen.model.trial import Trial
 from loadgen.net.client import Http
 from loadgen.protocols.bodies import encode, hang_up_delay
-from loadgen.workload.synthetic import Conversation, in_batches
+from loadgen.workload.batches import in_batches
+from loadgen.workload.conversation import Conversation
 
 _REFUSALS = BROKEN | {"throttled"}
 _BACK_OFF_S = 0.1  # after a refusal that names no wait, so that a dead server is not hammered
