@@ -23,10 +23,7 @@ from loadgen.protocols.table import protocol_named
 from loadgen.text import clip
 from loadgen.workload import attachments, prompts
 from loadgen.workload.attachments import Attachments, Cost, cost_of
-from loadgen.workload.batches import batch_of as batch_of
-from loadgen.workload.batches import in_batches as in_batches
 from loadgen.workload.body import body_request, with_params
-from loadgen.workload.conversation import Conversation as Conversation
 from loadgen.workload.conversation import with_made_up_call
 from loadgen.workload.lengths import Length, answer_room, answer_that_fits, longest_prompt, usable_window
 from loadgen.workload.profile import AnyKind, BodyKind, Cancel, Kind, Profile
