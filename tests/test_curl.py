@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 import loadgen
-from loadgen.commands.hunt.command import HUNT, scope_of, workload_of
+from loadgen.commands.hunt.command import HUNT
+from loadgen.commands.hunt.workload import scope_of, workload_of
 from loadgen.config.parse import parse_options
 from loadgen.model.endpoint import Calibration, Dialect, Endpoint, Job
 from loadgen.server.discover import make_target

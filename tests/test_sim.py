@@ -164,7 +164,7 @@ def test_a_badly_written_bug_is_explained(text, said):
 
 
 def test_every_trigger_effect_and_habit_is_documented():
-    page = (ROOT / "docs/servers.md").read_text()
+    page = (ROOT / "docs/simulator.md").read_text()
     names = (*TRIGGERS, *EFFECTS, *HABITS)
     assert [name for name in names if f"`{name}`" not in page and f"`{name}=" not in page] == []
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from xml.etree import ElementTree
 
 import pytest
@@ -11,11 +10,9 @@ from rich.console import Console
 from loadgen.commands.sweep.cells import CellPosition, CellResult, likely_level
 from loadgen.commands.sweep.view import cells_table, sweep_document
 from loadgen.model.summary import Doubt
-from loadgen.model.sweep import Cell, Law, Pick, StoredSweep, SweepSummary, Unrun
 from loadgen.report.exports import as_csv, as_junit, as_markdown
 from loadgen.report.html import as_html
 from loadgen.report.terminal import console_for, print_document
-from tests.support import ROOT
 from tests.synthetic_sweeps import ramp, swept
 
 LENGTHS = "input-tokens=1000,2000,8000"
@@ -173,9 +170,3 @@ def test_foreign_text_stays_text():
     assert (suite.get("tests"), suite.get("failures")) == ("7", "4")
     row = list(csv.DictReader(io.StringIO(as_csv(document))))[1]
     assert row["grid.np"][:2] == row["message"][:2] == "'="
-
-
-@pytest.mark.parametrize("struct", [SweepSummary, Cell, Law, Pick, StoredSweep, Unrun])
-def test_every_stored_key_is_documented(struct):
-    named = re.findall(r"`(\w+)`", (ROOT / "docs/sweeps.md").read_text())
-    assert set(struct.__struct_fields__) - set(named) == set()

@@ -1,4 +1,4 @@
-"""The sweep of docs/sweeps.md, cut down to what no busy machine can change, and the page of a sweep."""
+"""A small sweep on llama.cpp, with a result that no busy machine can change, and the page of a sweep."""
 
 import pytest
 
