@@ -31,6 +31,8 @@ def read(content):
         ("cp1252", "Où est la bibliothèque ?"),
         ("cp1252", "Perché il cielo è blu?"),
         ("cp1252", "naïve résumé"),
+        ("cp1250", "Dlaczego niebo jest błękitne?"),
+        ("cp1251", "Почему небо голубое?"),
         ("utf-8", "é"),
         ("utf-8-sig", "Größe"),
         ("utf-16", "天空为什么是蓝色的"),
@@ -48,6 +50,11 @@ def test_common_encodings_alone_and_late_in_a_file(encoding, text):
 @pytest.mark.parametrize("text", ["\x1b[1mbold\x1b[0m", "%PDF- opens which files?", "old\n\x1a", "padded\n\0\0\0"])
 def test_text_that_looks_binary(text):
     assert read(text.encode()) == text
+
+
+def test_a_stray_byte_does_not_turn_utf_8_into_another_encoding():
+    with pytest.raises(UsageError, match=r"not valid utf-8 throughout.*caf\\xe9"):
+        read("你好\nGrüße\n".encode() * 5 + "café\n".encode("cp1252"))
 
 
 def test_a_late_byte_of_another_encoding_is_shown():

@@ -10,11 +10,13 @@ from typing import TextIO, cast
 
 from loadgen.errors import UsageError
 
-# Windows-1252 is the only single-byte encoding here. With others beside it, chardet misreads short Western texts.
+# The common ones. Each rare one that is added takes short texts away from them.
 _ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1256", "koi8-r"),
     *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
 )
+_LEAST_CONFIDENCE = 0.1  # below it, chardet takes a few Western accents for Windows-1250 or Windows-1251
 _HEAD_BYTES = 1 << 20  # the first letter that is not ASCII may come late
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -66,4 +68,4 @@ def _detect_encoding(head: bytes, path: Path) -> str:
     found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=None, empty_input_encoding="utf-8")
     if not found["encoding"]:
         raise UsageError(f"{path} is not a text file in any common encoding ({found['mime_type']}).", _SAVE_AS_UTF_8)
-    return found["encoding"]
+    return found["encoding"] if not sample or found["confidence"] >= _LEAST_CONFIDENCE else "cp1252"
