@@ -127,6 +127,7 @@ class CommandReport:
             errors_section(summary),
             table_section(tables.outages_table(summary.outages), Detail.MARKDOWN),
             table_section(tables.trials_table(summary.trials), Detail.REPORT_COMMAND),
+            kinds_section(summary),
             *closing_sections(state, summary),
         ]
 
@@ -213,11 +214,15 @@ def _error_quote(group: ErrorGroup, remark: str) -> Quote:
     return Quote(f"{group.count:,} × {group.outcome}", group.example or "", remark)
 
 
+def kinds_section(summary: Summary) -> Section:
+    table = tables.kinds_table(summary.kinds)
+    only_repeats_the_totals = len(table.rows) == 1
+    return Section(table.title) if only_repeats_the_totals else table_section(table, Detail.REPORT_COMMAND)
+
+
 def closing_sections(state: RunState, summary: Summary) -> list[Section | PageSection]:
     """Return the sections that end the page of every run that has trials."""
-    kinds_from = Detail.REPORT_COMMAND if len(summary.kinds) > 1 else Detail.PAGE
     return [
-        table_section(tables.kinds_table(summary.kinds), kinds_from),
         _client_section(summary),
         partial(settings_section, state),
         Section("What the figures mean", facts=[Fact(*entry) for entry in DEFINITIONS.items()], folded=True),

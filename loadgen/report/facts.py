@@ -47,7 +47,7 @@ def failure_facts(summary: Summary) -> Iterator[Fact]:
         tokens = failure.prompt_tokens_in_flight
         yield Fact("In flight", f"{plural(failure.in_flight, 'request')}, with {tokens:,} prompt tokens in all")
     if metrics := metrics_text(failure.metrics):
-        yield Fact("Just before", f"the server reported {metrics}")
+        yield Fact("Just before", f"the server's metrics were: {metrics}")
     # With only some servers down, whether one request passes is luck.
     if failure.server_after in AFTER and not isinstance(pattern, DeadPool):
         looked_healthy = failure.server_after != "recovered" and 200 in (failure.health or {}).values()
@@ -110,15 +110,16 @@ def _memory_growth(state: RunState) -> Iterator[str]:
             yield f"the server's {name} grew from {first} to {peak}{ending}"
 
 
-def latency_facts(totals: Totals) -> list[Fact]:
+def latency_facts(totals: Totals, where: str = "") -> list[Fact]:
     timings = {"TTFT": totals.ttft_ms, "TPOT": totals.tpot_ms, "end to end": totals.latency_ms}
     lines = [
-        f"{label} p50 {percentile(totals, figures, 'p50')}, p99 {percentile(totals, figures, 'p99')}"
+        f"{label}{where}: p50 {percentile(totals, figures, 'p50')}, p99 {percentile(totals, figures, 'p99')}"
         for label, figures in timings.items()
         if figures
     ]
-    text = "; ".join(lines)
-    return [Fact("Latency", f"{text} ({FEW_SAMPLES})" if "*" in text else text)]
+    if any("*" in line for line in lines):
+        lines.append(FEW_SAMPLES)
+    return under_one_label("Latency", lines)
 
 
 def throughput_facts(totals: Totals) -> Iterator[Fact]:

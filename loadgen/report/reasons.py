@@ -160,7 +160,7 @@ def _excused(reason: str, said: str | None) -> Doubt:
             "Raise --first-token-timeout and --timeout to wait longer. A timeout that you set yourself is a failure.",
         )
     return Doubt(
-        f"loadgen itself reached a limit: {said}.",
+        f"loadgen itself reached a limit, not the server: {said}.",
         f"Raise the hard limit on open files (ulimit -Hn), or check the proxy. {WORKERS_HINT}",
     )
 

@@ -236,11 +236,12 @@ def _coverage_facts(summary: Summary, coverage: Coverage) -> list[Fact]:
     unsupported = {_feature(name): why for name, why in coverage.why_unsupported.items()}
     # The hunt cancels requests on purpose.
     outcomes = {outcome: count for outcome, count in summary.totals.outcomes.items() if outcome != "cancelled"}
+    skipped = ", ".join(coverage.skipped)
     shown = [
         Fact("Tested", f"{plural(len(coverage.features), 'feature')}, and {pairs_tested(coverage)}", in_notice=True),
         Fact("Untested pairs", ", ".join(facts.first_few(untested, _PAIRS_LISTED))),
         *under_one_label("Avoided", _avoided(summary, coverage)),
-        Fact("Skipped", ", ".join(map(_feature, coverage.skipped))),
+        Fact("Skipped", f"{skipped} (by --only or --skip)" if skipped else ""),
         *under_one_label("Not supported", _by_reason(unsupported)),
         *under_one_label("Not run", _by_reason(checks_off)),
         Fact("Not ok", not_ok(outcomes)),

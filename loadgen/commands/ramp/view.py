@@ -7,6 +7,7 @@ from loadgen.commands.ramp.summary import RampSummarizer, best_passing_trial, se
 from loadgen.errors import StopReason
 from loadgen.model.format import Json
 from loadgen.model.summary import Capacity, SloResult, Summary
+from loadgen.model.trial import CONCURRENCY
 from loadgen.report import facts, tables
 from loadgen.report.cells import milliseconds, number, percentile, result_text
 from loadgen.report.charts.levels import Mark, level_charts
@@ -16,6 +17,7 @@ from loadgen.report.command import (
     count_tiles,
     errors_section,
     incident_section,
+    kinds_section,
     table_section,
 )
 from loadgen.report.document import Detail, Fact, PageSection, Section, Tile, under_one_label
@@ -83,6 +85,7 @@ class RampReport(CommandReport):
             errors_section(summary),
             table_section(_levels_table(summary, levels), Detail.REPORT_COMMAND, _LEVELS_CAPTION),
             table_section(trials, Detail.MARKDOWN, _TRIALS_CAPTION, folded=True),
+            kinds_section(summary),
             *closing_sections(state, summary),
         ]
 
@@ -111,8 +114,7 @@ def _capacity_facts(summary: Summary, capacity: Capacity) -> Iterator[Fact]:
     axis = axis_of(summary)
     yield Fact("Capacity", _capacity_text(summary, capacity), in_notice=True)
     if trial := best_passing_trial(summary, capacity.level):
-        for fact in facts.latency_facts(trial):
-            yield fact._replace(text=fact.text and f"at {axis.say(capacity.level)}: {fact.text}")
+        yield from facts.latency_facts(trial, f" at {axis.say(capacity.level)}")
     yield from under_one_label("SLOs", [_slo_text(slo) for slo in capacity.slos])
     if capacity.slos and capacity.breaks_next and (failing := summary.first_failing_level):
         if any(slo.slo == capacity.breaks_next for slo in capacity.slos):
@@ -137,7 +139,7 @@ def _capacity_text(summary: Summary, capacity: Capacity) -> str:
         lengths = f"{prompt} input tokens"
     load = [axis.say(capacity.level)] if axis.length else []
     if capacity.users:
-        load.append(plural(capacity.users, "user"))
+        load.append(CONCURRENCY.say(capacity.users))
     load.append(f"{number(capacity.requests_per_s)} requests/s")
     return f"{at_least}{', '.join(load)} and {tokens}. The average request had {lengths}."
 

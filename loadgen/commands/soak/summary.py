@@ -41,7 +41,9 @@ class SoakSummarizer(Summarizer):
         parts = [*ruled_out(summary, "The server"), *cause_of(summary.failure)]
         if summary.availability is not None:
             outages = plural(len(summary.outages), "outage")
-            parts.append(f"It was {summary.availability:.2%} available, counting {outages} and any lost requests.")
+            parts.append(
+                f"The server had {outages}. It was {summary.availability:.2%} available, counting lost requests."
+            )
         return parts + blamed_kind(summary)
 
     def after_a_failure(self, summary: Summary, run: Run, failure: Failure) -> str | None:
