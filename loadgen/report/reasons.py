@@ -135,6 +135,11 @@ def no_usable_answer(found: NoUsableAnswer) -> Doubt:
     )
 
 
+def about_the_failure(text: str) -> str:
+    """Return a stored description of a failure as whole sentences. One in lower case goes on from "The failure"."""
+    return f"The failure {text.rstrip('.')}." if text[:1].islower() else text
+
+
 def allow_hint(check: str) -> str:
     return f"If such answers are expected, as with dummy weights, give --allow {check}."
 

@@ -36,10 +36,12 @@ from loadgen.report.document import (
     under_one_label,
     with_text,
 )
+from loadgen.report.reasons import about_the_failure
 from loadgen.store.folder import MANIFEST, incident_in
 from loadgen.store.state import RunState
 from loadgen.text import clip, one_line
 from loadgen.units import plural, show_duration
+from loadgen.workload.features.table import label_of
 
 _FINDING_FILES = ("repro.py", "repro.sh", "issue.md")
 _TITLE_WIDTH = 300
@@ -169,7 +171,7 @@ def _card(state: RunState, entry: HuntFinding | Unconfirmed, failure: Failure) -
         number=entry.id,
         title=one_line(entry.title, _TITLE_WIDTH),
         fails=isinstance(entry, HuntFinding) or entry.fails,
-        explanation=f"The failure {entry.needs}." if isinstance(entry, HuntFinding) else _why_unconfirmed(entry),
+        explanation=about_the_failure(entry.needs) if isinstance(entry, HuntFinding) else _why_unconfirmed(entry),
         status=_status(entry),
         error="\n".join(clip(text, _ERROR_WIDTH) for text in errors if text),
         log_tail=failure.log_tail,
@@ -252,14 +254,15 @@ def _coverage_facts(summary: Summary, coverage: Coverage) -> list[Fact]:
 
 def _avoided(summary: Summary, coverage: Coverage) -> list[str]:
     """Return what the hunt stopped sending, so that one bug would not hide the others."""
-    lines: list[str] = []
+    lines = [f"after finding {each.id}: {each.avoided}" for each in summary.findings or () if each.avoided]
+    lines += [f"because of known finding {each.id}: {each.avoided}" for each in summary.known or () if each.avoided]
     if coverage.avoided and not lines:
         return [f"after a failure, some or all requests with: {', '.join(map(_feature, coverage.avoided))}"]
     return lines
 
 
 def _feature(name: str) -> str:
-    label = name
+    label = label_of(name)
     return name if label == name else f"{label} ({name})"
 
 

@@ -4,6 +4,7 @@ from loadgen.errors import SIGNAL_EXIT, Exit
 from loadgen.model.run import Run
 from loadgen.model.summary import Summary
 from loadgen.report.commandline import REACH, flags, loadgen_line
+from loadgen.report.reasons import about_the_failure
 from loadgen.report.summarizer import Summarizer
 from loadgen.repro.case import script_command
 from loadgen.text import one_line
@@ -25,10 +26,11 @@ class ShrinkSummarizer(Summarizer):
     def headline(self, summary: Summary) -> str:
         if not summary.finding:
             return super().headline(summary)
+        finding = about_the_failure(summary.finding)
         if summary.confirmed is not False:
-            return f"The failure {summary.finding}."
+            return finding
         why = summary.doubt.message if summary.doubt else "The run ended before repro.py had reproduced it."
-        return f"The case is unconfirmed. {one_line(why, _WHY_WIDTH)} In trials, the failure {summary.finding}."
+        return f"The case is unconfirmed. {one_line(why, _WHY_WIDTH)} loadgen's own trials showed this: {finding}"
 
     def evidence(self, summary: Summary) -> list[str]:
         trials = plural(len(summary.trials), "trial")
