@@ -88,7 +88,7 @@ def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
     for part in (
         "found nothing new in 1m. It tested 2 of 3 pairs of request features",
         "Untested pairs seed + stop",
-        "Avoided after a failure, some or all requests with: seed",
+        "Avoided after a failure, some or all requests with: a random seed (seed)",
         "Not ok 3 throttled, 2 server_error",
         "Skipped tools",
         "images: no vision",
@@ -97,6 +97,15 @@ def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
         "fixed: Old 2",
     ):
         assert part in shown
+
+
+def test_a_card_shows_request_fields_as_code_and_says_what_was_avoided():
+    finding = found(needs='Send one request with `stop: ["<b>"]`.', avoided="requests with `stop`")
+    state = hunt_state(SURVEY, EPISODES, finding, COMPLETED)
+    page = page_of(state)
+    assert "<p>Send one request with <code>stop: [&#34;&lt;b&gt;&#34;]</code>.</p>" in page
+    assert '<th scope="row">a client disconnect (cancel)</th>' in page
+    assert "Avoided after finding 1: requests with `stop`" in " ".join(screen(state).split())
 
 
 def test_the_screen_leads_with_findings_and_says_why_the_hunt_stopped():

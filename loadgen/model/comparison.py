@@ -1,4 +1,4 @@
-"""comparison.json, and the ways in which a later run can be worse."""
+"""The types of comparison.json, and the ways in which a later run can be worse than the baseline."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,7 +13,7 @@ BeforeAndAfter = list[float | None]
 
 @dataclass(frozen=True)
 class NowFails:
-    whole_run_passed: bool  # otherwise only that level had
+    whole_run_passed: bool  # the baseline passed as a whole, and not only at that level
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Slower:
     statistic: str | None
     before: float
     after: float
-    blurred: bool  # the client's own delay could explain it
+    blurred: bool  # loadgen's own delay could explain it
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class NotReached:
 
 @dataclass(frozen=True)
 class NothingToCompare:
-    shares_level: bool  # then it has too few answers
+    shares_level: bool  # if so, that level has too few answers
 
 
 Unsettled = MayBeSlower | NotReached | NothingToCompare
@@ -100,13 +100,15 @@ Regression = NowFails | LevelFell | WindowFell | MoreErrors | MoreSuspects | Les
 
 
 class Gain(StrEnum):
-    """What a later ramp has over the baseline. Slower requests are a fair price for it."""
+    """An advantage of a later ramp over the baseline. Because of it, slower requests are not a regression."""
 
     CAPACITY = "capacity"
     THROUGHPUT = "throughput"  # at the highest level that both passed
 
 
 class Side(Struct, kw_only=True):
+    """The few keys of a run's summary that `before` and `after` repeat."""
+
     run_dir: str
     command: str
     verdict: Verdict
@@ -149,7 +151,7 @@ class ComparedRun(Struct, kw_only=True):
 
 
 class Comparison(Struct, kw_only=True):
-    """`after`, `new_errors` and `levels` are those of the first later run with the worst result."""
+    """This is comparison.json. `after`, `new_errors` and `levels` describe the first of the worst later runs."""
 
     format: int = FORMAT
     command: str
@@ -163,7 +165,7 @@ class Comparison(Struct, kw_only=True):
     levels: list[ComparedLevel]
     axis: str | None  # None unless all are ramps
     ranking: list[str]  # names, with the best first. Empty where the runs have no common measure.
-    runs: list[ComparedRun]  # as given
+    runs: list[ComparedRun]  # in the order in which they were given
     warnings: list[str]
     exit_code: int
     report: str | UnsetType = UNSET

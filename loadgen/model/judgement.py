@@ -1,4 +1,4 @@
-"""A trial's verdict, with its reason as data. `report/words/reasons.py` puts each into words."""
+"""SLOs, and a trial's verdict with its reason as data. `report/reasons.py` puts each reason into words."""
 
 import operator
 import re
@@ -10,17 +10,17 @@ from loadgen.model.summary import Decay, Verdict
 from loadgen.model.trial import Axis
 from loadgen.units import parse_duration
 
-# Service-level objectives: `ttft.p99<2s`.
-
-
 TIMINGS = ("ttft", "tpot", "itl", "latency")
 RATES = ("requests_per_s", "output_tokens_per_s")
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CEILING = re.compile(rf"({'|'.join(TIMINGS)})(_ms)?\.(mean|max|p\d{{1,2}}(?:\.\d+)?)(<=?)(.+)")
 _FLOOR = re.compile(rf"({'|'.join(RATES)})(?:_ms)?(?:\.(?:mean|max|p[\d.]+))?(>=?)(\d+\.?\d*)")
+_NARROW = 0.25  # a miss by at most this share of the SLO's limit
 
 
 class Slo(NamedTuple):
+    """A service-level objective is a limit on a timing or on throughput, such as `ttft.p99<2s`."""
+
     text: str
     metric: str  # a key of the totals
     statistic: str | None  # None for a rate
@@ -29,7 +29,7 @@ class Slo(NamedTuple):
 
     @property
     def quantile(self) -> float | None:
-        """0.99 for a p99. None for any statistic that is no percentile."""
+        """Return 0.99 for a p99, and None for a statistic that is not a percentile."""
         if self.statistic in (None, "mean", "max"):
             return None
         return float(str(self.statistic).removeprefix("p")) / 100
@@ -38,7 +38,7 @@ class Slo(NamedTuple):
         return value is not None and bool(_OPERATORS[self.sign](value, self.limit))
 
     def met_by(self, record: Record) -> bool:
-        """For goodput. A figure that this request does not have is not held against it."""
+        """Return True if this one request meets the limit, or has no such figure. Goodput counts these requests."""
         value = getattr(record, self.metric, None)
         return value is None or self.holds(value)
 
@@ -63,12 +63,6 @@ def _milliseconds(limit: str, in_ms: bool, text: str) -> float:
     if not in_ms:
         raise ValueError(f"{text!r} needs a unit, such as {limit}ms or {limit}s")
     return float(limit)
-
-
-# A trial's verdict, with its reason as data. `report/words/reasons.py` puts each into words.
-
-
-_NARROW = 0.25  # of an SLO's limit
 
 
 @dataclass(frozen=True)
@@ -99,7 +93,7 @@ class KeptWaiting:
 
 @dataclass(frozen=True)
 class Unanswered:
-    """They were hung up on after an unusual silence, too soon to call it a hang."""
+    """loadgen cancelled requests that had been silent unusually long, but not long enough to call it a hang."""
 
     requests: int
     longest_s: float
@@ -109,16 +103,20 @@ class Unanswered:
 class LevelNotReached:
     peak: int
     asked: int
-    thinks: bool = False  # users who pause are seldom all in flight, so it counts those who sent anything
+    thinks: bool = False  # the users pause, so `peak` counts those who sent anything at all
 
 
 @dataclass(frozen=True)
 class HeldBack:
+    """The cap on requests in flight kept some requests from being sent."""
+
     requests: int
 
 
 @dataclass(frozen=True)
 class Late:
+    """loadgen sent its requests later than their schedule said."""
+
     p90_ms: float
 
 
@@ -144,15 +142,15 @@ class SloMissed:
 
 @dataclass(frozen=True)
 class SloBlurred:
-    """It was missed, but by no more than the client's own delay."""
+    """The SLO was missed, but by no more than loadgen's own delay."""
 
     miss: SloMissed
     lag_ms: float
-    was_the_limit: bool  # the client, and not only for a moment
+    was_the_limit: bool  # loadgen could not keep up, as against being held up for a moment
 
     @property
     def is_narrow(self) -> bool:
-        """Right at a boundary every miss is small, so any delay at all blurs it."""
+        """True for a small miss. Near the limit every miss is small, so any delay at all could explain it."""
         return not self.was_the_limit and abs(self.miss.value - self.miss.slo.limit) <= _NARROW * self.miss.slo.limit
 
 
@@ -165,6 +163,8 @@ class BacklogGrew:
 
 @dataclass(frozen=True)
 class LengthCut:
+    """The server took a prompt or gave an answer, but silently shortened it."""
+
     axis: Axis
     asked: int
     counted: int
@@ -180,7 +180,7 @@ class Unforced:
 
 @dataclass(frozen=True)
 class TooClose:
-    """It missed, and on so few requests that may be luck."""
+    """The trial failed narrowly, and with so few requests that may be noise."""
 
     requests: int
 
@@ -192,14 +192,16 @@ Detail = Excused | NoUsableAnswer | Undelivered | SloDetail | Decay | BacklogGre
 
 @dataclass(frozen=True)
 class Judgement:
+    """A trial's verdict, and the reason for it."""
+
     verdict: Verdict
-    # Of a failure: errors, probe, slo, backlog, cut, outage or decay. Otherwise a stop reason.
+    # For a failure: errors, probe, slo, backlog, cut, outage or decay. Otherwise it is a stop reason.
     reason: str = ""
     detail: Detail | None = None
     record: Record | None = None  # the request that failed first
-    at_s: float | None = None  # when it failed, where no request did
+    at_s: float | None = None  # when the trial failed, if no single request did
 
     @property
     def is_narrow_miss(self) -> bool:
-        """The level can neither pass nor be blamed, but those round it can."""
+        """True if this level can neither pass nor fail, although the levels next to it may."""
         return isinstance(self.detail, SloBlurred) and self.detail.is_narrow

@@ -1,4 +1,4 @@
-"""summary.json. A key that is UNSET belongs to another command, and is left out."""
+"""The types of summary.json. A key that is UNSET belongs to another command, and is left out of the file."""
 
 from typing import Literal
 
@@ -8,14 +8,14 @@ from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Metrics
 from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Unconfirmed
 
-# What a run's errors have in common, where that names their cause. Tagged by `kind`.
-
-
-Clock = Literal["silence", "total"]  # from the last token (or from the send, before any), or always from the send
+Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
+DECIDED: tuple[Verdict, ...] = ("passed", "failed")
+# What a timeout measures: the time since the last token, or the time since the request was sent.
+Clock = Literal["silence", "total"]
 
 
 class _Pattern(Struct, kw_only=True, frozen=True, tag_field="kind"):
-    pass
+    """Something that a run's errors have in common, and that names their cause."""
 
 
 class FixedTimeout(_Pattern, kw_only=True, frozen=True, tag="fixed_timeout"):
@@ -24,10 +24,12 @@ class FixedTimeout(_Pattern, kw_only=True, frozen=True, tag="fixed_timeout"):
 
 
 class RateLimit(_Pattern, kw_only=True, frozen=True, tag="rate_limit"):
-    requests_per_s: float | None  # None where it let no load through to measure it by
+    requests_per_s: float | None  # None if too few requests got through to measure it
 
 
 class DeadPool(_Pattern, kw_only=True, frozen=True, tag="partly_dead_pool"):
+    """Some of the servers behind a gateway were down."""
+
     onset_s: float
     length_s: float
     share: float  # of the requests in that time
@@ -35,13 +37,6 @@ class DeadPool(_Pattern, kw_only=True, frozen=True, tag="partly_dead_pool"):
 
 
 Pattern = FixedTimeout | RateLimit | DeadPool
-
-
-# summary.json. A key that is UNSET belongs to another command, and is left out.
-
-
-Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
-DECIDED: tuple[Verdict, ...] = ("passed", "failed")
 
 
 class Figures(Struct):
@@ -53,7 +48,7 @@ class Figures(Struct):
 
 
 class Totals(Struct, kw_only=True):
-    """Timings and tokens cover ok requests only."""
+    """Counts a set of requests. The timings and tokens are those of the ok requests, without the canaries."""
 
     requests: int
     outcomes: dict[str, int]
@@ -100,7 +95,7 @@ class TrialSummary(Totals, kw_only=True):
     concurrency: int | None
     rate: float | None
     level: float | None = None  # on a ramp's axis
-    close: bool = False  # luck could have turned its verdict
+    close: bool = False  # noise could have changed its verdict
     verdict: Verdict
     reason: str | None
     error: str | None
@@ -123,20 +118,20 @@ class Capacity(Struct, kw_only=True):
     requests: int
     requests_per_s: float | None
     output_tokens_per_s: float | None
-    input_tokens: float  # the mean of one request
+    input_tokens: float  # the mean for one request of the workload
     output_tokens: float
     slos: list[SloResult]
     breaks_next: str | None  # an SLO, or the outcome that the next level failed with
-    band: tuple[float, float] | None  # the levels within which luck decides, where it does
+    band: tuple[float, float] | None  # the levels among which noise decides the result, if there are any
 
 
 class ErrorGroup(Struct, kw_only=True):
-    """The errors of one signature."""
+    """The errors that have the same message, apart from its numbers and ids."""
 
     outcome: str
     signature: str
     count: int = 0
-    counted: int = 0  # those held against the server
+    counted: int = 0  # those that count as failures of the server
     example: str | None
     status: int | None
     kind: str
@@ -160,6 +155,8 @@ class Outage(Struct, kw_only=True):
 
 
 class Decay(Struct, kw_only=True, frozen=True):
+    """The server became slower in the course of a soak."""
+
     metric: str
     change: float  # 1.0 is twice as slow
     onset_s: float
@@ -178,13 +175,15 @@ class IncidentSummary(Struct, kw_only=True):
 
 
 class Gap(Struct):
-    """The pause before a resume."""
+    """The time between the end of a run and its resume."""
 
     start_s: float
     length_s: float
 
 
 class Doubt(Struct):
+    """Why a result is inconclusive, and what the user can do about it."""
+
     message: str
     hint: str
 
@@ -202,7 +201,7 @@ class ClientHealth(Struct, kw_only=True):
 class CheckState(Struct, kw_only=True):
     check: str
     on: bool
-    why: str | None  # it was not on
+    why: str | None  # why it was off
     habit_of: list[str]  # the kinds of request for which the idle server gave such answers too
 
 

@@ -1,4 +1,4 @@
-"""A sweep's sweep.json and summary.json."""
+"""The types of a sweep's sweep.json and summary.json. A cell is one combination of the values of its grid."""
 
 from itertools import product
 from typing import Literal
@@ -11,7 +11,7 @@ from loadgen.model.run import Run
 from loadgen.model.summary import Capacity, Doubt, Verdict
 
 NAME = "sweep"
-Values = dict[str, str]  # one value for each name of the grid, as the user spelt both
+Values = dict[str, str]  # one value for each name of the grid, as the user wrote them
 Status = Literal[
     "limit",  # a level passed, and a higher one failed
     "at_least",  # a level passed, and none failed
@@ -26,31 +26,31 @@ Status = Literal[
 ]
 MEASURED: tuple[Status, ...] = ("limit", "at_least")
 TO_DO: tuple[Status, ...] = ("unfinished", "not_run")
-# The options that a frontier can be drawn against, the likeliest first.
+# The options that say how large the requests are, the likeliest first.
 _SIZES = ("input_tokens", "output_tokens", "concurrency", "body")
 
 
 class Dimension(Struct, kw_only=True, frozen=True):
-    """One `--grid`."""
+    """One `--grid` flag: a name, and the values that it takes."""
 
     name: str
     values: tuple[str, ...]
-    option: str | None = None  # the one that it sets
-    in_command: bool = False
-    configures: bool = False  # it says what is tested, where the others say what is sent
+    option: str | None = None  # the option that it sets, if any
+    in_command: bool = False  # its name is a placeholder in the server's command
+    configures: bool = False  # it changes the server, and not the workload
 
 
 Grid = list[Dimension]
 
 
 def size_of(grid: Grid) -> Dimension | None:
-    """The dimension that says how large the requests are."""
+    """Return the dimension that says how large the requests are."""
     by_option = {dimension.option: dimension for dimension in grid if not dimension.configures}
     return next((by_option[option] for option in _SIZES if option in by_option), None)
 
 
 def cells_of(grid: Grid) -> list[Values]:
-    """In the order in which they run: a configuration's cells are together, and the size changes fastest."""
+    """Return the cells in running order. A configuration's cells are together, and the size changes fastest."""
     size = size_of(grid)
     ordered = sorted(grid, key=lambda dimension: (not dimension.configures, dimension is size))
     names = [dimension.name for dimension in ordered]
@@ -65,15 +65,15 @@ class Unrun(Struct, kw_only=True):
     message: str
     hint: str = ""
     for_any_workload: bool = False
-    same_as: int | None = None  # the cell that showed it
+    same_as: int | None = None  # an earlier cell that this one would have ended like
 
 
 class StoredSweep(Struct, kw_only=True):
-    """All else is in the cells' own folders."""
+    """The contents of sweep.json. Everything else is in the folders of the cells."""
 
     format: int = FORMAT
     run: Run
-    grid: Grid  # less its secrets
+    grid: Grid  # with its secrets masked
     unrun: dict[int, Unrun] = {}
     warnings: list[str] = []
     duration_s: float = 0.0
@@ -81,6 +81,8 @@ class StoredSweep(Struct, kw_only=True):
 
 
 class Cell(Struct, kw_only=True):
+    """The result for one combination of the grid's values."""
+
     id: int
     settings: Values
     verdict: Verdict = "inconclusive"  # its ramp's, so `failed` wherever a limit was found
@@ -110,9 +112,9 @@ Quantity = Literal["level", "prompt_tokens", "tokens"]
 
 
 class Law(Struct, kw_only=True):
-    """One limit that explains the brackets at every size."""
+    """One limit, such as a number of tokens in flight, that explains the results at every request size."""
 
-    settings: Values  # where it holds: all but the size
+    settings: Values  # the values for which it holds, for every dimension but the size
     quantity: Quantity
     about: float
     passes: float  # the most that passed
@@ -122,6 +124,8 @@ class Law(Struct, kw_only=True):
 
 
 class Pick(Struct, kw_only=True):
+    """The server configuration that did best."""
+
     settings: Values
     tied: list[Values]  # configurations that are as good everywhere
     beaten_by: list[int]  # cells that do better at their workload
@@ -154,15 +158,17 @@ class SweepSummary(Struct, kw_only=True):
 
 
 def configuring(grid: Grid) -> Grid:
+    """Return the dimensions that change the server."""
     return [dimension for dimension in grid if dimension.configures]
 
 
 def loading(grid: Grid) -> Grid:
+    """Return the dimensions that change the workload."""
     return [dimension for dimension in grid if not dimension.configures]
 
 
 def grouped(cells: list[Cell], dimensions: Grid) -> list[list[Cell]]:
-    """Those that agree in these dimensions, in the order of their first cell."""
+    """Group the cells that have the same values in these dimensions. The groups keep the order of the cells."""
     groups: dict[tuple[str, ...], list[Cell]] = {}
     for cell in cells:
         groups.setdefault(tuple(cell.part(dimensions).values()), []).append(cell)

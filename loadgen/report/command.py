@@ -70,9 +70,6 @@ class CommandReport:
     def resumable(self) -> bool:
         return self.summarizer.resumable
 
-    def failed(self, summary: Summary, failure: Failure, what: str) -> str:
-        return self.summarizer.failed(summary, failure, what)
-
     def live_status(self, state: RunState, now_s: float) -> LiveStatus | None:
         """Return what the live view adds to the status of the current trial."""
         return None

@@ -107,7 +107,8 @@ def _memory_growth(state: RunState) -> Iterator[str]:
         if metric.endswith("_bytes") and values and max(values) > _NOTABLE_GROWTH * values[0]:
             first, peak, last = map(megabytes, (values[0], max(values), values[-1]))
             ending = "" if last == peak else f", and ended at {last}"
-            yield f"the server's {name} grew from {first} to {peak}{ending}"
+            if first != peak:
+                yield f"the server's {name} grew from {first} to {peak}{ending}"
 
 
 def latency_facts(totals: Totals, where: str = "") -> list[Fact]:

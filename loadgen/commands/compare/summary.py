@@ -159,10 +159,10 @@ def _row(name: str, run: RunFigures) -> ComparedRun:
 
 
 def _later_row(name: str, baseline: RunFigures, later: _Later) -> ComparedRun:
-    run, _, weighed = later
+    run, pair, weighed = later
     row = _row(name, run)
     row.against_baseline = weighed.verdict
-    row.regressions = [_regression_sentence(regression, run) for regression in weighed.regressions]
+    row.regressions = [_regression_sentence(pair, regression, run) for regression in weighed.regressions]
     row.gain = weighed.gain
     row.trade_offs = [_slower_sentence(slowdown, run) for slowdown in weighed.trade_offs]
     row.new_errors = new_errors(baseline.summary, run.summary)
@@ -327,7 +327,7 @@ def _workload(state: RunState) -> dict[str, object]:
 def _verdict_sentence(pair: Pair, old: RunFigures, new: RunFigures, weighed: RunJudgement, tolerance: float) -> str:
     """Explain the verdict. `new` is the worst of the later runs, so if it passed, they all did."""
     if weighed.regressions:
-        return f"{pair.new} is worse than {pair.old}. {_regression_sentence(weighed.regressions[0], new)}"
+        return f"{pair.new} is worse than {pair.old}. {_regression_sentence(pair, weighed.regressions[0], new)}"
     if weighed.blurred:
         return _blurred_sentence(pair, weighed.blurred[0], new)
     if weighed.other_slos:
@@ -389,10 +389,10 @@ def _undecided(pair: Pair, old: RunFigures, new: RunFigures, weighed: RunJudgeme
     return found + [_blurred_sentence(pair, slowdown, new) for slowdown in weighed.blurred]
 
 
-def _regression_sentence(regression: Regression, new: RunFigures) -> str:
+def _regression_sentence(pair: Pair, regression: Regression, new: RunFigures) -> str:
     match regression:
         case NowFails(whole_run_passed):
-            return f"{new.summary.message} The baseline passed{'' if whole_run_passed else ' that level'}."
+            return f"{new.summary.message} {pair.old} passed{'' if whole_run_passed else ' that level'}."
         case LevelFell(before, after):
             return f"The first failing level fell from {new.axis.number(before)} to {new.axis.number(after)}."
         case MoreErrors(was, now):

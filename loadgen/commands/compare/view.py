@@ -23,6 +23,10 @@ from loadgen.verdict.ramp import by_level
 _FIGURES = ["TTFT p50", "TPOT p50", "latency p50", "tokens/s"]
 _AGAINST_BASELINE = {None: "baseline", "passed": "✓ no worse", "failed": "✗ worse", "inconclusive": "? cannot tell"}
 _GAINS = {Gain.CAPACITY: "has the higher capacity", Gain.THROUGHPUT: "has more throughput at the highest common level"}
+_LEVELS_CAPTION = (
+    "Each row puts together all trials at one level, so it can differ a little from the capacity above, "
+    "which is from the largest trial."
+)
 _NAME_WIDTH = 60
 _REGRESSIONS_LISTED = 3  # for each run. They are the last ones, which are at the highest load.
 _NEW_ERRORS_LISTED = 5
@@ -39,6 +43,7 @@ def comparison_document(runs: Sequence[LoadedRun], comparison: Comparison, folde
         table_section(
             _levels_table(baseline, run),
             Detail.CLOSING_SCREEN if comparison.is_pair or run.regressions else Detail.PAGE,
+            _LEVELS_CAPTION if comparison.axis else "",
         )
         for run in later
     ]
@@ -159,7 +164,7 @@ def _level_row(level: ComparedLevel) -> list[str]:
 def _change(values: BeforeAndAfter, show: Callable[[float | None], str]) -> str:
     old, new = values
     if old and new:
-        return f"{show(old)} → {show(new)} ({new / old - 1:+.0%})"
+        return f"{show(old)} → {show(new)} ({new / old - 1:+z.0%})"
     return f"{show(old)} → {show(new)}"
 
 

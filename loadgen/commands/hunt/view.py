@@ -218,7 +218,7 @@ def _coverage_section(summary: Summary) -> Section:
     caption = (
         "A feature is something that a request or a client can do, such as setting a stop string or disconnecting. "
         "Many bugs need two features at once, so the hunt tries to have every pair of them in flight together. "
-        "The short names are the ones that --only and --skip take."
+        "The names in brackets are the ones that --only and --skip take."
     )
     coverage = summary.coverage
     if not coverage or not (coverage.features or coverage.unsupported):
@@ -238,6 +238,7 @@ def _coverage_facts(summary: Summary, coverage: Coverage) -> list[Fact]:
     unsupported = {_feature(name): why for name, why in coverage.why_unsupported.items()}
     # The hunt cancels requests on purpose.
     outcomes = {outcome: count for outcome, count in summary.totals.outcomes.items() if outcome != "cancelled"}
+    failed = not_ok(outcomes)
     skipped = ", ".join(coverage.skipped)
     shown = [
         Fact("Tested", f"{plural(len(coverage.features), 'feature')}, and {pairs_tested(coverage)}", in_notice=True),
@@ -246,7 +247,7 @@ def _coverage_facts(summary: Summary, coverage: Coverage) -> list[Fact]:
         Fact("Skipped", f"{skipped} (by --only or --skip)" if skipped else ""),
         *under_one_label("Not supported", _by_reason(unsupported)),
         *under_one_label("Not run", _by_reason(checks_off)),
-        Fact("Not ok", not_ok(outcomes)),
+        Fact("Not ok", f"{failed}, among {plural(summary.totals.requests, 'request')}" if failed else ""),
         *under_one_label("Refused", facts.error_lines(list(filter(facts.is_refusal, summary.errors)))),
     ]
     return with_text(shown)

@@ -32,11 +32,12 @@ LEVEL_CHARTS_CAPTION = (
     "A hollow marker is a percentile with too few samples."
 )
 _LEVELS_CAPTION = (
+    "A level is one value of the load that the ramp raises, and a trial is one test of it. "
     "A level that passed shows its largest passing trial. Any other level shows all of its trials together."
 )
 _TRIALS_CAPTION = (
-    "A trial is one stretch of load at one level. The ramp raises the level until a trial fails (climb), "
-    "narrows down the limit (bisect), and then repeats the levels on each side of it to be sure."
+    "The ramp raises the level until a trial fails (climb), and narrows down the limit (bisect). "
+    "The other phases repeat a level, to be sure of its result and to find the cause."
 )
 _NOTICE_KEYS = ("axis", "first_failing_level", "highest_passing_level")
 _NO_LIMIT = (StopReason.HISTORY, StopReason.NOT_REPEATED)
