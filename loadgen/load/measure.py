@@ -2,9 +2,7 @@
 
 import math
 from functools import lru_cache
-from importlib import import_module
 from itertools import pairwise
-from typing import Any
 
 from msgspec import Struct
 
@@ -233,10 +231,3 @@ def _was_underestimated(request: Request, error: str, calibration: Calibration) 
     if calibration.max_prompt and limits_in(error).prompt:
         return most > calibration.max_prompt
     return str(calibration.window) in error and most + request.answer_tokens > calibration.window
-
-
-def __getattr__(name: str) -> Any:
-    """`Sender` has moved to `exchange`. This goes once its last importer has changed."""
-    if name != "Sender":
-        raise AttributeError(name)
-    return import_module("loadgen.load.exchange").Sender
