@@ -91,7 +91,7 @@ def test_a_hunt_that_found_nothing_says_what_it_covered_and_what_it_could_not():
         "Avoided after a failure, some or all requests with: a random seed (seed)",
         "Not ok 3 throttled, 2 server_error",
         "Skipped tools",
-        "images: no vision",
+        "Not supported an image (images): no vision",
         "1 error happened only once",
         "still reproduces: Old 1",
         "fixed: Old 2",

@@ -252,17 +252,17 @@ def _headline(summary: SweepSummary) -> str:
         return (
             f"{how}, with {done} of {plural(len(cells), 'cell')} done.{why} {_without_a_level(failed, cells)}".strip()
         )
-    failing = [cell for cell in cells if not cell.highest_passing_level]
-    return " ".join(filter(None, (_without_a_level(failing, cells), _erratic(cells), _answer(summary))))
+    lacking = [cell for cell in cells if not cell.highest_passing_level]
+    return " ".join(filter(None, (_without_a_level(lacking, cells), _erratic(cells), _answer(summary))))
 
 
-def _without_a_level(failing: list[Cell], cells: list[Cell]) -> str:
-    if not failing:
+def _without_a_level(lacking: list[Cell], cells: list[Cell]) -> str:
+    if not lacking:
         return ""
-    counts = Counter(cell.status for cell in failing)
+    counts = Counter(cell.status for cell in lacking)
     reasons = ", ".join(f"{count} {_WITHOUT_A_LEVEL.get(status, status)}" for status, count in counts.items())
-    verb = "has" if len(failing) == 1 else "have"
-    return f"{len(failing)} of {plural(len(cells), 'cell')} {verb} no passing level ({reasons})."
+    verb = "has" if len(lacking) == 1 else "have"
+    return f"{len(lacking)} of {plural(len(cells), 'cell')} {verb} no passing level ({reasons})."
 
 
 def _erratic(cells: list[Cell]) -> str:
