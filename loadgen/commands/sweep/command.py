@@ -27,7 +27,7 @@ from loadgen.report.files import write_reports
 from loadgen.report.progress import Progress
 from loadgen.session.session import SignalRelay, end_for
 from loadgen.session.start import already_finished
-from loadgen.store.folder import REPORT, disk_error, is_new, new_folder, scrubbed, write_atomically
+from loadgen.store.folder import disk_error, is_new, new_folder, scrubbed, write_atomically
 from loadgen.store.state import load_state
 from loadgen.store.sweep import is_going, locked, read_sweep, remove_sweep, save_sweep
 from loadgen.version import __version__
@@ -46,14 +46,12 @@ def sweep(
 
 
 def report_sweep(folder: Path) -> SweepSummary:
-    """Rebuild the summary and the page of a stored sweep."""
+    """Rebuild the summaries and the pages of a stored sweep and of its cells."""
     stored = read_sweep(folder)
     running = is_going(folder)
     ramps = load_ramps(folder, stored, _CELL.command_report)
-    for ramp in ramps.values():
-        if (
-            not running and not Path(ramp.run_dir, REPORT).exists()
-        ):  # a killed cell has no page for the sweep to link to
+    if not running:
+        for ramp in ramps.values():
             write_reports(load_state(Path(ramp.run_dir)), _CELL.command_report)
     summary = summarize_sweep(folder, stored, ramps, running)
     write_sweep_reports(stored, summary)

@@ -35,7 +35,8 @@ from loadgen.text import one_line
 
 _TABLE_CAPTION = (
     "Each row is a cell: one combination of the --grid values, tested with its own ramp. "
-    "The figures are those of its highest passing level. Cells that cannot be told apart share a rank."
+    "The figures are those of its highest passing level. Cells that cannot be told apart share a rank. "
+    "A cell passes if any of its levels does, because the sweep is looking for the level that fails."
 )
 _CAUSE_WIDTH = 40
 _MOST_PROBLEMS = 8  # the page links to every cell
@@ -168,7 +169,7 @@ def cells_table(summary: SweepSummary) -> Table:
         for slo in (cell.capacity.slos if cell.capacity else ())
         if slo.statistic
     }
-    always_shown = [*(one_line(dimension.name) for dimension in dimensions), "rank", "passes", "fails"]
+    always_shown = [*(one_line(dimension.name) for dimension in dimensions), "rank", "passes at", "fails at"]
     header = [*always_shown, "requests/s", "tokens/s", *slos.values(), "limited by"]
     requests_column, tokens_column, *slo_columns = range(len(always_shown), len(header) - 1)
     groups = contests(summary.cells, grid)
