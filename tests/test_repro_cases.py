@@ -342,6 +342,11 @@ def test_a_url_may_have_a_gateways_prefix(mock, run):
     assert {call.path for call in server.calls} == {"/other/v1/chat/completions"}
 
 
+def test_a_crash_that_began_with_a_wrong_answer_is_still_a_crash(sim):
+    write([ask(1, params={"top_k": 5})], replace(GARBAGE, server_after="down"))
+    assert repro("found", sim("param=top_k:exit", **TOGETHER).url) == 1
+
+
 def test_a_url_that_cannot_be_read_is_no_reproduction():
     write([ask(1)], CRASH)
     assert repro("found", "127.0.0.1:port") == 2

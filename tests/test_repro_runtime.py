@@ -4,6 +4,7 @@ import ast
 import http.client
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,9 @@ from loadgen.repro.runtime.grpc import GrpcConnection
 from loadgen.repro.runtime.reading import Problem, Reader
 from tests.test_captures import CAPTURES, api_of, reading, response
 from tests.test_repro_cases import BOOM, CRASH, GARBAGE, HANG, JOB, ask, write
+
+# The usual slips. tests/real/test_old_python.py runs the scripts on a real Python 3.8.
+NEWER_THAN_3_8 = r"remove(?:pre|suf)fix|pairwise|strict=|(?m:^\w+ = (?:dict|list|tuple)\[)|isinstance\(.*\w \| \w|} \| "
 
 
 def read_as_script(reader, name, piece_size):
@@ -91,7 +95,7 @@ def test_every_kind_of_script_defines_all_that_it_uses_and_suits_an_old_python()
     paths = every_kind_of_script()
     for path in paths:
         ast.parse(path.read_text(encoding="ascii"), feature_version=(3, 8))
-        assert not any(newer in path.read_text() for newer in ("removeprefix", "removesuffix", "pairwise", "strict="))
+        assert not re.findall(NEWER_THAN_3_8, path.read_text())
     ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F822,E9", *paths]
     done = subprocess.run(ruff, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

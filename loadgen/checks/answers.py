@@ -8,7 +8,7 @@ from loadgen.model.answers import IdleAnswer
 from loadgen.model.format import Json
 from loadgen.model.request import Request
 from loadgen.protocols.answer import Answer, Choice
-from loadgen.protocols.discovery import field
+from loadgen.protocols.discovery import field, objects
 from loadgen.protocols.protocol import Content
 
 
@@ -54,7 +54,7 @@ def expected_of(request: Request, options: Json) -> Expected:
             expected.stops = [stop for stop in listed if stop and isinstance(stop, str)]
     if not options.get("stop"):  # a stop string may rightly leave JSON unfinished
         expected.schema = _schema_in(options)
-        expected.tools = options.get("tools") or None
+        expected.tools = objects(options.get("tools")) or ()
     return expected
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from loadgen.checks.reply import Completion, Expected, Reply
 from loadgen.protocols.answer import Usage
-from loadgen.protocols.discovery import field, objects
 
 _SLACK_TOKENS = 2  # servers count start and end tokens in different ways
 
@@ -146,8 +145,8 @@ def _violation_in(completion: Completion, expected: Expected) -> str | None:
         return f"not JSON: {text}" if expected.schema is not None and text and not _JSON_START.match(text) else None
     if not completion.tool_calls:
         return None if expected.schema is None else _validate(completion.content, expected.schema)
-    functions = [field(tool, "function") for tool in objects(expected.tools)]
-    schemas = {str(field(function, "name")): field(function, "parameters") for function in functions}
+    functions = [tool.get("function") for tool in expected.tools]
+    schemas = {str(each.get("name")): each.get("parameters") for each in functions if isinstance(each, dict)}
     for call in completion.tool_calls:
         if call.name not in schemas:
             return f"there is no tool named {call.name!r}"

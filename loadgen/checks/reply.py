@@ -1,9 +1,8 @@
 """The two arguments of every check: what the request asked for, and what the server replied."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from loadgen.model.answers import IdleAnswer
@@ -23,7 +22,7 @@ class Expected:
     logprobs: bool = False
     stops: Sequence[str] = ()
     schema: Any = None  # the JSON Schema that the content must follow
-    tools: Any = None  # as the chat API lists them
+    tools: Sequence[dict[str, Any]] = ()  # as the chat API lists them
     body: bytes = b""  # the request as it was sent
     find_markers: Callable[[str], Iterable[str]] | None = None  # finds the words that identify a prompt
     idle: IdleAnswer | None = None  # the idle server's answer to the same request
@@ -41,11 +40,11 @@ class Completion:
 
     content: str = ""
     reasoning: str = ""
-    tool_calls: list[FunctionCall] = dataclasses.field(default_factory=list)
+    tool_calls: list[FunctionCall] = field(default_factory=list)
     finish_reason: str | None = None
     chunks: int = 0  # that had text
     reasoning_chunks: int = 0
-    tokens: list[Token] = dataclasses.field(default_factory=list)  # the first ones that came with a logprob
+    tokens: list[Token] = field(default_factory=list)  # the first ones that came with a logprob
     logprob_count: int = 0
     has_nan: bool = False  # among its logprobs
     vector: Sequence[Any] = ()  # the embeddings of the first inputs, end to end

@@ -13,7 +13,7 @@ from loadgen.model.format import Json
 from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols.bodies import PROMPTS, encode, greedy, hang_up_delay, options, options_in, route_of, wishes_of
 from loadgen.protocols.table import protocol_named
-from loadgen.repro.case import Reproducer, content_check
+from loadgen.repro.case import Reproducer
 from loadgen.store.folder import scrubbed
 from loadgen.text import estimate_tokens
 from loadgen.workload.prompts import CONTROL_ASK
@@ -54,7 +54,7 @@ class Calls(NamedTuple):
 
 def calls_of(job: Job, reproducer: Reproducer) -> Calls:
     route = route_of(reproducer.case[0], job.dialect)
-    check = content_check(reproducer.failure)
+    check = reproducer.check
     judged = _judged_bodies(reproducer, job)
 
     def call_of(request: Request) -> Call:
@@ -113,7 +113,7 @@ def _judged_bodies(reproducer: Reproducer, job: Job) -> set[bytes | None]:
     if not reproducer.compares:
         return {request.body for request in case if reproducer.reads_answers}
     if reproducer.witness is None:
-        return {request.body for request in case if _can_fail(request, content_check(reproducer.failure), job)}
+        return {request.body for request in case if _can_fail(request, reproducer.check, job)}
     # The rest of the case is not judged, because sending it alone first could set the failure off.
     witness = case[reproducer.witness]
     if reproducer.trusts_witness:

@@ -42,9 +42,14 @@ class Reproducer:
     own_words: bool = False  # the script keeps every prompt's own words, because one token more or less may matter
 
     @property
+    def check(self) -> str | None:
+        """The name of the check that found a wrong answer, if that is what the script looks for."""
+        return content_check(self.failure) if self.reads_answers else None
+
+    @property
     def checks(self) -> list[Check]:
-        """The check that found a wrong answer. If the failure does not say which form it was, it is all of them."""
-        forms = [check for check in CHECKS if title_of(check.name) == content_check(self.failure)]
+        """The form of that check that found it, or all of its forms if the failure does not say which."""
+        forms = [check for check in CHECKS if title_of(check.name) == self.check]
         return [check for check in forms if check.error == self.failure.message] or forms
 
     @property

@@ -8,10 +8,11 @@ from urllib.parse import urlsplit
 
 from loadgen.error_text import QUOTE
 from loadgen.model.endpoint import Job
+from loadgen.model.record import SPOILT
 from loadgen.protocols.table import protocol_named
 from loadgen.repro.bundle import Bundle, Import, bundle, import_lines
 from loadgen.repro.calls import Calls
-from loadgen.repro.case import Reproducer, content_check
+from loadgen.repro.case import Reproducer
 from loadgen.repro.listing import INDENT, Code, Group, assignment, list_requests, preamble
 from loadgen.repro.outline import Step, as_written
 from loadgen.repro.runtime import apis, verdict
@@ -138,8 +139,10 @@ def _requests(job: Job, calls: Calls, steps: list[Step]) -> list[str]:
 
 
 def _bug(reproducer: Reproducer) -> list[str]:
-    kinds = {"wrong answer"} if reproducer.checks else reproducer.families - {"error"}
-    if "truncated" in kinds:
+    kinds = reproducer.families - {"error"}
+    if reproducer.check:
+        kinds = kinds - SPOILT | {"wrong answer"}
+    elif "truncated" in kinds:
         kinds.add("wrong answer")  # as ShortAnswerCheck reports it
     bug = {name: value for name, value in {"kinds": sorted(kinds), "errors": reproducer.errors}.items() if value}
     masks = " In an error, # stands for any number or id." if any("#" in words for words in reproducer.errors) else ""
@@ -221,7 +224,7 @@ class _Wiring:
             settings["max_tokens"] = max(limits)
         if checks := self._checks():
             settings["checks"] = checks
-        if content_check(reproducer.failure) == "crosstalk":
+        if reproducer.check == "crosstalk":
             settings["find_markers"] = self._call(MarkerFinder, Code("REQUESTS"))
         return self._partial(reader, **_changed(reader, settings))
 
@@ -256,7 +259,7 @@ class _Wiring:
         if reproducer.compares and not reproducer.trusts_witness:
             kind = verdict.WrongAnswerReproduction
             settings |= {"lasts": bool(reproducer.failure.lasting), "reference": calls.reference and Code("REFERENCE")}
-        if content_check(reproducer.failure) == "drift":
+        if reproducer.check == "drift":
             kind = verdict.DriftReproduction
             settings["logprob_fields"] = protocol_named(self._job.dialect.api).logprob_fields
         data = map(Code, ("client", "REQUESTS", "PROBE", "BUG"))

@@ -14,7 +14,7 @@ import anyio
 
 from loadgen.errors import Exit
 from loadgen.model.endpoint import Job, Target
-from loadgen.repro.case import Reproducer, content_check
+from loadgen.repro.case import Reproducer
 from loadgen.repro.files import makes_up_words, write_reproducer
 from loadgen.session.session import Session
 from loadgen.store.folder import SCRIPT, SHELL_SCRIPT
@@ -42,7 +42,7 @@ async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproduc
     """Run the scripts in `folder`, and have its issue.md say which of them reproduced."""
     state = session.recorder.state
     seconds = _time_limit_s(reproducer)
-    needs_packages = job.target.is_grpc or content_check(reproducer.failure) == "schema"
+    needs_packages = job.target.is_grpc or reproducer.check == "schema"
     isolation = ["-P"] if needs_packages else ["-I", "-S"]  # as for a reader who has installed nothing
     python = [sys.executable, *isolation, str((folder / SCRIPT).absolute())]
     await _start_afresh(session, job)
@@ -82,7 +82,7 @@ def _may_be_hidden(reproducer: Reproducer) -> bool:
 
     A script for drift cannot skip that, because it is how it learns the right answer.
     """
-    return reproducer.witness is not None and reproducer.compares and content_check(reproducer.failure) != "drift"
+    return reproducer.witness is not None and reproducer.compares and reproducer.check != "drift"
 
 
 def _is_cheap(reproducer: Reproducer) -> bool:

@@ -53,11 +53,11 @@ class Reader:
 
     def feed(self, data: bytes) -> None:
         self._unread += data
-        start = bytes(self._unread[:1000]).lstrip(_BOM + b" \t\r\n")[:1]
-        if self.status < 300 and not self._separator:
-            if start not in b"{[<":
+        if self.status < 300 and not self._separator:  # content types mislead, so the body's start decides
+            start = bytes(self._unread[: 1 << 16]).lstrip(_BOM + b" \t\r\n")
+            if start[:1] not in b"{[<":
                 self._separator = rb"\r\n\r\n|\n\n|\r\r"
-            elif start == b"{" and self.json_lines:
+            elif re.match(b"{" if self.json_lines else rb"{.*}\r?\n{", start):
                 self._separator = b"\n"
         if self._separator and re.search(b"[\r\n]", data):
             *events, rest = re.split(self._separator, self._unread)
@@ -90,8 +90,7 @@ class Reader:
 
     def _read_rest(self, rest: bytes) -> None:
         if not self._separator:
-            for data in rest.splitlines() if re.match(rb"{.*}\r?\n{", rest) else [rest]:
-                self._read_data(data, b"")
+            self._read_data(rest, b"")
             return
         unreadable = self.unreadable
         self._read_block(rest)
