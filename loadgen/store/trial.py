@@ -198,8 +198,10 @@ class Quarter(NamedTuple):
 
 @dataclass
 class _Slice:
+    """Adds up the requests that were sent in one stretch of time. Each field is a sum."""
+
     requests: int = 0
-    at_s: float = 0.0  # sums
+    at_s: float = 0.0
     in_flight: int = 0
 
     def add(self, other: "_Slice") -> None:
