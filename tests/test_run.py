@@ -10,6 +10,7 @@ import struct
 import threading
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -312,7 +313,8 @@ def test_an_endless_answer_is_cut_off_in_bounded_memory(mock, fork, head, repeat
     process, peak = fork("run", mock(endless).url, "-n", 1, "--out", "run", "-q", *TINY_FLAGS), 0
     watched = psutil.Process(process.pid)
     while process.poll() is None:
-        peak = max(peak, watched.memory_info().rss)
+        with suppress(psutil.NoSuchProcess):  # it may end between the two calls
+            peak = max(peak, watched.memory_info().rss)
         time.sleep(0.01)
     assert json.loads(Path("run/summary.json").read_text())["totals"]["outcomes"] == {"malformed": 1}
     assert peak < 300 << 20

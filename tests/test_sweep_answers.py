@@ -152,7 +152,7 @@ def test_a_narrow_terminal_loses_figures_and_breaks_no_word():
     screen = io.StringIO()
     print_document(Console(file=screen, width=60), sweep_document(rivals({1: [ramp(40)], 8: [ramp(64, None)]})))
     header, row = screen.getvalue().splitlines()[2:4]
-    assert header.split() == ["input-tokens", "np", "rank", "passes", "fails", "limited", "by"]
+    assert header.split() == ["input-tokens", "np", "rank", "passes", "at", "fails", "at", "limited", "by"]
     assert row.split() == ["100", "8", "1", "at", "least", "64", "-", "end", "of", "range"]
 
 

@@ -54,7 +54,7 @@ def test_text_that_looks_binary(text):
 
 def test_a_stray_byte_does_not_turn_utf_8_into_another_encoding():
     with pytest.raises(UsageError, match=r"not valid utf-8 throughout.*caf\\xe9"):
-        read("你好\nGrüße\n".encode() * 5 + "café\n".encode("cp1252"))
+        read("你好\nGrüße\n".encode() * 200 + "café\n".encode("cp1252"))
 
 
 def test_a_late_byte_of_another_encoding_is_shown():
@@ -62,7 +62,11 @@ def test_a_late_byte_of_another_encoding_is_shown():
         read((ENGLISH * 40_000 + "café au lait\n").encode("cp1252"))
 
 
-@pytest.mark.parametrize("before", ['<meta charset="windows-1252">\n', ENGLISH * 40_000], ids=["declared", "late"])
+@pytest.mark.parametrize(
+    "before",
+    ['<meta charset="windows-1252">\n', ENGLISH * 40_000, "word " * 90_000],
+    ids=["declared", "late", "long line"],
+)
 def test_utf_8_is_read_whatever_comes_before(before):
     assert read(f"{before}café".encode()) == f"{before}café"
 

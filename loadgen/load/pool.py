@@ -200,7 +200,7 @@ class WorkerPool:
         self._copies: dict[tuple[WorkerLink, str], str] = {}
         self._cleanup = ExitStack()
 
-    async def hire(self, count: int | None, ray: str | None) -> None:
+    async def start(self, count: int | None, ray: str | None) -> None:
         """Start workers until there are `count` in all."""
         if ray:
             self.links = await anyio.to_thread.run_sync(ray_links, ray, count, self._cleanup, abandon_on_cancel=True)

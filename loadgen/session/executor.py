@@ -206,7 +206,7 @@ class ServerExecutor:
                 f"loadgen itself was the limit in trial {repeats}, and cores were free, "
                 f"so it goes again with {count} workers."
             )
-            await session.pool.hire(count, ray=None)
+            await session.pool.start(count, ray=None)
 
     async def _run(self, trial: Trial, source: Source, stop_rule: StopRule | None, repeats: int | None) -> TrialResult:
         if self._most_trials and len(self._state.trials) >= self._most_trials:

@@ -70,7 +70,7 @@ async def under_load(session: Session, job: Job, workload: Workload, routine: Ro
     workers = None if settings.workers == AUTO else settings.workers
     if settings.ray or (workers or 1) > 1:
         session.progress.doing(_STARTING_WORKERS)
-        await session.pool.hire(workers, settings.ray)
+        await session.pool.start(workers, settings.ray)
     executor = ServerExecutor(session, job, in_order=isinstance(workload, DataWorkload))
     try:
         return await routine(session, executor, workload.source(job.seed, job.endpoint))

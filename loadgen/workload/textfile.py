@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ _ENCODINGS = (
 )
 _LEAST_CONFIDENCE = 0.1  # below it, chardet takes a few Western accents for Windows-1250 or Windows-1251
 _HEAD_BYTES = 1 << 20  # the first letter that is not ASCII may come late
+_SAMPLE_BYTES = 2048  # a damaged character after these is reported, and does not change the guess
+_LONG_ASCII = re.compile(rb"(?<=[ -~])[\t -~]{100,}")
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
 _SAVE_AS_UTF_8 = "Save it as CSV, JSON, YAML or plain text, in UTF-8."
@@ -62,10 +65,10 @@ def _unzipped(file: io.BufferedReader, path: Path) -> io.BufferedReader:
 def _detect_encoding(head: bytes, path: Path) -> str:
     import chardet  # slow to import, and a built-in profile does not need it
 
-    # Plain ASCII lines say nothing about the encoding, and would drown out the few that do. UTF-16 has no such lines.
-    not_ascii = b"".join(line for line in head.splitlines(keepends=True) if not line.isascii())
-    sample = head if b"\0" in head.rstrip(b"\0") else not_ascii
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=None, empty_input_encoding="utf-8")
+    # ASCII says nothing about the encoding, and much of it would drown out the rest. UTF-16 cannot be cut like this.
+    lines = b"".join(line for line in head.splitlines(keepends=True) if not line.isascii())
+    sample = head if b"\0" in head.rstrip(b"\0") else _LONG_ASCII.sub(b" ", lines)
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
     if not found["encoding"]:
         raise UsageError(f"{path} is not a text file in any common encoding ({found['mime_type']}).", _SAVE_AS_UTF_8)
     return found["encoding"] if not sample or found["confidence"] >= _LEAST_CONFIDENCE else "cp1252"

@@ -274,7 +274,7 @@ def _check_unchanged(plan: SweepPlan, earlier: Earlier) -> None:
 
 
 def _grid_differs(name: str) -> UsageError:
-    return UsageError(f"--grid {name} _grid_differs from the sweep that is being resumed.", "Give it as it was.")
+    return UsageError(f"--grid {name} differs from the sweep that is being resumed.", "Give it as it was.")
 
 
 def _inherited_values(dimension: Dimension, placeholders: Sequence[str]) -> tuple[str, ...]:
