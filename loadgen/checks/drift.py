@@ -29,7 +29,9 @@ def find_drift(expected: Expected, reply: Reply) -> str | None:
     if not idle:
         return None
     text = reply.first.output
-    return f"{text[:_SHOWN]!r} instead of {idle.text[:_SHOWN]!r}" if is_beyond_rounding(idle, text) else None
+    if not is_beyond_rounding(idle, text):
+        return None
+    return f"got {text[:_SHOWN]!r}, but the idle server gave {idle.text[:_SHOWN]!r}"
 
 
 def idle_answer(choice: Choice) -> IdleAnswer:
