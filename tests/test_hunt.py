@@ -113,6 +113,15 @@ def test_a_finding_that_needs_a_warm_cache_is_replayed_in_its_waves(hunt, sim):
     assert loadgen.replay("night/findings/001", sim(**QUICK).url).passed
 
 
+@pytest.mark.long
+def test_a_wrong_answer_is_stored_with_its_prompt(hunt, sim):
+    url = sim("in-flight=1:garbage", **QUICK | {"ttft_ms": 20}).url
+    assert hunt(url, "night", "--only", "burst", "--max-concurrency", 4, until=lambda log: log.findings) == 1
+    wrong = json.loads(Path("night/findings/001/incident.json").read_text())["wrong_answer"]
+    assert wrong["prompt"]
+    assert wrong["answer"]
+
+
 def test_with_no_way_to_restart_it_stops_with_what_it_has(sim):
     fault = "param=seed:exit"
     summary = loadgen.hunt(sim(fault, **QUICK).url, only="seed", recovery_timeout=0.1)

@@ -15,7 +15,6 @@ from loadgen.model.failure import Failure
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import AvoidRule, Condition, FeatureValue, Plan, RequestSpec
-from loadgen.report.reasons import how_it_looked
 from loadgen.text import either, one_line
 from loadgen.units import plural
 from loadgen.workload.features.describe import (
@@ -390,7 +389,3 @@ def episode(number: int, plan: Plan, scope: Scope) -> str:
     if len(phrases) > _PHRASES_IN_LIVE_LINE:
         phrases[_PHRASES_IN_LIVE_LINE:] = ["more"]
     return f"episode {number:,}: {plural(plan.size, 'request')}{_with(phrases)}"
-
-
-def unexplained(check: str) -> str:
-    return f"Some answers {how_it_looked(check)}. That did not happen again on a recheck, so it is not counted."

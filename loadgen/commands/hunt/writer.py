@@ -217,11 +217,12 @@ class FindingWriter:
         """Write the requests and the server's log, in the form that `replay` and `shrink` read."""
         requests = []
         for result in proof.results:
-            if proof.witness and result.record is proof.witness.record:
-                record = replace(result.record, outcome=failure.outcome, error=failure.message)
-                requests.append(Witness(Seen(result.request, result.request.at, record), "failed"))
-            else:
-                requests.append(Witness(Seen(result.request, result.request.at, result.record), "overlap"))
+            is_reported = proof.witness is not None and result.record is proof.witness.record
+            record = result.record
+            if is_reported or any(title_of(flaw) == failure.check for flaw in result.flaws):
+                record = replace(record, outcome=failure.outcome, error=failure.message)
+            seen = Seen(result.request, result.request.at, record, answer=result.text if failure.check else "")
+            requests.append(Witness(seen, "failed" if is_reported else "overlap"))
         error_words = Occurrence(failure).error_words
         incident = describe_incident(self._state.run, job, Scene(requests), failure, error_words, None)
         if failure.family == "hang":

@@ -90,7 +90,7 @@ CANARY = Feature(
     "canary",
     "a canary prompt",
     apply=_make_canary,
-    describe=lambda draft, variant, value: "greedy sampling and a prompt whose answer on the idle server is known",
+    describe=lambda draft, variant, value: "a prompt whose greedy answer is known",
     requires=GREEDY.feature,
 )
 
