@@ -155,7 +155,7 @@ def flaws_in(answered: Answered, checks: tuple[Check, ...], redact: Redactor) ->
     return flaws
 
 
-def convict(record: Record, check: Check, excerpt: str) -> None:
+def mark_failed(record: Record, check: Check, excerpt: str) -> None:
     """Mark a request as having failed a check."""
     record.outcome = check.outcome
     record.error = check.error.format(excerpt)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from loadgen.checks.answers import Answered
-from loadgen.checks.table import BY_NAME, checks_for, convict, flaws_in
+from loadgen.checks.table import BY_NAME, checks_for, flaws_in, mark_failed
 from loadgen.masking import Redactor
 from loadgen.model.answers import Flaws
 from loadgen.model.endpoint import Calibration, Job
@@ -113,7 +113,7 @@ class RecordMaker:
             record.error = record.check = record.headers = None
         for name, excerpt in flaws.items():
             if BY_NAME[name].certain:
-                convict(record, BY_NAME[name], excerpt)
+                mark_failed(record, BY_NAME[name], excerpt)
         return flaws if record.outcome == "ok" else {}
 
     def _count(self, record: Record, request: Request, answer: Answer) -> None:

@@ -11,7 +11,7 @@ import anyio
 import httpx
 from msgspec.structs import replace
 
-from loadgen.checks.table import BY_NAME, convict
+from loadgen.checks.table import BY_NAME, mark_failed
 from loadgen.config.options import Settings
 from loadgen.errors import Inconclusive, StopReason, UsageError
 from loadgen.model.endpoint import Job
@@ -87,7 +87,7 @@ async def gives_usable_answers(supervisor: Supervisor, job: Job, control: ProbeR
         unusable += reply.ok
     if unusable < _FEWEST_UNUSABLE:
         return True
-    convict(control.record, BY_NAME[check], control.result.flaws[check])
+    mark_failed(control.record, BY_NAME[check], control.result.flaws[check])
     supervisor.probe_with(control.request, check)
     return False
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loadgen.checks.drift import is_beyond_rounding
 from loadgen.checks.recheck import decisive_streak
-from loadgen.checks.table import BY_NAME, CHECKS, checks_for, convict
+from loadgen.checks.table import BY_NAME, CHECKS, checks_for, mark_failed
 from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.answers import Canary
 from loadgen.model.endpoint import Endpoint, Job
@@ -123,7 +123,7 @@ async def check_still_healthy(contact: Contact, job: Job, controls: list[ProbeRe
             if check.name not in again.result.flaws:
                 break
         else:
-            convict(again.record, check, again.result.flaws[check.name])
+            mark_failed(again.record, check, again.result.flaws[check.name])
             supervisor.probe_with(again.request, check.name)
             await contact.fail(job, "sample", again, "history")
 

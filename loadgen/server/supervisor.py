@@ -10,7 +10,7 @@ import anyio
 from msgspec import UNSET, UnsetType
 
 from loadgen.checks.history import CheckHistory
-from loadgen.checks.table import BY_NAME, convict
+from loadgen.checks.table import BY_NAME, mark_failed
 from loadgen.config.options import Settings
 from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.answers import Result
@@ -137,7 +137,7 @@ class Supervisor:
         reply = await self.prober.send(job, request)
         self.count(request)
         if check in reply.result.flaws:
-            convict(reply.record, BY_NAME[check], reply.result.flaws[check])
+            mark_failed(reply.record, BY_NAME[check], reply.result.flaws[check])
         elif reply.ok:
             self._failing_request = None
         return reply

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loadgen.checks.answers import Check
 from loadgen.checks.recheck import TRIED_ALONE, RecheckResult, Suspects, recheck
-from loadgen.checks.table import CHECKS, convict
+from loadgen.checks.table import CHECKS, mark_failed
 from loadgen.model.answers import CONFIRMED, Ended, Result
 from loadgen.model.events import Recheck
 from loadgen.model.executor import IdleResult
@@ -89,7 +89,7 @@ class PendingRecords:
         result = Result(request, ended.record, ended.flaws, ended.text)
         for check in self._confirmed:
             if check.name in result.flaws:
-                convict(result.record, check, result.flaws[check.name])
+                mark_failed(result.record, check, result.flaws[check.name])
                 return False
         suspected = self._history.note(request, ended.flaws)
         if not suspected or len(self._held) >= _MOST_HELD:
@@ -181,7 +181,7 @@ class PendingRecords:
         wrong_alone = {id(result) for result in found.wrong_alone}
         failed = [result for result in held.results if id(result) not in wrong_alone]
         for result in (*failed, *found.wrong_in_reruns, deciding):
-            convict(result.record, check, result.flaws[check.name])
+            mark_failed(result.record, check, result.flaws[check.name])
         self._history.prove(check.name, Counter(result.request.kind for result in failed))
         if found.ruling == "for_good":
             self._session.supervisor.probe_with(deciding.request, check.name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from loadgen.checks.table import BY_NAME as CHECKS
-from loadgen.checks.table import convict
+from loadgen.checks.table import mark_failed
 from loadgen.commands.hunt import describe
 from loadgen.commands.hunt.counts import Counts
 from loadgen.commands.hunt.episodes import Pair
@@ -273,7 +273,7 @@ def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
     record = replace(proof.witness.record)
     flaws = proof.witness.all_flaws
     if symptom.family == ANSWER and symptom.words in flaws:
-        convict(record, CHECKS[symptom.words], flaws[symptom.words])
+        mark_failed(record, CHECKS[symptom.words], flaws[symptom.words])
     return record
 
 
