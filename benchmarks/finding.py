@@ -28,7 +28,7 @@ def _simulator(fault: str, *flags: str) -> list[str]:
 
 def shrink() -> None:
     rows = (_shrink_row(fault, load) for fault, load in _BUGS.items())
-    table("Shrinking", ["Planted bug", "Trials", "Restarts", "Seconds", "The failure…"], rows)
+    table("Shrinking", ["Planted bug", "Trials", "Restarts", "Seconds", "Finding"], rows)
 
 
 def _shrink_row(fault: str, load: str) -> list[object]:

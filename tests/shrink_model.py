@@ -9,16 +9,17 @@ import anyio
 from msgspec.structs import replace
 
 from loadgen.commands.shrink.describe import describe_finding
+from loadgen.commands.shrink.search import Shrinker, Suspects
 from loadgen.model.endpoint import Dialect, Endpoint
 from loadgen.model.request import BLOCK
 from loadgen.protocols.bodies import encode
-from loadgen.reduce import reducer
-from loadgen.reduce.case import Editor, Suspects
+from loadgen.reduce.bodies import BodyEditor
 from loadgen.workload.profile_file import load_profile
 from loadgen.workload.synthetic import Synthetic
 from tests.fake_executor import FakeExecutor, sighting
 
 ENDPOINT = Endpoint(dialect=Dialect(api="chat", model="m", force_field="min_tokens"))
+EDITOR = BodyEditor(ENDPOINT, 0)
 
 
 def burst(profile, count, seed=0):
@@ -26,14 +27,19 @@ def burst(profile, count, seed=0):
     return tuple(replace(encode(request, ENDPOINT.dialect), index=place) for place, request in enumerate(requests))
 
 
-def shrink_on(executor, case, wanted=None):
-    """The result, and what the onlooker was told."""
+def shrink_on(executor, requests, wanted=None):
+    """Return the shrinker when it has ended, and what its listener was told."""
     told = []
     listener = SimpleNamespace(
-        on_trial=lambda *_: None, on_best=told.append, on_starting_afresh=lambda: told.append("afresh")
+        on_trial=lambda *_: None, on_finding=told.append, on_starting_afresh=lambda: told.append("afresh")
     )
-    suspects = Suspects(case, case[0], case)
-    return anyio.run(reducer.shrink, executor, wanted or sighting(), suspects, Editor(ENDPOINT, 0), listener), told
+    shrinker = Shrinker(executor, wanted or sighting(), EDITOR, listener)
+    anyio.run(shrinker.shrink, Suspects(requests, requests[0], requests))
+    return shrinker, told
+
+
+def describe(finding):
+    return describe_finding(finding, EDITOR)
 
 
 def shrink(case, bug, chance=1.0, seed=0):
@@ -52,5 +58,5 @@ def shrink(case, bug, chance=1.0, seed=0):
         return sighting() if shows else None
 
     executor = FakeExecutor(behave, can_restart=False)
-    best = shrink_on(executor, case)[0].best
-    return best, best and describe_finding(best.finding), len(executor.trials)
+    finding = shrink_on(executor, case)[0].finding
+    return finding, finding and describe(finding), len(executor.trials)

@@ -1,16 +1,16 @@
-"""The reduction, without sockets."""
+"""The search of `loadgen shrink`, without sockets."""
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from loadgen.commands.shrink.describe import describe_finding
-from loadgen.reduce.case import Editor
-from loadgen.reduce.reducer import Reduction, finding_of
+from loadgen.commands.shrink.search import Finding
+from loadgen.model.request import waves_of
+from loadgen.reduce.trials import Score
 from loadgen.workload.recorded import Script
 from tests.fake_executor import FakeExecutor, sighting
-from tests.shrink_model import ENDPOINT, burst, shrink, shrink_on
+from tests.shrink_model import EDITOR, burst, describe, shrink, shrink_on
 
 few = settings(max_examples=10)
 
@@ -25,12 +25,13 @@ def test_a_mixed_batch_among_64_shrinks_to_its_two_thresholds(prompt, limit, see
     case = burst("context-edge", 64, seed)
     assume(max(request.input_tokens for request in case) > prompt)
     state, words, trials = shrink(case, mixed_batch(prompt, limit))
-    long, greedy = sorted(state.case, key=lambda request: -request.input_tokens)
+    long, greedy = sorted(state.requests, key=lambda request: -request.input_tokens)
     assert prompt < long.input_tokens <= 1.05 * prompt
     assert limit < greedy.output_tokens <= 1.05 * limit
     assert trials <= 60
-    assert f"a prompt of at least {long.input_tokens:,} tokens" in words
-    assert words.endswith("each passes alone; 5 of 5 attempts")
+    assert f"one with a prompt of {long.input_tokens:,} tokens" in words
+    assert f"one with `max_tokens: {greedy.output_tokens}`" in words
+    assert words.endswith("Each request passes alone. It reproduced in 5 of 5 attempts.")
     assert "token budget" not in words
 
 
@@ -38,8 +39,8 @@ def test_a_mixed_batch_among_64_shrinks_to_its_two_thresholds(prompt, limit, see
 @given(st.integers(1, 63))
 def test_a_limit_in_flight_shrinks_to_one_more_small_request(limit):
     state, words, trials = shrink(burst("chat", 64), lambda seen: len(seen) > limit)
-    assert len(state.case) == limit + 1
-    assert max(request.input_tokens + request.output_tokens for request in state.case) <= 16
+    assert len(state.requests) == limit + 1
+    assert max(request.input_tokens + request.output_tokens for request in state.requests) <= 16
     assert "limit on requests in flight" in words
     assert trials <= 45
 
@@ -49,25 +50,25 @@ def test_a_limit_in_flight_shrinks_to_one_more_small_request(limit):
 def test_a_token_budget_is_named_as_one(budget):
     state, words, _ = shrink(burst("chat", 64), lambda seen: sum(words for words, *_ in seen) > budget)
     assert "is a token budget" in words
-    assert budget < sum(request.input_tokens for request in state.case) <= 1.05 * budget
+    assert budget < sum(request.input_tokens for request in state.requests) <= 1.05 * budget
 
 
 def test_a_users_own_prompts_at_the_windows_edge_become_filler():
     case = tuple(replace(request, own_text=True) for request in burst("long-context", 8))
     state, words, _ = shrink(case, lambda seen: sum(words for words, *_ in seen) > 30_000)
     assert "is a token budget" in words
-    assert not any(request.own_text for request in state.case)
+    assert not any(request.own_text for request in state.requests)
 
 
 def test_a_cancellation_bug_shrinks_to_one_hang_up():
     state, words, _ = shrink(burst("cancellations", 32), lambda seen: any(r.hang_up_tokens for *_, r in seen))
-    assert [request.hang_up_tokens for request in state.case] == [1]
-    assert "one request is enough: one with a hang-up after 1 token" in words
+    assert [request.hang_up_tokens for request in state.requests] == [1]
+    assert "needs only one request, with a client that disconnects after 1 token." in words
 
 
 def test_only_the_parameter_that_matters_is_kept():
     _, words, _ = shrink(burst("sampling-mix", 32), lambda seen: len({"top_p" in body for _, body, _ in seen}) > 1)
-    assert words.count("=") == words.count("top_p=") == 1
+    assert words.count("`") == 2 * words.count("`top_p: ") == 2
     assert "needs 2 requests at once" in words
 
 
@@ -75,13 +76,15 @@ def test_text_that_matters_is_kept():
     case = burst("chat", 16)
     poison = " ".join(case[9].body.decode().split()[20:23])
     state, words, _ = shrink(case, lambda seen: any(poison in body["messages"][0]["content"] for _, body, _ in seen))
-    assert [(poison in request.body.decode(), request.input_tokens < 30) for request in state.case] == [(True, True)]
-    assert "its own text" in words
+    assert [(poison in request.body.decode(), request.input_tokens < 30) for request in state.requests] == [
+        (True, True)
+    ]
+    assert "its original text" in words
 
 
 def test_a_bug_that_fires_one_time_in_three_still_shrinks():
     results = [shrink(burst("short", 24), lambda seen: len(seen) > 3, 1 / 3, seed)[0] for seed in range(40)]
-    assert sum(len(state.case) == 4 and state.finding.reproduced > 0 for state in filter(None, results)) >= 38
+    assert sum(len(state.requests) == 4 and state.score.reproduced > 0 for state in filter(None, results)) >= 38
 
 
 def test_a_smaller_case_that_fails_differently_is_not_taken():
@@ -89,13 +92,13 @@ def test_a_smaller_case_that_fails_differently_is_not_taken():
         return sighting(message="boom" if len(script.calls) > 3 else "another")
 
     result, _ = shrink_on(FakeExecutor(behave), burst("short", 16))
-    assert (len(result.best.case), result.best.finding.alone, result.other.failure.message) == (4, "other", "another")
+    assert (len(result.finding.requests), result.finding.alone, result.other.failure.message) == (4, "other", "another")
 
 
 def test_a_failure_that_never_shows_gives_no_case():
     executor = FakeExecutor(lambda *_: None)
     result, told = shrink_on(executor, burst("short", 4))
-    assert (result.confirmed, told, len(executor.trials)) == (False, [], 12)
+    assert (result.finding, told, len(executor.trials)) == (None, [], 12)
 
 
 def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
@@ -106,7 +109,7 @@ def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
 
     executor = FakeExecutor(behave)
     result, told = shrink_on(executor, burst("short", 8))
-    assert (len(result.best.case), "afresh" in told, executor.trials[0].fresh, executor.trials[-1].fresh) == (
+    assert (len(result.finding.requests), "afresh" in told, executor.trials[0].fresh, executor.trials[-1].fresh) == (
         3,
         True,
         False,
@@ -121,9 +124,9 @@ def tokens_in(script):
 @pytest.mark.parametrize(
     ("fails", "said"),
     [
-        (lambda script: len(script.calls) > 3, "; 3 {}"),
-        (lambda script: any(request.input_tokens > 300 for request in script.calls), " {}"),
-        (lambda script: tokens_in(script) > 20_000, "and {}"),
+        (lambda script: len(script.calls) > 3, "With 3 requests, the server {}"),
+        (lambda script: any(request.input_tokens > 300 for request in script.calls), " tokens, the server {}"),
+        (lambda script: tokens_in(script) > 20_000, "With a fifth fewer tokens, the server {}"),
     ],
 )
 @pytest.mark.parametrize(("smaller", "word"), [(None, "pass"), (sighting(message="another"), "fail")])
@@ -133,7 +136,7 @@ def test_the_finding_says_what_a_smaller_case_did(fails, said, smaller, word):
         return sighting() if fails(in_flight) else smaller
 
     executor = FakeExecutor(behave)
-    words = describe_finding(shrink_on(executor, burst("chat", 64))[0].best.finding)
+    words = describe(shrink_on(executor, burst("chat", 64))[0].finding)
     assert said.format(word) in words
     assert ("pass" in words, "in another way" in words) == (not smaller, bool(smaller))
 
@@ -149,17 +152,17 @@ def dies_at_the_fifth_hang_up(executor, trial, script):
 
 @pytest.mark.parametrize("in_the_incident", [1, 2, 3, 5, 9])
 def test_a_failure_that_needs_five_hang_ups_shrinks_to_five(in_the_incident):
-    best = shrink_on(FakeExecutor(dies_at_the_fifth_hang_up), hang_ups(in_the_incident))[0].best
-    assert [request.hang_up_tokens for request in best.case] == [1] * 5
-    assert describe_finding(best.finding).endswith("history, not on load; each passes alone; 5 of 5 attempts")
+    best = shrink_on(FakeExecutor(dies_at_the_fifth_hang_up), hang_ups(in_the_incident))[0].finding
+    assert [request.hang_up_tokens for request in best.requests] == [1] * 5
+    assert describe(best).endswith("not on load. Each request passes alone. It reproduced in 5 of 5 attempts.")
 
 
 def test_with_no_restart_the_finding_says_that_wear_may_play_a_part():
     def behave(executor, trial, script):
         return sighting() if len(executor.trials) % 3 == 0 else None
 
-    best = shrink_on(FakeExecutor(behave, can_restart=False), hang_ups(1))[0].best
-    assert "never showed on a fresh server" in describe_finding(best.finding)
+    best = shrink_on(FakeExecutor(behave, can_restart=False), hang_ups(1))[0].finding
+    assert "never reproduced on a server that had just started" in describe(best)
 
 
 def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
@@ -167,14 +170,14 @@ def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
         after = ("hung", "recovered", "erroring", "throttled", "down")[len(executor.trials) % 5]
         return sighting("stalled", after=after) if len(script.calls) > 2 else None
 
-    finding = shrink_on(FakeExecutor(behave), burst("short", 8), sighting("stalled", after="hung"))[0].best.finding
-    assert (len(finding.requests), finding.reproduced, finding.attempts) == (3, 5, 5)
+    finding = shrink_on(FakeExecutor(behave), burst("short", 8), sighting("stalled", after="hung"))[0].finding
+    assert (len(finding.requests), finding.score.reproduced, finding.score.attempts) == (3, 5, 5)
 
 
-@pytest.mark.parametrize(("count", "timing"), [(2, "one after another"), (3, "in waves")])
+@pytest.mark.parametrize(("count", "timing"), [(2, "one after another"), (3, "in 2 groups")])
 def test_waves_and_a_timed_hang_up_are_put_into_words(count, timing):
     first, *later = burst("chat", count)
     case = (*later, replace(first, waits=True, hang_up_s=0.02))
-    words = describe_finding(finding_of(Reduction(case, finished=True), Editor(ENDPOINT, 0)))
+    words = describe(Finding(EDITOR.tidy(waves_of(case)), Score(), None, sighting(), minimal=True))
     assert f"needs {count} requests {timing}" in words
-    assert "a hang-up at a set moment" in words
+    assert "a client that disconnects after 0.02 s" in words

@@ -9,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from loadgen.commands.shrink.command import _case_of
+from loadgen.commands.shrink.command import _requests_of
+from loadgen.commands.shrink.search import repeated, suspects_in
 from loadgen.errors import UsageError
 from loadgen.load.exchange import Exchange, Sender
 from loadgen.model.answers import Seen
@@ -19,7 +20,8 @@ from loadgen.model.request import PLAIN, in_order, waves_of
 from loadgen.model.run import Run
 from loadgen.net.client import Http
 from loadgen.protocols.bodies import encode, greedy, route_of
-from loadgen.reduce.case import Editor, is_burst, repeated, shape, suspects_in, tidy, together, without
+from loadgen.reduce.bodies import FIELD, OTHER_API, BodyEditor, is_burst, shape
+from loadgen.reduce.case import edited, requests_in, without_places
 from loadgen.report.failures import describe_incident
 from loadgen.store.flight import Scene
 from loadgen.store.incidents import read_incident, write_incident
@@ -53,7 +55,7 @@ def test_a_wave_follows_one_that_could_not_connect():
 
 def test_shrink_takes_a_recording_in_its_waves_and_trusts_no_filler_to_be_replaceable():
     recorded = Script(tuple(replace(request, kind=PLAIN) for request in TWO_WAVES))
-    case = _case_of(recorded, JOB, Occurrence(Failure(outcome="server_error")))
+    case = _requests_of(recorded, JOB, Occurrence(Failure(outcome="server_error")))
     assert times(case) == [[0, 0.5], [0, 0.25]]
     assert PLAIN not in {request.kind for request in case}
 
@@ -61,12 +63,19 @@ def test_shrink_takes_a_recording_in_its_waves_and_trusts_no_filler_to_be_replac
 def test_waves_outlast_retiming_and_every_cut():
     assert times(Retimed(Script(TWO_WAVES), 2, 10, None, None).requests(0)) == [[0, 0.25], [0, 0.125]]
     assert times(in_order([ask(0, at=1), ask(1), ask(2, at=3, waits=True), ask(3, at=2)])) == [[0, 1], [2, 3]]
-    assert times(tidy(without(TWO_WAVES, range(2, 3)))) == [[0, 0.5], [0.25]]
-    assert times(tidy(without(TWO_WAVES, range(1)))) == [[0], [0, 0.25]]
-    assert times(together(TWO_WAVES)) == [[0, 0], [0, 0]]
-    assert times(repeated(TWO_WAVES, 2)) == times(TWO_WAVES) * 2
-    assert not is_burst(together(TWO_WAVES))
-    assert is_burst(together(without(TWO_WAVES, range(2))))
+    editor = BodyEditor(JOB.endpoint, 0)
+    case = editor.tidy(waves_of(TWO_WAVES))
+    together = edited(case, editor.without_delay)
+
+    def times_sent(waves):
+        return times(requests_in(editor.tidy(waves)))
+
+    assert times_sent(without_places(case, [2])) == [[0, 0.5], [0.25]]
+    assert times_sent(without_places(case, [0])) == [[0], [0, 0.25]]
+    assert times_sent(together) == [[0, 0], [0, 0]]
+    assert times_sent(repeated(case, 2)) == times(TWO_WAVES) * 2
+    assert not is_burst(together)
+    assert is_burst(editor.tidy(without_places(together, [0, 1])))
 
 
 def test_an_incident_keeps_waves_protocols_and_pauses(tmp_path):
@@ -81,7 +90,7 @@ def test_an_incident_keeps_waves_protocols_and_pauses(tmp_path):
     incident, read = read_incident(tmp_path)
     assert list(map(shape, read)) == list(map(shape, case))
     assert (read[3].estimated, incident.holds_user_prompts) == (True, False)
-    assert suspects_in(incident, tuple(read)) == (tuple(read), read[3], tuple(read[2:]))
+    assert suspects_in(incident, list(read)) == (list(read), read[3], list(read[2:]))
     incident.requests[0].api = "triton"
     write_incident(tmp_path, incident, [request.body for request in case], [], [])
     with pytest.raises(UsageError, match="mixes the triton API"):
@@ -97,13 +106,13 @@ def test_a_request_is_spelt_and_routed_for_its_own_protocol():
 
 
 def test_edits_leave_a_request_valid():
-    editor = Editor(JOB.endpoint, 0)
+    editor = BodyEditor(JOB.endpoint, 0)
     params = {"logprobs": True, "top_logprobs": 2, "tools": [], "tool_choice": "auto"}
     request = encode(ask(0, params=params), JOB.dialect)
-    assert editor.options(editor.without(request, {"logprobs"})).keys() == {"tools", "tool_choice"}
-    assert editor.options(editor.without(request, {"tools"})).keys() == {"logprobs", "top_logprobs"}
-    filler = editor.plain(encode(ask(0, api="completions"), JOB.dialect), 8, 0)
-    moved = editor.on_usual_route(filler)
+    assert editor.options(editor.without(request, {(FIELD, "logprobs")})).keys() == {"tools", "tool_choice"}
+    assert editor.options(editor.without(request, {(FIELD, "tools")})).keys() == {"logprobs", "top_logprobs"}
+    filler = editor.filler(encode(ask(0, api="completions"), JOB.dialect), 8, 0)
+    moved = editor.without(filler, {OTHER_API})
     assert moved.api is None
     assert json.loads(moved.body)["messages"][0]["content"] == json.loads(filler.body)["prompt"]
     assert "prompt" not in json.loads(moved.body)

@@ -1,331 +1,357 @@
-"""From a recorded failure to a confirmed minimal case, and what the trials showed about it."""
+"""The reducer: a list of passes, each of which tries one way to make a failing case smaller.
 
-import json
+Two facts shape the passes. A trial that fails may cost a restart of the server, while one that passes is cheap.
+And most reported bugs need only one or two requests, with one or two features. So the reducer first guesses upwards
+from the smallest cases, and only then cuts down from the case that it has.
+"""
+
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations, product
+from statistics import fmean
+from typing import Generic, Literal, NamedTuple
 
-from loadgen.model.executor import Executor, TrialResult
-from loadgen.model.failure import Occurrence
-from loadgen.model.finding import Below, Finding, Instead, Limit, Threshold, Timing, Traits
-from loadgen.model.request import CANARY, PLAIN, Request, waves_of
-from loadgen.reduce.case import Case, Editor, Suspects, is_burst, repeated, tidy, without
-from loadgen.reduce.oracle import Likeness, Oracle, Score
-from loadgen.reduce.passes import Passes
-from loadgen.reduce.quotes import quotes_of, unquoted
+from loadgen.reduce.case import Case, Edit, Editor, Feature, R, edited, requests_in, without_places
+from loadgen.reduce.trials import CachedTest, Instead, P
 
-# From a recorded failure to a confirmed minimal case, and what the trials showed about it.
+Length = Literal["prompt", "answer"]
 
-
-FIRST_TRIES = 12  # a failure that shows one time in three is missed less than once in a hundred
-_CONFIRMATIONS = 5
-# Reproductions before the search starts: to believe that it always fails, or to estimate how often it does.
-_TO_BELIEVE = 2
-_TO_ESTIMATE = 4
-_ROUNDS = 3  # of simplifying, each with more repeats than the last
-_PADDINGS = ((1.04, 1.04), (1.15, 1.5), (1.15, 4))  # of the prompt and the answer, the slightest first
-_PADDED_WINDOW = 0.98  # counts are not exact, and padding must not make a request invalid
-_EARLIER_CASES = 3
-_REPETITIONS = (1, 2, 4, 16, 64)  # few steps, since each costs restarts and the excess is soon cut off again
-_LONGEST_HISTORY = 20_000  # requests, all of which are held in memory
-_SAME_TOKENS = 1.01  # spreading rounds down
-_FEWER_TOKENS = 0.8
+_FEW_KINDS = 6  # up to this many kinds of request are worked on one by one
+_FREE_GUESSES = 2  # these are tried even where a failure costs nothing
+_GUESSING_FAILURES = 3  # further guesses may take as long as this many failures would cost
+_MOST_GUESSING_TRIALS = 100
+_LONG_PROMPT = 500  # tokens
 
 
-@dataclass
-class Reduction:
-    """Kept up to date, so that a run cut short still has something true to say."""
+@dataclass(frozen=True)
+class Hints(Generic[R]):
+    """What the caller knows about the failure before the search starts."""
 
-    case: Case = ()
-    score: Score = field(default_factory=Score)
-    finished: bool = False
-    alone: Instead | None = None
-    one_fewer: Instead | None = None
-    fewer_tokens: Instead | None = None  # set if it is a token budget
-    short_inputs: dict[int, Below] = field(default_factory=dict)
-    short_outputs: dict[int, Below] = field(default_factory=dict)
+    suspects: Sequence[Sequence[R]] = ()  # sets of requests that may be enough by themselves, the likeliest first
+    needs_company: bool = False  # no request fails when it is sent alone
+    near_limit: bool = False  # the case was recorded when a rising load first failed
+    sent_repeatedly: bool = False  # a trial sends the case over and over, so its exact size makes no difference
 
 
-class Reducer:
-    def __init__(self, oracle: Oracle, editor: Editor, on_change: Callable[[Reduction], None]) -> None:
-        self.state = Reduction()
-        self._oracle = oracle
+class TooShort(NamedTuple):
+    """The longest prompt or answer with which the failure was seen not to reproduce."""
+
+    tokens: int
+    instead: Instead
+
+
+class Reducer(Generic[R, P]):
+    """Makes a failing case smaller. At any moment, `best` is the smallest case that has reproduced the failure."""
+
+    def __init__(
+        self,
+        case: Case[R],
+        test: CachedTest[R, P],
+        editor: Editor[R],
+        hints: Hints[R],
+        on_smaller: Callable[[Case[R]], None],
+    ) -> None:
+        self.history = [case]  # every case that has been the best
+        self.too_short: dict[tuple[Length, int], TooShort] = {}  # by the place of a request in the best case
+        self._test = test
         self._editor = editor
-        self._on_change = on_change
-
-    async def reproduces(self, case: Case) -> bool:
-        """Whether it fails at all, and how often."""
-        oracle = self._oracle
-        if not await oracle.fails(case, FIRST_TRIES):
-            return False
-        self._hold(case)
-        score = oracle.score(case)
-        while score.reproduced < (_TO_BELIEVE if score.always else _TO_ESTIMATE) and score.attempts < 2 * FIRST_TRIES:
-            await oracle.attempt(case)
-        if not score.always:
-            oracle.learn_rate(score)
-        return True
-
-    async def long_enough(self, case: Case) -> Case:
-        """An incident may hold only the end of the history that a fresh server needs. Then it is sent many times."""
-        for times in _REPETITIONS:
-            longer = repeated(case, times)
-            if len(longer) <= _LONGEST_HISTORY and await self._oracle.fails(longer, _TO_BELIEVE):
-                return longer
-        return case
-
-    async def reduce(self, suspects: Suspects) -> bool:
-        """False if the small case would not fail again: earlier trials had worn the server."""
-        passes = Passes(suspects.case, self._oracle, self._editor, self._hold)
-        self.state = Reduction(self.state.case, self.state.score)
-        self.state.short_inputs = passes.short_inputs
-        self.state.short_outputs = passes.short_outputs
-        await passes.likely_cuts(suspects)
-        if not await self._simplify(passes):
-            return False
-        while not self.state.score.reproduced and len(passes.history) > 1:  # its one failure was luck
-            passes.history.pop()
-            await self._confirm(passes.best)
-        await self._check_alone(passes)
-        self.state.one_fewer = self._with_one_fewer(passes.best)
-        self.state.fewer_tokens = await self._under_token_budget(passes.best)
-        self.state.finished = True
-        self._on_change(self.state)
-        return bool(self.state.score.reproduced)
-
-    async def _simplify(self, passes: Passes) -> bool:
-        """A result that fails only sometimes shows that candidates were given up too soon, so go round again."""
-        oracle = self._oracle
-        for _ in range(_ROUNDS):
-            await passes.simplify()
-            if await passes.is_sequential():
-                await passes.simplify()
-            score = await self._confirm(passes.best)
-            seemed_certain = oracle.repeats == 1
-            if score.always or (seemed_certain and await self._firm_up(passes)):
-                break
-            may_be_wear = oracle.can_restart and not oracle.fresh
-            if not score.reproduced and (seemed_certain or may_be_wear):
-                return False
-            if not oracle.learn_rate(score) and score.reproduced:
-                break
-        return True
-
-    def _hold(self, case: Case, score: Score | None = None) -> None:
-        self.state.case = case
-        self.state.score = score or self._oracle.score(case)
-        self._on_change(self.state)
-
-    async def _confirm(self, case: Case, give_up_early: bool = False) -> Score:
-        """Counted afresh: the attempt that made a case the best one is a biased sample.
-
-        Earlier trials may have done part of the work, so the first attempt gets a fresh server.
-        Restarts are slow, so the others get one only once an attempt has missed.
-        """
-        score = Score()
-        while score.attempts < max(_CONFIRMATIONS, 2 * self._oracle.repeats):
-            score.reproduced += await self._oracle.attempt(case, fresh=not (score.attempts and score.always))
-            score.fresh = self._oracle.score(case).fresh
-            score.attempts += 1
-            if give_up_early and not score.always:
-                return score
-        self._hold(case, score)
-        return score
-
-    async def _firm_up(self, passes: Passes) -> bool:
-        """A case right at a threshold fails only sometimes. One a little larger makes a better reproducer."""
-        best = passes.best
-        padded = [tuple(self._padded(request, *factors) for request in best) for factors in _PADDINGS]
-        earlier = [case for case in reversed(passes.history[:-1]) if len(case) <= len(best) + 1]
-        for case in padded + earlier[:_EARLIER_CASES]:
-            if case != best and (await self._confirm(case, give_up_early=True)).always:
-                passes.history.append(case)
-                return True
-        return False
-
-    def _padded(self, request: Request, prompt: float, answer: float) -> Request:
-        editor = self._editor
-        larger = editor.with_input(request, round(request.input_tokens * prompt))
-        larger = editor.with_output(larger, round(request.answer_tokens * answer))
-        return larger if larger.tokens <= editor.calibration.window * _PADDED_WINDOW else request
-
-    async def _check_alone(self, passes: Passes) -> None:
-        if len(passes.best) == 1:
-            return
-        singles = [tidy([request]) for request in passes.best]
-        for single in singles:
-            if await passes.offer(single):
-                await passes.simplify()
-                await self._confirm(passes.best)
-                return
-        self.state.alone = "other" if any(self._oracle.score(single).other for single in singles) else "pass"
-
-    def _with_one_fewer(self, case: Case) -> Instead | None:
-        """From the trials that the search has made. None if it made none."""
-        if len(case) == 1 or not is_burst(case):
-            return None
-        scores = (self._oracle.score(tidy(without(case, range(place, place + 1)))) for place in range(len(case)))
-        return next((score.instead for score in scores if score.attempts and not score.reproduced), None)
-
-    async def _under_token_budget(self, case: Case) -> Instead | None:
-        """It is one, if the same tokens spread over more requests fail too, and fewer tokens over as many do not."""
-        if not self._needs_only_length(case):
-            return None
-        prompts = sum(request.input_tokens for request in case)
-        answers = sum(request.answer_tokens for request in case)
-        # The first spread keeps each answer as long, since shorter ones might no longer overlap.
-        same = self._spread(case, prompts * _SAME_TOKENS, answers * (len(case) + 1) / len(case))
-        fewer = self._spread(case, prompts * _FEWER_TOKENS, answers * _FEWER_TOKENS)
-        if same[0].tokens > max(self._editor.calibration.window, *(request.tokens for request in case)):
-            return None
-        if not await self._oracle.fails(same) or await self._oracle.fails(fewer):
-            return None
-        return self._oracle.score(fewer).instead
-
-    def _needs_only_length(self, case: Case) -> bool:
-        if len(case) == 1 or not is_burst(case) or any(request.kind != PLAIN for request in case):
-            return False
-        return any(self._editor.small(request) != request for request in case)
-
-    def _spread(self, case: Case, prompts: float, answers: float) -> Case:
-        """Those tokens, over one request more."""
-        editor = self._editor
-        count = len(case) + 1
-        model = editor.with_output(case[0], max(editor.small_output(case[0]), round(answers / count)))
-        return tuple(editor.plain(model, math.ceil(prompts / count), index) for index in range(count))
-
-
-# What a reduction's trials showed.
-
-
-_ROUNDING_TOKENS = 2  # a prompt this little above the smallest is the smallest, counted another way
-
-
-def finding_of(state: Reduction, editor: Editor) -> Finding:
-    case = state.case
-    traits = tuple(_traits(request, state, editor) for request in case)
-    return Finding(
-        requests=traits,
-        prompt_tokens=sum(request.input_tokens for request in case),
-        all_tokens=sum(request.tokens for request in case),
-        timing=_timing(case),
-        limit=_limit(state, traits, editor),
-        under_limit=state.fewer_tokens or state.one_fewer,
-        alone=state.alone,
-        minimal=state.finished,
-        attempts=state.score.attempts,
-        reproduced=state.score.reproduced,
-        only_worn=not (state.score.always or state.score.fresh),
-    )
-
-
-def _timing(case: Case) -> Timing:
-    if is_burst(case):
-        return "burst"
-    waves = waves_of(case)
-    if case[0].ceiling == 1 or len(waves) == len(case):
-        return "sequence"
-    return "waves" if len(waves) > 1 else "recorded"
-
-
-def _limit(state: Reduction, traits: tuple[Traits, ...], editor: Editor) -> Limit | None:
-    if state.fewer_tokens:
-        return "tokens"
-    case = state.case
-    if not state.finished or len(case) == 1 or not is_burst(case):
-        return None
-    return "requests" if _only_their_number_matters(case, traits, editor) else None
-
-
-def _only_their_number_matters(case: Case, traits: tuple[Traits, ...], editor: Editor) -> bool:
-    """Answers may have to be long, for the requests to overlap. But then all alike."""
-    small = all(editor.small_prompt(request) == request for request in case)
-    bare = all(each == Traits(prompt=each.prompt, answer=each.answer) for each in traits)
-    answers = {max(request.answer_tokens, editor.small_output(request)) for request in case}
-    return small and bare and len(answers) == 1
-
-
-def _traits(request: Request, state: Reduction, editor: Editor) -> Traits:
-    if request.kind == CANARY:
-        return Traits(canary=True)
-    prompt = answer = None
-    if request.input_tokens > editor.small_input + _ROUNDING_TOKENS:
-        prompt = Threshold(request.input_tokens, state.short_inputs.get(request.index))
-    if request.answer_tokens > editor.small_output(request):
-        answer = Threshold(request.answer_tokens, state.short_outputs.get(request.index))
-    options = editor.options(request)
-    if adapter := editor.adapter(request):
-        options["model"] = adapter
-    if request.api:
-        options["api"] = request.api
-    if request.read_pause_s:
-        options["read_pause_s"] = request.read_pause_s
-    return Traits(
-        prompt=prompt,
-        answer=answer,
-        options=tuple((name, json.dumps(value)) for name, value in options.items()),
-        own_messages=None if request.kind == PLAIN else editor.messages(request),
-        hang_up_tokens=request.hang_up_tokens,
-        hangs_up_on_time=request.hang_up_s is not None,
-    )
-
-
-# The whole search: reproduce, reduce, and start again on fresh servers if wear misled it.
-
-
-@dataclass(frozen=True)
-class Best:
-    """The smallest case so far."""
-
-    case: Case
-    finding: Finding
-    wanted: Occurrence
-    proof: TrialResult  # a trial in which it failed
-    repeats: int  # attempts that it may take to show
-
-
-@dataclass(frozen=True)
-class Shrunk:
-    best: Best | None  # None if the failure never showed
-    other: Occurrence | None  # a different failure that did
+        self._hints = hints
+        self._on_smaller = on_smaller
 
     @property
-    def confirmed(self) -> bool:
-        return bool(self.best and self.best.finding.reproduced)
+    def best(self) -> Case[R]:
+        return self.history[-1]
 
+    async def reduce(self) -> None:
+        """Run every pass. One that is listed twice costs nothing the second time, unless the case has changed."""
+        passes = (
+            # Guess what the failure needs.
+            self._drop_waves,
+            self._guess_requests,
+            self._guess_features,
+            # Make the requests alike, because requests that are alike need only be counted.
+            self._send_at_once,
+            self._simplify_all,
+            self._keep_the_first_requests,
+            self._drop_requests,
+            # Now that the requests are few, work on each kind. Kinds that become alike can then lose more requests.
+            self._send_at_once,
+            self._simplify_each_kind,
+            self._drop_requests,
+            self._simplify_each_kind,
+            self._drop_requests,
+            self._split_pairs,
+            self._send_one_at_a_time,
+            # Lengths come last, because each takes a bisection.
+            self._try_alternatives,
+            self._shorten_prompts,
+            self._shorten_answers,
+            self._try_alternatives,
+        )
+        self.too_short.clear()
+        for run_pass in passes:
+            await run_pass()
 
-class ShrinkListener(Protocol):
-    def on_trial(self, result: TrialResult, case: Case, how: Likeness) -> None: ...
-    def on_best(self, best: Best) -> None: ...
-    def on_starting_afresh(self) -> None: ...
+    async def offer(self, waves: Iterable[Iterable[R]]) -> bool:
+        """Try a case, and make it the best if it reproduces the failure. Return True if it does."""
+        case = self._editor.tidy(waves)
+        if case == self.best:
+            return True
+        if not case or not await self._test.fails(case):
+            return False
+        self.history.append(case)
+        self._on_smaller(case)
+        return True
 
+    # The passes, in the order of their first use.
 
-async def shrink(
-    executor: Executor,
-    wanted: Occurrence,
-    suspects: Suspects,
-    editor: Editor,
-    listener: ShrinkListener,
-    fresh: bool = False,
-) -> Shrunk:
-    """`fresh`: history is known to matter, so every trial gets a restarted server."""
-    quotes = quotes_of(filter(None, (suspects.failed, *suspects.in_flight)))
-    oracle = Oracle(executor, unquoted(wanted, quotes.masked_error), listener.on_trial, fresh)
-    best: Best | None = None
+    async def _drop_waves(self) -> None:
+        """Keep the last 1, 2, 4... waves, since the last is most often all that matters. Then drop any of the rest."""
+        keep = 1
+        while keep < len(self.best) and not await self.offer(self.best[-keep:]):
+            keep *= 2
+        await self._delta_debug(lambda: len(self.best), lambda start, end: self.best[:start] + self.best[end:])
 
-    def keep(state: Reduction) -> None:
-        nonlocal best
-        if proof := oracle.proof(state.case):
-            best = Best(state.case, finding_of(state, editor), oracle.wanted, proof, oracle.repeats)
-            listener.on_best(best)
+    async def _guess_requests(self) -> None:
+        """Try the caller's suspects, then each kind of request alone, then each pair of kinds."""
+        editor = self._editor
+        requests = self._requests
+        present = set(map(editor.kind, requests))
+        suspects = [each for each in self._hints.suspects if all(editor.kind(one) in present for one in each)]
+        guesses = list(suspects)
+        if len(present) <= _FEW_KINDS:
+            suspected_alone = {editor.kind(each[0]) for each in suspects if len(each) == 1}
+            kinds = [requests[places[0]] for places in self._kinds()]
+            kinds.sort(key=lambda request: (editor.kind(request) not in suspected_alone, editor.tokens(request)))
+            guesses += [[request] for request in kinds if editor.kind(request) not in suspected_alone]
+            guesses += [[first, second] for second, first in product(kinds, kinds)]
+        fewest = 2 if self._hints.needs_company else 1
+        smaller = ([map(editor.without_delay, guess)] for guess in guesses if fewest <= len(guess) < len(requests))
+        await self._guess(smaller, free=max(_FREE_GUESSES, len(suspects)))
+        # Where one long prompt and a crowd fill a cache together, no member of the crowd can be dropped by itself.
+        longest = editor.without_delay(max(self._requests, key=editor.prompt_tokens))
+        if len(self._requests) > 2 and editor.prompt_tokens(longest) >= _LONG_PROMPT:
+            await self.offer([[longest, longest]])
 
-    reducer = Reducer(oracle, editor, keep)
-    misled = await reducer.reproduces(suspects.case) and not await reducer.reduce(suspects)
-    if misled and executor.can_restart and not fresh:
-        listener.on_starting_afresh()
-        oracle.start_afresh()
-        case = await reducer.long_enough(suspects.case)
-        if await reducer.reproduces(case):
-            await reducer.reduce(Suspects(case))
-    return Shrunk(best, oracle.other)
+    async def _guess_features(self) -> None:
+        """Try the requests with no feature, then with each feature alone, then with each pair of features.
+
+        Each of those rounds tries short requests first, and then the lengths that the requests have.
+        """
+        editor = self._editor
+        case = edited(self.best, editor.without_delay)
+        features = self._features(self._requests)
+
+        def guesses() -> Iterator[Case[R]]:
+            for size in range(3):
+                for short, kept in product((True, False), combinations(features, size)):
+                    guess = edited(case, partial(editor.without, features=set(features) - set(kept)))
+                    yield edited(guess, editor.short) if short else guess
+
+        await self._guess(guesses(), free=_FREE_GUESSES)
+
+    async def _send_at_once(self) -> None:
+        await self.offer(edited(self.best, self._editor.without_delay))
+
+    async def _simplify_all(self) -> None:
+        await self._simplify(range(len(self._requests)))
+
+    async def _keep_the_first_requests(self) -> None:
+        """Among many different requests, find how many of the first ones are enough.
+
+        Where all are sent at once, those with features and with long prompts are put first.
+        """
+        if len(self._kinds()) <= _FEW_KINDS:
+            return
+        case = self.best
+        if len(case) == 1 and not self._has_delays:
+            editor = self._editor
+            case = (tuple(sorted(case[0], key=lambda each: (not editor.features(each), -editor.tokens(each)))),)
+        total = len(self._requests)
+        await self._fewest(lambda keep: self.offer(without_places(case, range(keep, total))), total)
+        if len(self._requests) > 2:
+            await self._even_out_lengths()
+
+    async def _drop_requests(self) -> None:
+        """Drop the requests that the failure does not need.
+
+        Requests of one kind are interchangeable, so only their number is searched for. Where the kinds are many, or
+        where the time of each request matters, it takes delta debugging to tell which ones are needed.
+        Delta debugging is also a second chance for a rare failure, since one unlucky pass misleads a bisection.
+        """
+        if len(self._kinds()) <= _FEW_KINDS:
+            await self._keep_one_of_each_kind()
+            for kind in [self._editor.kind(self._requests[places[0]]) for places in self._kinds()]:
+                await self._drop_requests_of(kind)
+        if len(self._kinds()) > _FEW_KINDS or self._has_delays or self._test.repeats > 1:
+            await self._delta_debug(
+                lambda: len(self._requests), lambda start, end: without_places(self.best, range(start, end))
+            )
+
+    async def _simplify_each_kind(self) -> None:
+        for places in self._groups():
+            await self._simplify(places)
+
+    async def _split_pairs(self) -> None:
+        """Simplify one of two requests that are alike. Each may need only a part of what both have."""
+        for places in self._kinds():
+            if len(places) == 2:
+                for place, step in product(places, self._steps(places)):
+                    case = edited(self.best, step, [place])
+                    if case != self.best and await self.offer(case):
+                        return await self._simplify_each_kind()
+
+    async def _send_one_at_a_time(self) -> None:
+        """A failure that needs no overlap depends on history and not on load. It may then need less than it did."""
+        before = self.best
+        if len(self._requests) > 1 and await self.offer(self._editor.one_at_a_time(before)) and self.best != before:
+            await self._simplify_each_kind()
+            await self._drop_requests()
+
+    async def _try_alternatives(self) -> None:
+        for places in self._groups():
+            for edit in self._editor.alternatives(self._requests[places[0]]):
+                if await self.offer(edited(self.best, edit, places)):
+                    break
+
+    async def _shorten_prompts(self) -> None:
+        for places in self._groups():
+            await self._shorten("prompt", places)
+
+    async def _shorten_answers(self) -> None:
+        for places in self._groups():
+            await self._shorten("answer", places)
+
+    # The searches that the passes are made of.
+
+    async def _guess(self, cases: Iterable[Iterable[Iterable[R]]], free: int) -> None:
+        """Take the first case that fails. Give up when the guesses have cost more than they could save."""
+        test = self._test
+        until_s = test.spent_s + _GUESSING_FAILURES * test.failure_s
+        until_trials = test.trials + _MOST_GUESSING_TRIALS
+        for number, case in enumerate(cases):
+            is_too_costly = test.spent_s >= until_s or test.trials >= until_trials
+            if (number >= free and is_too_costly) or await self.offer(case):
+                return
+
+    async def _delta_debug(self, size: Callable[[], int], without: Callable[[int, int], Case[R]]) -> None:
+        """Try the best case without each half of its parts, then without each quarter, and so on down to one part."""
+        chunk = size() // 2
+        while chunk:
+            start = 0
+            while start < size():
+                if not await self.offer(without(start, start + chunk)):
+                    start += chunk
+            chunk //= 2
+
+    async def _simplify(self, places: Sequence[int]) -> None:
+        """Take everything from the requests at these places at once. If that passes, take one thing at a time."""
+        if not await self.offer(edited(self.best, self._editor.bare, places)):
+            for step in self._steps(places):
+                await self.offer(edited(self.best, step, places))
+
+    def _steps(self, places: Sequence[int]) -> list[Edit[R]]:
+        """Return the edits that each take one thing away. Lengths come twice, as a feature may have held one up."""
+        requests = self._requests
+        features = self._features(requests[place] for place in places)
+        shorter = [self._editor.short_answer, self._editor.short_prompt]
+        return [*shorter, *(partial(self._editor.without, features={feature}) for feature in features), *shorter]
+
+    async def _even_out_lengths(self) -> None:
+        """Give every request the mean lengths. If only their total matters, there is then one length to search for."""
+        editor = self._editor
+        prompt = math.ceil(fmean(map(editor.prompt_tokens, self._requests)))
+        answer = int(fmean(map(editor.answer_tokens, self._requests)))
+        await self.offer(edited(self.best, lambda each: editor.with_answer(editor.with_prompt(each, prompt), answer)))
+
+    async def _keep_one_of_each_kind(self) -> None:
+        """Try a shortcut that saves searching for the number of each kind."""
+        requests = self._requests
+        kinds = [self._editor.without_delay(requests[places[0]]) for places in self._kinds()]
+        if self._hints.sent_repeatedly:
+            for copies in (1, 2):
+                if await self.offer([[request for request in kinds for _ in range(copies)]]):
+                    return
+        elif len(self.best) == 1:
+            # The failure may need a crowd, but only one request in it that has a feature or a length.
+            special = [request for request in kinds if request != self._editor.bare(request)]
+            if sum(request != self._editor.bare(request) for request in requests) > len(special):
+                await self.offer([[self._editor.bare(kinds[0])] * (len(requests) - len(special)) + special])
+
+    async def _drop_requests_of(self, kind: Hashable) -> None:
+        case = self.best
+        places = [place for place, request in enumerate(self._requests) if self._editor.kind(request) == kind]
+
+        async def is_enough(count: int) -> bool:
+            # Keep the last ones, since a limit strikes the request that crosses it.
+            # Failing that, keep the first ones, since a request of another kind may have to find them running.
+            last = without_places(case, places[: len(places) - count])
+            return await self.offer(last) or await self.offer(without_places(case, places[count:]))
+
+        await self._fewest(is_enough, len(places))
+
+    async def _fewest(self, is_enough: Callable[[int], Awaitable[bool]], count: int) -> None:
+        """Search for the smallest number of requests that is enough, given that `count` is."""
+        if self._hints.near_limit and count > 2:
+            count -= 1
+            if not await is_enough(count):
+                return
+        if await is_enough(0) or count == 1 or await is_enough(1) or self._hints.sent_repeatedly:
+            return
+        await self._test.bisect(is_enough, passing=1, failing=count)
+
+    async def _shorten(self, length: Length, places: Sequence[int]) -> None:
+        """Search for the lowest cap on the prompts, or on the answers, of the requests at these places."""
+        editor = self._editor
+        case = self.best
+        requests = [self._requests[place] for place in places]
+        if length == "prompt":
+            small, tokens_of, cap = editor.small_prompt, editor.prompt_tokens, editor.capped_prompt
+        else:
+            small, tokens_of, cap = editor.small_answer, editor.answer_tokens, editor.capped_answer
+
+        def capped(tokens: int) -> Case[R]:
+            return editor.tidy(edited(case, partial(cap, tokens=tokens), places))
+
+        passing = max(map(small, requests))
+        failing = max(map(tokens_of, requests))
+        # One request fewer has passed. If the total of tokens is what matters, so will that total in shorter requests.
+        likely = failing * (len(places) - 1) // len(places)
+        if len(places) > 2 and likely > passing:
+            if await self.offer(capped(likely)):
+                failing = likely
+            else:
+                passing = likely
+        if failing <= passing:
+            return
+        passing = await self._test.bisect(lambda tokens: self.offer(capped(tokens)), passing, failing, editor.precision)
+        if instead := self._test.score(capped(passing)).instead:
+            self.too_short |= {(length, place): TooShort(passing, instead) for place in places}
+
+    # Views of the best case.
+
+    @property
+    def _requests(self) -> list[R]:
+        return requests_in(self.best)
+
+    @property
+    def _has_delays(self) -> bool:
+        return any(self._editor.without_delay(request) != request for request in self._requests)
+
+    def _kinds(self) -> list[list[int]]:
+        """Return the places of the requests of each kind."""
+        places: dict[Hashable, list[int]] = defaultdict(list)
+        for place, request in enumerate(self._requests):
+            places[self._editor.kind(request)].append(place)
+        return list(places.values())
+
+    def _groups(self) -> list[list[int]]:
+        """Return the places of requests that are edited together: each kind, or all requests if the kinds are many."""
+        kinds = self._kinds()
+        return kinds if len(kinds) <= _FEW_KINDS else [list(range(len(self._requests)))]
+
+    def _features(self, requests: Iterable[R]) -> list[Feature]:
+        return list(dict.fromkeys(feature for request in requests for feature in self._editor.features(request)))

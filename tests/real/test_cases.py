@@ -1,4 +1,4 @@
-"""The walk-throughs of docs/reproducers.md, run as they stand."""
+"""The walk-throughs of docs/reproduce.md, run as they stand."""
 
 import pytest
 
@@ -6,9 +6,9 @@ from tests.support import ROOT, free_port, shell
 
 EXPECTED = {
     "token-budget": ["fails above about 56,000 prompt tokens in flight, at any length", "is a token budget"],
-    "mixed-batch": ["exceeds maximum input length", "needs 2 requests at once", "each passes alone"],
+    "mixed-batch": ["exceeds maximum input length", "needs 2 requests at once", "Each request passes alone"],
     "cache-wear": ["wears out with use", "The same failure came back", "PASSED"],
-    "dead-engine": ["fails at concurrency 1", "still up", "one request is enough: one with presence_penalty=0.5"],
+    "dead-engine": ["fails at concurrency 1", "still up", "only one request, with `presence_penalty: 0.5`"],
     "broken-config": ["on a minimal request", "in-flight batching is off", "Pick batching=on"],
 }
 

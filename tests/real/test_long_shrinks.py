@@ -31,7 +31,7 @@ def test_a_cancellation_crash_becomes_one_hang_up(sim):
     loadgen.run(**server, profile="cancellations", concurrency=8, seed=1, out="run")
     summary = loadgen.shrink("run", **server, out="small")
     assert summary.shrunk["requests"] == 1
-    assert "hang-up" in summary.finding
+    assert "a client that disconnects" in summary.finding
     assert "Assertion failed" in Path("small/issue.md").read_text()
     fixed = sim(tpot_ms=5).url
     assert (

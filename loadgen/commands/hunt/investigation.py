@@ -1,8 +1,7 @@
-"""From a sighting to the smallest plan that shows it: confirm, shrink, and count how often it shows."""
+"""Takes one failure from its first sighting to a finding: confirm it, shrink it, and count how often it reproduces."""
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,114 +9,47 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt import edits
-from loadgen.commands.hunt.avoidance import matches_any_request
-from loadgen.commands.hunt.edits import guesses, kinds_in, leaves_state_after, requests_to_match, tidy
+from loadgen.commands.hunt import wear
 from loadgen.commands.hunt.recheck import HuntRecheck
+from loadgen.commands.hunt.reproduce import Effort, Oracle, OutOfTime, Proof
 from loadgen.commands.hunt.runner import PlanRunner
-from loadgen.commands.hunt.shrinking import PRECISION, Effort, Oracle, OutOfTime, Proof, Reducer
+from loadgen.commands.hunt.shrinking import PlanShrinker
 from loadgen.error_text import common_start
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
-from loadgen.model.spec import AvoidRule, Condition, Plan, RequestSpec, Wave
+from loadgen.model.spec import Plan, RequestSpec, Wave
 from loadgen.protocols.faults import is_refusal
-from loadgen.workload.features.feature import Scope
+from loadgen.reduce.case import Edit, edited
 from loadgen.workload.features.fields import GREEDY
-from loadgen.workload.features.table import draft_of, kind_of, variants_of, with_feature_values
+from loadgen.workload.features.table import kind_of, with_feature_values
 
-# From the smallest plan that shows a failure, to what later episodes must keep clear of.
-
-
-_WIDER = 1.5  # times the requests, for the same tokens
-_SAFE_TOKENS = 0.8  # of those that failed. Each length is known only roughly.
-_MOST_NEEDS = 6  # with more, it was hardly shrunk, and no episode would ever match
-_RARE = 12  # tries. Requests that fail so seldom, whatever they hold, say nothing of what to avoid.
-
-
-async def is_token_budget(reducer: Reducer, scope: Scope, max_concurrency: int) -> bool:
-    """It is, if the same tokens spread evenly over more requests fail too."""
-    plan = reducer.best
-    kinds = kinds_in(plan)
-    lengthy = sum(
-        count
-        for kind, count in kinds.items()
-        if not matches_any_request(_need(replace(kind, feature_values=()), scope, True))
-    )
-    if len(plan.waves) > 1 or lengthy < 2 or plan.size >= max_concurrency:
-        return False
-    count = min(max_concurrency, max(plan.size + 1, int(_WIDER * plan.size)))
-    drafts = [draft_of(spec, scope) for spec in plan.specs]
-    even = replace(
-        max(kinds, key=lambda kind: kind.prompt + kind.answer),
-        prompt=round(PRECISION * sum(draft.prompt for draft in drafts) / count),
-        answer=max(scope.small.answer, round(PRECISION * sum(draft.answer for draft in drafts) / count)),
-    )
-    return bool(await reducer.shows(tidy([[even] * count])))
-
-
-def avoid_rule_of(
-    plan: Plan, reducer: Reducer, scope: Scope, minimal: bool, tries: int, budget: bool
-) -> AvoidRule | None:
-    """None where nothing tells its requests from any others."""
-    counts: Counter[Condition] = Counter()
-    for kind, count in kinds_in(plan).items():
-        condition = _need(kind, scope, minimal)
-        if plan.times > 1 and leaves_state_after(kind):  # shorter ones add up too
-            condition = Condition(variants=condition.variants)
-        variants = tuple(variant for variant in condition.variants if variant not in reducer.kept)
-        counts[replace(condition, variants=variants, longest_prompt=reducer.longest_prompt)] += count * plan.times
-    needs = [replace(condition, count=count) for condition, count in counts.items()]
-    telling = tuple(condition for condition in needs if not matches_any_request(condition))
-    if len(telling) > _MOST_NEEDS:
-        return None
-    if len(plan.waves) > 1 or plan.times > 1:
-        return AvoidRule(conditions=telling, together=False) if telling else None
-    if budget:
-        tokens = sum(draft_of(spec, scope).tokens for spec in plan.specs)
-        shared = set.intersection(*(set(condition.variants) for condition in telling))
-        return AvoidRule(
-            conditions=(Condition(count=2, variants=tuple(sorted(shared))),), tokens=int(_SAFE_TOKENS * tokens)
-        )
-    return AvoidRule(conditions=tuple(needs)) if telling or (plan.size > 1 and tries < _RARE) else None
-
-
-def _need(kind: RequestSpec, scope: Scope, minimal: bool) -> Condition:
-    """Where shrinking was cut short, an ordinary length is most likely only left over."""
-    small = scope.small
-    least_prompt = small.prompt + 1 if minimal else scope.long_prompt
-    least_answer = small.answer + 1 if minimal else scope.long_answer
-    return Condition(
-        variants=tuple(sorted(variants_of(kind))),
-        prompt=max(least_prompt, int(kind.prompt / PRECISION)) if kind.prompt >= least_prompt else 0,
-        answer=max(least_answer, int(kind.answer / PRECISION)) if kind.answer >= least_answer else 0,
-    )
-
-
-# From a sighting to the smallest plan that shows it: confirm, shrink, and count how often it shows.
-
-
-_FIRST_TRIES = 10  # a failure that shows one time in three is missed twice in a hundred
-_WEAR_TIMES = 2  # the requests that the server had had
+# Confirming.
+_FIRST_TRIES = 10  # a failure that reproduces one time in three is then missed twice in a hundred
+_WEAR_REQUESTS = 2  # a failure that builds up gets this many times the requests that the server had had
 _REPEATING_SHARE = 0.3  # of the time that is left, for sending one plan over and over
 _GUESSING_SHARE = 0.2  # the same, where other plans are still to be tried
-_COUNTS = 5  # attempts of the smallest plan
+# Counting.
+_COUNTS = 5  # how many times the smallest plan is made to fail
 _COUNTS_WITH_RESTARTS = 3
-_COUNTING_S = 2.0  # a plan that has not yet missed is not counted for longer
-_ALIKE = 0.7  # counts this near each other come from history, not from luck
-_MOST_TRIES = 20  # a rarer failure is written down as so many copies
-_TRIES_MARGIN = 3
-_CROWD = 4  # from this many requests on, a few more make as many more wrong answers to compare
+_COUNTING_S = 2.0  # counting may stop after this long, if the counts already agree
+_ALIKE = 0.7  # counts that are this close to each other come from history, not from luck
+_MOST_TRIES = 20  # a failure that is rarer than this is stored as that many copies of its plan
+_TRIES_MARGIN = 3  # a script makes this many times the tries that the failure took on average
+# Checking wrong answers, and preparing the script.
+_CROWD = 4  # from this many requests on, a few more hardly change the load
 _MORE_VICTIMS = 12
-_PADDING = 4  # times the answers' length, so that a script's rougher timing overlaps too
+_PADDING = 4  # answers get this many times as long, so that they overlap with a script's rougher timing too
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A failure that has been seen once, and is not yet confirmed."""
+
     symptom: FailureSignature
     proof: Proof
-    history: tuple[Wave, ...] = ()  # since the server started, with its own waves
-    wear: int = 0  # requests
-    beside: tuple[FailureSignature, ...] = ()  # all that showed with it
+    history: tuple[Wave, ...] = ()  # the latest waves since the server started, with the plan's own
+    wear: int = 0  # how many requests the server had had since it started
+    beside: tuple[FailureSignature, ...] = ()  # every failure of the same attempt
 
     @property
     def is_doubtful(self) -> bool:
@@ -127,13 +59,13 @@ class Candidate:
 
 @dataclass
 class ConfirmedFailure:
-    """Kept up to date, so that an investigation that is cut short still has something true to hand over."""
+    """The smallest plan that is known to reproduce a failure, with its evidence."""
 
     stored_finding: StoredFinding
     proof: Proof
-    original: Plan
-    counts: list[int] = field(default_factory=list)  # how often the plan had to be sent, each time that it showed
-    misses: int = 0
+    original: Plan  # the waves that it was shrunk from
+    counts: list[int] = field(default_factory=list)  # how often the plan had to be sent, each time that it failed
+    passed: list[Plan] = field(default_factory=list)  # plans that were sent while shrinking, and did not reproduce it
 
     @property
     def reproduced(self) -> int:
@@ -141,269 +73,289 @@ class ConfirmedFailure:
 
     @property
     def attempts(self) -> int:
-        return self.misses + max(1, sum(math.ceil(count / self.stored_finding.plan.times) for count in self.counts))
+        return max(1, sum(math.ceil(count / self.stored_finding.plan.times) for count in self.counts))
 
 
 class Investigation:
+    """Confirms and shrinks one candidate. However it ends, `case` holds the best result so far."""
+
     def __init__(
         self,
         runner: PlanRunner,
-        habits: HuntRecheck,
+        recheck: HuntRecheck,
         oracle: Oracle,
-        lead: Candidate,
+        candidate: Candidate,
         is_safe: Callable[[Plan], bool],
         max_concurrency: int,
     ) -> None:
-        self.case: ConfirmedFailure | None = None  # once it is confirmed
+        self.case: ConfirmedFailure | None = None  # None until the failure is confirmed
         self._runner = runner
-        self._recheck = habits
+        self._recheck = recheck
         self._oracle = oracle
-        self._lead = lead
+        self._candidate = candidate
         self._is_safe = is_safe
         self._max_concurrency = max_concurrency
-        self._reducer: Reducer | None = None
+        self._shrinker: PlanShrinker | None = None
+
+    async def run(self) -> None:
+        try:
+            with suppress(OutOfTime):
+                if proof := await self._confirm():
+                    await self._shrink(proof)
+        finally:
+            if self._shrinker and not (self.case and self.case.stored_finding.minimal):
+                self._conclude(self._shrinker, [], minimal=False)
+
+    async def resume(self, stored: StoredFinding) -> None:
+        """Go on with a finding of an interrupted hunt. A minimal plan only has to fail once more, for its script."""
+        if not stored.minimal:
+            return await self.run()
+        oracle = self._oracle
+        if stored.tries * stored.plan.times > 1:
+            oracle.effort = Effort(_TRIES_MARGIN * stored.tries * stored.plan.size)
+        with suppress(OutOfTime):
+            if proof := await oracle.attempt(self._candidate.proof.once, oracle.effort, fresh=True):
+                self.case = ConfirmedFailure(stored, proof, stored.plan, [proof.plan.times])
+                self._take_proof(proof, stored.plan.times)
 
     @property
     def is_refusal(self) -> bool:
-        case = self.case
-        witness = case and case.proof.witness
-        alone = bool(case and case.stored_finding.plan.size == 1 and not case.stored_finding.symptom.lasting)
-        return alone and bool(
-            case and witness and is_refusal(witness.record) and not self._was_served(case.stored_finding.plan)
-        )
-
-    @property
-    def _doubtful(self) -> bool:
-        return self._lead.is_doubtful
-
-    @property
-    def _is_noisy(self) -> bool:
-        """And it has, so a plan may seem to fail by luck."""
-        return self._doubtful and self._lead.symptom.words in self._recheck.habitual
-
-    async def run(self) -> None:
-        """Whatever ends it, `case` is the best that it has."""
-        try:
-            if proof := await self._confirm():
-                await self._shrink(proof)
-        except OutOfTime:
-            pass
-        finally:
-            if self._reducer and not (self.case and self.case.stored_finding.minimal):
-                self._conclude(self._reducer, [], minimal=False, budget=False)
-
-    async def resume(self, stored_finding: StoredFinding) -> None:
-        """A plan that is minimal already only has to show once more, for its script to be written from."""
-        if not stored_finding.minimal:
-            return await self.run()
-        if stored_finding.tries * stored_finding.plan.times > 1:
-            self._oracle.change(Effort(_TRIES_MARGIN * stored_finding.tries * stored_finding.plan.size))
-        with suppress(OutOfTime):
-            if proof := await self._oracle.attempt(self._lead.proof.once, self._oracle.effort, fresh=True):
-                self.case = ConfirmedFailure(stored_finding, proof, stored_finding.plan, [proof.plan.times])
-                self._hold(proof, stored_finding.plan.times)
+        """True if the server simply refuses one request, which is no bug."""
+        if not self.case:
+            return False
+        stored = self.case.stored_finding
+        witness = self.case.proof.witness
+        is_refused = bool(witness and is_refusal(witness.record)) and not stored.symptom.lasting
+        return is_refused and stored.plan.size == 1 and not self._was_served(stored.plan)
 
     async def is_true(self, until_s: float) -> bool:
-        """A wrong answer must be shown to come from the other requests."""
-        assert self.case
-        plan = self.case.stored_finding.plan
-        witness = self.case.proof.witness
-        if not (self._doubtful and witness):
+        """Return False for a wrong answer that cannot be shown to come from the other requests."""
+        plan = self._case.stored_finding.plan
+        witness = self._case.proof.witness
+        if not (self._candidate.is_doubtful and witness):
             return True
-        victim = kind_of(witness.spec)
+        check = self._candidate.symptom.words
         if plan.size == 1:
-            self._recheck.habitual.add(self._lead.symptom.words)
+            self._recheck.habitual.add(check)
             return False
-        if len(plan.waves) == 1 and plan.width >= _CROWD:
+        victim = kind_of(witness.spec)
+        if len(plan.waves) == 1 and plan.width >= _CROWD:  # more victims give more answers to compare in each round
             more = (victim,) * min(_MORE_VICTIMS, self._max_concurrency - plan.width)
             crowds = (replace(plan, waves=(plan.waves[0] + more[:count],)) for count in range(len(more), -1, -1))
             plan = next(filter(self._is_safe, crowds), plan)
-        return await self._recheck.is_caused(self._lead.symptom.words, plan, victim, until_s)
+        return await self._recheck.is_caused(check, plan, victim, until_s)
 
     async def dress(self, takes_greedy: bool) -> None:
-        """For the script: greedy where it reads answers, and with prompts that are short to write down."""
-        case = self.case
-        assert case
+        """Make the plan suit a script: greedy if the script reads answers, and with prompts that are short to write."""
+        stored = self._case.stored_finding
         scope = self._runner.scope
-        plan = replace(case.stored_finding.plan, times=1)
-        reads_answers = case.stored_finding.symptom.family == ANSWER
-        if case.stored_finding.symptom.words == "usage":  # filler would change the very counts that its script checks
+        reads_answers = stored.symptom.family == ANSWER
+        if stored.symptom.words == "usage":  # filler would change the very token counts that the script checks
             return
-        if reads_answers and takes_greedy and not case.stored_finding.symptom.lasting:
-            plan = await self._wear(edits.edited(plan, lambda spec: with_feature_values(spec, [GREEDY]))) or plan
-        # A model may well loop on one word repeated, so a short prompt stays as it is where answers are read.
-        longest = max(spec.prompt for spec in plan.specs)
-        wordy = longest >= scope.long_prompt if reads_answers else longest > scope.small.prompt
-        if wordy or (case.stored_finding.plan.size >= _CROWD and not reads_answers):
-            await self._wear(edits.edited(plan, lambda spec: replace(spec, plain=True)))
+        if reads_answers and takes_greedy and not stored.symptom.lasting:
+            await self._try_edit(_greedy)
+        longest = max(spec.prompt for spec in stored.plan.specs)
+        if reads_answers:  # a model may well loop on one repeated word, so only a long prompt becomes filler
+            wants_filler = longest >= scope.long_prompt
+        else:
+            wants_filler = longest > scope.small.prompt or stored.plan.size >= _CROWD
+        if wants_filler:
+            await self._try_edit(lambda spec: replace(spec, plain=True))
 
     async def try_harder(self) -> bool:
-        """After its script has missed. False if there is nothing new for another."""
-        case = self.case
-        assert case
-        plan = replace(case.stored_finding.plan, times=1)
-        if await self._oracle.attempt(plan, self._oracle.effort, fresh=True):
-            return bool(await self._wear(edits.edited(plan, self._padded)))
-        if self._oracle.fresh or not self._runner.executor.can_restart:
+        """Look for a surer plan, after the script did not reproduce the failure. Return True if there is one."""
+        case = self._case
+        oracle = self._oracle
+        if await oracle.attempt(replace(case.stored_finding.plan, times=1), oracle.effort, fresh=True):
+            longer = _PADDING * self._runner.scope.small.answer
+            return await self._try_edit(lambda spec: replace(spec, answer=max(spec.answer, longer)))
+        if not self._start_afresh():
             return False
-        self._oracle.fresh = True  # earlier trials had done part of the work
-        self._oracle.change(Effort())
+        oracle.effort = Effort()
         await self.run()
         return self.case is not case
 
-    def _padded(self, spec: RequestSpec) -> RequestSpec:
-        return replace(spec, answer=max(spec.answer, _PADDING * self._runner.scope.small.answer))
-
-    async def _wear(self, plan: Plan) -> Plan | None:
-        """Take it as the case's plan, if it shows the failure too."""
-        case = self.case
-        assert case
-        if plan == replace(case.stored_finding.plan, times=1):
-            return plan
-        fresh = (
-            case.stored_finding.plan.times > 1
-        )  # or what the server has had already would make it seem to need fewer
-        if not (self._is_safe(plan) and (proof := await self._oracle.attempt(plan, self._oracle.effort, fresh))):
-            return None
-        self._hold(proof, case.stored_finding.plan.times)
-        return plan
-
-    def _hold(self, proof: Proof, times: int) -> None:
-        case = self.case
-        assert case
-        last_copy = proof.results[(proof.plan.times - 1) * proof.once.size :]
-        case.proof = proof if times > 1 else dataclasses.replace(proof, plan=proof.once, results=last_copy)
-        case.stored_finding = replace(case.stored_finding, plan=case.proof.plan)
-
     async def _confirm(self) -> Proof | None:
+        """Make the failure happen again, by the cheapest means first.
+
+        The plan is sent once, and then over and over. Then come the guesses at wear, the plan for longer, and last
+        all that the server had had since it started.
+        """
         oracle = self._oracle
-        lead = self._lead
-        episode = lead.proof.once
-        if proof := await oracle.attempt(episode, Effort()):
+        candidate = self._candidate
+        plan = candidate.proof.once
+        if proof := await oracle.attempt(plan, Effort()):
             return proof
-        if stem := next(filter(None, (_common_start(lead.symptom, other) for other in oracle.others)), None):
-            oracle.symptom = stem
-        proof = await oracle.attempt(episode, self._effort(_FIRST_TRIES * episode.size, _GUESSING_SHARE))
-        if not (proof or self._doubtful):
-            proof = await self._wear_out() or await oracle.attempt(episode, self._long_effort(episode))
+        if common := next(filter(None, (_common_start(candidate.symptom, other) for other in oracle.others)), None):
+            oracle.symptom = common
+        proof = await oracle.attempt(plan, self._effort(_FIRST_TRIES * plan.size, _GUESSING_SHARE))
+        if not (proof or candidate.is_doubtful):
+            proof = await self._guess_at_wear() or await oracle.attempt(plan, self._long_effort(plan))
         if not proof:
             return await self._replay_history()
-        oracle.change(Effort.like(dataclasses.replace(proof, plan=replace(proof.plan, times=proof.plan.times + 1))))
+        oracle.effort = Effort.like(dataclasses.replace(proof, plan=replace(proof.plan, times=proof.plan.times + 1)))
         return proof
 
-    async def _wear_out(self) -> Proof | None:
-        """The episode may only have been the last straw."""
+    async def _guess_at_wear(self) -> Proof | None:
+        """The plan may only have been the last straw, so try what may have built up before it."""
         scope = self._runner.scope
-        history = Plan(self._lead.history)
-        if not (history.waves and self._lead.symptom.lasting):
+        history = Plan(self._candidate.history)
+        if not (history.waves and self._candidate.symptom.lasting):
             return None
-        forgotten = self._lead.wear / history.size
-        for plan in filter(self._is_safe, guesses(history, scope)):
-            requests = math.ceil(_WEAR_TIMES * forgotten * requests_to_match(plan, history, scope))
+        scale = _WEAR_REQUESTS * self._candidate.wear / history.size  # the history holds only the latest requests
+        for plan in filter(self._is_safe, wear.likely_guesses(history, scope)):
+            requests = math.ceil(scale * wear.requests_to_match(plan, history, scope))
             proof = await self._oracle.attempt(plan, self._effort(requests, _GUESSING_SHARE))
-            if proof and not proof.fresh and self._runner.executor.can_restart:  # earlier guesses wore the server too
+            if proof and not proof.fresh and self._runner.executor.can_restart:  # earlier guesses may have helped
                 proof = await self._oracle.attempt(plan, self._effort(requests, _REPEATING_SHARE))
             if proof:
                 return proof
         return None
 
-    def _long_effort(self, plan: Plan) -> Effort:
-        requests = max(_FIRST_TRIES * plan.size, 0 if self._doubtful else _WEAR_TIMES * self._lead.wear)
-        return self._effort(requests, _REPEATING_SHARE)
-
-    def _effort(self, requests: int, share: float) -> Effort:
-        return Effort(requests, share * (self._oracle.until_s - self._runner.executor.now()))
-
     async def _replay_history(self) -> Proof | None:
-        history = Plan(self._lead.history)
-        if self._doubtful or history.size <= self._lead.proof.plan.size or not self._runner.executor.can_restart:
+        candidate = self._candidate
+        history = Plan(candidate.history)
+        if candidate.is_doubtful or history.size <= candidate.proof.plan.size or not self._runner.executor.can_restart:
             return None
         self._oracle.fresh = True
         return await self._oracle.attempt(history, Effort())
 
     async def _shrink(self, proof: Proof) -> None:
+        """Shrink and count. Start over if the counts show that the search was misled."""
         oracle = self._oracle
-        reducer = self._reducer = Reducer(self._runner, oracle, proof, self._is_safe)
-        if self._is_noisy:
-            reducer.kept = {(GREEDY.feature, GREEDY.variant)}  # sampling would add luck to the habit
-        await reducer.reduce()
-        proofs = await self._count(reducer.proof)
-        if not (proofs or self._doubtful) and self._start_afresh():
-            return await self._shrink(proof)  # trials that passed had done part of the work of the one that failed
-        if self._was_served(reducer.best) and all(each.plan.times == 1 for each in proofs) and self._start_afresh():
-            self._reducer = None  # its case holds only on this worn server
-            if (
-                worn := await oracle.attempt(reducer.best, self._long_effort(reducer.best))
-                or await self._replay_history()
-            ):
-                oracle.change(Effort.like(worn))
-                await self._shrink(worn)
+        candidate = self._candidate
+        # If the model also fails this check with no load, sampling would let any plan seem to fail by luck.
+        is_noisy = candidate.is_doubtful and candidate.symptom.words in self._recheck.habitual
+        keep = {(GREEDY.feature, GREEDY.variant)} if is_noisy else ()
+        if is_noisy:
+            proof = await self._made_greedy(proof)
+        shrinker = self._shrinker = PlanShrinker(self._runner, oracle, proof, self._is_safe, keep)
+        await shrinker.shrink()
+        best = shrinker.best
+        proofs = await self._count(shrinker.proof)
+
+        if not (proofs or candidate.is_doubtful) and self._start_afresh():
+            # The result did not fail again, so the trials that passed had done part of its work.
+            return await self._shrink(proof)
+        if self._was_served(best) and all(each.plan.times == 1 for each in proofs) and self._start_afresh():
+            # A request that was once served now always fails. Find what it takes to break a fresh server in that way.
+            self._shrinker = None
+            if fresh_proof := await oracle.attempt(best, self._long_effort(best)) or await self._replay_history():
+                oracle.effort = Effort.like(fresh_proof)
+                await self._shrink(fresh_proof)
             return
-        slowest = max(proofs, key=lambda each: each.plan.times, default=reducer.proof)
-        if slowest.plan.times > 1 and not oracle.effort.requests:  # so some plans were given up too soon
-            oracle.change(Effort.like(slowest))
+        slowest = max(proofs, key=lambda each: each.plan.times, default=shrinker.proof)
+        if slowest.plan.times > 1 and not oracle.effort.requests:
+            # It does not fail every time, so smaller plans that were sent only once were given up too soon.
+            oracle.effort = Effort.like(slowest)
             return await self._shrink(slowest)
-        reducer.proof = slowest
-        budget = await is_token_budget(reducer, self._runner.scope, self._max_concurrency)
-        self._conclude(reducer, [each.plan.times for each in proofs], minimal=True, budget=budget)
 
-    def _was_served(self, plan: Plan) -> bool:
-        """This very request was fine in the survey. If it always fails now, the server is broken for such requests."""
-        survives = not self._lead.symptom.lasting and self._lead.symptom.family != ANSWER
-        return survives and plan.size == 1 and next(plan.specs) in self._recheck.served
+        shrinker.proof = slowest
+        await shrinker.check_token_budget(self._max_concurrency)
+        self._conclude(shrinker, [each.plan.times for each in proofs], minimal=True)
 
-    def _start_afresh(self) -> bool:
-        """Give every later trial a restarted server. False if they have one already, or cannot."""
-        oracle = self._oracle
-        if oracle.fresh or not self._runner.executor.can_restart:
-            return False
-        oracle.fresh = True
-        oracle.change(oracle.effort)
-        return True
+    async def _made_greedy(self, proof: Proof) -> Proof:
+        """Return a proof in which every request is greedy, if the server takes that and the failure still happens."""
+        plan = Plan(edited(proof.plan.waves, _greedy))
+        takes_greedy = any(GREEDY in spec.feature_values for spec in self._recheck.served)
+        if plan != proof.once and takes_greedy and self._is_safe(plan):
+            return await self._oracle.attempt(plan, self._oracle.effort) or proof
+        return proof
 
     async def _count(self, best: Proof) -> list[Proof]:
-        """Afresh, since the trial that made it the best is a biased sample. Only restarts are too dear for that."""
+        """Make the smallest plan fail several times, to see how often it has to be sent.
+
+        The trial that made it the smallest is a biased sample. It is counted only where that saves a restart.
+        """
+        oracle = self._oracle
         plan = best.once
-        dear = self._oracle.symptom.lasting or self._oracle.fresh
-        proofs = [best] if dear and best.fresh else []
-        while len(proofs) < (_COUNTS_WITH_RESTARTS if dear else _COUNTS):
-            is_slow = self._oracle.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
-            if (dear or is_slow) and _is_settled(plan, [each.plan.times for each in proofs]):
+        restarts = oracle.symptom.lasting or oracle.fresh
+        proofs = [best] if restarts and best.fresh else []
+        while len(proofs) < (_COUNTS_WITH_RESTARTS if restarts else _COUNTS):
+            is_slow = oracle.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
+            if (restarts or is_slow) and _counts_agree(plan, [each.plan.times for each in proofs]):
                 break
-            effort = self._long_effort(plan).at_least(self._oracle.effort)
-            if not (proof := await self._oracle.attempt(plan, effort, fresh=dear)):
+            effort = self._long_effort(plan).at_least(oracle.effort)
+            if not (proof := await oracle.attempt(plan, effort, fresh=restarts)):
                 break
             proofs.append(proof)
         return proofs
 
-    def _conclude(self, reducer: Reducer, counts: list[int], minimal: bool, budget: bool) -> None:
-        proof = reducer.proof
+    def _conclude(self, shrinker: PlanShrinker, counts: list[int], minimal: bool) -> None:
+        """Store a failure that builds up as copies of its plan, and one that takes luck as one copy with many tries."""
+        oracle = self._oracle
+        proof = shrinker.proof
         usual = fmean(counts or [proof.plan.times])
-        # Too few counts cannot tell wear from luck. New requests serve for both, and repeated ones may not.
-        may_be_wear = len(counts) < 2 and (self._oracle.symptom.lasting or self._oracle.fresh)
-        times = proof.plan.times if _is_history(counts) or may_be_wear or usual > _MOST_TRIES else 1
+        # One count cannot tell history from luck. Copies serve for both, as each has new prompts, while tries may not.
+        may_be_history = len(counts) < 2 and (oracle.symptom.lasting or oracle.fresh)
+        times = proof.plan.times if _is_history(counts) or may_be_history or usual > _MOST_TRIES else 1
         tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)
-        avoid_rule = avoid_rule_of(plan, reducer, self._runner.scope, minimal, tries, budget)
-        stored_finding = StoredFinding(
-            symptom=self._oracle.symptom,
-            plan=plan,
-            avoid_rules=(avoid_rule,) if avoid_rule else (),
-            tries=tries,
-            minimal=minimal,
+        rule = shrinker.avoid_rule(plan, minimal, tries)
+        stored = StoredFinding(
+            symptom=oracle.symptom, plan=plan, avoid_rules=(rule,) if rule else (), tries=tries, minimal=minimal
         )
-        self.case = ConfirmedFailure(stored_finding, proof, reducer.waves_needed, counts)
-        self._hold(proof, times)
+        self.case = ConfirmedFailure(stored, proof, shrinker.waves_needed, counts, shrinker.passed)
+        self._take_proof(proof, times)
+
+    async def _try_edit(self, edit: Edit[RequestSpec]) -> bool:
+        """Edit every request of the plan, and keep the result if it reproduces the failure too."""
+        plan = self._case.stored_finding.plan
+        changed = Plan(edited(plan.waves, edit))
+        if changed.waves == plan.waves:
+            return True
+        fresh = plan.times > 1  # on a used server, a failure that builds up would seem to need fewer copies
+        proof = await self._oracle.attempt(changed, self._oracle.effort, fresh) if self._is_safe(changed) else None
+        if proof:
+            self._take_proof(proof, plan.times)
+        return bool(proof)
+
+    def _take_proof(self, proof: Proof, times: int) -> None:
+        """Make this the case's proof. Where one copy of the plan is enough, only the copy that failed is kept."""
+        case = self._case
+        last_copy = proof.results[(proof.plan.times - 1) * proof.once.size :]
+        case.proof = proof if times > 1 else dataclasses.replace(proof, plan=proof.once, results=last_copy)
+        case.stored_finding = replace(case.stored_finding, plan=case.proof.plan)
+
+    def _was_served(self, plan: Plan) -> bool:
+        """Return True if the plan is one request that the survey saw served, and the server answers other requests."""
+        symptom = self._candidate.symptom
+        still_answers = not symptom.lasting and symptom.family != ANSWER
+        return still_answers and plan.size == 1 and next(plan.specs) in self._recheck.served
+
+    def _start_afresh(self) -> bool:
+        """Give every later trial a restarted server. Return False if they have one already, or cannot have one."""
+        if self._oracle.fresh or not self._runner.executor.can_restart:
+            return False
+        self._oracle.fresh = True
+        return True
+
+    def _long_effort(self, plan: Plan) -> Effort:
+        wear_requests = 0 if self._candidate.is_doubtful else _WEAR_REQUESTS * self._candidate.wear
+        return self._effort(max(_FIRST_TRIES * plan.size, wear_requests), _REPEATING_SHARE)
+
+    def _effort(self, requests: int, share: float) -> Effort:
+        return Effort(requests, share * (self._oracle.until_s - self._runner.executor.now()))
+
+    @property
+    def _case(self) -> ConfirmedFailure:
+        assert self.case
+        return self.case
+
+
+def _greedy(spec: RequestSpec) -> RequestSpec:
+    return with_feature_values(spec, [GREEDY])
 
 
 def _is_history(counts: list[int]) -> bool:
+    """Return True if the plan had to be sent about equally often each time, as for a failure that builds up."""
     return len(counts) > 1 and min(counts) > 1 and min(counts) >= _ALIKE * max(counts)
 
 
-def _is_settled(plan: Plan, counts: list[int]) -> bool:
-    """Two small counts are often alike by luck."""
-    telling = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(leaves_state_after, plan.specs))
-    return set(counts) == {1} or (telling and _is_history(counts))
+def _counts_agree(plan: Plan, counts: list[int]) -> bool:
+    """Return True if more counts would tell nothing new. Two small counts are often alike by luck."""
+    is_enough = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(wear.leaves_state, plan.specs))
+    return set(counts) == {1} or (is_enough and _is_history(counts))
 
 
 def _common_start(one: FailureSignature, other: FailureSignature) -> FailureSignature | None:

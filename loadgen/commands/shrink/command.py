@@ -1,11 +1,12 @@
-"""`loadgen shrink`"""
+"""`loadgen shrink`: reads a stored failure, shrinks it on a live server, and runs the script that comes out."""
 
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadgen.commands.shrink.describe import script_missed
+from loadgen.commands.shrink.quotes import unquoted
+from loadgen.commands.shrink.search import FIRST_TRIES, MOST_REQUESTS, Shrinker, Suspects, suspects_in
 from loadgen.commands.shrink.view import ShrinkReport
 from loadgen.commands.shrink.writer import ShrinkWriter
 from loadgen.config import options
@@ -17,9 +18,7 @@ from loadgen.model.failure import Occurrence
 from loadgen.model.request import CANARY, PLAIN, Request, Source, in_order
 from loadgen.model.summary import ShrunkCounts
 from loadgen.protocols.bodies import encode, user_texts
-from loadgen.reduce.case import Case, Editor, Suspects, suspects_in, tidy
-from loadgen.reduce.quotes import unquoted
-from loadgen.reduce.reducer import FIRST_TRIES, shrink
+from loadgen.reduce.bodies import BodyEditor
 from loadgen.repro.case import content_check
 from loadgen.server.contact import IfBroken
 from loadgen.session.executor import ServerExecutor
@@ -27,23 +26,21 @@ from loadgen.session.recording import Recording, join, judged_as_before, read_re
 from loadgen.session.session import Command, Experiment, Session
 from loadgen.workload.recorded import every_turn, only_requests
 
-_MOST_REQUESTS = 20_000  # all of their bodies are held in memory
-_GREEDY = ("temperature",)
-_OF_THE_WHOLE_LOAD = ("max_error_rate", "slo")  # one request that fails the same way is a reproduction
+# These options judge a whole load. Here, one request that fails in the same way is a reproduction.
+_WHOLE_LOAD_OPTIONS = ("max_error_rate", "slo")
 
 
 def _prepare(settings: Settings) -> Experiment:
     if not isinstance(settings.source, str):
-        raise not_a_path()
+        raise UsageError("shrink takes the path of a run or an incident.", "For a summary, give its run_dir.")
     path = Path(settings.source).expanduser()
     recording = read_recording(path, prefer_incident=True)
     if not recording.wanted:
-        raise nothing_to_shrink(path)
+        raise UsageError(f"{path} holds no failure to shrink.", "Give a run that failed, or an incident.")
     if recording.wanted.failure.family == "slo":
-        raise slo_cannot_shrink()
-    if recording.count > _MOST_REQUESTS:
-        raise too_many_to_shrink(recording.count, _MOST_REQUESTS)
-    settings = judged_as_before(settings, recording, without=_OF_THE_WHOLE_LOAD)
+        raise UsageError("An SLO miss belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`.")
+    _check_size(recording.count)
+    settings = judged_as_before(settings, recording, without=_WHOLE_LOAD_OPTIONS)
     # The result is meant to be shared, so no journal or log of the search may quote the user's prompts.
     private = {text for request in only_requests(recording.source, 0) for text in user_texts(request)}
     return Experiment(settings.but(private_texts=tuple(private)), partial(_shrink, recording, recording.wanted))
@@ -51,57 +48,70 @@ def _prepare(settings: Settings) -> Experiment:
 
 async def _shrink(recording: Recording, wanted: Occurrence, session: Session) -> StopReason:
     wanted = unquoted(wanted, session.recorder.redact.in_error)
-    _log_nothing_shown(session, recording.count, attempts=0)
+    _log_not_reproduced(session, recording.count, attempts=0)
     job, source = await join(session, recording, IfBroken.RECOVER)
-    case = _case_of(source, job, wanted)
-    if len(case) > _MOST_REQUESTS:
-        raise too_many_to_shrink(len(case), _MOST_REQUESTS)
+    requests = _requests_of(source, job, wanted)
+    _check_size(len(requests))
     incident = recording.incident
-    writer = ShrinkWriter(session, job, case)
-    # With sampling, the script could take a model's bad luck for the server's fault.
-    keep = _GREEDY if content_check(wanted.failure) else ()
+    # Where the script reads answers, they stay greedy. With sampling, it could blame the server for bad luck.
+    editor = BodyEditor(job.endpoint, job.seed, keep=["temperature"] if content_check(wanted.failure) else [])
+    writer = ShrinkWriter(session, job, requests, editor)
+    shrinker = Shrinker(ServerExecutor(session, job, most_trials=session.settings.max_trials), wanted, editor, writer)
     try:
-        result = await shrink(
-            ServerExecutor(session, job, most_trials=session.settings.max_trials),
-            wanted,
-            suspects_in(incident, case) if incident else Suspects(case),
-            Editor(job.endpoint, job.seed, keep),
-            writer,
-            fresh=not incident,
-        )
+        # A run without an incident failed because of its history, so each trial needs a fresh server.
+        await shrinker.shrink(suspects_in(incident, requests) if incident else Suspects(requests), fresh=not incident)
     except Inconclusive as stop:
-        if stop.reason == StopReason.MAX_TRIALS:  # the script is no trial, so the best case so far can have its turn
+        if stop.reason == StopReason.MAX_TRIALS:  # the script does not count as a trial, so it can still be run
             await writer.confirm()
         raise
-    if not result.best:
-        _log_nothing_shown(session, len(case), FIRST_TRIES)
-    if not result.confirmed:
-        raise not_reproduced(result.other.failure.message if result.other else None, bool(incident))
+    if not shrinker.finding:
+        _log_not_reproduced(session, len(requests), FIRST_TRIES)
+    if not (shrinker.finding and shrinker.finding.score.reproduced):
+        raise _not_reproduced(shrinker.other, from_incident=bool(incident))
     ran = await writer.confirm()
     if ran and not ran.reproduced:
-        raise script_missed(ran.said)
+        said = "It did not end in time." if ran.said is None else f"It said: {ran.said}"
+        hint = "Try `loadgen replay` on this folder: its timing is finer than the script's."
+        raise Inconclusive(f"repro.py did not reproduce it. {said}", hint, StopReason.NOT_REPRODUCED)
     return StopReason.SHRUNK
 
 
-def _case_of(source: Source, job: Job, wanted: Occurrence) -> Case:
+def _check_size(requests: int) -> None:
+    if requests > MOST_REQUESTS:
+        hint = "Shrink one of its incidents, or send it whole with `loadgen replay`."
+        raise UsageError(f"shrink takes up to {MOST_REQUESTS:,} requests; this run has {requests:,}.", hint)
+
+
+def _requests_of(source: Source, job: Job, wanted: Occurrence) -> list[Request]:
+    """Return every recorded request with its body. Each turn of a conversation is a request of its own."""
     turns = (turn for first in only_requests(source, 0) for turn in every_turn(first, job.calibration))
-    case = []
-    for place, request in enumerate(in_order(turns)):
-        case.append(replace(encode(request, job.dialect), index=place, kind=_kind_of(request, wanted)))
-    return tidy(case)
+    return [
+        replace(encode(request, job.dialect), index=place, kind=_kind_of(request, wanted))
+        for place, request in enumerate(in_order(turns))
+    ]
 
 
 def _kind_of(request: Request, wanted: Occurrence) -> str:
-    if request.kind == PLAIN:  # a hunt's filler may share an opening, so only a trial shows that any other will do
+    if request.kind == PLAIN:  # a hunt's filler may share a prefix, so it takes a trial to show that any other will do
         return "default"
-    if request.kind == CANARY and wanted.failure.check != "drift":  # then it is a request like any other
+    if request.kind == CANARY and wanted.failure.check != "drift":  # only drift needs the canary's known answer
         return "default"
     return request.kind
 
 
-def _log_nothing_shown(session: Session, requests: int, attempts: int) -> None:
+def _log_not_reproduced(session: Session, requests: int, attempts: int) -> None:
     counts = ShrunkCounts(requests=requests, attempts=attempts, reproduced=0)
     session.recorder.log(Concluded(values=Conclusions(shrunk=counts, confirmed=False)))
+
+
+def _not_reproduced(other: Occurrence | None, from_incident: bool) -> Inconclusive:
+    message = "Could not reproduce the failure."
+    if other and other.failure.message:
+        message += f" The server failed in a different way: {other.failure.message}"
+    hint = "It may be fixed, or rare. `loadgen replay --attempts 100` tries longer."
+    if from_incident:
+        hint += " If it depends on earlier requests, replay the whole run."
+    return Inconclusive(message, hint, StopReason.NOT_REPRODUCED)
 
 
 SHRINK = Command(
@@ -112,30 +122,3 @@ SHRINK = Command(
     command_report=ShrinkReport(),
     takes_source=True,
 )
-
-
-def not_a_path() -> UsageError:
-    return UsageError("shrink takes the path of a run or an incident.", "For a summary, give its run_dir.")
-
-
-def nothing_to_shrink(path: Path) -> UsageError:
-    return UsageError(f"{path} holds no failure to shrink.", "Give a run that failed, or an incident.")
-
-
-def slo_cannot_shrink() -> UsageError:
-    return UsageError("An SLO miss belongs to the whole load, so it cannot be shrunk.", "Use `loadgen replay`.")
-
-
-def too_many_to_shrink(count: int, most: int) -> UsageError:
-    hint = "Shrink one of its incidents, or send it whole with `loadgen replay`."
-    return UsageError(f"shrink takes up to {most:,} requests; this run has {count:,}.", hint)
-
-
-def not_reproduced(other_error: str | None, from_incident: bool) -> Inconclusive:
-    message = "Could not reproduce the failure."
-    if other_error:
-        message += f" The server failed in a different way: {other_error}"
-    hint = "It may be fixed, or rare. `loadgen replay --attempts 100` tries longer."
-    if from_incident:
-        hint += " If it depends on history, replay the whole run."
-    return Inconclusive(message, hint, StopReason.NOT_REPRODUCED)

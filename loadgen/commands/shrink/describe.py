@@ -1,106 +1,176 @@
-"""What shrinking showed."""
+"""Says in plain sentences what a shrunk failure needs, and what it turned out not to need."""
 
+import json
 from collections import Counter
+from collections.abc import Sequence
 
-from loadgen.errors import Inconclusive, StopReason
-from loadgen.model.finding import Finding, Instead, Threshold, Traits
+from loadgen.commands.shrink.search import Finding
+from loadgen.model.request import CANARY, PLAIN, Request
+from loadgen.protocols.bodies import options_in
+from loadgen.reduce.bodies import BodyEditor, is_burst
+from loadgen.reduce.trials import Instead
 from loadgen.text import one_line
 from loadgen.units import plural
 
 _KINDS_LISTED = 4
-_OPTION_WIDTH = 60
-_TIMINGS = {
-    "burst": "at once",
-    "sequence": "one after another",
-    "waves": "in waves, each after the last has ended",
-    "recorded": "on their recorded timing",
-}
-_ALONE = {"pass": "each passes alone", "other": "alone, one of them fails in another way"}
+_VALUE_WIDTH = 50
+_ROUNDING_TOKENS = 2  # a prompt this little above the shortest is the shortest, counted in another way
 
 
-def describe_finding(finding: Finding) -> str:
-    """Reads on from "The failure"."""
-    parts = _what_it_needs(finding)
-    if finding.alone:
-        parts.append(_ALONE[finding.alone])
-    parts.append(f"{finding.reproduced} of {plural(finding.attempts, 'attempt')}")
-    if finding.only_worn:
-        parts.append("it never showed on a fresh server, so earlier requests may play a part")
-    return "; ".join(parts)
+def describe_finding(finding: Finding, editor: BodyEditor) -> str:
+    sentences = _what_it_needs(finding, editor)
+    if finding.alone == "pass":
+        sentences.append("Each request passes alone.")
+    elif finding.alone:
+        sentences.append("Alone, one of the requests fails in another way.")
+    score = finding.score
+    sentences.append(f"It reproduced in {score.reproduced} of {plural(score.attempts, 'attempt')}.")
+    if not (score.always or score.fresh):
+        sentences.append("It never reproduced on a server that had just started, so earlier requests may play a part.")
+    return " ".join(sentences)
 
 
-def script_missed(said: str | None) -> Inconclusive:
-    what = f"It said: {said}" if said is not None else "It did not end in time."
-    return Inconclusive(
-        f"repro.py did not reproduce it. {what}",
-        "Try `loadgen replay` on this folder: its timing is finer than the script's.",
-        StopReason.NOT_REPRODUCED,
-    )
-
-
-def _what_it_needs(finding: Finding) -> list[str]:
-    count = len(finding.requests)
+def _what_it_needs(finding: Finding, editor: BodyEditor) -> list[str]:
+    requests = finding.requests
+    count = len(requests)
+    prompt_tokens = sum(request.input_tokens for request in requests)
     if not finding.minimal:
         return [
-            f"still shows with {plural(count, 'request')} of {finding.prompt_tokens:,} prompt tokens in all",
-            "the search was cut short, so a smaller case may exist",
+            f"The failure still reproduces with {plural(count, 'request')} and {prompt_tokens:,} prompt tokens in all.",
+            "The search was cut short, so a smaller case may exist.",
         ]
     if finding.limit == "tokens":
         return [
-            f"is a token budget, not a limit on requests: it needs about {finding.prompt_tokens:,} prompt tokens "
-            f"in flight ({finding.all_tokens:,} with the answers), here as {count} requests at once",
-            f"{count + 1} requests with as many tokens fail too, and {_instead(finding.under_limit, 2)} "
-            "with a fifth fewer",
+            "The failure is a token budget, not a limit on requests.",
+            f"It needs about {prompt_tokens:,} prompt tokens in flight, here as {count} requests at once.",
+            f"With their answers, that is {sum(request.tokens for request in requests):,} tokens.",
+            "It also reproduces when the same tokens are spread over more requests.",
+            *_near_miss("a fifth fewer tokens", finding.under_limit),
         ]
     if finding.limit == "requests":
-        parts = [f"is a limit on requests in flight: it needs {count} requests at once, however small their prompts"]
-        if finding.under_limit:
-            parts.append(f"{count - 1} {_instead(finding.under_limit, count - 1)}")
-        return parts
+        return [
+            "The failure is a limit on requests in flight.",
+            f"It needs {count} requests at once, however short their prompts are.",
+            *_near_miss(plural(count - 1, "request"), finding.under_limit),
+        ]
     if count == 1:
-        return [f"needs no load, as one request is enough: {_group(finding.requests[0], 1)}"]
-    parts = [f"needs {count} requests {_TIMINGS[finding.timing]}: {_groups(finding.requests)}"]
-    if finding.timing == "sequence":
-        parts.append("it depends on history, not on load")
-    return parts
+        needs = _needs(requests[0], editor)
+        return [
+            f"The failure needs only one request, with {needs}." if needs else "Any short request causes the failure.",
+            *_lengths_too_short(finding, editor),
+        ]
+    is_sequence = requests[0].ceiling == 1 or len(finding.case) == count
+    if is_sequence:
+        timing = "one after another"
+    elif len(finding.case) > 1:
+        timing = f"in {len(finding.case)} groups, each sent when the last has ended"
+    else:
+        timing = "at once" if is_burst(finding.case) else "with their recorded timing"
+    return [
+        f"The failure needs {count} requests {timing}: {_kinds(requests, editor)}.",
+        *(["It depends on earlier requests, not on load."] if is_sequence else []),
+        *_lengths_too_short(finding, editor),
+    ]
 
 
-def _groups(requests: tuple[Traits, ...]) -> str:
-    groups = [_group(traits, count) for traits, count in Counter(requests).items()]
-    if len(groups) > _KINDS_LISTED:
-        groups[_KINDS_LISTED:] = ["others"]
-    return ", and ".join(groups)
+def _kinds(requests: Sequence[Request], editor: BodyEditor) -> str:
+    """Return a phrase such as "one with `top_p: 0.9`, and 3 short ones"."""
+    phrases = []
+    for needs, count in Counter(_needs(request, editor) for request in requests).items():
+        if count == 1:
+            phrases.append(f"one with {needs}" if needs else "any short request")
+        else:
+            phrases.append(f"{count} with {needs}" if needs else f"{count} short ones")
+    if len(phrases) > _KINDS_LISTED:
+        phrases[_KINDS_LISTED:] = ["others"]
+    return ", and ".join(phrases)
 
 
-def _group(traits: Traits, count: int) -> str:
-    needs = " and ".join(_needs(traits))
-    if count == 1:
-        return f"one with {needs}" if needs else "any small request"
-    return f"{count} with {needs}" if needs else f"{count} small ones"
+def _needs(request: Request, editor: BodyEditor) -> str:
+    """Return what sets the request apart from the plainest one, or "" if nothing does."""
+    if request.kind == CANARY:
+        return "a prompt whose answer on the idle server is known"
+    needs = []
+    if _has_long_prompt(request, editor):
+        needs.append(f"a prompt of {request.input_tokens:,} tokens")
+    if request.answer_tokens > editor.small_answer(request):
+        needs.append(_field(editor.limit_field(request), request.answer_tokens))
+    needs += [_field(name, value) for name, value in editor.options(request).items()]
+    if adapter := editor.adapter(request):
+        needs.append(_field("model", adapter))
+    if request.api:
+        needs.append(f"the {request.api} API")
+    if request.kind != PLAIN:
+        messages = editor.count_messages(request)
+        needs.append(f"a conversation of {messages} messages" if messages > 1 else "its original text")
+    return " and ".join(needs + _client_needs(request))
 
 
-def _needs(traits: Traits) -> list[str]:
-    needs = ["a known answer (a canary)"] if traits.canary else []
-    if traits.prompt:
-        needs.append(f"a prompt of at least {traits.prompt.least:,} tokens{_below(traits.prompt)}")
-    if traits.answer:
-        needs.append(f"max_tokens of at least {traits.answer.least:,}{_below(traits.answer)}")
-    needs += [one_line(f"{name}={value}", _OPTION_WIDTH) for name, value in traits.options]
-    if (messages := traits.own_messages) is not None:
-        needs.append(f"a conversation of {messages} messages" if messages > 1 else "its own text")
-    if (after := traits.hang_up_tokens) is not None:
-        needs.append(f"a hang-up after {plural(after, 'token')}" if after else "a hang-up before the first token")
-    elif traits.hangs_up_on_time:
-        needs.append("a hang-up at a set moment")
+def _client_needs(request: Request) -> list[str]:
+    needs = []
+    if request.read_pause_s:
+        needs.append(f"a client that stops reading for {request.read_pause_s:g} s")
+    if request.hang_up_tokens:
+        needs.append(f"a client that disconnects after {plural(request.hang_up_tokens, 'token')}")
+    elif request.hang_up_tokens == 0:
+        needs.append("a client that disconnects before the first token")
+    elif request.hang_up_s is not None:
+        needs.append(f"a client that disconnects after {request.hang_up_s:.3g} s")
     return needs
 
 
-def _below(threshold: Threshold) -> str:
-    below = threshold.below
-    return f" ({below.tokens:,} {_instead(below.instead, 1)})" if below else ""
+def _has_long_prompt(request: Request, editor: BodyEditor) -> bool:
+    return request.input_tokens > editor.small_prompt(request) + _ROUNDING_TOKENS
 
 
-def _instead(what: Instead | None, count: int) -> str:
-    if what == "other":
-        return "fails in another way" if count == 1 else "fail in another way"
-    return "passes" if count == 1 else "pass"
+def _field(name: str, value: object) -> str:
+    return f"`{one_line(name, _VALUE_WIDTH)}: {one_line(json.dumps(value), _VALUE_WIDTH)}`"
+
+
+def _lengths_too_short(finding: Finding, editor: BodyEditor) -> list[str]:
+    requests = finding.requests
+    sentences = []
+    for (length, place), (tokens, instead) in finding.too_short.items():
+        request = requests[place]
+        if length == "prompt" and request.input_tokens > tokens and _has_long_prompt(request, editor):
+            sentences += _near_miss(f"a prompt of {tokens:,} tokens", instead)
+        elif length == "answer" and request.answer_tokens > tokens:
+            sentences += _near_miss(_field(editor.limit_field(request), tokens), instead)
+    return list(dict.fromkeys(sentences))
+
+
+def _near_miss(change: str, instead: Instead | None) -> list[str]:
+    """Return a sentence on what a slightly smaller case did, or none if it was not tried."""
+    if not instead:
+        return []
+    return [f"With {change}, the server {'passes' if instead == 'pass' else 'fails in another way'}."]
+
+
+def not_needed(original: Sequence[Request], final: Sequence[Request]) -> tuple[str, ...]:
+    """Return a phrase for each thing that shrinking took away while the failure still reproduced."""
+    phrases = []
+    if len(final) < len(original):
+        phrases.append(f"{len(original) - len(final):,} of the {len(original):,} requests that first showed it")
+    if all(request.kind == PLAIN for request in final):
+        phrases.append("the words of the prompts")
+    before, now = (max(request.input_tokens for request in requests) for requests in (original, final))
+    if now < before:
+        phrases.append(f"long prompts: the longest had {before:,} tokens, and now has {now:,}")
+    before, now = (max(request.answer_tokens for request in requests) for requests in (original, final))
+    if 0 < now < before:
+        phrases.append(f"long answers: the highest limit was {before:,} tokens, and is now {now:,}")
+    if fields := sorted(_field_names(original) - _field_names(final)):
+        phrases.append(f"the field{'s' if len(fields) > 1 else ''} {', '.join(fields)}")
+    if _disconnects(original) and not _disconnects(final):
+        phrases.append("clients that disconnect")
+    if len(final) > 1 and any(request.at for request in original) and not any(request.at for request in final):
+        phrases.append("the gaps between the requests")
+    return tuple(phrases)
+
+
+def _field_names(requests: Sequence[Request]) -> set[str]:
+    return {name for request in requests for name in options_in(request.body)}
+
+
+def _disconnects(requests: Sequence[Request]) -> bool:
+    return any(request.hang_up_tokens is not None for request in requests)

@@ -1,4 +1,4 @@
-"""Follows a shrink, and keeps its best case on disk, so that a run cut short still hands one over."""
+"""Writes down the progress and the result of a shrink."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
@@ -6,7 +6,9 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from loadgen.commands.shrink.describe import describe_finding
+from loadgen.commands.shrink.describe import describe_finding, not_needed
+from loadgen.commands.shrink.quotes import quotes_in, unquoted
+from loadgen.commands.shrink.search import Finding
 from loadgen.error_text import Quotes
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job
@@ -14,13 +16,9 @@ from loadgen.model.events import Concluded, Conclusions, IncidentOpened
 from loadgen.model.executor import TrialResult
 from loadgen.model.failure import Aftermath, Occurrence, Witness
 from loadgen.model.record import Record
-from loadgen.model.request import PLAIN, Request
+from loadgen.model.request import Request
 from loadgen.model.summary import ShrunkCounts
-from loadgen.protocols.bodies import options_in
-from loadgen.reduce.case import Case, shape
-from loadgen.reduce.oracle import Likeness
-from loadgen.reduce.quotes import quotes_in, unquoted
-from loadgen.reduce.reducer import Best
+from loadgen.reduce.bodies import BodyEditor, shape
 from loadgen.report.failures import LOG_LINES, describe_failure, describe_incident
 from loadgen.repro.case import Reproducer, lines_since, sought_in
 from loadgen.repro.files import write_reproducer
@@ -32,56 +30,14 @@ from loadgen.store.folder import disk_error, incident_name
 from loadgen.store.incidents import write_incident
 from loadgen.units import plural
 
-STARTING_AFRESH = "Earlier trials wore the server and misled the search. Starting again, on a fresh one each time."
-_RESULTS = {"same": "fails", "other": "fails differently", "passed": "passes"}
-
-
-# What a shrink took away without losing the failure.
-
-
-def taken_away(original: Sequence[Request], final: Sequence[Request]) -> tuple[str, ...]:
-    phrases = []
-    if len(final) < len(original):
-        phrases.append(f"{len(original) - len(final):,} of the {len(original):,} requests that first showed it")
-    if all(request.kind == PLAIN for request in final):
-        phrases.append("the words of the prompts")
-    if (now := _longest_prompt(final)) < (before := _longest_prompt(original)):
-        phrases.append(f"long prompts: the longest had {before:,} tokens, and now has {now:,}")
-    if 0 < (now := _longest_answer(final)) < (before := _longest_answer(original)):
-        phrases.append(f"long answers: the highest limit was {before:,} tokens, and is now {now:,}")
-    if fields := sorted(_fields(original) - _fields(final)):
-        phrases.append(f"the field{'s' if len(fields) > 1 else ''} {', '.join(fields)}")
-    if _hang_up(original) and not _hang_up(final):
-        phrases.append("clients that hang up")
-    if len(final) > 1 and any(request.at for request in original) and not any(request.at for request in final):
-        phrases.append("the gaps between the requests")
-    return tuple(phrases)
-
-
-def _longest_prompt(case: Sequence[Request]) -> int:
-    return max(request.input_tokens for request in case)
-
-
-def _longest_answer(case: Sequence[Request]) -> int:
-    return max(request.answer_tokens for request in case)
-
-
-def _fields(case: Sequence[Request]) -> set[str]:
-    return {name for request in case for name in options_in(request.body)}
-
-
-def _hang_up(case: Sequence[Request]) -> bool:
-    return any(request.hang_up_tokens is not None for request in case)
-
-
-# Follows a shrink, and keeps its best case on disk, so that a run cut short still hands one over.
-
-
 _INCIDENT = incident_name(1)
 
 
 class ShrinkWriter:
-    def __init__(self, session: Session, job: Job, original: Case) -> None:
+    """Keeps the smallest case so far on disk, with its script, so that a run that is cut short still has one."""
+
+    def __init__(self, session: Session, job: Job, original: Sequence[Request], editor: BodyEditor) -> None:
+        self._editor = editor
         self._original = original
         self._session = session
         self._recorder = session.recorder
@@ -93,42 +49,51 @@ class ShrinkWriter:
         self._log_so_far: list[str] = []
         self._logs: dict[int, list[str]] = {}  # what the server wrote during each trial that failed
 
-    def on_trial(self, result: TrialResult, case: Case, how: Likeness) -> None:
+    def on_trial(self, result: TrialResult, requests: Sequence[Request], reproduced: bool) -> None:
         log = self._session.supervisor.control.log_tail()
         if result.failed:
             self._logs[result.start.trial] = log if result.start.fresh else lines_since(self._log_so_far, log)
         self._log_so_far = log
-        self._progress.step(candidate(result.start.trial, case, how, self._smallest))
+        prompts = sum(request.input_tokens for request in requests)
+        answers = sum(request.answer_tokens for request in requests)
+        timing = ", one at a time" if requests[0].ceiling == 1 else ""
+        sent = f"{plural(len(requests), 'request')} ({prompts:,} in, {answers:,} out{timing})"
+        ending = "fails" if reproduced else "fails differently" if result.sighting else "passes"
+        smallest = f"; smallest so far: {self._smallest}" if self._smallest else ""
+        self._progress.step(f"trial {result.start.trial}: {sent} {ending}{smallest}")
 
     def on_starting_afresh(self) -> None:
-        self._progress.note(STARTING_AFRESH)
+        self._progress.note(
+            "The small case failed only because of earlier trials. Starting again, with a restart before each trial."
+        )
 
-    def on_best(self, best: Best) -> None:
+    def on_finding(self, finding: Finding) -> None:
         state = self._recorder.state
         job = self._job
-        quotes = quotes_in(best.proof, best.wanted)
-        sighting = _as_wanted(best, quotes)
-        self._smallest = len(best.case)
-        # The lines of earlier trials are beside the point, and may quote prompts that have since been taken away.
-        log = self._logs.get(best.proof.start.trial, best.proof.probe.aftermath.log_tail if best.proof.probe else [])
-        failure = replace(sighting.failure, incident=_INCIDENT, at_s=None, log_tail=log[-LOG_LINES:])
-        scene = _scene(best, failure.message)
-        incident = describe_incident(state.run, job, scene, failure, sighting.error_words, best.case[0].ceiling)
-        bodies = [request.body or b"" for request in best.case]
-        finding = best.finding
-        words = describe_finding(finding)
-        sought = sought_in([best.wanted, unquoted(sighting, quotes.masked_error)])
+        requests = finding.requests
+        proof = finding.proof
+        self._smallest = len(requests)
+        quotes = quotes_in(proof, finding.wanted)
+        seen = _as_wanted(finding, quotes)
+        # Only this trial's lines are kept. Those of earlier trials may quote prompts that have since been taken away.
+        log = self._logs.get(proof.start.trial, proof.probe.aftermath.log_tail if proof.probe else [])
+        failure = replace(seen.failure, incident=_INCIDENT, at_s=None, log_tail=log[-LOG_LINES:])
+        scene = _scene(finding, failure.message)
+        incident = describe_incident(state.run, job, scene, failure, seen.error_words, requests[0].ceiling)
+        bodies = [request.body or b"" for request in requests]
+        words = describe_finding(finding, self._editor)
+        sought = sought_in([finding.wanted, unquoted(seen, quotes.masked_error)])
         self._kept = Reproducer(
-            case=best.case,
+            case=tuple(requests),
             failure=failure,
             sought=sought,
             finding=words,
-            repeats=best.repeats,
+            repeats=finding.repeats,
             log=log,
             probe=self._probe,
             patience_s=patience(job),
-            trial_s=state.trials[best.proof.start.trial].seconds,
-            irrelevant=taken_away(self._original, best.case),
+            trial_s=state.trials[proof.start.trial].seconds,
+            irrelevant=not_needed(self._original, requests),
         )
         try:
             write_incident(state.folder / _INCIDENT, incident, bodies, log, job.target.secrets)
@@ -137,12 +102,13 @@ class ShrinkWriter:
         write_reproducer(state.folder, state, job, self._kept)
         if not state.incidents:
             self._recorder.log(IncidentOpened(folder=_INCIDENT, trial=0, outcome=failure.outcome))
-        counts = ShrunkCounts(requests=len(best.case), attempts=finding.attempts, reproduced=finding.reproduced)
+        score = finding.score
+        counts = ShrunkCounts(requests=len(requests), attempts=score.attempts, reproduced=score.reproduced)
         found = Conclusions(shrunk=counts, finding=words, failure=failure, minimal=finding.minimal, limit=finding.limit)
         self._recorder.log(Concluded(values=found))
 
     async def confirm(self) -> Ran | None:
-        """Run the script of the case that is kept. None if there is none."""
+        """Run the script of the smallest case. Return None if there is no case yet."""
         if not (kept := self._kept):
             return None
         ran = await confirm(self._session, self._job, self._recorder.state.folder, kept)
@@ -152,24 +118,24 @@ class ShrinkWriter:
         return ran
 
 
-def _as_wanted(best: Best, quotes: Quotes) -> Occurrence:
-    """The first request to fail may have failed in another way than the one that is sought."""
-    sighting = best.proof.sighting
+def _as_wanted(finding: Finding, quotes: Quotes) -> Occurrence:
+    """Return the failure that is being shrunk. The first request of the trial to fail may have failed differently."""
+    sighting = finding.proof.sighting
     assert sighting  # a proof is a trial that failed
-    after = best.proof.probe.aftermath if best.proof.probe else Aftermath()
-    for failure in chain([sighting.failure], (describe_failure(record, after) for _, record in best.proof.errors)):
-        if unquoted(Occurrence(failure), quotes.masked_error).reproduces(best.wanted):
+    after = finding.proof.probe.aftermath if finding.proof.probe else Aftermath()
+    for failure in chain([sighting.failure], (describe_failure(record, after) for _, record in finding.proof.errors)):
+        if unquoted(Occurrence(failure), quotes.masked_error).reproduces(finding.wanted):
             return sighting._replace(failure=failure)
     return sighting
 
 
-def _scene(best: Best, error: str | None) -> Scene:
-    """Each request gets the record of an equal one from the trial that failed."""
+def _scene(finding: Finding, error: str | None) -> Scene:
+    """Pair each request with the record of an equal one from the trial that failed."""
     records: dict[Hashable, deque[Record | None]] = defaultdict(deque)
-    for seen in sorted(best.proof.ended, key=lambda seen: seen.start_s):
+    for seen in sorted(finding.proof.ended, key=lambda seen: seen.start_s):
         records[_as_planned(seen.request)].append(seen.record)
     witnesses = []
-    for request in best.case:
+    for request in finding.requests:
         twins = records[_as_planned(request)]
         record = twins.popleft() if twins else None
         role = "failed" if record and record.error == error else "overlap"
@@ -178,15 +144,5 @@ def _scene(best: Best, error: str | None) -> Scene:
 
 
 def _as_planned(request: Request) -> Hashable:
-    """Sending works out the time of a hang-up."""
+    """Ignore the time of a disconnect, which is only worked out when the request is sent."""
     return shape(replace(request, hang_up_s=None))
-
-
-def candidate(trial: int, case: tuple[Request, ...], result: str, smallest: int) -> str:
-    prompts = sum(request.input_tokens for request in case)
-    answers = sum(request.answer_tokens for request in case)
-    how = ", one at a time" if case[0].ceiling == 1 else ""
-    best = f"; smallest so far: {smallest}" if smallest else ""
-    return (
-        f"trial {trial}: {plural(len(case), 'request')} ({prompts:,} in, {answers:,} out{how}) {_RESULTS[result]}{best}"
-    )

@@ -1,4 +1,8 @@
-"""An error that quotes its prompt is the same error when it quotes filler. So each loses its quotes first."""
+"""Takes quoted prompts out of errors, so that errors can be compared while the prompts change.
+
+An error that quotes the user's prompt is the same error when it quotes filler. What counts as a quote is decided by
+`Quotes`. A quote that is too short for that stays part of the error, so its prompt stays in the case.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -12,7 +16,7 @@ from loadgen.model.request import Request
 from loadgen.model.signature import request_signature
 from loadgen.protocols.bodies import prompt_in
 
-_MOST_PROMPTS = 64  # a crash may quote any that was in flight, and each takes milliseconds
+_MOST_PROMPTS = 64  # a crash may quote any that was in flight, but each prompt takes milliseconds to search for
 
 
 def quotes_of(requests: Iterable[Request]) -> Quotes:
@@ -21,7 +25,7 @@ def quotes_of(requests: Iterable[Request]) -> Quotes:
 
 def unquoted(sighting: Occurrence, mask: Callable[[str], str]) -> Occurrence:
     failure = sighting.failure
-    if failure.check:  # then the words are loadgen's own
+    if failure.check:  # a check's message is written by loadgen, not by the server
         return sighting
     message = failure.message and mask(failure.message)
     server_said = failure.server_said and mask(failure.server_said)
@@ -29,14 +33,14 @@ def unquoted(sighting: Occurrence, mask: Callable[[str], str]) -> Occurrence:
 
 
 def quotes_in(result: TrialResult, wanted: Occurrence) -> Quotes:
-    """Of the requests that failed, if the error that is sought quotes any."""
+    """Return the prompts of the requests that failed, or none if the wanted error quotes no prompt."""
     said = (wanted.failure.message or "") + (wanted.failure.server_said or "")
     failed = (request for request, _ in result.errors)
     return quotes_of(failed if QUOTE in said else ())
 
 
 def without_quotes(result: TrialResult, wanted: Occurrence) -> Occurrence | None:
-    """What a trial showed, fit to be held against `wanted`."""
+    """Return the trial's failure with its quotes masked, ready to be compared with `wanted`."""
     if not result.sighting:
         return None
     quotes = quotes_in(result, wanted)

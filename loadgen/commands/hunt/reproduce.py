@@ -1,0 +1,168 @@
+"""Does this plan reproduce the failure? If the failure is rare, or needs history, the plan is sent over and over."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from loadgen.commands.hunt.failures import Observation, SpecResult
+from loadgen.commands.hunt.recheck import HuntRecheck
+from loadgen.commands.hunt.runner import LONGEST_HISTORY, MOST_TOKENS, Attempt, PlanRunner, Waiting
+from loadgen.model.executor import ServerCheck
+from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.spec import Plan
+from loadgen.workload.features.table import prompt_tokens
+
+_MORE_REQUESTS = 2.5  # a plan passes after this many times the requests that it took to reproduce the failure
+_SLOWER = 5  # a plan with fewer requests at once may take this many times as long to send them
+_ANSWERS_RECHECKED = 3  # wrong answers of one attempt that are sent again alone
+
+
+class OutOfTime(Exception):
+    """The time for one failure is over. No single failure may take the whole night."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The record of one time when the failure happened."""
+
+    plan: Plan  # its `times` says how often it had been sent by then
+    results: list[SpecResult]
+    witness: SpecResult | None  # the request that failed, or None if only the probe did
+    server_check: ServerCheck | None
+    seconds: float
+    silent_s: float  # the longest that a healthy server might keep these requests waiting
+    fresh: bool = False  # the server had had no other requests
+
+    @classmethod
+    def of(cls, attempt: Attempt, seen: Observation) -> "Proof":
+        return cls(attempt.plan, attempt.results, seen.result, attempt.server_check, attempt.seconds, attempt.silent_s)
+
+    @property
+    def once(self) -> Plan:
+        return replace(self.plan, times=1)
+
+
+class Effort(NamedTuple):
+    """A plan is sent over and over until it reaches either limit, and then counts as passing. The default is once."""
+
+    requests: int = 0
+    seconds: float = math.inf
+
+    @classmethod
+    def like(cls, proof: Proof) -> "Effort":
+        """Return an effort that is safely above what this proof took."""
+        return cls(math.ceil(_MORE_REQUESTS * proof.plan.size), 1 + _SLOWER * proof.seconds)
+
+    def at_least(self, other: "Effort") -> "Effort":
+        seconds = max(effort.seconds for effort in (self, other) if effort.requests)
+        return Effort(max(self.requests, other.requests), seconds)
+
+
+class Oracle:
+    """Sends plans and looks for one failure in their results. Any other failure is passed to `on_other`."""
+
+    def __init__(
+        self,
+        runner: PlanRunner,
+        recheck: HuntRecheck,
+        symptom: FailureSignature,
+        until_s: float,
+        on_other: Callable[[Attempt], None],
+    ) -> None:
+        self.symptom = symptom
+        self.until_s = until_s
+        self.effort = Effort()  # what this failure has been seen to need
+        self.fresh = False  # every plan gets a restarted server, because earlier plans would do part of its work
+        self.others: list[FailureSignature] = []  # the failures that the last attempt had instead
+        self.failure_s = 0.0  # how much longer the last failure took than a pass would have, not counting the restart
+        self._runner = runner
+        self._recheck = recheck
+        self._on_other = on_other
+        self._has_words = False  # its error text came again, so a crash without that text is a different one
+
+    async def attempt(self, plan: Plan, effort: Effort, fresh: bool = False) -> Proof | None:
+        proof = await self._send_repeatedly(plan, effort, fresh or self.fresh)
+        if not proof and any(other.lasting for other in self.others):
+            # Another bug broke the server first, perhaps through earlier requests. The server is fresh now.
+            proof = await self._send_repeatedly(plan, effort, fresh=False)
+        return proof
+
+    async def _send_repeatedly(self, plan: Plan, effort: Effort, fresh: bool) -> Proof | None:
+        runner = self._runner
+        self._check_time()
+        tokens = prompt_tokens(plan.specs, runner.scope)
+        most = max(1, min(math.ceil(effort.requests / plan.size), LONGEST_HISTORY // plan.size, MOST_TOKENS // tokens))
+        results: list[SpecResult] = []
+        seconds = 0.0
+        await runner.ready(fresh)
+        is_fresh = not runner.history.requests and runner.executor.can_restart
+        for times in range(1, most + 1):
+            self._check_time()
+            began_s = runner.executor.now()
+            is_last = times == most or seconds > effort.seconds
+            attempt = await runner.attempt(plan, Waiting.QUICK, probed=is_last)
+            results += _as_later_wave(attempt.results) if results else attempt.results
+            expected_s = runner.latency.plan_s(plan)
+            seconds += min(attempt.seconds, _SLOWER * expected_s)  # the wait for a hang does not count as work
+            if seen := await self._find_in(attempt):
+                self.failure_s = max(0.0, runner.executor.now() - began_s - expected_s)
+                if seen.result and self.symptom.sentinel:  # the script must send the request that reveals it too
+                    results += _as_later_wave([seen.result])
+                # If the server was lost to another bug, what the probe found is not part of this one.
+                check = attempt.server_check if seen.symptom.lasting == self.symptom.lasting else None
+                return Proof(
+                    replace(plan, times=times), results, seen.result, check, seconds, attempt.silent_s, is_fresh
+                )
+            self.others = [other.symptom for other in attempt.failures]
+            self._on_other(attempt)
+            if is_last or any(other.lasting for other in self.others):
+                break
+        return None
+
+    def _check_time(self) -> None:
+        if self._runner.executor.now() > self.until_s:
+            raise OutOfTime
+
+    async def _find_in(self, attempt: Attempt) -> Observation | None:
+        if self.symptom.family == "hang":
+            return self._hang_in(attempt)
+        if self.symptom.family == ANSWER:
+            return await self._wrong_answer_in(attempt)
+        alike = (seen for seen in attempt.failures if seen.symptom.matches(self.symptom))
+        found = next((seen for seen in alike if seen.symptom.words or not self._has_words), None)
+        self._has_words |= bool(found and self.symptom.is_specific and found.symptom.words)
+        return found
+
+    def _hang_in(self, attempt: Attempt) -> Observation | None:
+        """Giving up on a stuck request disconnects it, and that may set off another bug that hangs the whole server.
+
+        So once the hang is seen to leave the server working, that milder hang is the one that is looked for.
+        """
+        hang = next((seen for seen in attempt.failures if seen.symptom.family == "hang"), None)
+        if hang and not hang.symptom.lasting:
+            self.symptom = hang.symptom
+        return hang if hang and (hang.result or self.symptom.lasting) else None
+
+    async def _wrong_answer_in(self, attempt: Attempt) -> Observation | None:
+        """A wrong answer counts only if the same request is answered well when it is sent alone."""
+        symptom = self.symptom
+        if any(seen.symptom.lasting for seen in attempt.failures):
+            return None
+        if symptom.sentinel:
+            wrong = await self._recheck.spoilt_sentinel(symptom)
+            return wrong and Observation(symptom, wrong)
+        check = symptom.words
+        suspects = [result for result in attempt.results if self._recheck.suspects(check, result)]
+        for result in suspects[::-1][:_ANSWERS_RECHECKED]:
+            if await self._recheck.is_fine_alone(check, result):
+                return Observation(symptom, result)
+        return None
+
+
+def _as_later_wave(results: list[SpecResult]) -> list[SpecResult]:
+    """Mark the first request as one that waits for all earlier requests to end."""
+    first, *rest = results
+    return [first._replace(request=replace(first.request, waits=True)), *rest]
