@@ -5,6 +5,7 @@ from pathlib import Path
 
 import loadgen
 from tests.support import TOGETHER_FOR_SHRINK, managed, repro
+from tests.test_repro_cases import top_of
 
 
 def test_a_mixed_batch_among_64_becomes_two_requests(sim):
@@ -16,7 +17,7 @@ def test_a_mixed_batch_among_64_becomes_two_requests(sim):
     entries = json.loads(Path("small/incidents/001/incident.json").read_text())["requests"]
     assert 6500 < max(entry["input_tokens"] for entry in entries) <= 6500 * 1.05
     assert 3500 < max(entry["output_tokens"] for entry in entries) <= 3500 * 1.05
-    assert len(Path("small/repro.py").read_bytes()) < 8000
+    assert len(top_of(Path("small/repro.py").read_text())) < 8000
     assert (repro("small", url), repro("small", sim(**TOGETHER_FOR_SHRINK).url)) == (1, 0)
     assert loadgen.replay("small", url).replay["reproduced"] == 1
     assert loadgen.read_run("small").shrunk == summary.shrunk

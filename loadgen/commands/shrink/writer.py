@@ -15,7 +15,6 @@ from loadgen.model.endpoint import Job
 from loadgen.model.events import Concluded, Conclusions, IncidentOpened
 from loadgen.model.executor import TrialResult
 from loadgen.model.failure import Aftermath, Occurrence, Witness
-from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.model.summary import ShrunkCounts
 from loadgen.reduce.bodies import BodyEditor, shape
@@ -130,16 +129,15 @@ def _as_wanted(finding: Finding, quotes: Quotes) -> Occurrence:
 
 
 def _scene(finding: Finding, error: str | None) -> Scene:
-    """Pair each request with the record of an equal one from the trial that failed."""
-    records: dict[Hashable, deque[Record | None]] = defaultdict(deque)
+    """Pair each request with the result of an equal one from the trial that failed."""
+    sent: dict[Hashable, deque[Seen]] = defaultdict(deque)
     for seen in sorted(finding.proof.ended, key=lambda seen: seen.start_s):
-        records[_as_planned(seen.request)].append(seen.record)
+        sent[_as_planned(seen.request)].append(seen)
     witnesses = []
     for request in finding.requests:
-        twins = records[_as_planned(request)]
-        record = twins.popleft() if twins else None
-        role = "failed" if record and record.error == error else "overlap"
-        witnesses.append(Witness(Seen(request, request.at, record), role))
+        twins = sent[_as_planned(request)]
+        seen = replace(twins.popleft(), request=request, start_s=request.at) if twins else Seen(request, request.at)
+        witnesses.append(Witness(seen, "failed" if seen.record and seen.record.error == error else "overlap"))
     return Scene(witnesses)
 
 
