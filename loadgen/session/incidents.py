@@ -30,7 +30,7 @@ from loadgen.verdict.trial import blamed_request
 
 CAP = 20  # incidents in one run. Each can be a hundred megabytes.
 _REPEATS_CAP = 10  # beyond this many, only an error that is new gets an incident
-_SAME_EVENT_S = 2.0  # when a batch or a server fails, all its requests fail within this time
+SAME_EVENT_S = 2.0  # when a batch or a server fails, all its requests fail within this time
 _MOST_SIGNATURES = 50  # of one incident
 _SCRAPES_KEPT = 1000  # a hang may be noticed half an hour after it began
 
@@ -90,7 +90,7 @@ class IncidentRecorder:
         draft = self._draft
         count = len(self._recorder.state.incidents)
         words = signature(record.error)
-        if draft and record.end_s - draft.opened_s < _SAME_EVENT_S:
+        if draft and record.end_s - draft.opened_s < SAME_EVENT_S:
             if len(draft.signatures) < _MOST_SIGNATURES:
                 draft.signatures.add(words)
                 self._known_signatures.add(words)
