@@ -55,7 +55,7 @@ def _progress(state: RunState, axis: TimeAxis) -> Iterator[tuple[Measure, Plot]]
     yield Measure("requests", "Requests a second", DEFINITIONS["requests"], "requests/s"), steps
 
     definition = "Pairs of request features that the server supports, and that have been sent together."
-    pairs = line("", x, [0, *_pairs_so_far(state)], "@good", mode="lines")
+    pairs = line("", x, [0, *_pairs_so_far(state)], "@three", mode="lines")
     yield Measure("pairs", "Feature pairs tried", definition, "pairs"), pairs
 
     unit = axis.unit[1]

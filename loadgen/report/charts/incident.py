@@ -139,4 +139,5 @@ def _length_points(name: str, requests: list[IncidentRequest], marker: Plot) -> 
 
 
 def _points(name: str, x: list[float], y: list[float], marker: Plot) -> Plot:
-    return {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": y, "marker": marker | {"size": 9}}
+    points = {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": y}
+    return points | {"marker": marker | {"size": 9}, "cliponaxis": False}

@@ -68,6 +68,7 @@ class _Ramp(NamedTuple):
             "How the requests of each level ended.",
             outcome_shares(self.x, [level.stats for level in self.levels]),
             layout | {"barmode": "stack", "showlegend": True, "yaxis": {"ticksuffix": "%"}},
+            flat=all(level.stats.ok == level.stats.requests for level in self.levels),
         )
 
     def _line(self, name: str, y: list[float | None], symbols: list[str], dash: str) -> Plot:
@@ -94,7 +95,7 @@ def level_charts(
             title = f"{measure.title} (dotted: p99)" if len(ramps) > 2 and measure in TIMINGS else measure.title
             charts.append(Chart(measure.id, title, measure.definition, traces, layout | {"shapes": shapes}))
     outcomes = [ramp.outcomes(layout) for ramp in ramps]
-    return outcomes + charts if len(ramps) == 1 else charts + outcomes
+    return sorted(outcomes + charts if len(ramps) == 1 else charts + outcomes, key=lambda chart: chart.flat)
 
 
 def _traces(ramps: list[_Ramp], measure: Measure) -> list[Plot]:

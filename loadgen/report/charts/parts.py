@@ -117,20 +117,21 @@ def in_legend_once(trace: Plot, run: str, is_first: bool) -> Plot:
 
 
 def vertical_rule(x: float, text: str, colour: str, dash: str = "dash") -> Plot:
-    return {"x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", **_rule(text, colour, dash, "end")}
+    """Its label is at the bottom, where a chart that starts at zero has the fewest points."""
+    return {"x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", **_rule(text, colour, dash)}
 
 
 def slo_rules(slos: list[Slo], metric: str) -> list[Plot]:
     full_width = {"x0": 0, "x1": 1, "xref": "paper"}
     return [
-        {"y0": slo.limit, "y1": slo.limit, **full_width, **_rule(f"SLO {slo.text}", "@warn", "dot", "start")}
+        {"y0": slo.limit, "y1": slo.limit, **full_width, **_rule(f"SLO {slo.text}", "@warn", "dot")}
         for slo in slos
         if slo.metric == metric
     ]
 
 
-def _rule(text: str, colour: str, dash: str, label_at: str) -> Plot:
-    position = {"textposition": label_at, "xanchor": "left", "yanchor": "top", "padding": 5}
+def _rule(text: str, colour: str, dash: str) -> Plot:
+    position = {"textposition": "start", "xanchor": "left", "yanchor": "bottom", "padding": 4}
     return {
         "type": "line",
         "line": {"color": colour, "dash": dash, "width": _RULE_WIDTH},
@@ -139,7 +140,7 @@ def _rule(text: str, colour: str, dash: str, label_at: str) -> Plot:
 
 
 def shaded_band(start: float, end: float, text: str) -> Plot:
-    caption = {"text": text, "textposition": "top center", "font": {"color": "@bad", "size": _FONT_SIZE}}
+    caption = {"text": text, "textposition": "bottom center", "font": {"color": "@bad", "size": _FONT_SIZE}}
     span = {"x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper"}
     return {"type": "rect", **span, "fillcolor": "@shade", "line": {"width": 0}, "layer": "below", "label": caption}
 

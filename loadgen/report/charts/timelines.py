@@ -36,6 +36,7 @@ _MOST_POINTS = 240  # a few pixels each
 # A point with one request in it shows only noise, so sparse buckets are merged, down to this many.
 _FEWEST_POINTS = 40
 _FEWEST_REQUESTS = 6
+_SMOOTHED = 3  # neighbouring points of a throughput are averaged to tell whether it is flat
 _NARROWEST_OUTAGE = 1 / 300  # of the run, so that a short outage in a long night still shows
 _MOST_SHAPES = 300  # more would be a solid block, and slow to draw
 _MOST_RESUMES = 50
@@ -93,7 +94,9 @@ class _Curve(NamedTuple):
         values = [value for value in self.y if value is not None]
         if self.measure in (TOKEN_RATE, REQUEST_RATE, _IN_FLIGHT, _PROMPT_TOKENS):
             values = list(dropwhile(lambda value: not value, values))
-            return values[1:-1] or values
+            values = values[1:-1] or values
+        if self.measure in (TOKEN_RATE, REQUEST_RATE):  # one request more or less in an interval is no change either
+            return [fmean(values[start : start + _SMOOTHED]) for start in range(len(values) - _SMOOTHED + 1)] or values
         return values
 
 
@@ -244,7 +247,10 @@ def _with_trend(chart: Chart, curves: list[_Curve]) -> tuple[Chart, float]:
     for curve in curves:
         by_statistic.setdefault(curve.statistic, []).extend(curve.steady_values())
     flat = all(map(is_flat, by_statistic.values()))
-    return chart._replace(flat=flat), trend(by_statistic[curves[0].statistic])
+    change = trend(by_statistic[curves[0].statistic])
+    if change and curves[0].measure.unit == "MB":  # a leak is small beside the weights, and would not show from zero
+        chart = chart._replace(layout=chart.layout | {"yaxis": {"rangemode": "normal", "tickformat": ",~f"}})
+    return chart._replace(flat=flat), change
 
 
 def _with_limits(chart: Chart, change: float, state: RunState, summary: Summary) -> tuple[Chart, float]:
