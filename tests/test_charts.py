@@ -112,9 +112,9 @@ def test_one_chart_stays_open_when_all_are_flat():
     assert [chart.id for chart in charts_of(steady_load()).values() if not chart.flat] == ["time-ttft_ms"]
 
 
-def test_growing_memory_is_not_drawn_from_zero():
-    chart = charts_of(steady_load(memory=lambda t: GIGABYTE * (1 + t / 1000)))["time-memory_bytes"]
-    assert chart.layout["yaxis"]["rangemode"] == "normal"
+def test_a_small_leak_beside_large_weights_comes_first_and_is_not_drawn_from_zero():
+    first, *_ = charts_of(steady_load(memory=lambda t: GIGABYTE * (80 + t / 600))).values()
+    assert (first.id, first.layout["yaxis"]["rangemode"]) == ("time-memory_bytes", "normal")
 
 
 def test_a_chart_with_an_slo_is_never_folded_away():

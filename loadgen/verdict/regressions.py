@@ -54,7 +54,7 @@ class RunJudgement:
 
 
 def judge_against_baseline(old: RunFigures, new: RunFigures, tolerance: float, later_runs: int) -> RunJudgement:
-    """`later_runs` is how many runs are compared with this baseline. Each is another chance for a false alarm."""
+    """Judge `new` against `old`. `later_runs` is how many runs in all are compared with that baseline."""
     levels = shared_levels(old, new)
     breaking = _breaking_regressions(old, new, tolerance)
     other_slos = bool(breaking) and _fails_by_other_slos(old, new)

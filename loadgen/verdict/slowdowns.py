@@ -11,12 +11,7 @@ from typing import NamedTuple
 
 from fastdigest import TDigest
 
-from loadgen.model.comparison import (
-    MayBeSlower,
-    Slowdown,
-    Slower,
-    SlowerOverall,
-)
+from loadgen.model.comparison import MayBeSlower, Slowdown, Slower, SlowerOverall
 from loadgen.store.stats import Stats, figure
 from loadgen.verdict.figures import MeasuredLevel, SharedLevel
 from loadgen.verdict.lag import STREAM_MEASURES, highest_rate, is_bunched, lowest_timing

@@ -37,6 +37,7 @@ _MOST_POINTS = 240  # a few pixels each
 _FEWEST_POINTS = 40
 _FEWEST_REQUESTS = 6
 _SMOOTHED = 3  # neighbouring points of a throughput are averaged to tell whether it is flat
+_MEMORY_NOISE_MB = 10
 _NARROWEST_OUTAGE = 1 / 300  # of the run, so that a short outage in a long night still shows
 _MOST_SHAPES = 300  # more would be a solid block, and slow to draw
 _MOST_RESUMES = 50
@@ -246,11 +247,18 @@ def _with_trend(chart: Chart, curves: list[_Curve]) -> tuple[Chart, float]:
     by_statistic: dict[str, list[float]] = {}
     for curve in curves:
         by_statistic.setdefault(curve.statistic, []).extend(curve.steady_values())
+    if curves[0].measure.unit == "MB":
+        return _with_memory_trend(chart, by_statistic[""])
     flat = all(map(is_flat, by_statistic.values()))
-    change = trend(by_statistic[curves[0].statistic])
-    if change and curves[0].measure.unit == "MB":  # a leak is small beside the weights, and would not show from zero
-        chart = chart._replace(layout=chart.layout | {"yaxis": {"rangemode": "normal", "tickformat": ",~f"}})
-    return chart._replace(flat=flat), change
+    return chart._replace(flat=flat), trend(by_statistic[curves[0].statistic])
+
+
+def _with_memory_trend(chart: Chart, megabytes: list[float]) -> tuple[Chart, float]:
+    """A leak is small beside the model's weights. So any growth is a full change, and is not drawn from zero."""
+    if max(megabytes) - min(megabytes) <= _MEMORY_NOISE_MB:
+        return chart._replace(flat=True), 0.0
+    layout = chart.layout | {"yaxis": {"rangemode": "normal", "tickformat": ",~f"}}
+    return chart._replace(layout=layout), 1.0 if megabytes[-1] - megabytes[0] > _MEMORY_NOISE_MB else 0.0
 
 
 def _with_limits(chart: Chart, change: float, state: RunState, summary: Summary) -> tuple[Chart, float]:
