@@ -13,6 +13,7 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
+from loadgen.commands.hunt import describe
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig, Hunter
 from loadgen.errors import Inconclusive
@@ -432,6 +433,7 @@ class Finding:
     causes: set[str]  # the names of the bugs that its script meets
     at_s: float  # when it was first saved
     first_seen_s: float
+    steps: str  # how to reproduce it, in words
     script: bool = False
 
     @property
@@ -514,7 +516,8 @@ class FakeListener:
         features = set().union(*(features_of(spec, self._scope) for spec in bug.stored_finding.plan.specs))
         at_s = self._findings[bug].at_s if bug in self._findings else self.executor.now()
         causes = self.executor.causes(waves, case.stored_finding.repeats)
-        self._findings[bug] = Finding(bug.stored_finding, waves, features, causes, at_s, bug.first_seen_s)
+        steps = describe.steps(bug.stored_finding, case.passed, self._scope)
+        self._findings[bug] = Finding(bug.stored_finding, waves, features, causes, at_s, bug.first_seen_s, steps)
 
     async def run_script(self, bug):
         finding = self._findings[bug]

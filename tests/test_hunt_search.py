@@ -1,5 +1,6 @@
 """Whole hunts, without sockets. To be quick, most have few features and end soon after their bugs are found."""
 
+import re
 from functools import cache
 from itertools import combinations
 
@@ -101,6 +102,7 @@ def test_two_bugs_with_one_outcome_are_two_findings(does):
 def test_a_limit_in_flight_shrinks_to_that_many_plain_requests():
     [finding] = short_hunt({"count": Plant(lambda now: len(now.batch) >= 11, crashes())}).findings
     assert [len(wave) for wave in finding.waves] == [11]
+    assert finding.steps.startswith("Send 11 short requests at the same time. It did not reproduce with 10 requests")
     assert not any(request.params for request in finding.requests)
 
 
@@ -123,6 +125,19 @@ def test_a_band_of_lengths_does_not_hide_a_bug_in_longer_prompts():
     band, longer = (request.input_tokens for finding in found.findings for request in finding.requests)
     assert 400 <= band < 480
     assert 2000 < longer < 2400
+
+
+def test_the_lengths_that_a_finding_states_were_sent_and_lie_on_both_sides_of_the_limit():
+    tried = set()
+
+    def is_too_long(now):
+        tried.add(now.new.prompt)
+        return now.new.prompt > 1000
+
+    [finding] = short_hunt({"long": Plant(is_too_long, fails(VAGUE))}, "long-prompt").findings
+    failing, passing = (int(tokens.replace(",", "")) for tokens in re.findall(r"([\d,]+) tokens", finding.steps))
+    assert {failing, passing} <= tried
+    assert 850 < passing <= 1000 < failing < 1150
 
 
 def test_a_fifth_hang_up_keeps_the_four_before_it():

@@ -161,18 +161,18 @@ def test_greedy_sampling_is_named_only_where_the_failure_depends_on_it():
         (
             repeated(50, EDGE_OF_32),
             [repeated(20, EDGE_OF_32), repeated(70), repeated(300)],
-            "with a prompt of 32 tokens or with a prompt of 70 tokens",
+            "with a prompt of 32 or 70 tokens",
         ),
         (at_once(*[SMALL] * 11), [at_once(*[SMALL] * count) for count in (1, 10, 6)], "with 10 requests"),
         (
             at_once(request("seed"), request("stop")),
             [at_once(request("seed")), at_once(request("stop")), in_a_row(request("seed"), request("stop"))],
-            "with any of these requests alone or when they were sent one after the other",
+            "when each request was sent alone, or when the requests were sent one after the other",
         ),
         (
             at_once(request(prompt=900), request(answer=500)),
             [at_once(request(prompt=820), request(answer=700)), at_once(request(prompt=900), request(answer=450))],
-            "with a prompt of 820 tokens in place of 900 or with `max_tokens: 450` in place of 500",
+            "with a prompt of 820 tokens in place of 900, or with `max_tokens: 450` in place of 500",
         ),
     ],
 )

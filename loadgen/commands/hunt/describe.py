@@ -3,6 +3,7 @@
 The words name request fields and numbers, as `workload/features/describe.py` gives them for each request.
 """
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
@@ -15,7 +16,7 @@ from loadgen.model.failure import Failure
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import AvoidRule, Condition, FeatureValue, Plan, RequestSpec
-from loadgen.text import either, one_line
+from loadgen.text import one_line
 from loadgen.units import plural
 from loadgen.workload.features.describe import (
     describe_features,
@@ -124,7 +125,7 @@ def steps(finding: StoredFinding, passed: Iterable[Plan], scope: Scope) -> str:
     if finding.tries > 1:
         sentences.append("It does not fail every time.")
     if near_misses := list(dict.fromkeys(_near_misses(finding.plan, list(passed), scope))):
-        sentences.append(f"It did not reproduce {either(near_misses)}.")
+        sentences.append(f"It did not reproduce {', or '.join(near_misses)}.")
     if not finding.minimal:
         sentences.append("Shrinking was cut short, so a smaller case may exist.")
     return " ".join(sentences)
@@ -269,20 +270,28 @@ def _near_misses(failing: Plan, passed: list[Plan], scope: Scope) -> Iterator[st
         if max(fewer, default=1) > 1:
             yield f"with {max(fewer):,} requests"
         elif all(any(len(sent) == 1 and _covers(sent[0], each) for _, sent in tried) for each in requests):
-            yield "with one request alone" if len(set(requests)) == 1 else "with any of these requests alone"
+            yield "with one request alone" if len(set(requests)) == 1 else "when each request was sent alone"
         if any(plan.width == 1 and _covers_all(sent, requests) for plan, sent in tried):
-            yield "when they were sent one after the other"
+            yield "when the requests were sent one after the other"
 
     same_shape = [sent for plan, sent in tried if _shape(plan) == _shape(failing)]
-    for length, wording in (("prompt", "a prompt of {} tokens"), ("answer", f"`{limit_field(scope)}: {{}}`")):
-        changes = {change for sent in same_shape if (change := _only_change(sent, requests, length))}
-        for failed in sorted({failed for failed, _ in changes}):
-            below = [tokens for was, tokens in changes if was == failed and tokens < failed]
-            above = [tokens for was, tokens in changes if was == failed and tokens > failed]
-            for tokens in (*sorted(below)[-1:], *sorted(above)[:1]):
-                number = f"{tokens:,}" if length == "prompt" else str(tokens)
-                is_ambiguous = len({getattr(each, length) for each in requests}) > 1
-                yield f"with {wording.format(number)}" + (f" in place of {failed:,}" if is_ambiguous else "")
+    for numbers, in_place_of in _closest_lengths(requests, same_shape, "prompt"):
+        yield f"with a prompt of {' or '.join(f'{tokens:,}' for tokens in numbers)} tokens{in_place_of}"
+    for numbers, in_place_of in _closest_lengths(requests, same_shape, "answer"):
+        yield f"with {' or '.join(f'`{limit_field(scope)}: {tokens}`' for tokens in numbers)}{in_place_of}"
+
+
+def _closest_lengths(failing: list[_Sent], passed: list[list[_Sent]], length: str) -> Iterator[tuple[list[int], str]]:
+    """For each failing value of `length`, yield the closest values on either side that passed.
+
+    If the requests differ in that length, also yield the words that say which value they replaced.
+    """
+    changes = {change for sent in passed if (change := _only_change(sent, failing, length))}
+    is_ambiguous = len({getattr(each, length) for each in failing}) > 1
+    for failed in sorted({failed for failed, _ in changes}):
+        tried = sorted(tokens for replaced, tokens in changes if replaced == failed)
+        position = bisect(tried, failed)
+        yield tried[max(0, position - 1) : position + 1], f" in place of {failed:,}" if is_ambiguous else ""
 
 
 def _shape(plan: Plan) -> list[tuple[int, bool]]:

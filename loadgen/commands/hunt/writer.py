@@ -160,7 +160,7 @@ class FindingWriter:
             **asdict(self._summary_of(bug, failure)),
             attempts=case.attempts,
             reproduced=case.reproduced,
-            needs=describe.steps(bug.stored_finding, (), self._scope),
+            needs=describe.steps(bug.stored_finding, case.passed, self._scope),
             avoided=self._avoided(bug),
             minimal=bug.stored_finding.minimal,
             script=False,
