@@ -79,7 +79,32 @@ def test_text_that_matters_is_kept():
     assert [(poison in request.body.decode(), request.input_tokens < 30) for request in state.requests] == [
         (True, True)
     ]
-    assert "its original text" in words
+    assert "the original text" in words
+
+
+def test_a_bug_in_repeated_prompts_keeps_two_equal_bodies_and_cuts_them_together():
+    def repeats_a_prompt(seen):
+        prompts = [body["messages"][0]["content"] for words, body, _ in seen if words >= 64]
+        return len(set(prompts)) < len(prompts)
+
+    case = burst("long-context", 8)
+    state, words, _ = shrink((*case, replace(case[3], index=8)), repeats_a_prompt)
+    assert [64 <= request.input_tokens <= 67 for request in state.requests] == [True, True]
+    assert "each with a prompt of" in words
+    assert "They all have the same body." in words
+
+
+def test_the_check_for_a_token_budget_sends_no_more_at_once_than_the_original_did():
+    most = []
+
+    def behave(executor, trial, script):
+        in_flight = Script(script.calls[: script.calls[0].ceiling])
+        most.append(len(in_flight.calls))
+        return sighting() if tokens_in(in_flight) > 14_500 else None
+
+    case = tuple(replace(EDITOR.filler(request, 1000, request.index), ceiling=16) for request in burst("short", 40))
+    assert shrink_on(FakeExecutor(behave), case)[0].finding.limit == "tokens"
+    assert max(most) == 16
 
 
 def test_a_bug_that_fires_one_time_in_three_still_shrinks():

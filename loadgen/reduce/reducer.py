@@ -3,6 +3,9 @@
 Two facts shape the passes. A trial that fails may cost a restart of the server, while one that passes is cheap.
 And most reported bugs need only one or two requests, with one or two features. So the reducer first guesses upwards
 from the smallest cases, and only then cuts down from the case that it has.
+
+Requests of one *kind* can stand in for each other: they have the same lengths and features, and differ only in their
+filler words and start times. Thirty requests of one kind need a bisection of their number, not thirty trials.
 """
 
 import math
@@ -22,7 +25,7 @@ Length = Literal["prompt", "answer"]
 _FEW_KINDS = 6  # up to this many kinds of request are worked on one by one
 _FREE_GUESSES = 2  # these are tried even where a failure costs nothing
 _GUESSING_FAILURES = 3  # further guesses may take as long as this many failures would cost
-_MOST_GUESSING_TRIALS = 100
+_MOST_GUESSING_TRIALS = 100  # however slow a restart is
 _LONG_PROMPT = 500  # tokens
 
 
@@ -31,7 +34,7 @@ class Hints(Generic[R]):
     """What the caller knows about the failure before the search starts."""
 
     suspects: Sequence[Sequence[R]] = ()  # sets of requests that may be enough by themselves, the likeliest first
-    needs_company: bool = False  # no request fails when it is sent alone
+    passes_alone: bool = False  # each request is known to pass when it is sent alone
     near_limit: bool = False  # the case was recorded when a rising load first failed
     sent_repeatedly: bool = False  # a trial sends the case over and over, so its exact size makes no difference
 
@@ -71,6 +74,7 @@ class Reducer(Generic[R, P]):
             # Guess what the failure needs.
             self._drop_waves,
             self._guess_requests,
+            self._try_the_longest_twice,
             self._guess_features,
             # Make the requests alike, because requests that are alike need only be counted.
             self._send_at_once,
@@ -124,14 +128,17 @@ class Reducer(Generic[R, P]):
         guesses = list(suspects)
         if len(present) <= _FEW_KINDS:
             suspected_alone = {editor.kind(each[0]) for each in suspects if len(each) == 1}
-            kinds = [requests[places[0]] for places in self._kinds()]
+            kinds = self._one_of_each_kind()
             kinds.sort(key=lambda request: (editor.kind(request) not in suspected_alone, editor.tokens(request)))
             guesses += [[request] for request in kinds if editor.kind(request) not in suspected_alone]
             guesses += [[first, second] for second, first in product(kinds, kinds)]
-        fewest = 2 if self._hints.needs_company else 1
+        fewest = 2 if self._hints.passes_alone else 1
         smaller = ([map(editor.without_delay, guess)] for guess in guesses if fewest <= len(guess) < len(requests))
         await self._guess(smaller, free=max(_FREE_GUESSES, len(suspects)))
-        # Where one long prompt and a crowd fill a cache together, no member of the crowd can be dropped by itself.
+
+    async def _try_the_longest_twice(self) -> None:
+        """Where one long prompt and a crowd fill a cache together, no request of the crowd can be dropped by itself."""
+        editor = self._editor
         longest = editor.without_delay(max(self._requests, key=editor.prompt_tokens))
         if len(self._requests) > 2 and editor.prompt_tokens(longest) >= _LONG_PROMPT:
             await self.offer([[longest, longest]])
@@ -184,8 +191,8 @@ class Reducer(Generic[R, P]):
         """
         if len(self._kinds()) <= _FEW_KINDS:
             await self._keep_one_of_each_kind()
-            for kind in [self._editor.kind(self._requests[places[0]]) for places in self._kinds()]:
-                await self._drop_requests_of(kind)
+            for request in self._one_of_each_kind():
+                await self._drop_requests_like(request)
         if len(self._kinds()) > _FEW_KINDS or self._has_delays or self._test.repeats > 1:
             await self._delta_debug(
                 lambda: len(self._requests), lambda start, end: without_places(self.best, range(start, end))
@@ -254,7 +261,10 @@ class Reducer(Generic[R, P]):
                 await self.offer(edited(self.best, step, places))
 
     def _steps(self, places: Sequence[int]) -> list[Edit[R]]:
-        """Return the edits that each take one thing away. Lengths come twice, as a feature may have held one up."""
+        """Return the edits that each take one thing away.
+
+        The lengths are tried again at the end. For example, an answer can be shorter once its client stays connected.
+        """
         requests = self._requests
         features = self._features(requests[place] for place in places)
         shorter = [self._editor.short_answer, self._editor.short_prompt]
@@ -269,20 +279,23 @@ class Reducer(Generic[R, P]):
 
     async def _keep_one_of_each_kind(self) -> None:
         """Try a shortcut that saves searching for the number of each kind."""
+        editor = self._editor
         requests = self._requests
-        kinds = [self._editor.without_delay(requests[places[0]]) for places in self._kinds()]
-        if self._hints.sent_repeatedly:
+        kinds = list(map(editor.without_delay, self._one_of_each_kind()))
+        if self._hints.sent_repeatedly:  # every trial that passes is long, so try only one and two of each
             for copies in (1, 2):
                 if await self.offer([[request for request in kinds for _ in range(copies)]]):
                     return
         elif len(self.best) == 1:
             # The failure may need a crowd, but only one request in it that has a feature or a length.
-            special = [request for request in kinds if request != self._editor.bare(request)]
-            if sum(request != self._editor.bare(request) for request in requests) > len(special):
-                await self.offer([[self._editor.bare(kinds[0])] * (len(requests) - len(special)) + special])
+            special = [request for request in kinds if request != editor.bare(request)]
+            if sum(request != editor.bare(request) for request in requests) > len(special):
+                crowd = [editor.bare(kinds[0])] * (len(requests) - len(special))
+                await self.offer([crowd + special])
 
-    async def _drop_requests_of(self, kind: Hashable) -> None:
+    async def _drop_requests_like(self, example: R) -> None:
         case = self.best
+        kind = self._editor.kind(example)
         places = [place for place, request in enumerate(self._requests) if self._editor.kind(request) == kind]
 
         async def is_enough(count: int) -> bool:
@@ -295,7 +308,7 @@ class Reducer(Generic[R, P]):
 
     async def _fewest(self, is_enough: Callable[[int], Awaitable[bool]], count: int) -> None:
         """Search for the smallest number of requests that is enough, given that `count` is."""
-        if self._hints.near_limit and count > 2:
+        if self._hints.near_limit and count > 2:  # one request fewer often passes already, which saves the bisection
             count -= 1
             if not await is_enough(count):
                 return
@@ -307,7 +320,8 @@ class Reducer(Generic[R, P]):
         """Search for the lowest cap on the prompts, or on the answers, of the requests at these places."""
         editor = self._editor
         case = self.best
-        requests = [self._requests[place] for place in places]
+        every_request = self._requests
+        requests = [every_request[place] for place in places]
         if length == "prompt":
             small, tokens_of, cap = editor.small_prompt, editor.prompt_tokens, editor.capped_prompt
         else:
@@ -347,6 +361,10 @@ class Reducer(Generic[R, P]):
         for place, request in enumerate(self._requests):
             places[self._editor.kind(request)].append(place)
         return list(places.values())
+
+    def _one_of_each_kind(self) -> list[R]:
+        requests = self._requests
+        return [requests[places[0]] for places in self._kinds()]
 
     def _groups(self) -> list[list[int]]:
         """Return the places of requests that are edited together: each kind, or all requests if the kinds are many."""

@@ -70,7 +70,7 @@ class PlanShrinker:
         witness = self.proof.witness
         hints = Hints(
             suspects=[[witness.spec]] if witness else [],
-            needs_company=symptom.family == ANSWER and not symptom.lasting,
+            passes_alone=symptom.family == ANSWER and not symptom.lasting,
             sent_repeatedly=bool(self._oracle.effort.requests),
         )
         self._test.record(self.best.waves, self._outcome_of(self.proof))

@@ -67,23 +67,28 @@ def _what_it_needs(finding: Finding, editor: BodyEditor) -> list[str]:
     else:
         timing = "at once" if is_burst(finding.case) else "with their recorded timing"
     return [
-        f"The failure needs {count} requests {timing}: {_kinds(requests, editor)}.",
+        f"The failure needs {count} requests {timing}{_kinds(requests, editor)}.",
+        *(["They all have the same body."] if len({request.body for request in requests}) == 1 else []),
         *(["It depends on earlier requests, not on load."] if is_sequence else []),
         *_lengths_too_short(finding, editor),
     ]
 
 
 def _kinds(requests: Sequence[Request], editor: BodyEditor) -> str:
-    """Return a phrase such as "one with `top_p: 0.9`, and 3 short ones"."""
+    """Return the end of a sentence, such as ": one with `top_p: 0.9`, and 3 short ones"."""
+    kinds = Counter(_needs(request, editor) for request in requests)
+    if len(kinds) == 1:
+        [needs] = kinds
+        return f", each with {needs}" if needs else ", however short they are"
     phrases = []
-    for needs, count in Counter(_needs(request, editor) for request in requests).items():
+    for needs, count in kinds.items():
         if count == 1:
             phrases.append(f"one with {needs}" if needs else "any short request")
         else:
             phrases.append(f"{count} with {needs}" if needs else f"{count} short ones")
     if len(phrases) > _KINDS_LISTED:
         phrases[_KINDS_LISTED:] = ["others"]
-    return ", and ".join(phrases)
+    return ": " + ", and ".join(phrases)
 
 
 def _needs(request: Request, editor: BodyEditor) -> str:
@@ -102,7 +107,7 @@ def _needs(request: Request, editor: BodyEditor) -> str:
         needs.append(f"the {request.api} API")
     if request.kind != PLAIN:
         messages = editor.count_messages(request)
-        needs.append(f"a conversation of {messages} messages" if messages > 1 else "its original text")
+        needs.append(f"a conversation of {messages} messages" if messages > 1 else "the original text")
     return " and ".join(needs + _client_needs(request))
 
 

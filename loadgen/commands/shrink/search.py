@@ -160,7 +160,7 @@ class Shrinker:
             reducer.history.pop()
             reducer.too_short.clear()
             await self._confirm(reducer)
-        await self._conclude(reducer, most_requests=max(map(len, case)))
+        await self._conclude(reducer, most_requests=case[0][0].ceiling or max(map(len, case)))
         return bool(self._found.score.reproduced)
 
     async def _count(self, case: Case[Request], until_a_miss: bool = False) -> Score:
