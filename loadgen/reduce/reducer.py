@@ -170,6 +170,7 @@ class Reducer(Generic[R, P]):
         """Among many different requests, find how many of the first ones are enough.
 
         Where all are sent at once, those with features and with long prompts are put first.
+        Those that are left still differ in length, so they are then evened out.
         """
         if len(self._kinds()) <= _FEW_KINDS:
             return

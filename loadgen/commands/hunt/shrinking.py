@@ -47,7 +47,7 @@ class PlanShrinker:
     ) -> None:
         self.proof = proof
         self.waves_needed = proof.once  # the original waves that the failure needs, before any request was changed
-        self.passed: list[Plan] = []  # plans that were sent, and did not reproduce the failure
+        self.passed: list[Plan] = []  # plans that were sent, and did not fail at all
         self._runner = runner
         self._scope = runner.scope
         self._oracle = oracle
@@ -122,7 +122,8 @@ class PlanShrinker:
         began_s = self._runner.executor.now()
         if proof := await self._oracle.attempt(plan, self._oracle.effort, fresh):
             return self._outcome_of(proof)
-        self.passed.append(plan)
+        if not self._oracle.others:  # a plan that another bug cut short says nothing about this one's limits
+            self.passed.append(plan)
         return Outcome(other=bool(self._oracle.others), seconds=self._runner.executor.now() - began_s)
 
     def _outcome_of(self, proof: Proof) -> Outcome[Proof]:
