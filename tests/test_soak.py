@@ -145,7 +145,7 @@ def test_an_answer_that_repeats_its_own_prompt_is_fine(mock):
 
 
 def test_incidents_are_capped_with_the_first_of_each_signature_first(mock, monkeypatch):
-    monkeypatch.setattr("loadgen.session.incidents._SAME_EVENT_S", 0)
+    monkeypatch.setattr("loadgen.session.incidents.SAME_EVENT_S", 0)
     names = ["same"] * 30 + [f"kind {'x' * n}" for n in range(1, 30)]
     server = mock(lambda call: call.good() if call.number % 2 else call.reply(500, names[call.number // 2].encode()))
     summary = loadgen.soak(server.url, requests=2 * len(names), **TINY)

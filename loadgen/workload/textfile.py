@@ -71,4 +71,4 @@ def _detect_encoding(head: bytes, path: Path) -> str:
     found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
     if not found["encoding"]:
         raise UsageError(f"{path} is not a text file in any common encoding ({found['mime_type']}).", _SAVE_AS_UTF_8)
-    return found["encoding"] if not sample or found["confidence"] >= _LEAST_CONFIDENCE else "cp1252"
+    return found["encoding"] if not sample or found["confidence"] >= _LEAST_CONFIDENCE else "Windows-1252"

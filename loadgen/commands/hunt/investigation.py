@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt import wear
 from loadgen.commands.hunt.recheck import HuntRecheck
-from loadgen.commands.hunt.reproduce import Effort, Oracle, OutOfTime, Proof
+from loadgen.commands.hunt.reproduce import Effort, OutOfTime, PlanTester, Proof
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.commands.hunt.shrinking import PlanShrinker
 from loadgen.error_text import common_start
@@ -48,11 +48,11 @@ class Candidate:
     symptom: FailureSignature
     proof: Proof
     history: tuple[Wave, ...] = ()  # the latest waves since the server started, with the plan's own
-    wear: int = 0  # how many requests the server had had since it started
-    beside: tuple[FailureSignature, ...] = ()  # every failure of the same attempt
+    since_restart: int = 0  # how many requests the server had had since it started
+    all_symptoms: tuple[FailureSignature, ...] = ()  # every failure of the same attempt
 
     @property
-    def is_doubtful(self) -> bool:
+    def may_be_the_model(self) -> bool:
         """True if a healthy model could have given such an answer."""
         return self.symptom.family == ANSWER and not self.symptom.lasting
 
@@ -83,7 +83,7 @@ class Investigation:
         self,
         runner: PlanRunner,
         recheck: HuntRecheck,
-        oracle: Oracle,
+        tester: PlanTester,
         candidate: Candidate,
         is_safe: Callable[[Plan], bool],
         max_concurrency: int,
@@ -91,7 +91,7 @@ class Investigation:
         self.case: ConfirmedFailure | None = None  # None until the failure is confirmed
         self._runner = runner
         self._recheck = recheck
-        self._oracle = oracle
+        self._tester = tester
         self._candidate = candidate
         self._is_safe = is_safe
         self._max_concurrency = max_concurrency
@@ -110,11 +110,11 @@ class Investigation:
         """Go on with a finding of an interrupted hunt. A minimal plan only has to fail once more, for its script."""
         if not stored.minimal:
             return await self.run()
-        oracle = self._oracle
+        tester = self._tester
         if stored.tries * stored.plan.times > 1:
-            oracle.effort = Effort(_TRIES_MARGIN * stored.tries * stored.plan.size)
+            tester.effort = Effort(_TRIES_MARGIN * stored.tries * stored.plan.size)
         with suppress(OutOfTime):
-            if proof := await oracle.attempt(self._candidate.proof.once, oracle.effort, fresh=True):
+            if proof := await tester.attempt(self._candidate.proof.once, tester.effort, fresh=True):
                 self.case = ConfirmedFailure(stored, proof, stored.plan, [proof.plan.times])
                 self._take_proof(proof, stored.plan.times)
 
@@ -124,28 +124,28 @@ class Investigation:
         if not self.case:
             return False
         stored = self.case.stored_finding
-        witness = self.case.proof.witness
-        is_refused = bool(witness and is_refusal(witness.record)) and not stored.symptom.lasting
+        failed = self.case.proof.failed
+        is_refused = bool(failed and is_refusal(failed.record)) and not stored.symptom.lasting
         return is_refused and stored.plan.size == 1 and not self._was_served(stored.plan)
 
-    async def is_true(self, until_s: float) -> bool:
+    async def is_caused_by_load(self, until_s: float) -> bool:
         """Return False for a wrong answer that cannot be shown to come from the other requests."""
         plan = self._case.stored_finding.plan
-        witness = self._case.proof.witness
-        if not (self._candidate.is_doubtful and witness):
+        failed = self._case.proof.failed
+        if not (self._candidate.may_be_the_model and failed):
             return True
         check = self._candidate.symptom.words
         if plan.size == 1:
             self._recheck.habitual.add(check)
             return False
-        victim = kind_of(witness.spec)
+        victim = kind_of(failed.spec)
         if len(plan.waves) == 1 and plan.width >= _CROWD:  # more victims give more answers to compare in each round
             more = (victim,) * min(_MORE_VICTIMS, self._max_concurrency - plan.width)
             crowds = (replace(plan, waves=(plan.waves[0] + more[:count],)) for count in range(len(more), -1, -1))
             plan = next(filter(self._is_safe, crowds), plan)
         return await self._recheck.is_caused(check, plan, victim, until_s)
 
-    async def dress(self, takes_greedy: bool) -> None:
+    async def simplify_for_script(self, takes_greedy: bool) -> None:
         """Make the plan suit a script: greedy if the script reads answers, and with prompts that are short to write."""
         stored = self._case.stored_finding
         scope = self._runner.scope
@@ -162,16 +162,16 @@ class Investigation:
         if wants_filler:
             await self._try_edit(lambda spec: replace(spec, plain=True))
 
-    async def try_harder(self) -> bool:
+    async def find_a_surer_plan(self) -> bool:
         """Look for a surer plan, after the script did not reproduce the failure. Return True if there is one."""
         case = self._case
-        oracle = self._oracle
-        if await oracle.attempt(replace(case.stored_finding.plan, times=1), oracle.effort, fresh=True):
+        tester = self._tester
+        if await tester.attempt(replace(case.stored_finding.plan, times=1), tester.effort, fresh=True):
             longer = _PADDING * self._runner.scope.small.answer
             return await self._try_edit(lambda spec: replace(spec, answer=max(spec.answer, longer)))
         if not self._start_afresh():
             return False
-        oracle.effort = Effort()
+        tester.effort = Effort()
         await self.run()
         return self.case is not case
 
@@ -181,19 +181,19 @@ class Investigation:
         The plan is sent once, and then over and over. Then come the guesses at wear, the plan for longer, and last
         all that the server had had since it started.
         """
-        oracle = self._oracle
+        tester = self._tester
         candidate = self._candidate
         plan = candidate.proof.once
-        if proof := await oracle.attempt(plan, Effort()):
+        if proof := await tester.attempt(plan, Effort()):
             return proof
-        if common := next(filter(None, (_common_start(candidate.symptom, other) for other in oracle.others)), None):
-            oracle.symptom = common
-        proof = await oracle.attempt(plan, self._effort(_FIRST_TRIES * plan.size, _GUESSING_SHARE))
-        if not (proof or candidate.is_doubtful):
-            proof = await self._guess_at_wear() or await oracle.attempt(plan, self._long_effort(plan))
+        if common := next(filter(None, (_common_start(candidate.symptom, other) for other in tester.others)), None):
+            tester.symptom = common
+        proof = await tester.attempt(plan, self._effort(_FIRST_TRIES * plan.size, _GUESSING_SHARE))
+        if not (proof or candidate.may_be_the_model):
+            proof = await self._guess_at_wear() or await tester.attempt(plan, self._long_effort(plan))
         if not proof:
             return await self._replay_history()
-        oracle.effort = Effort.like(dataclasses.replace(proof, plan=replace(proof.plan, times=proof.plan.times + 1)))
+        tester.effort = Effort.like(dataclasses.replace(proof, plan=replace(proof.plan, times=proof.plan.times + 1)))
         return proof
 
     async def _guess_at_wear(self) -> Proof | None:
@@ -202,12 +202,14 @@ class Investigation:
         history = Plan(self._candidate.history)
         if not (history.waves and self._candidate.symptom.lasting):
             return None
-        scale = _WEAR_REQUESTS * self._candidate.wear / history.size  # the history holds only the latest requests
+        scale = (
+            _WEAR_REQUESTS * self._candidate.since_restart / history.size
+        )  # the history holds only the latest requests
         for plan in filter(self._is_safe, wear.likely_guesses(history, scope)):
             requests = math.ceil(scale * wear.requests_to_match(plan, history, scope))
-            proof = await self._oracle.attempt(plan, self._effort(requests, _GUESSING_SHARE))
+            proof = await self._tester.attempt(plan, self._effort(requests, _GUESSING_SHARE))
             if proof and not proof.fresh and self._runner.executor.can_restart:  # earlier guesses may have helped
-                proof = await self._oracle.attempt(plan, self._effort(requests, _REPEATING_SHARE))
+                proof = await self._tester.attempt(plan, self._effort(requests, _REPEATING_SHARE))
             if proof:
                 return proof
         return None
@@ -215,39 +217,43 @@ class Investigation:
     async def _replay_history(self) -> Proof | None:
         candidate = self._candidate
         history = Plan(candidate.history)
-        if candidate.is_doubtful or history.size <= candidate.proof.plan.size or not self._runner.executor.can_restart:
+        if (
+            candidate.may_be_the_model
+            or history.size <= candidate.proof.plan.size
+            or not self._runner.executor.can_restart
+        ):
             return None
-        self._oracle.fresh = True
-        return await self._oracle.attempt(history, Effort())
+        self._tester.fresh = True
+        return await self._tester.attempt(history, Effort())
 
     async def _shrink(self, proof: Proof) -> None:
         """Shrink and count. Start over if the counts show that the search was misled."""
-        oracle = self._oracle
+        tester = self._tester
         candidate = self._candidate
         # If the model also fails this check with no load, sampling would let any plan seem to fail by luck.
-        is_noisy = candidate.is_doubtful and candidate.symptom.words in self._recheck.habitual
+        is_noisy = candidate.may_be_the_model and candidate.symptom.words in self._recheck.habitual
         keep = {(GREEDY.feature, GREEDY.variant)} if is_noisy else ()
         if is_noisy:
             proof = await self._made_greedy(proof)
-        shrinker = self._shrinker = PlanShrinker(self._runner, oracle, proof, self._is_safe, keep)
+        shrinker = self._shrinker = PlanShrinker(self._runner, tester, proof, self._is_safe, keep)
         await shrinker.shrink()
         best = shrinker.best
         proofs = await self._count(shrinker.proof)
 
-        if not (proofs or candidate.is_doubtful) and self._start_afresh():
+        if not (proofs or candidate.may_be_the_model) and self._start_afresh():
             # The result did not fail again, so the trials that passed had done part of its work.
             return await self._shrink(proof)
         if self._was_served(best) and all(each.plan.times == 1 for each in proofs) and self._start_afresh():
             # A request that was once served now always fails. Find what it takes to break a fresh server in that way.
             self._shrinker = None
-            if fresh_proof := await oracle.attempt(best, self._long_effort(best)) or await self._replay_history():
-                oracle.effort = Effort.like(fresh_proof)
+            if fresh_proof := await tester.attempt(best, self._long_effort(best)) or await self._replay_history():
+                tester.effort = Effort.like(fresh_proof)
                 await self._shrink(fresh_proof)
             return
         slowest = max(proofs, key=lambda each: each.plan.times, default=shrinker.proof)
-        if slowest.plan.times > 1 and not oracle.effort.requests:
+        if slowest.plan.times > 1 and not tester.effort.requests:
             # It does not fail every time, so smaller plans that were sent only once were given up too soon.
-            oracle.effort = Effort.like(slowest)
+            tester.effort = Effort.like(slowest)
             return await self._shrink(slowest)
 
         shrinker.proof = slowest
@@ -259,7 +265,7 @@ class Investigation:
         plan = Plan(edited(proof.plan.waves, _greedy))
         takes_greedy = any(GREEDY in spec.feature_values for spec in self._recheck.served)
         if plan != proof.once and takes_greedy and self._is_safe(plan):
-            return await self._oracle.attempt(plan, self._oracle.effort) or proof
+            return await self._tester.attempt(plan, self._tester.effort) or proof
         return proof
 
     async def _count(self, best: Proof) -> list[Proof]:
@@ -267,33 +273,33 @@ class Investigation:
 
         The trial that made it the smallest is a biased sample. It is counted only where that saves a restart.
         """
-        oracle = self._oracle
+        tester = self._tester
         plan = best.once
-        restarts = oracle.symptom.lasting or oracle.fresh
+        restarts = tester.symptom.lasting or tester.fresh
         proofs = [best] if restarts and best.fresh else []
         while len(proofs) < (_COUNTS_WITH_RESTARTS if restarts else _COUNTS):
-            is_slow = oracle.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
+            is_slow = tester.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
             if (restarts or is_slow) and _counts_agree(plan, [each.plan.times for each in proofs]):
                 break
-            effort = self._long_effort(plan).at_least(oracle.effort)
-            if not (proof := await oracle.attempt(plan, effort, fresh=restarts)):
+            effort = self._long_effort(plan).at_least(tester.effort)
+            if not (proof := await tester.attempt(plan, effort, fresh=restarts)):
                 break
             proofs.append(proof)
         return proofs
 
     def _conclude(self, shrinker: PlanShrinker, counts: list[int], minimal: bool) -> None:
         """Store a failure that builds up as copies of its plan, and one that takes luck as one copy with many tries."""
-        oracle = self._oracle
+        tester = self._tester
         proof = shrinker.proof
         usual = fmean(counts or [proof.plan.times])
         # One count cannot tell history from luck. Copies serve for both, as each has new prompts, while tries may not.
-        may_be_history = len(counts) < 2 and (oracle.symptom.lasting or oracle.fresh)
+        may_be_history = len(counts) < 2 and (tester.symptom.lasting or tester.fresh)
         times = proof.plan.times if _is_history(counts) or may_be_history or usual > _MOST_TRIES else 1
         tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)
         rule = shrinker.avoid_rule(plan, minimal, tries)
         stored = StoredFinding(
-            symptom=oracle.symptom, plan=plan, avoid_rules=(rule,) if rule else (), tries=tries, minimal=minimal
+            symptom=tester.symptom, plan=plan, avoid_rules=(rule,) if rule else (), tries=tries, minimal=minimal
         )
         self.case = ConfirmedFailure(stored, proof, shrinker.waves_needed, counts, shrinker.passed)
         self._take_proof(proof, times)
@@ -305,7 +311,7 @@ class Investigation:
         if changed.waves == plan.waves:
             return True
         fresh = plan.times > 1  # on a used server, a failure that builds up would seem to need fewer copies
-        proof = await self._oracle.attempt(changed, self._oracle.effort, fresh) if self._is_safe(changed) else None
+        proof = await self._tester.attempt(changed, self._tester.effort, fresh) if self._is_safe(changed) else None
         if proof:
             self._take_proof(proof, plan.times)
         return bool(proof)
@@ -325,17 +331,17 @@ class Investigation:
 
     def _start_afresh(self) -> bool:
         """Give every later trial a restarted server. Return False if they have one already, or cannot have one."""
-        if self._oracle.fresh or not self._runner.executor.can_restart:
+        if self._tester.fresh or not self._runner.executor.can_restart:
             return False
-        self._oracle.fresh = True
+        self._tester.fresh = True
         return True
 
     def _long_effort(self, plan: Plan) -> Effort:
-        wear_requests = 0 if self._candidate.is_doubtful else _WEAR_REQUESTS * self._candidate.wear
+        wear_requests = 0 if self._candidate.may_be_the_model else _WEAR_REQUESTS * self._candidate.since_restart
         return self._effort(max(_FIRST_TRIES * plan.size, wear_requests), _REPEATING_SHARE)
 
     def _effort(self, requests: int, share: float) -> Effort:
-        return Effort(requests, share * (self._oracle.until_s - self._runner.executor.now()))
+        return Effort(requests, share * (self._tester.until_s - self._runner.executor.now()))
 
     @property
     def _case(self) -> ConfirmedFailure:

@@ -30,7 +30,7 @@ class Proof:
 
     plan: Plan  # its `times` says how often it had been sent by then
     results: list[SpecResult]
-    witness: SpecResult | None  # the request that failed, or None if only the probe did
+    failed: SpecResult | None  # the request that failed, or None if only the probe did
     server_check: ServerCheck | None
     seconds: float
     silent_s: float  # the longest that a healthy server might keep these requests waiting
@@ -61,7 +61,7 @@ class Effort(NamedTuple):
         return Effort(max(self.requests, other.requests), seconds)
 
 
-class Oracle:
+class PlanTester:
     """Sends plans and looks for one failure in their results. Any other failure is passed to `on_other`."""
 
     def __init__(

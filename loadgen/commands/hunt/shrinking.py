@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt import wear
 from loadgen.commands.hunt.avoidance import matches_any_request
-from loadgen.commands.hunt.reproduce import Effort, Oracle, OutOfTime, Proof
+from loadgen.commands.hunt.reproduce import Effort, PlanTester, Proof
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.model.signature import ANSWER
 from loadgen.model.spec import AvoidRule, Condition, Plan, RequestSpec
@@ -19,8 +19,6 @@ from loadgen.reduce.specs import SpecEditor
 from loadgen.reduce.trials import CachedTest, Outcome
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
 from loadgen.workload.features.table import Variant, draft_of, kind_of
-
-__all__ = ["Effort", "Oracle", "OutOfTime", "PlanShrinker", "Proof"]
 
 _WEAR_REQUESTS = 3  # a guess at wear gets this many times the plan's requests, since earlier plans may have helped
 _WEAR_FAILURES = 3  # and as much time as this many failures cost
@@ -40,7 +38,7 @@ class PlanShrinker:
     def __init__(
         self,
         runner: PlanRunner,
-        oracle: Oracle,
+        tester: PlanTester,
         proof: Proof,
         is_safe: Callable[[Plan], bool],
         keep: Collection[Variant] = (),
@@ -50,10 +48,10 @@ class PlanShrinker:
         self.passed: list[Plan] = []  # plans that were sent, and did not fail at all
         self._runner = runner
         self._scope = runner.scope
-        self._oracle = oracle
+        self._tester = tester
         self._is_safe = is_safe
         self._editor = SpecEditor(runner.scope, keep)
-        self._test = CachedTest(self._try, self._editor.key, oracle.fresh)
+        self._test = CachedTest(self._try, self._editor.key, tester.fresh)
         self._longest_prompt: int | None = None  # set where longer prompts pass again
         self._is_token_budget = False
 
@@ -66,12 +64,12 @@ class PlanShrinker:
         if self._is_wear_guess:  # fewer or shorter requests would only be sent more often, and every trial is long
             return
         self.waves_needed = self.best
-        symptom = self._oracle.symptom
-        witness = self.proof.witness
+        symptom = self._tester.symptom
+        failed = self.proof.failed
         hints = Hints(
-            suspects=[[witness.spec]] if witness else [],
+            suspects=[[failed.spec]] if failed else [],
             passes_alone=symptom.family == ANSWER and not symptom.lasting,
-            sent_repeatedly=bool(self._oracle.effort.requests),
+            sent_repeatedly=bool(self._tester.effort.requests),
         )
         self._test.record(self.best.waves, self._outcome_of(self.proof))
         await Reducer(self.best.waves, self._test, self._editor, hints, self._on_smaller).reduce()
@@ -120,11 +118,11 @@ class PlanShrinker:
         if not self._is_safe(plan):
             return Outcome()
         began_s = self._runner.executor.now()
-        if proof := await self._oracle.attempt(plan, self._oracle.effort, fresh):
+        if proof := await self._tester.attempt(plan, self._tester.effort, fresh):
             return self._outcome_of(proof)
-        if not self._oracle.others:  # a plan that another bug cut short says nothing about this one's limits
+        if not self._tester.others:  # a plan that another bug cut short says nothing about this one's limits
             self.passed.append(plan)
-        return Outcome(other=bool(self._oracle.others), seconds=self._runner.executor.now() - began_s)
+        return Outcome(other=bool(self._tester.others), seconds=self._runner.executor.now() - began_s)
 
     def _outcome_of(self, proof: Proof) -> Outcome[Proof]:
         seconds = self._runner.latency.plan_s(proof.plan)
@@ -132,8 +130,8 @@ class PlanShrinker:
 
     @property
     def _recovery_s(self) -> float:
-        oracle = self._oracle
-        return oracle.failure_s + (self._runner.executor.restart_s if oracle.symptom.lasting else 0.0)
+        tester = self._tester
+        return tester.failure_s + (self._runner.executor.restart_s if tester.symptom.lasting else 0.0)
 
     def _on_smaller(self, case: Case[RequestSpec]) -> None:
         proof = self._test.proof(case)
@@ -142,30 +140,30 @@ class PlanShrinker:
         self.proof = dataclasses.replace(proof, plan=Plan(case, proof.plan.times))
         if set(case) <= set(self.waves_needed.waves):
             self.waves_needed = self.best
-        if self._oracle.effort.requests:
-            self._oracle.effort = max(self._oracle.effort, Effort.like(proof))
+        if self._tester.effort.requests:
+            self._tester.effort = max(self._tester.effort, Effort.like(proof))
 
     async def _try_wear_first(self) -> None:
         """Test whether the failure comes from requests that add up, before the reducer makes any trial.
 
         Otherwise the reducer's passing trials would add up to it, and whichever case came last would get the blame.
         """
-        oracle = self._oracle
+        tester = self._tester
         sent = self.proof.plan
         if self.best.size == 1 or self._is_wear_guess:
             return
         for plan in filter(self._is_safe, self._wear_guesses()):
             requests = _WEAR_REQUESTS * wear.requests_to_match(plan, sent, self._scope)
-            seconds = _WEAR_FAILURES * self._recovery_s + (oracle.effort.seconds if sent.times > 1 else 0)
-            if proof := await oracle.attempt(plan, Effort(requests, seconds)):
+            seconds = _WEAR_FAILURES * self._recovery_s + (tester.effort.seconds if sent.times > 1 else 0)
+            if proof := await tester.attempt(plan, Effort(requests, seconds)):
                 self.proof = proof
                 if proof.plan.times > 1:
-                    oracle.effort = Effort.like(proof)
+                    tester.effort = Effort.like(proof)
                 return
 
     def _wear_guesses(self) -> Iterator[Plan]:
         sent = self.proof.plan
-        symptom = self._oracle.symptom
+        symptom = self._tester.symptom
         if symptom.lasting and sent.times == 1:
             yield from wear.stateful_features(sent, self._scope)
         elif symptom.lasting:
@@ -178,7 +176,7 @@ class PlanShrinker:
     def _is_wear_guess(self) -> bool:
         """True if the best plan is one of the guesses at wear, and had to be sent more than once."""
         best = self.best
-        is_repeated = bool(self._oracle.symptom.lasting) and self.proof.plan.times > 1
+        is_repeated = bool(self._tester.symptom.lasting) and self.proof.plan.times > 1
         return is_repeated and best in (
             *wear.likely_guesses(best, self._scope),
             *wear.other_features(best, self._scope),
@@ -197,7 +195,7 @@ class PlanShrinker:
             known = next((plan for plan in on_edges if not self._is_safe(plan)), None)
             longer = edited(case, lambda spec: replace(spec, prompt=spec.prompt + _OFF_THE_EDGE), places)
             if known and not await self._test.fails(longer):
-                self.proof = await self._oracle.attempt(known, self._oracle.effort) or self.proof
+                self.proof = await self._tester.attempt(known, self._tester.effort) or self.proof
 
     async def _find_longest_prompt(self) -> None:
         """If one long prompt fails, test whether still longer ones pass. If so, the hunt need not avoid those."""

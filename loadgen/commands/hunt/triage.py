@@ -19,8 +19,8 @@ from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import Candidate, ConfirmedFailure, Investigation
 from loadgen.commands.hunt.known_bugs import Bug, KnownBugs
 from loadgen.commands.hunt.recheck import HuntRecheck
+from loadgen.commands.hunt.reproduce import Effort, OutOfTime, PlanTester, Proof
 from loadgen.commands.hunt.runner import Attempt, PlanRunner, Waiting
-from loadgen.commands.hunt.shrinking import Effort, Oracle, OutOfTime, Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
 from loadgen.errors import Inconclusive
 from loadgen.model.hunt import Status, StoredFinding
@@ -128,7 +128,7 @@ class Triage:
         self._listener.on_investigating(stored.symptom)
         effort = Effort(_RETEST_FACTOR * stored.repeats * stored.plan.size)
         with suppress(OutOfTime):
-            reproduced = await self._oracle(stored.symptom).attempt(replace(stored.plan, times=1), effort)
+            reproduced = await self._tester(stored.symptom).attempt(replace(stored.plan, times=1), effort)
             bug.status = "known" if reproduced else "fixed"
             self._listener.save_retest(bug, "shows" if reproduced else "mended")
 
@@ -142,7 +142,7 @@ class Triage:
         if stored.finished or self._would_end_the_hunt(finding):
             return
         self._listener.on_investigating(stored.symptom)
-        investigation = self._investigation(_stored_candidate(stored), self._oracle(stored.symptom))
+        investigation = self._investigation(_stored_candidate(stored), self._tester(stored.symptom))
         await investigation.resume(stored)
         if investigation.case:
             await self._finish_script(finding, investigation)
@@ -184,7 +184,9 @@ class Triage:
     def _count_if_known(self, candidate: Candidate) -> bool:
         """Return True if the failure is a known bug, which is then counted, or may be a side effect of one."""
         has_time = self._spent_s < _SPARE_TIME_SHARE * self._executor.now()
-        if bug := self._known_bugs.recognise(candidate.symptom, candidate.proof.plan, candidate.wear, has_time):
+        if bug := self._known_bugs.recognise(
+            candidate.symptom, candidate.proof.plan, candidate.since_restart, has_time
+        ):
             self._count(bug)
         return bool(bug) or self._may_be_side_effect(candidate)
 
@@ -197,7 +199,7 @@ class Triage:
 
     async def _settle(self, candidate: Candidate) -> None:
         symptom = candidate.symptom
-        failed = candidate.proof.witness
+        failed = candidate.proof.failed
         if symptom.family == ANSWER:
             await self._settle_wrong_answer(candidate)
         elif failed and _is_throttling(candidate):
@@ -241,14 +243,14 @@ class Triage:
         recheck = self._recheck
         check = candidate.symptom.words
         proof = candidate.proof
-        assert proof.witness
+        assert proof.failed
         whole_wave_failed = all(check in result.flaws for result in proof.results[-len(proof.plan.waves[-1]) :])
         # Many wrong answers at once have their own budget, which stray ones cannot use up.
-        budget = f"{check} in bulk" if recheck.is_bulk(check, proof.witness, proof.results) else check
+        budget = f"{check} in bulk" if recheck.is_bulk(check, proof.failed, proof.results) else check
         if not (whole_wave_failed or recheck.has_time_for(budget)):
             return
         began_s = self._executor.now()
-        symptom = await recheck.triage(check, proof.witness)
+        symptom = await recheck.triage(check, proof.failed)
         if symptom and symptom.lasting:
             candidate = dataclasses.replace(candidate, symptom=symptom)
             if not self._count_if_known(candidate):
@@ -294,8 +296,8 @@ class Triage:
     async def _investigate(self, candidate: Candidate, unconfirmed: Bug | None) -> bool:
         """Try to reproduce and shrink the failure. Return True if it reproduced."""
         self._listener.on_investigating(candidate.symptom)
-        oracle = self._oracle(candidate.symptom)
-        investigation = self._investigation(candidate, oracle)
+        tester = self._tester(candidate.symptom)
+        investigation = self._investigation(candidate, tester)
         try:
             await investigation.run()
         except Inconclusive:  # the hunt cannot go on, most often because the server is down
@@ -304,7 +306,7 @@ class Triage:
             elif unconfirmed:
                 self._listener.save_unconfirmed(unconfirmed, candidate.proof, "no_restart")
             raise
-        if not (investigation.case and await investigation.is_true(oracle.until_s + self._budget_s() / 2)):
+        if not (investigation.case and await investigation.is_caused_by_load(tester.until_s + self._budget_s() / 2)):
             in_time = self._executor.now() < self._deadline_s()
             if unconfirmed:
                 self._listener.save_unconfirmed(unconfirmed, candidate.proof, "not_repeated" if in_time else "no_time")
@@ -312,7 +314,7 @@ class Triage:
                 self._save_as_out_of_time(candidate)
             return False
         if finding := self._add_confirmed(candidate, investigation, unconfirmed):
-            oracle.until_s = self._executor.now() + self._budget_s() / 2
+            tester.until_s = self._executor.now() + self._budget_s() / 2
             await self._finish_script(finding, investigation)
         return True
 
@@ -346,10 +348,10 @@ class Triage:
         """Write the final repro.py and run it. If it misses, try once more with a case that fails more surely."""
         try:
             with suppress(OutOfTime):
-                await investigation.dress(self.takes_greedy)
+                await investigation.simplify_for_script(self.takes_greedy)
             if not await self._write_and_run_script(finding, investigation):
                 with suppress(OutOfTime):
-                    if await investigation.try_harder():
+                    if await investigation.find_a_surer_plan():
                         await self._write_and_run_script(finding, investigation)
         finally:
             self._mark_finished(finding)
@@ -375,27 +377,27 @@ class Triage:
     def _seen_s(self, candidate: Candidate) -> float:
         """Return when the failure showed. If only the probe showed it, that is when the last request ended."""
         proof = candidate.proof
-        if proof.witness:
-            return proof.witness.record.onset_s
+        if proof.failed:
+            return proof.failed.record.onset_s
         return max((result.record.end_s for result in proof.results), default=self._executor.now())
 
     def _is_reported(self, candidate: Candidate) -> bool:
         return any(bug.matches(candidate.symptom) for bug in self._known_bugs.with_status("finding", "known"))
 
     def _may_be_side_effect(self, candidate: Candidate) -> bool:
-        return self._known_bugs.may_be_side_effect(candidate.symptom, candidate.proof.plan, candidate.beside)
+        return self._known_bugs.may_be_side_effect(candidate.symptom, candidate.proof.plan, candidate.all_symptoms)
 
     def _is_normal(self, candidate: Candidate) -> bool:
         """Return True for what a healthy server does all the time: a full queue, or an answer it also gives idle."""
-        is_idle_behaviour = candidate.is_doubtful and candidate.symptom.words in self._recheck.habitual
+        is_idle_behaviour = candidate.may_be_the_model and candidate.symptom.words in self._recheck.habitual
         return _is_throttling(candidate) or is_idle_behaviour
 
     def _would_end_the_hunt(self, bug: Bug) -> bool:
         return bool(bug.stored_finding.symptom.lasting) and not self._executor.can_restart
 
-    def _investigation(self, candidate: Candidate, oracle: Oracle) -> Investigation:
+    def _investigation(self, candidate: Candidate, tester: PlanTester) -> Investigation:
         is_safe = self._safety_check(candidate)
-        return Investigation(self._runner, self._recheck, oracle, candidate, is_safe, self._max_concurrency)
+        return Investigation(self._runner, self._recheck, tester, candidate, is_safe, self._max_concurrency)
 
     def _safety_check(self, candidate: Candidate) -> Callable[[Plan], bool]:
         """Return a test that keeps shrinking away from known bugs that would stop it, or be taken for this one."""
@@ -405,9 +407,9 @@ class Triage:
         rules = [rule for rule in rules if not breaks_rule(candidate.proof.plan, rule, scope)]
         return lambda plan: not any(breaks_rule(plan, rule, scope) for rule in rules)
 
-    def _oracle(self, symptom: FailureSignature) -> Oracle:
+    def _tester(self, symptom: FailureSignature) -> PlanTester:
         until_s = min(self._executor.now() + self._budget_s(), self._deadline_s())
-        return Oracle(self._runner, self._recheck, symptom, until_s, self._queue_others)
+        return PlanTester(self._runner, self._recheck, symptom, until_s, self._queue_others)
 
     def _budget_s(self) -> float:
         hunt_s = self._runner.end_s
@@ -421,11 +423,11 @@ class Triage:
 
 
 def _is_throttling(candidate: Candidate) -> bool:
-    failed = candidate.proof.witness
+    failed = candidate.proof.failed
     return bool(failed and failed.record.outcome == "throttled" and not candidate.symptom.lasting)
 
 
 def _stored_candidate(stored: StoredFinding) -> Candidate:
     """Return a candidate with no results, because the journal keeps only the plan."""
     proof = Proof(stored.plan, [], None, None, seconds=0.0, silent_s=0.0)
-    return Candidate(stored.symptom, proof, wear=stored.plan.size)
+    return Candidate(stored.symptom, proof, since_restart=stored.plan.size)

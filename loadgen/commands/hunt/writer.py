@@ -16,7 +16,7 @@ from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import ConfirmedFailure
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig
-from loadgen.commands.hunt.shrinking import Proof
+from loadgen.commands.hunt.reproduce import Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job, Timeouts
@@ -217,7 +217,7 @@ class FindingWriter:
         """Write the requests and the server's log, in the form that `replay` and `shrink` read."""
         requests = []
         for result in proof.results:
-            is_reported = proof.witness is not None and result.record is proof.witness.record
+            is_reported = proof.failed is not None and result.record is proof.failed.record
             record = result.record
             if is_reported or any(title_of(flaw) == failure.check for flaw in result.flaws):
                 record = replace(record, outcome=failure.outcome, error=failure.message)
@@ -236,8 +236,8 @@ class FindingWriter:
     def _reproducer(self, job: Job, case: ConfirmedFailure, finding: HuntFinding, failure: Failure) -> Reproducer:
         proof = case.proof
         wrong_answer = None
-        if case.stored_finding.symptom.family == ANSWER and proof.witness:
-            wrong_answer = [result.record for result in proof.results].index(proof.witness.record)
+        if case.stored_finding.symptom.family == ANSWER and proof.failed:
+            wrong_answer = [result.record for result in proof.results].index(proof.failed.record)
         return Reproducer(
             case=tuple(result.request for result in proof.results),
             failure=failure,
@@ -263,15 +263,15 @@ def _failure_of(symptom: FailureSignature, proof: Proof, folder: str) -> Failure
     failure = describe_failure(_failed_record(symptom, proof), after)
     if failure.server_said and proof.server_check:
         failure.server_said = proof.server_check.last_words or failure.server_said
-    return replace(failure, incident=folder, at_s=None, reason="errors" if proof.witness else "probe")
+    return replace(failure, incident=folder, at_s=None, reason="errors" if proof.failed else "probe")
 
 
 def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
     """Return a copy of the failed request's record. A wrong answer is still `ok` there, so it is marked as failed."""
-    if not proof.witness:
+    if not proof.failed:
         return None
-    record = replace(proof.witness.record)
-    flaws = proof.witness.all_flaws
+    record = replace(proof.failed.record)
+    flaws = proof.failed.all_flaws
     if symptom.family == ANSWER and symptom.words in flaws:
         mark_failed(record, CHECKS[symptom.words], flaws[symptom.words])
     return record

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs Triton, llama.cpp, Ollama and two small models into $1 (about 2 GB). A finished step is not repeated.
+# Installs Triton, llama.cpp, Ollama, Python 3.8 and two small models into $1 (about 2 GB). A finished step is not repeated.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
@@ -23,6 +23,7 @@ from_conda_forge() { # FOLDER PACKAGE
 }
 from_conda_forge llama 'llama.cpp=9222=cpu*'
 from_conda_forge ollama 'ollama=0.24.0=cpu*'
+from_conda_forge python38 'python=3.8' # the oldest that a repro.py promises to run on
 
 if [ ! -e smol-q8_0.gguf ]; then
   "$python" -m venv hf
