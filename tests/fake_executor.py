@@ -4,10 +4,10 @@ from loadgen.model.events import TrialEnd, TrialStart
 from loadgen.model.executor import TrialResult
 from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.judgement import Judgement
-from loadgen.model.trial import Wear
+from loadgen.model.trial import WorkDone
 
 
-def sighting(outcome="server_error", message="boom", after="recovered", **fields):
+def occurrence(outcome="server_error", message="boom", after="recovered", **fields):
     return Occurrence(Failure(outcome=outcome, message=message, server_after=after, **fields))
 
 
@@ -44,6 +44,6 @@ class FakeExecutor:
         start = TrialStart(
             trial=number, fresh=fresh, phase=trial.phase.name, first_index=0, concurrency=trial.concurrency
         )
-        end = TrialEnd(trial=number, wear=Wear(self.wear, 100 * self.wear), sent=self.sent)
+        end = TrialEnd(trial=number, work_done=WorkDone(self.wear, 100 * self.wear), sent=self.sent)
         self.results.append(TrialResult(start, end, None, judgement, seen))
         return self.results[-1]

@@ -480,7 +480,7 @@ class FakeListener:
         self.pairs.update(new_pairs)
         self.avoided.update(avoided)
 
-    def on_investigating(self, symptom):
+    def on_investigating(self, signature):
         pass
 
     def on_investigated(self, seconds):

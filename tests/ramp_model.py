@@ -13,8 +13,8 @@ from loadgen.model.executor import TrialResult
 from loadgen.model.judgement import Judgement, SloMissed
 from loadgen.model.record import Record
 from loadgen.model.request import BLOCK, Request
-from loadgen.model.trial import Wear
-from tests.fake_executor import sighting
+from loadgen.model.trial import WorkDone
+from tests.fake_executor import occurrence
 
 PREFLIGHT = 5
 
@@ -83,11 +83,11 @@ class ModelBench:
         start = TrialStart(
             trial=number, fresh=fresh, phase=trial.phase.name, first_index=first, concurrency=trial.concurrency
         )
-        end = TrialEnd(trial=number, wear=Wear(self.worn.requests, self.worn.tokens), sent=len(sent))
+        end = TrialEnd(trial=number, work_done=WorkDone(self.worn.requests, self.worn.tokens), sent=len(sent))
         judgement = Judgement("failed", "errors", record=failed) if failed else Judgement("passed")
         if self.slo and (slowest := max(seen.record.ttft_ms for seen in sent)):
             judgement = Judgement("failed", "slo", SloMissed(self.slo, slowest))
-        self.results.append(TrialResult(start, end, None, judgement, sighting() if failed else None, sent))
+        self.results.append(TrialResult(start, end, None, judgement, occurrence() if failed else None, sent))
         return self.results[-1]
 
     def _send(self, requests, level):

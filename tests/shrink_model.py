@@ -16,7 +16,7 @@ from loadgen.protocols.bodies import encode
 from loadgen.reduce.bodies import BodyEditor
 from loadgen.workload.profile_file import load_profile
 from loadgen.workload.synthetic import Synthetic
-from tests.fake_executor import FakeExecutor, sighting
+from tests.fake_executor import FakeExecutor, occurrence
 
 ENDPOINT = Endpoint(dialect=Dialect(api="chat", model="m", force_field="min_tokens"))
 EDITOR = BodyEditor(ENDPOINT, 0)
@@ -33,7 +33,7 @@ def shrink_on(executor, requests, wanted=None):
     listener = SimpleNamespace(
         on_trial=lambda *_: None, on_finding=told.append, on_starting_afresh=lambda: told.append("afresh")
     )
-    shrinker = Shrinker(executor, wanted or sighting(), EDITOR, listener)
+    shrinker = Shrinker(executor, wanted or occurrence(), EDITOR, listener)
     anyio.run(shrinker.shrink, Suspects(requests, requests[0], requests))
     return shrinker, told
 
@@ -55,7 +55,7 @@ def shrink(case, bug, chance=1.0, seed=0):
             assert body.get("min_tokens", 0) <= body["max_tokens"]
         width = script.calls[0].ceiling or len(seen)
         shows = any(bug(seen[n : n + width]) for n in range(len(seen) - width + 1)) and rng.random() < chance
-        return sighting() if shows else None
+        return occurrence() if shows else None
 
     executor = FakeExecutor(behave, can_restart=False)
     finding = shrink_on(executor, case)[0].finding

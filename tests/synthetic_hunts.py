@@ -23,7 +23,7 @@ COMPLETED = events.End(t=60, stop_reason="completed")
 
 
 def _stored_finding(finished=True):
-    return StoredFinding(symptom=FailureSignature(family="error"), plan=Plan(()), finished=finished)
+    return StoredFinding(signature=FailureSignature(family="error"), plan=Plan(()), finished=finished)
 
 
 def _sighting(number, folder, fields):

@@ -10,7 +10,7 @@ from loadgen.commands.ramp.search import find_boundary
 from loadgen.commands.ramp.trials import ResumedExecutor
 from loadgen.model.executor import Undecided
 from loadgen.model.judgement import Judgement
-from tests.fake_executor import FakeExecutor, sighting
+from tests.fake_executor import FakeExecutor, occurrence
 
 PREFLIGHT_WEAR = 5
 
@@ -24,7 +24,7 @@ def server(fails):
             executor.count()
             failed = fails(trial.concurrency, executor.wear)
         executor.count(max(0, trial.concurrency - executor.sent))  # the rest of the opening burst had left too
-        return sighting() if failed else None
+        return occurrence() if failed else None
 
     return FakeExecutor(behave, wear=PREFLIGHT_WEAR)
 

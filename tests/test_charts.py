@@ -9,11 +9,9 @@ from loadgen.commands.soak.view import SoakReport
 from loadgen.model import events
 from loadgen.model.endpoint import Calibration, Dialect
 from loadgen.model.failure import Incident, IncidentFailure, IncidentRequest, WrongAnswer
-from loadgen.report.charts.answers import compare_answers
-from loadgen.report.charts.incident import incident_charts
+from loadgen.report.charts.incident import compare_answers, incident_charts
 from loadgen.report.charts.levels import level_charts
-from loadgen.report.charts.timelines import timeline_charts
-from loadgen.report.charts.trends import is_flat, trend
+from loadgen.report.charts.timelines import is_flat, timeline_charts, trend
 from loadgen.report.summary import summarize
 from loadgen.verdict.ramp import by_level
 from tests.journals import add_trial, new_state, record

@@ -13,13 +13,13 @@ from loadgen.model.signature import request_signature
 from loadgen.model.trial import PLAYBACK, Trial
 from loadgen.session.attempts import attempts
 from loadgen.verdict.server_log import fatal_line, why_it_did_not_start
-from tests.fake_executor import FakeExecutor, sighting
+from tests.fake_executor import FakeExecutor, occurrence
 
 ABORTED = "was killed by SIGABRT"
 
 
 def crash(outcome="disconnected", its_exit=None, said=None):
-    return sighting(outcome, "the connection closed", "down", server_exit=its_exit, server_said=said)
+    return occurrence(outcome, "the connection closed", "down", server_exit=its_exit, server_said=said)
 
 
 def beside(seen, signatures=(), outcomes=()):
@@ -29,66 +29,70 @@ def beside(seen, signatures=(), outcomes=()):
 
 def test_signatures_group_failures():
     seen = [
-        sighting(message="request cmpl-a1 ran out of 12 blocks"),
-        sighting("rejected", "request cmpl-Zz ran out of 900 blocks"),
-        sighting(message="request cmpl-a1 ran out of 12 blocks", after="erroring"),
+        occurrence(message="request cmpl-a1 ran out of 12 blocks"),
+        occurrence("rejected", "request cmpl-Zz ran out of 900 blocks"),
+        occurrence(message="request cmpl-a1 ran out of 12 blocks", after="erroring"),
         crash("disconnected", ABORTED, "assert n < 8"),
         crash("unreachable", ABORTED, "assert n < 16"),
         crash("disconnected", ABORTED, "out of memory"),
-        sighting("stalled", "no token for 1s", "hung"),
-        sighting("timeout", "no first token within 2s", "hung"),
+        occurrence("stalled", "no token for 1s", "hung"),
+        occurrence("timeout", "no first token within 2s", "hung"),
     ]
     groups = Counter(each.failure.signature for each in seen)
     assert list(groups.values()) == [3, 2, 1, 2]
 
 
-DEAD = sighting(message="bad kernel", after="erroring", probe_message="the engine is dead")
+DEAD = occurrence(message="bad kernel", after="erroring", probe_message="the engine is dead")
 PAIRS = {
-    "an error with another id": (sighting(message="id=a1 lost"), sighting(message="id=b2 lost"), True),
-    "another error": (sighting(message="out of memory"), sighting(message="out of blocks"), False),
-    "the error, but not first": (sighting(message="oom"), beside(sighting("truncated", "cut"), ["oom"]), True),
-    "only an error that stood beside it": (beside(sighting(message="oom"), ["cut"]), sighting(message="cut"), False),
-    "the error, and now it lasts": (sighting(), sighting(after="erroring"), True),
-    "a dead engine's later words": (DEAD, sighting(message="the engine is dead", after="erroring"), True),
-    "a dead engine's later words, from a live one": (DEAD, sighting(message="the engine is dead"), False),
-    "a dead engine that has exited by the probe": (sighting(after="erroring"), sighting(after="down"), True),
-    "a crash with a passing error": (sighting(), sighting(after="down"), False),
-    "two crashes with one error": (
-        sighting(after="down", server_said="assert"),
-        sighting(after="down", server_said="out of memory"),
+    "an error with another id": (occurrence(message="id=a1 lost"), occurrence(message="id=b2 lost"), True),
+    "another error": (occurrence(message="out of memory"), occurrence(message="out of blocks"), False),
+    "the error, but not first": (occurrence(message="oom"), beside(occurrence("truncated", "cut"), ["oom"]), True),
+    "only an error that stood beside it": (
+        beside(occurrence(message="oom"), ["cut"]),
+        occurrence(message="cut"),
         False,
     ),
-    "another error code": (sighting(message="CUDA error 700"), sighting(message="CUDA error 2"), False),
+    "the error, and now it lasts": (occurrence(), occurrence(after="erroring"), True),
+    "a dead engine's later words": (DEAD, occurrence(message="the engine is dead", after="erroring"), True),
+    "a dead engine's later words, from a live one": (DEAD, occurrence(message="the engine is dead"), False),
+    "a dead engine that has exited by the probe": (occurrence(after="erroring"), occurrence(after="down"), True),
+    "a crash with a passing error": (occurrence(), occurrence(after="down"), False),
+    "two crashes with one error": (
+        occurrence(after="down", server_said="assert"),
+        occurrence(after="down", server_said="out of memory"),
+        False,
+    ),
+    "another error code": (occurrence(message="CUDA error 700"), occurrence(message="CUDA error 2"), False),
     "a sentence that ends on another token": (
         crash(said="empty grammar stack after accepting piece: . (30)"),
         crash(said="empty grammar stack after accepting piece: word (1841)"),
         True,
     ),
     "two errors that begin with a stock phrase": (
-        sighting(message="Internal Server Error: the tokenizer is gone"),
-        sighting(message="Internal Server Error: out of blocks"),
+        occurrence(message="Internal Server Error: the tokenizer is gone"),
+        occurrence(message="Internal Server Error: out of blocks"),
         False,
     ),
     "a stock phrase, and an error that begins with it": (
-        sighting(message="Internal Server Error"),
-        sighting(message="Internal Server Error: out of blocks"),
+        occurrence(message="Internal Server Error"),
+        occurrence(message="Internal Server Error: out of blocks"),
         False,
     ),
     "a specific error with more after it": (
-        sighting(message="cannot parse the tool arguments"),
-        sighting(message="cannot parse the tool arguments: {oops"),
+        occurrence(message="cannot parse the tool arguments"),
+        occurrence(message="cannot parse the tool arguments: {oops"),
         True,
     ),
     "a longer error code": (
-        sighting(message="cuBLAS kernel error 7"),
-        sighting(message="cuBLAS kernel error 70"),
+        occurrence(message="cuBLAS kernel error 7"),
+        occurrence(message="cuBLAS kernel error 70"),
         False,
     ),
-    "a key that was masked": (sighting(message="bad key [redacted]"), sighting(message="bad key sesame"), True),
-    "another check": (sighting("corrupted", check="schema"), sighting("corrupted", check="stop"), False),
+    "a key that was masked": (occurrence(message="bad key [redacted]"), occurrence(message="bad key sesame"), True),
+    "another check": (occurrence("corrupted", check="schema"), occurrence("corrupted", check="stop"), False),
     "an old incident with another code": (
-        beside(sighting(message="CUDA error 700", after="erroring"), ["CUDA error #"]),
-        sighting(message="CUDA error 2", after="erroring"),
+        beside(occurrence(message="CUDA error 700", after="erroring"), ["CUDA error #"]),
+        occurrence(message="CUDA error 2", after="erroring"),
         False,
     ),
     "a crash seen as a refusal": (crash("disconnected"), crash("unreachable"), True),
@@ -96,12 +100,12 @@ PAIRS = {
     "a crash with other details known": (crash(its_exit=ABORTED), crash(said="assert"), True),
     "a crash with other last words": (crash(said="assert"), crash(said="out of memory"), False),
     "a crash with another exit": (crash(its_exit=ABORTED), crash(its_exit="was killed by SIGKILL"), False),
-    "a drop that was no crash": (sighting("disconnected"), crash(), False),
-    "a drop that was never probed": (sighting("disconnected", after=None), crash(said="assert"), True),
-    "a hang at another token": (sighting("stalled", after="hung"), sighting("timeout", "x", "hung"), True),
-    "a hang behind an error": (sighting("stalled"), beside(sighting(), outcomes=["timeout"]), True),
-    "an error for a hang": (sighting("stalled"), sighting(), False),
-    "another missed SLO": (sighting("slo", "missed: 2s"), sighting("slo", "missed: 3s"), True),
+    "a drop that was no crash": (occurrence("disconnected"), crash(), False),
+    "a drop that was never probed": (occurrence("disconnected", after=None), crash(said="assert"), True),
+    "a hang at another token": (occurrence("stalled", after="hung"), occurrence("timeout", "x", "hung"), True),
+    "a hang behind an error": (occurrence("stalled"), beside(occurrence(), outcomes=["timeout"]), True),
+    "an error for a hang": (occurrence("stalled"), occurrence(), False),
+    "another missed SLO": (occurrence("slo", "missed: 2s"), occurrence("slo", "missed: 3s"), True),
 }
 
 
@@ -162,11 +166,11 @@ def test_an_incident_is_matched_by_its_errors_and_not_only_by_the_signatures_tha
         calibration=Calibration(window=4096),
         requests=[IncidentRequest(body="1.json", offset_s=0, outcome="server_error", error=later)],
     )
-    assert sighting(message=later, after="erroring").reproduces(incident.occurrence)
+    assert occurrence(message=later, after="erroring").reproduces(incident.occurrence)
 
 
 def test_a_hang_is_the_same_whatever_the_probe_finds():
-    hangs = [sighting("stalled", after=after) for after in ("hung", "recovered", "erroring", "throttled", "down")]
+    hangs = [occurrence("stalled", after=after) for after in ("hung", "recovered", "erroring", "throttled", "down")]
     assert all(seen.reproduces(wanted) for seen in hangs for wanted in hangs)
 
 
@@ -177,11 +181,11 @@ def test_a_crash_is_held_to_the_last_words_of_its_first_reproduction():
 
 
 def test_attempts_tell_the_failure_from_others():
-    endings = iter([sighting(), None, sighting(message="another"), sighting()])
+    endings = iter([occurrence(), None, occurrence(message="another"), occurrence()])
 
     async def counts():
         executor = FakeExecutor(lambda *_: next(endings))
-        return [each async for each in attempts(executor, Trial(phase=PLAYBACK), None, sighting(), 4)]
+        return [each async for each in attempts(executor, Trial(phase=PLAYBACK), None, occurrence(), 4)]
 
     assert [(each.reproduced, each.other_failures) for each in anyio.run(counts)] == [(1, 0), (1, 0), (1, 1), (2, 1)]
 

@@ -171,7 +171,7 @@ def test_answers_that_stay_wrong_are_traced_to_the_request_that_broke_them():
     found = short_hunt({"poison": poison}, "seed", "stop")
     [finding] = found.findings
     assert finding.features == {"seed", "stop"}
-    assert finding.stored_finding.symptom.lasting
+    assert finding.stored_finding.signature.lasting
     assert not found.unconfirmed
 
 
@@ -181,7 +181,7 @@ def test_a_crash_that_never_comes_again_is_unconfirmed():
         {"once": Plant(lambda now: len(now.batch) > 3 and left and left.pop(), crashes())}, duration_s=300
     )
     assert not found.findings
-    assert [(bug.stored_finding.symptom.family, why) for bug, why in found.unconfirmed.items()] == [
+    assert [(bug.stored_finding.signature.family, why) for bug, why in found.unconfirmed.items()] == [
         ("crash", "not_repeated")
     ]
 
@@ -358,7 +358,7 @@ def test_a_stall_is_told_from_the_hang_that_giving_up_on_it_sets_off():
         "third": Plant(lambda now: now.past.hang_ups >= 3, wedges, at_hang_up=True),
     }
     found = short_hunt(bugs, "seed", "stop", "cancel")
-    assert {len(finding.requests): finding.stored_finding.symptom.lasting for finding in found.findings} == {
+    assert {len(finding.requests): finding.stored_finding.signature.lasting for finding in found.findings} == {
         2: False,
         3: True,
     }

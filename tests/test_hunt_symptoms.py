@@ -141,11 +141,11 @@ class Idle:
         return result(suspect.spec)
 
 
-def triage(spec, runner, habitual=False):
+def triage(spec, runner, wrong_when_idle=False):
     async def run():
         recheck = HuntRecheck(runner)
         await recheck.note_alone(result(with_feature_values(SCOPE.small, [GREEDY])))
-        await recheck.note_alone(result(SCOPE.small, *[LOOP] * habitual))
+        await recheck.note_alone(result(SCOPE.small, *[LOOP] * wrong_when_idle))
         return await recheck.triage(LOOP, result(spec, LOOP))
 
     return anyio.run(run)
@@ -157,9 +157,9 @@ def test_a_rare_habit_is_not_investigated():
 
 
 def test_a_known_habit_is_investigated_only_where_the_request_chose_its_temperature():
-    assert triage(SCOPE.small, Idle(), habitual=True) is None
+    assert triage(SCOPE.small, Idle(), wrong_when_idle=True) is None
     for feature_value in (GREEDY, WARM):
-        assert triage(with_feature_values(SCOPE.small, [feature_value]), Idle(), habitual=True) is not None
+        assert triage(with_feature_values(SCOPE.small, [feature_value]), Idle(), wrong_when_idle=True) is not None
 
 
 def test_a_slow_request_that_is_wrong_alone_does_not_take_the_hunt():

@@ -58,7 +58,7 @@ class Stage:
     def confirm_wrong(self, prompt, answer, idle_answer, job=JOB):
         wrong = record("corrupted", trial=self.trial, index=self.send(prompt), check="garbage")
         feed(self.recorder, Ended(wrong, [], text=answer))
-        self.capture.of_scene(job, self.trial, self.recorder.flight.around(wrong), wrong, 4, idle_answer)
+        self.capture.of_snapshot(job, self.trial, self.recorder.flight.around(wrong), wrong, 4, idle_answer)
         return self.stored()[0].wrong_answer
 
     def signatures(self):

@@ -36,7 +36,7 @@ WORDS = [sse(delta(content=f" w{number}")) for number in range(40)]
 END = sse(delta("length"), b"[DONE]")
 
 
-def over_a_socket(scene, delay=None):
+def over_a_socket(snapshot, delay=None):
     """`scene` gets the server's end, the client's transport, and what that has read."""
 
     async def main():
@@ -52,14 +52,14 @@ def over_a_socket(scene, delay=None):
         transport = StampedSocket(client, receiver, poller)
         with server:
             async with asyncio.timeout(30):
-                await scene(server, transport, read, poller)
+                await snapshot(server, transport, read, poller)
         transport.abort()
 
     asyncio.run(main())
 
 
 def test_a_client_that_is_held_up_knows_when_the_bytes_came():
-    async def scene(server, transport, read, poller):
+    async def snapshot(server, transport, read, poller):
         while not poller.has_stamped:  # the kernel takes a moment to begin
             server.send(b".")
             await read.get()
@@ -71,11 +71,11 @@ def test_a_client_that_is_held_up_knows_when_the_bytes_came():
         assert data == b"token"
         assert before - 0.01 < at < after + 0.15
 
-    over_a_socket(scene)
+    over_a_socket(snapshot)
 
 
 def test_a_read_that_is_put_off_comes_at_once_when_the_connection_ends():
-    async def scene(server, transport, read, poller):
+    async def snapshot(server, transport, read, poller):
         server.send(b"first")
         await read.get()
         server.send(b"second")
@@ -84,11 +84,11 @@ def test_a_read_that_is_put_off_comes_at_once_when_the_connection_ends():
         server.close()
         assert [(await read.get())[0], await read.get()] == [b"second", None]
 
-    over_a_socket(scene, ReadDelay(3600, 1000))
+    over_a_socket(snapshot, ReadDelay(3600, 1000))
 
 
 def test_a_read_that_is_put_off_comes_at_once_when_enough_bytes_have():
-    async def scene(server, transport, read, poller):
+    async def snapshot(server, transport, read, poller):
         server.send(b"first")
         await read.get()
         server.send(b"four")
@@ -97,11 +97,11 @@ def test_a_read_that_is_put_off_comes_at_once_when_enough_bytes_have():
         server.send(b"six...")
         assert (await read.get())[0] == b"foursix..."
 
-    over_a_socket(scene, ReadDelay(3600, 10))
+    over_a_socket(snapshot, ReadDelay(3600, 10))
 
 
 def test_reads_that_are_due_go_a_few_in_each_pass_or_all_at_once_on_demand():
-    async def scene(server, transport, read, poller):
+    async def snapshot(server, transport, read, poller):
         done = []
         for _ in range(100):
             waiting = SimpleNamespace(read=lambda: done.append(True))
@@ -114,17 +114,17 @@ def test_reads_that_are_due_go_a_few_in_each_pass_or_all_at_once_on_demand():
         poller.catch_up()
         assert len(done) == 100
 
-    over_a_socket(scene)
+    over_a_socket(snapshot)
 
 
 def test_a_body_that_the_socket_cannot_hold_is_sent_whole():
-    async def scene(server, transport, read, poller):
+    async def snapshot(server, transport, read, poller):
         body = bytes(range(256)) * 40_000
         transport.writelines((b"head", body))
         assert transport.get_write_buffer_size()
         assert await asyncio.to_thread(server.recv, len(body) + 4, socket.MSG_WAITALL) == b"head" + body
 
-    over_a_socket(scene)
+    over_a_socket(snapshot)
 
 
 EVENTS = [

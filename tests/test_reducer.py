@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from loadgen.model.spec import FeatureValue, RequestSpec
-from loadgen.reduce.budget import check_token_budget
 from loadgen.reduce.case import requests_in
-from loadgen.reduce.reducer import Hints, Reducer
+from loadgen.reduce.reducer import Hints, Reducer, check_token_budget
 from loadgen.reduce.specs import SpecEditor
 from loadgen.reduce.trials import CachedTest, Outcome
 from loadgen.workload.features.feature import Scope

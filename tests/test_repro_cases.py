@@ -138,7 +138,7 @@ def test_a_hang_is_waited_for_as_long_as_the_job_says(mock, run):
 
 
 def test_an_answer_that_is_wrong_only_from_the_cache_is_no_habit(sim):
-    write([ask(1, 200), ask(1, 220, waits=True)], GARBAGE, witness=1)
+    write([ask(1, 200), ask(1, 220, waits=True)], GARBAGE, wrong_request=1)
     servers = [sim("prefix-hits=0:garbage", **TOGETHER), sim("always:garbage", **TOGETHER)]
     assert [repro("found", server.url) for server in servers] == [1, 0]
 
@@ -184,7 +184,7 @@ def test_the_log_of_a_trial_leaves_out_the_trials_before():
 
 def test_answers_that_go_wrong_for_good_are_told_from_a_habit(sim):
     case = [ask(1, params={"top_k": 5}), ask(2, waits=True)]
-    write(case, replace(GARBAGE, server_after="erroring"), witness=1)
+    write(case, replace(GARBAGE, server_after="erroring"), wrong_request=1)
     buggy = sim("param=top_k:poison", **TOGETHER).url
     assert [repro("found", url) for url in (buggy, buggy, sim(habit="loops", **TOGETHER).url)] == [1, 2, 0]
 
@@ -218,7 +218,7 @@ NEEDS = {
 @pytest.mark.parametrize("name", NEEDS)
 def test_a_script_has_its_requests_at_the_top_and_only_the_code_that_it_needs(name):
     case, failure, needed = NEEDS[name]
-    script = write(case, failure, witness=1 if failure.check else None)
+    script = write(case, failure, wrong_request=1 if failure.check else None)
     assert len(top_of(script).splitlines()) <= 50
     assert max(map(len, script.splitlines())) <= 120
     optional = ["same_error", "Quotes", "ChatReader", "OllamaReader", "find_empty", "find_schema_violation", "grpclib"]
@@ -265,13 +265,13 @@ def test_a_script_knows_every_keyword_of_its_schema(mock, schema, good, bad, as_
 
     tools = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
     judged = ask(2, stream=False, params=tools if as_tool else as_json(schema), waits=True)
-    write([ask(1, stream=False, params={"trigger": 1}), judged], wrong("schema"), witness=1)
+    write([ask(1, stream=False, params={"trigger": 1}), judged], wrong("schema"), wrong_request=1)
     buggy, healthy = (mock(answers_under_load(says(good), says(later)), always=True) for later in (bad, good))
     assert [repro_with_packages("found", server.url) for server in (buggy, healthy)] == [1, 0]
 
 
 def test_a_schema_script_that_lacks_its_library_says_so(mock):
-    write([ask(1, params=as_json(CITY))], wrong("schema"), witness=0)
+    write([ask(1, params=as_json(CITY))], wrong("schema"), wrong_request=0)
     command = [sys.executable, "-I", "-S", "found/repro.py", mock().url]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (2, "")
@@ -310,12 +310,12 @@ def streams(words, reasoning=0):
     ids=["lost tokens", "misplaced reasoning", "the same", "a flipped tie"],
 )
 def test_a_drift_script_sees_what_loadgen_sees(mock, under_load, exit_code):
-    write([ask(1, params={"trigger": 1}), ask(2, kind=CANARY, waits=True)], wrong("drift"), witness=1)
+    write([ask(1, params={"trigger": 1}), ask(2, kind=CANARY, waits=True)], wrong("drift"), wrong_request=1)
     assert repro("found", mock(answers_under_load(streams(WORDS), under_load), always=True).url) == exit_code
 
 
 def test_a_server_that_does_not_repeat_itself_is_not_blamed_for_drift(mock):
-    write([ask(1, kind=CANARY)], wrong("drift"), witness=0)
+    write([ask(1, kind=CANARY)], wrong("drift"), wrong_request=0)
     assert repro("found", mock(lambda call: call.good(text=f" w{call.number}"), always=True).url) == 2
 
 

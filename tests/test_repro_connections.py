@@ -56,7 +56,7 @@ def generate(number, **fields):
 def test_a_grpc_script_shows_each_kind_of_failure(sim, fault, case, failure):
     def exit_code(faults, first_token_s):
         job = replace(OVER_GRPC, timeouts=Timeouts(first_token=first_token_s))
-        write(case, failure, job, witness=1 if failure.check else None)
+        write(case, failure, job, wrong_request=1 if failure.check else None)
         port = free_port()
         sim(*faults, grpc_port=port, **TOGETHER | {"tpot_ms": 2})
         return repro_with_packages("found", f"grpc://127.0.0.1:{port}")

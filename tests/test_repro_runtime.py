@@ -86,7 +86,7 @@ def every_kind_of_script():
     for number, (api, failure) in enumerate(kinds):
         target = Target(base="grpc://host") if api == "triton-grpc" else JOB.target
         job = replace(JOB, target=target, endpoint=Endpoint(dialect=Dialect(api=api, model="m")))
-        write([ask(1), ask(2, 12, waits=True)], failure, job, witness=1 if failure.check else None)
+        write([ask(1), ask(2, 12, waits=True)], failure, job, wrong_request=1 if failure.check else None)
         paths.append(Path("found/repro.py").rename(f"repro_{number}.py"))
     return paths
 

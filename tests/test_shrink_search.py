@@ -9,7 +9,7 @@ from loadgen.commands.shrink.search import Finding
 from loadgen.model.request import waves_of
 from loadgen.reduce.trials import Score
 from loadgen.workload.recorded import Script
-from tests.fake_executor import FakeExecutor, sighting
+from tests.fake_executor import FakeExecutor, occurrence
 from tests.shrink_model import EDITOR, burst, describe, shrink, shrink_on
 
 few = settings(max_examples=10)
@@ -100,7 +100,7 @@ def test_the_check_for_a_token_budget_sends_no_more_at_once_than_the_original_di
     def behave(executor, trial, script):
         in_flight = Script(script.calls[: script.calls[0].ceiling])
         most.append(len(in_flight.calls))
-        return sighting() if tokens_in(in_flight) > 14_500 else None
+        return occurrence() if tokens_in(in_flight) > 14_500 else None
 
     case = tuple(replace(EDITOR.filler(request, 1000, request.index), ceiling=16) for request in burst("short", 40))
     assert shrink_on(FakeExecutor(behave), case)[0].finding.limit == "tokens"
@@ -114,7 +114,7 @@ def test_a_bug_that_fires_one_time_in_three_still_shrinks():
 
 def test_a_smaller_case_that_fails_differently_is_not_taken():
     def behave(executor, trial, script):
-        return sighting(message="boom" if len(script.calls) > 3 else "another")
+        return occurrence(message="boom" if len(script.calls) > 3 else "another")
 
     result, _ = shrink_on(FakeExecutor(behave), burst("short", 16))
     assert (len(result.finding.requests), result.finding.alone, result.other.failure.message) == (4, "other", "another")
@@ -130,7 +130,7 @@ def test_a_search_that_wear_misled_starts_again_on_fresh_servers():
     def behave(executor, trial, script):
         executor.count(len(script.calls))
         worn = executor.wear == len(script.calls) == 1 and len(executor.trials) == 3  # one lucky failure of one request
-        return sighting() if worn or len(script.calls) > 2 else None
+        return occurrence() if worn or len(script.calls) > 2 else None
 
     executor = FakeExecutor(behave)
     result, told = shrink_on(executor, burst("short", 8))
@@ -154,11 +154,11 @@ def tokens_in(script):
         (lambda script: tokens_in(script) > 20_000, "With a fifth fewer tokens, the server {}"),
     ],
 )
-@pytest.mark.parametrize(("smaller", "word"), [(None, "pass"), (sighting(message="another"), "fail")])
+@pytest.mark.parametrize(("smaller", "word"), [(None, "pass"), (occurrence(message="another"), "fail")])
 def test_the_finding_says_what_a_smaller_case_did(fails, said, smaller, word):
     def behave(executor, trial, script):
         in_flight = Script(script.calls[: script.calls[0].ceiling])
-        return sighting() if fails(in_flight) else smaller
+        return occurrence() if fails(in_flight) else smaller
 
     executor = FakeExecutor(behave)
     words = describe(shrink_on(executor, burst("chat", 64))[0].finding)
@@ -172,7 +172,7 @@ def hang_ups(count):
 
 def dies_at_the_fifth_hang_up(executor, trial, script):
     executor.count(sum(request.hang_up_tokens is not None for request in script.calls))
-    return sighting() if executor.wear >= 5 else None
+    return occurrence() if executor.wear >= 5 else None
 
 
 @pytest.mark.parametrize("in_the_incident", [1, 2, 3, 5, 9])
@@ -184,7 +184,7 @@ def test_a_failure_that_needs_five_hang_ups_shrinks_to_five(in_the_incident):
 
 def test_with_no_restart_the_finding_says_that_wear_may_play_a_part():
     def behave(executor, trial, script):
-        return sighting() if len(executor.trials) % 3 == 0 else None
+        return occurrence() if len(executor.trials) % 3 == 0 else None
 
     best = shrink_on(FakeExecutor(behave, can_restart=False), hang_ups(1))[0].finding
     assert "never reproduced on a server that had just started" in describe(best)
@@ -193,9 +193,9 @@ def test_with_no_restart_the_finding_says_that_wear_may_play_a_part():
 def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
     def behave(executor, trial, script):
         after = ("hung", "recovered", "erroring", "throttled", "down")[len(executor.trials) % 5]
-        return sighting("stalled", after=after) if len(script.calls) > 2 else None
+        return occurrence("stalled", after=after) if len(script.calls) > 2 else None
 
-    finding = shrink_on(FakeExecutor(behave), burst("short", 8), sighting("stalled", after="hung"))[0].finding
+    finding = shrink_on(FakeExecutor(behave), burst("short", 8), occurrence("stalled", after="hung"))[0].finding
     assert (len(finding.requests), finding.score.reproduced, finding.score.attempts) == (3, 5, 5)
 
 
@@ -203,6 +203,6 @@ def test_a_hang_counts_every_time_though_the_probe_after_it_differs():
 def test_waves_and_a_timed_hang_up_are_put_into_words(count, timing):
     first, *later = burst("chat", count)
     case = (*later, replace(first, waits=True, hang_up_s=0.02))
-    words = describe(Finding(EDITOR.tidy(waves_of(case)), Score(), None, sighting(), minimal=True))
+    words = describe(Finding(EDITOR.tidy(waves_of(case)), Score(), None, occurrence(), minimal=True))
     assert f"needs {count} requests {timing}" in words
     assert "a client that disconnects after 0.02 s" in words

@@ -15,7 +15,7 @@ from loadgen.errors import UsageError
 from loadgen.load.exchange import Exchange, Sender
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Dialect, Target
-from loadgen.model.failure import Failure, Occurrence, Witness
+from loadgen.model.failure import Failure, Occurrence, SnapshotEntry
 from loadgen.model.request import PLAIN, in_order, waves_of
 from loadgen.model.run import Run
 from loadgen.net.client import Http
@@ -23,7 +23,7 @@ from loadgen.protocols.bodies import encode, greedy, route_of
 from loadgen.reduce.bodies import FIELD, OTHER_API, BodyEditor, is_burst, shape
 from loadgen.reduce.case import edited, requests_in, without_places
 from loadgen.report.failures import describe_incident
-from loadgen.store.flight import Scene
+from loadgen.store.flight import Snapshot
 from loadgen.store.incidents import read_incident, write_incident
 from loadgen.workload.recorded import Retimed, Script
 from tests.support import delta, sse
@@ -82,9 +82,9 @@ def test_an_incident_keeps_waves_protocols_and_pauses(tmp_path):
     odd = replace(TWO_WAVES[3], api="completions", read_pause_s=0.5, estimated=True)
     case = [encode(request, JOB.dialect) for request in (*TWO_WAVES[:3], odd)]
     roles = ["lead_up", "lead_up", "overlap", "failed"]
-    scene = Scene([Witness(Seen(request, 7.0 + request.index), roles[request.index]) for request in case])
+    snapshot = Snapshot([SnapshotEntry(Seen(request, 7.0 + request.index), roles[request.index]) for request in case])
     incident = describe_incident(
-        Run(command="hunt", settings={}), JOB, scene, Failure(outcome="server_error"), [], None
+        Run(command="hunt", settings={}), JOB, snapshot, Failure(outcome="server_error"), [], None
     )
     write_incident(tmp_path, incident, [request.body for request in case], [], [])
     incident, read = read_incident(tmp_path)

@@ -9,7 +9,7 @@ from loadgen.model.format import FORMAT, Health, Metrics
 from loadgen.model.hunt import HuntFinding, KnownFinding, StoredFinding, Unconfirmed
 from loadgen.model.record import Record
 from loadgen.model.summary import ErrorGroup, ReplayCounts, ShrunkCounts
-from loadgen.model.trial import Wear
+from loadgen.model.trial import WorkDone
 
 
 class BaseEvent(Struct, kw_only=True, tag_field="event"):
@@ -87,7 +87,8 @@ class TrialEnd(BaseEvent, kw_only=True, tag="trial_end"):
 
     trial: int
     stopped: str | None = None  # why it did not send all of its load
-    wear: Wear = Wear()  # the server's work since its last restart, at the first failure or else at the end
+    # The work that the server had since its last restart, at the first failure or else at the end.
+    work_done: WorkDone = field(default=WorkDone(), name="wear")
     sent: int = 0  # this trial's requests, up to the same moment
 
 

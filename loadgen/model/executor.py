@@ -31,7 +31,7 @@ class TrialResult:
     end: TrialEnd
     probe: Probe | None
     judgement: Judgement
-    sighting: Occurrence | None = None  # set when it failed
+    occurrence: Occurrence | None = None  # set when it failed
     ended: list[Seen] = field(default_factory=list)  # its last requests
     close: bool = False  # the same trial again might well end otherwise
 

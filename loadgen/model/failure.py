@@ -151,7 +151,7 @@ _Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 _Time = Annotated[float, Meta(ge=0, le=1e9)]
 
 
-class Witness(NamedTuple):
+class SnapshotEntry(NamedTuple):
     """A request that goes into an incident."""
 
     seen: Seen

@@ -82,7 +82,7 @@ class Coverage(Struct, kw_only=True):
 class StoredFinding(Struct, kw_only=True, frozen=True):
     """All that a later hunt needs to recognise a finding, to retest it and to avoid it."""
 
-    symptom: FailureSignature
+    signature: FailureSignature = field(name="symptom")
     aliases: tuple[FailureSignature, ...] = ()  # other forms in which the same bug has failed
     plan: Plan
     avoid_rules: tuple[AvoidRule, ...] = field(default=(), name="hazards")
@@ -97,5 +97,5 @@ class StoredFinding(Struct, kw_only=True, frozen=True):
         A crash with several requests at once may be a race. Its rate was measured only roughly, because each try
         cost a restart, so it gets more repeats.
         """
-        may_be_a_race = self.symptom.lasting and self.plan.width > 1 and self.plan.times == 1
+        may_be_a_race = self.signature.lasting and self.plan.width > 1 and self.plan.times == 1
         return max(self.tries, _FEWEST_REPEATS) if may_be_a_race else self.tries

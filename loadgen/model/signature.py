@@ -1,9 +1,9 @@
 """The identity of a failure. Every command and every script uses it to tell whether two failures are the same."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from loadgen.error_text import is_specific, same_error, signature
-from loadgen.model.record import BROKEN, SILENT, SPOILT
+from loadgen.model.record import BAD_ANSWERS, BROKEN, SILENT
 from loadgen.model.spec import RequestSpec
 
 ANSWER = "answer"  # a hunt's family for an answer that a check suspects, and that a healthy model may give too
@@ -16,7 +16,8 @@ class FailureSignature(Struct, kw_only=True, frozen=True, omit_defaults=True):
     words: str = ""  # the signature of the server's error or of its log's fatal line, or the name of a check
     lasting: bool | None = False  # the server stayed broken; None if that is unknown or does not matter
     exit: str = ""  # how a crashed server ended, if loadgen started it
-    sentinel: RequestSpec | None = None  # where answers stay wrong until a restart, a request that shows it
+    # Where answers stay wrong until a restart, a request that shows it.
+    test_request: RequestSpec | None = field(default=None, name="sentinel")
 
     @property
     def is_specific(self) -> bool:
@@ -42,7 +43,7 @@ def request_signature(outcome: str | None, error: str | None, check: str | None 
         return FailureSignature(family="hang")
     if outcome in BROKEN:
         return FailureSignature(family="drop")
-    if outcome in SPOILT:
+    if outcome in BAD_ANSWERS:
         return FailureSignature(family=outcome, words=check or "")
     return FailureSignature(family="error", words=signature(error))
 

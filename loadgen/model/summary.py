@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from loadgen.model.failure import Aftermath, Failure
 from loadgen.model.format import FORMAT, Metrics
 from loadgen.model.hunt import Coverage, HuntFinding, KnownFinding, Unconfirmed
+from loadgen.model.request import CANARY
 
 Verdict = Literal["passed", "failed", "inconclusive", "interrupted"]
 DECIDED: tuple[Verdict, ...] = ("passed", "failed")
@@ -277,6 +278,11 @@ class Summary(Struct, kw_only=True):
     evidence: str = ""
     next_command: str | None = None
     report: str | None = None
+
+    @property
+    def has_several_kinds(self) -> bool:
+        """True if the workload has more than one kind of request. Canaries are no part of it."""
+        return len(self.kinds.keys() - {CANARY}) > 1
 
     @property
     def has_reproducer(self) -> bool:

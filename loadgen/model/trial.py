@@ -42,7 +42,7 @@ class Phase(NamedTuple):
 
     name: str
     windowed: bool = False  # it is long, so it is judged in windows too, and may be sent in stretches
-    recorded: bool = False  # its requests come from a recording, which may hold nothing but hang-ups
+    recorded: bool = False  # its requests come from a recording, which may hold nothing but cancelled requests
     punctual: bool = True  # sending late spoils it
     listed: bool = True  # it gets a row while the run goes on
     captured: bool = True  # its failures become incidents
@@ -68,7 +68,7 @@ def phase_named(name: str) -> Phase:
     return _SPECIAL.get(name, Phase(name))
 
 
-class Wear(NamedTuple):
+class WorkDone(NamedTuple):
     """What a server has been sent since it started."""
 
     requests: int = 0

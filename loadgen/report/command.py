@@ -14,8 +14,7 @@ from loadgen.model.record import FAILURES
 from loadgen.model.summary import DECIDED, ErrorGroup, Figures, Summary, TrialSummary
 from loadgen.report import facts, tables
 from loadgen.report.cells import milliseconds, not_ok, trial_name
-from loadgen.report.charts.answers import compare_answers
-from loadgen.report.charts.incident import incident_charts
+from loadgen.report.charts.incident import compare_answers, incident_charts
 from loadgen.report.charts.parts import DEFINITIONS
 from loadgen.report.charts.timelines import timeline_charts
 from loadgen.report.commandline import REACH, flags, loadgen_line
@@ -211,10 +210,10 @@ def _error_quote(group: ErrorGroup, remark: str) -> Quote:
     return Quote(f"{group.count:,} × {group.outcome}", group.example or "", remark)
 
 
-def kinds_section(summary: Summary) -> Section:
-    table = tables.kinds_table(summary.kinds)
-    only_repeats_the_totals = len(table.rows) == 1
-    return Section(table.title) if only_repeats_the_totals else table_section(table, Detail.REPORT_COMMAND)
+def kinds_section(summary: Summary, title: str = "By request kind", with_throughput: bool = True) -> Section:
+    table = tables.kinds_table(title, summary.kinds, with_throughput)
+    only_repeats_the_totals = not summary.has_several_kinds and len(table.rows) <= len(summary.kinds)
+    return Section(title) if only_repeats_the_totals else table_section(table, Detail.REPORT_COMMAND)
 
 
 def closing_sections(state: RunState, summary: Summary) -> list[Section | PageSection]:

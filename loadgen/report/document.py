@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from loadgen.model.format import Json
 from loadgen.model.summary import Verdict
-from loadgen.report.charts.answers import AnswerComparison
+from loadgen.report.charts.incident import AnswerComparison
 from loadgen.report.charts.parts import Chart
 from loadgen.report.tables import Table
 

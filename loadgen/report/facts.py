@@ -84,7 +84,7 @@ def first_to_fail(summary: Summary) -> Iterator[Fact]:
     """Name the kind of request that failed first, unless the server died and took every request with it."""
     failure = summary.failure
     singled_out = failure and (failure.server_after == "recovered" or failure.in_flight == 1)
-    if failure and singled_out and failure.kind and (len(summary.kinds) > 1 or failure.varied):
+    if failure and singled_out and failure.kind and (summary.has_several_kinds or failure.varied):
         yield Fact("Failed first", " with ".join(filter(None, (f"a request of kind {failure.kind}", failure.varied))))
 
 

@@ -8,7 +8,15 @@ from loadgen.config.parse import judging_of
 from loadgen.error_text import signature
 from loadgen.model.endpoint import Job
 from loadgen.model.events import PreflightFailed
-from loadgen.model.failure import Aftermath, Failure, Incident, IncidentFailure, IncidentRequest, Witness, WrongAnswer
+from loadgen.model.failure import (
+    Aftermath,
+    Failure,
+    Incident,
+    IncidentFailure,
+    IncidentRequest,
+    SnapshotEntry,
+    WrongAnswer,
+)
 from loadgen.model.judgement import Judgement
 from loadgen.model.record import Record
 from loadgen.model.request import has_waves
@@ -17,7 +25,7 @@ from loadgen.model.summary import DeadPool, Outage, RateLimit, Summary
 from loadgen.protocols.bodies import holds_user_text, prompt_in
 from loadgen.protocols.faults import is_gateways_own, page_text, who_answered
 from loadgen.report.reasons import explain
-from loadgen.store.flight import Scene
+from loadgen.store.flight import Snapshot
 from loadgen.store.state import RunState
 from loadgen.store.trial import TrialStats
 from loadgen.verdict.patterns import ErrorPattern, explain_errors
@@ -162,16 +170,16 @@ def _text(error: str | None) -> str | None:
 
 
 def describe_incident(
-    run: Run, job: Job, scene: Scene, failure: Failure, signatures: Collection[str], concurrency: int | None
+    run: Run, job: Job, snapshot: Snapshot, failure: Failure, signatures: Collection[str], concurrency: int | None
 ) -> Incident:
     """Return the contents of incident.json. `write_incident` names the bodies and masks the secrets."""
-    origin_s = scene.witnesses[0].seen.start_s
-    in_waves = has_waves(witness.seen.request for witness in scene.witnesses)
+    origin_s = snapshot.entries[0].seen.start_s
+    in_waves = has_waves(snapshot_entry.seen.request for snapshot_entry in snapshot.entries)
     requests = []
-    for witness in scene.witnesses:
-        offset_s = witness.seen.request.at if in_waves else witness.seen.start_s - origin_s
-        requests.append(_request(witness, offset_s, trusts_counts=failure.check != "usage"))
-    own_prompts = any(holds_user_text(witness.seen.request) for witness in scene.witnesses)
+    for snapshot_entry in snapshot.entries:
+        offset_s = snapshot_entry.seen.request.at if in_waves else snapshot_entry.seen.start_s - origin_s
+        requests.append(_request(snapshot_entry, offset_s, trusts_counts=failure.check != "usage"))
+    own_prompts = any(holds_user_text(snapshot_entry.seen.request) for snapshot_entry in snapshot.entries)
     return Incident(
         loadgen=__version__,
         started=run.started or "",
@@ -184,15 +192,15 @@ def describe_incident(
         concurrency=concurrency,
         holds_user_prompts=own_prompts,
         notice=HOLDS_OWN_PROMPTS if own_prompts else None,
-        complete=scene.complete,
-        wrong_answer=_wrong_answer(scene, job) if failure.check else None,
+        complete=snapshot.complete,
+        wrong_answer=_wrong_answer(snapshot, job) if failure.check else None,
         requests=requests,
     )
 
 
-def _wrong_answer(scene: Scene, job: Job) -> WrongAnswer | None:
+def _wrong_answer(snapshot: Snapshot, job: Job) -> WrongAnswer | None:
     """Return the prompt and the answers of the request that failed a check, if its answer was kept."""
-    for seen, role in scene.witnesses:
+    for seen, role in snapshot.entries:
         if role == "failed" and seen.record and (seen.answer or seen.record.outcome == "empty"):
             body = seen.request.body
             canary_answer = next((canary.idle.text for canary in job.canaries if canary.request.body == body), None)
@@ -201,14 +209,14 @@ def _wrong_answer(scene: Scene, job: Job) -> WrongAnswer | None:
     return None
 
 
-def _request(witness: Witness, offset_s: float, trusts_counts: bool) -> IncidentRequest:
-    request = witness.seen.request
+def _request(snapshot_entry: SnapshotEntry, offset_s: float, trusts_counts: bool) -> IncidentRequest:
+    request = snapshot_entry.seen.request
     stored = IncidentRequest(
         body="",  # named when it is written
         offset_s=round(max(0.0, offset_s), 4),
         waits=request.waits,
         api=request.api,
-        role=witness.role,
+        role=snapshot_entry.role,
         kind=request.kind,
         stream=bool(request.stream),
         input_tokens=request.input_tokens,
@@ -221,7 +229,7 @@ def _request(witness: Witness, offset_s: float, trusts_counts: bool) -> Incident
         hang_up_tokens=request.hang_up_tokens,
         hang_up_s=request.hang_up_s,
     )
-    if record := witness.seen.record:
+    if record := snapshot_entry.seen.record:
         if trusts_counts and record.input_tokens:
             stored.input_tokens = record.input_tokens
         stored.outcome = record.outcome

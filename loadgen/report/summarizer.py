@@ -145,6 +145,8 @@ def what_happened(summary: Summary, failure: Failure) -> str:
         what = "it went down"
     elif failure.check in CHECK_TEXTS:
         what = CHECK_TEXTS[failure.check]
+    elif failure.outcome == "slo" and failure.message:
+        what = f"it missed an SLO ({failure.message})"
     elif failure.reason == "probe":
         what = "after the load it could not serve even one request"
     else:
@@ -209,7 +211,7 @@ def cause_of(failure: Failure | None) -> list[str]:
 
 def blamed_kind(summary: Summary) -> list[str]:
     blamed = [name for name, kind in summary.kinds.items() if kind.failures]
-    if len(blamed) == 1 and len(summary.kinds) > 1 and summary.totals.failures >= _FEWEST_TO_BLAME_A_KIND:
+    if len(blamed) == 1 and summary.has_several_kinds and summary.totals.failures >= _FEWEST_TO_BLAME_A_KIND:
         return [f"Every failure was a request of kind {one_line(blamed[0], _KIND_WIDTH)}."]
     return []
 

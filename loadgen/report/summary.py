@@ -209,8 +209,8 @@ def _check_states(state: RunState) -> list[CheckState]:
     listed = [check for check in CHECKS if content in check.reads or "text" in check.reads]
     for title, check in {title_of(check.name): check for check in listed}.items():
         why = _why_off(check, state) if content in check.reads else "no_text"
-        habits = sorted(state.habits.get(title, ()))
-        states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=habits))
+        idle_kinds = sorted(state.wrong_when_idle.get(title, ()))
+        states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=idle_kinds))
     return states
 
 
@@ -264,7 +264,7 @@ def _answer_warnings(state: RunState) -> Iterator[str]:
     is_cut = any(judge_in_run(state, trial_stats).reason == "cut" for trial_stats in length_trials)
     for check, group in state.groups.warnings.items():
         if not (check == "usage" and is_cut):
-            yield not_blamed(check, group.count, group.example, also_when_idle=bool(state.habits.get(check)))
+            yield not_blamed(check, group.count, group.example, also_when_idle=bool(state.wrong_when_idle.get(check)))
 
 
 def _timing_warnings(state: RunState) -> Iterator[str]:

@@ -32,6 +32,15 @@ class Table(NamedTuple):
     def styled_rows(self) -> list[tuple[list[str], RowStyle]]:
         return list(zip(self.rows, self.styles or [RowStyle()] * len(self.rows), strict=True))
 
+    def without(self, columns: Collection[int]) -> "Table":
+        kept = [place for place in range(len(self.header)) if place not in columns]
+        return self._replace(
+            header=[self.header[place] for place in kept],
+            rows=[[row[place] for place in kept] for row in self.rows],
+            figures=[kept.index(place) for place in self.figures if place in kept],
+            optional=[kept.index(place) for place in self.optional if place in kept],
+        )
+
     def has_few_samples(self) -> bool:
         """Return True if a figure has the mark that `FEW_SAMPLES` explains."""
         return any(row[column].endswith("*") for row in self.rows for column in self.figures)
@@ -75,7 +84,7 @@ def trials_table(trials: Sequence[TrialSummary]) -> Table:
     return totals_table("Trials", ["load", "phase", "result"], rows, [trial.verdict for trial in trials])
 
 
-def kinds_table(kinds: dict[str, KindSummary]) -> Table:
+def kinds_table(title: str, kinds: dict[str, KindSummary], with_throughput: bool) -> Table:
     """Return a row for each kind of request. Under it come the sets of varied values that had errors."""
     rows = []
     for name, kind in kinds.items():
@@ -84,7 +93,8 @@ def kinds_table(kinds: dict[str, KindSummary]) -> Table:
             if set(outcomes) - {"ok", "cancelled"}:
                 cells = TotalsCells(f"{sum(outcomes.values()):,}", not_ok=not_ok(outcomes))
                 rows.append([f"· {one_line(varied, _VARIED_WIDTH)}", *cells])
-    return totals_table("By request kind", ["kind"], rows)
+    table = totals_table(title, ["kind"], rows)
+    return table if with_throughput else table.without({table.header.index("tokens/s")})
 
 
 def outages_table(outages: Sequence[Outage]) -> Table:
@@ -98,4 +108,5 @@ def outages_table(outages: Sequence[Outage]) -> Table:
         ]
         for outage in outages[:_MOST_OUTAGES]
     ]
-    return Table("Outages", ["start", "length", "server's state", "error", "server's metrics just before"], rows)
+    table = Table("Outages", ["start", "length", "server's state", "error", "server's metrics just before"], rows)
+    return table.without({place for place in range(len(table.header)) if not any(row[place] for row in rows)})

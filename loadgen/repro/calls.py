@@ -21,7 +21,7 @@ from loadgen.workload.prompts import CONTROL_ASK
 _REFERENCE_PROMPT = "Go on counting: 311, 312, 313, 314,"
 _REFERENCE_TOKENS = 16
 _SHOWN_BY_ANY_REQUEST = ("empty", "garbage", "usage")
-_MOST_NEIGHBOURS = 8  # of the witness that are judged too. Each costs a request alone.
+_MOST_NEIGHBOURS = 8  # of the wrong request that are judged too. Each costs a request alone.
 
 
 class Call(NamedTuple):
@@ -67,7 +67,7 @@ def calls_of(job: Job, reproducer: Reproducer) -> Calls:
 
     waves = [list(map(call_of, wave)) for wave in reproducer.waves]
     reference = None
-    if check in _SHOWN_BY_ANY_REQUEST and reproducer.failure.lasting and not reproducer.trusts_witness:
+    if check in _SHOWN_BY_ANY_REQUEST and reproducer.failure.lasting and not reproducer.skips_idle_request:
         request = _reference(job, reproducer.probe)
         reference = _call(request, job, route)
         reference.extras["expect"] = _expected(request, reference.body, job)
@@ -112,16 +112,16 @@ def _judged_bodies(reproducer: Reproducer, job: Job) -> set[bytes | None]:
     case = reproducer.case
     if not reproducer.compares:
         return {request.body for request in case if reproducer.reads_answers}
-    if reproducer.witness is None:
+    if reproducer.wrong_request is None:
         return {request.body for request in case if _can_fail(request, reproducer.check, job)}
     # The rest of the case is not judged, because sending it alone first could set the failure off.
-    witness = case[reproducer.witness]
-    if reproducer.trusts_witness:
-        return {witness.body}
+    wrong_request = case[reproducer.wrong_request]
+    if reproducer.skips_idle_request:
+        return {wrong_request.body}
     # It is luck which of several similar requests goes wrong.
-    wave = next(wave for wave in reproducer.waves if any(request is witness for request in wave))
-    similar = [request.body for request in wave if _shape(request) == _shape(witness)]
-    return {witness.body, *similar[-_MOST_NEIGHBOURS:]}
+    wave = next(wave for wave in reproducer.waves if any(request is wrong_request for request in wave))
+    similar = [request.body for request in wave if _shape(request) == _shape(wrong_request)]
+    return {wrong_request.body, *similar[-_MOST_NEIGHBOURS:]}
 
 
 def _can_fail(request: Request, check: str | None, job: Job) -> bool:

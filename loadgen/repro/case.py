@@ -12,7 +12,7 @@ from loadgen.checks.table import CHECKS
 from loadgen.config.options import as_flag
 from loadgen.model.endpoint import Timeouts
 from loadgen.model.failure import Failure, Occurrence
-from loadgen.model.record import OVERDUE, SPOILT, title_of
+from loadgen.model.record import BAD_ANSWERS, OVERDUE, title_of
 from loadgen.model.request import Request, waves_of
 from loadgen.model.run import Run
 from loadgen.model.signature import FailureSignature
@@ -35,10 +35,14 @@ class Reproducer:
     probe: Request  # a small request that shows whether the server works
     patience_s: float  # for the probe's answer
     trial_s: float = 0.0  # how long the case took to fail
-    witness: int | None = None  # the place in `case` of a request that got a wrong answer, and gets a right one alone
+    wrong_request: int | None = (
+        None  # the place in `case` of a request that got a wrong answer, and gets a right one alone
+    )
     irrelevant: tuple[str, ...] = ()  # what was taken away without losing the failure
     title: str | None = None
-    trusts_witness: bool = False  # the script does not send the witness alone first, because that hides the failure
+    skips_idle_request: bool = (
+        False  # the script does not send the wrong request alone first, because that hides the failure
+    )
     own_words: bool = False  # the script keeps every prompt's own words, because one token more or less may matter
 
     @property
@@ -65,7 +69,7 @@ class Reproducer:
     @property
     def reads_answers(self) -> bool:
         """True if only the content or the end of an answer shows the failure."""
-        return not self.families.isdisjoint(SPOILT)
+        return not self.families.isdisjoint(BAD_ANSWERS)
 
     @property
     def compares(self) -> bool:
@@ -75,7 +79,7 @@ class Reproducer:
     @property
     def times_needed(self) -> int:
         """How often the script must see the failure. One wrong answer that was sampled could be bad luck."""
-        return 2 if self.compares and self.witness is None else 1
+        return 2 if self.compares and self.wrong_request is None else 1
 
     @property
     def attempts(self) -> int:
@@ -117,7 +121,7 @@ def sought_in(occurrences: Iterable[Occurrence]) -> frozenset[FailureSignature]:
     sought: set[FailureSignature] = set()
     for failure, *_ in occurrences:
         # In these cases the probe's message is loadgen's own, and no server sends it as an error.
-        if failure.outcome in SPOILT or failure.server_after == "hung":
+        if failure.outcome in BAD_ANSWERS or failure.server_after == "hung":
             failure = replace(failure, probe_message=None)
         sought |= Occurrence(failure).accepted
     return frozenset(sought)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from loadgen.error_text import QUOTE
 from loadgen.model.endpoint import Job
-from loadgen.model.record import SPOILT
+from loadgen.model.record import BAD_ANSWERS
 from loadgen.protocols.table import protocol_named
 from loadgen.repro.bundle import Bundle, Import, bundle, import_lines
 from loadgen.repro.calls import Calls
@@ -141,7 +141,7 @@ def _requests(job: Job, calls: Calls, steps: list[Step]) -> list[str]:
 def _bug(reproducer: Reproducer) -> list[str]:
     kinds = reproducer.families - {"error"}
     if reproducer.check:
-        kinds = kinds - SPOILT | {"wrong answer"}
+        kinds = kinds - BAD_ANSWERS | {"wrong answer"}
     elif "truncated" in kinds:
         kinds.add("wrong answer")  # as ShortAnswerCheck reports it
     bug = {name: value for name, value in {"kinds": sorted(kinds), "errors": reproducer.errors}.items() if value}
@@ -256,7 +256,7 @@ class _Wiring:
             compare = verdict.is_same_error_without_quotes if has_quotes else verdict.is_same_error
             settings["compare_errors"] = self._name(compare)
         kind = verdict.Reproduction
-        if reproducer.compares and not reproducer.trusts_witness:
+        if reproducer.compares and not reproducer.skips_idle_request:
             kind = verdict.WrongAnswerReproduction
             settings |= {"lasts": bool(reproducer.failure.lasting), "reference": calls.reference and Code("REFERENCE")}
         if reproducer.check == "drift":

@@ -17,7 +17,7 @@ from loadgen.model.answers import Result
 from loadgen.model.endpoint import Job
 from loadgen.model.events import Probe, ProbeFailed, Recovery, Restart
 from loadgen.model.request import Request
-from loadgen.model.trial import Wear
+from loadgen.model.trial import WorkDone
 from loadgen.net.client import Http
 from loadgen.protocols.faults import says_full, says_no_upstream
 from loadgen.server.discover import health
@@ -86,7 +86,7 @@ class Supervisor:
         self._progress = progress
         self._state = "recovered"
         self._fresh = bool(settings.server_cmd)
-        self._wear = Wear()
+        self._work_done = WorkDone()
         self._restart_s = 0.0
 
     @property
@@ -104,8 +104,8 @@ class Supervisor:
         return self._fresh
 
     @property
-    def wear(self) -> Wear:
-        return self._wear
+    def work_done(self) -> WorkDone:
+        return self._work_done
 
     @property
     def restart_s(self) -> float:
@@ -124,7 +124,7 @@ class Supervisor:
         return fresh
 
     def count(self, request: Request) -> None:
-        self._wear = Wear(self._wear.requests + 1, self._wear.tokens + request.tokens)
+        self._work_done = WorkDone(self._work_done.requests + 1, self._work_done.tokens + request.tokens)
 
     def probe_with(self, request: Request, check: str) -> None:
         """Have probes send this request too. The server now fails this check, which a minimal request does not show."""
@@ -259,7 +259,7 @@ class Supervisor:
         self._state = "recovered"
         if was_down:  # whoever brought it back, it is a new process
             self._fresh = True
-            self._wear = Wear()
+            self._work_done = WorkDone()
             self._restart_s = monotonic() - began
 
     def not_recovered(self) -> Inconclusive:

@@ -15,7 +15,7 @@ async def attempts(
     """Yield the counts after each attempt, so that a run that is cut short has them too."""
     reproduced = others = 0
     for attempt in range(1, times + 1):
-        seen = (await executor.run(trial, source)).decided().sighting
+        seen = (await executor.run(trial, source)).decided().occurrence
         if seen and wanted and seen.reproduces(wanted):
             reproduced += 1
         elif seen:

@@ -38,7 +38,7 @@ async def keep_view(session: Session) -> None:
     warned = False
     while True:
         session.progress.refresh(recorder.state, session.command_report, recorder.now(), len(recorder.flight.open))
-        session.capture.settle()
+        session.incidents.settle()
         if not warned and any(trial_stats.busy_s >= LONG_BUSY_S for trial_stats in recorder.state.trials.values()):
             session.progress.note(CORE_FULL)
             warned = True
@@ -68,7 +68,7 @@ async def keep_metrics(session: Session) -> None:
     await session.loaded.wait()
     while True:
         if values := await _scrape(session, scraper):
-            session.capture.note_metrics(session.recorder.log(Scrape(values=values)))
+            session.incidents.note_metrics(session.recorder.log(Scrape(values=values)))
         elif settings.metrics_url and session.supervisor.answers and not session.recorder.state.metrics:
             session.recorder.warn(NO_KNOWN_METRIC)
         await anyio.sleep(every_s)

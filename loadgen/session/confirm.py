@@ -72,17 +72,17 @@ def _time_limit_s(reproducer: Reproducer) -> float:
 def _other_forms(job: Job, reproducer: Reproducer) -> Iterator[Reproducer]:
     """Yield the other ways to write the script, to try if the usual one does not reproduce the failure."""
     if _may_be_hidden(reproducer):
-        yield replace(reproducer, trusts_witness=True)
+        yield replace(reproducer, skips_idle_request=True)
     if len(reproducer.case) <= _MOST_WRITTEN_OUT and makes_up_words(job, reproducer):
         yield replace(reproducer, own_words=True)
 
 
 def _may_be_hidden(reproducer: Reproducer) -> bool:
-    """Return True if the script could skip sending the witness alone, which leaves it in the server's cache.
+    """Return True if the script could skip sending the wrong request alone, which leaves it in the server's cache.
 
     A script for drift cannot skip that, because it is how it learns the right answer.
     """
-    return reproducer.witness is not None and reproducer.compares and reproducer.check != "drift"
+    return reproducer.wrong_request is not None and reproducer.compares and reproducer.check != "drift"
 
 
 def _is_cheap(reproducer: Reproducer) -> bool:

@@ -314,14 +314,14 @@ class ServerExecutor:
             repeats=repeats,
         )
         self._session.recorder.begin_trial(start)
-        self._session.capture.begin_trial()
+        self._session.incidents.begin_trial()
         self._session.loaded.set()
         return trial
 
     async def _probe(self, end: TrialEnd) -> None:
         stats = self._state.trials[end.trial].stats
         after_failure = end.stopped == StopReason.FAILURE or stats.failures > 0
-        # Triton finishes work that was hung up on, so after hang-ups a healthy server may have a backlog.
+        # Triton finishes cancelled work, so after disconnects a healthy server may have a backlog.
         backlog = not after_failure and stats.ok > 0 and stats.outcomes["cancelled"] > 0
         await self._supervisor.probe(self.job, end.trial, after_failure, backlog)
 
@@ -332,10 +332,10 @@ class ServerExecutor:
         result.ended.extend(session.recorder.flight.ended())
         if trial.phase.captured:
             after = trial_stats.probe.aftermath if trial_stats.probe else Aftermath()
-            failure = result.sighting.failure if result.sighting else None
+            failure = result.occurrence.failure if result.occurrence else None
             # A replay of the incident must overlap no more than this did.
             ceiling = trial_stats.stats.peak_in_flight if trial.phase.recorded else trial.concurrency
-            session.capture.end_trial(self.job, trial.number, after, failure, ceiling)
+            session.incidents.end_trial(self.job, trial.number, after, failure, ceiling)
         if trial.phase.listed:
             session.progress.trial(trial_summary(self._state, trial_stats, result.judgement))
         return result
@@ -343,9 +343,9 @@ class ServerExecutor:
 
 def _result(state: RunState, trial_stats: TrialStats, end: TrialEnd, errors: list[Record]) -> TrialResult:
     judgement = judge_in_run(state, trial_stats)
-    sighting = None
+    occurrence = None
     if judgement.verdict == "failed":
-        sighting = Occurrence(
+        occurrence = Occurrence(
             trial_failure(state, trial_stats, judgement, []),
             frozenset(request_signature(record.outcome, record.error, record.check) for record in errors),
         )
@@ -354,7 +354,7 @@ def _result(state: RunState, trial_stats: TrialStats, end: TrialEnd, errors: lis
         end,
         trial_stats.probe,
         judgement,
-        sighting,
+        occurrence,
         close=may_not_repeat(trial_stats, state.rules, judgement),
     )
 

@@ -16,12 +16,12 @@ from loadgen.error_text import signature
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job
 from loadgen.model.events import IncidentOpened, Scrape
-from loadgen.model.failure import Aftermath, Failure, Witness
+from loadgen.model.failure import Aftermath, Failure, SnapshotEntry
 from loadgen.model.format import Metrics
 from loadgen.model.record import Record
 from loadgen.model.request import Request
 from loadgen.report.failures import describe_failure, describe_incident
-from loadgen.store.flight import Scene
+from loadgen.store.flight import Snapshot
 from loadgen.store.folder import incident_name
 from loadgen.store.incidents import write_incident
 from loadgen.store.state import Recorder
@@ -40,7 +40,7 @@ class _Draft:
     """The latest incident, which may still change."""
 
     job: Job
-    scene: Scene
+    snapshot: Snapshot
     failure: Failure
     record: Record | None
     concurrency: int | None
@@ -55,7 +55,7 @@ class _LastError(NamedTuple):
     """An error that may turn out to be fatal, since the server has not answered any later request yet."""
 
     record: Record
-    scene: Scene
+    snapshot: Snapshot
 
 
 class IncidentRecorder:
@@ -96,14 +96,14 @@ class IncidentRecorder:
                 self._known_signatures.add(words)
         elif count < self._cap and (words not in self._known_signatures or (not draft and count < _REPEATS_CAP)):
             self._known_signatures.add(words)
-            scene = self._recorder.flight.around(record)
-            self._open(job, record.trial, scene, describe_failure(record, Aftermath()), record, concurrency)
+            snapshot = self._recorder.flight.around(record)
+            self._open(job, record.trial, snapshot, describe_failure(record, Aftermath()), record, concurrency)
 
-    def of_scene(
+    def of_snapshot(
         self,
         job: Job,
         trial: int,
-        scene: Scene,
+        snapshot: Snapshot,
         record: Record,
         concurrency: int | None,
         idle_answer: str | None = None,
@@ -112,16 +112,16 @@ class IncidentRecorder:
 
         `idle_answer` is the right answer that the idle server gave to the same request.
         """
-        for witness in scene.witnesses:
-            if witness.seen.record is record:
-                witness.seen.idle_answer = idle_answer
+        for snapshot_entry in snapshot.entries:
+            if snapshot_entry.seen.record is record:
+                snapshot_entry.seen.idle_answer = idle_answer
         if len(self._recorder.state.incidents) < CAP:
             self._known_signatures.add(signature(record.error))
-            self._open(job, trial, scene, describe_failure(record, Aftermath()), record, concurrency)
+            self._open(job, trial, snapshot, describe_failure(record, Aftermath()), record, concurrency)
 
     def of_preflight(self, job: Job, request: Request, record: Record, after: Aftermath) -> None:
-        scene = Scene([Witness(Seen(request, record.start_s, record), "failed")])
-        self._open(job, 0, scene, describe_failure(record, Aftermath()), record, 1)
+        snapshot = Snapshot([SnapshotEntry(Seen(request, record.start_s, record), "failed")])
+        self._open(job, 0, snapshot, describe_failure(record, Aftermath()), record, 1)
         self._conclude(after)
 
     def end_trial(self, job: Job, trial: int, after: Aftermath, failure: Failure | None, ceiling: int | None) -> None:
@@ -132,14 +132,14 @@ class IncidentRecorder:
         if failure:
             self._open_for_crash(job, trial, failure, ceiling)
         if failure and not self._draft and self._has_room_for(trial):
-            if scene := self._recorder.flight.at_the_end():
-                self._open(job, trial, scene, failure, None, ceiling)
+            if snapshot := self._recorder.flight.at_the_end():
+                self._open(job, trial, snapshot, failure, None, ceiling)
         self._conclude(after)
 
     def settle(self) -> None:
         """Once the requests that were in flight at the failure have ended, write their outcomes."""
         draft = self._draft
-        if draft and not draft.settled and all(witness.seen.record for witness in draft.scene.witnesses):
+        if draft and not draft.settled and all(snapshot_entry.seen.record for snapshot_entry in draft.snapshot.entries):
             self._settle_now()
 
     def close(self) -> OSError | None:
@@ -177,9 +177,9 @@ class IncidentRecorder:
         if record and self._draft and self._draft.record is record:
             return
         if last := record and self._last_errors.get(kind_of(record)):
-            self._open(job, trial, last.scene, failure, last.record, ceiling)
-        elif scene := self._recorder.flight.at_the_end():
-            self._open(job, trial, scene, failure, None, ceiling)
+            self._open(job, trial, last.snapshot, failure, last.record, ceiling)
+        elif snapshot := self._recorder.flight.at_the_end():
+            self._open(job, trial, snapshot, failure, None, ceiling)
 
     def _has_room_for(self, trial: int) -> bool:
         """A soak's trial ends once after each outage, with the same failure. It must get only one incident for that."""
@@ -187,7 +187,7 @@ class IncidentRecorder:
         return len(kept) < _REPEATS_CAP and all(incident.trial != trial for incident in kept)
 
     def _open(
-        self, job: Job, trial: int, scene: Scene, failure: Failure, record: Record | None, concurrency: int | None
+        self, job: Job, trial: int, snapshot: Snapshot, failure: Failure, record: Record | None, concurrency: int | None
     ) -> None:
         recorder = self._recorder
         self._settle_now()
@@ -195,7 +195,7 @@ class IncidentRecorder:
         words = signature(failure.message)
         self._draft = _Draft(
             job=job,
-            scene=scene,
+            snapshot=snapshot,
             failure=replace(failure, metrics=metrics),
             record=record,
             concurrency=concurrency,
@@ -231,9 +231,9 @@ class IncidentRecorder:
     def _write(self, draft: _Draft) -> None:
         state = self._recorder.state
         incident = describe_incident(
-            state.run, draft.job, draft.scene, draft.failure, draft.signatures, draft.concurrency
+            state.run, draft.job, draft.snapshot, draft.failure, draft.signatures, draft.concurrency
         )
-        bodies = [witness.seen.request.body or b"" for witness in draft.scene.witnesses]
+        bodies = [snapshot_entry.seen.request.body or b"" for snapshot_entry in draft.snapshot.entries]
         secrets = draft.job.target.secrets
         self._writes.append(
             self._writer.submit(write_incident, state.folder / draft.folder, incident, bodies, draft.log, secrets)

@@ -90,7 +90,7 @@ def open_session(command: Command, settings: Settings, progress: Progress) -> Se
         recorder=recorder,
         progress=progress,
         supervisor=supervisor,
-        capture=IncidentRecorder(recorder, supervisor.control.log_tail),
+        incidents=IncidentRecorder(recorder, supervisor.control.log_tail),
         pool=WorkerPool(),
         halt=halt,
         loaded=anyio.Event(),
@@ -258,7 +258,7 @@ async def _clear_up(session: Session) -> None:
     session.supervisor.http.close_idle()
     await session.pool.close()
     await session.supervisor.control.close()
-    if problem := session.capture.close():
+    if problem := session.incidents.close():
         session.halt.give_up(disk_error(problem, session.recorder.state.folder))
 
 

@@ -21,7 +21,7 @@ from loadgen.protocols.bodies import encode, greedy
 from loadgen.protocols.faults import is_internal
 from loadgen.protocols.lengths import falls_short
 from loadgen.session.session import Session
-from loadgen.store.flight import Flight, Scene
+from loadgen.store.flight import Flight, Snapshot
 
 if TYPE_CHECKING:
     from loadgen.session.executor import ServerExecutor
@@ -39,7 +39,7 @@ _PROSE_TOKENS = 16
 class _HeldAnswers:
     """The answers that one check suspects."""
 
-    scene: Scene  # the requests around the first
+    snapshot: Snapshot  # the requests around the first
     results: list[Result] = field(default_factory=list)
 
     @property
@@ -161,8 +161,8 @@ class PendingRecords:
             check=check,
             results=held.results,
             answers=self._answers,
-            overlap=[seen.request for seen, role in held.scene.witnesses if role != "lead_up"],
-            lead_up=[seen.request for seen, role in held.scene.witnesses if role == "lead_up"],
+            overlap=[seen.request for seen, role in held.snapshot.entries if role != "lead_up"],
+            lead_up=[seen.request for seen, role in held.snapshot.entries if role == "lead_up"],
             history=history,
             proven=check.name in self._history.proven,
             empty_though_forced=list(filter(self._is_empty_though_forced, held.results[:TRIED_ALONE])),
@@ -189,12 +189,12 @@ class PendingRecords:
             return
         # A rerun is greedy and has shown the fault, so it makes the better incident.
         if any(seen.record is deciding.record for seen in last_load.ended()):
-            scene, shown = last_load.around(deciding.record), deciding
+            snapshot, shown = last_load.around(deciding.record), deciding
         else:
-            scene, shown = held.scene, failed[0]
+            snapshot, shown = held.snapshot, failed[0]
         trial = self._trial
         right = found.idle_answers.get(shown.request.body)
-        self._session.capture.of_scene(self._job, trial.number, scene, shown.record, trial.concurrency, right)
+        self._session.incidents.of_snapshot(self._job, trial.number, snapshot, shown.record, trial.concurrency, right)
 
 
 class _Sender:

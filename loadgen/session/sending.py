@@ -214,7 +214,9 @@ class Sending:
         return self._recorder.log(end)
 
     def _so_far(self) -> TrialEnd:
-        return TrialEnd(trial=self._trial.number, wear=self._session.supervisor.wear, sent=self._recorder.flight.sent)
+        return TrialEnd(
+            trial=self._trial.number, work_done=self._session.supervisor.work_done, sent=self._recorder.flight.sent
+        )
 
     def release(self, is_over: bool) -> TrialEnd:
         """Write the records that were held for a recheck, and the trial's end as it now stands."""
@@ -259,14 +261,14 @@ class Sending:
             self._stop(StopReason.FAILURE)
 
     def _on_failure(self, record: Record) -> None:
-        capture = self._session.capture
+        incidents = self._session.incidents
         if not self._at_first_failure:
             self._at_first_failure = (record.check and self._at_first_suspect) or self._so_far()
-            self._recorder.log(FirstFailure(trial=self._trial.number, metrics=capture.metrics_before(record.onset_s)))
+            self._recorder.log(FirstFailure(trial=self._trial.number, metrics=incidents.metrics_before(record.onset_s)))
         if len(self.errors) < _ERRORS_KEPT:
             self.errors.append(record)
         if self._trial.phase.captured:
-            capture.on_failure(self._job, record, self._trial.concurrency)
+            incidents.on_failure(self._job, record, self._trial.concurrency)
 
     def _stop(self, reason: str) -> None:
         if self._stopped in (None, PAUSED):

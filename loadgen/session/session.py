@@ -56,7 +56,7 @@ class Session:
     recorder: Recorder
     progress: Progress
     supervisor: Supervisor
-    capture: IncidentRecorder
+    incidents: IncidentRecorder
     pool: WorkerPool
     halt: Halt
     loaded: anyio.Event  # set when the first trial starts
@@ -68,7 +68,7 @@ class Session:
         """Journal a failure in preflight, and keep its request as an incident."""
         self.recorder.log(failure.event)
         if reply := failure.reply:
-            self.capture.of_preflight(failure.job, reply.request, reply.record, failure.aftermath)
+            self.incidents.of_preflight(failure.job, reply.request, reply.record, failure.aftermath)
 
 
 class Experiment(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from loadgen.model.answers import Ended, Seen, Sent
-from loadgen.model.failure import Witness
+from loadgen.model.failure import SnapshotEntry
 from loadgen.model.record import Record
 
 # An ended request is kept while one that it overlapped is still open. A hang makes that very long, so there are limits.
@@ -19,10 +19,10 @@ LEAD_UP = 64
 _LEAD_UP_BYTES = 16 << 20
 
 
-class Scene(NamedTuple):
+class Snapshot(NamedTuple):
     """The requests around a failure."""
 
-    witnesses: list[Witness]
+    entries: list[SnapshotEntry]
     complete: bool = True  # false if some that overlapped it were dropped, to stay within the size limits
 
 
@@ -112,27 +112,29 @@ class Flight:
     def ended(self) -> list[Seen]:
         return list(self._ended)
 
-    def around(self, failed: Record) -> Scene:
+    def around(self, failed: Record) -> Snapshot:
         """Return the failed request, those that overlapped it and those just before it, in the order of sending."""
-        chosen = [Witness(entry.seen, "overlap") for entry in self.open.values()]
+        chosen = [SnapshotEntry(entry.seen, "overlap") for entry in self.open.values()]
         lead_up = 0
         size = 0
         for seen in reversed(self._ended):
             if seen.record is failed:
-                chosen.append(Witness(seen, "failed"))
+                chosen.append(SnapshotEntry(seen, "failed"))
             elif seen.end_s >= failed.start_s:
-                chosen.append(Witness(seen, "overlap"))
+                chosen.append(SnapshotEntry(seen, "overlap"))
             elif lead_up < LEAD_UP and size < _LEAD_UP_BYTES:
-                chosen.append(Witness(seen, "lead_up"))
+                chosen.append(SnapshotEntry(seen, "lead_up"))
                 lead_up += 1
                 size += _size(seen)
-        chosen.sort(key=lambda witness: witness.seen.start_s)
-        return Scene(chosen, complete=self._forgotten_s < failed.start_s)
+        chosen.sort(key=lambda snapshot_entry: snapshot_entry.seen.start_s)
+        return Snapshot(chosen, complete=self._forgotten_s < failed.start_s)
 
-    def at_the_end(self) -> Scene | None:
+    def at_the_end(self) -> Snapshot | None:
         """Return the last requests, with none marked as failed. This is for a failure such as a missed SLO."""
         last = self._ended[-1].record if self._ended else None
         if not last:
             return None
-        witnesses, complete = self.around(last)
-        return Scene([Witness(seen, "overlap" if role == "failed" else role) for seen, role in witnesses], complete)
+        entries, complete = self.around(last)
+        return Snapshot(
+            [SnapshotEntry(seen, "overlap" if role == "failed" else role) for seen, role in entries], complete
+        )

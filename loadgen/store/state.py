@@ -83,7 +83,9 @@ class RunState:
         self.clipped = 0
         self.skip_examples: dict[str, str] = {}
         self.notices: list[str] = []
-        self.habits: dict[str, set[str]] = defaultdict(set)  # by check, the kinds of request that fail it when idle too
+        self.wrong_when_idle: dict[str, set[str]] = defaultdict(
+            set
+        )  # by check, the kinds of request that fail it when idle too
         self.not_repeated: set[str] = set()  # checks whose suspects were fine when they were sent again
         self.checks_off: dict[str, str] = {}
         self.damage: journal.Damage = {}
@@ -185,11 +187,11 @@ class RunState:
         self.preflight_requests += 1
         self.preflight_records.append(event.record)
         if event.record.warning:
-            self.habits[event.record.warning.partition(":")[0]].add(event.record.kind)
+            self.wrong_when_idle[event.record.warning.partition(":")[0]].add(event.record.kind)
 
     def _recheck(self, event: events.Recheck) -> None:
         if event.ruling == "habit":
-            self.habits[event.check].update(event.kinds)
+            self.wrong_when_idle[event.check].update(event.kinds)
         elif event.ruling == "not_repeated":
             self.not_repeated.add(event.check)
 

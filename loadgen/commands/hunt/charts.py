@@ -5,17 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations, pairwise
 
 from loadgen.model.hunt import HuntFailure
-from loadgen.report.charts.parts import (
-    DEFINITIONS,
-    Chart,
-    Measure,
-    Plot,
-    label,
-    line,
-    with_unit,
-)
-from loadgen.report.charts.timelines import TimeAxis, per_second, resume_marks, server_charts
-from loadgen.report.charts.trends import in_reading_order
+from loadgen.report.charts.parts import DEFINITIONS, Chart, Measure, Plot, label, line, with_unit
+from loadgen.report.charts.timelines import TimeAxis, in_reading_order, per_second, resume_marks, server_charts
 from loadgen.store.state import RunState
 
 _MOST_RESTARTS = 1000  # more would be a solid line

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.counts import Counts
 from loadgen.commands.hunt.failures import SpecResult
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig, Hunter
 from loadgen.commands.hunt.view import HuntReport
 from loadgen.commands.hunt.workload import scope_of, spec_of_failed, workload_of
-from loadgen.commands.hunt.writer import FindingWriter
+from loadgen.commands.hunt.writer import Counts, FindingWriter
 from loadgen.config import options
 from loadgen.config.options import Settings, as_flag
 from loadgen.errors import Inconclusive, StopReason, UsageError

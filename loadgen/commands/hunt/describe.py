@@ -67,7 +67,7 @@ class _Group(NamedTuple):
 
 def title(failure: Failure, finding: StoredFinding, scope: Scope, shrunk: bool) -> str:
     """Say what went wrong and quote the server. Once the failure has been shrunk, also say when it happens."""
-    signature = finding.symptom
+    signature = finding.signature
     text = _what(failure, signature)
     if shrunk:
         text += f" {_when(finding, scope)}"
@@ -81,7 +81,7 @@ def _what(failure: Failure, signature: FailureSignature) -> str:
     if signature.family != "error":
         name = signature.words.partition("/")[0] if signature.family == ANSWER else signature.family
         what = _FAILURES.get(name, f"Answer fails the {name} check")
-        return f"{what} until a restart" if signature.sentinel else what
+        return f"{what} until a restart" if signature.test_request else what
     if signature.lasting:
         return "Every request fails"
     return "Error in the stream" if failure.status in (None, HTTPStatus.OK) else f"HTTP {failure.status}"
@@ -100,7 +100,7 @@ def _when(finding: StoredFinding, scope: Scope) -> str:
     groups = [_Group(each.phrases[:_PHRASES_IN_TITLE], each.size) for each in _groups(specs, plan.times, scope)]
     first, last = groups[0].phrases, groups[-1].phrases
     if plan.size == 1:
-        stays_broken = finding.symptom.lasting and finding.symptom.family not in ("crash", "hang")
+        stays_broken = finding.signature.lasting and finding.signature.family not in ("crash", "hang")
         return f"{'after' if stays_broken else 'on'} a request{_with(first)}" if first else "on some short requests"
     if plan.size == len(groups) == 2:
         if plan.width == 1:
@@ -118,7 +118,7 @@ def steps(finding: StoredFinding, passed: Iterable[Plan], scope: Scope) -> str:
     sentences = [_what_to_send(finding, scope)]
     if _shares_only_a_prefix(finding.plan, scope):
         sentences.append("The prompts must begin with the same text.")
-    if finding.symptom.sentinel:
+    if finding.signature.test_request:
         sentences.append("The server's answers then stay wrong until it is restarted.")
     if any(rule.tokens for rule in finding.avoid_rules):
         sentences.append("It also fails when about as many tokens are spread over more requests.")

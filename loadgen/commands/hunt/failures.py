@@ -52,11 +52,11 @@ class SpecResult(NamedTuple):
 class Observation(NamedTuple):
     """A failure, and the request that showed it."""
 
-    symptom: FailureSignature
+    signature: FailureSignature
     result: SpecResult | None  # None where only the probe showed it
 
 
-def symptoms_of(
+def failures_in(
     results: list[SpecResult], server_check: ServerCheck | None, counts: Callable[[Record], bool]
 ) -> list[Observation]:
     """Return each failure with the first request that showed it, the commonest error first.
@@ -70,9 +70,9 @@ def symptoms_of(
     first_of_each: dict[FailureSignature, Observation] = {}
     errors = list(_errors(failed))
     for each in (*errors, *_flaws(in_order)):
-        first_of_each.setdefault(each.symptom, each)
-    frequency = Counter(each.symptom for each in errors)
-    return sorted(first_of_each.values(), key=lambda each: -frequency[each.symptom])
+        first_of_each.setdefault(each.signature, each)
+    frequency = Counter(each.signature for each in errors)
+    return sorted(first_of_each.values(), key=lambda each: -frequency[each.signature])
 
 
 def _broken_server(failed: list[SpecResult], server_check: ServerCheck) -> Observation:

@@ -1,4 +1,4 @@
-"""Takes one failure from its first sighting to a finding: confirm it, shrink it, and count how often it reproduces."""
+"""Turns one failure into a finding: confirms it, shrinks it, and counts how often it reproduces."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt import wear
+from loadgen.commands.hunt import buildup
 from loadgen.commands.hunt.recheck import HuntRecheck
 from loadgen.commands.hunt.reproduce import Effort, OutOfTime, PlanTester, Proof
 from loadgen.commands.hunt.runner import PlanRunner
@@ -25,7 +25,7 @@ from loadgen.workload.features.table import kind_of, with_feature_values
 
 # Confirming.
 _FIRST_TRIES = 10  # a failure that reproduces one time in three is then missed twice in a hundred
-_WEAR_REQUESTS = 2  # a failure that builds up gets this many times the requests that the server had had
+_BUILDUP_REQUESTS = 2  # a failure that builds up gets this many times the requests that the server had had
 _REPEATING_SHARE = 0.3  # of the time that is left, for sending one plan over and over
 _GUESSING_SHARE = 0.2  # the same, where other plans are still to be tried
 # Counting.
@@ -45,16 +45,16 @@ _PADDING = 4  # answers get this many times as long, so that they overlap with a
 class Candidate:
     """A failure that has been seen once, and is not yet confirmed."""
 
-    symptom: FailureSignature
+    signature: FailureSignature
     proof: Proof
     history: tuple[Wave, ...] = ()  # the latest waves since the server started, with the plan's own
     since_restart: int = 0  # how many requests the server had had since it started
-    all_symptoms: tuple[FailureSignature, ...] = ()  # every failure of the same attempt
+    all_signatures: tuple[FailureSignature, ...] = ()  # every failure of the same attempt
 
     @property
     def may_be_the_model(self) -> bool:
         """True if a healthy model could have given such an answer."""
-        return self.symptom.family == ANSWER and not self.symptom.lasting
+        return self.signature.family == ANSWER and not self.signature.lasting
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Investigation:
             return False
         stored = self.case.stored_finding
         failed = self.case.proof.failed
-        is_refused = bool(failed and is_refusal(failed.record)) and not stored.symptom.lasting
+        is_refused = bool(failed and is_refusal(failed.record)) and not stored.signature.lasting
         return is_refused and stored.plan.size == 1 and not self._was_served(stored.plan)
 
     async def is_caused_by_load(self, until_s: float) -> bool:
@@ -134,9 +134,9 @@ class Investigation:
         failed = self._case.proof.failed
         if not (self._candidate.may_be_the_model and failed):
             return True
-        check = self._candidate.symptom.words
+        check = self._candidate.signature.words
         if plan.size == 1:
-            self._recheck.habitual.add(check)
+            self._recheck.wrong_when_idle.add(check)
             return False
         victim = kind_of(failed.spec)
         if len(plan.waves) == 1 and plan.width >= _CROWD:  # more victims give more answers to compare in each round
@@ -149,10 +149,10 @@ class Investigation:
         """Make the plan suit a script: greedy if the script reads answers, and with prompts that are short to write."""
         stored = self._case.stored_finding
         scope = self._runner.scope
-        reads_answers = stored.symptom.family == ANSWER
-        if stored.symptom.words == "usage":  # filler would change the very token counts that the script checks
+        reads_answers = stored.signature.family == ANSWER
+        if stored.signature.words == "usage":  # filler would change the very token counts that the script checks
             return
-        if reads_answers and takes_greedy and not stored.symptom.lasting:
+        if reads_answers and takes_greedy and not stored.signature.lasting:
             await self._try_edit(_greedy)
         longest = max(spec.prompt for spec in stored.plan.specs)
         if reads_answers:  # a model may well loop on one repeated word, so only a long prompt becomes filler
@@ -178,35 +178,35 @@ class Investigation:
     async def _confirm(self) -> Proof | None:
         """Make the failure happen again, by the cheapest means first.
 
-        The plan is sent once, and then over and over. Then come the guesses at wear, the plan for longer, and last
-        all that the server had had since it started.
+        The plan is sent once, and then over and over. Then come the guesses at what builds up, the plan for longer, and
+        last all that the server had had since it started.
         """
         tester = self._tester
         candidate = self._candidate
         plan = candidate.proof.once
         if proof := await tester.attempt(plan, Effort()):
             return proof
-        if common := next(filter(None, (_common_start(candidate.symptom, other) for other in tester.others)), None):
-            tester.symptom = common
+        if common := next(filter(None, (_common_start(candidate.signature, other) for other in tester.others)), None):
+            tester.signature = common
         proof = await tester.attempt(plan, self._effort(_FIRST_TRIES * plan.size, _GUESSING_SHARE))
         if not (proof or candidate.may_be_the_model):
-            proof = await self._guess_at_wear() or await tester.attempt(plan, self._long_effort(plan))
+            proof = await self._guess_at_buildup() or await tester.attempt(plan, self._long_effort(plan))
         if not proof:
             return await self._replay_history()
         tester.effort = Effort.like(dataclasses.replace(proof, plan=replace(proof.plan, times=proof.plan.times + 1)))
         return proof
 
-    async def _guess_at_wear(self) -> Proof | None:
+    async def _guess_at_buildup(self) -> Proof | None:
         """The plan may only have been the last straw, so try what may have built up before it."""
         scope = self._runner.scope
         history = Plan(self._candidate.history)
-        if not (history.waves and self._candidate.symptom.lasting):
+        if not (history.waves and self._candidate.signature.lasting):
             return None
         scale = (
-            _WEAR_REQUESTS * self._candidate.since_restart / history.size
+            _BUILDUP_REQUESTS * self._candidate.since_restart / history.size
         )  # the history holds only the latest requests
-        for plan in filter(self._is_safe, wear.likely_guesses(history, scope)):
-            requests = math.ceil(scale * wear.requests_to_match(plan, history, scope))
+        for plan in filter(self._is_safe, buildup.likely_guesses(history, scope)):
+            requests = math.ceil(scale * buildup.requests_to_match(plan, history, scope))
             proof = await self._tester.attempt(plan, self._effort(requests, _GUESSING_SHARE))
             if proof and not proof.fresh and self._runner.executor.can_restart:  # earlier guesses may have helped
                 proof = await self._tester.attempt(plan, self._effort(requests, _REPEATING_SHARE))
@@ -231,7 +231,7 @@ class Investigation:
         tester = self._tester
         candidate = self._candidate
         # If the model also fails this check with no load, sampling would let any plan seem to fail by luck.
-        is_noisy = candidate.may_be_the_model and candidate.symptom.words in self._recheck.habitual
+        is_noisy = candidate.may_be_the_model and candidate.signature.words in self._recheck.wrong_when_idle
         keep = {(GREEDY.feature, GREEDY.variant)} if is_noisy else ()
         if is_noisy:
             proof = await self._made_greedy(proof)
@@ -275,10 +275,10 @@ class Investigation:
         """
         tester = self._tester
         plan = best.once
-        restarts = tester.symptom.lasting or tester.fresh
+        restarts = tester.signature.lasting or tester.fresh
         proofs = [best] if restarts and best.fresh else []
         while len(proofs) < (_COUNTS_WITH_RESTARTS if restarts else _COUNTS):
-            is_slow = tester.symptom.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
+            is_slow = tester.signature.family == "hang" or sum(each.seconds for each in proofs) > _COUNTING_S
             if (restarts or is_slow) and _counts_agree(plan, [each.plan.times for each in proofs]):
                 break
             effort = self._long_effort(plan).at_least(tester.effort)
@@ -293,13 +293,13 @@ class Investigation:
         proof = shrinker.proof
         usual = fmean(counts or [proof.plan.times])
         # One count cannot tell history from luck. Copies serve for both, as each has new prompts, while tries may not.
-        may_be_history = len(counts) < 2 and (tester.symptom.lasting or tester.fresh)
+        may_be_history = len(counts) < 2 and (tester.signature.lasting or tester.fresh)
         times = proof.plan.times if _is_history(counts) or may_be_history or usual > _MOST_TRIES else 1
         tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)
         rule = shrinker.avoid_rule(plan, minimal, tries)
         stored = StoredFinding(
-            symptom=tester.symptom, plan=plan, avoid_rules=(rule,) if rule else (), tries=tries, minimal=minimal
+            signature=tester.signature, plan=plan, avoid_rules=(rule,) if rule else (), tries=tries, minimal=minimal
         )
         self.case = ConfirmedFailure(stored, proof, shrinker.waves_needed, counts, shrinker.passed)
         self._take_proof(proof, times)
@@ -325,8 +325,8 @@ class Investigation:
 
     def _was_served(self, plan: Plan) -> bool:
         """Return True if the plan is one request that the survey saw served, and the server answers other requests."""
-        symptom = self._candidate.symptom
-        still_answers = not symptom.lasting and symptom.family != ANSWER
+        signature = self._candidate.signature
+        still_answers = not signature.lasting and signature.family != ANSWER
         return still_answers and plan.size == 1 and next(plan.specs) in self._recheck.served
 
     def _start_afresh(self) -> bool:
@@ -337,7 +337,7 @@ class Investigation:
         return True
 
     def _long_effort(self, plan: Plan) -> Effort:
-        wear_requests = 0 if self._candidate.may_be_the_model else _WEAR_REQUESTS * self._candidate.since_restart
+        wear_requests = 0 if self._candidate.may_be_the_model else _BUILDUP_REQUESTS * self._candidate.since_restart
         return self._effort(max(_FIRST_TRIES * plan.size, wear_requests), _REPEATING_SHARE)
 
     def _effort(self, requests: int, share: float) -> Effort:
@@ -360,7 +360,7 @@ def _is_history(counts: list[int]) -> bool:
 
 def _counts_agree(plan: Plan, counts: list[int]) -> bool:
     """Return True if more counts would tell nothing new. Two small counts are often alike by luck."""
-    is_enough = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(wear.leaves_state, plan.specs))
+    is_enough = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(buildup.leaves_state, plan.specs))
     return set(counts) == {1} or (is_enough and _is_history(counts))
 
 

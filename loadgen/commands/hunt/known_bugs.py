@@ -60,23 +60,25 @@ class Bug:
     @property
     def is_cheap_to_hit(self) -> bool:
         """True if hitting it costs neither a restart nor the wait for a hang."""
-        symptom = self.stored_finding.symptom
-        return not symptom.lasting and symptom.family != "hang"
+        signature = self.stored_finding.signature
+        return not signature.lasting and signature.family != "hang"
 
     @property
     def forbids_batching(self) -> bool:
         return any(map(forbids_batching, self.rules))
 
-    def matches(self, symptom: FailureSignature) -> bool:
+    def matches(self, signature: FailureSignature) -> bool:
         """Return True if it has failed like this. Another bug may fail alike."""
-        return any(map(symptom.matches, self._signatures))
+        return any(map(signature.matches, self._signatures))
 
-    def has_same_message(self, symptom: FailureSignature) -> bool:
+    def has_same_message(self, signature: FailureSignature) -> bool:
         """Return True if both have the same specific error message, which makes them one bug.
 
         A refusal's message proves nothing, because a bug may refuse a whole batch in the same words.
         """
-        is_same = symptom.is_specific and any(each.is_specific and symptom.matches(each) for each in self._signatures)
+        is_same = signature.is_specific and any(
+            each.is_specific and signature.matches(each) for each in self._signatures
+        )
         return is_same and self.status != "refusal"
 
     def add_rules(self, rules: Iterable[AvoidRule]) -> None:
@@ -84,7 +86,7 @@ class Bug:
 
     @property
     def _signatures(self) -> tuple[FailureSignature, ...]:
-        return self.stored_finding.symptom, *self.stored_finding.aliases
+        return self.stored_finding.signature, *self.stored_finding.aliases
 
 
 class KnownBugs:
@@ -116,30 +118,30 @@ class KnownBugs:
 
     def may_hit_known_hang(self, plan: Plan) -> bool:
         """Return True if the plan uses another variant of a feature that is known to add up to a hang."""
-        hangs = [bug for bug in self.avoided if bug.stored_finding.symptom.family == "hang"]
+        hangs = [bug for bug in self.avoided if bug.stored_finding.signature.family == "hang"]
         return any(rules_for_other_variants(bug.rules, plan) for bug in hangs)
 
-    def unconfirmed_like(self, symptom: FailureSignature) -> Bug | None:
-        return next((bug for bug in self.with_status("unconfirmed") if bug.matches(symptom)), None)
+    def unconfirmed_like(self, signature: FailureSignature) -> Bug | None:
+        return next((bug for bug in self.with_status("unconfirmed") if bug.matches(signature)), None)
 
-    def with_same_message(self, symptom: FailureSignature) -> Bug | None:
-        return next((bug for bug in self._confirmed if bug.has_same_message(symptom)), None)
+    def with_same_message(self, signature: FailureSignature) -> Bug | None:
+        return next((bug for bug in self._confirmed if bug.has_same_message(signature)), None)
 
-    def recognise(self, symptom: FailureSignature, plan: Plan, since_restart: int, has_time: bool) -> Bug | None:
+    def recognise(self, signature: FailureSignature, plan: Plan, since_restart: int, has_time: bool) -> Bug | None:
         """Return the bug that a new failure is, if that is clear without shrinking it, or if shrinking would not help.
 
         `since_restart` is the number of requests that the server has had. The bug's rules may grow, so that the same
         plan cannot hit it again.
         """
         for bug in self._triggered_by(plan):
-            if bug.matches(symptom):
+            if bug.matches(signature):
                 return bug
         for bug in self._confirmed:
-            looks_alike = bug.matches(symptom) and bug.status != "fixed"
+            looks_alike = bug.matches(signature) and bug.status != "fixed"
             if looks_alike and (others := rules_for_other_variants(bug.rules, plan)):
                 bug.add_rules(others)  # if this was really another bug, it will show again without those variants
                 return bug
-            if bug.has_same_message(symptom):
+            if bug.has_same_message(signature):
                 is_explored = bug.investigations >= _MOST_INVESTIGATIONS or (bug.is_cheap_to_hit and not has_time)
                 if self._widen_rules(bug, plan) or is_explored or _is_due(bug, since_restart):
                     return bug
@@ -147,26 +149,26 @@ class KnownBugs:
                 return bug
         return None
 
-    def may_be_side_effect(self, symptom: FailureSignature, plan: Plan, others: Iterable[FailureSignature]) -> bool:
+    def may_be_side_effect(self, signature: FailureSignature, plan: Plan, others: Iterable[FailureSignature]) -> bool:
         """Return True if a known bug that the plan triggers could have caused this failure too.
 
         `others` are all the failures of the same episode. A separate bug will show again in an episode without it.
         """
-        triggered = [bug for bug in self._triggered_by(plan) if not (symptom.lasting and bug.is_cheap_to_hit)]
-        if not symptom.is_specific:
+        triggered = [bug for bug in self._triggered_by(plan) if not (signature.lasting and bug.is_cheap_to_hit)]
+        if not signature.is_specific:
             return bool(triggered)
-        alike = [other for other in others if other.family == symptom.family]
+        alike = [other for other in others if other.family == signature.family]
         return any(bug.matches(other) and not bug.forbids_batching for bug in triggered for other in alike)
 
     def duplicate_of(self, new: StoredFinding) -> Bug | None:
         """Return the bug that a failure turns out to be, now that it has been shrunk."""
         with_same_cause = (bug for bug in self._confirmed if self._is_same(bug, new))
-        return self.with_same_message(new.symptom) or next(with_same_cause, None)
+        return self.with_same_message(new.signature) or next(with_same_cause, None)
 
     def merge(self, bug: Bug, new: StoredFinding) -> None:
         """Add a duplicate's signature and rules to the bug."""
         old = bug.stored_finding
-        aliases = old.aliases if bug.matches(new.symptom) else (*old.aliases, new.symptom)
+        aliases = old.aliases if bug.matches(new.signature) else (*old.aliases, new.signature)
         rules = tuple(dict.fromkeys((*old.avoid_rules, *new.avoid_rules)))[-_MOST_RULES:]
         bug.stored_finding = replace(old, aliases=aliases, avoid_rules=rules)
         bug.investigations += 1
@@ -200,7 +202,7 @@ class KnownBugs:
         old = bug.stored_finding
         if (old.plan.size == 1) != (new.plan.size == 1):
             return False
-        return self._has_same_cause(old, new) if bug.matches(new.symptom) else self._fails_in_another_form(old, new)
+        return self._has_same_cause(old, new) if bug.matches(new.signature) else self._fails_in_another_form(old, new)
 
     def _has_same_cause(self, old: StoredFinding, new: StoredFinding) -> bool:
         """Compare two failures that look alike."""
@@ -208,7 +210,7 @@ class KnownBugs:
         new_cause = self._cause(new)
         if not (old_cause or new_cause):
             return _adds_up(old) == _adds_up(new)
-        if old.symptom.is_specific != new.symptom.is_specific and variants_in(old.plan) != variants_in(new.plan):
+        if old.signature.is_specific != new.signature.is_specific and variants_in(old.plan) != variants_in(new.plan):
             return False  # a log line may get lost, but not for just one variant of a feature
         if new_cause < old_cause and self._triggers(old.plan, new.avoid_rules):
             return True  # by bad luck, shrinking had left a needless feature in the old plan
@@ -225,7 +227,7 @@ class KnownBugs:
             return False
         wider = tuple(widen(rule, any_variant=False) for rule in new.avoid_rules)
         same_trigger = self._triggers(new.plan, old.avoid_rules) and self._triggers(old.plan, wider)
-        return same_trigger or _can_cause(old.symptom, new.symptom) or _can_cause(new.symptom, old.symptom)
+        return same_trigger or _can_cause(old.signature, new.signature) or _can_cause(new.signature, old.signature)
 
     def _cause(self, finding: StoredFinding) -> set[str]:
         """Return the names of the features that the failure depends on."""
@@ -233,7 +235,7 @@ class KnownBugs:
         if _adds_up(finding):
             features -= {LONG_PROMPT.name}  # a larger number of shorter prompts would do the same
             features -= _OTHER_CACHE_HITS if SHARED_PREFIX.name in features else set()
-        return features - _REQUIRED_BY_CHECK.get(_check_of(finding.symptom), set())
+        return features - _REQUIRED_BY_CHECK.get(_check_of(finding.signature), set())
 
 
 def _adds_up(finding: StoredFinding) -> bool:
@@ -247,8 +249,8 @@ def _is_due(bug: Bug, since_restart: int) -> bool:
     return (has_given_up or not bug.rules) and 2 * since_restart >= bug.stored_finding.plan.size
 
 
-def _check_of(symptom: FailureSignature) -> str:
-    return symptom.words.partition("/")[0] if symptom.family == ANSWER else symptom.family
+def _check_of(signature: FailureSignature) -> str:
+    return signature.words.partition("/")[0] if signature.family == ANSWER else signature.family
 
 
 def _can_cause(cause: FailureSignature, effect: FailureSignature) -> bool:

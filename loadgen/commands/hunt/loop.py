@@ -122,7 +122,7 @@ class Hunter:
         """Retest the bugs of --known, and finish what this hunt had left half done when it was stopped."""
 
         def is_due(bug: Bug) -> bool:
-            return (bug.stored_finding.symptom.family == ANSWER) == wrong_answers
+            return (bug.stored_finding.signature.family == ANSWER) == wrong_answers
 
         for bug in filter(is_due, self._config.to_retest):
             await self._triage.retest(bug)
@@ -140,7 +140,7 @@ class Hunter:
         if supported.takes_greedy:
             await self._learn_canaries(supported)
         self._listener.on_survey(supported)
-        for check in sorted(self._recheck.habitual):
+        for check in sorted(self._recheck.wrong_when_idle):
             self._listener.on_idle_behaviour(check)
         return supported
 

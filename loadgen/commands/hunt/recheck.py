@@ -42,7 +42,7 @@ class HuntRecheck:
     """Learns which checks the idle model fails by itself, and tests a hunt's suspect answers against that."""
 
     def __init__(self, runner: PlanRunner) -> None:
-        self.habitual: set[str] = set()  # checks that a request has failed alone
+        self.wrong_when_idle: set[str] = set()  # checks that a request has failed alone
         self.served: set[RequestSpec] = set()  # in the survey
         self.refused: set[RequestSpec] = set()
         self._runner = runner
@@ -57,7 +57,7 @@ class HuntRecheck:
     async def note_alone(self, result: SpecResult) -> None:
         """Learn from a request of the survey, which has one feature at most."""
         spec = result.spec
-        self.habitual.update(result.flaws)
+        self.wrong_when_idle.update(result.flaws)
         if result.is_answered:
             self.served.add(spec)
         elif is_refusal(result.record):
@@ -99,18 +99,18 @@ class HuntRecheck:
     async def triage(self, check: str, suspect: SpecResult) -> FailureSignature | None:
         """Send such a request alone. Return the failure to look for, or None if the request itself explains it."""
         kind = kind_of(suspect.spec)
-        was_habitual = check in self.habitual
+        was_wrong_when_idle = check in self.wrong_when_idle
         began_s = self._now()
         if wrong := await self._streak(kind, check, 1):
             if _ALWAYS * (self._now() - began_s) > max(_FREE_STREAK_S, _STREAK_SHARE * self._runner.end_s):
                 return None
             wrong += await self._streak(kind, check, _ALWAYS - 1)
         if wrong == _ALWAYS:
-            if lasting := await self._wrong_until_restart(check, kind, was_habitual):
+            if lasting := await self._wrong_until_restart(check, kind, was_wrong_when_idle):
                 return lasting
             self._always_wrong[check].append({*features_of(kind, self._runner.scope)})
         if wrong:
-            self.habitual.add(check)
+            self.wrong_when_idle.add(check)
         if wrong == _ALWAYS or not await self.is_fine_alone(check, suspect):
             return None
         is_settled = self._can_resend(check, kind) and GREEDY in kind.feature_values
@@ -127,11 +127,11 @@ class HuntRecheck:
         again = await self._runner.resend(result)
         return bool(again and check not in again.flaws)
 
-    async def spoilt_sentinel(self, failure: FailureSignature) -> SpecResult | None:
+    async def stays_wrong(self, failure: FailureSignature) -> SpecResult | None:
         """Send the request that shows a lasting fault. Return its last result, if every answer is now wrong."""
-        assert failure.sentinel
-        for _ in range(_ALWAYS if failure.words in self.habitual else _ALWAYS_IF_NEVER_WRONG_IDLE):
-            result = await self._answer(failure.sentinel)
+        assert failure.test_request
+        for _ in range(_ALWAYS if failure.words in self.wrong_when_idle else _ALWAYS_IF_NEVER_WRONG_IDLE):
+            result = await self._answer(failure.test_request)
             if not result or failure.words not in result.flaws:
                 return None
         self._runner.executor.require_restart()
@@ -162,14 +162,14 @@ class HuntRecheck:
     def _waits_for_greedy(self, check: str, kind: RequestSpec) -> bool:
         """Default sampling gives the model's own flaws now and then. A true fault will show with a temperature too."""
         is_default = (GREEDY.feature, GREEDY.variant) not in variants_of(kind)
-        return is_default and self._takes_greedy and check in self.habitual
+        return is_default and self._takes_greedy and check in self.wrong_when_idle
 
     async def _is_rarely_wrong(self, check: str, kind: RequestSpec) -> bool:
         """Send it alone a few more times, which is far quicker than shrinking a flaw of the model's own."""
         until_s = self._now() + _RARE_S
         for _ in range(_RARE_TRIES):
             if await self._streak(kind, check, 1):
-                self.habitual.add(check)
+                self.wrong_when_idle.add(check)
                 return True
             if self._now() > until_s:
                 break
@@ -188,7 +188,7 @@ class HuntRecheck:
 
     def _can_resend(self, check: str, spec: RequestSpec) -> bool:
         """The same bytes are useful only if the model has this flaw, and no cache is under suspicion."""
-        return check in self.habitual and draft_of(spec, self._runner.scope).shared is None
+        return check in self.wrong_when_idle and draft_of(spec, self._runner.scope).shared is None
 
     def _is_beyond_ties(self, wrong: list[SpecResult]) -> bool:
         """A canary is the same each time, so its one near tie may flip in every batch."""
@@ -210,24 +210,26 @@ class HuntRecheck:
 
         return await count_in_a_row(is_wrong, most)
 
-    async def _wrong_until_restart(self, check: str, kind: RequestSpec, was_habitual: bool) -> FailureSignature | None:
+    async def _wrong_until_restart(
+        self, check: str, kind: RequestSpec, was_wrong_when_idle: bool
+    ) -> FailureSignature | None:
         """This kind of request is always wrong now. Return a lasting failure if it was not always so."""
         runner = self._runner
         if check == "drift" and any(value.feature == CANARY.name for value in kind.feature_values):
-            sentinel = kind
+            test_request = kind
             needed = unlikely_streak(0, _CANARY_ANSWERS, _UNTIL_RESTART_RISK)
         else:
-            sentinel = runner.scope.small
+            test_request = runner.scope.small
             wrong = self._plain_flaws[check]
             needed = unlikely_streak(wrong, self._plain_answers - wrong, _UNTIL_RESTART_RISK)
-        if needed and await self._streak(sentinel, check, needed) == needed:
+        if needed and await self._streak(test_request, check, needed) == needed:
             runner.executor.require_restart()
         else:
             # Only a fresh server can say what this kind used to get. That is worth one restart for each check.
-            if was_habitual or not runner.executor.can_restart:
+            if was_wrong_when_idle or not runner.executor.can_restart:
                 return None
-            sentinel = kind
+            test_request = kind
             await runner.ready(fresh=True)
             if any([await self._streak(kind, check, 1) for _ in range(_ALWAYS)]):
                 return None
-        return FailureSignature(family=ANSWER, words=check, lasting=True, sentinel=sentinel)
+        return FailureSignature(family=ANSWER, words=check, lasting=True, test_request=test_request)

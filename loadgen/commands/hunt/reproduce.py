@@ -68,11 +68,11 @@ class PlanTester:
         self,
         runner: PlanRunner,
         recheck: HuntRecheck,
-        symptom: FailureSignature,
+        signature: FailureSignature,
         until_s: float,
         on_other: Callable[[Attempt], None],
     ) -> None:
-        self.symptom = symptom
+        self.signature = signature
         self.until_s = until_s
         self.effort = Effort()  # what this failure has been seen to need
         self.fresh = False  # every plan gets a restarted server, because earlier plans would do part of its work
@@ -109,14 +109,14 @@ class PlanTester:
             seconds += min(attempt.seconds, _SLOWER * expected_s)  # the wait for a hang does not count as work
             if seen := await self._find_in(attempt):
                 self.failure_s = max(0.0, runner.executor.now() - began_s - expected_s)
-                if seen.result and self.symptom.sentinel:  # the script must send the request that reveals it too
+                if seen.result and self.signature.test_request:  # the script must send the request that reveals it too
                     results += _as_later_wave([seen.result])
                 # If the server was lost to another bug, what the probe found is not part of this one.
-                check = attempt.server_check if seen.symptom.lasting == self.symptom.lasting else None
+                check = attempt.server_check if seen.signature.lasting == self.signature.lasting else None
                 return Proof(
                     replace(plan, times=times), results, seen.result, check, seconds, attempt.silent_s, is_fresh
                 )
-            self.others = [other.symptom for other in attempt.failures]
+            self.others = [other.signature for other in attempt.failures]
             self._on_other(attempt)
             if is_last or any(other.lasting for other in self.others):
                 break
@@ -127,13 +127,13 @@ class PlanTester:
             raise OutOfTime
 
     async def _find_in(self, attempt: Attempt) -> Observation | None:
-        if self.symptom.family == "hang":
+        if self.signature.family == "hang":
             return self._hang_in(attempt)
-        if self.symptom.family == ANSWER:
+        if self.signature.family == ANSWER:
             return await self._wrong_answer_in(attempt)
-        alike = (seen for seen in attempt.failures if seen.symptom.matches(self.symptom))
-        found = next((seen for seen in alike if seen.symptom.words or not self._has_words), None)
-        self._has_words |= bool(found and self.symptom.is_specific and found.symptom.words)
+        alike = (seen for seen in attempt.failures if seen.signature.matches(self.signature))
+        found = next((seen for seen in alike if seen.signature.words or not self._has_words), None)
+        self._has_words |= bool(found and self.signature.is_specific and found.signature.words)
         return found
 
     def _hang_in(self, attempt: Attempt) -> Observation | None:
@@ -141,24 +141,24 @@ class PlanTester:
 
         So once the hang is seen to leave the server working, that milder hang is the one that is looked for.
         """
-        hang = next((seen for seen in attempt.failures if seen.symptom.family == "hang"), None)
-        if hang and not hang.symptom.lasting:
-            self.symptom = hang.symptom
-        return hang if hang and (hang.result or self.symptom.lasting) else None
+        hang = next((seen for seen in attempt.failures if seen.signature.family == "hang"), None)
+        if hang and not hang.signature.lasting:
+            self.signature = hang.signature
+        return hang if hang and (hang.result or self.signature.lasting) else None
 
     async def _wrong_answer_in(self, attempt: Attempt) -> Observation | None:
         """A wrong answer counts only if the same request is answered well when it is sent alone."""
-        symptom = self.symptom
-        if any(seen.symptom.lasting for seen in attempt.failures):
+        signature = self.signature
+        if any(seen.signature.lasting for seen in attempt.failures):
             return None
-        if symptom.sentinel:
-            wrong = await self._recheck.spoilt_sentinel(symptom)
-            return wrong and Observation(symptom, wrong)
-        check = symptom.words
+        if signature.test_request:
+            wrong = await self._recheck.stays_wrong(signature)
+            return wrong and Observation(signature, wrong)
+        check = signature.words
         suspects = [result for result in attempt.results if self._recheck.suspects(check, result)]
         for result in suspects[::-1][:_ANSWERS_RECHECKED]:
             if await self._recheck.is_fine_alone(check, result):
-                return Observation(symptom, result)
+                return Observation(signature, result)
         return None
 
 

@@ -8,7 +8,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt.failures import Observation, SpecResult, symptoms_of
+from loadgen.commands.hunt.failures import Observation, SpecResult, failures_in
 from loadgen.commands.hunt.latency import LatencyModel
 from loadgen.model.executor import Executor, ServerCheck, WaveTimeouts
 from loadgen.model.record import BROKEN, SILENT
@@ -130,7 +130,7 @@ class PlanRunner:
         server_check = None
         if probed or any(result.record.outcome != "ok" for result in last):
             server_check = await self._probe(results, quick)
-        failures = symptoms_of(results, server_check, self.executor.counts)
+        failures = failures_in(results, server_check, self.executor.counts)
         return Attempt(Plan(tuple(waves)), results, server_check, failures, seconds, silent_s, quick)
 
     async def send_alone(self, spec: RequestSpec) -> Attempt:
@@ -155,7 +155,7 @@ class PlanRunner:
 
     def add_unplanned_failure(self, result: SpecResult, server_check: ServerCheck) -> None:
         """Queue the failure of a request that was part of no plan, such as a probe, as a plan of that one request."""
-        failures = symptoms_of([result], server_check, self.executor.counts)
+        failures = failures_in([result], server_check, self.executor.counts)
         seconds = result.record.end_s - result.record.start_s
         plan = Plan(((result.spec,),))
         self.unplanned_failures.append(Attempt(plan, [result], server_check, failures, seconds, 0.0, quick=False))

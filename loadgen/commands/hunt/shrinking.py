@@ -6,21 +6,22 @@ from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
-from loadgen.commands.hunt import wear
+from loadgen.commands.hunt import buildup
 from loadgen.commands.hunt.avoidance import matches_any_request
 from loadgen.commands.hunt.reproduce import Effort, PlanTester, Proof
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.model.signature import ANSWER
 from loadgen.model.spec import AvoidRule, Condition, Plan, RequestSpec
-from loadgen.reduce.budget import check_token_budget
 from loadgen.reduce.case import Case, edited
-from loadgen.reduce.reducer import Hints, Reducer
+from loadgen.reduce.reducer import Hints, Reducer, check_token_budget
 from loadgen.reduce.specs import SpecEditor
 from loadgen.reduce.trials import CachedTest, Outcome
 from loadgen.workload.features.lengths import CLEAR_OF_EDGE
 from loadgen.workload.features.table import Variant, draft_of, kind_of
 
-_WEAR_REQUESTS = 3  # a guess at wear gets this many times the plan's requests, since earlier plans may have helped
+_BUILDUP_REQUESTS = (
+    3  # a guess at what builds up gets this many times the plan's requests, since earlier plans may have helped
+)
 _WEAR_FAILURES = 3  # and as much time as this many failures cost
 _OFF_THE_EDGE = 7  # tokens that take a prompt off the edge of any cache block
 _SAFE_TOKENS = 0.8  # of a token budget, since each length is known only roughly
@@ -60,15 +61,15 @@ class PlanShrinker:
         return self.proof.once
 
     async def shrink(self) -> None:
-        await self._try_wear_first()
-        if self._is_wear_guess:  # fewer or shorter requests would only be sent more often, and every trial is long
+        await self._try_buildup_first()
+        if self._is_buildup_guess:  # fewer or shorter requests would only be sent more often, and every trial is long
             return
         self.waves_needed = self.best
-        symptom = self._tester.symptom
+        signature = self._tester.signature
         failed = self.proof.failed
         hints = Hints(
             suspects=[[failed.spec]] if failed else [],
-            passes_alone=symptom.family == ANSWER and not symptom.lasting,
+            passes_alone=signature.family == ANSWER and not signature.lasting,
             sent_repeatedly=bool(self._tester.effort.requests),
         )
         self._test.record(self.best.waves, self._outcome_of(self.proof))
@@ -86,7 +87,7 @@ class PlanShrinker:
         counts: Counter[Condition] = Counter()
         for spec in plan.specs:
             condition = self._condition_of(spec, minimal)
-            if plan.times > 1 and wear.leaves_state(spec):  # shorter requests add up to the failure too
+            if plan.times > 1 and buildup.leaves_state(spec):  # shorter requests add up to the failure too
                 condition = Condition(variants=condition.variants)
             counts[replace(condition, longest_prompt=self._longest_prompt)] += plan.times
         conditions = tuple(replace(condition, count=count) for condition, count in counts.items())
@@ -131,7 +132,7 @@ class PlanShrinker:
     @property
     def _recovery_s(self) -> float:
         tester = self._tester
-        return tester.failure_s + (self._runner.executor.restart_s if tester.symptom.lasting else 0.0)
+        return tester.failure_s + (self._runner.executor.restart_s if tester.signature.lasting else 0.0)
 
     def _on_smaller(self, case: Case[RequestSpec]) -> None:
         proof = self._test.proof(case)
@@ -143,17 +144,17 @@ class PlanShrinker:
         if self._tester.effort.requests:
             self._tester.effort = max(self._tester.effort, Effort.like(proof))
 
-    async def _try_wear_first(self) -> None:
+    async def _try_buildup_first(self) -> None:
         """Test whether the failure comes from requests that add up, before the reducer makes any trial.
 
         Otherwise the reducer's passing trials would add up to it, and whichever case came last would get the blame.
         """
         tester = self._tester
         sent = self.proof.plan
-        if self.best.size == 1 or self._is_wear_guess:
+        if self.best.size == 1 or self._is_buildup_guess:
             return
-        for plan in filter(self._is_safe, self._wear_guesses()):
-            requests = _WEAR_REQUESTS * wear.requests_to_match(plan, sent, self._scope)
+        for plan in filter(self._is_safe, self._buildup_guesses()):
+            requests = _BUILDUP_REQUESTS * buildup.requests_to_match(plan, sent, self._scope)
             seconds = _WEAR_FAILURES * self._recovery_s + (tester.effort.seconds if sent.times > 1 else 0)
             if proof := await tester.attempt(plan, Effort(requests, seconds)):
                 self.proof = proof
@@ -161,25 +162,25 @@ class PlanShrinker:
                     tester.effort = Effort.like(proof)
                 return
 
-    def _wear_guesses(self) -> Iterator[Plan]:
+    def _buildup_guesses(self) -> Iterator[Plan]:
         sent = self.proof.plan
-        symptom = self._tester.symptom
-        if symptom.lasting and sent.times == 1:
-            yield from wear.stateful_features(sent, self._scope)
-        elif symptom.lasting:
-            yield from wear.likely_guesses(sent, self._scope)
-            yield from wear.other_features(sent, self._scope)
-        elif symptom.family != ANSWER and sent.times > 1:  # it may strike any request by chance, so try plain ones
-            yield next(wear.likely_guesses(sent, self._scope))
+        signature = self._tester.signature
+        if signature.lasting and sent.times == 1:
+            yield from buildup.stateful_features(sent, self._scope)
+        elif signature.lasting:
+            yield from buildup.likely_guesses(sent, self._scope)
+            yield from buildup.other_features(sent, self._scope)
+        elif signature.family != ANSWER and sent.times > 1:  # it may strike any request by chance, so try plain ones
+            yield next(buildup.likely_guesses(sent, self._scope))
 
     @property
-    def _is_wear_guess(self) -> bool:
-        """True if the best plan is one of the guesses at wear, and had to be sent more than once."""
+    def _is_buildup_guess(self) -> bool:
+        """True if the best plan is one of the guesses at what builds up, and had to be sent more than once."""
         best = self.best
-        is_repeated = bool(self._tester.symptom.lasting) and self.proof.plan.times > 1
+        is_repeated = bool(self._tester.signature.lasting) and self.proof.plan.times > 1
         return is_repeated and best in (
-            *wear.likely_guesses(best, self._scope),
-            *wear.other_features(best, self._scope),
+            *buildup.likely_guesses(best, self._scope),
+            *buildup.other_features(best, self._scope),
         )
 
     async def _match_a_known_edge(self) -> None:

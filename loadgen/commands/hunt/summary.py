@@ -48,7 +48,7 @@ class HuntSummarizer(Summarizer):
         for group in summary.errors:
             if group.signature in blamed:  # a bug may be worded as a refusal
                 group.counted = group.count
-        explained = {each.check for each in failures}.union(state.habits)
+        explained = {each.check for each in failures}.union(state.wrong_when_idle)
         summary.warnings += [
             f"Some answers {how_it_looked(check)}. They were right when sent again, so this is not a finding."
             for check in sorted(state.not_repeated - explained)

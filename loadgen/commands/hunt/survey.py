@@ -116,8 +116,8 @@ class Survey:
         attempt = await self._runner.send_alone(spec)
         result = next(iter(attempt.results), None)
         is_refused = result and is_refusal(result.record)
-        failures = [failure.symptom for failure in attempt.failures if failure.symptom.family != ANSWER]
-        if any(symptom.lasting or not is_refused for symptom in failures):
+        failures = [failure.signature for failure in attempt.failures if failure.signature.family != ANSWER]
+        if any(signature.lasting or not is_refused for signature in failures):
             await self._on_failure(attempt)
             return None
         if result:

@@ -52,7 +52,7 @@ class HuntListener(Protocol):
     def on_survey(self, supported: SupportedFeatures) -> None: ...
     def on_episode(self, plan: Plan) -> None: ...
     def on_episode_sent(self, new_pairs: list[Pair], avoided: Collection[str]) -> None: ...
-    def on_investigating(self, symptom: FailureSignature) -> None: ...
+    def on_investigating(self, signature: FailureSignature) -> None: ...
     def on_investigated(self, seconds: float) -> None: ...
 
     def on_idle_behaviour(self, check: str) -> None:
@@ -103,7 +103,7 @@ class Triage:
         while self._queue or self._queue_unplanned():
             candidate = self._queue[0]  # it stays queued until it is settled, in case the hunt ends first
             began_s = self._executor.now()
-            is_unproven_hang = attempt and attempt.quick and candidate.symptom.family == "hang"
+            is_unproven_hang = attempt and attempt.quick and candidate.signature.family == "hang"
             if not (self._count_if_known(candidate) or is_unproven_hang):
                 try:
                     await self._settle(candidate)
@@ -125,10 +125,10 @@ class Triage:
         stored = bug.stored_finding
         if self._would_end_the_hunt(bug):
             return
-        self._listener.on_investigating(stored.symptom)
+        self._listener.on_investigating(stored.signature)
         effort = Effort(_RETEST_FACTOR * stored.repeats * stored.plan.size)
         with suppress(OutOfTime):
-            reproduced = await self._tester(stored.symptom).attempt(replace(stored.plan, times=1), effort)
+            reproduced = await self._tester(stored.signature).attempt(replace(stored.plan, times=1), effort)
             bug.status = "known" if reproduced else "fixed"
             self._listener.save_retest(bug, "shows" if reproduced else "mended")
 
@@ -141,8 +141,8 @@ class Triage:
         stored = finding.stored_finding
         if stored.finished or self._would_end_the_hunt(finding):
             return
-        self._listener.on_investigating(stored.symptom)
-        investigation = self._investigation(_stored_candidate(stored), self._tester(stored.symptom))
+        self._listener.on_investigating(stored.signature)
+        investigation = self._investigation(_stored_candidate(stored), self._tester(stored.signature))
         await investigation.resume(stored)
         if investigation.case:
             await self._finish_script(finding, investigation)
@@ -152,16 +152,16 @@ class Triage:
     def _candidates_in(self, attempt: Attempt) -> list[Candidate]:
         history = self._runner.history
         waves = tuple(history.waves) if attempt.failures else ()
-        symptoms = tuple(failure.symptom for failure in attempt.failures)
+        signatures = tuple(failure.signature for failure in attempt.failures)
         candidates = []
         for failure in attempt.failures:
-            symptom = failure.symptom
-            if symptom.family == ANSWER:
-                failure = failure._replace(result=self._recheck.likeliest(symptom.words, attempt.results))
-            elif failure.result and failure.result.spec in self._recheck.refused and not symptom.lasting:
+            signature = failure.signature
+            if signature.family == ANSWER:
+                failure = failure._replace(result=self._recheck.likeliest(signature.words, attempt.results))
+            elif failure.result and failure.result.spec in self._recheck.refused and not signature.lasting:
                 continue  # the survey saw this request refused, and it was only sent again as part of the history
-            if failure.result or symptom.family != ANSWER:
-                candidates.append(Candidate(symptom, Proof.of(attempt, failure), waves, history.requests, symptoms))
+            if failure.result or signature.family != ANSWER:
+                candidates.append(Candidate(signature, Proof.of(attempt, failure), waves, history.requests, signatures))
         return candidates
 
     def _queue_unplanned(self) -> bool:
@@ -177,15 +177,15 @@ class Triage:
         An investigation waits too briefly to prove a hang, and wrong answers are left for an episode to find.
         """
         for candidate in self._candidates_in(attempt):
-            is_queued = any(candidate.symptom.matches(other.symptom) for other in self._queue)
-            if candidate.symptom.family not in ("hang", ANSWER) and not is_queued and len(self._queue) < _MOST_QUEUED:
+            is_queued = any(candidate.signature.matches(other.signature) for other in self._queue)
+            if candidate.signature.family not in ("hang", ANSWER) and not is_queued and len(self._queue) < _MOST_QUEUED:
                 self._queue.append(candidate)
 
     def _count_if_known(self, candidate: Candidate) -> bool:
         """Return True if the failure is a known bug, which is then counted, or may be a side effect of one."""
         has_time = self._spent_s < _SPARE_TIME_SHARE * self._executor.now()
         if bug := self._known_bugs.recognise(
-            candidate.symptom, candidate.proof.plan, candidate.since_restart, has_time
+            candidate.signature, candidate.proof.plan, candidate.since_restart, has_time
         ):
             self._count(bug)
         return bool(bug) or self._may_be_side_effect(candidate)
@@ -198,17 +198,17 @@ class Triage:
             self._listener.save_recurrence(bug)
 
     async def _settle(self, candidate: Candidate) -> None:
-        symptom = candidate.symptom
+        signature = candidate.signature
         failed = candidate.proof.failed
-        if symptom.family == ANSWER:
+        if signature.family == ANSWER:
             await self._settle_wrong_answer(candidate)
         elif failed and _is_throttling(candidate):
             await self._settle_throttling(candidate, failed.spec)
-        elif failed and symptom == FailureSignature(family="hang") and not failed.request.stream:
+        elif failed and signature == FailureSignature(family="hang") and not failed.request.stream:
             await self._settle_unstreamed_hang(candidate)
-        elif failed and is_refusal(failed.record) and not symptom.lasting:
+        elif failed and is_refusal(failed.record) and not signature.lasting:
             await self._investigate(candidate, None)  # a refusal is a bug only if other requests cause it
-        elif bug := self._known_bugs.with_same_message(symptom):
+        elif bug := self._known_bugs.with_same_message(signature):
             if not await self._investigate(candidate, None):  # only the trigger is new, so it is never unconfirmed
                 bug.investigations += 1
                 self._count(bug)
@@ -219,7 +219,7 @@ class Triage:
         """A full queue drains. It is a bug if the idle server goes on turning this kind of request away."""
         until_s = self._executor.now() + _THROTTLED_HANGS * self._runner.hang_s
         attempt = await self._runner.send_alone(spec)
-        while failure := next((each for each in attempt.failures if each.symptom == candidate.symptom), None):
+        while failure := next((each for each in attempt.failures if each.signature == candidate.signature), None):
             if self._executor.now() > until_s:
                 await self._save_and_investigate(dataclasses.replace(candidate, proof=Proof.of(attempt, failure)))
                 return
@@ -230,7 +230,7 @@ class Triage:
         """An answer that is not streamed shows no progress, so slow work looks like a hang. Wait longer for it."""
         for _ in range(_PATIENT_TRIES):
             attempt = await self._runner.attempt(candidate.proof.once, Waiting.PATIENT)
-            if any(failure.symptom.family == "hang" or failure.symptom.lasting for failure in attempt.failures):
+            if any(failure.signature.family == "hang" or failure.signature.lasting for failure in attempt.failures):
                 await self._save_and_investigate(candidate)
                 return
             if attempt.seconds > _SLOW_SHARE * candidate.proof.seconds:
@@ -241,7 +241,7 @@ class Triage:
     async def _settle_wrong_answer(self, candidate: Candidate) -> None:
         """Healthy models give odd answers too, so each check has a budget for rechecks that come to nothing."""
         recheck = self._recheck
-        check = candidate.symptom.words
+        check = candidate.signature.words
         proof = candidate.proof
         assert proof.failed
         whole_wave_failed = all(check in result.flaws for result in proof.results[-len(proof.plan.waves[-1]) :])
@@ -250,15 +250,15 @@ class Triage:
         if not (whole_wave_failed or recheck.has_time_for(budget)):
             return
         began_s = self._executor.now()
-        symptom = await recheck.triage(check, proof.failed)
-        if symptom and symptom.lasting:
-            candidate = dataclasses.replace(candidate, symptom=symptom)
+        signature = await recheck.triage(check, proof.failed)
+        if signature and signature.lasting:
+            candidate = dataclasses.replace(candidate, signature=signature)
             if not self._count_if_known(candidate):
                 await self._save_and_investigate(candidate)
             return
-        if not (symptom and recheck.has_time_for(budget) and await self._investigate(candidate, None)):
+        if not (signature and recheck.has_time_for(budget) and await self._investigate(candidate, None)):
             recheck.waste(budget, self._executor.now() - began_s)
-        if check in recheck.habitual:
+        if check in recheck.wrong_when_idle:
             self._listener.on_idle_behaviour(check)
         elif not self._is_reported(candidate):
             self._listener.on_unexplained(check)
@@ -271,8 +271,10 @@ class Triage:
 
     def _save_as_out_of_time(self, candidate: Candidate) -> None:
         """Save it as unconfirmed, unless one like it is saved already. A second count would fail the hunt."""
-        symptom = candidate.symptom
-        if any(bug.matches(symptom) for bug in self._known_bugs.avoided) or self._known_bugs.unconfirmed_like(symptom):
+        signature = candidate.signature
+        if any(bug.matches(signature) for bug in self._known_bugs.avoided) or self._known_bugs.unconfirmed_like(
+            signature
+        ):
             return
         if unconfirmed := self._add_unconfirmed(candidate):
             self._listener.save_unconfirmed(unconfirmed, candidate.proof, "no_time")
@@ -282,8 +284,8 @@ class Triage:
 
         One that keeps coming back is investigated again each time that its count has doubled.
         """
-        stored = StoredFinding(symptom=candidate.symptom, plan=candidate.proof.plan)
-        if bug := self._known_bugs.unconfirmed_like(candidate.symptom):
+        stored = StoredFinding(signature=candidate.signature, plan=candidate.proof.plan)
+        if bug := self._known_bugs.unconfirmed_like(candidate.signature):
             bug.seen += 1
             if bug.seen.bit_count() > 1:
                 return None
@@ -295,8 +297,8 @@ class Triage:
 
     async def _investigate(self, candidate: Candidate, unconfirmed: Bug | None) -> bool:
         """Try to reproduce and shrink the failure. Return True if it reproduced."""
-        self._listener.on_investigating(candidate.symptom)
-        tester = self._tester(candidate.symptom)
+        self._listener.on_investigating(candidate.signature)
+        tester = self._tester(candidate.signature)
         investigation = self._investigation(candidate, tester)
         try:
             await investigation.run()
@@ -324,7 +326,7 @@ class Triage:
         assert case
         stored = case.stored_finding
         known_bugs = self._known_bugs
-        earlier = unconfirmed or known_bugs.unconfirmed_like(stored.symptom)
+        earlier = unconfirmed or known_bugs.unconfirmed_like(stored.signature)
         finding = None
         if investigation.is_refusal:
             if len(known_bugs.with_status("refusal")) < _MOST_BUGS:
@@ -365,7 +367,7 @@ class Triage:
         self._listener.save_finding(finding, investigation.case)
         await self._runner.ready(fresh=True)
         reproduced = await self._listener.run_script(finding)
-        if reproduced and new.symptom.sentinel:
+        if reproduced and new.signature.test_request:
             self._executor.require_restart()
         await self._runner.after_script(new.plan)
         return reproduced
@@ -382,18 +384,18 @@ class Triage:
         return max((result.record.end_s for result in proof.results), default=self._executor.now())
 
     def _is_reported(self, candidate: Candidate) -> bool:
-        return any(bug.matches(candidate.symptom) for bug in self._known_bugs.with_status("finding", "known"))
+        return any(bug.matches(candidate.signature) for bug in self._known_bugs.with_status("finding", "known"))
 
     def _may_be_side_effect(self, candidate: Candidate) -> bool:
-        return self._known_bugs.may_be_side_effect(candidate.symptom, candidate.proof.plan, candidate.all_symptoms)
+        return self._known_bugs.may_be_side_effect(candidate.signature, candidate.proof.plan, candidate.all_signatures)
 
     def _is_normal(self, candidate: Candidate) -> bool:
         """Return True for what a healthy server does all the time: a full queue, or an answer it also gives idle."""
-        is_idle_behaviour = candidate.may_be_the_model and candidate.symptom.words in self._recheck.habitual
+        is_idle_behaviour = candidate.may_be_the_model and candidate.signature.words in self._recheck.wrong_when_idle
         return _is_throttling(candidate) or is_idle_behaviour
 
     def _would_end_the_hunt(self, bug: Bug) -> bool:
-        return bool(bug.stored_finding.symptom.lasting) and not self._executor.can_restart
+        return bool(bug.stored_finding.signature.lasting) and not self._executor.can_restart
 
     def _investigation(self, candidate: Candidate, tester: PlanTester) -> Investigation:
         is_safe = self._safety_check(candidate)
@@ -402,14 +404,14 @@ class Triage:
     def _safety_check(self, candidate: Candidate) -> Callable[[Plan], bool]:
         """Return a test that keeps shrinking away from known bugs that would stop it, or be taken for this one."""
         scope = self._runner.scope
-        bugs = [bug for bug in self._known_bugs.avoided if not bug.is_cheap_to_hit or bug.matches(candidate.symptom)]
+        bugs = [bug for bug in self._known_bugs.avoided if not bug.is_cheap_to_hit or bug.matches(candidate.signature)]
         rules = [rule for bug in bugs for rule in bug.rules if rule.together]
         rules = [rule for rule in rules if not breaks_rule(candidate.proof.plan, rule, scope)]
         return lambda plan: not any(breaks_rule(plan, rule, scope) for rule in rules)
 
-    def _tester(self, symptom: FailureSignature) -> PlanTester:
+    def _tester(self, signature: FailureSignature) -> PlanTester:
         until_s = min(self._executor.now() + self._budget_s(), self._deadline_s())
-        return PlanTester(self._runner, self._recheck, symptom, until_s, self._queue_others)
+        return PlanTester(self._runner, self._recheck, signature, until_s, self._queue_others)
 
     def _budget_s(self) -> float:
         hunt_s = self._runner.end_s
@@ -424,10 +426,10 @@ class Triage:
 
 def _is_throttling(candidate: Candidate) -> bool:
     failed = candidate.proof.failed
-    return bool(failed and failed.record.outcome == "throttled" and not candidate.symptom.lasting)
+    return bool(failed and failed.record.outcome == "throttled" and not candidate.signature.lasting)
 
 
 def _stored_candidate(stored: StoredFinding) -> Candidate:
     """Return a candidate with no results, because the journal keeps only the plan."""
     proof = Proof(stored.plan, [], None, None, seconds=0.0, silent_s=0.0)
-    return Candidate(stored.symptom, proof, since_restart=stored.plan.size)
+    return Candidate(stored.signature, proof, since_restart=stored.plan.size)

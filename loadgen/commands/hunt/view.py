@@ -13,7 +13,7 @@ from loadgen.model.summary import Summary
 from loadgen.protocols.faults import page_text
 from loadgen.report import facts
 from loadgen.report.cells import not_ok
-from loadgen.report.charts.answers import AnswerComparison, compare_answers
+from loadgen.report.charts.incident import AnswerComparison, compare_answers
 from loadgen.report.command import (
     CommandReport,
     LiveStatus,

@@ -3,6 +3,7 @@
 Each finding gets a folder, such as `findings/001`, with its requests, `repro.py` and `issue.md`.
 """
 
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,38 +12,92 @@ from msgspec.structs import asdict, replace
 from loadgen.checks.table import BY_NAME as CHECKS
 from loadgen.checks.table import mark_failed
 from loadgen.commands.hunt import describe
-from loadgen.commands.hunt.counts import Counts
 from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import ConfirmedFailure
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig
 from loadgen.commands.hunt.reproduce import Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
-from loadgen.model.answers import Seen
+from loadgen.model.answers import Result, Seen
 from loadgen.model.endpoint import Job, Timeouts
-from loadgen.model.events import Found, KnownRetested, Recheck, Surveyed, Suspected, Withdrawn
-from loadgen.model.failure import Aftermath, Failure, Occurrence, Witness
+from loadgen.model.events import Found, Hunted, KnownRetested, Recheck, Surveyed, Suspected, Withdrawn
+from loadgen.model.failure import Aftermath, Failure, Occurrence, SnapshotEntry
 from loadgen.model.hunt import HuntFailure, HuntFinding, Status, Unconfirmed
 from loadgen.model.record import Record, title_of
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import Plan
+from loadgen.protocols.faults import is_refusal
 from loadgen.report.failures import describe_failure, describe_incident
 from loadgen.report.reasons import how_it_looked
 from loadgen.repro.case import Reproducer, sought_in
 from loadgen.repro.files import write_reproducer
 from loadgen.server.probe import patience
 from loadgen.session.confirm import confirm
-from loadgen.session.executor import ServerExecutor
+from loadgen.session.executor import ServerExecutor, is_server_fault
 from loadgen.session.session import Session
 from loadgen.session.wave import SILENCES
-from loadgen.store.flight import Scene
+from loadgen.store.flight import Snapshot
 from loadgen.store.folder import disk_error, finding_name, remove_incident, unconfirmed_name
 from loadgen.store.incidents import write_incident
+from loadgen.store.state import Recorder
+from loadgen.store.stats import Groups
 from loadgen.text import either, one_line
 from loadgen.units import plural
 from loadgen.workload.features.feature import Scope
 from loadgen.workload.features.lengths import BLOCK_EDGE, WINDOW_EDGE
 from loadgen.workload.features.table import BY_NAME, NAMES, features_in, label_of
+
+_MOST_LINES = 3000  # of counts in the journal, however long the hunt is
+_SHORTEST_S = 0.5  # between two lines. It is short enough for the live view.
+
+
+class Counts:
+    """Adds up what a hunt sends, and writes the sums to the journal now and then."""
+
+    def __init__(self, recorder: Recorder, duration_s: float) -> None:
+        self._recorder = recorder
+        self._every_s = max(_SHORTEST_S, duration_s / _MOST_LINES)
+        self._logged_s = 0.0
+        self._pending = Hunted(avoided=recorder.state.hunt.avoided)
+        self._outcomes: Counter[str] = Counter()
+        self._errors = Groups()
+
+    def add(self, result: Result) -> None:
+        """Count one request. A refusal in the survey only shows that a feature is unsupported, so it is no failure."""
+        record = result.record
+        state = self._recorder.state
+        if state.hunt.survey or not is_refusal(record):
+            self._outcomes[record.outcome] += 1
+        if record.outcome == "ok":
+            self._pending.input_tokens += record.input_tokens or 0
+            self._pending.output_tokens += record.output_tokens or 0
+            self._pending.unusable += bool(state.rules.unusable(result.flaws))
+            self._pending.served_s = record.end_s
+        elif record.outcome != "cancelled":
+            self._errors.add_error(record, is_server_fault(record, state.rules))
+        if self._recorder.now() - self._logged_s > self._every_s:
+            self.flush()
+
+    def add_episode(self, pairs: list[tuple[str, str]], avoided: Collection[str]) -> None:
+        self._pending.episodes += 1
+        self._pending.pairs = self._pending.pairs + pairs
+        self._pending.avoided = list(avoided)
+
+    def add_investigation(self, seconds: float) -> None:
+        self._pending.investigating_s += round(seconds, 3)
+
+    def flush(self) -> None:
+        self._pending.outcomes = dict(self._outcomes)
+        known = self._recorder.state.groups
+        errors = self._errors.errors()
+        self._pending.errors = [
+            group if known.needs_example(group) else replace(group, example=None) for group in errors
+        ]
+        self._errors = Groups()
+        self._logged_s = self._recorder.log(self._pending).t
+        self._pending = Hunted(avoided=self._pending.avoided)
+        self._outcomes.clear()
+
 
 # A script that does not look for a hang waits this many times as long as the hunt did. Its reader's server may be
 # slower, or may still have to load its model.
@@ -97,14 +152,14 @@ class FindingWriter:
     def on_episode_sent(self, new_pairs: list[Pair], avoided: Collection[str]) -> None:
         self._counts.add_episode(new_pairs, avoided)
 
-    def on_investigating(self, symptom: FailureSignature) -> None:
-        self._session.progress.doing(f"reproducing {_INVESTIGATED.get(symptom.family, 'a wrong answer')}")
+    def on_investigating(self, signature: FailureSignature) -> None:
+        self._session.progress.doing(f"reproducing {_INVESTIGATED.get(signature.family, 'a wrong answer')}")
 
     def on_investigated(self, seconds: float) -> None:
         self._counts.add_investigation(seconds)
 
     def on_idle_behaviour(self, check: str) -> None:
-        if title_of(check) not in self._state.habits:
+        if title_of(check) not in self._state.wrong_when_idle:
             self._recorder.log(Recheck(trial=0, check=title_of(check), kinds=["default"], ruling="habit", requests=0))
             self._recorder.warn(
                 f"Some answers {how_it_looked(check.partition('/')[0])} even with no other request in flight. "
@@ -125,7 +180,7 @@ class FindingWriter:
             self._recorder.log(replace(earlier, unconfirmed=unconfirmed, stored_finding=bug.stored_finding))
             return
         folder = unconfirmed_name(bug.number)
-        failure = _failure_of(bug.stored_finding.symptom, proof, folder)
+        failure = _failure_of(bug.stored_finding.signature, proof, folder)
         self._write_incident(self._state.folder / folder, self._job_for(bug, proof), proof, failure)
         unconfirmed = Unconfirmed(**asdict(self._summary_of(bug, failure)), why=why)
         self._recorder.log(Suspected(unconfirmed=unconfirmed, failure=failure, stored_finding=bug.stored_finding))
@@ -155,7 +210,7 @@ class FindingWriter:
         bug.number = bug.number or max(self._log.findings, default=0) + 1
         folder = finding_name(bug.number)
         job = self._job_for(bug, case.proof)
-        failure = _failure_of(bug.stored_finding.symptom, case.proof, folder)
+        failure = _failure_of(bug.stored_finding.signature, case.proof, folder)
         finding = HuntFinding(
             **asdict(self._summary_of(bug, failure)),
             attempts=case.attempts,
@@ -193,7 +248,7 @@ class FindingWriter:
             features=sorted(set().union(*(features_in(wave, self._scope) for wave in stored.plan.waves))),
             requests=stored.plan.size,
             folder=failure.incident or "",
-            lasting=bool(stored.symptom.lasting),
+            lasting=bool(stored.signature.lasting),
             seen=bug.seen,
             found_s=round(bug.first_seen_s, 3),
         )
@@ -204,7 +259,7 @@ class FindingWriter:
     def _job_for(self, bug: Bug, proof: Proof) -> Job:
         """Return the job with timeouts that let a script or a replay notice a hang soon. The user's own are kept."""
         job = self._executor.job
-        factor = 1 if bug.stored_finding.symptom.family == "hang" else _SCRIPT_WAIT_FACTOR
+        factor = 1 if bug.stored_finding.signature.family == "hang" else _SCRIPT_WAIT_FACTOR
         wait_s = round(factor * self._config.hang_s + proof.silent_s)
         given = job.timeouts
         stall, first_token = (
@@ -222,9 +277,9 @@ class FindingWriter:
             if is_reported or any(title_of(flaw) == failure.check for flaw in result.flaws):
                 record = replace(record, outcome=failure.outcome, error=failure.message)
             seen = Seen(result.request, result.request.at, record, answer=result.text if failure.check else "")
-            requests.append(Witness(seen, "failed" if is_reported else "overlap"))
+            requests.append(SnapshotEntry(seen, "failed" if is_reported else "overlap"))
         error_words = Occurrence(failure).error_words
-        incident = describe_incident(self._state.run, job, Scene(requests), failure, error_words, None)
+        incident = describe_incident(self._state.run, job, Snapshot(requests), failure, error_words, None)
         if failure.family == "hang":
             incident.judging |= {"stall_timeout": job.timeouts.stall, "first_token_timeout": job.timeouts.first_token}
         bodies = [result.request.body or b"" for result in proof.results]
@@ -236,7 +291,7 @@ class FindingWriter:
     def _reproducer(self, job: Job, case: ConfirmedFailure, finding: HuntFinding, failure: Failure) -> Reproducer:
         proof = case.proof
         wrong_answer = None
-        if case.stored_finding.symptom.family == ANSWER and proof.failed:
+        if case.stored_finding.signature.family == ANSWER and proof.failed:
             wrong_answer = [result.record for result in proof.results].index(proof.failed.record)
         return Reproducer(
             case=tuple(result.request for result in proof.results),
@@ -248,32 +303,32 @@ class FindingWriter:
             probe=self._session.supervisor.prober.control(job),
             patience_s=patience(job),
             trial_s=proof.seconds,
-            witness=wrong_answer,
+            wrong_request=wrong_answer,
             irrelevant=describe.irrelevant(case.original, case.stored_finding.plan, self._scope),
             title=finding.title,
         )
 
 
-def _failure_of(symptom: FailureSignature, proof: Proof, folder: str) -> Failure:
+def _failure_of(signature: FailureSignature, proof: Proof, folder: str) -> Failure:
     after = proof.server_check.after if proof.server_check else Aftermath(state="recovered")
-    if symptom.sentinel:  # its answers stay wrong, which the probe does not show
+    if signature.test_request:  # its answers stay wrong, which the probe does not show
         after = replace(after, state="erroring")
     if after.state == "hung":  # the probe's message would give its own short wait, since the hang was known by then
         after = replace(after, message=SILENCES["timeout"])
-    failure = describe_failure(_failed_record(symptom, proof), after)
+    failure = describe_failure(_failed_record(signature, proof), after)
     if failure.server_said and proof.server_check:
         failure.server_said = proof.server_check.last_words or failure.server_said
     return replace(failure, incident=folder, at_s=None, reason="errors" if proof.failed else "probe")
 
 
-def _failed_record(symptom: FailureSignature, proof: Proof) -> Record | None:
+def _failed_record(signature: FailureSignature, proof: Proof) -> Record | None:
     """Return a copy of the failed request's record. A wrong answer is still `ok` there, so it is marked as failed."""
     if not proof.failed:
         return None
     record = replace(proof.failed.record)
     flaws = proof.failed.all_flaws
-    if symptom.family == ANSWER and symptom.words in flaws:
-        mark_failed(record, CHECKS[symptom.words], flaws[symptom.words])
+    if signature.family == ANSWER and signature.words in flaws:
+        mark_failed(record, CHECKS[signature.words], flaws[signature.words])
     return record
 
 

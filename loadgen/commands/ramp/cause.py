@@ -58,7 +58,7 @@ async def try_suspects(trials: Trials, failure: Step, passing: float) -> Conclus
 
 async def diagnose(trials: Trials) -> Conclusion:
     """Find the cause where the level alone does not decide, by giving lower levels as much work."""
-    work = max(step.wear for step in trials.failures)
+    work = max(step.work_done for step in trials.failures)
     requests = max(_FEWEST_TO_HOLD, _HOLD_MARGIN * work)
     level = max(1, min(trials.lowest_failure.level // 2, work // _HOLD_ROUNDS))
     while True:  # each round that goes on has failed at a lower level than the one before
@@ -106,7 +106,7 @@ async def _blame_request(trials: Trials) -> Conclusion:
     if not trials.steps[-1].fresh and not first.failed and await _always_fails(trials, first.first_index):
         return _HISTORY
     return Conclusion(
-        StopReason.BOUNDARY_FOUND, "request", proof.sighting.failure if proof and proof.sighting else None
+        StopReason.BOUNDARY_FOUND, "request", proof.occurrence.failure if proof and proof.occurrence else None
     )
 
 

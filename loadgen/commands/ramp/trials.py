@@ -135,7 +135,7 @@ class Step:
     first_index: int
     sent: int  # requests of this trial up to its first failure, or all of them
     needed: int  # how many it takes to fail like this; 0 where the trial failed as a whole
-    wear: int  # requests since the server started, at the same moment
+    work_done: int  # requests since the server started, at the same moment
     suspects: tuple[int, ...]  # none where no single request can be to blame
     ended_well: bool  # most of its last requests were good, whatever came before
     is_measured: bool  # it failed as a whole, by an SLO or its backlog
@@ -218,7 +218,7 @@ class Trials:
             first_index=first_index,
             sent=result.end.sent,
             needed=self._needed(result),
-            wear=result.end.wear.requests,
+            work_done=result.end.work_done.requests,
             suspects=suspects_of(result, source) if self._has_suspects(result) else (),
             ended_well=_ended_well(result),
             is_measured=result.judgement.reason in _MEASURES or self._overflowed(result),

@@ -86,7 +86,7 @@ class RampReport(CommandReport):
             errors_section(summary),
             table_section(_levels_table(summary, levels), Detail.REPORT_COMMAND, _LEVELS_CAPTION),
             table_section(trials, Detail.MARKDOWN, _TRIALS_CAPTION, folded=True),
-            kinds_section(summary),
+            kinds_section(summary, "By request kind, over all levels", with_throughput=False),
             *closing_sections(state, summary),
         ]
 

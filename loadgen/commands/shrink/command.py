@@ -5,8 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadgen.commands.shrink.quotes import unquoted
-from loadgen.commands.shrink.search import FIRST_TRIES, MOST_REQUESTS, Shrinker, Suspects, suspects_in
+from loadgen.commands.shrink.search import FIRST_TRIES, MOST_REQUESTS, Shrinker, Suspects, suspects_in, unquoted
 from loadgen.commands.shrink.view import ShrinkReport
 from loadgen.commands.shrink.writer import ShrinkWriter
 from loadgen.config import options

@@ -1,25 +1,64 @@
 """The search of `loadgen shrink`: reproduce a stored failure, reduce it, and confirm the result."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from loadgen.commands.shrink.quotes import quotes_of, unquoted, without_quotes
+from loadgen.error_text import QUOTE, Quotes
 from loadgen.model.executor import Executor, TrialResult
 from loadgen.model.failure import Incident, IncidentRequest, Occurrence
 from loadgen.model.request import PLAIN, Request, has_waves, waves_of
+from loadgen.model.signature import request_signature
 from loadgen.model.trial import CANDIDATE, Trial
+from loadgen.protocols.bodies import prompt_in
 from loadgen.reduce.bodies import BodyEditor, is_burst
-from loadgen.reduce.budget import check_token_budget
 from loadgen.reduce.case import Case, edited, requests_in, without_places
-from loadgen.reduce.reducer import Hints, Length, Reducer, TooShort
+from loadgen.reduce.reducer import Hints, Length, Reducer, TooShort, check_token_budget
 from loadgen.reduce.trials import CachedTest, Instead, Outcome, Score
 from loadgen.workload.recorded import Script
+
+_MOST_PROMPTS = 64  # a crash may quote any that was in flight, but each prompt takes milliseconds to search for
+
+
+def quotes_of(requests: Iterable[Request]) -> Quotes:
+    return Quotes([prompt_in(request.body) for request in islice(requests, _MOST_PROMPTS)])
+
+
+def unquoted(occurrence: Occurrence, mask: Callable[[str], str]) -> Occurrence:
+    failure = occurrence.failure
+    if failure.check:  # a check's message is written by loadgen, not by the server
+        return occurrence
+    message = failure.message and mask(failure.message)
+    server_said = failure.server_said and mask(failure.server_said)
+    return occurrence._replace(failure=replace(failure, message=message, server_said=server_said))
+
+
+def quotes_in(result: TrialResult, wanted: Occurrence) -> Quotes:
+    """Return the prompts of the requests that failed, or none if the wanted error quotes no prompt."""
+    said = (wanted.failure.message or "") + (wanted.failure.server_said or "")
+    failed = (request for request, _ in result.errors)
+    return quotes_of(failed if QUOTE in said else ())
+
+
+def without_quotes(result: TrialResult, wanted: Occurrence) -> Occurrence | None:
+    """Return the trial's failure with its quotes masked, ready to be compared with `wanted`."""
+    if not result.occurrence:
+        return None
+    quotes = quotes_in(result, wanted)
+    known = result.occurrence.others
+    errors = {(record.outcome, record.said, record.check) for _, record in result.errors}
+    masked = {
+        request_signature(outcome, quotes.masked_error(error), check)
+        for outcome, error, check in errors
+        if request_signature(outcome, error, check) in known
+    }
+    return unquoted(result.occurrence, quotes.masked_error)._replace(others=known | masked)
+
 
 FIRST_TRIES = 12  # a failure that reproduces one time in three is then missed less than once in a hundred
 MOST_REQUESTS = 20_000  # all of their bodies are held in memory
@@ -114,7 +153,7 @@ class Shrinker:
             self._wanted = self._wanted.completed_by(seen)
             recovery_s = self._executor.restart_s if seen.failure.lasting else 0.0
             return Outcome(result, fresh=result.start.fresh, seconds=seconds, recovery_s=recovery_s)
-        self.other = result.sighting or self.other
+        self.other = result.occurrence or self.other
         return Outcome(other=bool(seen), seconds=seconds)
 
     async def _reproduces(self, case: Case[Request]) -> bool:

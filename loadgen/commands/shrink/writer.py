@@ -7,14 +7,13 @@ from itertools import chain
 from msgspec.structs import replace
 
 from loadgen.commands.shrink.describe import describe_finding, not_needed
-from loadgen.commands.shrink.quotes import quotes_in, unquoted
-from loadgen.commands.shrink.search import Finding
+from loadgen.commands.shrink.search import Finding, quotes_in, unquoted
 from loadgen.error_text import Quotes
 from loadgen.model.answers import Seen
 from loadgen.model.endpoint import Job
 from loadgen.model.events import Concluded, Conclusions, IncidentOpened
 from loadgen.model.executor import TrialResult
-from loadgen.model.failure import Aftermath, Occurrence, Witness
+from loadgen.model.failure import Aftermath, Occurrence, SnapshotEntry
 from loadgen.model.request import Request
 from loadgen.model.summary import ShrunkCounts
 from loadgen.reduce.bodies import BodyEditor, shape
@@ -24,7 +23,7 @@ from loadgen.repro.files import write_reproducer
 from loadgen.server.probe import patience
 from loadgen.session.confirm import Ran, confirm, leave_answering
 from loadgen.session.session import Session
-from loadgen.store.flight import Scene
+from loadgen.store.flight import Snapshot
 from loadgen.store.folder import disk_error, incident_name
 from loadgen.store.incidents import write_incident
 from loadgen.units import plural
@@ -57,7 +56,7 @@ class ShrinkWriter:
         answers = sum(request.answer_tokens for request in requests)
         timing = ", one at a time" if requests[0].ceiling == 1 else ""
         sent = f"{plural(len(requests), 'request')} ({prompts:,} in, {answers:,} out{timing})"
-        ending = "fails" if reproduced else "fails differently" if result.sighting else "passes"
+        ending = "fails" if reproduced else "fails differently" if result.occurrence else "passes"
         smallest = f"; smallest so far: {self._smallest}" if self._smallest else ""
         self._progress.step(f"trial {result.start.trial}: {sent} {ending}{smallest}")
 
@@ -77,8 +76,8 @@ class ShrinkWriter:
         # Only this trial's lines are kept. Those of earlier trials may quote prompts that have since been taken away.
         log = self._logs.get(proof.start.trial, proof.probe.aftermath.log_tail if proof.probe else [])
         failure = replace(seen.failure, incident=_INCIDENT, at_s=None, log_tail=log[-LOG_LINES:])
-        scene = _scene(finding, failure.message)
-        incident = describe_incident(state.run, job, scene, failure, seen.error_words, requests[0].ceiling)
+        snapshot = _snapshot(finding, failure.message)
+        incident = describe_incident(state.run, job, snapshot, failure, seen.error_words, requests[0].ceiling)
         bodies = [request.body or b"" for request in requests]
         words = describe_finding(finding, self._editor)
         sought = sought_in([finding.wanted, unquoted(seen, quotes.masked_error)])
@@ -119,26 +118,26 @@ class ShrinkWriter:
 
 def _as_wanted(finding: Finding, quotes: Quotes) -> Occurrence:
     """Return the failure that is being shrunk. The first request of the trial to fail may have failed differently."""
-    sighting = finding.proof.sighting
-    assert sighting  # a proof is a trial that failed
+    occurrence = finding.proof.occurrence
+    assert occurrence  # a proof is a trial that failed
     after = finding.proof.probe.aftermath if finding.proof.probe else Aftermath()
-    for failure in chain([sighting.failure], (describe_failure(record, after) for _, record in finding.proof.errors)):
+    for failure in chain([occurrence.failure], (describe_failure(record, after) for _, record in finding.proof.errors)):
         if unquoted(Occurrence(failure), quotes.masked_error).reproduces(finding.wanted):
-            return sighting._replace(failure=failure)
-    return sighting
+            return occurrence._replace(failure=failure)
+    return occurrence
 
 
-def _scene(finding: Finding, error: str | None) -> Scene:
+def _snapshot(finding: Finding, error: str | None) -> Snapshot:
     """Pair each request with the result of an equal one from the trial that failed."""
     sent: dict[Hashable, deque[Seen]] = defaultdict(deque)
     for seen in sorted(finding.proof.ended, key=lambda seen: seen.start_s):
         sent[_as_planned(seen.request)].append(seen)
-    witnesses = []
+    entries = []
     for request in finding.requests:
         twins = sent[_as_planned(request)]
         seen = replace(twins.popleft(), request=request, start_s=request.at) if twins else Seen(request, request.at)
-        witnesses.append(Witness(seen, "failed" if seen.record and seen.record.error == error else "overlap"))
-    return Scene(witnesses)
+        entries.append(SnapshotEntry(seen, "failed" if seen.record and seen.record.error == error else "overlap"))
+    return Snapshot(entries)
 
 
 def _as_planned(request: Request) -> Hashable:

@@ -208,7 +208,7 @@ class _Soak:
             outage.message = first.error
             if self._supervisor.answers and first.outcome in BROKEN:
                 outage.cause = "down"
-        outage.metrics = self._session.capture.metrics_before(outage.start_s)
+        outage.metrics = self._session.incidents.metrics_before(outage.start_s)
         outage.start_s = round(outage.start_s, 3)
         self._recorder.log(outage)
         self._session.progress.note(f"Outage at {show_duration(outage.start_s)}: the server is {outage.cause}.")

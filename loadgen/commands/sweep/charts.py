@@ -8,15 +8,13 @@ from loadgen.commands.sweep.summary import STATUS, axis_of, cell_label, level_te
 from loadgen.model.sweep import Cell, Dimension, Law, SweepSummary, grouped, loading, size_of
 from loadgen.model.trial import Axis
 from loadgen.report.cells import number
-from loadgen.report.charts.parts import DEFINITIONS, Chart, Plot, label, line
+from loadgen.report.charts.parts import DEFINITIONS, Chart, Plot, label, line, style_of
 from loadgen.report.document import Section
 
 _LINES_CAPTION = (
     "A dot is a limit: a higher level failed. A triangle means that no level failed, so the limit is higher. "
     "A cross means that something other than the load caused the failure. A cell with no passing level has no point."
 )
-_COLOURS = ("@one", "@two", "@good", "@three", "@warn", "@four", "@muted")
-_DASHES = ("solid", "dash", "dashdot", "longdash")  # so that lines that coincide stay visible
 _SYMBOLS = {"limit": "circle", "erratic": "x"}
 _NO_LIMIT_SYMBOL = "triangle-up-open"
 _SIZE_TITLES = {"input_tokens": "prompt tokens", "output_tokens": "answer tokens", "body": "prompt tokens"}
@@ -66,13 +64,13 @@ def _lines(measure: _Measure, summary: SweepSummary, across: Dimension) -> Chart
     traces = []
     for index, cells in enumerate(grouped(summary.cells, others)):
         cells = sorted(cells, key=lambda cell: places[cell.settings[across.name]])
-        colour = _COLOURS[index % len(_COLOURS)]
+        colour, _, dash = style_of(index)
         trace = line(
             _name(cells, cell_label(cells[0].part(others)) or "highest passing"),
             [places[cell.settings[across.name]] for cell in cells],
             [measure.of(cell) for cell in cells],
             colour,
-            _DASHES[index % len(_DASHES)],
+            dash,
             marker={
                 "color": colour,
                 "size": 10,
