@@ -5,7 +5,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint test-real bench screenshots constraints
+.PHONY: demo test test-long lint test-real bench docs screenshots constraints
 
 demo: .venv/.run
 	$(BIN)/loadgen demo
@@ -31,6 +31,11 @@ test-real: .venv/.real
 # Linux, with a C compiler. ARGS names the benchmarks, or adds --peers, --against REV, --repeats N or --parts NAME.
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks --cache $(CACHE)/loadgen-bench $(ARGS)
+
+# Writes the reference pages again, and reruns the examples in the docs.
+docs: .venv/.dev
+	$(BIN)/python -m docs.reference
+	$(BIN)/python -m docs.outputs
 
 screenshots: .venv/.real
 	$(BIN)/python -m docs.screenshots

@@ -87,6 +87,7 @@ _LOOKED = {
     "stop": "ran past a stop string",
     "usage": "had wrong token counts",
     "drift": "differed from the idle server's",
+    "short": "were shorter than the length that the request forced",
     "vectors": "had embeddings that were all zero or all alike",
 }
 _EXAMPLE = 120
@@ -94,7 +95,7 @@ _EXAMPLE = 120
 
 def how_it_looked(check: str) -> str:
     """Return words that follow "Some answers", for answers that failed this check."""
-    return _LOOKED.get(check, "were shorter than the length that the request forced")
+    return _LOOKED.get(check, f"failed the {check} check")
 
 
 def not_blamed(check: str, count: int, example: str, also_when_idle: bool) -> str:
