@@ -40,7 +40,7 @@ def in_a_row(*specs, times=1):
 
 
 def finding(plan, **fields):
-    return StoredFinding(**{"symptom": ERROR, "plan": plan, "minimal": True} | fields)
+    return StoredFinding(**{"signature": ERROR, "plan": plan, "minimal": True} | fields)
 
 
 def repeated(prompt, *features):
