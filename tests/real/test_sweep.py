@@ -3,9 +3,8 @@
 import pytest
 
 import loadgen
-from tests.real.browser import open_page
+from tests.real.browser import drawn, open_page
 from tests.real.conftest import tiny_command
-from tests.real.test_pages import drawn
 from tests.support import TOGETHER, free_port
 
 
