@@ -22,6 +22,8 @@ class RowStyle(NamedTuple):
 
 
 class Table(NamedTuple):
+    """Holds rows of formatted text, which every format can render."""
+
     title: str
     header: list[str]
     rows: list[list[str]]

@@ -9,6 +9,8 @@ from loadgen.sim.compose import Habit
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The simulator's settings."""
+
     bugs: list[Bug]
     habits: list[Habit]
     window: int  # the most tokens in one request, with its answer

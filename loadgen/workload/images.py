@@ -22,6 +22,8 @@ _COLOUR_BYTES = 3
 
 
 class Size(NamedTuple):
+    """An image's width and height, in pixels."""
+
     width: int
     height: int
 
