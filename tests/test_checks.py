@@ -8,7 +8,7 @@ from loadgen.checks.answers import Answered
 from loadgen.checks.drift import idle_answer, is_beyond_rounding
 from loadgen.checks.table import CHECKS, flaws_in
 from loadgen.masking import Redactor
-from loadgen.model.record import title_of
+from loadgen.model.record import base_name
 from loadgen.model.request import Request
 from loadgen.workload.prompts import marker
 from tests.support import reader_for
@@ -29,7 +29,7 @@ def answer_to(options, choice, usage=None):
 
 
 def found(options, choice, usage=None):
-    return list(map(title_of, flaws_in(answer_to(options, choice, usage), CHECKS, Redactor())))
+    return list(map(base_name, flaws_in(answer_to(options, choice, usage), CHECKS, Redactor())))
 
 
 def says(text, **more):

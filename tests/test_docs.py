@@ -7,8 +7,9 @@ import pytest
 from typer.main import get_command
 
 from docs.reference import TIED_TABLE, current_pages, format_page
+from loadgen.checks.table import CHECKS, WORDING
 from loadgen.cli.main import build_app
-from loadgen.model.record import BLAMELESS, FAILURES
+from loadgen.model.record import BLAMELESS, FAILURES, base_name
 from loadgen.workload.features.table import NAMES as FEATURES
 from tests.support import ROOT
 
@@ -65,3 +66,10 @@ def test_every_example_uses_flags_that_its_command_has():
                 used = [word for word in shlex.split(rest, comments=True) if re.fullmatch(r"--?[a-z][\w-]*", word)]
                 unknown += [f"{page.name}: {name} {flag}" for flag in used if flag not in {*flags, "--help"}]
     assert unknown == []
+
+
+def test_every_check_has_its_wording_and_its_row_in_the_docs():
+    names = {base_name(check.name) for check in CHECKS}
+    assert names == set(WORDING)
+    page = (ROOT / "docs/checks.md").read_text()
+    assert [name for name in sorted(names) if f"`{name}`" not in page] == []

@@ -12,7 +12,7 @@ import pytest
 import loadgen
 from loadgen.commands.hunt.loop import Hunter
 from loadgen.commands.hunt.recheck import HuntRecheck
-from loadgen.commands.hunt.reproduce import OutOfTime
+from loadgen.commands.hunt.tester import OutOfTime
 from loadgen.commands.soak.view import SoakReport
 from loadgen.model.events import ClientLag, End
 from loadgen.model.record import Record

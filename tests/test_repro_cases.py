@@ -16,10 +16,11 @@ from loadgen.model.failure import Failure, Occurrence
 from loadgen.model.record import OVERDUE
 from loadgen.model.request import CANARY, CONTROL, PLAIN, Request
 from loadgen.protocols.bodies import encode
-from loadgen.repro.case import Reproducer, lines_since, sought_in
+from loadgen.repro.case import Reproducer, sought_in
 from loadgen.repro.files import write_reproducer
 from loadgen.repro.issue import at_the_failure
 from loadgen.session.wave import SILENCES
+from loadgen.verdict.server_log import lines_since
 from loadgen.workload.prompts import marker
 from tests.support import TOGETHER, delta, repro, sse, text_of
 

@@ -17,7 +17,7 @@ from loadgen.checks.answers import reply_of
 from loadgen.checks.table import CHECKS
 from loadgen.model.endpoint import Dialect, Endpoint, Target, Tensor
 from loadgen.model.failure import Failure
-from loadgen.model.record import title_of
+from loadgen.model.record import base_name
 from loadgen.model.signature import request_signature
 from loadgen.net.grpc.messages import infer_request
 from loadgen.protocols.table import PROTOCOLS, protocol_named
@@ -77,7 +77,7 @@ def test_a_script_makes_the_same_grpc_request_as_loadgen():
 def every_kind_of_script():
     """Write a script for each check, for each protocol, and for each other kind of failure. Return their paths."""
     lasting = replace(GARBAGE, server_after="erroring")
-    failures = [replace(lasting, check=title_of(check.name), message=check.error) for check in CHECKS]
+    failures = [replace(lasting, check=base_name(check.name), message=check.error) for check in CHECKS]
     failures += [CRASH, HANG, BOOM, replace(BOOM, message="cannot parse [prompt] today", status=200)]
     kinds = [("chat", failure) for failure in failures]
     kinds += [(protocol.name, Failure(outcome="truncated", message="cut")) for protocol in PROTOCOLS]

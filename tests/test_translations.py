@@ -73,7 +73,9 @@ def test_the_checks_learn_of_a_schema_however_it_was_spelt(api):
     request = built(api, response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}})
     answer = protocol_named(api).answer(request, dialect_of(api))
     answer.add(answer.first, "{}", 0)
-    assert "schema" in flaws_in(Answered(request, bodies.wishes_of(request, dialect_of(api)), answer, 0), CHECKS, str)
+    assert "schema" in flaws_in(
+        Answered(request, bodies.chat_options_of(request, dialect_of(api)), answer, 0), CHECKS, str
+    )
 
 
 def read(api, *reads, body=b"{}", **dialect):

@@ -17,16 +17,16 @@ class Check(NamedTuple):
 
     name: str  # `garbage/loop` is one form of `garbage`. A model may fail one form when idle and still pass the others.
     find: Callable[[Expected, Reply], str | None]
-    error: str  # of a request that fails it. Stored runs are matched by these words, so they must not change.
+    error: str  # stored on a failed request, with what the check saw for `{}`. Runs are matched by it: never edit it.
     promise: str  # what a healthy server does, as a sentence for a bug report
     outcome: str = "corrupted"
     sampled: bool = True  # an unlucky draw of tokens could make a healthy server fail it
-    tied: bool = False  # so could a near tie that batching flipped
+    tied: bool = False  # so could batching, by swapping two tokens that are almost equally likely
     certain: bool = False  # no healthy server could fail it, so a failure needs no recheck
-    on_request: bool = False  # it is on only with --check-content
+    needs_check_content: bool = False  # it runs only with --check-content
     reads: tuple[Content, ...] = ("text",)
     unless_forced: bool = False  # it is off where lengths can be forced, because a short answer then fails anyway
-    judges_canaries: bool = False  # every canary passes it on the idle server, though it may fail other checks
+    judges_canaries: bool = False  # it applies only to canaries, so a recheck adds them to each rerun
 
 
 class Answered(NamedTuple):

@@ -4,20 +4,21 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from loadgen.model.answers import Flaws, Result
-from loadgen.model.record import title_of
+from loadgen.model.record import base_name
 from loadgen.model.request import Request
 
 RISK = 1e-3  # of blaming the server for a run of bad luck
 LONGEST_STREAK = 48  # evidence that would take more requests than this is too weak to be worth them
-_FREE_RECHECKS = 3  # that find nothing and hold up the load. After those, a recheck takes an unusual streak.
+_FREE_RECHECKS = 3  # after this many that find nothing, only an unusual streak starts another
 _RARER = 10  # each further one that finds nothing makes the next this many times rarer
 _KNOWN_CLEAN = 100  # clean answers that an earlier run's recheck stands for
 _REFERENCES = 2  # of each kind, since a body may be a megabyte
 
 
 def unlikely_streak(like: int, unlike: int, risk: float = RISK) -> int | None:
-    """Return how many more in a row luck would not give, after `like` of that sort and `unlike` of the other.
+    """Return the shortest streak of one result whose chance is at most `risk`, or None if it would be too long.
 
+    So far there have been `like` such results, and `unlike` others.
     It uses Laplace's rule of succession, which allows for a rate that few answers have yet shown.
     """
     chance = 1.0
@@ -90,7 +91,7 @@ class CheckHistory:
         """Do not count its flaws against the server. The record keeps the first as a warning."""
         for check, excerpt in result.flaws.items():
             self.kind_history(check, result.request.kind).cleared += 1
-            result.record.warning = result.record.warning or f"{title_of(check)}: {excerpt}"
+            result.record.warning = result.record.warning or f"{base_name(check)}: {excerpt}"
 
     def vouch(self, check: str, requests: list[Request]) -> None:
         """Note that an earlier run found these fine alone, so that a replay on a server that is still broken fails."""

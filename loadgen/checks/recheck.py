@@ -19,11 +19,11 @@ from loadgen.model.executor import IdleResult
 from loadgen.model.request import CANARY, Request
 
 TRIED_ALONE = 8  # suspects of one load. Among so many, a fault shows beside what the model does when idle too.
-GROSS_CANARIES = 3  # with no logprobs, one or two may differ only because a tie in their first word flipped
+FEWEST_DRIFTED_CANARIES = 3  # with no logprobs, one or two may differ only because a tie in their first word flipped
 _SECOND_RISK = 1e-2  # a run holds many rechecks, so blame that rests on a streak must pass a second test
 _FEWEST_RERUNS = 3
 _MOST_RERUNS = 8
-_EXPECTED_AGAIN = 5  # wrong answers in the reruns, which then show none less than once in a hundred times
+_EXPECTED_AGAIN = 5  # rerun until so many wrong answers are expected. The chance of seeing none is then under 1%.
 _FEWEST_UNTIL_RESTART = 4  # wrong answers in a row
 
 
@@ -209,7 +209,7 @@ class _Recheck:
         if not self._check.tied:
             return True
         drifted = {each.request.body for each in self._wrong_among(self._suspects.results + self._under_load)}
-        if request.kind == CANARY and not second.answer.is_exact and len(drifted) < GROSS_CANARIES:
+        if request.kind == CANARY and not second.answer.is_exact and len(drifted) < FEWEST_DRIFTED_CANARIES:
             return False
         return is_beyond_rounding(second.answer, wrong.text)
 

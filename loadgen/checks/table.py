@@ -1,13 +1,14 @@
 """Lists every check, and runs the ones that apply to a job."""
 
 from functools import partial
+from typing import NamedTuple
 
 from loadgen.checks import content, drift
 from loadgen.checks.answers import Answered, Check, expected_of, reply_of
 from loadgen.masking import Redactor
 from loadgen.model.answers import Flaws
 from loadgen.model.endpoint import Job
-from loadgen.model.record import Record, title_of
+from loadgen.model.record import Record, base_name
 from loadgen.protocols.table import protocol_named
 from loadgen.text import one_line
 from loadgen.workload.prompts import markers_in
@@ -23,7 +24,7 @@ CHECKS = (
         error='the answer holds another request\'s marker "{}"',
         promise="No answer holds words from the prompt of another request.",
         certain=True,
-        on_request=True,
+        needs_check_content=True,
     ),
     Check(
         "vectors/broken",
@@ -111,7 +112,7 @@ CHECKS = (
         error="a canary's answer is not what the idle server gave",
         promise="A deterministic request gets the same answer as on the idle server, apart from rounding.",
         tied=True,
-        on_request=True,
+        needs_check_content=True,
         reads=("text", "vectors"),
         judges_canaries=True,
     ),
@@ -133,12 +134,48 @@ CHECKS = (
 BY_NAME = {check.name: check for check in CHECKS}
 
 
+class Wording(NamedTuple):
+    """How reports speak of a check. The forms of a check, such as `garbage/loop`, share one."""
+
+    title: str  # of a finding
+    of_server: str  # follows "The server failed:"
+    of_answers: str  # follows "Some answers"
+
+
+WORDING = {
+    "crosstalk": Wording(
+        "Another request's text in an answer", "an answer held another request's text", "held another request's text"
+    ),
+    "vectors": Wording(
+        "Missing or NaN vectors",
+        "its embeddings were missing, of the wrong size or NaN",
+        "had embeddings that were all zero or all alike",
+    ),
+    "empty": Wording("Empty answer", "it gave empty answers", "had no text"),
+    "garbage": Wording("Garbage answer", "its answers turned to garbage", "looped or made no sense"),
+    "choices": Wording(
+        "Missing choices", "its answers had fewer choices than `n` asked for", "had fewer choices than asked"
+    ),
+    "schema": Wording(
+        "Answer breaks its schema", "its answers did not match their JSON schema", "did not match their JSON schema"
+    ),
+    "logprobs": Wording("Missing or NaN logprobs", "its logprobs were missing or NaN", "lacked logprobs"),
+    "stop": Wording("Answer runs past its stop string", "its answers ran past a stop string", "ran past a stop string"),
+    "drift": Wording(
+        "Answer differs from the idle server's",
+        "its answers differed from those that it gives when idle",
+        "differed from the idle server's",
+    ),
+    "usage": Wording("Wrong token counts", "its token counts were wrong", "had wrong token counts"),
+}
+
+
 def checks_for(job: Job) -> tuple[Check, ...]:
     """Return the checks that the job asks for and that its protocol allows."""
     answers_with = protocol_named(job.dialect.api).answers_with
     is_forced = job.calibration.honours_length
     able = (check for check in CHECKS if answers_with in check.reads and not (check.unless_forced and is_forced))
-    return tuple(check for check in able if job.checks and (job.check_content or not check.on_request))
+    return tuple(check for check in able if job.checks and (job.check_content or not check.needs_check_content))
 
 
 def flaws_in(answered: Answered, checks: tuple[Check, ...], redact: Redactor) -> Flaws:
@@ -159,5 +196,5 @@ def mark_failed(record: Record, check: Check, excerpt: str) -> None:
     """Mark a request as having failed a check."""
     record.outcome = check.outcome
     record.error = check.error.format(excerpt)
-    record.check = title_of(check.name)
+    record.check = base_name(check.name)
     record.excerpt = excerpt

@@ -106,7 +106,9 @@ class RecordMaker:
             return {}
         request = reader.request
         idle = self._idle_answers.get(request.body) if request.kind == CANARY else None
-        answered = Answered(request, bodies.wishes_of(request, self._dialect), reader.answer, self._job.seed, idle)
+        answered = Answered(
+            request, bodies.chat_options_of(request, self._dialect), reader.answer, self._job.seed, idle
+        )
         flaws = flaws_in(answered, self._checks, self._redact)
         if record.check == "empty" and "empty" in flaws:  # the idle server may do the same, so a recheck decides
             record.outcome = "ok"

@@ -78,7 +78,7 @@ class ServerCheck(NamedTuple):
     """What a probe found, with the lines that the server has logged since it was last made ready."""
 
     after: Aftermath
-    last_words: str | None = None  # the line of the log that says why it died
+    fatal_line: str | None = None  # the line of the log that says why it died
     failed_probes: tuple[Result, ...] = ()  # those that failed before one passed
 
 

@@ -17,7 +17,7 @@ TOGETHER_MS = 0.2  # chunks this close were not made one after the other
 QUICKEST_TOKEN_MS = 1.0  # a shorter wait for each token hides nothing worth measuring
 
 
-def title_of(check: str) -> str:
+def base_name(check: str) -> str:
     """Return the check's name as users know it, without its form: garbage for garbage/loop."""
     return check.partition("/")[0]
 

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from loadgen.error_text import is_specific, same_error, signature
-from loadgen.model.record import BAD_ANSWERS, BROKEN, SILENT
+from loadgen.model.record import BAD_ANSWERS, BROKEN, SILENT, base_name
 from loadgen.model.spec import RequestSpec
 
 ANSWER = "answer"  # a hunt's family for an answer that a check suspects, and that a healthy model may give too
@@ -18,6 +18,11 @@ class FailureSignature(Struct, kw_only=True, frozen=True, omit_defaults=True):
     exit: str = ""  # how a crashed server ended, if loadgen started it
     # Where answers stay wrong until a restart, a request that shows it.
     test_request: RequestSpec | None = field(default=None, name="sentinel")
+
+    @property
+    def name(self) -> str:
+        """The check that a suspect answer failed, or else the family."""
+        return base_name(self.words) if self.family == ANSWER else self.family
 
     @property
     def is_specific(self) -> bool:

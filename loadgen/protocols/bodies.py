@@ -178,7 +178,7 @@ def holds_user_text(request: Request) -> bool:
     return any(isinstance(value, str | list | dict) for name, value in fields.items() if name not in _NOT_USER_TEXT)
 
 
-def wishes_of(request: Request, dialect: Dialect) -> Json:
+def chat_options_of(request: Request, dialect: Dialect) -> Json:
     """Return the options of an encoded request, under the chat API's names."""
     return protocol_named(request.api or dialect.api).in_chat_terms(options_in(request.body))
 

@@ -1,5 +1,6 @@
 """Puts into words why a trial failed or was inconclusive, and what a check found."""
 
+from loadgen.checks.table import WORDING
 from loadgen.errors import Inconclusive, StopReason
 from loadgen.model.judgement import (
     BacklogGrew,
@@ -39,7 +40,7 @@ OUTCOME_TEXTS = {
     "truncated": "it cut answers short",
     "empty": "it gave empty answers",
     "malformed": "its answers broke the protocol",
-    "corrupted": "an answer held another request's text",
+    "corrupted": "it gave wrong answers",
     "disconnected": "it dropped connections",
     "unreachable": "it could not be reached",
     "stalled": "its streams stalled",
@@ -57,18 +58,6 @@ AFTER = {  # what a single request found after the failure
     "down": "the server was down",
 }
 
-CHECK_TEXTS = {
-    "empty": "it gave empty answers",
-    "garbage": "its answers turned to garbage",
-    "schema": "its answers did not match their JSON schema",
-    "choices": "its answers had fewer choices than `n` asked for",
-    "logprobs": "its logprobs were missing or NaN",
-    "stop": "its answers ran past a stop string",
-    "usage": "its token counts were wrong",
-    "crosstalk": "an answer held another request's text",
-    "drift": "its answers differed from those that it gives when idle",
-    "vectors": "its embeddings were missing, of the wrong size or NaN",
-}
 WHY_OFF = {
     "switched_off": "--no-check-content was given",
     "not_asked": "it needs --check-content",
@@ -78,33 +67,23 @@ WHY_OFF = {
     "no_text": "this API's answers have no text that loadgen can read",
     "not_in_version": "the version of loadgen that made this run did not have it",
 }
-_LOOKED = {
-    "empty": "had no text",
-    "garbage": "looped or made no sense",
-    "schema": "did not match their JSON schema",
-    "choices": "had fewer choices than asked",
-    "logprobs": "lacked logprobs",
-    "stop": "ran past a stop string",
-    "usage": "had wrong token counts",
-    "drift": "differed from the idle server's",
-    "short": "were shorter than the length that the request forced",
-    "vectors": "had embeddings that were all zero or all alike",
-}
 _EXAMPLE = 120
 
 
 def how_it_looked(check: str) -> str:
     """Return words that follow "Some answers", for answers that failed this check."""
-    return _LOOKED.get(check, f"failed the {check} check")
+    # A hunt treats an answer that is short of its forced length as if a check had found it.
+    return WORDING[check].of_answers if check in WORDING else "were shorter than the length that the request forced"
 
 
 def not_blamed(check: str, count: int, example: str, also_when_idle: bool) -> str:
     """Return the warning about answers that looked wrong, but do not count as failures."""
-    if check not in _LOOKED:
+    if check not in WORDING:
         return f"{plural(count, 'answer')} flagged by the {check} check, such as: {example}"
     why = "The idle server does that too" if also_when_idle else "A recheck did not show that load causes it"
     return (
-        f"{plural(count, 'answer')} {_LOOKED[check]} ({example[:_EXAMPLE]}). {why}, so it is not counted as a failure."
+        f"{plural(count, 'answer')} {how_it_looked(check)} ({example[:_EXAMPLE]}). "
+        f"{why}, so it is not counted as a failure."
     )
 
 

@@ -3,6 +3,7 @@
 `Summarizer` does this for one plain load. A command overrides what differs, in its own `summary.py`.
 """
 
+from loadgen.checks.table import WORDING
 from loadgen.error_text import REDACTED
 from loadgen.errors import SIGNAL_EXIT, Exit, StopReason
 from loadgen.model.failure import Failure
@@ -10,7 +11,7 @@ from loadgen.model.run import Run
 from loadgen.model.summary import DeadPool, FixedTimeout, Pattern, RateLimit, Summary, Verdict
 from loadgen.model.trial import AXES, CONCURRENCY, Axis
 from loadgen.report.commandline import REACH, Variable, flags, loadgen_line
-from loadgen.report.reasons import CHECK_TEXTS, OUTCOME_TEXTS
+from loadgen.report.reasons import OUTCOME_TEXTS
 from loadgen.store.state import RunState
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
@@ -143,8 +144,8 @@ def what_happened(summary: Summary, failure: Failure) -> str:
         return f"its process {failure.server_exit}"
     if failure.server_after == "down" and failure.reason != "control":
         what = "it went down"
-    elif failure.check in CHECK_TEXTS:
-        what = CHECK_TEXTS[failure.check]
+    elif failure.check in WORDING:
+        what = WORDING[failure.check].of_server
     elif failure.outcome == "slo" and failure.message:
         what = f"it missed an SLO ({failure.message})"
     elif failure.reason == "probe":

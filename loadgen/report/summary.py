@@ -9,7 +9,7 @@ from loadgen.checks.answers import Check
 from loadgen.checks.table import CHECKS
 from loadgen.model.events import IncidentOpened
 from loadgen.model.judgement import Judgement, Slo
-from loadgen.model.record import title_of
+from loadgen.model.record import base_name
 from loadgen.model.summary import (
     CheckState,
     ClientHealth,
@@ -207,7 +207,7 @@ def _check_states(state: RunState) -> list[CheckState]:
     is_known = api in NAMES  # a later version of loadgen may have written the run
     content = protocol_named(api).answers_with if api and is_known else "text"
     listed = [check for check in CHECKS if content in check.reads or "text" in check.reads]
-    for title, check in {title_of(check.name): check for check in listed}.items():
+    for title, check in {base_name(check.name): check for check in listed}.items():
         why = _why_off(check, state) if content in check.reads else "no_text"
         idle_kinds = sorted(state.wrong_when_idle.get(title, ()))
         states.append(CheckState(check=title, on=not why, why=WHY_OFF.get(why or "", why), habit_of=idle_kinds))
@@ -218,9 +218,9 @@ def _why_off(check: Check, state: RunState) -> str | None:
     run = state.run
     if run.checks is False:
         return "switched_off"
-    if check.on_request and not run.check_content:
+    if check.needs_check_content and not run.check_content:
         return "not_asked"
-    return state.checks_off.get(title_of(check.name))
+    return state.checks_off.get(base_name(check.name))
 
 
 def _warnings(state: RunState, skipped: Counter[str]) -> list[str]:

@@ -11,7 +11,16 @@ from loadgen.checks.reply import Expected
 from loadgen.model.endpoint import Job
 from loadgen.model.format import Json
 from loadgen.model.request import CANARY, PLAIN, Request
-from loadgen.protocols.bodies import PROMPTS, encode, greedy, hang_up_delay, options, options_in, route_of, wishes_of
+from loadgen.protocols.bodies import (
+    PROMPTS,
+    chat_options_of,
+    encode,
+    greedy,
+    hang_up_delay,
+    options,
+    options_in,
+    route_of,
+)
 from loadgen.protocols.table import protocol_named
 from loadgen.repro.case import Reproducer
 from loadgen.store.folder import scrubbed
@@ -21,7 +30,7 @@ from loadgen.workload.prompts import CONTROL_ASK
 _REFERENCE_PROMPT = "Go on counting: 311, 312, 313, 314,"
 _REFERENCE_TOKENS = 16
 _SHOWN_BY_ANY_REQUEST = ("empty", "garbage", "usage")
-_MOST_NEIGHBOURS = 8  # of the wrong request that are judged too. Each costs a request alone.
+_MOST_NEIGHBOURS = 8  # similar requests whose answers are checked too. Each must first be sent alone.
 
 
 class Call(NamedTuple):
@@ -62,7 +71,7 @@ def calls_of(job: Job, reproducer: Reproducer) -> Calls:
         if request.body in judged and not _disconnects(request):
             call.extras["expect"] = _expected(request, call.body, job) if check else _forced_length(request, job)
         # A model's weaknesses depend on the prompt, and so does a marker. So those prompts keep their words.
-        keeps_words = check == "crosstalk" or (reproducer.compares and "expect" in call.extras)
+        keeps_words = check == "crosstalk" or (reproducer.needs_idle_comparison and "expect" in call.extras)
         return call._replace(any_words=request.kind == PLAIN and not keeps_words)
 
     waves = [list(map(call_of, wave)) for wave in reproducer.waves]
@@ -110,7 +119,7 @@ def _forced_length(request: Request, job: Job) -> Json:
 def _judged_bodies(reproducer: Reproducer, job: Job) -> set[bytes | None]:
     """Return the bodies of the requests whose answers the script judges."""
     case = reproducer.case
-    if not reproducer.compares:
+    if not reproducer.needs_idle_comparison:
         return {request.body for request in case if reproducer.reads_answers}
     if reproducer.wrong_request is None:
         return {request.body for request in case if _can_fail(request, reproducer.check, job)}
@@ -126,7 +135,7 @@ def _judged_bodies(reproducer: Reproducer, job: Job) -> set[bytes | None]:
 
 def _can_fail(request: Request, check: str | None, job: Job) -> bool:
     """Return False if the check cannot apply, so that the script need not send this request alone."""
-    expected = expected_of(request, wishes_of(request, job.dialect))
+    expected = expected_of(request, chat_options_of(request, job.dialect))
     match check:
         case "drift":
             return request.kind == CANARY

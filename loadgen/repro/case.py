@@ -12,7 +12,7 @@ from loadgen.checks.table import CHECKS
 from loadgen.config.options import as_flag
 from loadgen.model.endpoint import Timeouts
 from loadgen.model.failure import Failure, Occurrence
-from loadgen.model.record import BAD_ANSWERS, OVERDUE, title_of
+from loadgen.model.record import BAD_ANSWERS, OVERDUE, base_name
 from loadgen.model.request import Request, waves_of
 from loadgen.model.run import Run
 from loadgen.model.signature import FailureSignature
@@ -53,7 +53,7 @@ class Reproducer:
     @property
     def checks(self) -> list[Check]:
         """The form of that check that found it, or all of its forms if the failure does not say which."""
-        forms = [check for check in CHECKS if title_of(check.name) == self.check]
+        forms = [check for check in CHECKS if base_name(check.name) == self.check]
         return [check for check in forms if check.error == self.failure.message] or forms
 
     @property
@@ -72,14 +72,14 @@ class Reproducer:
         return not self.families.isdisjoint(BAD_ANSWERS)
 
     @property
-    def compares(self) -> bool:
+    def needs_idle_comparison(self) -> bool:
         """True if a healthy model might fail the check too, so that answers under load and alone must be compared."""
         return any(not check.certain for check in self.checks)
 
     @property
     def times_needed(self) -> int:
         """How often the script must see the failure. One wrong answer that was sampled could be bad luck."""
-        return 2 if self.compares and self.wrong_request is None else 1
+        return 2 if self.needs_idle_comparison and self.wrong_request is None else 1
 
     @property
     def attempts(self) -> int:
@@ -133,14 +133,6 @@ def content_check(failure: Failure) -> str | None:
     An answer that was plainly cut short may name a check too. No check had to read it, so it has no excerpt.
     """
     return failure.check if failure.outcome == "corrupted" or failure.excerpt is not None else None
-
-
-def lines_since(earlier: list[str], later: list[str]) -> list[str]:
-    """Return the lines that a later tail of a log adds to an earlier one. If the two do not overlap, that is all."""
-    for shared in range(min(len(earlier), len(later)), 0, -1):
-        if earlier[-shared:] == later[:shared]:
-            return later[shared:]
-    return later
 
 
 def script_command(script: str, run: Run) -> str:

@@ -156,7 +156,7 @@ def _caption(group: list[tuple[Request, Call]], job: Job, reproducer: Reproducer
         sentences.append(f"The client disconnects after {plural(extras['disconnect_after_tokens'], 'token')}")
     if "pause_reading_s" in extras:
         sentences.append(f"The client stops reading for {show_duration(extras['pause_reading_s'])}")
-    if "expect" in extras and reproducer.compares and reproducer.wrong_request is not None:
+    if "expect" in extras and reproducer.needs_idle_comparison and reproducer.wrong_request is not None:
         sentences.append("This is the request that gets a wrong answer")
     return ". ".join(sentences)
 

@@ -256,7 +256,7 @@ class _Wiring:
             compare = verdict.is_same_error_without_quotes if has_quotes else verdict.is_same_error
             settings["compare_errors"] = self._name(compare)
         kind = verdict.Reproduction
-        if reproducer.compares and not reproducer.skips_idle_request:
+        if reproducer.needs_idle_comparison and not reproducer.skips_idle_request:
             kind = verdict.WrongAnswerReproduction
             settings |= {"lasts": bool(reproducer.failure.lasting), "reference": calls.reference and Code("REFERENCE")}
         if reproducer.check == "drift":

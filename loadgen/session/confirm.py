@@ -65,7 +65,9 @@ async def confirm(session: Session, job: Job, folder: Path, reproducer: Reproduc
 
 def _time_limit_s(reproducer: Reproducer) -> float:
     """Each attempt sends the case and a probe. To compare answers, requests are also sent alone, up to twice."""
-    loads = reproducer.attempts + (2 * len(reproducer.case) + reproducer.attempts if reproducer.compares else 0)
+    loads = reproducer.attempts + (
+        2 * len(reproducer.case) + reproducer.attempts if reproducer.needs_idle_comparison else 0
+    )
     return _START_S + _SLOWER * loads * (reproducer.trial_s + _PAUSES_S) + 2 * reproducer.patience_s
 
 
@@ -82,7 +84,7 @@ def _may_be_hidden(reproducer: Reproducer) -> bool:
 
     A script for drift cannot skip that, because it is how it learns the right answer.
     """
-    return reproducer.wrong_request is not None and reproducer.compares and reproducer.check != "drift"
+    return reproducer.wrong_request is not None and reproducer.needs_idle_comparison and reproducer.check != "drift"
 
 
 def _is_cheap(reproducer: Reproducer) -> bool:

@@ -39,12 +39,11 @@ from loadgen.store.trial import TrialStats
 from loadgen.text import one_line
 from loadgen.units import plural, show_duration
 from loadgen.verdict.ramp import axis_of, judge_in_run, may_not_repeat
-from loadgen.verdict.server_log import fatal_lines
+from loadgen.verdict.server_log import fatal_lines, lines_since
 from loadgen.verdict.trial import failure_is_certain
 from loadgen.workload.synthetic import Synthetic, stretched, without_limits
 
 _FRESH_RESTARTS = 2  # even a server that stays up is restarted for the retest and the confirmation
-_ANCHOR_LINES = 4  # of a log, that mark a place in it
 
 
 class ServerExecutor:
@@ -178,10 +177,7 @@ class ServerExecutor:
 
     def _new_log(self) -> list[str]:
         """Return the lines since `ready`, so that an error that the server survived is not taken for its death."""
-        log = self._supervisor.control.log_tail()
-        anchor = self._log_when_ready[-_ANCHOR_LINES:]
-        ends = range(min(len(log), len(self._log_when_ready)), len(anchor) - 1, -1)
-        return log[next((end for end in ends if log[end - len(anchor) : end] == anchor), 0) :]
+        return lines_since(self._log_when_ready, self._supervisor.control.log_tail())
 
     async def learn_canaries(self, with_logprobs: bool, adapters: Sequence[str]) -> tuple[Canary, ...]:
         self._supervisor.begin_trial()

@@ -14,7 +14,7 @@ from loadgen.checks.table import CHECKS, mark_failed
 from loadgen.model.answers import CONFIRMED, Ended, Result
 from loadgen.model.events import Recheck
 from loadgen.model.executor import IdleResult
-from loadgen.model.record import REFUSED, Record, title_of
+from loadgen.model.record import REFUSED, Record, base_name
 from loadgen.model.request import CANARY, Request
 from loadgen.model.trial import Trial
 from loadgen.protocols.bodies import encode, greedy
@@ -138,7 +138,7 @@ class PendingRecords:
         held = self._by_check[check.name]
         sender = _Sender(self._session, self._executor)
         found = await recheck(sender, self._suspects(check, held))
-        title = title_of(check.name)
+        title = base_name(check.name)
         self._session.recorder.log(
             Recheck(trial=self._trial.number, check=title, kinds=held.kinds, ruling=found.ruling, requests=sender.sent)
         )

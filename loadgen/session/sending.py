@@ -26,7 +26,7 @@ from loadgen.verdict.ramp import is_clear_miss
 from loadgen.verdict.trial import failure_is_certain
 
 _SAME_CUT_S = 0.25  # each worker hears of a cut at its next poll
-# A record's error is data that signatures are made from, so it holds no figure.
+# These messages hold no numbers, because failures are matched by their text.
 _ERRORS = {
     "timeout": "no answer for far longer than any other request waited",
     "stalled": "the stream gave no token for far longer than any other",

@@ -18,7 +18,7 @@ from loadgen.workload.recorded import Script
 
 _EPISODE = Phase("episode", recorded=True)  # it is never stored
 _POLL_S = 0.1
-# Signatures are made from these errors, so they hold no figure.
+# These messages hold no numbers, because failures are matched by their text.
 SILENCES = {
     "timeout": "no answer for far longer than the work could take",
     "stalled": "the stream gave no token for far longer than the work could take",

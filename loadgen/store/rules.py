@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from loadgen.model.judgement import parse_slo
-from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record, title_of
+from loadgen.model.record import BLAMELESS, FAILURES, UNUSABLE, Record, base_name
 
 
 class Rules:
@@ -25,11 +25,11 @@ class Rules:
         return any(text in record.said.lower() for text in self._texts)
 
     def allows_check(self, check: str) -> bool:
-        return title_of(check) in self._allowed
+        return base_name(check) in self._allowed
 
     def unusable(self, checks: Iterable[str]) -> str | None:
         """Return the first of these failed checks that makes an answer unusable, unless the user allows it."""
-        return next((check for check in checks if title_of(check) in UNUSABLE and not self.allows_check(check)), None)
+        return next((check for check in checks if base_name(check) in UNUSABLE and not self.allows_check(check)), None)
 
     def counts(self, record: Record) -> bool:
         """True if this record counts against the server."""

@@ -39,3 +39,11 @@ def fatal_line(log: list[str]) -> str | None:
 def why_it_did_not_start(log: list[str]) -> str:
     """Return why a server did not start. If no line looks like an error, that is the last line."""
     return fatal_line(log) or next(reversed(_without_frames(log)), "")
+
+
+def lines_since(earlier: list[str], later: list[str]) -> list[str]:
+    """Return the lines that a later tail of a log adds to an earlier one. If the two do not overlap, that is all."""
+    for shared in range(min(len(earlier), len(later)), 0, -1):
+        if earlier[-shared:] == later[:shared]:
+            return later[shared:]
+    return later

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from loadgen.checks.table import WORDING
 from loadgen.model.failure import Failure
 from loadgen.model.hunt import StoredFinding
-from loadgen.model.signature import ANSWER, FailureSignature
+from loadgen.model.signature import FailureSignature
 from loadgen.model.spec import AvoidRule, Condition, FeatureValue, Plan, RequestSpec
 from loadgen.text import one_line
 from loadgen.units import plural
@@ -37,24 +38,14 @@ _PHRASES_IN_LIVE_LINE = 4
 _RULES_LISTED = 3
 _GREEDY_VARIANT = (GREEDY.feature, GREEDY.variant)
 _QUOTE_WIDTH = 90  # of the server's own words in a title
-# By the family of a failure, or by the check that an answer failed.
+# By the family of a failure. Each check has its own title.
 _FAILURES = {
     "crash": "Crash",
     "hang": "Hang",
     "drop": "Dropped connection",
     "truncated": "Answer cut off",
     "malformed": "Broken response",
-    "corrupted": "Another request's text in an answer",
-    "empty": "Empty answer",
-    "garbage": "Garbage answer",
     "short": "Answer ends too early",
-    "schema": "Answer breaks its schema",
-    "choices": "Missing choices",
-    "logprobs": "Missing or NaN logprobs",
-    "stop": "Answer runs past its stop string",
-    "usage": "Wrong token counts",
-    "vectors": "Missing or NaN vectors",
-    "drift": "Answer differs from the idle server's",
 }
 
 
@@ -79,8 +70,8 @@ def title(failure: Failure, finding: StoredFinding, scope: Scope, shrunk: bool) 
 
 def _what(failure: Failure, signature: FailureSignature) -> str:
     if signature.family != "error":
-        name = signature.words.partition("/")[0] if signature.family == ANSWER else signature.family
-        what = _FAILURES.get(name, f"Answer fails the {name} check")
+        name = failure.check if signature.family == "corrupted" and failure.check else signature.name
+        what = WORDING[name].title if name in WORDING else _FAILURES.get(name, "Wrong answer")
         return f"{what} until a restart" if signature.test_request else what
     if signature.lasting:
         return "Every request fails"

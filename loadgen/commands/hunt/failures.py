@@ -82,7 +82,7 @@ def _broken_server(failed: list[SpecResult], server_check: ServerCheck) -> Obser
         return Observation(FailureSignature(family="hang", lasting=True), silent)
     if after.state == "down":
         broken = next((result for result in failed if result.record.outcome in BROKEN), None)
-        return Observation(crash_signature(server_check.last_words), broken)
+        return Observation(crash_signature(server_check.fatal_line), broken)
     # A dead engine's first error varies, but its later ones are all alike. So the probe's error is the signature.
     words = signature(after.message) if after.outcome in REFUSED else ""
     alike = next((result for result in failed if result.record.outcome == after.outcome), None)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt import buildup
 from loadgen.commands.hunt.recheck import HuntRecheck
-from loadgen.commands.hunt.reproduce import Effort, OutOfTime, PlanTester, Proof
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.commands.hunt.shrinking import PlanShrinker
+from loadgen.commands.hunt.tester import Effort, OutOfTime, PlanTester, Proof
 from loadgen.error_text import common_start
 from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
@@ -292,10 +292,10 @@ class Investigation:
         tester = self._tester
         proof = shrinker.proof
         usual = fmean(counts or [proof.plan.times])
-        # One count cannot tell history from luck. Copies serve for both, as each has new prompts, while tries may not.
-        may_be_history = len(counts) < 2 and (tester.signature.lasting or tester.fresh)
-        times = proof.plan.times if _is_history(counts) or may_be_history or usual > _MOST_TRIES else 1
-        tries = 1 if usual == 1 or _is_history(counts) else math.ceil(_TRIES_MARGIN * usual / times)
+        # One count cannot tell a build-up from a rare failure. Repeated copies of the plan reproduce either.
+        may_build_up = len(counts) < 2 and (tester.signature.lasting or tester.fresh)
+        times = proof.plan.times if _builds_up(counts) or may_build_up or usual > _MOST_TRIES else 1
+        tries = 1 if usual == 1 or _builds_up(counts) else math.ceil(_TRIES_MARGIN * usual / times)
         plan = replace(proof.plan, times=times)
         rule = shrinker.avoid_rule(plan, minimal, tries)
         stored = StoredFinding(
@@ -337,8 +337,8 @@ class Investigation:
         return True
 
     def _long_effort(self, plan: Plan) -> Effort:
-        wear_requests = 0 if self._candidate.may_be_the_model else _BUILDUP_REQUESTS * self._candidate.since_restart
-        return self._effort(max(_FIRST_TRIES * plan.size, wear_requests), _REPEATING_SHARE)
+        buildup_requests = 0 if self._candidate.may_be_the_model else _BUILDUP_REQUESTS * self._candidate.since_restart
+        return self._effort(max(_FIRST_TRIES * plan.size, buildup_requests), _REPEATING_SHARE)
 
     def _effort(self, requests: int, share: float) -> Effort:
         return Effort(requests, share * (self._tester.until_s - self._runner.executor.now()))
@@ -353,7 +353,7 @@ def _greedy(spec: RequestSpec) -> RequestSpec:
     return with_feature_values(spec, [GREEDY])
 
 
-def _is_history(counts: list[int]) -> bool:
+def _builds_up(counts: list[int]) -> bool:
     """Return True if the plan had to be sent about equally often each time, as for a failure that builds up."""
     return len(counts) > 1 and min(counts) > 1 and min(counts) >= _ALIKE * max(counts)
 
@@ -361,7 +361,7 @@ def _is_history(counts: list[int]) -> bool:
 def _counts_agree(plan: Plan, counts: list[int]) -> bool:
     """Return True if more counts would tell nothing new. Two small counts are often alike by luck."""
     is_enough = len(counts) > 2 or sum(counts) > _MOST_TRIES or any(map(buildup.leaves_state, plan.specs))
-    return set(counts) == {1} or (is_enough and _is_history(counts))
+    return set(counts) == {1} or (is_enough and _builds_up(counts))
 
 
 def _common_start(one: FailureSignature, other: FailureSignature) -> FailureSignature | None:

@@ -235,7 +235,7 @@ class KnownBugs:
         if _adds_up(finding):
             features -= {LONG_PROMPT.name}  # a larger number of shorter prompts would do the same
             features -= _OTHER_CACHE_HITS if SHARED_PREFIX.name in features else set()
-        return features - _REQUIRED_BY_CHECK.get(_check_of(finding.signature), set())
+        return features - _REQUIRED_BY_CHECK.get(finding.signature.name, set())
 
 
 def _adds_up(finding: StoredFinding) -> bool:
@@ -249,12 +249,8 @@ def _is_due(bug: Bug, since_restart: int) -> bool:
     return (has_given_up or not bug.rules) and 2 * since_restart >= bug.stored_finding.plan.size
 
 
-def _check_of(signature: FailureSignature) -> str:
-    return signature.words.partition("/")[0] if signature.family == ANSWER else signature.family
-
-
 def _can_cause(cause: FailureSignature, effect: FailureSignature) -> bool:
     if cause.lasting != effect.lasting:
         return False
-    is_same_check = cause.family == ANSWER and _check_of(cause) == _check_of(effect)
-    return is_same_check or (_check_of(cause) in _DAMAGES_TEXT and _check_of(effect) in _FAILS_ON_DAMAGED_TEXT)
+    is_same_check = cause.family == ANSWER and cause.name == effect.name
+    return is_same_check or (cause.name in _DAMAGES_TEXT and effect.name in _FAILS_ON_DAMAGED_TEXT)

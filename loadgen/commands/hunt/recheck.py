@@ -7,7 +7,7 @@ A hunt can send the same request with a new prompt, and so compares like with li
 from collections import Counter, defaultdict
 
 from loadgen.checks.history import unlikely_streak
-from loadgen.checks.recheck import GROSS_CANARIES, count_in_a_row, sign_test
+from loadgen.checks.recheck import FEWEST_DRIFTED_CANARIES, count_in_a_row, sign_test
 from loadgen.commands.hunt.failures import SpecResult
 from loadgen.commands.hunt.runner import PlanRunner
 from loadgen.model.signature import ANSWER, FailureSignature
@@ -90,11 +90,11 @@ class HuntRecheck:
         wrong = {result.request.body for result in alike if check in result.flaws}
         return len(wrong) >= max(_FEWEST_IN_BULK, len(alike) / 2)
 
-    def has_time_for(self, check: str) -> bool:
-        return self._wasted_s[check] < _FREE_S + _WASTED_SHARE * self._now()
+    def has_time_for(self, budget: str) -> bool:
+        return self._wasted_s[budget] < _FREE_S + _WASTED_SHARE * self._now()
 
-    def waste(self, check: str, seconds: float) -> None:
-        self._wasted_s[check] += seconds
+    def waste(self, budget: str, seconds: float) -> None:
+        self._wasted_s[budget] += seconds
 
     async def triage(self, check: str, suspect: SpecResult) -> FailureSignature | None:
         """Send such a request alone. Return the failure to look for, or None if the request itself explains it."""
@@ -160,7 +160,7 @@ class HuntRecheck:
         return self._runner.executor.now()
 
     def _waits_for_greedy(self, check: str, kind: RequestSpec) -> bool:
-        """Default sampling gives the model's own flaws now and then. A true fault will show with a temperature too."""
+        """Return True if the model's own sampling may explain it. A true fault will hit a greedy request too."""
         is_default = (GREEDY.feature, GREEDY.variant) not in variants_of(kind)
         return is_default and self._takes_greedy and check in self.wrong_when_idle
 
@@ -191,10 +191,10 @@ class HuntRecheck:
         return check in self.wrong_when_idle and draft_of(spec, self._runner.scope).shared is None
 
     def _is_beyond_ties(self, wrong: list[SpecResult]) -> bool:
-        """A canary is the same each time, so its one near tie may flip in every batch."""
+        """Return False if only one or two canaries went wrong, unless their logprobs prove that it is no near tie."""
         bodies = {result.request.body for result in wrong}
         drifted = [canary for canary in self._runner.scope.canaries if canary.request.body in bodies]
-        if not drifted or len(drifted) >= GROSS_CANARIES:
+        if not drifted or len(drifted) >= FEWEST_DRIFTED_CANARIES:
             return True
         return all(canary.idle.is_exact for canary in drifted) and all("drift" in result.flaws for result in wrong)
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from loadgen.commands.hunt import buildup
 from loadgen.commands.hunt.avoidance import matches_any_request
-from loadgen.commands.hunt.reproduce import Effort, PlanTester, Proof
 from loadgen.commands.hunt.runner import PlanRunner
+from loadgen.commands.hunt.tester import Effort, PlanTester, Proof
 from loadgen.model.signature import ANSWER
 from loadgen.model.spec import AvoidRule, Condition, Plan, RequestSpec
 from loadgen.reduce.case import Case, edited
@@ -22,7 +22,7 @@ from loadgen.workload.features.table import Variant, draft_of, kind_of
 _BUILDUP_REQUESTS = (
     3  # a guess at what builds up gets this many times the plan's requests, since earlier plans may have helped
 )
-_WEAR_FAILURES = 3  # and as much time as this many failures cost
+_BUILDUP_FAILURES = 3  # and as much time as this many failures cost
 _OFF_THE_EDGE = 7  # tokens that take a prompt off the edge of any cache block
 _SAFE_TOKENS = 0.8  # of a token budget, since each length is known only roughly
 _MOST_CONDITIONS = 6  # a plan with more was hardly shrunk, and no episode would ever match its rule
@@ -155,7 +155,7 @@ class PlanShrinker:
             return
         for plan in filter(self._is_safe, self._buildup_guesses()):
             requests = _BUILDUP_REQUESTS * buildup.requests_to_match(plan, sent, self._scope)
-            seconds = _WEAR_FAILURES * self._recovery_s + (tester.effort.seconds if sent.times > 1 else 0)
+            seconds = _BUILDUP_FAILURES * self._recovery_s + (tester.effort.seconds if sent.times > 1 else 0)
             if proof := await tester.attempt(plan, Effort(requests, seconds)):
                 self.proof = proof
                 if proof.plan.times > 1:
@@ -186,7 +186,7 @@ class PlanShrinker:
     async def _match_a_known_edge(self) -> None:
         """Test whether this is a known bug at the edge of a cache block, which a feature's extra tokens hit by luck.
 
-        The known bug's plan fails whatever this failure is, so the reducer may not try it.
+        The reducer skips plans that trigger a known bug, so that plan is tested here.
         The two are the same bug if a slightly longer prompt passes.
         """
         for kind in dict.fromkeys(map(kind_of, self.best.specs)):

@@ -19,9 +19,9 @@ from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import Candidate, ConfirmedFailure, Investigation
 from loadgen.commands.hunt.known_bugs import Bug, KnownBugs
 from loadgen.commands.hunt.recheck import HuntRecheck
-from loadgen.commands.hunt.reproduce import Effort, OutOfTime, PlanTester, Proof
 from loadgen.commands.hunt.runner import Attempt, PlanRunner, Waiting
 from loadgen.commands.hunt.survey import SupportedFeatures
+from loadgen.commands.hunt.tester import Effort, OutOfTime, PlanTester, Proof
 from loadgen.errors import Inconclusive
 from loadgen.model.hunt import Status, StoredFinding
 from loadgen.model.signature import ANSWER, FailureSignature
@@ -36,7 +36,8 @@ _INVESTIGATION_SHARE = 1 / 7
 _INVESTIGATION_RESTARTS = 15
 _SHORTEST_INVESTIGATION_S = 40.0
 _LARGEST_INVESTIGATION_SHARE = 1 / 2
-_SPARE_TIME_SHARE = 0.3  # while investigations have taken less of the hunt, a cheap bug's other triggers get one too
+# Until investigations have taken this share of the time, new triggers of a harmless known bug are investigated too.
+_SPARE_TIME_SHARE = 0.3
 _SCRIPT_RESTARTS = 2  # time for these is kept free at the end of the hunt, to run the last repro.py
 _THROTTLED_HANGS = 1.5  # times the wait for a hang, because the server may be loading an adapter
 _RETRY_AFTER_S = 1.0

@@ -16,14 +16,14 @@ from loadgen.commands.hunt.episodes import Pair
 from loadgen.commands.hunt.investigation import ConfirmedFailure
 from loadgen.commands.hunt.known_bugs import Bug
 from loadgen.commands.hunt.loop import HuntConfig
-from loadgen.commands.hunt.reproduce import Proof
 from loadgen.commands.hunt.survey import SupportedFeatures
+from loadgen.commands.hunt.tester import Proof
 from loadgen.model.answers import Result, Seen
 from loadgen.model.endpoint import Job, Timeouts
 from loadgen.model.events import Found, Hunted, KnownRetested, Recheck, Surveyed, Suspected, Withdrawn
 from loadgen.model.failure import Aftermath, Failure, Occurrence, SnapshotEntry
 from loadgen.model.hunt import HuntFailure, HuntFinding, Status, Unconfirmed
-from loadgen.model.record import Record, title_of
+from loadgen.model.record import Record, base_name
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import Plan
 from loadgen.protocols.faults import is_refusal
@@ -159,16 +159,16 @@ class FindingWriter:
         self._counts.add_investigation(seconds)
 
     def on_idle_behaviour(self, check: str) -> None:
-        if title_of(check) not in self._state.wrong_when_idle:
-            self._recorder.log(Recheck(trial=0, check=title_of(check), kinds=["default"], ruling="habit", requests=0))
+        if base_name(check) not in self._state.wrong_when_idle:
+            self._recorder.log(Recheck(trial=0, check=base_name(check), kinds=["default"], ruling="habit", requests=0))
             self._recorder.warn(
-                f"Some answers {how_it_looked(check.partition('/')[0])} even with no other request in flight. "
+                f"Some answers {how_it_looked(base_name(check))} even with no other request in flight. "
                 "That is reported as a bug only if load makes it more frequent."
             )
 
     def on_unexplained(self, check: str) -> None:
-        if title_of(check) not in self._state.not_repeated:
-            ruling = Recheck(trial=0, check=title_of(check), kinds=["default"], ruling="not_repeated", requests=0)
+        if base_name(check) not in self._state.not_repeated:
+            ruling = Recheck(trial=0, check=base_name(check), kinds=["default"], ruling="not_repeated", requests=0)
             self._recorder.log(ruling)
 
     def save_unconfirmed(self, bug: Bug, proof: Proof, why: str) -> None:
@@ -274,7 +274,7 @@ class FindingWriter:
         for result in proof.results:
             is_reported = proof.failed is not None and result.record is proof.failed.record
             record = result.record
-            if is_reported or any(title_of(flaw) == failure.check for flaw in result.flaws):
+            if is_reported or any(base_name(flaw) == failure.check for flaw in result.flaws):
                 record = replace(record, outcome=failure.outcome, error=failure.message)
             seen = Seen(result.request, result.request.at, record, answer=result.text if failure.check else "")
             requests.append(SnapshotEntry(seen, "failed" if is_reported else "overlap"))
@@ -317,7 +317,7 @@ def _failure_of(signature: FailureSignature, proof: Proof, folder: str) -> Failu
         after = replace(after, message=SILENCES["timeout"])
     failure = describe_failure(_failed_record(signature, proof), after)
     if failure.server_said and proof.server_check:
-        failure.server_said = proof.server_check.last_words or failure.server_said
+        failure.server_said = proof.server_check.fatal_line or failure.server_said
     return replace(failure, incident=folder, at_s=None, reason="errors" if proof.failed else "probe")
 
 

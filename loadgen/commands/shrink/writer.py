@@ -18,7 +18,7 @@ from loadgen.model.request import Request
 from loadgen.model.summary import ShrunkCounts
 from loadgen.reduce.bodies import BodyEditor, shape
 from loadgen.report.failures import LOG_LINES, describe_failure, describe_incident
-from loadgen.repro.case import Reproducer, lines_since, sought_in
+from loadgen.repro.case import Reproducer, sought_in
 from loadgen.repro.files import write_reproducer
 from loadgen.server.probe import patience
 from loadgen.session.confirm import Ran, confirm, leave_answering
@@ -27,6 +27,7 @@ from loadgen.store.flight import Snapshot
 from loadgen.store.folder import disk_error, incident_name
 from loadgen.store.incidents import write_incident
 from loadgen.units import plural
+from loadgen.verdict.server_log import lines_since
 
 _INCIDENT = incident_name(1)
 

@@ -94,6 +94,6 @@ class Chat(OpenAi):
 
 def _is_base_model(refused: Record) -> bool:
     """True if the refusal shows that the model has no chat template. A wrong model name gives a 404 too."""
-    if _NO_SUCH_MODEL.search(refused.said):
+    if refused.check or _NO_SUCH_MODEL.search(refused.said):
         return False
     return refused.status in (404, 405) or bool(_NO_TEMPLATE.search(refused.said))
