@@ -222,7 +222,7 @@ def test_what_does_not_matter_is_what_shrinking_took_away():
     assert describe.irrelevant(original, at_once(request("seed")), CHAT) == (
         "`ignore_eos: true`",
         "`stop`",
-        "longer prompts (they had up to 900 tokens)",
+        "prompts of up to 900 tokens",
         "more requests at once (there were up to 3)",
     )
 
@@ -233,3 +233,11 @@ def test_the_live_line_names_fields_too():
         "episode 7: 2 requests with prompts of up to 900 tokens, a client disconnect right after sending "
         "and `ignore_eos: true`"
     )
+
+
+@pytest.mark.parametrize(
+    ("check", "title"), [("vectors", "Missing or NaN vectors"), ("crosstalk", "Another request's")]
+)
+def test_a_corrupted_answer_is_titled_by_its_check(check, title):
+    corrupted = finding(at_once(request()), signature=FailureSignature(family="corrupted"))
+    assert describe.title(Failure(outcome="corrupted", check=check), corrupted, CHAT, shrunk=False).startswith(title)

@@ -116,7 +116,7 @@ def test_compare_fails_on_a_lower_breaking_point_and_not_on_a_higher_one(sim):
     )
     other = loadgen.compare("high", "other")
     assert (other.exit_code, other.new_errors[0]["outcome"]) == (1, "truncated")
-    assert "workloads differ (requests)" in other.warnings[0]
+    assert "runs differ (requests)" in other.warnings[0]
 
 
 def test_a_broken_configuration_is_a_regression(sim):

@@ -1,5 +1,7 @@
 """The search of `loadgen shrink`, without sockets."""
 
+from itertools import cycle
+
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -206,3 +208,16 @@ def test_waves_and_a_timed_hang_up_are_put_into_words(count, timing):
     words = describe(Finding(EDITOR.tidy(waves_of(case)), Score(), None, occurrence(), minimal=True))
     assert f"needs {count} requests {timing}" in words
     assert "a client that disconnects after 0.02 s" in words
+
+
+def test_a_case_that_was_padded_claims_no_size_that_passes():
+    """Near its limit this bug shows only every other time, so one pass of a shorter prompt proves nothing."""
+    turns = cycle([True, False])
+
+    def bug(seen):
+        longest = max(words for words, _, _ in seen)
+        return longest > 1030 or (longest > 940 and next(turns))
+
+    _, words, _ = shrink(burst("context-edge", 16), bug)
+    assert "Slightly smaller requests failed only some of the time." in words
+    assert "the server passes" not in words

@@ -84,7 +84,7 @@ class CommandReport:
             started=summary.started,
             duration_s=summary.duration_s,
             tiles=self.tiles(summary),
-            facts=with_text([*self.facts(state, summary), *facts.closing_facts(summary)]),
+            facts=with_text([*self.facts(state, summary), *facts.closing_facts(summary), _before_next(state, summary)]),
             notes=summary.warnings,
             sections=self.sections(state, summary),
             repeat_command=self.repeat_command(state, summary),
@@ -152,6 +152,11 @@ class CommandReport:
 
     def notice_keys(self, summary: Summary) -> Json:
         return {"failure": failure_for_notice(summary.failure)} | {key: getattr(summary, key) for key in _NOTICE_KEYS}
+
+
+def _before_next(state: RunState, summary: Summary) -> Fact:
+    needs_server = state.asked.server_cmd and "repro.py" in (summary.next_command or "")
+    return Fact("Server", "loadgen has stopped it, so start it before you run the script." if needs_server else "")
 
 
 def count_tiles(summary: Summary) -> list[Tile]:

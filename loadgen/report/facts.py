@@ -36,7 +36,7 @@ def failure_facts(summary: Summary) -> Iterator[Fact]:
     failure = summary.failure
     if not failure or summary.failure_is_listed:
         return
-    status = f", HTTP {failure.status}" if failure.status else ""
+    status = {None: "", 200: ", in a response that began with HTTP 200"}.get(failure.status, f", HTTP {failure.status}")
     yield Fact("Error", f"{failure.message} ({failure.outcome}{status})", "quoted", in_notice=True)
     yield from under_one_label("Server log", _log_lines(failure), "quoted")
     yield Fact("Answer", failure.excerpt or "", "quoted")

@@ -73,7 +73,11 @@ _EXAMPLE = 120
 def how_it_looked(check: str) -> str:
     """Return words that follow "Some answers", for answers that failed this check."""
     # A hunt treats an answer that is short of its forced length as if a check had found it.
-    return WORDING[check].of_answers if check in WORDING else "were shorter than the length that the request forced"
+    return (
+        WORDING[check].of_answers
+        if check in WORDING
+        else "ended before `max_tokens`, although the request forbade that"
+    )
 
 
 def not_blamed(check: str, count: int, example: str, also_when_idle: bool) -> str:

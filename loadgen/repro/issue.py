@@ -239,7 +239,15 @@ def at_the_failure(log: list[str], failure: Failure) -> LogExcerpt:
 
 def _not_needed(phrases: tuple[str, ...]) -> list[str]:
     listed = "\n".join(f"- {_with_code(phrase)}" for phrase in phrases)
-    return ["## What does not matter", "It still fails without:", listed] if phrases else []
+    return (
+        [
+            "## What does not matter",
+            "The requests that first failed also had these, and none of them is needed:",
+            listed,
+        ]
+        if phrases
+        else []
+    )
 
 
 def _how_to_reproduce(state: RunState, scripts: Scripts) -> list[str]:
@@ -248,8 +256,8 @@ def _how_to_reproduce(state: RunState, scripts: Scripts) -> list[str]:
     needs = {SCRIPT: f"Python with {packages}" if packages else "only Python", SHELL_SCRIPT: "only curl"}
     notes = []
     for name in scripts.names:
-        seen = "was seen" if name in scripts.seen else "has not been seen"
-        notes.append(f"- `{name}` needs {needs[name]}. It {seen} to reproduce the bug.")
+        seen = "It was seen to reproduce the bug." if name in scripts.seen else "loadgen has not confirmed it."
+        notes.append(f"- `{name}` needs {needs[name]}. {seen}")
     return [
         "## To reproduce",
         f"Start the server, and run {'either' if scripts.names[1:] else 'the'} attached script. "

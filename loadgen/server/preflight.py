@@ -296,7 +296,7 @@ def testing(endpoint: Endpoint) -> str:
     server = " ".join(filter(None, (dialect.server, dialect.version))) or "the server"
     traits = [dialect.api, "streaming" if dialect.stream else "not streaming"]
     if endpoint.calibration.window_known:
-        traits.append(f"window {endpoint.calibration.window:,}")
+        traits.append(f"context window of {endpoint.calibration.window:,} tokens")
     return f"Testing {dialect.model or 'the default model'} on {server} ({', '.join(traits)})."
 
 

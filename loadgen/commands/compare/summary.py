@@ -298,7 +298,7 @@ def _differences(before: RunState, after: RunState) -> list[str]:
     new = _workload(after)
     differing = ", ".join(name for name in old if old[name] != new[name])
     if differing and before.trials and after.trials:  # a run that sent no load stored few of these
-        found.append(f"The workloads differ ({differing}), so the figures may not be comparable.")
+        found.append(f"The runs differ ({differing}), so the figures may not be comparable.")
     if _slos(before) != _slos(after):
         found.append(f"The SLOs differ ({_slos(before)}, against {_slos(after)}), so the runs are not ranked.")
     return found

@@ -322,7 +322,7 @@ def irrelevant(original: Plan, shrunk: Plan, scope: Scope) -> tuple[str, ...]:
     phrases = list(dict.fromkeys(describe_variant(variant, scope) for variant in removed))
     before, after = (_as_sent(plan, scope) for plan in (original, shrunk))
     if (prompt := max(each.prompt for each in before)) > max(each.prompt for each in after):
-        phrases.append(f"longer prompts (they had up to {prompt:,} tokens)")
+        phrases.append(f"prompts of up to {prompt:,} tokens")
     if (answer := max(each.answer for each in before)) > max(each.answer for each in after):
         phrases.append(f"a higher `{limit_field(scope)}` (it was up to {answer:,})")
     if shrunk.width < original.width:

@@ -101,8 +101,10 @@ class HuntReport(CommandReport):
         coverage = summary.coverage
         if not coverage or not summary.totals.requests:
             return []
+        count = len(summary.findings or ())
+        findings = "new finding" if summary.known else "finding"
         return [
-            Tile("new findings" if summary.known else "findings", f"{len(summary.findings or ()):,}"),
+            Tile(findings if count == 1 else f"{findings}s", f"{count:,}"),
             Tile("pairs of request features tested", f"{coverage.pairs_tried:,} of {coverage.pairs_total:,}"),
             Tile("requests", f"{summary.totals.requests:,}"),
             Tile("server restarts", f"{summary.restarts:,}"),

@@ -27,6 +27,7 @@ from loadgen.model.record import Record, base_name
 from loadgen.model.signature import ANSWER, FailureSignature
 from loadgen.model.spec import Plan
 from loadgen.protocols.faults import is_refusal
+from loadgen.protocols.reader import is_forced_short
 from loadgen.report.failures import describe_failure, describe_incident
 from loadgen.report.reasons import how_it_looked
 from loadgen.repro.case import Reproducer, sought_in
@@ -74,7 +75,7 @@ class Counts:
             self._pending.unusable += bool(state.rules.unusable(result.flaws))
             self._pending.served_s = record.end_s
         elif record.outcome != "cancelled":
-            self._errors.add_error(record, is_server_fault(record, state.rules))
+            self._errors.add_error(record, is_server_fault(record, state.rules) and not is_forced_short(record))
         if self._recorder.now() - self._logged_s > self._every_s:
             self.flush()
 
@@ -162,8 +163,8 @@ class FindingWriter:
         if base_name(check) not in self._state.wrong_when_idle:
             self._recorder.log(Recheck(trial=0, check=base_name(check), kinds=["default"], ruling="habit", requests=0))
             self._recorder.warn(
-                f"Some answers {how_it_looked(base_name(check))} even with no other request in flight. "
-                "That is reported as a bug only if load makes it more frequent."
+                f"Some answers {how_it_looked(base_name(check))}, even with no other request in flight. "
+                "That is a finding only if load makes it more frequent."
             )
 
     def on_unexplained(self, check: str) -> None:

@@ -28,7 +28,8 @@ from loadgen.units import plural
 from loadgen.verdict.ramp import LevelStats, by_level
 
 LEVEL_CHARTS_CAPTION = (
-    "The levels are evenly spaced, whatever their values. A cross marks a level that failed. "
+    "The x axis is not to scale. The shading begins at the first level that failed. "
+    "A cross is a figure from a level that failed. "
     "A hollow marker is a percentile with too few samples."
 )
 _LEVELS_CAPTION = (
@@ -37,7 +38,8 @@ _LEVELS_CAPTION = (
 )
 _TRIALS_CAPTION = (
     "The ramp raises the level until a trial fails (climb), and narrows down the limit (bisect). "
-    "The other phases repeat a level, to be sure of its result and to find the cause."
+    "It then repeats levels to be sure of them (retest, confirm). To find the cause, it sends the failed requests "
+    "again with little load (resend), or holds a low level for longer (hold)."
 )
 _NOTICE_KEYS = ("axis", "first_failing_level", "highest_passing_level")
 _NO_LIMIT = (StopReason.HISTORY, StopReason.NOT_REPEATED)
@@ -74,7 +76,7 @@ class RampReport(CommandReport):
         yield from facts.failure_facts(summary)
         yield from facts.first_to_fail(summary)
         if knee := summary.knee_concurrency:
-            yield Fact("Saturation", f"above concurrency {knee:,}, more load adds little throughput")
+            yield Fact("Saturation", f"above concurrency {knee:,}, more load added little throughput in these trials")
         yield from facts.tool_call_facts(summary)
 
     def sections(self, state: RunState, summary: Summary) -> list[Section | PageSection]:

@@ -19,6 +19,8 @@ _ROUNDING_TOKENS = 2  # a prompt this little above the shortest is the shortest,
 
 def describe_finding(finding: Finding, editor: BodyEditor) -> str:
     sentences = _what_it_needs(finding, editor)
+    if finding.padded:
+        sentences.append("Slightly smaller requests failed only some of the time.")
     if finding.alone == "pass":
         sentences.append("Each request passes alone.")
     elif finding.alone:
@@ -97,7 +99,7 @@ def _needs(request: Request, editor: BodyEditor) -> str:
         return "a prompt whose answer on the idle server is known"
     needs = []
     if _has_long_prompt(request, editor):
-        needs.append(f"a prompt of {request.input_tokens:,} tokens")
+        needs.append(_prompt_of(request.input_tokens, editor))
     if request.answer_tokens > editor.small_answer(request):
         needs.append(_field(editor.limit_field(request), request.answer_tokens))
     needs += [_field(name, value) for name, value in editor.options(request).items()]
@@ -124,6 +126,12 @@ def _client_needs(request: Request) -> list[str]:
     return needs
 
 
+def _prompt_of(tokens: int, editor: BodyEditor) -> str:
+    calibration = editor.calibration
+    is_exact = calibration.tokens_per_word == 1 or calibration.word_costs
+    return f"a prompt of {'' if is_exact else 'about '}{tokens:,} tokens"
+
+
 def _has_long_prompt(request: Request, editor: BodyEditor) -> bool:
     return request.input_tokens > editor.small_prompt(request) + _ROUNDING_TOKENS
 
@@ -138,7 +146,7 @@ def _lengths_too_short(finding: Finding, editor: BodyEditor) -> list[str]:
     for (length, place), (tokens, instead) in finding.too_short.items():
         request = requests[place]
         if length == "prompt" and request.input_tokens > tokens and _has_long_prompt(request, editor):
-            sentences += _near_miss(f"a prompt of {tokens:,} tokens", instead)
+            sentences += _near_miss(_prompt_of(tokens, editor), instead)
         elif length == "answer" and request.answer_tokens > tokens:
             sentences += _near_miss(_field(editor.limit_field(request), tokens), instead)
     return list(dict.fromkeys(sentences))
@@ -157,19 +165,19 @@ def not_needed(original: Sequence[Request], final: Sequence[Request]) -> tuple[s
     if len(final) < len(original):
         phrases.append(f"{len(original) - len(final):,} of the {len(original):,} requests that first showed it")
     if all(request.kind == PLAIN for request in final):
-        phrases.append("the words of the prompts")
+        phrases.append("the original wording of the prompts")
     before, now = (max(request.input_tokens for request in requests) for requests in (original, final))
     if now < before:
-        phrases.append(f"long prompts: the longest had {before:,} tokens, and now has {now:,}")
+        phrases.append(f"prompts above {now:,} tokens (the first failure had up to {before:,})")
     before, now = (max(request.answer_tokens for request in requests) for requests in (original, final))
     if 0 < now < before:
-        phrases.append(f"long answers: the highest limit was {before:,} tokens, and is now {now:,}")
+        phrases.append(f"answer limits above {now:,} tokens (the first failure had up to {before:,})")
     if fields := sorted(_field_names(original) - _field_names(final)):
         phrases.append(f"the field{'s' if len(fields) > 1 else ''} {', '.join(fields)}")
     if _disconnects(original) and not _disconnects(final):
         phrases.append("clients that disconnect")
     if len(final) > 1 and any(request.at for request in original) and not any(request.at for request in final):
-        phrases.append("the gaps between the requests")
+        phrases.append("the original delays between the requests")
     return tuple(phrases)
 
 

@@ -97,6 +97,7 @@ class Finding:
     too_short: dict[tuple[Length, int], TooShort] = field(default_factory=dict)
     # The rest is known only once the search has come to its end.
     minimal: bool = False
+    padded: bool = False  # it was made a little larger, so that it fails every time
     alone: Instead | None = None  # what its requests did when each was sent alone
     limit: Literal["requests", "tokens"] | None = None
     under_limit: Instead | None = None  # what a case just under that limit did
@@ -125,6 +126,7 @@ class Shrinker:
         self._editor = editor
         self._listener = listener
         self._test = CachedTest(self._try, editor.key)
+        self._padded_case: Case[Request] | None = None
 
     async def shrink(self, suspects: Suspects, fresh: bool = False) -> None:
         """With `fresh`, earlier requests are known to matter, so every trial gets a restarted server."""
@@ -234,9 +236,9 @@ class Shrinker:
         for case in chain(padded, *pairs):
             if case not in tried and (score := await self._count(case, until_a_miss=True)).always:
                 reducer.history.append(case)
-                if case not in padded:
-                    reducer.too_short.clear()
-                self._report(case, score, reducer.too_short)
+                reducer.too_short.clear()  # those sizes passed only once, beside a case that fails only sometimes
+                self._report(case, score)
+                self._padded_case = case if case in padded else None
                 return True
             tried.append(case)
         return False
@@ -277,6 +279,7 @@ class Shrinker:
                 for fewer in self._one_fewer(case):
                     finding.limit, finding.under_limit = "requests", test.score(fewer).instead
         finding.minimal = True
+        finding.padded = case == self._padded_case
         self._listener.on_finding(finding)
 
     def _singles(self, case: Case[Request]) -> list[Case[Request]]:

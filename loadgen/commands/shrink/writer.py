@@ -58,7 +58,7 @@ class ShrinkWriter:
         timing = ", one at a time" if requests[0].ceiling == 1 else ""
         sent = f"{plural(len(requests), 'request')} ({prompts:,} in, {answers:,} out{timing})"
         ending = "fails" if reproduced else "fails differently" if result.occurrence else "passes"
-        smallest = f"; smallest so far: {self._smallest}" if self._smallest else ""
+        smallest = f"; fewest requests that fail: {self._smallest}" if self._smallest else ""
         self._progress.step(f"trial {result.start.trial}: {sent} {ending}{smallest}")
 
     def on_starting_afresh(self) -> None:

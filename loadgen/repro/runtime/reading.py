@@ -28,7 +28,8 @@ class Problem(Exception):
         self.status = status
 
     def __str__(self) -> str:
-        said = f"HTTP {self.status}: {self.message}" if self.status >= 400 else f"{self.kind}: {self.message}"
+        label = f"HTTP {self.status}: " if self.status >= 400 else "" if self.kind == "drop" else f"{self.kind}: "
+        said = label + self.message
         return ascii(said[:2000])[1:-1]  # so that a server's text cannot control the terminal
 
 

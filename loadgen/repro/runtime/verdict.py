@@ -64,7 +64,9 @@ class Reproduction:
         for exchange, problem in self.problems([self.probe]):
             if problem.kind == "error" and self.is_bug(exchange, problem):
                 return Verdict(REPRODUCED, f"Reproduced: {problem}")
-            return Verdict(CANNOT_TELL, f"Cannot tell, because the server fails even one small request: {problem}")
+            hint = " Is the server running?" if problem.kind == "drop" else ""
+            message = f"Cannot tell, because the server fails even one small request: {problem}.{hint}"
+            return Verdict(CANNOT_TELL, message)
         groups = groupby(self.requests, key=lambda request: isinstance(request, dict))
         return self.send_attempts([list(group) for are_requests, group in groups if are_requests])
 

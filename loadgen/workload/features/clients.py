@@ -115,7 +115,7 @@ def _use_api(draft: RequestDraft, variant: str, name: str) -> None:
 
 APIS = Feature(
     "apis",
-    "a second API route",
+    "both chat and completions routes",
     _other_apis,
     _use_api,
     describe=lambda draft, variant, name: f"the route {protocol_named(name).example_path}",

@@ -102,7 +102,7 @@ def _ask_for_choices(draft: RequestDraft, variant: str, count: int) -> None:
 
 CHOICES = Feature(
     "choices",
-    "several answers at once",
+    "several choices or inputs",
     _choice_options,
     _ask_for_choices,
     describe=lambda draft, variant, count: f"{count} inputs" if variant == "inputs" else f"`n: {count}`",

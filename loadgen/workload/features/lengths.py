@@ -133,7 +133,7 @@ def _force_length(draft: RequestDraft, variant: str, value: None) -> None:
 
 FORCED_LENGTH = Feature(
     "forced-length",
-    "an answer that may not end early",
+    "a ban on ending before `max_tokens`",
     lambda scope: [("forced-length", None)] if scope.endpoint.dialect.force_field else [],
     _force_length,
     why_missing="the server takes neither ignore_eos nor a minimum number of tokens",
