@@ -10,6 +10,7 @@ from itertools import takewhile
 
 REDACTED = "[redacted]"  # stands where a server echoed a secret
 QUOTE = "[prompt]"  # stands where a server quoted a prompt
+ANYTHING = " ..."  # ends a signature whose error goes on to quote other text each time
 
 _VARYING = re.compile(
     r'(?<=marker ")[a-z ]+'
@@ -56,9 +57,14 @@ _MARK = "\0"
 _MARKED = re.compile(rf"(?<!\W)\W*{_MARK}\W*")  # with the quotation marks and dots round it, which vary
 
 
+def encodable(message: str) -> str:
+    """Spell out any lone surrogate, which a server's JSON can hold and UTF-8 cannot."""
+    return message.encode(errors="backslashreplace").decode()
+
+
 def signature(message: str | None) -> str:
     """Return the message with its ids and numbers masked, so that it is the same each time the error occurs."""
-    parts = _NAMED.split((message or "")[:_MESSAGE_READ])
+    parts = _NAMED.split(encodable((message or "")[:_MESSAGE_READ]))
     parts[::2] = [_VARYING.sub("#", part) for part in parts[::2]]
     return " ".join("".join(parts).split())[:_SIGNATURE_KEPT]
 
@@ -66,14 +72,16 @@ def signature(message: str | None) -> str:
 def same_error(seen: str, wanted: str) -> bool:
     """Return True if the signature `seen` is the error that the signature `wanted` names.
 
-    A server may append the text that it failed on, so `seen` may be longer. That is allowed only if `wanted` is
-    specific: many different errors begin with "Internal Server Error".
+    They must be equal, apart from a masked secret, a token that ends a sentence, and what `ANYTHING` stands for.
     """
-    wanted = _without_last_token(wanted)
-    pattern = r"\S+".join(map(re.escape, wanted.split(REDACTED)))
-    if _is_specific_start(wanted):
-        pattern += r"(?:\W.*)?"
-    return bool(re.fullmatch(pattern, _without_last_token(seen)))
+    if max(len(seen), len(wanted)) >= _SIGNATURE_KEPT:  # a secret that was masked in only one moves the cut
+        count = min(len(seen.split()), len(wanted.split())) - 1
+        if min(len(seen), len(wanted)) > 0.75 * _SIGNATURE_KEPT and count > 0:
+            seen, wanted = (" ".join(words.split()[:count]) for words in (seen, wanted))
+    start = wanted[: -len(ANYTHING)] if wanted.endswith(ANYTHING) else ""
+    is_open = _is_specific_start(start)
+    pattern = r"\S+".join(map(re.escape, (start if is_open else _without_last_token(wanted)).split(REDACTED)))
+    return bool(re.fullmatch(pattern + r"(?:\W.*)?" * is_open, seen if is_open else _without_last_token(seen)))
 
 
 def fixed_phrases(words: str) -> list[str]:
@@ -88,10 +96,13 @@ def is_specific(words: str) -> bool:
 
 
 def common_start(one: str, other: str) -> str | None:
-    """Return the words that two signatures begin with, if those are enough to name one error."""
+    """Return a signature that fits both, if the words that they begin with are enough to name one error.
+
+    Many different errors begin with "Internal Server Error", so a stock phrase is not enough.
+    """
     pairs = zip(one.split(), other.split(), strict=False)
     start = " ".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return start if _is_specific_start(start) else None
+    return start + ANYTHING if _is_specific_start(start) else None
 
 
 def _is_specific_start(words: str) -> bool:

@@ -130,6 +130,8 @@ def test_calls_and_their_results_are_kept():
         ("Details,,Values\nid,prompt,output_tokens\n1,Why?,4\nID,Prompt,Output Tokens\n2,How?,5\n", ["Why?", "How?"]),
         ("Id, question, level\n1, Why?, easy\n", ["Why?"]),
         ('prompt\tosl\n"Hi" she said\t4\n"Why?" \t5\n', ['"Hi" she said', "Why?"]),
+        ('"id","prompt"\n"1","a 5" nail"\n"2","He said "hi", twice"\n', ['a 5" nail', 'He said "hi", twice']),
+        ('prompt\n"hello, you",,\n', ["hello, you"]),
         ("id, query\n1, Why?\n2, How?\n", ["Why?", "How?"]),
         ("input,output\nTwo and two?,4\nSix,6\n", ["Two and two?", "Six"]),
         ("id,messages\n1,\"[{'role': 'user', 'content': 'Why?'}]\"\n", ["Why?"]),
@@ -397,6 +399,11 @@ def test_comments_and_totals_in_a_table_are_left_out_and_reported():
     requests, said = read("id,prompt\n1,Why?\n#later\n# by Ann, in May\n2,How?\nTotal,\n")
     assert prompts(requests) == ["Why?", "How?"]
     assert "3 lines, from line 3 on" in said
+
+
+def test_a_lone_column_of_numbers_may_have_comments_and_totals_too():
+    requests, said = read("input_tokens\n# note\n100\n200\nTotal\n")
+    assert (len(requests), "2 lines, from line 2 on" in said) == (2, True)
 
 
 def times_table(delimiter, *times):

@@ -6,7 +6,7 @@ import anyio
 import pytest
 from msgspec.structs import asdict
 
-from loadgen.error_text import common_start, signature
+from loadgen.error_text import common_start, same_error, signature
 from loadgen.model.endpoint import Calibration, Dialect
 from loadgen.model.failure import Incident, IncidentFailure, IncidentRequest
 from loadgen.model.signature import request_signature
@@ -80,13 +80,18 @@ PAIRS = {
     ),
     "a specific error with more after it": (
         occurrence(message="cannot parse the tool arguments"),
-        occurrence(message="cannot parse the tool arguments: {oops"),
-        True,
+        occurrence(message="cannot parse the tool arguments: KeyError"),
+        False,
     ),
     "a longer error code": (
         occurrence(message="cuBLAS kernel error 7"),
         occurrence(message="cuBLAS kernel error 70"),
         False,
+    ),
+    "a long error whose key was masked": (
+        occurrence(message="bad key [redacted]" + " please contact the team" * 12),
+        occurrence(message="bad key open-sesame-open-sesame" + " please contact the team" * 12),
+        True,
     ),
     "a key that was masked": (occurrence(message="bad key [redacted]"), occurrence(message="bad key sesame"), True),
     "another check": (occurrence("corrupted", check="schema"), occurrence("corrupted", check="stop"), False),
@@ -154,7 +159,9 @@ def test_numbers_that_vary_are_masked(text):
 
 def test_a_stock_phrase_is_no_common_start():
     assert common_start("Internal Server Error in step", "Internal Server Error in load") is None
-    assert common_start("cannot parse the prompt near one", "cannot parse the prompt near two").endswith("prompt near")
+    start = common_start("cannot parse the prompt near one", "cannot parse the prompt near two")
+    assert same_error("cannot parse the prompt near three", start)
+    assert not same_error("cannot parse the image near three", start)
 
 
 def test_an_incident_is_matched_by_its_errors_and_not_only_by_the_signatures_that_it_stored():

@@ -4,13 +4,18 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 import loadgen
+from loadgen.model.signature import FailureSignature
 from loadgen.store.journal import UnknownEvent, read_events
 from loadgen.store.state import load_state
+from loadgen.store.upgrade import upgrade_events
 from tests.support import FIXTURES, lines
+from tests.synthetic_hunts import found
 
 STORED = sorted(path.parent for path in FIXTURES.glob("format-1/*/run.json"))
 
@@ -95,3 +100,11 @@ def test_old_warnings_get_the_names_of_their_checks(name, when_idle, expected):
     run["calibration"]["idle_warnings"] = when_idle
     (folder / "run.json").write_text(json.dumps(run))
     assert list(load_state(folder).groups.warnings) == expected
+
+
+def test_an_old_finding_that_kept_only_the_start_of_its_error_still_matches_it():
+    event = found(message="cannot parse the prompt near one")
+    start = FailureSignature(family="error", words="cannot parse the prompt near")
+    event.stored_finding = replace(event.stored_finding, signature=start)
+    [upgraded] = upgrade_events(SimpleNamespace(checks=True), [event])
+    assert replace(start, words="cannot parse the prompt near two").matches(upgraded.stored_finding.signature)

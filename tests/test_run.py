@@ -345,3 +345,8 @@ def test_garbage_is_collected_under_load_and_the_collector_is_given_back(mock):
     freed, seen = threading.Event(), []
     loadgen.run(mock(litter).url, requests=2, **TINY)
     assert (seen, gc.isenabled()) == ([(False, True)], True)
+
+
+def test_an_error_with_a_lone_surrogate_fails_the_server(mock):
+    summary = run(mock(lambda call: call.reply(500, {"error": "bad piece \ud800"})), requests=1)
+    assert (summary.exit_code, summary.failure.message) == (1, "bad piece \\ud800")

@@ -140,3 +140,13 @@ def test_what_follows_a_quoted_prompt_tells_two_errors_apart(mock, words):
     assert summary.confirmed
     assert summary.failure.message.endswith("cannot encode name")
     assert repro("small", mock(failing("out of memory"), always=True).url) == 2
+
+
+def test_the_script_finds_an_error_that_echoes_the_whole_body(mock):
+    def answer(call):
+        call.reply(500, {"error": f"sampler crashed on {call.raw.decode()}"}) if "top_k" in call.body else call.good()
+
+    url = mock(answer, always=True).url
+    Path("body.json").write_text(json.dumps({"messages": [{"role": "user", "content": "Why?"}], "top_k": 3}))
+    loadgen.run(url, body="body.json", out="run")
+    assert loadgen.shrink("run", url, out="small").confirmed

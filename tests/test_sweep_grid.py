@@ -122,3 +122,7 @@ def test_what_is_stored_keeps_placeholders_and_labels_but_no_secret():
     assert [dimension.values for dimension in planned.grid] == shown
     assert stored_settings(planned, Path())["server_cmd"] == command.replace("{k}", "[redacted]")
     assert shlex.split(planned.cells[0].settings.server_cmd)[6] == "abc"
+
+
+def test_a_backslash_escapes_a_placeholder_only_outside_single_quotes():
+    assert fill(r"echo 'models\{n}' \{n} \\{n}", {"n": "1"}) == r"echo 'models\1' \{n} \\1"

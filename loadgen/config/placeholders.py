@@ -9,7 +9,7 @@ from functools import cache
 from loadgen.errors import UsageError
 
 NAME = r"[A-Za-z_][\w.-]*"
-_PLACEHOLDER = re.compile(rf"\\[\\{{]|(?<!\$)\{{({NAME})\}}")  # `\{x}` and `${x}` belong to the shell
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")  # `${x}` belongs to the shell
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _ENDS_IN_VARIABLE = re.compile(r"\$\w+$")
 # Each of these has its own rules for quotes, which differ between shells: `…`, $((…)), ${A:-…}, <<EOF and $'…'.
@@ -45,8 +45,10 @@ def stand_ins(command: str, names: Collection[str]) -> dict[str, str]:
 def _is_placeholder(found: re.Match[str]) -> bool:
     """Return False for an escaped brace, and inside a comment, where the shell accepts any text."""
     before, after = found.string[: found.start()], found.string[found.end() :]
+    if (len(before) - len(before.rstrip("\\"))) % 2 and _open_quote(before, after) != "'":
+        return False
     may_be_comment = "#" in before.rpartition("\n")[2] and not _UNSAFE_SYNTAX.search(before)
-    return bool(found[1]) and not (may_be_comment and _is_valid(f"{before}&&&'&&&'\"&&&\"{after}"))
+    return not (may_be_comment and _is_valid(f"{before}&&&'&&&'\"&&&\"{after}"))
 
 
 def _quoted(name: str, value: str, before: str, after: str) -> str:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from loadgen.checks.answers import Answered
 from loadgen.checks.table import BY_NAME, checks_for, flaws_in, mark_failed
+from loadgen.error_text import encodable
 from loadgen.masking import Redactor
 from loadgen.model.answers import Flaws
 from loadgen.model.endpoint import Calibration, Job
@@ -81,7 +82,7 @@ class RecordMaker:
             asked_output_tokens=request.output_tokens,
         )
         if ending.error:
-            record.error = clip_middle(self._redact.in_error(ending.error), _ERROR_KEPT, _ERROR_END_KEPT)
+            record.error = clip_middle(encodable(self._redact.in_error(ending.error)), _ERROR_KEPT, _ERROR_END_KEPT)
             record.check = ending.check
             record.excuse = _excuse_for(reader, ending, delivery.slow, self._job.calibration)
             record.headers = telling_headers(reader.headers, self._redact)

@@ -12,7 +12,6 @@ from loadgen.model.endpoint import Job
 from loadgen.model.format import Json
 from loadgen.model.request import CANARY, PLAIN, Request
 from loadgen.protocols.bodies import (
-    PROMPTS,
     chat_options_of,
     encode,
     greedy,
@@ -84,8 +83,8 @@ def calls_of(job: Job, reproducer: Reproducer) -> Calls:
 
 
 def _call(request: Request, job: Job, usual_route: str) -> Call:
-    fields = json.loads(scrubbed(request.body or b"{}", job.target.secrets))
-    body = dict(sorted(fields.items(), key=lambda field: field[0] in PROMPTS))  # the long part comes last
+    # The fields keep their order, because an error may echo the body.
+    body = json.loads(scrubbed(request.body or b"{}", job.target.secrets))
     extras: Json = {}
     if (route := route_of(request, job.dialect)) != usual_route:
         extras["route"] = route

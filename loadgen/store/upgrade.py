@@ -9,8 +9,10 @@ from typing import TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from loadgen.model.events import CheckOff, Concluded, Conclusions, Event
+from loadgen.error_text import ANYTHING, signature
+from loadgen.model.events import CheckOff, Concluded, Conclusions, Event, Found, Suspected
 from loadgen.model.failure import Failure
+from loadgen.model.hunt import StoredFinding
 from loadgen.model.record import Record
 from loadgen.model.run import Run
 from loadgen.store.journal import UnknownEvent
@@ -36,7 +38,17 @@ def upgrade_events(stored: Run, events: Iterable[Event | UnknownEvent]) -> Itera
         if isinstance(event, Concluded):
             confirms_by_script |= event.values.confirmed is not UNSET
             _upgrade_conclusions(event.values, confirms_by_script)
+        elif isinstance(event, Found | Suspected):
+            event.stored_finding = _with_open_end(event.stored_finding, event.failure)
         yield event
+
+
+def _with_open_end(finding: StoredFinding, failure: Failure) -> StoredFinding:
+    """An earlier hunt stored only the start of an error that quotes its prompt, and did not mark it as a start."""
+    words = finding.signature.words
+    if words and any(signature(text).startswith(f"{words} ") for text in (failure.message, failure.server_said)):
+        return replace(finding, signature=replace(finding.signature, words=words + ANYTHING))
+    return finding
 
 
 def _upgrade_conclusions(values: Conclusions, confirms_by_script: bool) -> None:

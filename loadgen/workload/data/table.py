@@ -123,10 +123,10 @@ def read_table(lines: Iterator[str], header: Header) -> Iterator[Entry]:
             yield Entry(number, cells)
         elif _is_layout(cells, header):
             continue
-        elif len(header.names) == 1:
-            yield Entry(number, {header.names[0]: _only_cell(written, cells)})
         elif _is_remark(written, cells, texts, needed):
             yield Entry(number, None)
+        elif len(header.names) == 1:
+            yield Entry(number, {header.names[0]: _only_cell(written, cells)})
         elif len(cells) < needed or any(cells[len(header.names) :]):
             problem = f"{len(cells)} cells under {len(header.names)} columns"
             yield Entry(number, BadRow(f"{problem}; put quotes around a cell that holds {header.delimiter!r}"))
@@ -155,7 +155,7 @@ def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, str, l
             if '"' in written and not _is_well_quoted(written, header.delimiter):
                 if len(taken) > 1:
                     raise csv.Error("a quote is opened, and closed in the middle of a later line")
-                cells = written.split(header.delimiter)
+                cells = _as_written(written, header.delimiter)
             yield number, written.strip(PADDING), [cell.strip(PADDING) for cell in cells]
             number += len(taken)
             taken.clear()
@@ -173,6 +173,13 @@ def _is_well_quoted(row: str, delimiter: str) -> bool:
     return True
 
 
+def _as_written(row: str, delimiter: str) -> list[str]:
+    """Split a row whose quotes are not CSV's. Where every cell is in quotes, only the inner ones are text."""
+    row = row.strip(PADDING)
+    separator = f'"{delimiter}"'
+    return row[1:-1].split(separator) if separator in row and row[0] == row[-1] == '"' else row.split(delimiter)
+
+
 def _is_layout(cells: list[str], header: Header) -> bool:
     """Return True for an empty row, a Markdown rule or fence, or the header again."""
     if cells == ["```"] or not "".join(cells).strip("-:" if len(header.names) > 1 else ""):
@@ -184,7 +191,8 @@ def _is_layout(cells: list[str], header: Header) -> bool:
 
 def _only_cell(written: str, cells: list[str]) -> str:
     """In a table of one column, people do not quote commas, so a row with commas stays as written."""
-    return cells[0] if len(cells) == 1 else written
+    is_padded = written.startswith('"') and not any(cells[1:])
+    return cells[0] if len(cells) == 1 or is_padded else written
 
 
 def _is_remark(written: str, cells: list[str], texts: Collection[int], needed: int) -> bool:
