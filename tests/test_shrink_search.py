@@ -221,3 +221,17 @@ def test_a_case_that_was_padded_claims_no_size_that_passes():
     _, words, _ = shrink(burst("context-edge", 16), bug)
     assert "Slightly smaller requests failed only some of the time." in words
     assert "the server passes" not in words
+
+
+def test_one_lucky_pass_does_not_overstate_a_limit():
+    tried = set()
+
+    def bug(seen):
+        """Each smaller number of requests passes the first time that it is tried."""
+        is_lucky = len(seen) < 16 and len(seen) not in tried
+        tried.add(len(seen))
+        return len(seen) > 3 and not is_lucky
+
+    finding, words, _ = shrink(burst("short", 16), bug)
+    assert len(finding.requests) == 4
+    assert "With 3 requests, the server passes." in words

@@ -67,6 +67,7 @@ MOST_REQUESTS = 20_000  # all of their bodies are held in memory
 _TO_BELIEVE = 2
 _TO_ESTIMATE = 4
 _CONFIRMATIONS = 5
+_TO_CLAIM_A_PASS = 3
 _ROUNDS = 3  # of reducing, each with more repeats than the last
 _PADDINGS = ((1.04, 1.04), (1.15, 1.5), (1.15, 4))  # factors for the prompt and the answer, the slightest first
 _PADDED_WINDOW = 0.98  # token counts are not exact, so a padded request fills only this share of the context window
@@ -258,14 +259,9 @@ class Shrinker:
         """Make the last trials, which let the finding say what passes and what sort of limit this is."""
         test = self._test
         editor = self._editor
-        if test.repeats > 1:  # the finding will say that one request fewer passes, so make twice as sure of it
-            for fewer in self._one_fewer(reducer.best):
-                await test.fails(fewer, 2 * test.repeats)
-        for smaller in (*self._singles(reducer.best), *self._one_fewer(reducer.best)):
-            if await reducer.offer(smaller):
-                await reducer.reduce()
-                await self._confirm(reducer)
-                break
+        while await self._finds_fewer_requests(reducer):
+            await reducer.reduce()
+            await self._confirm(reducer)
         finding = self._found
         case = finding.case
         alone = {test.score(single).instead for single in self._singles(case)}
@@ -281,6 +277,17 @@ class Shrinker:
         finding.minimal = True
         finding.padded = case == self._padded_case
         self._listener.on_finding(finding)
+
+    async def _finds_fewer_requests(self, reducer: Reducer[Request, TrialResult]) -> bool:
+        """The finding will say that each request alone passes, and so does one request fewer. Make sure of that."""
+        test = self._test
+        for fewer in self._one_fewer(reducer.best):
+            if await test.fails(fewer, max(_TO_CLAIM_A_PASS, 2 * test.repeats)):
+                test.repeat_enough_for(test.score(fewer))  # it had passed by luck, and so may smaller cases have
+        for smaller in (*self._singles(reducer.best), *self._one_fewer(reducer.best)):
+            if await reducer.offer(smaller):
+                return True
+        return False
 
     def _singles(self, case: Case[Request]) -> list[Case[Request]]:
         requests = requests_in(case)
