@@ -20,7 +20,8 @@ FRAME = """<meta charset="utf-8">
 <pre style="margin: 0; padding: 16px; font: 13px/1.4 monospace; color: {foreground}; background: {background}">
 {code}</pre>"""
 HUNT = """loadgen hunt localhost:8000 --duration 90s --seed 1 --out runs/hunt --server-cmd 'loadgen sim \\
-    --fault cancel=5:exit --fault mixed=top_k:dead --fault beside=response_format,without=response_format:garbage'"""
+    --fault cancel=5:exit --fault mixed=top_k:dead \\
+    --fault beside=response_format,without=response_format:garbage'"""
 
 
 def on_a_terminal(command: str) -> str:

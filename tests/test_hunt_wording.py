@@ -241,3 +241,9 @@ def test_the_live_line_names_fields_too():
 def test_a_corrupted_answer_is_titled_by_its_check(check, title):
     corrupted = finding(at_once(request()), signature=FailureSignature(family="corrupted"))
     assert describe.title(Failure(outcome="corrupted", check=check), corrupted, CHAT, shrunk=False).startswith(title)
+
+
+def test_a_length_is_not_blamed_for_a_pass_that_another_field_may_explain():
+    failing = at_once(request(), request("seed"))
+    both_seeded = at_once(request("seed", prompt=50), request("seed"))
+    assert "50" not in describe.steps(finding(failing), [both_seeded], CHAT)

@@ -306,6 +306,8 @@ def _is_fewer(tried: list[_Sent], failing: list[_Sent]) -> bool:
 def _only_change(tried: list[_Sent], failing: list[_Sent], length: str) -> tuple[int, int] | None:
     """Return the failing and the tried value of `length`, if that one change is all that can have made it pass."""
     pairs = list(zip(tried, failing, strict=True))
+    if any(one.features != other.features for one, other in pairs):  # a further feature can also hide a bug
+        return None
     if not all(_covers(one._replace(**{length: getattr(other, length)}), other) for one, other in pairs):
         return None
     changes = {(getattr(other, length), getattr(one, length)) for one, other in pairs}
