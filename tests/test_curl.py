@@ -63,7 +63,7 @@ def test_a_line_on_standard_input_reaches_only_the_users_server_and_leaves_no_ke
 
 
 def test_the_next_command_and_a_replay_need_no_line(sim):
-    server = sim(**QUICK)
+    server = sim(**QUICK | {"ttft_ms": 100})  # so that the requests of two workers overlap
     line = f"curl h/v1/chat/completions -d '{BODY}'"
     summary = loadgen.ramp(server.url, curl=line, param={"top_k": None, "seed": 1}, levels=[2], workers=2, out="out")
     expected = {"messages": FIELDS["messages"], "max_tokens": 5, "seed": 1}
