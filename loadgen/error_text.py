@@ -29,6 +29,7 @@ _NAMED = re.compile(f"(?i)({'|'.join(_NAMING)})")  # numbers that name an error,
 # The start of a message names the error. Its end is often the prompt, or a stack that varies.
 _MESSAGE_READ = 400
 _SIGNATURE_KEPT = 200
+_NEARLY_CUT = 150  # a signature this long might have been cut, had its secret not been masked
 
 # Any bug could be reported in these words.
 _GENERIC_WORDS = """
@@ -74,14 +75,28 @@ def same_error(seen: str, wanted: str) -> bool:
 
     They must be equal, apart from a masked secret, a token that ends a sentence, and what `ANYTHING` stands for.
     """
-    if max(len(seen), len(wanted)) >= _SIGNATURE_KEPT:  # a secret that was masked in only one moves the cut
-        count = min(len(seen.split()), len(wanted.split())) - 1
-        if min(len(seen), len(wanted)) > 0.75 * _SIGNATURE_KEPT and count > 0:
-            seen, wanted = (" ".join(words.split()[:count]) for words in (seen, wanted))
-    start = wanted[: -len(ANYTHING)] if wanted.endswith(ANYTHING) else ""
-    is_open = _is_specific_start(start)
-    pattern = r"\S+".join(map(re.escape, (start if is_open else _without_last_token(wanted)).split(REDACTED)))
-    return bool(re.fullmatch(pattern + r"(?:\W.*)?" * is_open, seen if is_open else _without_last_token(seen)))
+    seen, wanted = _cut_alike(seen, wanted)
+    start = wanted[: -len(ANYTHING)]
+    if wanted.endswith(ANYTHING) and _is_specific_start(start):
+        return bool(re.fullmatch(_as_pattern(start) + r"(?:\W.*)?", seen))
+    return bool(re.fullmatch(_as_pattern(_without_last_token(wanted)), _without_last_token(seen)))
+
+
+def _as_pattern(words: str) -> str:
+    """Return a pattern for these exact words, in which a masked secret matches any one word."""
+    return r"\S+".join(map(re.escape, words.split(REDACTED)))
+
+
+def _cut_alike(one: str, other: str) -> tuple[str, str]:
+    """Cut two long signatures after the same word.
+
+    A signature has a longest length. If a secret was masked in only one of them, they were cut at different places.
+    """
+    shorter, longer = sorted((len(one), len(other)))
+    count = min(len(one.split()), len(other.split())) - 1
+    if longer < _SIGNATURE_KEPT or shorter <= _NEARLY_CUT or count < 1:
+        return one, other
+    return " ".join(one.split()[:count]), " ".join(other.split()[:count])
 
 
 def fixed_phrases(words: str) -> list[str]:

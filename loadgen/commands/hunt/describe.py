@@ -18,7 +18,7 @@ from loadgen.model.hunt import StoredFinding
 from loadgen.model.signature import FailureSignature
 from loadgen.model.spec import AvoidRule, Condition, FeatureValue, Plan, RequestSpec
 from loadgen.text import one_line
-from loadgen.units import plural
+from loadgen.units import how_often, plural
 from loadgen.workload.features.describe import (
     describe_features,
     describe_prompt,
@@ -86,7 +86,7 @@ def _when(finding: StoredFinding, scope: Scope) -> str:
         at_once = " at once" if plan.width == plan.size else ""
         length = prompt_length(specs[0], scope)
         prompt = f"prompt of {length} tokens" if " " in length else f"{length}-token prompt"
-        return f"when the same {prompt} is sent {_times(plan.size)}{at_once}{others}"
+        return f"when the same {prompt} is sent {how_often(plan.size)}{at_once}{others}"
 
     groups = [_Group(each.phrases[:_PHRASES_IN_TITLE], each.size) for each in _groups(specs, plan.times, scope)]
     first, last = groups[0].phrases, groups[-1].phrases
@@ -135,12 +135,12 @@ def _what_to_send(finding: StoredFinding, scope: Scope) -> str:
     groups = _groups(specs, 1, scope)
     if _repeats_one_prompt(plan, specs, scope):
         prompt = (describe_prompt(specs[0], scope) or "a short prompt").removeprefix("a ")
-        text = f"Send the same {prompt} {_times(len(specs))}{_with(_other_phrases(specs[0], scope))}, {timing}."
+        text = f"Send the same {prompt} {how_often(len(specs))}{_with(_other_phrases(specs[0], scope))}, {timing}."
     elif len(groups) == 1:
         text = f"Send {_alike_requests(len(specs), groups[0].phrases, timing)}."
     else:
         text = f"Send {len(specs):,} requests {timing}: {_list_groups(plan, specs, scope)}."
-    return text if plan.times == 1 else f"{text} Do that {_times(plan.times)}, with new prompts each time."
+    return text if plan.times == 1 else f"{text} Do that {how_often(plan.times)}, with new prompts each time."
 
 
 def _timing(plan: Plan) -> str:
@@ -226,10 +226,6 @@ def _all_of(phrases: Sequence[str]) -> str:
 
 def _another(phrases: Sequence[str]) -> str:
     return f"one{_with(phrases)}" if phrases else "another request"
-
-
-def _times(count: int) -> str:
-    return "twice" if count == 2 else f"{count:,} times"
 
 
 class _Sent(NamedTuple):

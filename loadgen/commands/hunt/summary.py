@@ -20,7 +20,7 @@ from loadgen.repro.case import script_command
 from loadgen.store.hunt import HuntLog
 from loadgen.store.state import RunState
 from loadgen.text import one_line
-from loadgen.units import plural, show_duration
+from loadgen.units import how_often, plural, show_duration
 from loadgen.verdict.run import is_mostly_unusable
 
 _COUNTED = FAILURES - {"throttled"}  # a hunt pushes hard, so the server may rightly turn requests away
@@ -89,7 +89,7 @@ class HuntSummarizer(Summarizer):
         episodes = plural(summary.coverage.episodes, "episode")
         parts = [f"The hunt sent {plural(summary.totals.requests, 'request')} in {episodes} (bursts of test traffic)."]
         if summary.restarts:
-            parts.append(f"It restarted the server {_times(summary.restarts)}.")
+            parts.append(f"It restarted the server {how_often(summary.restarts)}.")
         if once := sum(not (each.fails or each.is_open) for each in summary.unconfirmed or ()):
             parts.append(f"{plural(once, 'error')} happened only once.")
         if summary.known:
@@ -194,10 +194,6 @@ def _known_counts(known: list[KnownFinding]) -> str:
     if untested := statuses.count("untried"):
         parts.append(f"{untested} could not be tested")
     return f"Of {plural(len(known), 'known finding')}, {', '.join(parts[:-1])} and {parts[-1]}."
-
-
-def _times(count: int) -> str:
-    return "once" if count == 1 else plural(count, "time")
 
 
 def _length(summary: Summary) -> str:

@@ -86,7 +86,7 @@ ConfigResponse = _CLASSES["ConfigResponse"]
 
 _TEXT = "BYTES"
 _LENGTH = struct.Struct("<I")  # before each element of text
-_FORMATS = {
+STRUCT_CODES = {
     "BOOL": "?",
     "INT8": "b",
     "INT16": "h",
@@ -152,7 +152,7 @@ def _packed(datatype: str, values: list[Any]) -> bytes:
         return b"".join(_LENGTH.pack(len(text)) + text for text in texts)
     if any(isinstance(value, bool) != (datatype == "BOOL") for value in values):  # struct would take "no" for true
         raise TypeError(datatype)
-    return struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
+    return struct.pack(f"<{len(values)}{STRUCT_CODES[datatype]}", *values)
 
 
 def event_of(response: Any) -> Json:
@@ -171,7 +171,7 @@ def event_of(response: Any) -> Json:
 
 def _first(datatype: str, raw: bytes) -> Any:
     if datatype != _TEXT:
-        return struct.unpack_from(f"<{_FORMATS[datatype]}", raw)[0]
+        return struct.unpack_from(f"<{STRUCT_CODES[datatype]}", raw)[0]
     end = _LENGTH.size + _LENGTH.unpack_from(raw)[0]
     if end > len(raw):
         raise IndexError(end)

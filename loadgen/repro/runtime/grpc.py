@@ -18,6 +18,7 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
+from loadgen.net.grpc.messages import STRUCT_CODES
 from loadgen.repro.runtime.http import connection_problem, credentials, tls_context
 from loadgen.repro.runtime.reading import Problem
 
@@ -29,20 +30,6 @@ _PROTO = {
     "Request": "string model 1, string version 2, Entry* parameters 4, Tensor* inputs 5, bytes* contents 7",
     "Response": "Entry* parameters 4, Tensor* outputs 5, bytes* contents 6",
     "StreamResponse": "bytes error 1, Response response 2",
-}
-_STRUCT_CODES = {
-    "BOOL": "?",
-    "INT8": "b",
-    "INT16": "h",
-    "INT32": "i",
-    "INT64": "q",
-    "UINT8": "B",
-    "UINT16": "H",
-    "UINT32": "I",
-    "UINT64": "Q",
-    "FP16": "e",
-    "FP32": "f",
-    "FP64": "d",
 }
 _NOT_METADATA = re.compile("host|te|user-agent|content-type|connection|grpc-.*")  # grpclib sets these itself
 
@@ -130,7 +117,7 @@ class GrpcConnection:
                 texts = [text.encode(errors="surrogatepass") for text in values]
                 message.contents.append(b"".join(struct.pack("<I", len(text)) + text for text in texts))
             else:
-                message.contents.append(struct.pack(f"<{len(values)}{_STRUCT_CODES[datatype]}", *values))
+                message.contents.append(struct.pack(f"<{len(values)}{STRUCT_CODES[datatype]}", *values))
         return message
 
 
@@ -141,8 +128,8 @@ def _outputs_of(response: Any) -> dict[str, Any]:
         raw = response.contents[place]
         if raw and output.datatype == "BYTES":
             outputs[output.name] = raw[4 : 4 + struct.unpack_from("<I", raw)[0]].decode(errors="replace")
-        elif raw and output.datatype in _STRUCT_CODES:
-            outputs[output.name] = struct.unpack_from(f"<{_STRUCT_CODES[output.datatype]}", raw)[0]
+        elif raw and output.datatype in STRUCT_CODES:
+            outputs[output.name] = struct.unpack_from(f"<{STRUCT_CODES[output.datatype]}", raw)[0]
     return outputs
 
 
